@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.25)
+project(kernelwright VERSION 0.1.0 LANGUAGES CXX)
+
+option(KERNELWRIGHT_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+include(cmake/Layer.cmake)
+
+# Each layer depends only on earlier ones.
+add_subdirectory(src/base)
+add_subdirectory(src/hardware)
+add_subdirectory(src/compiler)

@@ -1,0 +1,25 @@
+set(KERNELWRIGHT_WARNINGS -Wall -Wextra -Wshadow -Werror -Wno-missing-field-initializers)
+
+if(KERNELWRIGHT_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  find_package(rapidcheck REQUIRED)
+endif()
+
+# add_layer(NAME [libraries...]) builds the current folder as the library kw_NAME, and tests/cpp/NAME as NAME_tests.
+function(add_layer name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  add_library(kw_${name} STATIC ${sources})
+  target_include_directories(kw_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_compile_options(kw_${name} PUBLIC ${KERNELWRIGHT_WARNINGS})
+  target_link_libraries(kw_${name} PUBLIC fmt::fmt ${ARGN})
+
+  file(GLOB_RECURSE tests CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/cpp/${name}/*.cpp)
+  if(KERNELWRIGHT_TESTS AND tests)
+    add_executable(${name}_tests ${tests})
+    target_compile_options(${name}_tests PRIVATE -O0)
+    target_link_libraries(${name}_tests PRIVATE kw_${name} GTest::gmock GTest::gtest_main rapidcheck)
+    add_test(NAME ${name} COMMAND ${name}_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests)
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1")
+  endif()
+endfunction()

@@ -1,0 +1,1 @@
+add_layer(compiler kw_hardware nlohmann_json::nlohmann_json)

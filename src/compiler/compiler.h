@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "compiler/ir/source_graph.h"
+#include "hardware/chip.h"
+
+namespace kw {
+
+/// What the tuner has decided. Anything left out is decided by the cost model.
+struct Choices {
+  std::map<std::string, std::string> decisions;  ///< Decision::name to one of its options
+  std::map<std::string, std::string> schedules;  ///< Step::key to one of its schedules
+};
+
+/// A choice that changes which kernels there are, such as whether a contraction is left to the library.
+struct Decision {
+  std::string name;
+  std::vector<std::string> options;  ///< the cost model's favourite first
+  std::string chosen;
+};
+
+/// One fused group: a module-level function of the emitted file that takes contiguous tensors, allocates its results
+/// and launches its kernels. It never writes to its arguments.
+struct Step {
+  std::string name;  ///< of the function
+  std::string key;   ///< equal for steps that compute the same thing on the same shapes, whatever their names
+  std::vector<SourceTensor> arguments;
+  std::vector<std::string> schedules;  ///< those worth timing, the cost model's favourite first
+  std::string chosen;
+  double estimated_ms = 0;  ///< the cost model's guess, to spend tuning time where it matters
+};
+
+struct Compilation {
+  std::string source;  ///< the standalone Python file
+  std::vector<Step> steps;
+  std::vector<Decision> decisions;
+  std::vector<std::string> library_calls;  ///< operators left to PyTorch
+  std::vector<std::string> explanation;    ///< what was fused, what was not, and why
+};
+
+/// The decision whose option "library" leaves the whole module to PyTorch, and so costs what eager costs.
+inline constexpr std::string_view kWholeModule = "module";
+
+Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& choices = {});
+
+/// For timing: one Python file for each of `schedules`, which defines only the function of the step named `step`.
+std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chip, const Choices& choices,
+                                      std::string_view step, const std::vector<std::string>& schedules);
+
+}  // namespace kw

@@ -1,0 +1,139 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "compiler/ir/dtype.h"
+#include "compiler/ir/index.h"
+#include "compiler/ir/scalar.h"
+
+namespace kw {
+
+/// A node's position in its graph. Operands come before their users.
+using NodeId = int;
+
+/// The tensor `SourceGraph::inputs[position]`.
+struct Input {
+  int position = 0;
+};
+
+/// The same literal everywhere.
+struct Fill {
+  Scalar value;
+};
+
+/// An index expression of the node's own axes, as an Int64 tensor.
+struct Iota {
+  Index value;
+};
+
+/// An elementwise operation. Every operand has the node's shape: broadcasting is a View.
+struct Map {
+  Op op = Op::Cast;
+};
+
+/// Its operand, read through an access over the node's own axes, and `fill` where a bound fails.
+/// Reshapes, permutations, slices, flips, broadcasts, padding and pooling windows are all views.
+struct View {
+  Access access;
+  Scalar fill = int64_t{0};
+};
+
+/// The first four give a tensor. The others give a pair, whose halves Part nodes pick.
+enum class Reducer {
+  Sum,
+  Product,
+  Max,
+  Min,  ///< NaN wins; on Bool they are any and all
+  ArgMax,
+  ArgMin,   ///< (value, Int64 row-major position among the reduced axes); the first NaN, else the first extreme
+  Moments,  ///< (mean, sum of squared deviations from it)
+  Softmax,  ///< (m, sum of exp(x - m)); m is the maximum, or 0 where that is infinite
+};
+
+/// Reduces the sorted `axes`, which stay in the shape with extent one. The dtype is the operand's, and never a half
+/// type: lowerings cast first.
+struct Reduce {
+  Reducer reducer = Reducer::Sum;
+  std::vector<int> axes;
+};
+
+/// An inclusive scan by Sum or Product, towards higher positions. The dtype is never a half type.
+struct Scan {
+  Reducer reducer = Reducer::Sum;
+  int axis = 0;
+};
+
+/// How exactly a contraction of float32 operands must multiply. Sums are always float32.
+enum class Precision { Float32, Tf32, Float16, BFloat16 };
+
+/// Every matmul and convolution: the sum, over the `summed` axes, of lhs times rhs. The accesses' variables are the
+/// node's own axes followed by the summed axes; an operand is zero where one of its bounds fails.
+/// The operands share a float dtype and the node's dtype is its compute_type.
+struct Contract {
+  Shape summed;
+  Access lhs;
+  Access rhs;
+  Precision precision = Precision::Float32;
+};
+
+/// Operands (source, positions): the source with its coordinate on `axis` replaced by `positions`, an integer tensor
+/// of the node's shape and the source's rank, as in torch.gather.
+struct Gather {
+  int axis = 0;
+};
+
+/// A call left to PyTorch. In `call`, a Python expression, {0}, {1}, ... stand for the operands and {device} for the
+/// device; other braces are doubled. If it returns several tensors, Part nodes pick them and the node has no shape.
+struct Library {
+  std::string name;  ///< "aten.sort.default"
+  std::string call;
+  bool returns_tuple = false;
+  bool is_random = false;  ///< draws from PyTorch's generator: never merged, dropped or reordered
+};
+
+/// One tensor of a Reduce's pair or of a Library call's tuple.
+struct Part {
+  int position = 0;
+};
+
+using Operation = std::variant<Input, Fill, Iota, Map, View, Reduce, Scan, Contract, Gather, Library, Part>;
+
+struct Node {
+  Operation operation;
+  std::vector<NodeId> operands;
+  Shape shape;
+  DType dtype = DType::Float32;
+  int source = -1;  ///< the position in `SourceGraph::operators` that this node came from
+
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&operation);
+  }
+  template <class T>
+  bool is() const {
+    return std::holds_alternative<T>(operation);
+  }
+};
+
+/// Functional SSA over whole tensors. Tensors have no layout here, and only Library nodes and outputs may be empty.
+struct Graph {
+  std::vector<Node> nodes;
+  /// The results, then the new value of each `SourceGraph::updates` entry.
+  std::vector<NodeId> outputs;
+
+  const Node& operator[](NodeId id) const { return nodes[static_cast<size_t>(id)]; }
+  NodeId size() const { return static_cast<NodeId>(nodes.size()); }
+};
+
+std::string_view name_of(Reducer reducer);
+std::string_view name_of(Precision precision);
+bool gives_pair(Reducer reducer);
+
+/// One line for each node.
+std::string to_string(const Graph& graph);
+/// Throws an InternalError that names the first node to break a rule stated in this file.
+void verify(const Graph& graph);
+
+}  // namespace kw

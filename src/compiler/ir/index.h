@@ -1,0 +1,115 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace kw {
+
+using Shape = std::vector<int64_t>;
+
+int64_t element_count(std::span<const int64_t> shape);
+Shape contiguous_strides(std::span<const int64_t> shape);
+int64_t floor_div(int64_t a, int64_t b);
+int64_t ceil_div(int64_t a, int64_t b);
+
+/// Both ends are included.
+struct Range {
+  int64_t low = 0;
+  int64_t high = 0;
+};
+
+/// An integer expression in normal form: a constant plus multiples of variables, quotients and remainders.
+///
+/// Variables carry their extent, so every expression knows its range and the operators simplify as they build.
+/// Division rounds down, and a dividend is never negative, so targets may use truncating division.
+class Index {
+ public:
+  enum class Kind { Variable, Quotient, Remainder };
+
+  struct Term {
+    int64_t factor = 1;
+    Kind kind = Kind::Variable;
+    int variable = -1;                      ///< of a Variable
+    int64_t size = 1;                       ///< a Variable's extent, or the divisor
+    std::shared_ptr<const Index> dividend;  ///< of a Quotient or Remainder
+  };
+
+  Index(int64_t constant = 0) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
+
+  /// Ranges over [0, extent). With an extent of one it is the constant 0.
+  static Index variable(int id, int64_t extent);
+  static Index of(const Term& term);
+
+  int64_t constant() const { return constant_; }
+  const std::vector<Term>& terms() const { return terms_; }
+  bool is_constant() const { return terms_.empty(); }
+  /// The variable that this expression is, or -1.
+  int as_variable() const;
+  /// The multiple of a variable outside any quotient or remainder.
+  int64_t factor_of(int variable) const;
+  bool uses(int variable) const;
+  /// Sorted, each once.
+  std::vector<int> variables() const;
+  Range range() const;
+
+  /// `replacement` gets each variable's id and extent.
+  Index substitute(const std::function<Index(int, int64_t)>& replacement) const;
+  /// Variable i becomes values[i].
+  Index substitute(std::span<const Index> values) const;
+  int64_t evaluate(std::span<const int64_t> values) const;
+  /// Python syntax. Variables are i0, i1, ... unless `name` is given.
+  std::string str(const std::function<std::string(int)>& name = {}) const;
+
+  friend Index operator+(const Index& a, const Index& b);
+  friend Index operator-(const Index& a, const Index& b) { return a + b * -1; }
+  friend Index operator*(const Index& a, int64_t factor);
+  friend Index operator/(const Index& a, int64_t divisor);
+  friend Index operator%(const Index& a, int64_t divisor);
+  friend int compare(const Index& a, const Index& b);
+  friend bool operator==(const Index& a, const Index& b) { return compare(a, b) == 0; }
+  friend bool operator<(const Index& a, const Index& b) { return compare(a, b) < 0; }
+
+ private:
+  void recombine();
+
+  int64_t constant_ = 0;
+  std::vector<Term> terms_;
+};
+
+using Coordinates = std::vector<Index>;
+
+/// Variables `first`, `first + 1`, ... with the extents of `shape`.
+Coordinates axes_of(std::span<const int64_t> shape, int first = 0);
+/// The row-major position of `at` in `shape`.
+Index flatten(std::span<const Index> at, std::span<const int64_t> shape);
+/// The inverse of flatten. A position past the end shows in the first coordinate whose extent is not one.
+Coordinates unflatten(const Index& position, std::span<const int64_t> shape);
+Coordinates substitute(std::span<const Index> expressions, std::span<const Index> values);
+
+/// The condition 0 <= value < limit. Divisibility is `value % d` with a limit of 1.
+struct Bound {
+  Index value;
+  int64_t limit = 0;
+
+  bool always_holds() const;
+  bool never_holds() const;
+  friend bool operator==(const Bound& a, const Bound& b) { return a.limit == b.limit && a.value == b.value; }
+};
+
+/// Where a point of some iteration space reads its operand. Where a bound fails, nothing is read.
+/// Wherever all bounds hold, the coordinates lie inside the operand.
+struct Access {
+  Coordinates coordinates;
+  std::vector<Bound> bounds;
+
+  /// The same access at `point`, without the bounds that then always hold.
+  Access at(std::span<const Index> point) const;
+  bool uses(int variable) const;
+  friend bool operator==(const Access& a, const Access& b) = default;
+};
+
+}  // namespace kw

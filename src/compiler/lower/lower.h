@@ -1,0 +1,14 @@
+#pragma once
+
+#include <set>
+
+#include "compiler/ir/graph.h"
+#include "compiler/ir/source_graph.h"
+
+namespace kw {
+
+/// Turns framework operators into graph nodes. An operator becomes a Library node if its position is in
+/// `keep_in_library`, or if nothing here lowers it with these arguments.
+Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library = {});
+
+}  // namespace kw

@@ -1,0 +1,1 @@
+add_layer(hardware kw_base)
