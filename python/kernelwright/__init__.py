@@ -1,0 +1,1 @@
+"""Kernelwright: a PyTorch module in, verified faster GPU kernels out."""

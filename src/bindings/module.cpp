@@ -1,0 +1,8 @@
+#include "base/error.h"
+#include "bindings/bindings.h"
+
+NB_MODULE(_core, module) {
+  const nanobind::exception<kw::UserError> user_error(module, "UserError");
+  const nanobind::exception<kw::InternalError> internal_error(module, "InternalError");
+  kw::bind_app(module);
+}

@@ -1,0 +1,28 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def pytest_configure(config):
+    """Keeps the tests' state out of the user's, and lets child processes import the package under test."""
+    home = tempfile.TemporaryDirectory(prefix="kernelwright-tests-")
+    config.add_cleanup(home.cleanup)
+    os.environ["KERNELWRIGHT_HOME"] = home.name
+    os.environ["PYTHONPATH"] = str(ROOT / "python")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def examples():
+    return ROOT / "examples"
