@@ -1,0 +1,1 @@
+"""What runs inside the sandboxed processes that the C++ supervisor starts."""

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+
+#include "judge/options.h"
+#include "judge/verdict.h"
+#include "judge/worker.h"
+
+namespace kw {
+
+/// Judges candidates, any number at once from different threads. Keep one for many: it has workers ready.
+class Judge {
+ public:
+  explicit Judge(ForkServer& server);
+  ~Judge();
+
+  /// Whatever the task and the candidate do, the result is a verdict. `candidate` may be a model's whole reply.
+  Verdict judge(const Task& task, const Source& candidate, const JudgeOptions& options = {});
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace kw

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kw {
+
+/// Python text, and the name by which messages refer to it.
+struct Source {
+  std::string name;
+  std::string text;
+};
+
+/// Reads a file as UTF-8 with plain newlines and no byte-order mark. Throws a UserError that names the file and cause.
+Source read_source(const std::string& path);
+
+/// The code in a language model's reply: the last fenced block that defines `class_name`. Plain code is returned as is.
+std::string extract_code(std::string_view reply, std::string_view class_name);
+
+/// `fp32` is the task as written. `tf32` allows TF32 in matmuls; `bf16` and `fp16` cast the model and its inputs.
+enum class TaskPrecision { fp32, tf32, bf16, fp16 };
+
+struct Task {
+  Source source;
+  std::string entry_point;                       ///< empty: `Model`, or else the file's last module class
+  std::map<std::string, std::string> overrides;  ///< `--set`: constant to Python literal
+  TaskPrecision precision = TaskPrecision::fp32;
+};
+
+/// What `kernelwright.worker.task.load_task` takes.
+void to_json(nlohmann::json& json, const Task& task);
+
+enum class Rules { strict, kernelbench, kernelgym };
+
+/// Other ways to run the reference, timed in turn with it and the candidate.
+enum class Peer { compile, eager_cudnn_benchmark, compile_cudnn_benchmark };
+
+std::string_view name_of(TaskPrecision precision);
+std::string_view name_of(Rules rules);
+std::string_view name_of(Peer peer);
+
+/// These throw a UserError that lists the known names.
+TaskPrecision precision_named(std::string_view name);
+Rules rules_named(std::string_view name);
+
+struct JudgeOptions {
+  Rules rules = Rules::strict;
+  double timeout_s = 300;  ///< for the candidate's work, and again for the reference's; waiting for the GPU is free
+  bool allow_library = false;
+  bool profile = false;
+  std::string chip;  ///< without a GPU: compile the kernels for this chip too
+  std::vector<Peer> peers;
+  double timing_s = 0.4;         ///< timing ends after this long even if its interval is still wide
+  std::optional<uint64_t> seed;  ///< of the inputs; by default a new one that no candidate can know
+  std::function<void(std::string_view)> progress;
+};
+
+}  // namespace kw

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "judge/gpu_gate.h"
+
+namespace kw {
+
+/// A request that gave no result. `what()` is one clear line: "file:line: cause" when Python raised.
+struct WorkerFailure : std::runtime_error {
+  enum class Kind { raised, timeout, crash };
+
+  WorkerFailure(Kind how, const std::string& message) : std::runtime_error(message), kind(how) {}
+
+  Kind kind;
+  std::string type;         ///< the exception's class; "TaskError" for a fault of the task
+  std::string detail;       ///< its whole text and traceback
+  std::optional<int> line;  ///< in the user's file
+};
+
+struct WorkerSpec {
+  std::string module;                 ///< its public functions are the handlers: `f(**arguments)` returns JSON data
+  std::vector<std::string> readable;  ///< beside the system, Python and the worker's scratch folder
+  std::vector<std::string> writable;
+  bool fills_kernel_cache = false;  ///< Triton's results go to the cache that all workers read: only for our own code
+};
+
+/// One sandboxed Python process, killed with all its children on destruction. Use it from one thread at a time.
+class Worker {
+ public:
+  struct Process;
+  explicit Worker(std::unique_ptr<Process> process);
+  Worker(Worker&&) noexcept;
+  Worker& operator=(Worker&&) noexcept;
+  ~Worker();
+
+  /// Runs a handler. Throws WorkerFailure; after a timeout or a crash the worker is dead. A `lease` is suspended, and
+  /// with it the device given to others, while the handler is inside Triton's or PyTorch's compilers.
+  nlohmann::json call(std::string_view handler, const nlohmann::json& arguments, double timeout_s,
+                      GpuGate::Lease* lease = nullptr);
+
+  /// Stops and continues the worker and its children.
+  void freeze();
+  void thaw();
+
+  bool alive() const;
+  const std::string& scratch() const;
+  double busy_s() const;    ///< time inside `call`, less waits for the GPU
+  std::string log() const;  ///< the end of its standard output and error
+
+ private:
+  std::unique_ptr<Process> process_;
+};
+
+struct Machine {
+  std::string gpu;  ///< empty when there is none
+  int capability = 0;
+  int64_t memory_bytes = 0;
+  std::string driver;
+  std::string python;
+  std::string torch;
+  std::string triton;
+  std::string cuda;
+  std::vector<std::string> sandbox_gaps;  ///< protections that this kernel cannot give
+};
+
+struct ForkServerConfig {
+  std::string python;     ///< the interpreter: sys.executable
+  std::string cache_dir;  ///< compiled kernels are kept under it; empty for none
+  bool use_gpu = true;    ///< false: behave as if there were none
+};
+
+/// One process that has imported PyTorch and Triton, from which workers fork in milliseconds. Thread-safe.
+/// It inherits PYTHONPATH, starts in the background, and must outlive its workers.
+class ForkServer {
+ public:
+  explicit ForkServer(const ForkServerConfig& config);
+  ~ForkServer();
+
+  /// `spec.module` is imported once, in the server: it must not touch CUDA or start threads on import.
+  Worker spawn(const WorkerSpec& spec);
+
+  const Machine& machine();
+  GpuGate& gpu();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace kw
