@@ -1,0 +1,67 @@
+# `make demo` and `make test` do all their own set-up: system packages, .venv and the build.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+VENV := .venv/bin
+SYSTEM_PACKAGES := g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libseccomp-dev libsqlite3-dev \
+                   python3-dev python3-venv
+TEST_PACKAGES := libgtest-dev libgmock-dev librapidcheck-dev
+LINT_PACKAGES := clang-format clang-tidy
+CPP_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+
+# Installs those of the Debian packages $(1) that are missing.
+define install_packages
+@missing=$$(for package in $(1); do dpkg-query -W -f='$${Status}' $$package 2>/dev/null | grep -q 'ok installed' || echo $$package; done); \
+if [ -n "$$missing" ]; then \
+  echo "Installing" $$missing; sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+  $$sudo apt-get update -qq && $$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; \
+fi
+endef
+
+.PHONY: demo test build lint wheel packages clean
+
+demo: build
+	$(VENV)/kernelwright optimize examples/linear_relu.py -o build/demo.py --explain
+	@echo; cat build/demo.py
+
+test: .venv/.tools
+	$(call install_packages,$(TEST_PACKAGES))
+	cmake -B build -G Ninja -DKERNELWRIGHT_TESTS=ON
+	cmake --build build -j $(JOBS)
+	ctest --test-dir build -j $(JOBS) --output-on-failure
+	$(VENV)/pytest -n $(JOBS)
+
+build: .venv/.runtime
+	cmake -B build -G Ninja
+	cmake --build build -j $(JOBS) --target _core
+
+# Needs the compile commands that `make test` leaves.
+lint: .venv/.tools
+	$(call install_packages,$(LINT_PACKAGES))
+	clang-format --dry-run --Werror $(CPP_FILES)
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
+
+wheel: .venv/.tools
+	$(VENV)/pip wheel --no-deps --no-build-isolation --wheel-dir dist .
+
+packages:
+	$(call install_packages,$(SYSTEM_PACKAGES))
+
+# The dependencies, and a `kernelwright` command that runs the working tree.
+.venv/.runtime: pyproject.toml | packages
+	test -x $(VENV)/python || $(PYTHON) -m venv .venv
+	$(VENV)/pip install --quiet 'pip>=25.1'
+	$(VENV)/pip install --quiet --group runtime
+	printf '#!/bin/sh\nPYTHONPATH="%s/python" exec "%s/python" -P -m kernelwright "$$@"\n' '$(CURDIR)' '$(CURDIR)/$(VENV)' > $(VENV)/kernelwright
+	chmod +x $(VENV)/kernelwright
+	touch $@
+
+.venv/.tools: .venv/.runtime
+	$(VENV)/pip install --quiet --group tools
+	touch $@
+
+clean:
+	rm -rf build dist python/kernelwright/*.so

@@ -1,0 +1,1 @@
+add_layer(search kw_compiler kw_store nlohmann_json::nlohmann_json)

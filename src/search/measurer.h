@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/stopwatch.h"
+#include "search/tuner.h"
+
+namespace kw {
+
+/// Gives the tuner times: from the cache where they are known, else from the timer, and then it records them.
+class Measurer {
+ public:
+  Measurer(const SearchSpace& space, Timer& timer, TuningCache& cache, const TuningJob& job)
+      : space_(space), timer_(timer), cache_(cache), job_(job) {}
+
+  bool out_of_time() const { return clock_.seconds() >= job_.limits.budget_s; }
+
+  /// Fills in each variant's timing. A step whose schedule does not compile moves on to its next.
+  void time_variants(std::vector<Variant>& variants);
+
+  /// The fastest schedule of each of `steps` of the variant, by Step::key. Steps with no time are left out.
+  std::map<std::string, std::string> best_schedules(const Variant& variant, const std::vector<Step>& steps);
+
+ private:
+  using TrialKey = std::pair<std::string, std::string>;  // Step::key and schedule
+
+  std::vector<Trial> trials_of(const Variant& variant, const Step& step, const std::vector<std::string>& schedules);
+  MeasurementKey key_of(const Variant& variant) const;
+  std::optional<Timing> known(const Trial& trial) const;
+  void record(const Trial& trial, const Timing& timing);
+  void build(const std::vector<Trial>& trials, bool bounded);
+  bool replace_broken_schedules(Variant& variant);
+  void time_trials(const Compilation& compilation, const std::vector<Trial>& trials);
+
+  const SearchSpace& space_;
+  Timer& timer_;
+  TuningCache& cache_;
+  const TuningJob& job_;
+  Stopwatch clock_;
+  std::map<TrialKey, std::string> build_errors_;  ///< of every trial built so far: empty if it compiled
+};
+
+}  // namespace kw

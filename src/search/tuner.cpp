@@ -1,0 +1,227 @@
+#include "search/tuner.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "base/error.h"
+#include "search/measurer.h"
+
+namespace kw {
+
+namespace {
+
+/// A plan that leaves more to the library must be faster by this factor to win.
+constexpr double kTie = 1.02;
+/// The share of a step's time that a better schedule may plausibly save.
+constexpr double kReach = 0.45;
+/// A step with less than this share of the forward keeps the cost model's schedule.
+constexpr double kNegligibleShare = 0.03;
+constexpr int kMostRounds = 3;
+constexpr int kMostPlansTuned = 3;
+/// Plans are compiled and timed this many at a time, with a look at the budget in between.
+constexpr size_t kBatch = 8;
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+double ms_of(const Variant& variant) { return variant.timing.ms.value_or(kNever); }
+
+/// The variant's distinct steps that have schedules to choose from and time to save, and the time in them.
+std::pair<std::vector<Step>, double> worth_tuning(const Variant& variant) {
+  std::map<std::string, double> ms_by_key;
+  for (const Step& step : variant.compilation.steps) {
+    const auto measured = variant.timing.step_ms.find(step.name);
+    if (measured != variant.timing.step_ms.end() && step.schedules.size() > 1) ms_by_key[step.key] += measured->second;
+  }
+  std::vector<Step> steps;
+  double total_ms = 0;
+  // A model of many steps has no large one, so the bar is at most a fraction of the average.
+  const double share = std::min(kNegligibleShare, 0.5 / static_cast<double>(ms_by_key.size() + 1));
+  for (const Step& step : variant.compilation.steps) {
+    const auto entry = ms_by_key.extract(step.key);
+    if (!entry || entry.mapped() < share * ms_of(variant)) continue;
+    steps.push_back(step);
+    total_ms += entry.mapped();
+  }
+  return {steps, total_ms};
+}
+
+class Tuner {
+ public:
+  Tuner(const SearchSpace& space, Timer& timer, TuningCache& cache, const TuningJob& job)
+      : space_(space), job_(job), measurer_(space, timer, cache, job) {}
+
+  std::vector<Variant> run() {
+    search_plans();
+    search_schedules();
+    size_t fewest_calls = std::numeric_limits<size_t>::max();
+    const auto calls = [](const Variant& variant) {
+      return variant.compilation.library_calls.size() + (left_to_library(variant.compilation) ? 1 : 0);
+    };
+    for (const Variant& variant : variants_) {
+      if (variant.timing.ms) fewest_calls = std::min(fewest_calls, calls(variant));
+    }
+    const auto score = [&](const Variant& variant) {
+      return ms_of(variant) * (calls(variant) > fewest_calls ? kTie : 1.0);
+    };
+    std::stable_sort(variants_.begin(), variants_.end(),
+                     [&](const Variant& left, const Variant& right) { return score(left) < score(right); });
+    return std::move(variants_);
+  }
+
+ private:
+  /// Adds the plan to `queue` unless it was seen before. One that the compiler fails on is reported and left out.
+  void propose(const Choices& choices, std::vector<Variant>& queue) {
+    try {
+      Compilation compilation = space_.compile(choices);
+      if (seen_.insert(compilation.source).second) queue.push_back({choices, std::move(compilation), {}});
+    } catch (const InternalError& error) {
+      job_.progress(fmt::format("warning: a plan was skipped: {}", error.what()));
+    }
+  }
+
+  void measure(std::vector<Variant> batch) {
+    measurer_.time_variants(batch);
+    for (Variant& variant : batch) {
+      report(variant);
+      variants_.push_back(std::move(variant));
+    }
+  }
+
+  void report(const Variant& variant) const {
+    const std::string plan = describe_decisions(variant.compilation);
+    job_.progress(variant.timing.ms ? fmt::format("{:9.4f} ms  {}", *variant.timing.ms, plan)
+                                    : fmt::format("warning: {} failed: {}", plan, variant.timing.error));
+  }
+
+  /// Every way to change one decision of `centre`; the library comes first, as it must always be timed.
+  static std::vector<Choices> neighbours(const Variant& centre) {
+    std::vector<Choices> found;
+    for (const Decision& decision : centre.compilation.decisions) {
+      for (const std::string& option : decision.options) {
+        if (option == decision.chosen) continue;
+        Choices choices = centre.choices;
+        choices.decisions[decision.name] = option;
+        found.insert(decision.name == kWholeModule ? found.begin() : found.end(), std::move(choices));
+      }
+    }
+    return found;
+  }
+
+  /// `centre` with every single change that made it faster, the best option of each decision winning.
+  Choices all_gains(const Variant& centre, size_t first_neighbour) const {
+    std::vector<const Variant*> gains;
+    for (size_t i = first_neighbour; i < variants_.size(); ++i) {
+      if (!left_to_library(variants_[i].compilation) && ms_of(variants_[i]) * kTie < ms_of(centre)) {
+        gains.push_back(&variants_[i]);
+      }
+    }
+    std::sort(gains.begin(), gains.end(), [](auto* left, auto* right) { return ms_of(*left) > ms_of(*right); });
+    Choices combined = centre.choices;
+    for (const Variant* gain : gains) {
+      for (const auto& choice : gain->choices.decisions) {
+        const auto before = centre.choices.decisions.find(choice.first);
+        if (before == centre.choices.decisions.end() || *before != choice) {
+          combined.decisions[choice.first] = choice.second;
+        }
+      }
+    }
+    return combined;
+  }
+
+  size_t fastest_own_plan() const {
+    const auto own_ms = [](const Variant& v) { return left_to_library(v.compilation) ? kNever : ms_of(v); };
+    return std::min_element(variants_.begin(), variants_.end(),
+                            [&](const Variant& left, const Variant& right) { return own_ms(left) < own_ms(right); }) -
+           variants_.begin();
+  }
+
+  void search_plans() {
+    Variant centre{{}, space_.compile({}), {}};
+    seen_.insert(centre.compilation.source);
+    std::vector<Variant> queue{centre};
+    size_t centre_position = 0;
+    for (int round = 0; round < kMostRounds; ++round) {
+      const size_t first_neighbour = variants_.size();
+      for (const Choices& choices : neighbours(centre)) {
+        const bool required = variants_.empty() && queue.size() < 2;
+        if (!required && measurer_.out_of_time()) break;
+        propose(choices, queue);
+        if (queue.size() == kBatch) measure(std::exchange(queue, {}));
+      }
+      measure(std::exchange(queue, {}));
+      propose(all_gains(variants_[centre_position], first_neighbour), queue);
+      measure(std::exchange(queue, {}));
+
+      const size_t fastest = fastest_own_plan();
+      if (ms_of(variants_[fastest]) * kTie >= ms_of(variants_[centre_position])) return;
+      centre_position = fastest;
+      centre = variants_[fastest];
+    }
+  }
+
+  void search_schedules() {
+    const auto hope_ms = [](const Variant& variant) { return ms_of(variant) - kReach * worth_tuning(variant).second; };
+    std::stable_sort(variants_.begin(), variants_.end(),
+                     [&](const Variant& left, const Variant& right) { return hope_ms(left) < hope_ms(right); });
+    double best_ms = kNever;
+    for (const Variant& variant : variants_) best_ms = std::min(best_ms, ms_of(variant));
+    int tuned = 0;
+    for (Variant& variant : variants_) {
+      if (!variant.timing.ms || worth_tuning(variant).first.empty()) continue;
+      // The most promising plan is tuned whatever its time, since the cost model's schedule can be far off.
+      if (tuned == kMostPlansTuned || (tuned > 0 && hope_ms(variant) > best_ms)) return;
+      ++tuned;
+      try {
+        tune_schedules(variant);
+      } catch (const InternalError& error) {
+        job_.progress(fmt::format("warning: a plan was left untuned: {}", error.what()));
+      }
+      best_ms = std::min(best_ms, ms_of(variant));
+    }
+  }
+
+  void tune_schedules(Variant& variant) {
+    job_.progress(fmt::format("tuning {}", describe_decisions(variant.compilation)));
+    const std::map<std::string, std::string> best = measurer_.best_schedules(variant, worth_tuning(variant).first);
+    std::vector<Variant> tuned{variant};
+    for (const auto& [key, schedule] : best) tuned[0].choices.schedules[key] = schedule;
+    tuned[0].compilation = space_.compile(tuned[0].choices);
+    if (tuned[0].compilation.source == variant.compilation.source) return;
+    measurer_.time_variants(tuned);
+    report(tuned[0]);
+    // Even if it is slower as a whole: the schedule that it replaces may have been dropped as wrong.
+    if (tuned[0].timing.ms) variant = std::move(tuned[0]);
+  }
+
+  const SearchSpace& space_;
+  const TuningJob& job_;
+  Measurer measurer_;
+  std::vector<Variant> variants_;
+  std::set<std::string> seen_;
+};
+
+}  // namespace
+
+std::string describe_decisions(const Compilation& compilation) {
+  std::string text;
+  for (const Decision& decision : compilation.decisions) {
+    if (decision.name == kWholeModule) continue;
+    text += fmt::format("{}{}={}", text.empty() ? "" : ", ", decision.name, decision.chosen);
+  }
+  if (left_to_library(compilation)) return "the library";
+  return text.empty() ? "fused kernels" : text;
+}
+
+bool left_to_library(const Compilation& compilation) {
+  return std::any_of(compilation.decisions.begin(), compilation.decisions.end(), [](const Decision& decision) {
+    return decision.name == kWholeModule && decision.chosen == "library";
+  });
+}
+
+std::vector<Variant> tune(const SearchSpace& space, Timer& timer, TuningCache& cache, const TuningJob& job) {
+  return Tuner(space, timer, cache, job).run();
+}
+
+}  // namespace kw
