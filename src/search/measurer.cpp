@@ -30,24 +30,24 @@ MeasurementKey Measurer::key_of(const Variant& variant) const {
   return {job_.device, "variant", digest(variant.compilation.source), ""};
 }
 
-std::optional<Timing> Measurer::known(const Trial& trial) const {
+std::optional<Reading> Measurer::known(const Trial& trial) const {
   const auto found = cache_.find({job_.device, "step", trial.step.key, trial.schedule});
   if (!found) return std::nullopt;
   // A time holds for any step that computes the same. A failure holds for the same code, unless the device was full.
-  const bool holds = found->timing.ms || (found->source == digest(trial.source) &&
-                                          found->timing.error.find("out of memory") == std::string::npos);
-  return holds ? std::optional(found->timing) : std::nullopt;
+  const bool holds = found->reading.ms || (found->source == digest(trial.source) &&
+                                          found->reading.error.find("out of memory") == std::string::npos);
+  return holds ? std::optional(found->reading) : std::nullopt;
 }
 
-void Measurer::record(const Trial& trial, const Timing& timing) {
+void Measurer::record(const Trial& trial, const Reading& reading) {
   cache_.add({.key = {job_.device, "step", trial.step.key, trial.schedule},
-              .timing = timing,
+              .reading = reading,
               .source = digest(trial.source),
               .task = job_.task,
               .label = trial.step.name,
               .rank = rank_of(trial.step, trial.schedule),
               .estimated_ms = trial.step.estimated_ms});
-  if (!timing.ms) job_.progress(fmt::format("dropped {} at {}: {}", trial.step.name, trial.schedule, timing.error));
+  if (!reading.ms) job_.progress(fmt::format("dropped {} at {}: {}", trial.step.name, trial.schedule, reading.error));
 }
 
 void Measurer::build(const std::vector<Trial>& trials, bool bounded) {
@@ -56,8 +56,8 @@ void Measurer::build(const std::vector<Trial>& trials, bool bounded) {
   for (const Trial& trial : trials) {
     const TrialKey key(trial.step.key, trial.schedule);
     if (build_errors_.contains(key) || !queued.insert(key).second) continue;
-    if (const auto timing = known(trial); timing && !timing->ms) {
-      build_errors_[key] = timing->error;
+    if (const auto reading = known(trial); reading && !reading->ms) {
+      build_errors_[key] = reading->error;
     } else {
       fresh.push_back(trial);
     }
@@ -83,7 +83,7 @@ bool Measurer::replace_broken_schedules(Variant& variant) {
     if (!broken(step.chosen)) continue;
     const auto next = std::find_if_not(step.schedules.begin(), step.schedules.end(), broken);
     if (next == step.schedules.end() || next - step.schedules.begin() >= kAttempts) {
-      variant.timing.error = fmt::format("{}: {}", step.name, build_errors_.at({step.key, step.chosen}));
+      variant.reading.error = fmt::format("{}: {}", step.name, build_errors_.at({step.key, step.chosen}));
       return false;
     }
     variant.choices.schedules[step.key] = *next;
@@ -97,14 +97,14 @@ void Measurer::time_variants(std::vector<Variant>& variants) {
   std::vector<Variant*> unbuilt;
   std::vector<Variant*> untimed;
   for (Variant& variant : variants) {
-    variant.timing = {};
+    variant.reading = {};
     unbuilt.push_back(&variant);
   }
   const auto recall = [&](Variant* variant) {
     const auto found = cache_.find(key_of(*variant));
     // A forward that failed is tried again: the cause may have been the device's free memory.
-    if (found && found->timing.ms) variant->timing = found->timing;
-    return variant->timing.ms.has_value();
+    if (found && found->reading.ms) variant->reading = found->reading;
+    return variant->reading.ms.has_value();
   };
   while (std::erase_if(unbuilt, recall), !unbuilt.empty()) {
     std::vector<Trial> trials;
@@ -118,7 +118,7 @@ void Measurer::time_variants(std::vector<Variant>& variants) {
     build(trials, /*bounded=*/false);
     std::erase_if(unbuilt, [&](Variant* variant) {
       if (replace_broken_schedules(*variant)) return false;
-      if (variant->timing.error.empty()) untimed.push_back(variant);
+      if (variant->reading.error.empty()) untimed.push_back(variant);
       return true;
     });
   }
@@ -127,14 +127,14 @@ void Measurer::time_variants(std::vector<Variant>& variants) {
   std::vector<Compilation> compilations;
   compilations.reserve(untimed.size());
   for (const Variant* variant : untimed) compilations.push_back(variant->compilation);
-  const std::vector<Timing> timings = timer_.time_forwards(compilations);
+  const std::vector<Reading> readings = timer_.time_forwards(compilations);
   for (size_t i = 0; i < untimed.size(); ++i) {
     Variant& variant = *untimed[i];
-    variant.timing = timings.at(i);
+    variant.reading = readings.at(i);
     double estimated_ms = 0;
     for (const Step& step : variant.compilation.steps) estimated_ms += step.estimated_ms;
     cache_.add({.key = key_of(variant),
-                .timing = variant.timing,
+                .reading = variant.reading,
                 .task = job_.task,
                 .label = describe_decisions(variant.compilation),
                 .estimated_ms = estimated_ms});
@@ -145,7 +145,7 @@ void Measurer::time_trials(const Compilation& compilation, const std::vector<Tri
   std::vector<TrialResult> results = timer_.time_trials(compilation, trials);
   std::map<std::string, std::vector<size_t>> ran;
   for (size_t i = 0; i < trials.size(); ++i) {
-    if (results.at(i).timing.ms) ran[trials[i].step.key].push_back(i);
+    if (results.at(i).reading.ms) ran[trials[i].step.key].push_back(i);
   }
   for (const auto& [key, positions] : ran) {
     std::vector<Fingerprint> votes{results[positions.front()].expected};
@@ -153,10 +153,10 @@ void Measurer::time_trials(const Compilation& compilation, const std::vector<Tri
     const std::vector<bool> agrees = sides_with_majority(votes);
     for (size_t vote = 1; vote < votes.size(); ++vote) {
       if (agrees[vote]) continue;
-      results[positions[vote - 1]].timing = {.error = "its result disagrees with the other schedules'"};
+      results[positions[vote - 1]].reading = {.error = "its result disagrees with the other schedules'"};
     }
   }
-  for (size_t i = 0; i < trials.size(); ++i) record(trials[i], results[i].timing);
+  for (size_t i = 0; i < trials.size(); ++i) record(trials[i], results[i].reading);
 }
 
 std::map<std::string, std::string> Measurer::best_schedules(const Variant& variant, const std::vector<Step>& steps) {
@@ -184,11 +184,11 @@ std::map<std::string, std::string> Measurer::best_schedules(const Variant& varia
   std::map<std::string, std::string> best;
   std::map<std::string, double> best_ms;
   for (const Trial& trial : trials) {
-    const auto timing = known(trial);
-    if (!timing || !timing->ms) continue;
+    const auto reading = known(trial);
+    if (!reading || !reading->ms) continue;
     double& ms = best_ms.try_emplace(trial.step.key, std::numeric_limits<double>::infinity()).first->second;
-    if (*timing->ms >= ms) continue;
-    ms = *timing->ms;
+    if (*reading->ms >= ms) continue;
+    ms = *reading->ms;
     best[trial.step.key] = trial.schedule;
   }
   return best;

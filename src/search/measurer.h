@@ -19,7 +19,7 @@ class Measurer {
 
   bool out_of_time() const { return clock_.seconds() >= job_.limits.budget_s; }
 
-  /// Fills in each variant's timing. A step whose schedule does not compile moves on to its next.
+  /// Fills in each variant's reading. A step whose schedule does not compile moves on to its next.
   void time_variants(std::vector<Variant>& variants);
 
   /// The fastest schedule of each of `steps` of the variant, by Step::key. Steps with no time are left out.
@@ -30,8 +30,8 @@ class Measurer {
 
   std::vector<Trial> trials_of(const Variant& variant, const Step& step, const std::vector<std::string>& schedules);
   MeasurementKey key_of(const Variant& variant) const;
-  std::optional<Timing> known(const Trial& trial) const;
-  void record(const Trial& trial, const Timing& timing);
+  std::optional<Reading> known(const Trial& trial) const;
+  void record(const Trial& trial, const Reading& reading);
   void build(const std::vector<Trial>& trials, bool bounded);
   bool replace_broken_schedules(Variant& variant);
   void time_trials(const Compilation& compilation, const std::vector<Trial>& trials);

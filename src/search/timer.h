@@ -20,7 +20,7 @@ struct Trial {
 using Fingerprint = std::vector<std::vector<double>>;
 
 struct TrialResult {
-  Timing timing;
+  Reading reading;
   Fingerprint fingerprint;
   Fingerprint expected;  ///< from the schedule that the compilation itself holds
 };
@@ -36,7 +36,7 @@ class Timer {
                                          const std::function<bool()>& out_of_time) = 0;
 
   /// Times each whole forward on the task's inputs.
-  virtual std::vector<Timing> time_forwards(const std::vector<Compilation>& compilations) = 0;
+  virtual std::vector<Reading> time_forwards(const std::vector<Compilation>& compilations) = 0;
 
   /// Times each trial on the arguments that its step gets in `compilation`. Trials of one step are adjacent.
   virtual std::vector<TrialResult> time_trials(const Compilation& compilation, const std::vector<Trial>& trials) = 0;

@@ -25,14 +25,14 @@ constexpr int kMostPlansTuned = 3;
 constexpr size_t kBatch = 8;
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
-double ms_of(const Variant& variant) { return variant.timing.ms.value_or(kNever); }
+double ms_of(const Variant& variant) { return variant.reading.ms.value_or(kNever); }
 
 /// The variant's distinct steps that have schedules to choose from and time to save, and the time in them.
 std::pair<std::vector<Step>, double> worth_tuning(const Variant& variant) {
   std::map<std::string, double> ms_by_key;
   for (const Step& step : variant.compilation.steps) {
-    const auto measured = variant.timing.step_ms.find(step.name);
-    if (measured != variant.timing.step_ms.end() && step.schedules.size() > 1) ms_by_key[step.key] += measured->second;
+    const auto measured = variant.reading.step_ms.find(step.name);
+    if (measured != variant.reading.step_ms.end() && step.schedules.size() > 1) ms_by_key[step.key] += measured->second;
   }
   std::vector<Step> steps;
   double total_ms = 0;
@@ -60,7 +60,7 @@ class Tuner {
       return variant.compilation.library_calls.size() + (left_to_library(variant.compilation) ? 1 : 0);
     };
     for (const Variant& variant : variants_) {
-      if (variant.timing.ms) fewest_calls = std::min(fewest_calls, calls(variant));
+      if (variant.reading.ms) fewest_calls = std::min(fewest_calls, calls(variant));
     }
     const auto score = [&](const Variant& variant) {
       return ms_of(variant) * (calls(variant) > fewest_calls ? kTie : 1.0);
@@ -91,8 +91,8 @@ class Tuner {
 
   void report(const Variant& variant) const {
     const std::string plan = describe_decisions(variant.compilation);
-    job_.progress(variant.timing.ms ? fmt::format("{:9.4f} ms  {}", *variant.timing.ms, plan)
-                                    : fmt::format("warning: {} failed: {}", plan, variant.timing.error));
+    job_.progress(variant.reading.ms ? fmt::format("{:9.4f} ms  {}", *variant.reading.ms, plan)
+                                    : fmt::format("warning: {} failed: {}", plan, variant.reading.error));
   }
 
   /// Every way to change one decision of `centre`; the library comes first, as it must always be timed.
@@ -169,7 +169,7 @@ class Tuner {
     for (const Variant& variant : variants_) best_ms = std::min(best_ms, ms_of(variant));
     int tuned = 0;
     for (Variant& variant : variants_) {
-      if (!variant.timing.ms || worth_tuning(variant).first.empty()) continue;
+      if (!variant.reading.ms || worth_tuning(variant).first.empty()) continue;
       // The most promising plan is tuned whatever its time, since the cost model's schedule can be far off.
       if (tuned == kMostPlansTuned || (tuned > 0 && hope_ms(variant) > best_ms)) return;
       ++tuned;
@@ -192,7 +192,7 @@ class Tuner {
     measurer_.time_variants(tuned);
     report(tuned[0]);
     // Even if it is slower as a whole: the schedule that it replaces may have been dropped as wrong.
-    if (tuned[0].timing.ms) variant = std::move(tuned[0]);
+    if (tuned[0].reading.ms) variant = std::move(tuned[0]);
   }
 
   const SearchSpace& space_;

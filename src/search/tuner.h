@@ -36,7 +36,7 @@ struct TuningJob {
 struct Variant {
   Choices choices;
   Compilation compilation;
-  Timing timing;
+  Reading reading;
 };
 
 /// "conv=packed, norm=recompute"

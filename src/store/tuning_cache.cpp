@@ -21,12 +21,12 @@ void for_each_field(auto& measurement, const auto& visit) {
   visit("label", measurement.label);
   visit("schedule", measurement.key.schedule);
   visit("rank", measurement.rank);
-  visit("ms", measurement.timing.ms);
+  visit("ms", measurement.reading.ms);
   visit("estimated_ms", measurement.estimated_ms);
-  visit("registers", measurement.timing.registers);
-  visit("spills", measurement.timing.spills);
-  visit("step_ms", measurement.timing.step_ms);
-  visit("error", measurement.timing.error);
+  visit("registers", measurement.reading.registers);
+  visit("spills", measurement.reading.spills);
+  visit("step_ms", measurement.reading.step_ms);
+  visit("error", measurement.reading.error);
   visit("precision", measurement.precision);
   visit("subject", measurement.key.subject);
   visit("source", measurement.source);

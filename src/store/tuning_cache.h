@@ -9,7 +9,7 @@
 namespace kw {
 
 /// How one step or one whole forward fared on the device.
-struct Timing {
+struct Reading {
   std::optional<double> ms;               ///< absent if it failed
   std::string error;                      ///< why it failed
   std::optional<int> registers;           ///< the most that one of its kernels uses, for each thread
@@ -28,7 +28,7 @@ struct MeasurementKey {
 
 struct Measurement {
   MeasurementKey key;
-  Timing timing;
+  Reading reading;
   std::string precision;  ///< that eager was seen to use
   std::string source;     ///< a digest of the code that ran
 

@@ -65,18 +65,18 @@ class World : public Timer {
     return errors;
   }
 
-  std::vector<Timing> time_forwards(const std::vector<Compilation>& compilations) override {
-    std::vector<Timing> timings;
+  std::vector<Reading> time_forwards(const std::vector<Compilation>& compilations) override {
+    std::vector<Reading> readings;
     for (const Compilation& compilation : compilations) {
       ++forwards;
-      Timing timing{.ms = compilation.steps.empty() ? library_ms : 0};
-      for (const Step& step : compilation.steps) *timing.ms += timing.step_ms[step.name] = ms(step, step.chosen);
+      Reading reading{.ms = compilation.steps.empty() ? library_ms : 0};
+      for (const Step& step : compilation.steps) *reading.ms += reading.step_ms[step.name] = ms(step, step.chosen);
       for (const Step& step : compilation.steps) {
-        if (crashing.contains(step.key + "/" + step.chosen)) timing = {.error = "illegal address"};
+        if (crashing.contains(step.key + "/" + step.chosen)) reading = {.error = "illegal address"};
       }
-      timings.push_back(timing);
+      readings.push_back(reading);
     }
-    return timings;
+    return readings;
   }
 
   std::vector<TrialResult> time_trials(const Compilation& /*compilation*/, const std::vector<Trial>& trials) override {
@@ -132,7 +132,7 @@ TEST_F(TunerTest, APlanThatStartsBehindWinsOnceTuned) {
   world.layers = {{"conv", {{"packed", {4, 3.9}}, {"direct", {5, 3, 6}}, {"hopeless", {30, 1}}}}};
   const std::vector<Variant> ranking = run();
   EXPECT_EQ(ranking[0].compilation.source, "kernels conv.direct/1");
-  EXPECT_EQ(ranking[0].timing.ms, 3);
+  EXPECT_EQ(ranking[0].reading.ms, 3);
   EXPECT_EQ(ranking[1].compilation.source, "kernels conv.packed/1");
   EXPECT_EQ(ranking[2].compilation.source, "library");
   EXPECT_THAT(world.built, Not(Contains("conv.hopeless/1")));
@@ -173,8 +173,8 @@ TEST_F(TunerTest, FailedPlansComeLastWithTheirErrors) {
   const std::vector<Variant> ranking = run();
   ASSERT_EQ(ranking.size(), 4);
   EXPECT_EQ(ranking[0].compilation.source, "kernels mm.d/0");
-  EXPECT_THAT(ranking[2].timing.error, HasSubstr("shared memory"));
-  EXPECT_THAT(ranking[3].timing.error, HasSubstr("illegal address"));
+  EXPECT_THAT(ranking[2].reading.error, HasSubstr("shared memory"));
+  EXPECT_THAT(ranking[3].reading.error, HasSubstr("illegal address"));
 }
 
 TEST_F(TunerTest, LeavesNegligibleStepsAlone) {

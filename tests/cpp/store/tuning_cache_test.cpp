@@ -21,23 +21,23 @@ class TuningCacheTest : public testing::Test {
 };
 
 TEST_F(TuningCacheTest, KeepsMeasurementsBetweenRuns) {
-  TuningCache(path).add({.key = key, .timing = {.ms = 1.5, .registers = 128, .spills = 0, .step_ms = {{"a", 1.0}}}});
+  TuningCache(path).add({.key = key, .reading = {.ms = 1.5, .registers = 128, .spills = 0, .step_ms = {{"a", 1.0}}}});
   const TuningCache cache(path);
-  const Timing timing = cache.find(key).value().timing;
-  EXPECT_EQ(timing.ms, 1.5);
-  EXPECT_EQ(timing.registers, 128);
-  EXPECT_EQ(timing.spills, 0);
-  EXPECT_EQ(timing.step_ms.at("a"), 1.0);
+  const Reading reading = cache.find(key).value().reading;
+  EXPECT_EQ(reading.ms, 1.5);
+  EXPECT_EQ(reading.registers, 128);
+  EXPECT_EQ(reading.spills, 0);
+  EXPECT_EQ(reading.step_ms.at("a"), 1.0);
   EXPECT_FALSE(cache.find({"A100", "step", "matmul", "64x64"}));
 }
 
 TEST_F(TuningCacheTest, LastLineCountsAndDamageIsPassedOver) {
-  TuningCache(path).add({.key = key, .timing = {.ms = 1.5}});
+  TuningCache(path).add({.key = key, .reading = {.ms = 1.5}});
   write_file(path, "\xEF\xBB\xBF" + read_file(path) + "\r\n{\"format\": 2, \"ms\": \"new\"}\r\n{\"format\": 1, \"ki");
-  TuningCache(path).add({.key = key, .timing = {.error = "not UTF-8: \xFF"}});
-  const Timing timing = TuningCache(path).find(key).value().timing;
-  EXPECT_FALSE(timing.ms);
-  EXPECT_THAT(timing.error, HasSubstr("not UTF-8"));
+  TuningCache(path).add({.key = key, .reading = {.error = "not UTF-8: \xFF"}});
+  const Reading reading = TuningCache(path).find(key).value().reading;
+  EXPECT_FALSE(reading.ms);
+  EXPECT_THAT(reading.error, HasSubstr("not UTF-8"));
 }
 
 TEST_F(TuningCacheTest, RefusesAnotherKindOfFile) {
