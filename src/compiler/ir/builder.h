@@ -8,7 +8,7 @@
 namespace kw {
 
 /// Appends nodes to a graph. It infers shapes and dtypes, merges equal nodes, composes views of views, and drops
-/// identity views and casts, so the id it returns may be an older node's.
+/// identity views and casts and folds constants, so the id it returns may be an older node's.
 class Builder {
  public:
   /// A reference into the graph: the next appended node invalidates it.
@@ -33,6 +33,8 @@ class Builder {
   NodeId permute(NodeId value, const std::vector<int>& order);
   NodeId broadcast(NodeId value, Shape shape);
   NodeId reduce(Reducer reducer, NodeId value, std::vector<int> axes);
+  /// Reads through operands that only permute, broadcast, slice or pad with zeros. With nothing to sum, it is a product.
+  NodeId contract(NodeId lhs, NodeId rhs, Shape shape, Contract how);
   /// One half of a Reduce's pair.
   NodeId part(NodeId pair, int position);
 
@@ -40,10 +42,17 @@ class Builder {
   Graph finish(std::vector<NodeId> outputs) &&;
 
  private:
+  NodeId add_view(Node node);
+  NodeId add_map(Node node);
+  NodeId append(Node node);
+
   Graph graph_;
   int source_ = -1;
   std::map<std::string, NodeId> known_;
 };
+
+/// The shape that both broadcast to.
+Shape broadcast_shapes(const Shape& a, const Shape& b);
 
 /// Rebuilds a graph node by node. `rule` gets each node with its operands already in the builder, and the id it had;
 /// it returns the node's replacement, `builder.add(node)` if it has no better one.

@@ -14,5 +14,7 @@ int byte_size(DType type);
 bool is_float(DType type);
 /// The type that arithmetic runs in: float32 for the half types, otherwise the type itself.
 DType compute_type(DType type);
+/// The smallest type that holds both, as torch.promote_types.
+DType promote(DType a, DType b);
 
 }  // namespace kw

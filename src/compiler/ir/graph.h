@@ -131,6 +131,11 @@ std::string_view name_of(Reducer reducer);
 std::string_view name_of(Precision precision);
 bool gives_pair(Reducer reducer);
 
+/// For each node, the nodes that read it, once for each operand that it is. An output has the user -1.
+std::vector<std::vector<NodeId>> users_of(const Graph& graph);
+
+/// All that a node computes, without its source: equal for equal nodes.
+std::string to_string(const Node& node);
 /// One line for each node.
 std::string to_string(const Graph& graph);
 /// Throws an InternalError that names the first node to break a rule stated in this file.

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "compiler/ir/graph.h"
@@ -23,11 +24,54 @@ struct SourceInput {
   std::string expression;
 };
 
+/// A tensor of the captured graph. The inputs come first, then each operator's results in order.
+struct TensorId {
+  int number = 0;
+};
+
+/// Stands for the device that `forward` runs on.
+struct Device {};
+
+/// Python for a value that no lowering reads: "torch.channels_last".
+struct Verbatim {
+  std::string code;
+};
+
+/// An operator's argument. The first alternative is None.
+struct SourceValue {
+  std::variant<std::monostate, bool, int64_t, double, std::string, DType, TensorId, Device, Verbatim,
+               std::vector<SourceValue>>
+      value;
+
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&value);
+  }
+};
+
+struct SourceArgument {
+  std::string name;  ///< in the operator's schema
+  SourceValue value;
+  bool is_keyword = false;
+  bool is_default = false;  ///< the call left it out
+};
+
+struct SourceResult {
+  Shape shape;
+  DType dtype = DType::Bool;
+  /// Not a tensor of a fixed shape and a known dtype. Only library calls can make or read it.
+  bool is_opaque = false;
+};
+
 /// One operator of the captured framework graph.
 struct SourceOperator {
   std::string target;  ///< "aten.linear.default"
   std::string name;    ///< a unique Python identifier for its result: the module's attribute ("fc1"), else "relu_2"
   Precision precision = Precision::Float32;  ///< of a contraction: what eager was seen to use
+  std::vector<SourceArgument> arguments;  ///< all that its schema names
+  std::vector<SourceResult> results;
+  bool returns_tuple = false;
+  bool is_random = false;  ///< may draw from PyTorch's generator
 };
 
 /// Something that capture took as fixed, which `forward` checks: ("self.training", "True"), ("scale", "3.14").
@@ -49,6 +93,8 @@ struct SourceGraph {
   std::string result;
   /// Positions in `inputs` of the tensors that `forward` overwrites.
   std::vector<int> updates;
+  /// The results, then the new value of each of `updates`.
+  std::vector<TensorId> outputs;
 };
 
 /// Reads the JSON that `kernelwright.capture` writes.

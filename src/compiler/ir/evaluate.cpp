@@ -1,0 +1,201 @@
+#include "compiler/ir/evaluate.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "base/error.h"
+#include "compiler/ir/arithmetic.h"
+
+namespace kw {
+
+namespace {
+
+using Point = std::vector<int64_t>;
+
+/// Visits the points of a shape in row-major order.
+template <class Visit>
+void for_each_point(const Shape& shape, const Visit& visit) {
+  Point point(shape.size());
+  for (int64_t left = element_count(shape); left > 0; --left) {
+    visit(point);
+    for (size_t axis = shape.size(); axis-- > 0 && ++point[axis] == shape[axis];) point[axis] = 0;
+  }
+}
+
+int64_t position_in(const Shape& shape, const Point& point) {
+  int64_t position = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    ensure(point[axis] >= 0 && point[axis] < shape[axis], "a node reads outside its operand");
+    position = position * shape[axis] + point[axis];
+  }
+  return position;
+}
+
+/// One step of Sum, Product, Max or Min.
+Scalar combine(Reducer reducer, const Scalar& a, const Scalar& b, DType dtype) {
+  constexpr std::array kOps{Op::Add, Op::Mul, Op::Max, Op::Min};
+  const DType wide = is_float(dtype) ? DType::Float64 : dtype;
+  return apply(kOps.at(static_cast<size_t>(reducer)), std::array{a, b}, wide, wide);
+}
+
+Scalar fold(Reducer reducer, const Elements& row, DType dtype) {
+  Scalar total = row[0];
+  for (size_t i = 1; i < row.size(); ++i) total = combine(reducer, total, row[i], dtype);
+  return total;
+}
+
+std::array<Scalar, 2> fold_to_pair(Reducer reducer, const Elements& row, DType dtype) {
+  if (reducer == Reducer::ArgMax || reducer == Reducer::ArgMin) {
+    const Scalar best = fold(reducer == Reducer::ArgMax ? Reducer::Max : Reducer::Min, row, dtype);
+    const auto is_best = [&](const Scalar& x) { return x == best || std::isnan(as_double(x)); };
+    return {best, std::find_if(row.begin(), row.end(), is_best) - row.begin()};
+  }
+  double total = 0;
+  if (reducer == Reducer::Moments) {
+    const double mean = as_double(fold(Reducer::Sum, row, dtype)) / static_cast<double>(row.size());
+    for (const Scalar& x : row) total += (as_double(x) - mean) * (as_double(x) - mean);
+    return {mean, total};
+  }
+  const double top = as_double(fold(Reducer::Max, row, dtype));
+  const double shift = std::isinf(top) ? 0 : top;
+  for (const Scalar& x : row) total += std::exp(as_double(x) - shift);
+  return {shift, total};
+}
+
+/// Computes one node from the values before it. A pair's value is its first half followed by its second.
+class Step {
+ public:
+  Step(const Graph& graph, const Node& node, const std::vector<Elements>& values, std::span<const Elements> inputs)
+      : graph_(graph), node_(node), values_(values), inputs_(inputs) {}
+
+  Elements operator()(const Input& input) const {
+    const auto position = static_cast<size_t>(input.position);
+    ensure(position < inputs_.size() && inputs_[position].size() == size(), "an input has the wrong size");
+    return inputs_[position];
+  }
+
+  Elements operator()(const Fill& fill) const {
+    return tabulate([&](const Point&) { return fill.value; });
+  }
+
+  Elements operator()(const Iota& iota) const {
+    return tabulate([&](const Point& point) { return Scalar(iota.value.evaluate(point)); });
+  }
+
+  Elements operator()(const Map& map) const {
+    Elements result;
+    Elements operands(node_.operands.size());
+    for (size_t i = 0; i < size(); ++i) {
+      for (size_t k = 0; k < operands.size(); ++k) operands[k] = value(k)[i];
+      result.push_back(apply(map.op, operands, graph_[node_.operands.back()].dtype, node_.dtype));
+    }
+    return result;
+  }
+
+  Elements operator()(const View& view) const {
+    return tabulate([&](const Point& point) { return read(0, view.access, point, view.fill); });
+  }
+
+  Elements operator()(const Reduce& reduce) const {
+    std::vector<Elements> rows(size());
+    size_t next = 0;
+    for_each_point(shape(0), [&](Point point) {
+      for (const int axis : reduce.axes) point[axis] = 0;
+      rows[position_in(node_.shape, point)].push_back(value(0)[next++]);
+    });
+    Elements result(size() * (gives_pair(reduce.reducer) ? 2 : 1));
+    for (size_t i = 0; i < size(); ++i) {
+      if (gives_pair(reduce.reducer)) {
+        const auto pair = fold_to_pair(reduce.reducer, rows[i], node_.dtype);
+        result[i] = pair[0];
+        result[size() + i] = pair[1];
+      } else {
+        result[i] = fold(reduce.reducer, rows[i], node_.dtype);
+      }
+    }
+    return result;
+  }
+
+  Elements operator()(const Scan& scan) const {
+    Elements result = value(0);
+    const int64_t stride = contiguous_strides(node_.shape)[scan.axis];
+    for (int64_t i = 0; i < element_count(node_.shape); ++i) {
+      if (i / stride % node_.shape[scan.axis] == 0) continue;
+      result[i] = combine(scan.reducer, result[i - stride], result[i], node_.dtype);
+    }
+    return result;
+  }
+
+  Elements operator()(const Contract& contract) const {
+    return tabulate([&](Point point) {
+      double total = 0;
+      for_each_point(contract.summed, [&](const Point& inner) {
+        point.resize(node_.shape.size());
+        point.insert(point.end(), inner.begin(), inner.end());
+        total += as_double(read(0, contract.lhs, point, 0.0)) * as_double(read(1, contract.rhs, point, 0.0));
+      });
+      return Scalar(total);
+    });
+  }
+
+  Elements operator()(const Gather& gather) const {
+    return tabulate([&](Point point) {
+      point[gather.axis] = std::get<int64_t>(value(1)[position_in(node_.shape, point)]);
+      return value(0)[position_in(shape(0), point)];
+    });
+  }
+
+  Elements operator()(const Library& library) const { broken("the evaluator cannot call " + library.name); }
+
+  Elements operator()(const Part& part) const {
+    const auto first = value(0).begin() + part.position * element_count(node_.shape);
+    return {first, first + element_count(node_.shape)};
+  }
+
+ private:
+  size_t size() const { return element_count(node_.shape); }
+  const Elements& value(size_t operand) const { return values_[node_.operands[operand]]; }
+  const Shape& shape(size_t operand) const { return graph_[node_.operands[operand]].shape; }
+
+  template <class Element>
+  Elements tabulate(const Element& element) const {
+    Elements result;
+    for_each_point(node_.shape, [&](const Point& point) { result.push_back(element(point)); });
+    return result;
+  }
+
+  Scalar read(size_t operand, const Access& access, const Point& point, const Scalar& fill) const {
+    for (const Bound& bound : access.bounds) {
+      const int64_t at = bound.value.evaluate(point);
+      if (at < 0 || at >= bound.limit) return fill;
+    }
+    Point at(access.coordinates.size());
+    for (size_t axis = 0; axis < at.size(); ++axis) at[axis] = access.coordinates[axis].evaluate(point);
+    return value(operand)[position_in(shape(operand), at)];
+  }
+
+  const Graph& graph_;
+  const Node& node_;
+  const std::vector<Elements>& values_;
+  std::span<const Elements> inputs_;
+};
+
+}  // namespace
+
+std::vector<Elements> evaluate(const Graph& graph, std::span<const Elements> inputs) {
+  std::vector<Elements> values;
+  for (const Node& node : graph.nodes) {
+    Elements elements = std::visit(Step(graph, node, values, inputs), node.operation);
+    // The halves of a pair may differ in dtype, so their Part nodes round them.
+    if (!node.is<Reduce>() || !gives_pair(node.as<Reduce>()->reducer)) {
+      for (Scalar& element : elements) element = convert(element, node.dtype);
+    }
+    values.push_back(std::move(elements));
+  }
+  std::vector<Elements> outputs;
+  for (const NodeId output : graph.outputs) outputs.push_back(values[output]);
+  return outputs;
+}
+
+}  // namespace kw

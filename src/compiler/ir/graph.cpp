@@ -1,0 +1,92 @@
+#include "compiler/ir/graph.h"
+
+#include <fmt/core.h>
+
+#include <array>
+
+namespace kw {
+
+namespace {
+
+template <class List, class Print>
+std::string joined(const List& items, const Print& print) {
+  std::string text;
+  for (const auto& item : items) text += (text.empty() ? "" : ", ") + print(item);
+  return text;
+}
+
+template <class List>
+std::string numbers(const List& items) {
+  return "[" + joined(items, [](int64_t number) { return std::to_string(number); }) + "]";
+}
+
+std::string references(const std::vector<NodeId>& ids) {
+  return joined(ids, [](NodeId id) { return fmt::format("%{}", id); });
+}
+
+std::string text_of(const Scalar& value) {
+  return std::visit([](auto number) { return fmt::format("{}", number); }, value);
+}
+
+std::string text_of(const Access& access) {
+  std::string text = "[" + joined(access.coordinates, [](const Index& at) { return at.str(); }) + "]";
+  for (const Bound& bound : access.bounds) text += fmt::format(" if 0 <= {} < {}", bound.value.str(), bound.limit);
+  return text;
+}
+
+std::string describe(const Input& input) { return fmt::format("input {}", input.position); }
+std::string describe(const Fill& fill) { return "fill " + text_of(fill.value); }
+std::string describe(const Iota& iota) { return "iota " + iota.value.str(); }
+std::string describe(const Map& map) { return std::string(name_of(map.op)); }
+std::string describe(const View& view) {
+  return "view " + text_of(view.access) + (view.access.bounds.empty() ? "" : " else " + text_of(view.fill));
+}
+std::string describe(const Reduce& reduce) {
+  return fmt::format("reduce {} {}", name_of(reduce.reducer), numbers(reduce.axes));
+}
+std::string describe(const Scan& scan) { return fmt::format("scan {} {}", name_of(scan.reducer), scan.axis); }
+std::string describe(const Contract& contract) {
+  return fmt::format("contract {} over {} of {} times {}", name_of(contract.precision), numbers(contract.summed),
+                     text_of(contract.lhs), text_of(contract.rhs));
+}
+std::string describe(const Gather& gather) { return fmt::format("gather {}", gather.axis); }
+std::string describe(const Library& library) { return "library " + library.call; }
+std::string describe(const Part& part) { return fmt::format("part {}", part.position); }
+
+}  // namespace
+
+std::string_view name_of(Reducer reducer) {
+  constexpr std::array<std::string_view, 8> kNames{"sum",    "product", "max",     "min",
+                                                   "argmax", "argmin",  "moments", "softmax"};
+  return kNames.at(static_cast<size_t>(reducer));
+}
+
+std::string_view name_of(Precision precision) {
+  constexpr std::array<std::string_view, 4> kNames{"float32", "tf32", "float16", "bfloat16"};
+  return kNames.at(static_cast<size_t>(precision));
+}
+
+bool gives_pair(Reducer reducer) { return reducer >= Reducer::ArgMax; }
+
+std::vector<std::vector<NodeId>> users_of(const Graph& graph) {
+  std::vector<std::vector<NodeId>> users(graph.nodes.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    for (const NodeId operand : graph[id].operands) users[operand].push_back(id);
+  }
+  for (const NodeId output : graph.outputs) users[output].push_back(-1);
+  return users;
+}
+
+std::string to_string(const Node& node) {
+  const std::string operation = std::visit([](const auto& kind) { return describe(kind); }, node.operation);
+  return fmt::format("{}{} = {}{}", name_of(node.dtype), numbers(node.shape), operation,
+                     node.operands.empty() ? "" : " (" + references(node.operands) + ")");
+}
+
+std::string to_string(const Graph& graph) {
+  std::string text;
+  for (NodeId id = 0; id < graph.size(); ++id) text += fmt::format("%{}: {}\n", id, to_string(graph[id]));
+  return text + "return " + references(graph.outputs) + "\n";
+}
+
+}  // namespace kw

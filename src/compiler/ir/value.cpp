@@ -1,0 +1,58 @@
+#include "compiler/ir/value.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace kw {
+
+Value Value::sliced(int axis, int64_t start, int64_t count, int64_t step, Scalar fill) const {
+  Shape result = shape();
+  result[axis] = count;
+  Coordinates at = axes_of(result);
+  at[axis] = at[axis] * step + start;
+  return viewed(result, {at, {{at[axis], extent(axis)}}}, fill);
+}
+
+Value Value::mean(const std::vector<int>& axes) const { return sum(axes) * (1.0 / static_cast<double>(count(axes))); }
+
+int64_t Value::count(const std::vector<int>& axes) const {
+  int64_t total = 1;
+  for (const int axis : axes) total *= extent(axis);
+  return total;
+}
+
+Value Operand::beside(const Operand& other) const {
+  if (const auto* value = std::get_if<Value>(&content_)) return *value;
+  return std::get<Value>(other.content_).constant(std::get<Scalar>(content_));
+}
+
+Value map(Op op, Value a) { return a.sibling(a.builder().map(op, {a.id()})); }
+
+Value map(Op op, const Operand& a, const Operand& b) {
+  const Value left = a.beside(b);
+  return left.sibling(left.builder().map(op, {left.id(), b.beside(a).id()}));
+}
+
+Value where(Value condition, const Operand& a, const Operand& b) {
+  return condition.sibling(condition.builder().map(Op::Where, {condition.id(), a.beside(b).id(), b.beside(a).id()}));
+}
+
+Value clamp(Value x, const Operand& low, const Operand& high) { return map(Op::Min, map(Op::Max, x, low), high); }
+
+Value holds(Builder& builder, const Bound& bound, const Shape& shape) {
+  if (bound.always_holds() || bound.never_holds()) {
+    return {builder, builder.fill(int64_t{bound.always_holds()}, shape, DType::Bool)};
+  }
+  const Value position(builder, builder.iota(bound.value, shape));
+  if (bound.value.range().low >= 0) return less(position, bound.limit);
+  const Value started = at_most(0, position);
+  return bound.value.range().high < bound.limit ? started : started & less(position, bound.limit);
+}
+
+std::vector<int> axis_range(int first, int end) {
+  std::vector<int> axes(std::max(end - first, 0));
+  std::iota(axes.begin(), axes.end(), first);
+  return axes;
+}
+
+}  // namespace kw

@@ -1,0 +1,165 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "compiler/ir/graph.h"
+
+namespace kw {
+
+namespace {
+
+bool needs_floats(Op op) { return (op >= Op::Floor && op <= Op::Mish) || op == Op::Div || op == Op::Atan2; }
+
+bool needs_integers(Op op) { return op == Op::Not || op == Op::TruncDiv || (op >= Op::And && op <= Op::ShiftRight); }
+
+bool is_tuple(const Node& node) {
+  if (const auto* reduce = node.as<Reduce>()) return gives_pair(reduce->reducer);
+  return node.is<Library>() && node.as<Library>()->returns_tuple;
+}
+
+/// The rules for one node.
+class Checker {
+ public:
+  Checker(const Graph& graph, NodeId id) : graph_(graph), id_(id), node_(graph[id]) {}
+
+  void run() const {
+    for (const NodeId id : node_.operands) {
+      require(id >= 0 && id < id_, "operands come before their users");
+      require(is_tuple(graph_[id]) == node_.is<Part>(), "parts, and nothing else, read pairs and tuples");
+      require(element_count(graph_[id].shape) > 0 || node_.is<Library>() || node_.is<Part>(),
+              "only library calls read empty tensors");
+    }
+    std::visit([&](const auto& kind) { check(kind); }, node_.operation);
+  }
+
+ private:
+  void require(bool holds, std::string_view rule) const {
+    if (!holds) broken(fmt::format("%{}: {} breaks the rule that {}", id_, to_string(node_), rule));
+  }
+
+  const Node& operand(size_t position) const { return graph_[node_.operands[position]]; }
+  void takes(size_t count) const { require(node_.operands.size() == count, "each kind has its number of operands"); }
+  bool is_axis(int axis) const { return axis >= 0 && static_cast<size_t>(axis) < node_.shape.size(); }
+
+  void check_literal(const Scalar& value) const {
+    require(std::holds_alternative<double>(value) == is_float(node_.dtype), "a literal is of its dtype's kind");
+  }
+
+  void check_variables(const Index& value, const Shape& space) const {
+    value.substitute([&](int id, int64_t extent) {
+      require(static_cast<size_t>(id) < space.size() && space[id] == extent, "variables have their axis's extent");
+      return Index::variable(id, extent);
+    });
+  }
+
+  /// Ranges are not tight, so that coordinates stay inside their operand is left to the evaluator.
+  void check_access(const Access& access, const Shape& space, const Node& source) const {
+    require(access.coordinates.size() == source.shape.size(), "an access has a coordinate for each axis");
+    for (const Index& at : access.coordinates) check_variables(at, space);
+    for (const Bound& bound : access.bounds) check_variables(bound.value, space);
+  }
+
+  void check(const Input& /*input*/) const { takes(0); }
+  void check(const Library& /*library*/) const {}
+
+  void check(const Fill& fill) const {
+    takes(0);
+    check_literal(fill.value);
+  }
+
+  void check(const Iota& iota) const {
+    takes(0);
+    require(node_.dtype == DType::Int64, "an iota is int64");
+    check_variables(iota.value, node_.shape);
+  }
+
+  void check(const Map& map) const {
+    takes(arity(map.op));
+    const DType from = operand(node_.operands.size() - 1).dtype;
+    for (size_t i = 0; i < node_.operands.size(); ++i) {
+      require(operand(i).shape == node_.shape, "a map's operands have its shape");
+      require(operand(i).dtype == (map.op == Op::Where && i == 0 ? DType::Bool : from), "operands share a dtype");
+    }
+    require(is_float(from) ? !needs_integers(map.op) : !needs_floats(map.op), "an operation suits its dtype");
+    if (map.op == Op::Bitcast) {
+      require(byte_size(from) == byte_size(node_.dtype), "a bitcast keeps the size");
+    } else if (map.op != Op::Cast) {
+      require(node_.dtype == (is_comparison(map.op) ? DType::Bool : from), "a map has its operation's dtype");
+    }
+  }
+
+  void check(const View& view) const {
+    takes(1);
+    require(node_.dtype == operand(0).dtype, "a view keeps the dtype");
+    check_access(view.access, node_.shape, operand(0));
+    if (!view.access.bounds.empty()) check_literal(view.fill);
+  }
+
+  void check(const Reduce& reduce) const {
+    takes(1);
+    require(node_.dtype == operand(0).dtype && node_.dtype == compute_type(node_.dtype),
+            "a reduction has its operand's dtype, which is not a half type");
+    require(std::adjacent_find(reduce.axes.begin(), reduce.axes.end(), std::greater_equal<>()) == reduce.axes.end(),
+            "reduced axes are sorted");
+    Shape shape = operand(0).shape;
+    for (const int axis : reduce.axes) {
+      require(is_axis(axis) && shape.size() == node_.shape.size(), "reduced axes exist");
+      shape[axis] = 1;
+    }
+    require(shape == node_.shape, "reduced axes stay, with extent one");
+    require(reduce.reducer < Reducer::Moments || is_float(node_.dtype), "moments and softmax are of floats");
+  }
+
+  void check(const Scan& scan) const {
+    takes(1);
+    require(scan.reducer <= Reducer::Product && is_axis(scan.axis), "a scan sums or multiplies along an axis");
+    require(node_.shape == operand(0).shape && node_.dtype == operand(0).dtype, "a scan keeps shape and dtype");
+    require(node_.dtype == compute_type(node_.dtype), "a scan is not of a half type");
+  }
+
+  void check(const Contract& contract) const {
+    takes(2);
+    require(operand(0).dtype == operand(1).dtype && is_float(operand(0).dtype), "factors share a float dtype");
+    require(node_.dtype == compute_type(operand(0).dtype), "a contraction has its factors' compute type");
+    Shape space = node_.shape;
+    space.insert(space.end(), contract.summed.begin(), contract.summed.end());
+    check_access(contract.lhs, space, operand(0));
+    check_access(contract.rhs, space, operand(1));
+  }
+
+  void check(const Gather& gather) const {
+    takes(2);
+    require(is_axis(gather.axis) && operand(0).shape.size() == node_.shape.size(), "a gather keeps the rank");
+    require(operand(1).shape == node_.shape && !is_float(operand(1).dtype), "positions are integers of its shape");
+    require(node_.dtype == operand(0).dtype, "a gather keeps the dtype");
+    for (int axis = 0; is_axis(axis); ++axis) {
+      require(axis == gather.axis || node_.shape[axis] <= operand(0).shape[axis], "a gather stays inside its source");
+    }
+  }
+
+  void check(const Part& part) const {
+    takes(1);
+    const auto* reduce = operand(0).as<Reduce>();
+    if (reduce == nullptr) return;
+    const bool is_position = part.position == 1 && reduce->reducer <= Reducer::ArgMin;
+    require(part.position == 0 || part.position == 1, "a pair has two parts");
+    require(node_.shape == operand(0).shape && node_.dtype == (is_position ? DType::Int64 : operand(0).dtype),
+            "a part has its pair's shape and dtype");
+  }
+
+  const Graph& graph_;
+  NodeId id_;
+  const Node& node_;
+};
+
+}  // namespace
+
+void verify(const Graph& graph) {
+  for (NodeId id = 0; id < graph.size(); ++id) Checker(graph, id).run();
+  for (const NodeId output : graph.outputs) {
+    ensure(output >= 0 && output < graph.size() && !is_tuple(graph[output]), "an output is not a tensor of the graph");
+  }
+}
+
+}  // namespace kw
