@@ -5,4 +5,5 @@ NB_MODULE(_core, module) {
   const nanobind::exception<kw::UserError> user_error(module, "UserError");
   const nanobind::exception<kw::InternalError> internal_error(module, "InternalError");
   kw::bind_app(module);
+  kw::bind_graph(module);
 }

@@ -11,7 +11,8 @@ namespace kw {
 
 namespace {
 
-/// A float32 literal keeps the digits that it was written with, which targets round: 0.1 reads better than its rounding.
+/// A float32 literal keeps the digits that it was written with, which targets round: 0.1 reads better than its
+/// rounding.
 Scalar literal(const Scalar& value, DType dtype) {
   const Scalar rounded = convert(value, dtype);
   return dtype == DType::Float32 && std::isnormal(as_double(rounded)) ? as_double(value) : rounded;

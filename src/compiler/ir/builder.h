@@ -33,7 +33,8 @@ class Builder {
   NodeId permute(NodeId value, const std::vector<int>& order);
   NodeId broadcast(NodeId value, Shape shape);
   NodeId reduce(Reducer reducer, NodeId value, std::vector<int> axes);
-  /// Reads through operands that only permute, broadcast, slice or pad with zeros. With nothing to sum, it is a product.
+  /// Reads through operands that only permute, broadcast, slice or pad with zeros. With nothing to sum, it is a
+  /// product.
   NodeId contract(NodeId lhs, NodeId rhs, Shape shape, Contract how);
   /// One half of a Reduce's pair.
   NodeId part(NodeId pair, int position);

@@ -68,7 +68,7 @@ struct SourceOperator {
   std::string target;  ///< "aten.linear.default"
   std::string name;    ///< a unique Python identifier for its result: the module's attribute ("fc1"), else "relu_2"
   Precision precision = Precision::Float32;  ///< of a contraction: what eager was seen to use
-  std::vector<SourceArgument> arguments;  ///< all that its schema names
+  std::vector<SourceArgument> arguments;     ///< all that its schema names
   std::vector<SourceResult> results;
   bool returns_tuple = false;
   bool is_random = false;  ///< may draw from PyTorch's generator

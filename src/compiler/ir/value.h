@@ -50,11 +50,11 @@ class Value {
 /// A Value or a number.
 class Operand {
  public:
-  Operand(Value value) : content_(value) {}                       // NOLINT(google-explicit-constructor)
-  Operand(Scalar number) : content_(number) {}                    // NOLINT(google-explicit-constructor)
-  Operand(double number) : content_(Scalar(number)) {}            // NOLINT(google-explicit-constructor)
-  Operand(int64_t number) : content_(Scalar(number)) {}           // NOLINT(google-explicit-constructor)
-  Operand(int number) : content_(Scalar(int64_t{number})) {}      // NOLINT(google-explicit-constructor)
+  Operand(Value value) : content_(value) {}                   // NOLINT(google-explicit-constructor)
+  Operand(Scalar number) : content_(number) {}                // NOLINT(google-explicit-constructor)
+  Operand(double number) : content_(Scalar(number)) {}        // NOLINT(google-explicit-constructor)
+  Operand(int64_t number) : content_(Scalar(number)) {}       // NOLINT(google-explicit-constructor)
+  Operand(int number) : content_(Scalar(int64_t{number})) {}  // NOLINT(google-explicit-constructor)
 
   /// This, or if it is a number, that number in the dtype of `other`, which must then be a Value.
   Value beside(const Operand& other) const;

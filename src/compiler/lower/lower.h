@@ -11,4 +11,8 @@ namespace kw {
 /// `keep_in_library`, or if nothing here lowers it with these arguments.
 Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library = {});
 
+/// The operators that capture must not decompose: those lowered here, and those whose library kernel no
+/// decomposition matches. Names are as in SourceOperator::target.
+std::vector<std::string> whole_operators();
+
 }  // namespace kw

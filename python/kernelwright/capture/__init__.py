@@ -1,0 +1,43 @@
+"""Captures a module as the JSON that the compiler reads: its ATen operators, and how to write its interface."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from kernelwright.capture.graph import describe_graph
+from kernelwright.capture.interface import Signature
+from kernelwright.capture.preamble import write_preamble
+from kernelwright.capture.tracing import trace
+from kernelwright.worker.task import Task, TaskError
+
+
+def capture_module(module: torch.nn.Module, inputs: Sequence[Any]) -> dict[str, Any]:
+    """The capture of `module(*inputs)`, but for the source of its constructor. Nothing is computed or changed."""
+    signature = Signature(module, inputs)
+    traced = trace(module, inputs)
+    return {
+        "preamble": "",
+        "base_class": type(module).__name__,
+        "parameters": signature.parameters,
+        "guards": [{"expression": e, "literal": value} for e, value in signature.guards + traced.guards],
+        "result": traced.result,
+        **describe_graph(module, traced, signature),
+    }
+
+
+def capture_task(task: Task) -> str:
+    """Raises TaskError. Allocates no tensor and uses no GPU, unless the task's own code needs real values."""
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            module, inputs = task.build_model(), task.draw_inputs()
+    except TaskError:
+        module, inputs = task.build_model(), task.draw_inputs()
+    with task.blamed():
+        capture = capture_module(module, inputs)
+        capture["preamble"], guards = write_preamble(task, type(module))
+    capture["base_class"] = task.entry_point
+    capture["guards"][:0] = [{"expression": expression, "literal": value} for expression, value in guards]
+    return json.dumps(capture)

@@ -1,0 +1,155 @@
+"""Writes an exported program's inputs, operators and outputs as plain data."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx import Node
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from kernelwright.capture.interface import Signature
+from kernelwright.capture.spelling import CaptureError, Names, attribute, literal
+from kernelwright.capture.tracing import Trace
+
+_LARGEST_SPELLED_CONSTANT = 1 << 16
+
+
+def _type_of(value: Any) -> dict[str, Any] | None:
+    if not isinstance(value, torch.Tensor) or not all(isinstance(extent, int) for extent in value.shape):
+        return None
+    return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+
+
+def _plain_tensors(module: torch.nn.Module) -> dict[int, tuple[str, str]]:
+    """By identity, a name and an expression for each tensor attribute that is neither a parameter nor a buffer."""
+    found = {}
+    for path, owner in module.named_modules():
+        for name, value in vars(owner).items():
+            for keys, leaf in tree_flatten_with_path(value)[0] if name not in ("_parameters", "_buffers") else ():
+                if isinstance(leaf, torch.Tensor):
+                    found[id(leaf)] = (f"{path}.{name}", attribute(module, f"{path}.{name}") + keystr(keys))
+    return found
+
+
+class _Writer:
+    def __init__(self, module: torch.nn.Module, traced: Trace, signature: Signature) -> None:
+        self.module, self.traced = module, traced
+        self.names = Names(signature.names)
+        self.plain_tensors = _plain_tensors(module)
+        self.inputs: list[dict[str, Any]] = []
+        self.operators: list[dict[str, Any]] = []
+        self.numbers: dict[Node, int] = {}
+        self.count = 0
+
+    def add_input(self, node: Node, name: str, expression: str) -> None:
+        self.inputs.append({"name": name, "expression": expression, **(_type_of(node.meta["val"]) or {})})
+        self.numbers[node] = self.count
+        self.count += 1
+
+    def add_state(self, node: Node, spec: InputSpec) -> float | None:
+        """Adds a parameter, buffer or constant, unless it is one number that no attribute holds: that is returned."""
+        path = str(spec.target).removeprefix("model.")
+        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+            self.add_input(node, self.names.fresh(path), attribute(self.module, path))
+            return None
+        tensor = self.traced.program.constants[str(spec.target)]
+        if id(tensor) in self.plain_tensors:
+            name, expression = self.plain_tensors[id(tensor)]
+            if any(tensor is old for old in self.traced.reassigned):
+                raise CaptureError(f"forward reads and assigns {expression}; keep such state in a buffer")
+            self.add_input(node, self.names.fresh(name), f"{expression}.to(device)")
+        elif not isinstance(tensor, torch.Tensor) or is_fake(tensor) or tensor.numel() > _LARGEST_SPELLED_CONSTANT:
+            raise CaptureError("forward reads a tensor that the module does not own; register it as a buffer")
+        elif tensor.numel() == 1:
+            return tensor.item()
+        else:
+            values = f"torch.tensor({literal(tensor.tolist())}, dtype={tensor.dtype}, device=device)"
+            self.add_input(node, self.names.fresh("constant"), values)
+        return None
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, Node):
+            return {"tensor": self.numbers[value]}
+        if isinstance(value, list | tuple):
+            return [self.value(item) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, int | float | str):
+            return value
+        return {"device": True} if isinstance(value, torch.device) else {"python": repr(value)}
+
+    def arguments(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[dict[str, Any]]:
+        if not isinstance(target, torch._ops.OpOverload):
+            return [{"name": "", "value": self.value(value)} for value in args]
+        formals = target._schema.arguments
+        given = {**dict(zip((formal.name for formal in formals), args, strict=False)), **kwargs}
+        return [
+            {
+                "name": formal.name,
+                "value": self.value(given.get(formal.name, formal.default_value)),
+                "keyword": formal.kwarg_only,
+                "default": formal.name not in given,
+            }
+            for formal in formals
+        ]
+
+    def add_operator(self, node: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_aten = isinstance(target, torch._ops.OpOverload)
+        if not is_aten and getattr(target, "__module__", "") != "_operator":
+            raise CaptureError(f"forward uses {getattr(target, '__name__', target)}, which is not a PyTorch operator")
+        value = node.meta.get("val")
+        results = list(value) if isinstance(value, list | tuple) else [value]
+        path, class_name = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+        is_layer = path.startswith("model.") and class_name.startswith("torch.nn.")
+        self.operators.append(
+            {
+                "target": str(target) if is_aten else f"python.{target.__name__}",
+                "name": self.names.fresh(path.removeprefix("model.") if is_layer else target.__name__.split(".")[0]),
+                "arguments": self.arguments(target, args, kwargs),
+                "results": [_type_of(result) for result in results],
+                "tuple": isinstance(value, list | tuple),
+                "random": is_aten and torch.Tag.nondeterministic_seeded in target.tags,
+            }
+        )
+        self.numbers[node] = self.count
+        self.count += len(results)
+
+
+def describe_graph(module: torch.nn.Module, traced: Trace, signature: Signature) -> dict[str, Any]:
+    program = traced.program
+    writer = _Writer(module, traced, signature)
+    specs = program.graph_signature.input_specs
+    placeholders = list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True))
+    arguments = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    for node, expression in zip(arguments, signature.tensors, strict=True):
+        is_usable = expression.isascii() and expression.isidentifier()
+        writer.add_input(node, expression if is_usable else writer.names.fresh(expression), expression)
+
+    overwritten = {spec.target for spec in program.graph_signature.output_specs}
+    state = [(n, s) for n, s in placeholders if s.kind != InputKind.USER_INPUT and (n.users or s.target in overwritten)]
+    numbers = [(node, number) for node, spec in state if (number := writer.add_state(node, spec)) is not None]
+    for node, number in numbers:
+        options = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
+        writer.add_operator(node, torch.ops.aten.full.default, (node.meta["val"].shape, number), options)
+
+    for node in program.graph.nodes:
+        if node.target is operator.getitem:
+            writer.numbers[node] = writer.numbers[node.args[0]] + node.args[1]
+        elif node.op == "call_function" and (node.users or node.meta.get("val") is not None):
+            writer.add_operator(node, node.target, node.args, node.kwargs)
+        elif node.op == "get_attr":
+            raise CaptureError("forward branches or loops on tensors with torch.cond or its like")
+
+    by_target = {spec.target or node.name: node for node, spec in placeholders}
+    returned = list(zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True))
+    results = [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
+    updates = {by_target[spec.target]: node for node, spec in returned if spec.kind != OutputKind.USER_OUTPUT}
+    return {
+        "inputs": writer.inputs,
+        "operators": writer.operators,
+        "outputs": [writer.numbers[node] for node in (*results, *updates.values())],
+        "updates": [writer.numbers[node] for node in updates],
+    }

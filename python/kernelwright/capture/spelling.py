@@ -1,0 +1,86 @@
+"""Spells values, attribute paths and names as Python."""
+
+import builtins
+import keyword
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+Guard = tuple[str, str]
+
+
+class CaptureError(Exception):
+    """The module does something that a fixed graph cannot."""
+
+
+def literal(value: Any) -> str | None:
+    """Python that equals `value` and needs only torch, if there is any."""
+    if isinstance(value, float):
+        return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
+    if value is None or type(value) in (bool, int, complex, str, bytes, torch.dtype):
+        return repr(value)
+    if isinstance(value, dict):
+        pairs = [(literal(key), literal(item)) for key, item in value.items()]
+        return None if any(None in pair for pair in pairs) else "{" + ", ".join(f"{k}: {v}" for k, v in pairs) + "}"
+    if isinstance(value, list | tuple):
+        items = [text for item in value if (text := literal(item)) is not None]
+        return sequence(items, isinstance(value, tuple)) if len(items) == len(value) else None
+    return None
+
+
+def sequence(items: list[str], is_tuple: bool) -> str:
+    if not is_tuple:
+        return f"[{', '.join(items)}]"
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def guard(expression: str, value: Any) -> Guard:
+    """A check that `expression` is still `value`, or as much like it as its text or its type can tell."""
+    if (text := literal(value)) is not None and 'float("nan")' not in text:
+        return expression, text
+    if isinstance(value, torch.Tensor | torch.device):
+        return f"{expression} is None", "False"
+    if " at 0x" not in repr(value) and not isinstance(value, type | set | frozenset):
+        return f"repr({expression})", repr(repr(value))
+    if hasattr(value, "__name__"):
+        return f"{expression}.__name__", repr(value.__name__)
+    if isinstance(value, set | frozenset):
+        return f"sorted(map(repr, {expression}))", repr(sorted(map(repr, value)))
+    settings = {name: item for name, item in getattr(value, "__dict__", {}).items() if literal(item) is not None}
+    if settings:
+        return sequence([f"{expression}.{name}" for name in settings], True), str(literal(tuple(settings.values())))
+    return f"type({expression}).__name__", repr(type(value).__name__)
+
+
+def attribute(root: torch.nn.Module, path: str) -> str:
+    """Python for the attribute with this dotted path: "self.layers[0].weight"."""
+    text, owner = "self", root
+    for name in filter(None, path.split(".")):
+        if name.isidentifier() and not keyword.iskeyword(name):
+            text += f".{name}"
+        elif isinstance(owner, torch.nn.Sequential | torch.nn.ModuleList) and name in owner._modules:
+            text += f"[{list(owner._modules).index(name)}]"
+        else:
+            text = f"getattr({text}, {name!r})"
+        owner = getattr(owner, name)
+    return text
+
+
+class Names:
+    """Hands out distinct ASCII identifiers that hide nothing the emitted `forward` needs."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self.taken = {*taken, *keyword.kwlist, *vars(builtins), "self", "device", "torch", "triton", "tl"}
+
+    def fresh(self, wish: str) -> str:
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_") or "value"
+        stem = f"layer_{stem}" if stem[0].isdigit() else stem
+        name, number = stem, 0
+        while name in self.taken:
+            number += 1
+            name = f"{stem}_{number}"
+        self.taken.add(name)
+        return name

@@ -1,0 +1,132 @@
+"""Exports a module to functional ATen, and watches what else its `forward` depends on."""
+
+import random
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelwright import _core
+from kernelwright.capture.spelling import CaptureError, Guard, attribute, guard, literal, sequence
+from kernelwright.worker.task import OnDevice
+
+_MOST_MODE_GUARDS = 3
+
+
+@dataclass
+class Trace:
+    program: torch.export.ExportedProgram
+    result: str  # Python for what `forward` returns, with {0}, {1}, ... for the program's outputs
+    guards: list[Guard]
+    reassigned: list[Any]  # the former values of the attributes that `forward` assigns
+
+
+class _Flattened(torch.nn.Module):
+    """The module as a function from tensors to tensors. Exported names start with "model."."""
+
+    def __init__(self, model: torch.nn.Module, inputs: Sequence[Any], seen: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.run = lambda tensors: _observe(model, _with_tensors(inputs, tensors), seen)
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self.run(tensors)
+
+
+def _with_tensors(inputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
+    remaining = iter(tensors)
+    return list(tree_map_only(torch.Tensor, lambda _: next(remaining), list(inputs)))
+
+
+def _generator_states() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
+
+
+def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any]) -> list[torch.Tensor]:
+    before = {path: (module, dict(vars(module))) for path, module in model.named_modules()}
+    paths = {id(module): path for path, (module, _) in before.items()}
+    read: dict[tuple[str, str], None] = {}
+
+    def spy(module: torch.nn.Module, name: str) -> Any:
+        if id(module) in paths:
+            read[paths[id(module)], name] = None
+        return object.__getattribute__(module, name)
+
+    generators = _generator_states()
+    with mock.patch.object(torch.nn.Module, "__getattribute__", spy), OnDevice("cpu"):
+        output = model(*inputs)
+    if generators != _generator_states():
+        raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
+
+    settings = {(path, name): before[path][1][name] for path, name in read if name in before[path][1]}
+    changed = {(path, name): old for (path, name), old in settings.items() if vars(before[path][0]).get(name) is not old}
+    for (path, name), old in changed.items():
+        if isinstance(old, int | float) and old != vars(before[path][0]).get(name):
+            raise CaptureError(f"forward changes {attribute(model, path)}.{name}; keep such state in a buffer")
+    outputs: list[torch.Tensor] = []
+    seen.update(
+        result=_spell_result(output, outputs),
+        guards=_guards(model, {key: value for key, value in settings.items() if key not in changed}),
+        reassigned=list(changed.values()),
+    )
+    return outputs
+
+
+def _guards(model: torch.nn.Module, settings: dict[tuple[str, str], Any]) -> list[Guard]:
+    """On the modes that mattered, and on the top module's own settings. The constructor's guard covers the rest."""
+    modes = [(f"{attribute(model, path)}.training", repr(v)) for (path, name), v in settings.items() if name == "training"]
+    if len(modes) > _MOST_MODE_GUARDS and all(module.training == model.training for module in model.modules()):
+        modes = [("{module.training for module in self.modules()}", repr({model.training}))]
+    own = [
+        guard(attribute(model, name), value)
+        for (path, name), value in settings.items()
+        if not path and name != "training" and not name.startswith("_") and literal(value) is not None
+    ]
+    return modes + own
+
+
+def _spell_result(value: Any, outputs: list[torch.Tensor]) -> str:
+    if isinstance(value, torch.Tensor):
+        outputs.append(value)
+        return f"{{{len(outputs) - 1}}}"
+    if isinstance(value, list | tuple):
+        return sequence([_spell_result(item, outputs) for item in value], isinstance(value, tuple))
+    if isinstance(value, dict):
+        pairs = [f"{_spell_result(key, outputs)}: {_spell_result(item, outputs)}" for key, item in value.items()]
+        return "{{" + ", ".join(pairs) + "}}"
+    if (text := literal(value)) is None:
+        raise CaptureError(f"forward returns a {type(value).__name__}: return tensors, numbers, tuples, lists or dicts")
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, from_input: bool, *rest: Any) -> Any:
+    """Its schema hides that it may update the running statistics, so that form has to be taken apart."""
+    if mean is None or not from_input:
+        return NotImplemented
+    return torch.ops.aten.instance_norm.default.decompose(x, weight, bias, mean, variance, from_input, *rest)
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """To core ATen, but for what the compiler wants whole and what must draw random numbers as eager does."""
+    whole = set(_core.whole_operators())
+    table = {
+        op: decomposition
+        for op, decomposition in torch.export.default_decompositions().materialize().items()
+        if str(op) not in whole and torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ())
+    }
+    return {**table, torch.ops.aten.instance_norm.default: _instance_norm}
+
+
+def trace(model: torch.nn.Module, inputs: Sequence[Any]) -> Trace:
+    leaves = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
+    tensors = tuple(leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves)
+    seen: dict[str, Any] = {}
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        program = torch.export.export(_Flattened(model, inputs, seen), tensors, strict=False)
+        return Trace(program.run_decompositions(_decompositions()), **seen)

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "compiler/lower/call.h"
+
+namespace kw {
+
+// Each adds one family of operators, from the file of that name.
+void add_activations(Lowerings& table);
+void add_convolutions(Lowerings& table);
+void add_elementwise(Lowerings& table);
+void add_factories(Lowerings& table);
+void add_indexing(Lowerings& table);
+void add_losses(Lowerings& table);
+void add_matmuls(Lowerings& table);
+void add_norms(Lowerings& table);
+void add_pools(Lowerings& table);
+void add_reductions(Lowerings& table);
+void add_resampling(Lowerings& table);
+void add_views(Lowerings& table);
+
+/// The operator as a Library node, and a node for each of its results.
+Results call_library(const Call& call);
+
+// Formulas that several families share.
+
+Value power(Value base, double exponent);
+/// x log(y), and 0 where x is 0.
+Value xlogy(Value x, Value y);
+Value log_sigmoid(Value x);
+Value vector_norm(Value x, double order, const std::vector<int>& axes);
+Value softmax(Value x, int axis);
+Value log_softmax(Value x, int axis);
+/// A tensor of per-channel values, shaped to broadcast along axis 1 of a tensor of this rank.
+Value per_channel(Value values, int rank);
+/// Positions 0, 1, ... along one axis, shaped to broadcast against `shape`.
+Value positions_along(Builder& builder, const Shape& shape, int axis);
+/// source[..., p0, p1, ..., :] with the first of the broadcast positions, none of them negative, on `axis`.
+Value take(Value source, int axis, const std::vector<Value>& positions);
+
+}  // namespace kw

@@ -1,0 +1,111 @@
+#include "compiler/lower/lower.h"
+
+#include <algorithm>
+
+#include "compiler/lower/families.h"
+
+namespace kw {
+
+namespace {
+
+const std::map<std::string, Lowering, std::less<>>& lowerings() {
+  static const Lowerings table = [] {
+    Lowerings all;
+    for (const auto add : {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses,
+                           add_matmuls, add_norms, add_pools, add_reductions, add_resampling, add_views}) {
+      add(all);
+    }
+    all.add(
+        "lstm.input gru.input rnn_tanh.input rnn_relu.input native_dropout upsample_bicubic2d.vec grid_sampler "
+        "grid_sampler_2d grid_sampler_3d affine_grid_generator col2im max_unpool2d max_unpool3d cdist",
+        nullptr);
+    return all;
+  }();
+  return table.by_target();
+}
+
+void collect_tensors(const SourceValue& value, std::vector<TensorId>& found) {
+  if (const auto* id = value.as<TensorId>()) found.push_back(*id);
+  if (const auto* items = value.as<std::vector<SourceValue>>()) {
+    for (const SourceValue& item : *items) collect_tensors(item, found);
+  }
+}
+
+std::vector<TensorId> tensors_read_by(const SourceOperator& op) {
+  std::vector<TensorId> found;
+  for (const SourceArgument& argument : op.arguments) collect_tensors(argument.value, found);
+  return found;
+}
+
+std::vector<LoweredTensor> survey(const SourceGraph& source) {
+  std::vector<LoweredTensor> tensors(source.inputs.size());
+  for (const SourceOperator& op : source.operators) {
+    for (const TensorId id : tensors_read_by(op)) ++tensors.at(id.number).readers;
+    for (const SourceResult& result : op.results) tensors.push_back({.is_opaque = result.is_opaque});
+  }
+  for (const TensorId id : source.outputs) ++tensors.at(id.number).readers;
+  for (const int position : source.updates) tensors.at(position).is_updated = true;
+  return tensors;
+}
+
+/// Whether every tensor that the operator touches is one that kernels can hold.
+bool has_plain_tensors(const Call& call) {
+  const SourceOperator& op = call.op();
+  for (const TensorId id : tensors_read_by(op)) {
+    const LoweredTensor& tensor = call.lowered(id);
+    if (tensor.is_opaque) return false;
+    if (element_count(call.builder()[tensor.node].shape) == 0 && op.target != "aten.cat.default") return false;
+  }
+  for (size_t i = 0; i < op.results.size(); ++i) {
+    if (i > 0 && !call.wants(i)) continue;
+    if (op.results[i].is_opaque || element_count(op.results[i].shape) == 0) return false;
+  }
+  return !op.results.empty();
+}
+
+Results lower_natively(const Call& call) {
+  const auto entry = lowerings().find(call.op().target);
+  if (entry == lowerings().end() || !entry->second || !has_plain_tensors(call)) return {};
+  Results results = entry->second(call);
+  for (size_t i = 0; i < call.op().results.size(); ++i) {
+    if (!call.wants(i)) continue;
+    if (i >= results.size()) return {};
+    const SourceResult& captured = call.op().results[i];
+    const Value value = results[i].to(captured.dtype);
+    const bool is_whole = element_count(value.shape()) == element_count(captured.shape);
+    results[i] = is_whole ? value.reshaped(captured.shape) : value.broadcast(captured.shape);
+  }
+  return results;
+}
+
+}  // namespace
+
+Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library) {
+  Builder builder;
+  std::vector<LoweredTensor> tensors = survey(source);
+  int next = 0;
+  for (const SourceInput& input : source.inputs) {
+    tensors[next].node = builder.add({Input{next}, {}, input.tensor.shape, input.tensor.dtype});
+    ++next;
+  }
+  for (int position = 0; position < static_cast<int>(source.operators.size()); ++position) {
+    const SourceOperator& op = source.operators[position];
+    builder.set_source(position);
+    const Call call(builder, op, tensors, next);
+    Results results = keep_in_library.contains(position) ? Results() : lower_natively(call);
+    if (results.empty()) results = call_library(call);
+    for (size_t i = 0; i < std::min(results.size(), op.results.size()); ++i) tensors[next + i].node = results[i].id();
+    next += static_cast<int>(op.results.size());
+  }
+  std::vector<NodeId> outputs;
+  for (const TensorId id : source.outputs) outputs.push_back(tensors[id.number].node);
+  return std::move(builder).finish(std::move(outputs));
+}
+
+std::vector<std::string> whole_operators() {
+  std::vector<std::string> targets;
+  for (const auto& entry : lowerings()) targets.push_back(entry.first);
+  return targets;
+}
+
+}  // namespace kw

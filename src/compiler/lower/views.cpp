@@ -1,0 +1,259 @@
+#include <algorithm>
+#include <utility>
+
+#include "compiler/lower/families.h"
+
+namespace kw {
+
+namespace {
+
+/// Every element of a fused concatenation tests each piece, so past this many the library's copy is faster.
+constexpr size_t kMostJoinedPieces = 16;
+
+int from_front(int64_t axis, int rank) { return static_cast<int>(axis < 0 ? axis + rank : axis); }
+
+/// A slice's first position, by Python's rules.
+int64_t slice_start(const Call& call, int64_t extent) {
+  const int64_t start = call.integer("start");
+  return std::clamp<int64_t>(start < 0 ? start + extent : start, 0, extent);
+}
+
+int64_t selected(const Call& call, int64_t extent) { return (call.integer("index") + extent) % extent; }
+
+Results lower_permute(const Call& call) {
+  std::vector<int> order;
+  for (const int64_t axis : call.integers("dims")) order.push_back(from_front(axis, call.tensor().rank()));
+  return {call.tensor().permuted(order)};
+}
+
+Results lower_transpose(const Call& call) {
+  const Value x = call.tensor();
+  if (x.rank() < 2) return {x};
+  std::vector<int> order = axis_range(0, x.rank());
+  std::swap(order[call.axis("dim0", x.rank())], order[call.has("dim1") ? call.axis("dim1", x.rank()) : 1]);
+  return {x.permuted(order)};
+}
+
+Results lower_slice(const Call& call) {
+  const Value x = call.tensor();
+  const int axis = call.axis("dim", x.rank());
+  return {x.sliced(axis, slice_start(call, x.extent(axis)), call.shape()[axis], call.integer("step"))};
+}
+
+Results lower_select(const Call& call) {
+  const Value x = call.tensor();
+  const int axis = call.axis("dim", x.rank());
+  return {x.sliced(axis, selected(call, x.extent(axis)), 1)};
+}
+
+Results lower_split(const Call& call) {
+  const Value x = call.tensor();
+  const int axis = call.axis("dim", x.rank());
+  Results pieces;
+  int64_t start = 0;
+  for (const SourceResult& piece : call.op().results) {
+    const int64_t count = piece.shape.size() < x.shape().size() ? 1 : piece.shape[axis];
+    pieces.push_back(x.sliced(axis, start, count));
+    start += count;
+  }
+  return pieces;
+}
+
+Results lower_flip(const Call& call) {
+  Value x = call.tensor();
+  if (x.rank() == 0) return {x};
+  for (const int64_t named : call.integers("dims")) {
+    const int axis = from_front(named, x.rank());
+    x = x.sliced(axis, x.extent(axis) - 1, x.extent(axis), -1);
+  }
+  return {x};
+}
+
+Results lower_roll(const Call& call) {
+  const Shape shifts = call.integers("shifts");
+  Shape axes = call.integers("dims");
+  Value x = call.tensor();
+  if (axes.empty() || x.rank() == 0) {
+    x = x.reshaped({element_count(x.shape())});
+    axes = {0};
+  }
+  Coordinates at = axes_of(x.shape());
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const int axis = from_front(axes[i], x.rank());
+    at[axis] = (at[axis] - shifts[i]) % x.extent(axis);
+  }
+  return {x.viewed(x.shape(), {at})};
+}
+
+Results lower_repeat(const Call& call) {
+  const Value x = call.tensor();
+  const Coordinates axes = axes_of(call.shape());
+  Coordinates at(axes.end() - x.rank(), axes.end());
+  for (int axis = 0; axis < x.rank(); ++axis) at[axis] = at[axis] % x.extent(axis);
+  return {x.viewed(call.shape(), {at})};
+}
+
+Results lower_unfold(const Call& call) {
+  const Value x = call.tensor();
+  if (x.rank() == 0) return {x};
+  const int axis = call.axis("dimension", x.rank());
+  Coordinates at = axes_of(call.shape());
+  at[axis] = at[axis] * call.integer("step") + at.back();
+  at.pop_back();
+  return {x.viewed(call.shape(), {at})};
+}
+
+Results lower_im2col(const Call& call) {
+  const Value x = call.tensor();
+  const Shape kernel = call.integers("kernel_size", 2);
+  const Shape dilation = call.integers("dilation", 2);
+  const Shape padding = call.integers("padding", 2);
+  const Shape stride = call.integers("stride", 2);
+  const int first = x.rank() - 2;
+  Shape shape = x.shape();
+  shape.resize(first + 4);
+  for (int i = 0; i < 2; ++i) {
+    shape[first + i] = kernel[i];
+    shape[first + 2 + i] = (x.extent(first + i) + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1) / stride[i] + 1;
+  }
+  const Coordinates axes = axes_of(shape);
+  Access access{{axes.begin(), axes.begin() + first}};
+  for (int i = 0; i < 2; ++i) {
+    access.coordinates.push_back(axes[first + 2 + i] * stride[i] + axes[first + i] * dilation[i] - padding[i]);
+    access.bounds.push_back({access.coordinates.back(), x.extent(first + i)});
+  }
+  return {x.viewed(shape, access)};
+}
+
+Results lower_diagonal(const Call& call) {
+  const Value x = call.tensor();
+  const int64_t offset = call.integer("offset");
+  const Coordinates axes = axes_of(call.shape());
+  Coordinates at;
+  for (int axis = 0, next = 0; axis < x.rank(); ++axis) {
+    if (axis == call.axis("dim1", x.rank())) {
+      at.push_back(axes.back() + std::max<int64_t>(-offset, 0));
+    } else if (axis == call.axis("dim2", x.rank())) {
+      at.push_back(axes.back() + std::max<int64_t>(offset, 0));
+    } else {
+      at.push_back(axes[next++]);
+    }
+  }
+  return {x.viewed(call.shape(), {at})};
+}
+
+Results lower_triangle(const Call& call, bool upper) {
+  const Value x = call.tensor();
+  const Coordinates at = axes_of(x.shape());
+  const Index above = at[x.rank() - 1] - at[x.rank() - 2] - call.integer("diagonal");
+  const Index inside = upper ? above : above * -1;
+  return {where(holds(call.builder(), {inside, inside.range().high + 1}, x.shape()), x, 0)};
+}
+
+Results lower_concatenation(const Call& call, bool stacks) {
+  const int axis = call.axis("dim", static_cast<int>(call.shape().size()));
+  if (call.list("tensors").size() > kMostJoinedPieces) return {};
+  const int64_t total = call.shape()[axis];
+  Results joined;
+  int64_t start = 0;
+  for (const SourceValue& item : call.list("tensors")) {
+    Value piece = call.tensor(item);
+    if (element_count(piece.shape()) == 0) continue;
+    Shape shape = call.shape();
+    shape[axis] = stacks ? 1 : piece.extent(axis);
+    piece = piece.to(call.dtype()).reshaped(shape).sliced(axis, -start, total);
+    const Bound is_earlier{Index::variable(axis, total), start};
+    joined = {joined.empty() ? piece : where(holds(call.builder(), is_earlier, call.shape()), joined[0], piece)};
+    start += shape[axis];
+  }
+  return joined;
+}
+
+/// `x` with `piece` at start, start + step, ... along an axis.
+Value overlay(Value x, Value piece, int axis, int64_t start, int64_t step) {
+  Coordinates at = axes_of(x.shape());
+  const Index offset = at[axis] - start;
+  at[axis] = offset / step;
+  const Bound within{offset, (piece.extent(axis) - 1) * step + 1};
+  const Bound on_step{offset % step, 1};
+  Value covered = holds(x.builder(), within, x.shape());
+  if (step > 1) covered = covered & holds(x.builder(), on_step, x.shape());
+  return where(covered, piece.to(x.dtype()).viewed(x.shape(), {at, {within, on_step}}), x);
+}
+
+Results lower_slice_scatter(const Call& call) {
+  const Value x = call.tensor();
+  const int axis = call.axis("dim", x.rank());
+  return {overlay(x, call.tensor("src"), axis, slice_start(call, x.extent(axis)), call.integer("step"))};
+}
+
+Results lower_select_scatter(const Call& call) {
+  const Value x = call.tensor();
+  const int axis = call.axis("dim", x.rank());
+  Shape shape = x.shape();
+  shape[axis] = 1;
+  return {overlay(x, call.tensor("src").reshaped(shape), axis, selected(call, x.extent(axis)), 1)};
+}
+
+Results lower_pad(const Call& call) {
+  const Shape pads = call.integers("pad");
+  const std::string mode = call.has("mode") ? call.text("mode") : "constant";
+  const auto padded_axes = static_cast<int>(pads.size() / 2);
+  Value x = call.tensor();
+  const int first = x.rank() - padded_axes;
+  const Scalar fill = call.has("value") ? call.scalar("value") : int64_t{0};
+  const Shape padded(call.shape().begin() + first, call.shape().end());
+  Coordinates wrapped = axes_of(call.shape());
+  std::vector<Value> positions;
+  for (int axis = first; axis < x.rank(); ++axis) {
+    const int64_t before = pads[2 * static_cast<size_t>(x.rank() - 1 - axis)];
+    const int64_t last = x.extent(axis) - 1;
+    if (mode == "constant") {
+      x = x.sliced(axis, -before, call.shape()[axis], 1, fill);
+    } else if (mode == "circular") {
+      wrapped[axis] = (wrapped[axis] - before) % x.extent(axis);
+    } else {
+      const Value at = positions_along(call.builder(), padded, axis - first) - before;
+      positions.push_back(mode == "reflect" ? last - map(Op::Abs, last - map(Op::Abs, at)) : clamp(at, 0, last));
+    }
+  }
+  if (mode != "circular") return {positions.empty() ? x : take(x, first, positions)};
+  // Circular padding crops before it wraps.
+  if (*std::min_element(pads.begin(), pads.end()) < 0) return {};
+  return {x.viewed(call.shape(), {wrapped})};
+}
+
+}  // namespace
+
+void add_views(Lowerings& table) {
+  // The captured result's shape and dtype say all that these do.
+  table.add(
+      "view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze expand alias detach clone _to_copy lift_fresh_copy",
+      [](const Call& call) { return Results{call.tensor()}; });
+  table.add("copy", [](const Call& call) { return Results{call.tensor("src")}; });
+  table.add("view.dtype", [](const Call& call) -> Results {
+    const Value x = call.tensor();
+    if (byte_size(x.dtype()) != byte_size(call.dtype()) || std::min(x.dtype(), call.dtype()) == DType::Bool) return {};
+    return {x.sibling(call.builder().bitcast(x.id(), call.dtype()))};
+  });
+  table.add("permute", lower_permute);
+  table.add("transpose.int t", lower_transpose);
+  table.add("slice.Tensor", lower_slice);
+  table.add("select.int", lower_select);
+  table.add("split.Tensor split_with_sizes unbind.int", lower_split);
+  table.add("flip", lower_flip);
+  table.add("roll", lower_roll);
+  table.add("repeat", lower_repeat);
+  table.add("unfold", lower_unfold);
+  table.add("im2col", lower_im2col);
+  table.add("diagonal", lower_diagonal);
+  table.add("tril", [](const Call& call) { return lower_triangle(call, false); });
+  table.add("triu", [](const Call& call) { return lower_triangle(call, true); });
+  table.add("cat", [](const Call& call) { return lower_concatenation(call, false); });
+  table.add("stack", [](const Call& call) { return lower_concatenation(call, true); });
+  table.add("slice_scatter", lower_slice_scatter);
+  table.add("select_scatter", lower_select_scatter);
+  table.add("constant_pad_nd pad", lower_pad);
+}
+
+}  // namespace kw
