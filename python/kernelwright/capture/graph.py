@@ -103,7 +103,8 @@ class _Writer:
         value = node.meta.get("val")
         results = list(value) if isinstance(value, list | tuple) else [value]
         path, class_name = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-        is_layer = path.startswith("model.") and class_name.startswith("torch.nn.")
+        is_counter = _type_of(value) == {"shape": [], "dtype": "int64"}
+        is_layer = path.startswith("model.") and class_name.startswith("torch.nn.") and not is_counter
         self.operators.append(
             {
                 "target": str(target) if is_aten else f"python.{target.__name__}",

@@ -43,7 +43,7 @@ def _names_set(statement: ast.AST) -> set[str]:
     if isinstance(statement, ast.alias):
         return {_bound_name(statement)}
     if isinstance(statement, ast.Name | ast.Attribute | ast.Subscript) and isinstance(statement.ctx, ast.Store):
-        return _root(statement)
+        return _root(statement) - {"torch"}
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         callee = ast.unparse(statement.value.func)
         changes = "." in callee and (not callee.startswith("torch.") or callee == "torch.set_default_dtype")

@@ -65,7 +65,9 @@ def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any]) ->
         raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
 
     settings = {(path, name): before[path][1][name] for path, name in read if name in before[path][1]}
-    changed = {(path, name): old for (path, name), old in settings.items() if vars(before[path][0]).get(name) is not old}
+    changed = {
+        (path, name): old for (path, name), old in settings.items() if vars(before[path][0]).get(name) is not old
+    }
     for (path, name), old in changed.items():
         if isinstance(old, int | float) and old != vars(before[path][0]).get(name):
             raise CaptureError(f"forward changes {attribute(model, path)}.{name}; keep such state in a buffer")
@@ -80,7 +82,9 @@ def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any]) ->
 
 def _guards(model: torch.nn.Module, settings: dict[tuple[str, str], Any]) -> list[Guard]:
     """On the modes that mattered, and on the top module's own settings. The constructor's guard covers the rest."""
-    modes = [(f"{attribute(model, path)}.training", repr(v)) for (path, name), v in settings.items() if name == "training"]
+    modes = [
+        (f"{attribute(model, path)}.training", repr(v)) for (path, name), v in settings.items() if name == "training"
+    ]
     if len(modes) > _MOST_MODE_GUARDS and all(module.training == model.training for module in model.modules()):
         modes = [("{module.training for module in self.modules()}", repr({model.training}))]
     own = [

@@ -65,6 +65,7 @@ class Task:
     module: ModuleType
     entry_point: str
     precision: str
+    tree: ast.Module  # the source, with the overrides in it
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -186,4 +187,4 @@ def load_task(spec: Mapping[str, Any]) -> Task:
         raise TaskError(f"{name}:1: the task defines no function get_inputs")
     if precision == "tf32":
         torch.backends.cuda.matmul.allow_tf32 = True
-    return Task(name, module, entry_point, precision)
+    return Task(name, module, entry_point, precision, tree)
