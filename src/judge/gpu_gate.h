@@ -2,6 +2,8 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <limits>
+#include <list>
 #include <mutex>
 
 namespace kw {
@@ -17,7 +19,8 @@ class GpuGate {
  public:
   class Lease {
    public:
-    Lease(GpuGate& gate, GpuUse use);
+    /// A worker that keeps the lease for `patience_s` on end has timed out: everyone else is waiting for it.
+    Lease(GpuGate& gate, GpuUse use, double patience_s = std::numeric_limits<double>::infinity());
     ~Lease();
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
@@ -26,13 +29,16 @@ class GpuGate {
     void suspend();
     void resume();
 
+    double patience_s() const { return patience_s_; }
+
    private:
     GpuGate& gate_;
     GpuUse use_;
+    double patience_s_;
     bool held_ = false;
   };
 
-  /// Waits until `bytes` of device memory are free. More than the capacity means all of it.
+  /// Waits until `bytes` of device memory are free. One that can never fit waits until it is the only one.
   class Reservation {
    public:
     Reservation(GpuGate& gate, int64_t bytes);
@@ -47,9 +53,9 @@ class GpuGate {
     int64_t bytes_;
   };
 
-  explicit GpuGate(int64_t capacity_bytes) : capacity_(capacity_bytes), free_(capacity_bytes) {}
-
-  int64_t capacity() const { return capacity_; }
+  /// Memory comes when the device is found, and goes and comes with each worker's CUDA context.
+  void add_capacity(int64_t bytes);
+  int64_t capacity();
 
  private:
   void enter(GpuUse use);
@@ -57,17 +63,18 @@ class GpuGate {
 
   std::mutex mutex_;
   std::condition_variable changed_;
+
+  // Sharers and timers alternate in batches: all who waited for one batch make up the next.
   int sharing_ = 0;
   int waiting_to_share_ = 0;
-  int64_t shared_phase_ = 0;
-  int64_t next_exclusive_ = 0;
-  int64_t serving_exclusive_ = 0;
-  int64_t capacity_;
-  int64_t free_;
-  int64_t next_reservation_ = 0;
-  int64_t serving_reservation_ = 0;
-  int overtaken_ = 0;
-  int waiting_reservations_ = 0;
+  int64_t shared_batch_ = 0;
+  int64_t next_ticket_ = 0;
+  int64_t serving_ticket_ = 0;
+  int64_t batch_end_ = 0;
+
+  int64_t capacity_ = 0;
+  int64_t reserved_ = 0;
+  std::list<int> times_overtaken_;  ///< of each waiting reservation, oldest first
 };
 
 }  // namespace kw

@@ -29,7 +29,8 @@ struct WorkerSpec {
   std::string module;                 ///< its public functions are the handlers: `f(**arguments)` returns JSON data
   std::vector<std::string> readable;  ///< beside the system, Python and the worker's scratch folder
   std::vector<std::string> writable;
-  bool fills_kernel_cache = false;  ///< Triton's results go to the cache that all workers read: only for our own code
+  bool fills_kernel_cache = false;  ///< shares a lasting Triton cache with the others that set this; the judge never does
+  bool confined = true;             ///< false only for a profiler, whose target enters the sandbox itself
 };
 
 /// One sandboxed Python process, killed with all its children on destruction. Use it from one thread at a time.
@@ -45,6 +46,9 @@ class Worker {
   /// with it the device given to others, while the handler is inside Triton's or PyTorch's compilers.
   nlohmann::json call(std::string_view handler, const nlohmann::json& arguments, double timeout_s,
                       GpuGate::Lease* lease = nullptr);
+
+  /// Sends the descriptor that came with this worker's last reply along with `other`'s next request.
+  void pass_descriptor_to(Worker& other);
 
   /// Stops and continues the worker and its children.
   void freeze();
@@ -75,6 +79,7 @@ struct ForkServerConfig {
   std::string python;     ///< the interpreter: sys.executable
   std::string cache_dir;  ///< compiled kernels are kept under it; empty for none
   bool use_gpu = true;    ///< false: behave as if there were none
+  int64_t worker_memory_bytes = 0;  ///< of host memory, children included; 0 is half of the machine's
 };
 
 /// One process that has imported PyTorch and Triton, from which workers fork in milliseconds. Thread-safe.
@@ -87,11 +92,14 @@ class ForkServer {
   /// `spec.module` is imported once, in the server: it must not touch CUDA or start threads on import.
   Worker spawn(const WorkerSpec& spec);
 
+  /// Probes on the first call.
   const Machine& machine();
   GpuGate& gpu();
 
  private:
   struct State;
+  Worker fork(const WorkerSpec& spec, const std::string& kernel_cache);
+
   std::unique_ptr<State> state_;
 };
 

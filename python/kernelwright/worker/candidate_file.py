@@ -1,0 +1,19 @@
+"""Loads a candidate from its text."""
+
+import itertools
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kernelwright.worker import sources
+
+_numbers = itertools.count()
+
+
+def load(text: str, name: str, names: dict[str, Any] | None = None) -> ModuleType:
+    """Runs `text` as a new module with `names` predefined. Triton reads kernels from a file, so it is saved as one."""
+    module_name = f"kernelwright_candidate_{next(_numbers)}"
+    path = os.path.abspath(f"{module_name}.py")
+    Path(path).write_text(text, encoding="utf-8")
+    return sources.execute(sources.parse(text, name), text, name, path, module_name, names or {})

@@ -1,0 +1,35 @@
+"""Finds out what this machine has."""
+
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from kernelwright.worker import confinement
+
+
+def probe() -> dict[str, Any]:
+    found = {
+        "gpu": "",
+        "capability": 0,
+        "memory_bytes": 0,
+        "free_bytes": 0,
+        "driver": "",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "cuda": torch.version.cuda or "",
+        "sandbox_gaps": confinement.gaps,
+    }
+    if torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability()
+        free, total = torch.cuda.mem_get_info()
+        found.update(gpu=torch.cuda.get_device_name(), capability=10 * major + minor, memory_bytes=total, free_bytes=free)
+        module = Path("/proc/driver/nvidia/version")
+        if module.exists() and (version := re.search(r"\d+\.\d+[.\d]*", module.read_text())):
+            found["driver"] = version[0]
+        triton.runtime.driver.active.get_current_target()  # builds Triton's driver module for all workers
+    return found

@@ -1,0 +1,49 @@
+"""Compiles the kernels that code would launch, without the GPU's memory or time."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from triton.runtime import driver
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction, MockTensor
+
+
+class _Address(MockTensor):
+    """Triton specialises a kernel on its tensors' types and alignment."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor.dtype)
+        self.offset = int(tensor.storage_offset()) * tensor.element_size()
+
+    def data_ptr(self) -> int:
+        return self.offset
+
+
+def _mocked(value: Any) -> Any:
+    return _Address(value) if isinstance(value, torch.Tensor) else value
+
+
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """Inside, a Triton launch on fake or meta tensors builds the kernel and its launcher, and runs nothing."""
+    run, bench = JITFunction.run, Autotuner._bench
+
+    def build(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        options = {name: _mocked(value) for name, value in kwargs.items()}
+        compiled = run(kernel, *map(_mocked, args), grid=grid, warmup=True, **options)
+        if compiled is not None and torch.cuda.is_available():
+            driver.active.launcher_cls(compiled.src, compiled.metadata)
+        return compiled
+
+    def build_config(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+        with contextlib.suppress(Exception):  # the real run meets the same error, and decides what it means
+            tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        return [0.0] * 3
+
+    JITFunction.run, Autotuner._bench = build, build_config
+    try:
+        yield
+    finally:
+        JITFunction.run, Autotuner._bench = run, bench

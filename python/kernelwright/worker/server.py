@@ -1,0 +1,91 @@
+"""The fork server. It imports the frameworks once, and forks a warden and its worker for each request."""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import shutil
+import socket
+import tempfile
+import traceback
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+from triton.runtime.build import platform_key
+from triton.runtime.cache import triton_key
+
+from kernelwright.worker import _native, channel, confinement
+
+_CONTROL_DESCRIPTOR = 3
+
+
+def _announce(supervisor: int, **facts: Any) -> None:
+    os.write(supervisor, json.dumps(facts).encode() + b"\n")
+
+
+def _work(module: ModuleType, request: dict[str, Any], scratch: str, requests: int, output: int) -> None:
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.set_inheritable(requests, False)
+    confinement.move_into(scratch, request["kernel_cache"], request["trusted_cache"])
+    if request["confined"]:
+        confinement.enter(request["readable"], request["writable"])
+    channel.serve(module, socket.socket(fileno=requests))
+
+
+def _ward(module: ModuleType, request: dict[str, Any], requests: int, output: int, supervisor: int) -> NoReturn:
+    try:
+        _native.adopt_orphans()
+        scratch = tempfile.mkdtemp(prefix="kernelwright-")
+        if (worker := os.fork()) == 0:
+            os.setsid()
+            _announce(supervisor, pid=os.getpid(), scratch=scratch)
+            os.close(supervisor)
+            _work(module, request, scratch, requests, output)
+        else:
+            os.close(requests)
+            os.close(output)
+            _native.watch_worker(worker, supervisor, request["memory_bytes"])
+            shutil.rmtree(scratch, ignore_errors=True)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _reap_wardens() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def main() -> None:
+    control = socket.socket(fileno=_CONTROL_DESCRIPTOR)
+    control.set_inheritable(False)
+    # Each of these is slow once in a process.
+    triton_key()
+    platform_key()
+    torch.cuda.is_available()
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(control, 1 << 16, 3)
+        if not message:
+            return
+        request = json.loads(message)
+        _reap_wardens()
+        try:
+            module = importlib.import_module(request["module"])
+            gc.freeze()  # a collection in a worker would copy every page of ours
+            if os.fork() == 0:
+                control.close()
+                _ward(module, request, *descriptors)
+        except Exception:
+            _announce(descriptors[2], error=traceback.format_exc())
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    main()

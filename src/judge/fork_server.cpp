@@ -1,0 +1,154 @@
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+#include <mutex>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "judge/worker_process.h"
+
+namespace kw {
+namespace {
+
+using nlohmann::json;
+
+constexpr int control_descriptor = 3;
+
+/// Workers see only these variables of ours, so no secret reaches them.
+constexpr std::array inherited = {"PATH",
+                                  "PYTHONPATH",
+                                  "PYTHONHOME",
+                                  "PYTHONUSERBASE",
+                                  "LD_LIBRARY_PATH",
+                                  "HOME",
+                                  "TMPDIR",
+                                  "CC",
+                                  "CXX",
+                                  "CUDA_HOME",
+                                  "CUDA_DEVICE_ORDER",
+                                  "CUDA_VISIBLE_DEVICES",
+                                  "TRITON_LIBCUDA_PATH",
+                                  "TRITON_PTXAS_PATH"};
+
+std::vector<std::string> environment(bool use_gpu) {
+  // Nothing may start threads or initialise CUDA before the fork.
+  std::vector<std::string> entries = {"OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1", "PYTORCH_NVML_BASED_CUDA_CHECK=1",
+                                      "TORCHINDUCTOR_COMPILE_THREADS=1", "PYTHONUTF8=1"};
+  if (!use_gpu) entries.emplace_back("CUDA_VISIBLE_DEVICES=");
+  for (const std::string_view name : inherited) {
+    const char* value = std::getenv(name.data());
+    if (value != nullptr && (use_gpu || name != "CUDA_VISIBLE_DEVICES")) {
+      entries.push_back(fmt::format("{}={}", name, value));
+    }
+  }
+  return entries;
+}
+
+std::vector<char*> pointers_to(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+pid_t start_server(const ForkServerConfig& config, const Descriptor& control) {
+  std::vector<std::string> arguments = {config.python, "-P", "-u", "-m", "kernelwright.worker.server"};
+  std::vector<std::string> variables = environment(config.use_gpu);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, control.get(), control_descriptor);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);  // Ctrl-C must not stop the wardens from cleaning up
+  pid_t pid = 0;
+  const int error = posix_spawnp(&pid, config.python.c_str(), &actions, &attributes, pointers_to(arguments).data(),
+                                 pointers_to(variables).data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) throw UserError(fmt::format("cannot run {}: {}", config.python, std::strerror(error)));
+  return pid;
+}
+
+}  // namespace
+
+struct ForkServer::State {
+  ForkServerConfig config;
+  Descriptor control;
+  pid_t pid = 0;
+  GpuGate gate;
+  std::mutex probing;
+  std::optional<Machine> machine;
+
+  std::string cache(std::string_view name) const {
+    return config.cache_dir.empty() ? "" : fmt::format("{}/{}", config.cache_dir, name);
+  }
+};
+
+ForkServer::ForkServer(const ForkServerConfig& config) : state_(std::make_unique<State>()) {
+  state_->config = config;
+  if (config.worker_memory_bytes == 0) {
+    state_->config.worker_memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE) / 2;
+  }
+  auto [ours, theirs] = socket_pair(SOCK_SEQPACKET);
+  state_->pid = start_server(config, theirs);
+  state_->control = std::move(ours);
+}
+
+ForkServer::~ForkServer() {
+  kill(state_->pid, SIGKILL);
+  TEMP_FAILURE_RETRY(waitpid(state_->pid, nullptr, 0));
+}
+
+Worker ForkServer::fork(const WorkerSpec& spec, const std::string& kernel_cache) {
+  auto [channel, their_channel] = socket_pair(SOCK_STREAM);
+  auto [output, their_output] = pipe_ends();
+  auto [warden, their_warden] = socket_pair(SOCK_STREAM);
+  const json request = {{"module", spec.module},
+                        {"readable", spec.readable},
+                        {"writable", spec.writable},
+                        {"confined", spec.confined},
+                        {"kernel_cache", kernel_cache},
+                        {"trusted_cache", state_->cache("triton-runtime")},
+                        {"memory_bytes", state_->config.worker_memory_bytes}};
+  // If this fails, the server has gone, and Process says so.
+  send_some(state_->control, request.dump(), std::array{their_channel.get(), their_output.get(), their_warden.get()}, 0);
+  their_channel = {};
+  their_output = {};
+  their_warden = {};
+  return Worker(std::make_unique<Worker::Process>(std::move(channel), std::move(output), std::move(warden), state_->gate));
+}
+
+Worker ForkServer::spawn(const WorkerSpec& spec) {
+  return fork(spec, spec.fills_kernel_cache ? state_->cache("triton") : "");
+}
+
+const Machine& ForkServer::machine() {
+  const std::lock_guard lock(state_->probing);
+  if (!state_->machine) {
+    // The probe runs nobody's code but ours, so every worker may load what it compiles.
+    const json found =
+        fork({.module = "kernelwright.worker.probe"}, state_->cache("triton-runtime")).call("probe", json::object(), 300);
+    state_->machine = Machine{found.at("gpu"),    found.at("capability"), found.at("memory_bytes"),
+                              found.at("driver"), found.at("python"),     found.at("torch"),
+                              found.at("triton"), found.at("cuda"),       found.at("sandbox_gaps")};
+    state_->gate.add_capacity(found.at("free_bytes"));
+  }
+  return *state_->machine;
+}
+
+GpuGate& ForkServer::gpu() {
+  machine();
+  return state_->gate;
+}
+
+}  // namespace kw

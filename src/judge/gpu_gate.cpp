@@ -1,0 +1,84 @@
+#include "judge/gpu_gate.h"
+
+namespace kw {
+namespace {
+
+// Small reservations may pass a large one that does not fit yet, but not for ever.
+constexpr int max_times_overtaken = 12;
+
+}  // namespace
+
+GpuGate::Lease::Lease(GpuGate& gate, GpuUse use, double patience_s) : gate_(gate), use_(use), patience_s_(patience_s) {
+  resume();
+}
+
+GpuGate::Lease::~Lease() { suspend(); }
+
+void GpuGate::Lease::suspend() {
+  if (held_) gate_.leave(use_);
+  held_ = false;
+}
+
+void GpuGate::Lease::resume() {
+  if (!held_) gate_.enter(use_);
+  held_ = true;
+}
+
+void GpuGate::enter(GpuUse use) {
+  std::unique_lock lock(mutex_);
+  if (use == GpuUse::exclusive) {
+    const int64_t ticket = next_ticket_++;
+    changed_.wait(lock, [&] { return sharing_ == 0 && serving_ticket_ == ticket; });
+    if (ticket >= batch_end_) batch_end_ = next_ticket_;
+  } else if (use == GpuUse::shared && serving_ticket_ == next_ticket_) {
+    ++sharing_;
+  } else if (use == GpuUse::shared) {
+    ++waiting_to_share_;
+    changed_.wait(lock, [&, batch = shared_batch_] { return shared_batch_ != batch; });
+  }
+}
+
+void GpuGate::leave(GpuUse use) {
+  const std::lock_guard lock(mutex_);
+  if (use == GpuUse::shared) --sharing_;
+  if (use == GpuUse::exclusive && ++serving_ticket_ >= batch_end_) {
+    sharing_ = waiting_to_share_;
+    waiting_to_share_ = 0;
+    ++shared_batch_;
+  }
+  changed_.notify_all();
+}
+
+GpuGate::Reservation::Reservation(GpuGate& gate, int64_t bytes) : gate_(gate), bytes_(bytes) {
+  if (bytes == 0) return;
+  std::unique_lock lock(gate.mutex_);
+  std::list<int>& queue = gate.times_overtaken_;
+  const auto place = queue.insert(queue.end(), 0);
+  gate.changed_.wait(lock, [&] {
+    const bool fits = gate.reserved_ == 0 || gate.reserved_ + bytes <= gate.capacity_;
+    return fits && (place == queue.begin() || queue.front() < max_times_overtaken);
+  });
+  if (place != queue.begin()) ++queue.front();
+  queue.erase(place);
+  gate.reserved_ += bytes;
+  gate.changed_.notify_all();
+}
+
+GpuGate::Reservation::~Reservation() {
+  const std::lock_guard lock(gate_.mutex_);
+  gate_.reserved_ -= bytes_;
+  gate_.changed_.notify_all();
+}
+
+void GpuGate::add_capacity(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  capacity_ += bytes;
+  changed_.notify_all();
+}
+
+int64_t GpuGate::capacity() {
+  const std::lock_guard lock(mutex_);
+  return capacity_;
+}
+
+}  // namespace kw

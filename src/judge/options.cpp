@@ -1,0 +1,103 @@
+#include "judge/options.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/files.h"
+
+namespace kw {
+namespace {
+
+constexpr size_t max_source_bytes = size_t{8} << 20;
+constexpr std::array<std::string_view, 4> precision_names = {"fp32", "tf32", "bf16", "fp16"};
+constexpr std::array<std::string_view, 3> rules_names = {"strict", "kernelbench", "kernelgym"};
+constexpr std::array<std::string_view, 3> peer_names = {"compile", "eager_cudnn_benchmark", "compile_cudnn_benchmark"};
+
+template <typename Enum, size_t count>
+Enum named(std::string_view name, const std::array<std::string_view, count>& names, std::string_view what) {
+  std::string known;
+  for (size_t i = 0; i < count; ++i) {
+    if (names[i] == name) return static_cast<Enum>(i);
+    known += fmt::format("{}{}", i == 0 ? "" : ", ", names[i]);
+  }
+  throw UserError(fmt::format("unknown {} '{}': choose from {}", what, name, known));
+}
+
+std::string with_plain_newlines(std::string_view bytes) {
+  if (bytes.starts_with("\xEF\xBB\xBF")) bytes.remove_prefix(3);
+  std::string text;
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    if (bytes.substr(i, 2) != "\r\n") text += bytes[i] == '\r' ? '\n' : bytes[i];
+  }
+  return text;
+}
+
+bool is_utf8_text(const std::string& text) {
+  const nlohmann::json value = text;
+  using Handler = nlohmann::json::error_handler_t;
+  return text.find('\0') == std::string::npos &&
+         value.dump(-1, ' ', false, Handler::ignore) == value.dump(-1, ' ', false, Handler::replace);
+}
+
+}  // namespace
+
+Source read_source(const std::string& path) {
+  const std::string bytes = read_file(path);
+  if (bytes.size() > max_source_bytes) throw UserError(fmt::format("{}: a source file may have at most 8 MiB", path));
+  Source source{path, with_plain_newlines(bytes)};
+  if (!is_utf8_text(source.text)) {
+    std::istringstream lines(source.text);
+    int number = 1;
+    for (std::string line; std::getline(lines, line) && is_utf8_text(line);) ++number;
+    throw UserError(fmt::format("{}:{}: this is not UTF-8 text; save the file as UTF-8", path, number));
+  }
+  return source;
+}
+
+std::string extract_code(std::string_view reply, std::string_view class_name) {
+  const std::string text = with_plain_newlines(reply);
+  const std::string definition = fmt::format("class {}", class_name);
+  std::istringstream lines(text);
+  std::optional<size_t> fence_indent;
+  std::vector<std::string> blocks;
+  bool defined_outside = false;
+  for (std::string line; std::getline(lines, line);) {
+    const size_t indent = std::min(line.find_first_not_of(" \t"), line.size());
+    const bool is_fence = line.compare(indent, 3, "```") == 0;
+    if (fence_indent && is_fence && indent <= *fence_indent + 3) {
+      fence_indent.reset();
+    } else if (fence_indent) {
+      blocks.back() += line.substr(std::min(indent, *fence_indent)) + '\n';
+    } else if (is_fence) {
+      fence_indent = indent;
+      blocks.emplace_back();
+    } else if (line.starts_with(definition)) {
+      defined_outside = true;
+    }
+  }
+  for (auto block = blocks.rbegin(); block != blocks.rend(); ++block) {
+    if (block->starts_with(definition) || block->find('\n' + definition) != std::string::npos) return *block;
+  }
+  // Code that only quotes a fenced block, in a docstring say, is not a reply.
+  return blocks.empty() || defined_outside ? text : blocks.back();
+}
+
+void to_json(nlohmann::json& json, const Task& task) {
+  json = {{"name", task.source.name},
+          {"text", with_plain_newlines(task.source.text)},
+          {"entry_point", task.entry_point},
+          {"overrides", task.overrides},
+          {"precision", name_of(task.precision)}};
+}
+
+std::string_view name_of(TaskPrecision precision) { return precision_names.at(static_cast<size_t>(precision)); }
+std::string_view name_of(Rules rules) { return rules_names.at(static_cast<size_t>(rules)); }
+std::string_view name_of(Peer peer) { return peer_names.at(static_cast<size_t>(peer)); }
+TaskPrecision precision_named(std::string_view name) { return named<TaskPrecision>(name, precision_names, "precision"); }
+Rules rules_named(std::string_view name) { return named<Rules>(name, rules_names, "rules"); }
+
+}  // namespace kw

@@ -1,0 +1,181 @@
+"""The mended interpreter against PyTorch. Each case is one that Triton's own interpreter gets wrong or cannot run."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.libdevice import log1p
+
+from kernelwright.worker import interpreter
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter takes over the whole process")
+N = tl.constexpr(64)
+
+
+@pytest.fixture(autouse=True)
+def _interpreted():
+    interpreter.install()
+    torch.manual_seed(0)
+
+
+@triton.jit
+def apply(x_ptr, y_ptr, out_ptr, F: tl.constexpr):
+    i = tl.arange(0, N)
+    tl.store(out_ptr + i, F(tl.load(x_ptr + i), tl.load(y_ptr + i)))
+
+
+def mapped(function, x, y=None, dtype=None):
+    out = torch.empty(64, dtype=dtype or x.dtype)
+    apply[(1,)](x, x if y is None else y, out, function, num_warps=2, maxnreg=64)
+    return out
+
+
+def test_bfloat16_arithmetic():
+    @triton.jit
+    def f(x, y):
+        return tl.where(x < y, x * y + 1.5, -x)
+
+    x, y = torch.randn(2, 64).bfloat16()
+    assert torch.equal(mapped(f, x, y), torch.where(x < y, x * y + 1.5, -x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_casts_round_to_nearest_even(dtype):
+    @triton.jit
+    def f(x, y):
+        return x
+
+    x = torch.cat([torch.randn(61), torch.tensor([1.00390625, 1.9999, 1.0625])])
+    assert torch.equal(mapped(f, x, dtype=dtype).float(), x.to(dtype).float())
+
+
+def test_libdevice():
+    @triton.jit
+    def f(x, y):
+        smooth = libdevice.tanh(x) + libdevice.erf(x) + log1p(y) + libdevice.expm1(x) + libdevice.pow(y, x)
+        return smooth + libdevice.rint(x) + libdevice.fmod(x, y) + libdevice.trunc(x) + tl.extra.cuda.libdevice.atan(x)
+
+    x, y = torch.randn(64), torch.rand(64) + 0.5
+    smooth = x.tanh() + x.erf() + y.log1p() + x.expm1() + y**x
+    torch.testing.assert_close(mapped(f, x, y), smooth + x.round() + x.fmod(y) + x.trunc() + x.atan())
+
+
+def test_maximum_drops_nan_unless_told():
+    @triton.jit
+    def drops(x, y):
+        return tl.maximum(x, y)
+
+    @triton.jit
+    def keeps(x, y):
+        return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+    x, y = torch.full((64,), torch.nan), torch.randn(64)
+    assert torch.equal(mapped(drops, x, y), y)
+    assert mapped(keeps, x, y).isnan().all()
+
+
+def test_and_or_not_work_on_each_element():
+    @triton.jit
+    def f(x, y):
+        return (x > 0 and y > 0) or not (x > -1)
+
+    x, y = torch.randn(2, 64)
+    assert torch.equal(mapped(f, x, y, torch.bool), ((x > 0) & (y > 0)) | (x <= -1))
+
+
+@pytest.mark.parametrize(("precision", "low", "high"), [("tf32", 3e-4, 2e-3), ("tf32x3", 0, 5e-7), ("ieee", 0, 2e-7)])
+def test_dot_precision(precision, low, high):
+    @triton.jit
+    def dot(a, b, out, PRECISION: tl.constexpr):
+        i = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+        tl.store(out + i, tl.dot(tl.load(a + i), tl.load(b + i), input_precision=PRECISION))
+
+    a, b, out = torch.rand(3, 16, 16)
+    dot[(1,)](a, b, out, precision)
+    assert low <= (out / (a.double() @ b.double()) - 1).abs().max() < high
+
+
+def test_loop_with_a_run_time_bound():
+    @triton.jit
+    def total(x, out, n, scale):
+        acc = 0.0
+        for i in range(tl.program_id(0), min(n, 100)):
+            acc += tl.load(x + i.to(tl.int64)) * scale.to(tl.float32)
+        tl.store(out, acc)
+
+    out = torch.empty(1)
+    total[(1,)](torch.arange(10.0), out, 7, 2.0)
+    assert out.item() == 42
+
+
+@triton.jit
+def welford(mean_a, m2_a, n_a, mean_b, m2_b, n_b):
+    delta = mean_b - mean_a
+    n = n_a + n_b
+    return mean_a + delta * n_b / n, m2_a + m2_b + delta * delta * n_a * n_b / n, n
+
+
+@triton.jit
+def recur(a1, b1, a2, b2):
+    return a1 * a2, b1 * a2 + b2
+
+
+def test_custom_reduction():
+    @triton.jit
+    def f(x, y):
+        rows = x.reshape(4, 16)
+        _, m2, n = tl.reduce((rows, tl.zeros_like(rows), tl.full((4, 16), 1, tl.float32)), 1, welford, keep_dims=True)
+        return (rows * 0 + m2 / n).reshape(64) + tl.argmax(x, 0) + tl.sum(y) + x.max()
+
+    x, y = torch.randn(2, 64)
+    expected = x.view(4, 16).var(1, correction=0).repeat_interleave(16) + x.argmax() + y.sum() + x.max()
+    torch.testing.assert_close(mapped(f, x, y), expected)
+
+
+def test_scan_keeps_the_order_of_operands():
+    @triton.jit
+    def f(x, y):
+        return tl.associative_scan((x, y), 0, recur)[1] + tl.cumsum(x, 0, reverse=True)
+
+    x, y = torch.rand(2, 64)
+    states = [torch.tensor(0.0)]
+    for a, b in zip(x, y, strict=True):
+        states.append(states[-1] * a + b)
+    torch.testing.assert_close(mapped(f, x, y), torch.stack(states[1:]) + x.flip(0).cumsum(0).flip(0))
+
+
+def test_sort_and_rand():
+    @triton.jit
+    def f(x, y):
+        return tl.sort(x) + tl.floor(tl.rand(7, tl.arange(0, N)))
+
+    x = torch.randn(64)
+    assert torch.equal(mapped(f, x), x.sort().values)
+
+
+def test_access_outside_the_tensors_is_caught():
+    @triton.jit
+    def f(x, y):
+        return x
+
+    with pytest.raises(interpreter.IllegalAddress, match="load of 4 element"):
+        mapped(f, torch.zeros(60))
+
+
+def test_inline_assembly_is_unsupported():
+    @triton.jit
+    def f(x, y):
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+    with pytest.raises(interpreter.Unsupported):
+        mapped(f, torch.zeros(64))
+
+
+def test_what_the_compiler_refuses_is_refused():
+    @triton.jit
+    def f(x, y):
+        return tl.dot(x.reshape(8, 8), y.reshape(8, 8)).reshape(64)
+
+    with pytest.raises(triton.CompilationError):
+        mapped(f, torch.zeros(64))
