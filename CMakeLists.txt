@@ -16,12 +16,21 @@ endif()
 
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
+if(NOT SKBUILD AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+  set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python CACHE FILEPATH "The Python to build for")
+endif()
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
 include(cmake/Layer.cmake)
 
 # Each layer depends only on earlier ones.
 add_subdirectory(src/base)
 add_subdirectory(src/hardware)
 add_subdirectory(src/compiler)
+add_subdirectory(src/worker)
+add_subdirectory(src/judge)
 add_subdirectory(src/store)
 add_subdirectory(src/search)
 add_subdirectory(src/app)

@@ -67,6 +67,7 @@ pid_t start_server(const ForkServerConfig& config, const Descriptor& control) {
   posix_spawn_file_actions_adddup2(&actions, control.get(), control_descriptor);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
+  posix_spawn_file_actions_addclosefrom_np(&actions, control_descriptor + 1);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);  // Ctrl-C must not stop the wardens from cleaning up
@@ -96,9 +97,6 @@ struct ForkServer::State {
 
 ForkServer::ForkServer(const ForkServerConfig& config) : state_(std::make_unique<State>()) {
   state_->config = config;
-  if (config.worker_memory_bytes == 0) {
-    state_->config.worker_memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE) / 2;
-  }
   auto [ours, theirs] = socket_pair(SOCK_SEQPACKET);
   state_->pid = start_server(config, theirs);
   state_->control = std::move(ours);
@@ -113,19 +111,22 @@ Worker ForkServer::fork(const WorkerSpec& spec, const std::string& kernel_cache)
   auto [channel, their_channel] = socket_pair(SOCK_STREAM);
   auto [output, their_output] = pipe_ends();
   auto [warden, their_warden] = socket_pair(SOCK_STREAM);
+  const int64_t half_of_memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE) / 2;
   const json request = {{"module", spec.module},
                         {"readable", spec.readable},
                         {"writable", spec.writable},
                         {"confined", spec.confined},
                         {"kernel_cache", kernel_cache},
                         {"trusted_cache", state_->cache("triton-runtime")},
-                        {"memory_bytes", state_->config.worker_memory_bytes}};
+                        {"memory_bytes", spec.memory_bytes > 0 ? spec.memory_bytes : half_of_memory}};
   // If this fails, the server has gone, and Process says so.
-  send_some(state_->control, request.dump(), std::array{their_channel.get(), their_output.get(), their_warden.get()}, 0);
+  send_some(state_->control, request.dump(), std::array{their_channel.get(), their_output.get(), their_warden.get()},
+            0);
   their_channel = {};
   their_output = {};
   their_warden = {};
-  return Worker(std::make_unique<Worker::Process>(std::move(channel), std::move(output), std::move(warden), state_->gate));
+  return Worker(
+      std::make_unique<Worker::Process>(std::move(channel), std::move(output), std::move(warden), state_->gate));
 }
 
 Worker ForkServer::spawn(const WorkerSpec& spec) {
@@ -136,8 +137,8 @@ const Machine& ForkServer::machine() {
   const std::lock_guard lock(state_->probing);
   if (!state_->machine) {
     // The probe runs nobody's code but ours, so every worker may load what it compiles.
-    const json found =
-        fork({.module = "kernelwright.worker.probe"}, state_->cache("triton-runtime")).call("probe", json::object(), 300);
+    const json found = fork({.module = "kernelwright.worker.probe"}, state_->cache("triton-runtime"))
+                           .call("probe", json::object(), 300);
     state_->machine = Machine{found.at("gpu"),    found.at("capability"), found.at("memory_bytes"),
                               found.at("driver"), found.at("python"),     found.at("torch"),
                               found.at("triton"), found.at("cuda"),       found.at("sandbox_gaps")};

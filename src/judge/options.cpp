@@ -97,7 +97,9 @@ void to_json(nlohmann::json& json, const Task& task) {
 std::string_view name_of(TaskPrecision precision) { return precision_names.at(static_cast<size_t>(precision)); }
 std::string_view name_of(Rules rules) { return rules_names.at(static_cast<size_t>(rules)); }
 std::string_view name_of(Peer peer) { return peer_names.at(static_cast<size_t>(peer)); }
-TaskPrecision precision_named(std::string_view name) { return named<TaskPrecision>(name, precision_names, "precision"); }
+TaskPrecision precision_named(std::string_view name) {
+  return named<TaskPrecision>(name, precision_names, "precision");
+}
 Rules rules_named(std::string_view name) { return named<Rules>(name, rules_names, "rules"); }
 
 }  // namespace kw

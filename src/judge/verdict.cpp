@@ -33,8 +33,10 @@ std::string joined(const std::vector<std::string>& words) {
 std::string describe(const KernelProfile& kernel) {
   std::vector<std::string> facts;
   if (kernel.ms) facts.push_back(fmt::format("{:.4g} ms", *kernel.ms));
-  if (kernel.grid.size() == 3) facts.push_back(fmt::format("grid {}×{}×{}", kernel.grid[0], kernel.grid[1], kernel.grid[2]));
-  if (kernel.block.size() == 3) facts.push_back(fmt::format("{} threads", kernel.block[0] * kernel.block[1] * kernel.block[2]));
+  if (kernel.grid.size() == 3)
+    facts.push_back(fmt::format("grid {}×{}×{}", kernel.grid[0], kernel.grid[1], kernel.grid[2]));
+  if (kernel.block.size() == 3)
+    facts.push_back(fmt::format("{} threads", kernel.block[0] * kernel.block[1] * kernel.block[2]));
   if (kernel.registers) facts.push_back(fmt::format("{} registers", *kernel.registers));
   if (kernel.spill_bytes) facts.push_back(fmt::format("{} B spilled", *kernel.spill_bytes));
   if (kernel.shared_bytes) facts.push_back(fmt::format("{} B shared", *kernel.shared_bytes));
@@ -48,8 +50,12 @@ static void to_json(json& out, const ErrorSize& size) { out = {{"mean", size.mea
 static void to_json(json& out, const Interval& interval) { out = json::array({interval.low, interval.high}); }
 
 static void to_json(json& out, const ErrorReport& report) {
-  out = {{"output", report.output}, {"trial", report.trial}, {"truth", report.truth},
-         {"candidate", report.candidate}, {"reference", or_null(report.reference)}, {"limit", report.limit}};
+  out = {{"output", report.output},
+         {"trial", report.trial},
+         {"truth", report.truth},
+         {"candidate", report.candidate},
+         {"reference", or_null(report.reference)},
+         {"limit", report.limit}};
 }
 
 static void to_json(json& out, const ToleranceReport& report) {
@@ -57,27 +63,41 @@ static void to_json(json& out, const ToleranceReport& report) {
 }
 
 static void to_json(json& out, const Timing& timing) {
-  out = {{"ms", timing.ms}, {"interval_ms", timing.interval_ms}, {"device_ms", or_null(timing.device_ms)},
+  out = {{"ms", timing.ms},
+         {"interval_ms", timing.interval_ms},
+         {"device_ms", or_null(timing.device_ms)},
          {"samples", timing.samples}};
 }
 
 static void to_json(json& out, const KernelProfile& kernel) {
-  out = {{"name", kernel.name}, {"own", kernel.own}, {"launches", kernel.launches}, {"line", or_null(kernel.line)},
-         {"ms", or_null(kernel.ms)}, {"grid", kernel.grid}, {"block", kernel.block},
-         {"registers", or_null(kernel.registers)}, {"spill_bytes", or_null(kernel.spill_bytes)},
-         {"shared_bytes", or_null(kernel.shared_bytes)}, {"roofline_share", or_null(kernel.roofline_share)},
-         {"settings", kernel.settings}, {"listings", kernel.listings}, {"counters", kernel.counters}};
+  out = {{"name", kernel.name},
+         {"own", kernel.own},
+         {"launches", kernel.launches},
+         {"line", or_null(kernel.line)},
+         {"ms", or_null(kernel.ms)},
+         {"grid", kernel.grid},
+         {"block", kernel.block},
+         {"registers", or_null(kernel.registers)},
+         {"spill_bytes", or_null(kernel.spill_bytes)},
+         {"shared_bytes", or_null(kernel.shared_bytes)},
+         {"roofline_share", or_null(kernel.roofline_share)},
+         {"settings", kernel.settings},
+         {"listings", kernel.listings},
+         {"counters", kernel.counters}};
 }
 
 std::string_view name_of(Status status) {
-  constexpr std::array<std::string_view, 9> names = {
-      "pass", "wrong", "decoy", "compile_error", "runtime_error", "timeout", "crash", "bad_task", "unsupported"};
+  constexpr std::array<std::string_view, 9> names = {"pass",    "wrong", "decoy",    "compile_error", "runtime_error",
+                                                     "timeout", "crash", "bad_task", "unsupported"};
   return names.at(static_cast<size_t>(status));
 }
 
 void to_json(json& out, const Diagnosis& diagnosis) {
-  out = {{"kind", diagnosis.kind}, {"cause", as_text(diagnosis.cause)}, {"fix", diagnosis.fix},
-         {"evidence", as_text(diagnosis.evidence)}, {"line", or_null(diagnosis.line)},
+  out = {{"kind", diagnosis.kind},
+         {"cause", as_text(diagnosis.cause)},
+         {"fix", diagnosis.fix},
+         {"evidence", as_text(diagnosis.evidence)},
+         {"line", or_null(diagnosis.line)},
          {"kernel", diagnosis.kernel.empty() ? json() : json(diagnosis.kernel)}};
 }
 
@@ -116,7 +136,8 @@ std::string describe(const Verdict& verdict) {
   row("device", verdict.device);
   if (const auto& error = verdict.error) {
     const auto size = [](const ErrorSize& of) { return fmt::format("mean {:.2g}, worst {:.2g}", of.mean, of.worst); };
-    row("error", fmt::format("{} against {} ({}, {})", size(error->candidate), error->truth, error->output, error->trial));
+    row("error",
+        fmt::format("{} against {} ({}, {})", size(error->candidate), error->truth, error->output, error->trial));
     if (error->reference) row("PyTorch's", size(*error->reference));
     row("limit", size(error->limit));
   }
@@ -126,7 +147,8 @@ std::string describe(const Verdict& verdict) {
                             verdict.speedup_interval->high));
   }
   for (const auto& [name, timing] : verdict.peers) row("peer", fmt::format("{} {:.4g} ms", name, timing.ms));
-  if (verdict.coverage) row("coverage", fmt::format("{:.0f}% of device time in its own kernels", 100 * *verdict.coverage));
+  if (verdict.coverage)
+    row("coverage", fmt::format("{:.0f}% of device time in its own kernels", 100 * *verdict.coverage));
   if (!verdict.library_calls.empty()) row("library", joined(verdict.library_calls));
   for (const KernelProfile& kernel : verdict.kernels) {
     if (kernel.registers) row("kernel", describe(kernel));

@@ -32,7 +32,8 @@ bool readable_within(const Descriptor& descriptor, int milliseconds) {
 }
 
 json parse_reply(const std::string& line) {
-  return json::parse(line, [](int depth, json::parse_event_t, json&) { return depth <= max_reply_depth; }, false);
+  return json::parse(
+      line, [](int depth, json::parse_event_t, json&) { return depth <= max_reply_depth; }, false);
 }
 
 WorkerFailure raised(const json& error) {
@@ -49,7 +50,8 @@ Worker::Process::Process(Descriptor channel_end, Descriptor output_end, Descript
     : channel(std::move(channel_end)), output(std::move(output_end)), warden(std::move(warden_end)), gate(gpu_gate) {
   std::string line;
   while (line.find('\n') == std::string::npos) {
-    if (!receive_some(warden, line, incoming)) throw UserError("Python's worker server has stopped: see its error above");
+    if (!receive_some(warden, line, incoming))
+      throw UserError("Python's worker server has stopped: see its error above");
   }
   said_by_warden = line.substr(line.find('\n') + 1);
   const json hello = json::parse(line.substr(0, line.find('\n')));

@@ -29,8 +29,10 @@ struct WorkerSpec {
   std::string module;                 ///< its public functions are the handlers: `f(**arguments)` returns JSON data
   std::vector<std::string> readable;  ///< beside the system, Python and the worker's scratch folder
   std::vector<std::string> writable;
-  bool fills_kernel_cache = false;  ///< shares a lasting Triton cache with the others that set this; the judge never does
-  bool confined = true;             ///< false only for a profiler, whose target enters the sandbox itself
+  bool fills_kernel_cache =
+      false;                 ///< shares a lasting Triton cache with the others that set this; the judge never does
+  int64_t memory_bytes = 0;  ///< of host memory, children included; 0 is half of the machine's
+  bool confined = true;      ///< false only for a profiler, whose target enters the sandbox itself
 };
 
 /// One sandboxed Python process, killed with all its children on destruction. Use it from one thread at a time.
@@ -79,7 +81,6 @@ struct ForkServerConfig {
   std::string python;     ///< the interpreter: sys.executable
   std::string cache_dir;  ///< compiled kernels are kept under it; empty for none
   bool use_gpu = true;    ///< false: behave as if there were none
-  int64_t worker_memory_bytes = 0;  ///< of host memory, children included; 0 is half of the machine's
 };
 
 /// One process that has imported PyTorch and Triton, from which workers fork in milliseconds. Thread-safe.

@@ -30,7 +30,8 @@ void check(long result, const char* what) {
 constexpr uint64_t first_rights = (uint64_t{1} << 13) - 1;
 constexpr uint64_t refer_right = uint64_t{1} << 13;
 constexpr uint64_t truncate_right = uint64_t{1} << 14;
-constexpr uint64_t read_rights = LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
+constexpr uint64_t read_rights =
+    LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
 constexpr uint64_t file_rights =
     LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_WRITE_FILE | truncate_right;
 
@@ -49,10 +50,13 @@ void restrict_files(const std::vector<std::string>& readable, const std::vector<
                     std::vector<std::string>& gaps) {
   const long version = syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
   if (version < 1) {
-    gaps.emplace_back("this kernel has no Landlock: workers can read and write the user's files, and reach other processes through /proc");
+    gaps.emplace_back(
+        "this kernel has no Landlock: workers can read and write the user's files, and reach other processes through "
+        "/proc");
     return;
   }
-  if (version < 3) gaps.emplace_back("this kernel's Landlock (before Linux 6.2) lets workers empty files that they can read");
+  if (version < 3)
+    gaps.emplace_back("this kernel's Landlock (before Linux 6.2) lets workers empty files that they can read");
   const uint64_t all = first_rights | (version >= 2 ? refer_right : 0) | (version >= 3 ? truncate_right : 0);
   const landlock_ruleset_attr handled{all};
   const auto ruleset = static_cast<int>(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0));
@@ -79,7 +83,8 @@ constexpr std::array refused_calls = {
     "unshare", "setns", "mount", "bpf", "perf_event_open", "userfaultfd", "syslog"};
 
 // Build tools call these and stop if they fail, so they succeed and do nothing. Nobody leaves the process group.
-constexpr std::array ignored_calls = {"setsid", "setpgid", "chmod", "fchmod", "fchmodat", "utime", "utimes", "futimesat", "utimensat"};
+constexpr std::array ignored_calls = {"setsid", "setpgid", "chmod",     "fchmod",   "fchmodat",
+                                      "utime",  "utimes",  "futimesat", "utimensat"};
 
 // fchmodat2, setxattrat, removexattrat and file_setattr, which older libseccomps cannot name.
 constexpr std::array recent_calls = {452, 463, 466, 469};
@@ -131,7 +136,8 @@ void drop_capabilities() {
 
 }  // namespace
 
-std::vector<std::string> enter_sandbox(const std::vector<std::string>& readable, const std::vector<std::string>& writable) {
+std::vector<std::string> enter_sandbox(const std::vector<std::string>& readable,
+                                       const std::vector<std::string>& writable) {
   limit(RLIMIT_CORE, 0);
   limit(RLIMIT_FSIZE, rlim_t{2} << 30);
   limit(RLIMIT_NOFILE, 4096);
@@ -139,7 +145,8 @@ std::vector<std::string> enter_sandbox(const std::vector<std::string>& readable,
   std::vector<std::string> gaps;
   restrict_files(readable, writable, gaps);
   drop_capabilities();
-  if (!restrict_calls()) gaps.emplace_back("this kernel has no seccomp: workers can use the network and signal other processes");
+  if (!restrict_calls())
+    gaps.emplace_back("this kernel has no seccomp: workers can use the network and signal other processes");
   if (access("/proc/thread-self/children", R_OK) != 0) {
     gaps.emplace_back("this kernel does not list a process's children: the limits on memory and processes miss them");
   }

@@ -62,4 +62,6 @@ def enter(readable: list[str], writable: list[str]) -> None:
     # CUDA's driver names its threads through /proc/self, and fails if it cannot.
     open_anyway = ["/dev/null", "/dev/zero", "/dev/dxg", *glob.glob("/dev/nvidia*"), f"/proc/{os.getpid()}/task"]
     own = [os.getcwd(), os.environ["TRITON_CACHE_DIR"]]
-    gaps[:] = _native.enter_sandbox([*_SYSTEM, *_toolchain(), _Cache.trusted, *readable], [*open_anyway, *own, *writable])
+    gaps[:] = _native.enter_sandbox(
+        [*_SYSTEM, *_toolchain(), _Cache.trusted, *readable], [*open_anyway, *own, *writable]
+    )

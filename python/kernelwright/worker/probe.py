@@ -27,7 +27,9 @@ def probe() -> dict[str, Any]:
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability()
         free, total = torch.cuda.mem_get_info()
-        found.update(gpu=torch.cuda.get_device_name(), capability=10 * major + minor, memory_bytes=total, free_bytes=free)
+        found.update(
+            gpu=torch.cuda.get_device_name(), capability=10 * major + minor, memory_bytes=total, free_bytes=free
+        )
         module = Path("/proc/driver/nvidia/version")
         if module.exists() and (version := re.search(r"\d+\.\d+[.\d]*", module.read_text())):
             found["driver"] = version[0]
