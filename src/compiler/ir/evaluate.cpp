@@ -133,10 +133,22 @@ class Step {
       for_each_point(contract.summed, [&](const Point& inner) {
         point.resize(node_.shape.size());
         point.insert(point.end(), inner.begin(), inner.end());
-        total += as_double(read(0, contract.lhs, point, 0.0)) * as_double(read(1, contract.rhs, point, 0.0));
+        const auto product = [&](size_t left, size_t right) {
+          return as_double(read(left, contract.lhs, point, 0.0)) * as_double(read(right, contract.rhs, point, 0.0));
+        };
+        total += product(0, 1);
+        if (node_.operands.size() == 4) total += product(0, 3) + product(2, 1);
       });
       return Scalar(total);
     });
+  }
+
+  Elements operator()(const Guarded& /*guarded*/) const {
+    const auto misfits = [&](size_t operand) {
+      return std::any_of(value(operand).begin(), value(operand).end(),
+                         [](const Scalar& x) { return as_double(x) > 0; });
+    };
+    return value(misfits(2) || misfits(3) ? 1 : 0);
   }
 
   Elements operator()(const Gather& gather) const {

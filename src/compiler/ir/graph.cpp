@@ -4,24 +4,19 @@
 
 #include <array>
 
+#include "base/text.h"
+
 namespace kw {
 
 namespace {
 
-template <class List, class Print>
-std::string joined(const List& items, const Print& print) {
-  std::string text;
-  for (const auto& item : items) text += (text.empty() ? "" : ", ") + print(item);
-  return text;
-}
-
 template <class List>
 std::string numbers(const List& items) {
-  return "[" + joined(items, [](int64_t number) { return std::to_string(number); }) + "]";
+  return "[" + join_numbers(items) + "]";
 }
 
 std::string references(const std::vector<NodeId>& ids) {
-  return joined(ids, [](NodeId id) { return fmt::format("%{}", id); });
+  return join(ids, ", ", [](NodeId id) { return fmt::format("%{}", id); });
 }
 
 std::string text_of(const Scalar& value) {
@@ -29,7 +24,7 @@ std::string text_of(const Scalar& value) {
 }
 
 std::string text_of(const Access& access) {
-  std::string text = "[" + joined(access.coordinates, [](const Index& at) { return at.str(); }) + "]";
+  std::string text = "[" + join(access.coordinates, ", ", [](const Index& at) { return at.str(); }) + "]";
   for (const Bound& bound : access.bounds) text += fmt::format(" if 0 <= {} < {}", bound.value.str(), bound.limit);
   return text;
 }
@@ -46,9 +41,11 @@ std::string describe(const Reduce& reduce) {
 }
 std::string describe(const Scan& scan) { return fmt::format("scan {} {}", name_of(scan.reducer), scan.axis); }
 std::string describe(const Contract& contract) {
-  return fmt::format("contract {} over {} of {} times {}", name_of(contract.precision), numbers(contract.summed),
-                     text_of(contract.lhs), text_of(contract.rhs));
+  return fmt::format("contract {}{} over {} of {} times {}", contract.is_packed ? "packed " : "",
+                     name_of(contract.precision), numbers(contract.summed), text_of(contract.lhs),
+                     text_of(contract.rhs));
 }
+std::string describe(const Guarded& /*guarded*/) { return "guarded"; }
 std::string describe(const Gather& gather) { return fmt::format("gather {}", gather.axis); }
 std::string describe(const Library& library) { return "library " + library.call; }
 std::string describe(const Part& part) { return fmt::format("part {}", part.position); }

@@ -70,13 +70,19 @@ enum class Precision { Float32, Tf32, Float16, BFloat16 };
 
 /// Every matmul and convolution: the sum, over the `summed` axes, of lhs times rhs. The accesses' variables are the
 /// node's own axes followed by the summed axes; an operand is zero where one of its bounds fails.
-/// The operands share a float dtype and the node's dtype is its compute_type.
+/// The operands share a float dtype and the node's dtype is its compute_type. With four operands, the last two are
+/// small corrections to the first two, and the product of the two corrections is left out.
 struct Contract {
   Shape summed;
   Access lhs;
   Access rhs;
   Precision precision = Precision::Float32;
+  bool is_packed = false;  ///< its operands must be in memory just as they are
 };
+
+/// Operands (fast, exact, misfits...): `fast`, unless any element of a misfit is positive, and then `exact`.
+/// `exact` is a Contract, and `fast` is one times its scales.
+struct Guarded {};
 
 /// Operands (source, positions): the source with its coordinate on `axis` replaced by `positions`, an integer tensor
 /// of the node's shape and the source's rank, as in torch.gather.
@@ -98,7 +104,7 @@ struct Part {
   int position = 0;
 };
 
-using Operation = std::variant<Input, Fill, Iota, Map, View, Reduce, Scan, Contract, Gather, Library, Part>;
+using Operation = std::variant<Input, Fill, Iota, Map, View, Reduce, Scan, Contract, Guarded, Gather, Library, Part>;
 
 struct Node {
   Operation operation;

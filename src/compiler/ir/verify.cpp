@@ -119,13 +119,19 @@ class Checker {
   }
 
   void check(const Contract& contract) const {
-    takes(2);
+    takes(contract.is_packed && node_.operands.size() == 4 ? 4 : 2);
     require(operand(0).dtype == operand(1).dtype && is_float(operand(0).dtype), "factors share a float dtype");
     require(node_.dtype == compute_type(operand(0).dtype), "a contraction has its factors' compute type");
     Shape space = node_.shape;
     space.insert(space.end(), contract.summed.begin(), contract.summed.end());
     check_access(contract.lhs, space, operand(0));
     check_access(contract.rhs, space, operand(1));
+  }
+
+  void check(const Guarded& /*guarded*/) const {
+    takes(4);
+    require(operand(0).shape == node_.shape && operand(1).shape == node_.shape && operand(1).is<Contract>(),
+            "a guarded node chooses between two results of one contraction");
   }
 
   void check(const Gather& gather) const {

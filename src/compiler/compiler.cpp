@@ -1,0 +1,183 @@
+#include "compiler/compiler.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "compiler/emit/host.h"
+#include "compiler/lower/lower.h"
+#include "compiler/plan/strategy.h"
+#include "compiler/rewrite/rewrite.h"
+
+namespace kw {
+
+namespace {
+
+constexpr std::string_view kLibrary = "library";
+
+/// FNV-1a: a key must mean the same on every machine that a cache is moved to.
+std::string fingerprint(std::string_view text) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char character : text) hash = (hash ^ static_cast<unsigned char>(character)) * 0x100000001b3;
+  return fmt::format("{:016x}", hash);
+}
+
+/// A module taken as far as its kernels, for one set of decisions.
+class Planned {
+ public:
+  Planned(const SourceGraph& source, const Chip& chip, const Choices& choices) : chip_(chip), choices_(choices) {
+    std::set<int> kept;
+    if (decide(std::string(kWholeModule), {"kernels", std::string(kLibrary)}) == kLibrary) {
+      for (size_t i = 0; i < source.operators.size(); ++i) kept.insert(static_cast<int>(i));
+      graph = lower(source, kept);
+    } else {
+      graph = rewrite(lower(source));
+      const std::map<int, std::string> strategies = decide_strategies(source);
+      for (const auto& [position, strategy] : strategies) {
+        if (strategy == kLibrary) kept.insert(position);
+      }
+      if (!kept.empty()) graph = rewrite(lower(source, kept));
+      graph = apply_strategies(graph, chip, strategies);
+    }
+    verify(graph);
+    plan = fuse(graph, chip, [&](const Recomputable& choice) {
+      std::vector<std::string> options{"store", "recompute"};
+      if (choice.looks_cheaper) std::swap(options[0], options[1]);
+      return decide(operator_name(source, graph[choice.node]) + ".output", options) == "recompute";
+    });
+    naming = name_plan(source, graph, plan);
+  }
+
+  std::string code(size_t kernel, const Schedule& schedule, bool with_fallback) const {
+    return step_code(launches_of(graph, plan.kernels[kernel], schedule, naming.names, chip_, with_fallback),
+                     naming.steps[kernel], naming.purposes[kernel]);
+  }
+
+  /// Tile programs have no names in them, so equal ones are the same work.
+  std::string key(size_t kernel, const Schedule& first) const {
+    const Launches all = launches_of(graph, plan.kernels[kernel], first, naming.names, chip_, true);
+    std::vector<tile::Buffer> arguments = all.inputs;
+    arguments.insert(arguments.end(), all.outputs.begin(), all.outputs.end());
+    return fingerprint(join(all.launches, "", [&](const Launch& launch) {
+      return tile::to_string(launch.program) + join(launch.program.buffers, ",", [&](const tile::Buffer& buffer) {
+               const auto same = [&](const tile::Buffer& argument) { return argument.name == buffer.name; };
+               return std::to_string(std::find_if(arguments.begin(), arguments.end(), same) - arguments.begin());
+             });
+    }));
+  }
+
+  std::vector<Schedule> schedules(size_t kernel) const {
+    return schedules_for(graph, plan.kernels[kernel], plan.kernels[kernel].space, chip_);
+  }
+
+  Graph graph;
+  Plan plan;
+  Naming naming;
+  std::vector<Decision> decisions;
+
+ private:
+  std::string decide(const std::string& name, const std::vector<std::string>& options) {
+    const auto known =
+        std::find_if(decisions.begin(), decisions.end(), [&](const Decision& it) { return it.name == name; });
+    if (known != decisions.end()) return known->chosen;
+    const auto given = choices_.decisions.find(name);
+    const bool applies =
+        given != choices_.decisions.end() && std::count(options.begin(), options.end(), given->second) > 0;
+    return decisions.emplace_back(Decision{name, options, applies ? given->second : options[0]}).chosen;
+  }
+
+  std::map<int, std::string> decide_strategies(const SourceGraph& source) {
+    std::map<int, std::string> strategies;
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      if (!graph[id].is<Contract>()) continue;
+      std::vector<std::string> options = strategies_for(graph, id, chip_);
+      options.emplace_back(kLibrary);
+      strategies[graph[id].source] = decide(operator_name(source, graph[id]), options);
+    }
+    return strategies;
+  }
+
+  const Chip& chip_;
+  const Choices& choices_;
+};
+
+std::vector<Schedule>::const_iterator find_schedule(const std::vector<Schedule>& schedules, const std::string& name) {
+  return std::find_if(schedules.begin(), schedules.end(), [&](const Schedule& it) { return to_string(it) == name; });
+}
+
+void explain(const SourceGraph& source, const Planned& planned, Compilation& result) {
+  for (const Decision& decision : planned.decisions) {
+    if (decision.name == kWholeModule && decision.chosen != kLibrary) continue;
+    result.explanation.push_back(
+        fmt::format("{}: {} (of {})", decision.name, decision.chosen, join(decision.options, ", ")));
+  }
+  for (size_t kernel = 0; kernel < planned.plan.kernels.size(); ++kernel) {
+    result.explanation.push_back(planned.naming.steps[kernel] + ": " + planned.naming.purposes[kernel]);
+    for (const Refused& refused : planned.plan.refused) {
+      if (refused.reader != planned.plan.kernels[kernel].root) continue;
+      const std::string tensor = planned.naming.names.tensors[tensors_of(planned.graph, refused.node)[0]];
+      result.explanation.push_back(fmt::format("  does not fuse {}: {}", tensor, refused.reason));
+    }
+  }
+  for (const Node& node : planned.graph.nodes) {
+    const Library* library = node.as<Library>();
+    if (library == nullptr) continue;
+    result.explanation.push_back(fmt::format("{}: left to PyTorch as {}", operator_name(source, node), library->name));
+    if (std::count(result.library_calls.begin(), result.library_calls.end(), library->name) == 0) {
+      result.library_calls.push_back(library->name);
+    }
+  }
+}
+
+}  // namespace
+
+Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& choices) {
+  const Planned planned(source, chip, choices);
+  Compilation result{.decisions = planned.decisions};
+  std::map<std::string, std::string> function_by_key;
+  std::vector<std::string> functions;
+  std::string code;
+  for (size_t kernel = 0; kernel < planned.plan.kernels.size(); ++kernel) {
+    const std::vector<Schedule> schedules = planned.schedules(kernel);
+    Step step{planned.naming.steps[kernel], planned.key(kernel, schedules[0])};
+    const auto [function, is_new] = function_by_key.try_emplace(step.key, step.name);
+    functions.push_back(function->second);
+    if (!is_new) continue;
+    const auto given = choices.schedules.find(step.key);
+    auto chosen = given == choices.schedules.end() ? schedules.end() : find_schedule(schedules, given->second);
+    if (chosen == schedules.end()) chosen = schedules.begin();
+    code += planned.code(kernel, *chosen, true);
+    for (const NodeId tensor : tensors_read(planned.graph, planned.plan.kernels[kernel])) {
+      step.arguments.push_back(
+          {planned.naming.names.tensors[tensor], planned.graph[tensor].shape, planned.graph[tensor].dtype});
+    }
+    if (step.arguments.empty()) step.arguments.push_back({"like", {0}});
+    for (const Schedule& schedule : schedules) step.schedules.push_back(to_string(schedule));
+    step.chosen = to_string(*chosen);
+    step.estimated_ms = chosen->estimated_seconds * 1e3;
+    result.steps.push_back(std::move(step));
+  }
+  result.source = module_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip);
+  explain(source, planned, result);
+  return result;
+}
+
+std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chip, const Choices& choices,
+                                      std::string_view step, const std::vector<std::string>& schedules) {
+  const Planned planned(source, chip, choices);
+  const std::vector<std::string>& steps = planned.naming.steps;
+  const auto kernel = static_cast<size_t>(std::find(steps.begin(), steps.end(), step) - steps.begin());
+  ensure(kernel < steps.size(), "a step is asked for by a name that compile gave it");
+  const std::vector<Schedule> known = planned.schedules(kernel);
+  std::vector<std::string> files;
+  for (const std::string& name : schedules) {
+    const auto schedule = find_schedule(known, name);
+    ensure(schedule != known.end(), "a schedule is asked for by a name that compile gave it");
+    files.push_back(step_file(planned.code(kernel, *schedule, false)));
+  }
+  return files;
+}
+
+}  // namespace kw

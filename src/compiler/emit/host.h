@@ -1,0 +1,20 @@
+#pragma once
+
+#include "compiler/emit/naming.h"
+#include "compiler/plan/launches.h"
+
+namespace kw {
+
+/// A step's kernels, and the function that allocates its results and launches them.
+/// A step that reads no tensor takes one argument, `like`, for its device.
+std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose);
+
+/// A file of `code` with the imports and device functions that it needs.
+std::string step_file(const std::string& code);
+
+/// The whole file: the model's constructor, `code`, and a module whose forward runs the plan.
+/// `functions` names the step to call for each kernel.
+std::string module_file(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
+                        const std::vector<std::string>& functions, const std::string& code, const Chip& chip);
+
+}  // namespace kw

@@ -1,0 +1,146 @@
+#include "compiler/emit/naming.h"
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <utility>
+
+#include "base/text.h"
+
+namespace kw {
+
+namespace {
+
+constexpr size_t kMostNamedOperators = 4;
+
+/// Keeps every word of the user's own code from being shadowed.
+void reserve_words(Identifiers& identifiers, const std::string& code) {
+  std::string word;
+  for (const char character : code + " ") {
+    if (std::isalnum(static_cast<unsigned char>(character)) != 0 || character == '_' || character < 0) {
+      word += character;
+    } else {
+      identifiers.reserve(std::exchange(word, {}));
+    }
+  }
+}
+
+/// The operand of a packed contraction that each tensor of its packing stands for, and as what.
+struct Role {
+  std::string operand;
+  std::string suffix;
+};
+
+std::map<NodeId, Role> packing_roles(const SourceGraph& source, const Graph& graph) {
+  std::map<NodeId, Role> roles;
+  const auto origin = [&](NodeId id) {
+    while (!graph[id].operands.empty() &&
+           (graph[id].is<View>() || (graph[id].is<Map>() && graph[id].as<Map>()->op == Op::Cast))) {
+      id = graph[id].operands[0];
+    }
+    const Input* input = graph[id].as<Input>();
+    return input != nullptr ? source.inputs[input->position].tensor.name : operator_name(source, graph[id]);
+  };
+  for (const Node& node : graph.nodes) {
+    if (const Contract* contract = node.as<Contract>(); contract != nullptr && contract->is_packed) {
+      for (const NodeId operand : node.operands) roles[operand] = {origin(operand), "packed"};
+    }
+    if (!node.is<Guarded>()) continue;
+    const Node& scaled = graph[node.operands[0]];
+    const std::vector<NodeId> scales{graph[scaled.operands[0]].operands[1], scaled.operands[1]};
+    const std::vector<NodeId>& halves = graph[graph[scaled.operands[0]].operands[0]].operands;
+    for (size_t side = 0; side < 2; ++side) {
+      const std::string operand = origin(graph[node.operands[1]].operands[side]);
+      roles[halves[side]] = {operand, halves.size() == 4 ? "high" : "half"};
+      if (halves.size() == 4) roles[halves[side + 2]] = {operand, "low"};
+      for (NodeId tally = node.operands[2 + side]; graph[tally].is<Reduce>(); tally = graph[tally].operands[0]) {
+        roles[tally] = {operand, "misfit"};
+      }
+      NodeId scale = scales[side];
+      while (graph[scale].is<View>()) scale = graph[scale].operands[0];
+      roles[scale] = {operand, "scale"};
+      while (!graph[scale].is<Reduce>() && !graph[scale].operands.empty()) {
+        scale = graph[scale].operands[graph[scale].operands.size() == 3 ? 2 : 0];
+      }
+      roles[scale] = {operand, "peak"};
+    }
+  }
+  return roles;
+}
+
+std::string statistic_name(const Graph& graph, const Node& node) {
+  const Part* part = node.as<Part>();
+  const Reduce* reduce = part != nullptr ? graph[node.operands[0]].as<Reduce>() : nullptr;
+  if (reduce == nullptr) return "";
+  if (reduce->reducer == Reducer::Moments) return part->position == 0 ? "_mean" : "_squares";
+  if (reduce->reducer == Reducer::Softmax) return part->position == 0 ? "_peak" : "_sum";
+  return part->position == 0 ? "_values" : "_indices";
+}
+
+/// The operators that a kernel computes, in order.
+std::vector<std::string> operators_of(const SourceGraph& source, const Graph& graph, const Kernel& kernel) {
+  std::set<int> found;
+  for (const Instance& instance : kernel.space.instances) {
+    const Node& node = graph[instance.node];
+    if (!instance.is_load && node.source >= 0 && !node.operands.empty()) found.insert(node.source);
+  }
+  std::vector<std::string> names;
+  for (const int position : found) names.push_back(source.operators[position].name);
+  if (names.empty()) names.push_back(operator_name(source, graph[kernel.root]));
+  return names;
+}
+
+}  // namespace
+
+std::string operator_name(const SourceGraph& source, const Node& node) {
+  return node.source >= 0 ? source.operators[node.source].name : "value";
+}
+
+Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan) {
+  const std::map<NodeId, Role> roles = packing_roles(source, graph);
+  std::set<NodeId> tensors(plan.aliases.begin(), plan.aliases.end());
+  for (const Kernel& kernel : plan.kernels) {
+    for (const NodeId tensor : tensors_written(graph, kernel)) tensors.insert(tensor);
+  }
+  Identifiers locals;
+  reserve_words(locals, source.parameters);
+  for (const SourceInput& input : source.inputs) locals.reserve(input.tensor.name);
+
+  Naming naming;
+  const std::vector<std::vector<NodeId>> users = users_of(graph);
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    const auto role = roles.find(id);
+    const std::string name = role != roles.end() ? role->second.operand + "_" + role->second.suffix
+                                                 : operator_name(source, node) + statistic_name(graph, node);
+    const bool ends_operator = std::any_of(users[id].begin(), users[id].end(),
+                                           [&](NodeId user) { return user < 0 || graph[user].source != node.source; });
+    const bool is_worth_a_line = !node.operands.empty() && (ends_operator || role != roles.end());
+    naming.names.values.push_back(is_worth_a_line ? name : "");
+    const bool is_tensor = tensors.contains(id) || graph[owner_of(graph, id)].is<Library>();
+    const Input* input = node.as<Input>();
+    naming.names.tensors.push_back(input != nullptr ? source.inputs[input->position].tensor.name
+                                                    : (is_tensor ? locals.fresh(name) : ""));
+  }
+
+  reserve_words(locals, source.preamble);
+  for (const Kernel& kernel : plan.kernels) {
+    std::vector<std::string> operators = operators_of(source, graph, kernel);
+    const auto role = roles.find(kernel.root);
+    if (role == roles.end()) {
+      naming.purposes.push_back((operators.size() > 1 ? "Fuses " : "Computes ") + join(operators, ", ") + ".");
+      operators.resize(std::min(operators.size(), kMostNamedOperators));
+      naming.steps.push_back(locals.fresh((operators.size() > 1 ? "fused_" : "run_") + join(operators, "_")));
+      continue;
+    }
+    const auto& [operand, suffix] = role->second;
+    const bool packs = suffix != "peak" && (suffix != "misfit" || !kernel.side_outputs.empty());
+    naming.steps.push_back(locals.fresh((packs ? "pack_" : "measure_") + operand));
+    naming.purposes.push_back(
+        (packs ? "Lays out " + operand + " in half precision for " : "Measures " + operand + "'s range for ") +
+        operators.back() + ".");
+  }
+  return naming;
+}
+
+}  // namespace kw

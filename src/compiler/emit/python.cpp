@@ -1,0 +1,69 @@
+#include "compiler/emit/python.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "base/text.h"
+
+namespace kw {
+
+namespace {
+
+constexpr size_t kLineWidth = 120;
+
+}  // namespace
+
+Identifiers::Identifiers()
+    : taken_{"False",   "None",     "True",  "and",       "as",        "assert", "async",     "await",    "break",
+             "class",   "continue", "def",   "del",       "elif",      "else",   "except",    "finally",  "for",
+             "from",    "global",   "if",    "import",    "in",        "is",     "lambda",    "nonlocal", "not",
+             "or",      "pass",     "raise", "return",    "try",       "while",  "with",      "yield",    "float",
+             "range",   "self",     "torch", "triton",    "tl",        "device", "libdevice", "expect",   "checked",
+             "nan_max", "nan_min",  "times", "fast_mish", "fast_tanh", "INF",    "NAN"} {}
+
+std::string Identifiers::fresh(const std::string& wanted) {
+  std::string name = wanted;
+  for (int number = 2; !taken_.insert(name).second; ++number) name = fmt::format("{}_{}", wanted, number);
+  return name;
+}
+
+std::string python_tuple(const Shape& numbers) {
+  return "(" + join_numbers(numbers) + (numbers.size() == 1 ? ",)" : ")");
+}
+
+std::string python_literal(const Scalar& value) {
+  if (const auto* integer = std::get_if<int64_t>(&value)) return std::to_string(*integer);
+  const double number = std::get<double>(value);
+  if (std::isnan(number)) return "float(\"nan\")";
+  if (std::isinf(number)) return number > 0 ? "float(\"inf\")" : "float(\"-inf\")";
+  const std::string text = fmt::format("{}", number);
+  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+}
+
+std::string python_string(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char character : text) {
+    if (character == '"' || character == '\\') quoted += '\\';
+    quoted += character == '\n' ? std::string("\\n") : std::string(1, character);
+  }
+  return quoted + '"';
+}
+
+std::string call_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& arguments,
+                       const std::string& tail) {
+  const std::string whole = indent + head + "(" + join(arguments, ", ") + ")" + tail;
+  if (whole.size() <= kLineWidth) return whole + "\n";
+  std::string text = indent + head + "(\n";
+  std::string line;
+  for (const std::string& argument : arguments) {
+    if (!line.empty() && line.size() + argument.size() + 2 > kLineWidth) {
+      text += line + "\n";
+      line.clear();
+    }
+    line += (line.empty() ? indent + "    " : " ") + argument + ",";
+  }
+  return text + line + "\n" + indent + ")" + tail + "\n";
+}
+
+}  // namespace kw

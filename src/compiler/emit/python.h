@@ -1,0 +1,33 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "compiler/ir/graph.h"
+
+namespace kw {
+
+/// Hands out Python identifiers that differ from each other, from keywords, and from what emitted files import.
+class Identifiers {
+ public:
+  Identifiers();
+  void reserve(const std::string& name) { taken_.insert(name); }
+  /// `wanted`, or that with a number after it.
+  std::string fresh(const std::string& wanted);
+
+ private:
+  std::set<std::string> taken_;
+};
+
+/// "(3,)", "(2, 3)".
+std::string python_tuple(const Shape& numbers);
+std::string python_literal(const Scalar& value);
+/// `text` as a string literal.
+std::string python_string(std::string_view text);
+
+/// `head(arguments)tail` at an indent, over several lines if it would not fit in one.
+std::string call_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& arguments,
+                       const std::string& tail = "");
+
+}  // namespace kw

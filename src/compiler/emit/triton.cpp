@@ -1,0 +1,265 @@
+#include "compiler/emit/triton.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "base/text.h"
+#include "compiler/emit/python.h"
+#include "compiler/emit/triton_ops.h"
+
+namespace kw {
+
+namespace {
+
+using tile::Statement;
+
+/// A longer expression gets a line of its own.
+constexpr size_t kLongestInlined = 56;
+
+class Printer {
+ public:
+  explicit Printer(const tile::Program& program)
+      : program_(program),
+        texts_(program.values.size()),
+        literals_(program.values.size()),
+        uses_(program.values.size()) {
+    for (const tile::Buffer& buffer : program.buffers) pointers_.push_back(identifiers_.fresh(buffer.name + "_ptr"));
+    survey(program.body);
+  }
+
+  std::string print(const std::string& name, const std::string& purpose) {
+    code_ = "@triton.jit\n" + call_lines("", "def " + name, pointers_, ":");
+    if (!purpose.empty()) code_ += "    \"\"\"" + purpose + "\"\"\"\n";
+    print(program_.body, "    ");
+    return std::move(code_);
+  }
+
+ private:
+  const tile::ValueInfo& info(tile::Value value) const { return program_.values[value]; }
+
+  /// Counts uses. One from a deeper loop counts twice, which keeps the value out of that loop.
+  void survey(const std::vector<Statement>& body) {
+    std::set<tile::Value> here;
+    const auto use = [&](tile::Value value) { uses_[value] += here.contains(value) ? 1 : 2; };
+    for (const Statement& statement : body) {
+      for (const tile::Value read : reads(statement)) use(read);
+      here.insert(statement.result);
+      if (const auto* loop = statement.as<tile::Loop>()) {
+        survey(loop->body);
+        for (const tile::Carried& carried : loop->carried) ++uses_[carried.next];
+      }
+      if (const auto* apply = statement.as<tile::Apply>();
+          apply != nullptr && is_float(info(statement.operands[0]).dtype)) {
+        const bool truncates = apply->op == Op::Cast && !is_float(info(statement.result).dtype);
+        rounds_ = rounds_ || truncates || (apply->op >= Op::Floor && apply->op <= Op::Round);
+      }
+    }
+  }
+
+  std::string filled(tile::Value value, const Scalar& number) const {
+    const std::string shape = "[" + join_numbers(info(value).shape) + "]";
+    return fmt::format("tl.full({}, {}, {})", shape, python_literal(number), triton_type(info(value).dtype));
+  }
+
+  /// A bare number takes the dtype of the tensor beside it, so it stands only where that is its own.
+  std::vector<Expression> operand_texts(const Statement& statement, bool allows_literals) const {
+    const bool has_tensor = std::any_of(statement.operands.begin(), statement.operands.end(), [&](tile::Value value) {
+      return !literals_[value] && info(value).dtype == info(statement.operands.back()).dtype;
+    });
+    std::vector<Expression> texts;
+    for (const tile::Value value : statement.operands) {
+      const std::optional<Scalar>& literal = literals_[value];
+      const DType dtype = info(value).dtype;
+      const bool is_bare = literal && allows_literals &&
+                           (dtype == DType::Float32 || (has_tensor && byte_size(dtype) >= 4 && !is_float(dtype)));
+      const bool is_natural = is_bare && (has_tensor || statement.operands.size() == 3);
+      texts.push_back(is_natural ? Expression{python_literal(*literal),
+                                              as_double(*literal) < 0 ? Expression::Unary : Expression::Atom}
+                                 : texts_[value]);
+    }
+    return texts;
+  }
+
+  Expression index_text(const Index& index) const {
+    const bool is_wide = tile::needs_64_bits(index);
+    const std::string text = index.str([&](int value) {
+      const bool widens = is_wide && info(value).dtype != DType::Int64;
+      return widens ? fmt::format("tl.cast({}, tl.int64)", texts_[value].text)
+                    : texts_[value].at_least(Expression::Atom);
+    });
+    if (index.as_variable() >= 0) return {text};
+    const bool is_product = index.terms().size() == 1 && index.constant() == 0 && index.terms()[0].factor > 0;
+    return {text, is_product ? Expression::Product : Expression::Sum};
+  }
+
+  /// The buffer plus an offset, added one shape at a time: no sum wraps, and the fewest are made on a whole tile.
+  std::string pointer_text(int buffer, const Index& offset, const Statement& statement) const {
+    std::map<std::pair<int64_t, Shape>, Index> by_shape{{{0, {}}, offset.constant()}};
+    Shape spanned;
+    for (const Index::Term& term : offset.terms()) {
+      const Shape& shape = info(term.variable).shape;
+      const auto first_long = std::find_if(shape.begin(), shape.end(), [](int64_t size) { return size > 1; });
+      Index& part = by_shape[{shape.empty() ? 0 : 1 + (first_long - shape.begin()), shape}];
+      part = part + Index::of(term);
+      spanned.resize(std::max(spanned.size(), shape.size()), 1);
+      for (size_t axis = 0; axis < shape.size(); ++axis) spanned[axis] = std::max(spanned[axis], shape[axis]);
+    }
+    std::string text = pointers_[buffer];
+    for (const auto& [key, part] : by_shape) {
+      if (part != 0)
+        text += " + " + index_text(part).at_least(part.is_constant() ? Expression::Sum : Expression::Product);
+    }
+    for (const tile::Value operand : statement.operands) {
+      const Shape& shape = info(operand).shape;
+      const bool fits =
+          shape.empty() || std::equal(shape.begin(), shape.end(), spanned.begin(), spanned.end(), std::less_equal<>());
+      if (!fits) text += fmt::format(" + tl.zeros([{}], tl.int32)", join_numbers(shape));
+    }
+    return text;
+  }
+
+  Expression lanes_text(const Shape& shape) const {
+    const std::string lanes = fmt::format("tl.arange(0, {})", element_count(shape));
+    if (shape.size() == 1) return {lanes};
+    return {lanes + "[" + join(shape, ", ", [](int64_t size) { return size > 1 ? ":" : "None"; }) + "]"};
+  }
+
+  Expression apply_text(const Statement& statement, Op op) const {
+    const DType from = info(statement.operands.back()).dtype;
+    const DType to = info(statement.result).dtype;
+    const bool is_library =
+        op == Op::Pow || op == Op::Atan2 || (op == Op::Fmod && is_float(from)) || (op == Op::Div && rounds_);
+    const std::vector<Expression> operands = operand_texts(statement, arity(op) > 1 && !is_library);
+    if (op == Op::Bitcast) return {fmt::format("tl.cast({}, {}, bitcast=True)", operands[0].text, triton_type(to))};
+    if (op == Op::Cast && to == DType::Bool)
+      return {operands[0].at_least(Expression::BitOr) + " != 0", Expression::Comparison};
+    if (op == Op::Cast) return {fmt::format("tl.cast({}, {})", operands[0].text, triton_type(to))};
+    return triton_operation(op, from, operands, rounds_);
+  }
+
+  Expression load_text(const Statement& statement, const tile::Load& load) const {
+    std::string text = "tl.load(" + pointer_text(load.buffer, load.offset, statement);
+    if (!statement.operands.empty()) {
+      const Scalar fill = is_float(info(statement.result).dtype) ? Scalar(as_double(load.fill)) : load.fill;
+      text += fmt::format(", {}, {}", texts_[statement.operands[0]].text, python_literal(fill));
+    }
+    if (load.reuse != tile::Reuse::Unknown) {
+      text += fmt::format(", eviction_policy=\"evict_{}\"", load.reuse == tile::Reuse::Again ? "last" : "first");
+    }
+    return {text + ")"};
+  }
+
+  Expression fold_text(const std::string& operand, const tile::Fold& fold, const tile::ValueInfo& result) const {
+    const std::string keep = result.shape.empty() ? "" : ", keep_dims=True";
+    if (fold.reducer == Reducer::Product || (fold.reducer != Reducer::Sum && is_float(result.dtype))) {
+      const std::string combine =
+          fold.reducer == Reducer::Product ? "times" : fmt::format("nan_{}", name_of(fold.reducer));
+      return {fmt::format("tl.reduce({}, {}, {}{})", operand, fold.axis, combine, keep)};
+    }
+    return {fmt::format("tl.{}({}, {}{})", name_of(fold.reducer), operand, fold.axis, keep)};
+  }
+
+  Expression expression(const Statement& statement) const {
+    const tile::ValueInfo& result = info(statement.result);
+    if (statement.as<tile::ProgramId>() != nullptr) return {"tl.program_id(0)"};
+    if (statement.as<tile::Lanes>() != nullptr) return lanes_text(result.shape);
+    if (const auto* affine = statement.as<tile::Affine>()) return index_text(affine->index);
+    if (const auto* apply = statement.as<tile::Apply>()) return apply_text(statement, apply->op);
+    if (const auto* load = statement.as<tile::Load>()) return load_text(statement, *load);
+    const std::string operands = join(statement.operands, ", ", [&](tile::Value value) { return texts_[value].text; });
+    if (const auto* dot = statement.as<tile::Dot>()) {
+      if (info(statement.operands[0]).dtype != DType::Float32) return {"tl.dot(" + operands + ")"};
+      return {fmt::format("tl.dot({}, input_precision=\"{}\")", operands,
+                          dot->precision == Precision::Tf32 ? "tf32" : "tf32x3")};
+    }
+    if (statement.as<tile::RoundedAdd>() != nullptr) {
+      return {
+          fmt::format("tl.fma({}, 1.0, {})", texts_[statement.operands[1]].text, texts_[statement.operands[0]].text)};
+    }
+    if (const auto* fold = statement.as<tile::Fold>()) return fold_text(operands, *fold, result);
+    if (const auto* prefix = statement.as<tile::Prefix>()) {
+      return {
+          fmt::format("tl.{}({}, {})", prefix->reducer == Reducer::Sum ? "cumsum" : "cumprod", operands, prefix->axis)};
+    }
+    if (const auto* permute = statement.as<tile::Permute>()) {
+      const std::string order = permute->order.size() == 2 ? "" : ", " + join_numbers(permute->order);
+      return {fmt::format("tl.trans({}{})", operands, order)};
+    }
+    const char* function = statement.as<tile::Reshape>() != nullptr ? "reshape" : "broadcast_to";
+    return {fmt::format("tl.{}({}, [{}])", function, operands, join_numbers(result.shape))};
+  }
+
+  std::string define(tile::Value value) {
+    const tile::ValueInfo& it = info(value);
+    const std::string fallback = it.dtype == DType::Bool ? "mask" : (is_float(it.dtype) ? "value" : "index");
+    texts_[value] = {identifiers_.fresh(it.name.empty() ? fallback : it.name)};
+    return texts_[value].text;
+  }
+
+  void print_loop(const Statement& statement, const tile::Loop& loop, const std::string& indent) {
+    for (const tile::Carried& carried : loop.carried) {
+      code_ += fmt::format("{}{} = {}\n", indent, define(carried.current), texts_[carried.initial].text);
+      texts_[carried.last] = texts_[carried.current];
+    }
+    const std::optional<Scalar>& fixed = literals_[statement.operands[0]];
+    std::string range = fixed ? python_literal(*fixed) : texts_[statement.operands[0]].text;
+    if (loop.unroll > 1) range += fmt::format(", loop_unroll_factor={}", loop.unroll);
+    if (loop.stages > 0) range += fmt::format(", num_stages={}", loop.stages);
+    const bool is_plain = loop.unroll == 1 && loop.stages == 0;
+    code_ += fmt::format("{}for {} in {}range({}):\n", indent, define(statement.result), is_plain ? "" : "tl.", range);
+    // With one carried value that is computed last, the loop can assign to it directly.
+    const bool assigns_last = loop.carried.size() == 1 && loop.body.back().result == loop.carried[0].next;
+    if (assigns_last) assigned_[loop.carried[0].next] = texts_[loop.carried[0].current].text;
+    print(loop.body, indent + "    ");
+    if (assigns_last || loop.carried.empty()) return;
+    code_ += fmt::format("{}    {} = {}\n", indent,
+                         join(loop.carried, ", ", [&](const tile::Carried& it) { return texts_[it.current].text; }),
+                         join(loop.carried, ", ", [&](const tile::Carried& it) { return texts_[it.next].text; }));
+  }
+
+  void print(const std::vector<Statement>& body, const std::string& indent) {
+    for (const Statement& statement : body) {
+      const tile::Value result = statement.result;
+      if (const auto* loop = statement.as<tile::Loop>()) {
+        print_loop(statement, *loop, indent);
+      } else if (const auto* store = statement.as<tile::Store>()) {
+        std::vector<std::string> arguments{pointer_text(store->buffer, store->offset, statement)};
+        for (const tile::Value operand : statement.operands) arguments.push_back(texts_[operand].text);
+        code_ += call_lines(indent, "tl.store", arguments);
+      } else if (const auto* constant = statement.as<tile::Constant>()) {
+        texts_[result] = {filled(result, constant->value)};
+        // Triton makes a bare number that is too small for a normal float32 a float64.
+        const bool is_subnormal = std::fpclassify(static_cast<float>(as_double(constant->value))) == FP_SUBNORMAL;
+        if (info(result).shape.empty() && !is_subnormal) literals_[result] = constant->value;
+      } else if (const auto assigned = assigned_.find(result); assigned != assigned_.end()) {
+        code_ += fmt::format("{}{} = {}\n", indent, assigned->second, expression(statement).text);
+      } else {
+        const Expression value = expression(statement);
+        texts_[result] = value;
+        if (uses_[result] == 1 && info(result).name.empty() && value.text.size() <= kLongestInlined) continue;
+        code_ += fmt::format("{}{} = {}\n", indent, define(result), value.text);
+      }
+    }
+  }
+
+  const tile::Program& program_;
+  Identifiers identifiers_;
+  std::vector<std::string> pointers_;
+  std::vector<Expression> texts_;
+  std::vector<std::optional<Scalar>> literals_;
+  std::vector<int> uses_;
+  std::map<tile::Value, std::string> assigned_;
+  bool rounds_ = false;  ///< some result is rounded to an integer, where a quotient's last bit would show
+  std::string code_;
+};
+
+}  // namespace
+
+std::string triton_kernel(const tile::Program& program, const std::string& name, const std::string& purpose) {
+  return Printer(program).print(name, purpose);
+}
+
+}  // namespace kw

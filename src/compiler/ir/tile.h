@@ -1,0 +1,131 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "compiler/ir/graph.h"
+
+/// The tile program: what one program of a kernel's grid does, on whole tiles and with no threads.
+namespace kw::tile {
+
+/// A position in Program::values. An integer value may be a variable of an Index, under the same number.
+using Value = int;
+
+struct ValueInfo {
+  DType dtype = DType::Float32;
+  Shape shape;       ///< empty for a scalar; tiles of one rank broadcast against each other
+  std::string name;  ///< a hint for printers; a value without one is printed inside its only user
+};
+
+/// A contiguous tensor in device memory.
+struct Buffer {
+  std::string name;
+  Shape shape;
+  DType dtype = DType::Float32;
+};
+
+struct ProgramId {};
+/// 0, 1, ... along the one axis of the result that is longer than one.
+struct Lanes {};
+struct Constant {
+  Scalar value;
+};
+/// An index expression's value: Int32 if every part of it fits, else Int64.
+struct Affine {
+  Index index;
+};
+struct Apply {
+  Op op = Op::Cast;
+};
+/// What a program will do with the memory that it loads, for caches to act on.
+enum class Reuse { Unknown, Again, Never };
+/// With an operand, only where that mask is set, and `fill` elsewhere.
+struct Load {
+  int buffer = 0;
+  Index offset;
+  Scalar fill = int64_t{0};
+  Reuse reuse = Reuse::Unknown;
+};
+/// Operands (value) or (value, mask).
+struct Store {
+  int buffer = 0;
+  Index offset;
+};
+/// Operands (a, b) or (a, b, addend). For float32 tiles, Tf32 truncates them and Float32 is exact.
+struct Dot {
+  Precision precision = Precision::Float32;
+};
+/// a + b, never moved into the matrix unit that made b: that unit truncates its sums.
+struct RoundedAdd {};
+/// Sum, Product, Max or Min along one axis, which keeps extent one. A tile of rank one gives a scalar.
+struct Fold {
+  Reducer reducer = Reducer::Sum;
+  int axis = 0;
+};
+/// An inclusive scan.
+struct Prefix {
+  Reducer reducer = Reducer::Sum;
+  int axis = 0;
+};
+struct Reshape {};
+struct Broadcast {};
+struct Permute {
+  std::vector<int> order;
+};
+
+struct Statement;
+
+/// A value that a loop carries. `current` names it in the body, and its last value afterwards.
+struct Carried {
+  Value initial = -1;
+  Value current = -1;
+  Value next = -1;
+  Value last = -1;
+};
+
+/// Its operand is the number of iterations, and its result is the counter.
+struct Loop {
+  std::vector<Statement> body;
+  std::vector<Carried> carried;
+  int unroll = 1;
+  int stages = 0;  ///< iterations whose loads are in flight at once; 0 leaves it to Program::stages
+};
+
+using Instruction = std::variant<ProgramId, Lanes, Constant, Affine, Apply, Load, Store, Dot, RoundedAdd, Fold, Prefix,
+                                 Reshape, Broadcast, Permute, Loop>;
+
+struct Statement {
+  Instruction instruction;
+  std::vector<Value> operands;
+  Value result = -1;  ///< none for a Store
+
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&instruction);
+  }
+};
+
+struct Program {
+  std::vector<Buffer> buffers;
+  std::vector<ValueInfo> values;
+  std::vector<Statement> body;
+  int64_t grid = 1;
+  int warps = 4;
+  int stages = 1;
+  int registers = 0;  ///< a cap for each thread; 0 for none
+};
+
+/// Everything that a statement reads, index variables included, but for what is read inside a loop's body.
+std::vector<Value> reads(const Statement& statement);
+/// Whether evaluating `index` could overflow 32 bits on the way.
+bool needs_64_bits(const Index& index);
+
+/// The instruction and its attributes, without operands.
+std::string to_string(const Instruction& instruction);
+std::string to_string(const Program& program);
+/// Throws an InternalError for a value used out of scope, a tile that is no power of two, or shapes that disagree.
+void verify(const Program& program);
+
+}  // namespace kw::tile

@@ -1,0 +1,218 @@
+#include "compiler/plan/dot_loop.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "compiler/plan/contraction_schedules.h"
+
+namespace kw {
+
+namespace {
+
+constexpr int64_t kTf32Half = 0x1000;
+constexpr int64_t kTf32Mask = -0x2000;
+
+class DotWriter {
+ public:
+  DotWriter(tile::Builder& builder, const Graph& graph, const Space& space, int contraction, const Schedule& schedule,
+            const std::vector<Placement>& placements, const std::function<tile::Value(Frame&, int)>& evaluate)
+      : b_(builder),
+        graph_(graph),
+        space_(space),
+        contraction_(contraction),
+        instance_(space[contraction]),
+        node_(graph[instance_.node]),
+        how_(*node_.as<Contract>()),
+        schedule_(schedule),
+        placements_(placements),
+        evaluate_(evaluate) {
+    for (size_t i = 0; i < schedule.tilings.size(); ++i) {
+      const Tiling& tiling = schedule.tilings[i];
+      if (tiling.block > 1) tilings_[(tiling.group.side == Side::Rhs) == schedule.is_swapped ? 0 : 1].push_back(i);
+    }
+    // A thread holds few of a dot's rows and many of its columns. Short reduced groups go where reducing them is
+    // cheapest: among the lanes of a warp, or among a thread's own registers.
+    for (const int operand : {0, 1}) {
+      std::stable_partition(tilings_[operand].begin(), tilings_[operand].end(), [&](size_t i) {
+        const Tiling& tiling = schedule.tilings[i];
+        return (tiling.group.is_reduced && tiling.block <= 8) == (operand == 1);
+      });
+    }
+  }
+
+  tile::Value write(const Frame& frame) {
+    return in_tile_axes(schedule_.is_unrolled ? unrolled(frame) : looped(frame));
+  }
+
+ private:
+  Shape blocks_of(int operand) const {
+    Shape blocks;
+    for (const size_t i : tilings_[operand]) blocks.push_back(schedule_.tilings[i].block);
+    return blocks;
+  }
+
+  tile::Value unrolled(const Frame& frame) {
+    std::optional<tile::Value> total;
+    int64_t start = 0;
+    for (const int64_t size : unrolled_blocks(space_.points(instance_.own_axes), schedule_.depth_block)) {
+      total = multiply(frame, instance_.own_axes, start, size, total);
+      start += size;
+    }
+    return total.value_or(-1);
+  }
+
+  /// The first position of a narrowed axis at which its bound holds, and how many follow.
+  std::pair<tile::Value, tile::Value> range_of(const Frame& frame, const Narrowed& narrowed) {
+    const int64_t extent = space_.axes[narrowed.axis].extent;
+    const int64_t factor = narrowed.bound.value.factor_of(narrowed.axis);
+    const Index rest = frame.at(narrowed.bound.value - Index::variable(narrowed.axis, extent) * factor);
+    const Index room = Index(narrowed.bound.limit - 1) - rest;
+    const Index low = (factor > 0 ? rest / factor : room / -factor) * -1;
+    const Index high = (factor > 0 ? room / factor : rest / -factor) + 1;
+    const tile::Value first = low.range().high <= 0 ? integer(0) : b_.apply(Op::Max, {b_.affine(low), integer(0)});
+    const tile::Value end =
+        high.range().low >= extent ? integer(extent) : b_.apply(Op::Min, {b_.affine(high), integer(extent)});
+    return {b_.name(first, "first_tap"),
+            b_.name(b_.apply(Op::Max, {b_.apply(Op::Sub, {end, first}), integer(0)}), "taps")};
+  }
+
+  tile::Value integer(int64_t value) { return b_.constant(value, DType::Int32); }
+
+  tile::Value looped(Frame frame) {
+    const std::vector<Narrowed> narrowed = narrowed_axes(space_, contraction_, schedule_);
+    const std::vector<int> inner(instance_.own_axes.begin() + static_cast<int>(narrowed.size()),
+                                 instance_.own_axes.end());
+    const int64_t blocks = ceil_div(space_.points(inner), schedule_.depth_block);
+    std::vector<std::pair<tile::Value, tile::Value>> ranges;
+    tile::Value count = integer(blocks);
+    int64_t most = blocks;
+    for (const Narrowed& axis : narrowed) {
+      ranges.push_back(range_of(frame, axis));
+      count = b_.apply(Op::Mul, {count, ranges.back().second});
+      most *= space_.axes[axis.axis].extent;
+    }
+    const Shape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
+    const Index step = b_.open_loop(count, most, "k_step", {});
+    const tile::Value total = b_.carry(b_.constant(0.0, node_.dtype, shape), "acc");
+    tile::Value outer = b_.affine(step / blocks);
+    for (size_t i = narrowed.size(); i-- > 0;) {
+      const auto [first, taps] = ranges[i];
+      const tile::Value tap = b_.apply(Op::Add, {first, i == 0 ? outer : b_.apply(Op::Fmod, {outer, taps})});
+      frame.bind({narrowed[i].axis},
+                 tile::Builder::as_index(b_.name(tap, "tap"), space_.axes[narrowed[i].axis].extent));
+      outer = b_.apply(Op::TruncDiv, {outer, taps});
+    }
+    b_.set_next(total, multiply(frame, inner, step % blocks * schedule_.depth_block, schedule_.depth_block, total));
+    return b_.close_loop()[0];
+  }
+
+  /// Whether an operand is contiguous in memory along the sum, and so is best loaded with the sum as its last axis.
+  bool runs_along_sum(int instance) const {
+    const std::set<int> behind = closure(space_, instance);
+    return std::any_of(behind.begin(), behind.end(), [&](int id) {
+      const Instance& load = space_[id];
+      if (!load.is_load) return false;
+      const Index offset = flatten(load.at, graph_[load.node].shape);
+      const auto is_unit = [&](int axis) { return std::abs(offset.factor_of(axis)) == 1; };
+      const std::vector<int> tiled = space_.tiled_axes();
+      return std::none_of(tiled.begin(), tiled.end(), is_unit) || is_unit(instance_.own_axes.back());
+    });
+  }
+
+  /// Operand 0 of the dot is [rows, size] and operand 1 is [size, columns].
+  tile::Value matrix(Frame frame, int operand, bool is_correction, const std::vector<int>& summed, const Index& start,
+                     int64_t size) {
+    const int instance = instance_.operands[(schedule_.is_swapped ? 1 - operand : operand) + (is_correction ? 2 : 0)];
+    const int sum_axis = runs_along_sum(instance) ? 1 : 0;
+    const Shape blocks = blocks_of(operand);
+    const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 1 - sum_axis, 2, "lane"), blocks);
+    frame.values.clear();
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      const size_t tiling = tilings_[operand][i];
+      frame.bind(schedule_.tilings[tiling].group.axes, placements_[tiling].origin + lanes[i]);
+    }
+    frame.bind(summed, start + b_.lanes(size, sum_axis, 2, "k"));
+    tile::Value value = evaluate_(frame, instance);
+    const Instance& source = space_[instance];
+    const bool is_zero_outside = source.is_load && as_double(source.fill) == 0 &&
+                                 (summed.empty() || std::any_of(summed.begin(), summed.end(), [&](int axis) {
+                                    return std::count(source.uses.begin(), source.uses.end(), axis) > 0;
+                                  }));
+    if (!is_zero_outside) value = b_.masked(b_.holds(frame.inside(summed)), value, 0.0);
+    Shape shape{element_count(blocks), size};
+    if (sum_axis == 0) std::swap(shape[0], shape[1]);
+    value = b_.broadcast(rounded(value), shape);
+    return sum_axis == operand ? b_.permute(value, {1, 0}) : value;
+  }
+
+  tile::Value rounded(tile::Value value) {
+    const DType given = graph_[node_.operands[0]].dtype;
+    if (given != DType::Float32 || how_.precision == Precision::Float32) return b_.cast(value, given);
+    if (how_.precision != Precision::Tf32) {
+      return b_.cast(value, how_.precision == Precision::Float16 ? DType::Float16 : DType::BFloat16);
+    }
+    // The matrix unit would truncate. Rounding NaN's bits could carry into the sign, so it is passed through.
+    const tile::Value bits = b_.apply(Op::Add, {b_.bitcast(value, DType::Int32), integer(kTf32Half)});
+    const tile::Value nearest = b_.bitcast(b_.apply(Op::And, {bits, integer(kTf32Mask)}), DType::Float32);
+    return b_.name(b_.apply(Op::Where, {b_.apply(Op::Eq, {value, value}), nearest, value}), "rounded");
+  }
+
+  /// `total` plus the products of `size` summed positions.
+  tile::Value multiply(const Frame& frame, const std::vector<int>& summed, const Index& start, int64_t size,
+                       std::optional<tile::Value> total) {
+    const auto operand = [&](int which, bool is_correction) {
+      return matrix(frame, which, is_correction, summed, start, size);
+    };
+    const auto dot = [&](tile::Value a, tile::Value b, std::optional<tile::Value> addend, const std::string& name) {
+      return b_.name(b_.dot(a, b, addend, how_.precision), name);
+    };
+    const tile::Value a = operand(0, false);
+    const tile::Value b = operand(1, false);
+    const bool is_split = instance_.operands.size() == 4;
+    if (!is_split && (b_[a].dtype != DType::Float32 || how_.precision != Precision::Float32))
+      return dot(a, b, total, "acc");
+    std::optional<tile::Value> corrections;
+    if (is_split) {
+      const tile::Value a_low = operand(0, true);
+      const tile::Value b_low = operand(1, true);
+      corrections = dot(a, b_low, dot(a_low, b, std::nullopt, "product"), "product");
+    }
+    const tile::Value product = dot(a, b, corrections, "product");
+    return total ? b_.name(b_.rounded_add(*total, product), "acc") : product;
+  }
+
+  tile::Value in_tile_axes(tile::Value sum) {
+    Shape shape;
+    std::vector<int> order(tilings_[0].size() + tilings_[1].size());
+    for (const int operand : {0, 1}) {
+      for (const size_t i : tilings_[operand]) {
+        order[placements_[i].tile_axis] = static_cast<int>(shape.size());
+        shape.push_back(schedule_.tilings[i].block);
+      }
+    }
+    return b_.permute(b_.reshape(sum, shape), order);
+  }
+
+  tile::Builder& b_;
+  const Graph& graph_;
+  const Space& space_;
+  int contraction_;
+  const Instance& instance_;
+  const Node& node_;
+  const Contract& how_;
+  const Schedule& schedule_;
+  const std::vector<Placement>& placements_;
+  const std::function<tile::Value(Frame&, int)>& evaluate_;
+  std::array<std::vector<size_t>, 2> tilings_;  ///< of the dot's rows and of its columns, most significant first
+};
+
+}  // namespace
+
+tile::Value write_dot_loop(tile::Builder& builder, const Graph& graph, const Space& space, int contraction,
+                           const Schedule& schedule, const std::vector<Placement>& placements, const Frame& frame,
+                           const std::function<tile::Value(Frame&, int instance)>& evaluate) {
+  return DotWriter(builder, graph, space, contraction, schedule, placements, evaluate).write(frame);
+}
+
+}  // namespace kw

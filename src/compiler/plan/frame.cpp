@@ -1,0 +1,66 @@
+#include "compiler/plan/frame.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace kw {
+
+void Frame::bind(const std::vector<int>& axes, const Index& position) {
+  Shape extents;
+  for (const int axis : axes) extents.push_back(space_->axes[axis].extent);
+  const Coordinates each = unflatten(position, extents);
+  for (size_t i = 0; i < axes.size(); ++i) {
+    axes_[axes[i]] = each[i];
+    inside_[axes[i]] = {position, element_count(extents)};
+    std::erase_if(values, [&](const auto& entry) { return (*space_)[entry.first].depends_on(axes[i]); });
+  }
+}
+
+Index Frame::at(const Index& index) const {
+  return index.substitute([&](int axis, int64_t) {
+    const std::optional<Index>& position = axes_[axis];
+    if (!position) broken("an axis is used before it has a position");
+    return *position;
+  });
+}
+
+Coordinates Frame::at(const Coordinates& coordinates) const {
+  Coordinates moved;
+  for (const Index& index : coordinates) moved.push_back(at(index));
+  return moved;
+}
+
+std::vector<Bound> Frame::at(const std::vector<Bound>& bounds) const {
+  std::vector<Bound> moved;
+  for (const Bound& bound : bounds) {
+    if (!bound.always_holds()) moved.push_back({at(bound.value), bound.limit});
+  }
+  return moved;
+}
+
+std::vector<Bound> Frame::inside(const std::vector<int>& axes) const {
+  std::vector<Bound> bounds;
+  for (const int axis : axes) bounds.push_back(inside_[axis]);
+  return bounds;
+}
+
+std::vector<Bound> Frame::inside(const Coordinates& coordinates, const Shape& shape) const {
+  std::vector<Bound> bounds = inside(variables_of(coordinates));
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (!Bound{coordinates[axis], shape[axis]}.always_holds()) bounds.push_back({at(coordinates[axis]), shape[axis]});
+  }
+  return bounds;
+}
+
+std::vector<Bound> Frame::real(const std::vector<int>& axes) const {
+  std::vector<Bound> bounds = inside(axes);
+  for (const Bound& guard : space_->guards) {
+    if (std::any_of(axes.begin(), axes.end(), [&](int axis) { return guard.value.uses(axis); })) {
+      bounds.push_back({at(guard.value), guard.limit});
+    }
+  }
+  return bounds;
+}
+
+}  // namespace kw

@@ -1,0 +1,75 @@
+#include "compiler/plan/launches.h"
+
+#include <algorithm>
+
+#include "compiler/plan/contraction_schedules.h"
+
+namespace kw {
+
+namespace {
+
+/// The program that merges a split reduction's partial states into the root's tensors.
+tile::Program merging(const Graph& graph, NodeId root, const std::vector<tile::Buffer>& partials, const Names& names,
+                      const std::vector<NodeId>& misfits, const Chip& chip) {
+  Graph small;
+  Names small_names;
+  const auto add = [&](Node node, const std::string& name) {
+    small.nodes.push_back(std::move(node));
+    small_names.tensors.push_back(name);
+    small_names.values.emplace_back();
+    return small.size() - 1;
+  };
+  std::vector<NodeId> tallies;
+  for (const NodeId misfit : misfits) tallies.push_back(add({Input{}, {}, graph[misfit].shape}, names.tensors[misfit]));
+  Node merged{Reduce{graph[root].as<Reduce>()->reducer, {0}}, {}, partials[0].shape, graph[root].dtype};
+  merged.shape[0] = 1;
+  for (const tile::Buffer& partial : partials)
+    merged.operands.push_back(add({Input{}, {}, partial.shape, partial.dtype}, partial.name));
+  Kernel kernel{add(merged, names.tensors[root])};
+  for (const NodeId tensor : tensors_of(graph, root)) {
+    if (tensor != root)
+      add({graph[tensor].operation, {kernel.root}, merged.shape, graph[tensor].dtype}, names.tensors[tensor]);
+  }
+  kernel.space = find_space(small, kernel.root, [](NodeId) { return true; });
+  Schedule schedule = schedules_for(small, kernel, kernel.space, chip)[0];
+  for (Tiling& tiling : schedule.tilings) {
+    if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
+  }
+  return tile_kernel(small, kernel, kernel.space, schedule, small_names, tallies, chip).program;
+}
+
+}  // namespace
+
+Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
+                     const Chip& chip, bool with_fallback) {
+  Launches all;
+  const auto buffer = [&](NodeId id) { return tile::Buffer{names.tensors[id], graph[id].shape, graph[id].dtype}; };
+  for (const NodeId tensor : tensors_read(graph, kernel)) all.inputs.push_back(buffer(tensor));
+  for (const NodeId tensor : tensors_written(graph, kernel)) all.outputs.push_back(buffer(tensor));
+
+  const auto add = [&](const Space& space, const Schedule& how, const std::vector<NodeId>& misfits) {
+    const bool is_exact = !misfits.empty();
+    TiledKernel tiled = tile_kernel(graph, kernel, space, how, names, misfits, chip);
+    for (tile::Buffer& partial : tiled.partials) {
+      for (tile::Buffer& used : tiled.program.buffers) {
+        if (is_exact && used.name == partial.name) used.name += "_exact";
+      }
+      if (is_exact) partial.name += "_exact";
+      all.scratch.push_back(partial);
+    }
+    all.launches.push_back(
+        {is_exact ? "exact" : "kernel",
+         is_exact ? "Does the work again from float32, only if an operand did not fit float16's range." : "",
+         std::move(tiled.program)});
+    if (tiled.partials.empty()) return;
+    all.launches.push_back({is_exact ? "exact_merge" : "merge", "Merges the programs' partial results.",
+                            merging(graph, kernel.root, tiled.partials, names, misfits, chip)});
+  };
+  add(kernel.space, schedule, {});
+  if (with_fallback && kernel.exact_space) {
+    add(*kernel.exact_space, fallback_schedule(graph, kernel, *kernel.exact_space, chip), misfits_of(graph, kernel));
+  }
+  return all;
+}
+
+}  // namespace kw

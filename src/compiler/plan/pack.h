@@ -1,0 +1,16 @@
+#pragma once
+
+#include "compiler/ir/builder.h"
+
+namespace kw {
+
+/// A contraction that runs on half-precision tensor cores, from operands that an earlier kernel lays out with the
+/// innermost summed axis last.
+///
+/// A float32 operand is scaled by a power of two for each row (each image, for a convolution's input) and rounded to
+/// float16, which has TF32's significand. For float32 accuracy a second float16 holds what the rounding lost. float16
+/// has a narrow range, so packing also counts the values that do not fit it, and the result is Guarded: where an
+/// operand is not finite or too much of a row underflows, the contraction runs again from the original operands.
+NodeId packed_contraction(Builder& builder, const Node& contraction);
+
+}  // namespace kw

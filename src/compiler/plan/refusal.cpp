@@ -1,0 +1,200 @@
+#include "compiler/plan/refusal.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "compiler/plan/sides.h"
+
+namespace kw {
+
+namespace {
+
+using Refusal = std::optional<std::string>;
+
+/// Work this small costs less than another launch.
+constexpr double kTrivialWork = 1 << 17;
+constexpr double kMostRecomputation = 1.3;
+/// Elements that a load needs side by side to use whole sectors of memory.
+constexpr int64_t kNarrowestLoad = 8;
+
+bool is_on_grid(const Space& space, int axis) {
+  const std::vector<int>& reducers = space.axes[axis].reducers;
+  return reducers.empty() || reducers == std::vector{space.root};
+}
+
+/// How often the kernel evaluates a node: once for each point that it depends on, in each program that needs it.
+double evaluations(const Space& space, NodeId node, bool across_programs) {
+  double total = 0;
+  for (const int id : space.instances_of(node)) {
+    const Instance& instance = space[id];
+    double count = 1;
+    for (const int axis : space.tiled_axes()) {
+      const bool owned = std::count(instance.own_axes.begin(), instance.own_axes.end(), axis) > 0;
+      if (owned || instance.depends_on(axis) || (across_programs && is_on_grid(space, axis))) {
+        count *= static_cast<double>(space.axes[axis].extent);
+      }
+    }
+    total += count;
+  }
+  return total;
+}
+
+/// Whether a node that passes `test` reaches `node` through elementwise work, and if allowed through reductions too.
+template <class Test>
+bool follows(const Graph& graph, NodeId node, bool through_reductions, const Test& test) {
+  std::set<NodeId> waiting{graph[node].operands[0]};
+  while (!waiting.empty()) {
+    const Node& next = graph[waiting.extract(*waiting.rbegin()).value()];
+    if (test(next)) return true;
+    if (next.is<Map>() || next.is<View>() || next.is<Part>() || (through_reductions && next.is<Reduce>())) {
+      waiting.insert(next.operands.begin(), next.operands.end());
+    }
+  }
+  return false;
+}
+
+bool follows_contraction(const Graph& graph, NodeId node, bool through_reductions) {
+  return follows(graph, node, through_reductions, is_contraction);
+}
+
+/// The programs that a kernel could be spread over, if each took one position of the axes that it need not loop over.
+int64_t independent_points(const Space& space) {
+  std::vector<int> axes = space.tiled_axes();
+  std::erase_if(axes, [&](int axis) { return !is_on_grid(space, axis); });
+  return space.points(axes);
+}
+
+Refusal structure_refusal(const Graph& graph, const Space& space) {
+  const std::vector<int> scans = computed<Scan>(graph, space);
+  std::vector<int> anchors = computed<Contract>(graph, space);
+  if (anchors.size() > 1) return "the kernel would hold two contractions";
+  for (const int id : computed<Reduce>(graph, space)) anchors.push_back(id);
+  anchors.insert(anchors.end(), scans.begin(), scans.end());
+  if (!scans.empty() && anchors.size() > 1) return "a scan shares a kernel only with elementwise work";
+  for (const int id : anchors) {
+    const std::vector<int>& uses = space[id].uses;
+    if (std::any_of(uses.begin(), uses.end(), [&](int axis) { return space.axes[axis].chosen_by >= 0; })) {
+      return "it is read at gathered positions";
+    }
+  }
+  for (const int id : scans) {
+    const Instance& scan = space[id];
+    const int axis = (scan.position - scan.position.constant()).as_variable();
+    const auto uses = [&](const Index& coordinate) { return coordinate.uses(axis); };
+    if (axis < 0 || scan.position.constant() > 0 || std::count_if(scan.at.begin(), scan.at.end(), uses) != 1) {
+      return "the scan would not be read in order from its start";
+    }
+  }
+  return std::nullopt;
+}
+
+Refusal contraction_refusal(const Graph& graph, const Space& space, const Sides& sides, NodeId node) {
+  const Sides alone = sides_alone(graph, node);
+  if (sides.batch > alone.batch) return "its tile would no longer be a matrix product";
+  if (evaluations(space, space[sides.instance].node, true) >
+      kMostRecomputation * static_cast<double>(alone.rows * alone.columns * alone.batch)) {
+    return "its results would be computed several times";
+  }
+  int64_t held_rows = 1;
+  int64_t held_columns = 1;
+  for (const int id : space.tiled_axes()) {
+    const Axis& axis = space.axes[id];
+    const Side side = sides.of_axis[id];
+    if (side == Side::Both && !axis.reducers.empty()) return "the reduction runs across its batch";
+    if (side == Side::None) return "the kernel has an axis that the contraction lacks";
+    if (is_reused(axis)) {
+      (side == Side::Lhs ? held_rows : held_columns) *= static_cast<int64_t>(std::bit_ceil<uint64_t>(axis.extent));
+    }
+  }
+  if (std::max(held_rows, held_columns) > kLongestTileSide || held_rows * held_columns > kLargestHeldRow / 4) {
+    return "a row that is passed over twice does not fit in one tile";
+  }
+  return std::nullopt;
+}
+
+Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chip& chip) {
+  const Space& space = kernel.space;
+  const int64_t inputs = element_count(graph[graph[node].operands[0]].shape);
+  const int64_t results = element_count(graph[node].shape);
+  const int64_t length = inputs / results;
+  const double work = evaluations(space, node, true);
+  const auto is_large = [&](const Node& earlier) {
+    const Node& read = earlier.is<Reduce>() ? graph[earlier.operands[0]] : earlier;
+    return (earlier.is<Reduce>() || is_contraction(earlier)) &&
+           static_cast<double>(element_count(read.shape)) > kTrivialWork;
+  };
+  if (work <= kTrivialWork && length <= kLargestHeldRow && (length <= 8 || !follows(graph, node, true, is_large)))
+    return std::nullopt;
+  if (work > kMostRecomputation * static_cast<double>(inputs)) return "it would be computed several times";
+
+  const std::vector<int>& own = space[space.instances_of(node)[0]].own_axes;
+  const Index largest = traffic_of(graph, kernel, space)[0].offset;
+  const bool is_innermost = std::any_of(own.begin(), own.end(), [&](int axis) { return largest.factor_of(axis) == 1; });
+  const int64_t width = is_innermost ? 1 : kNarrowestLoad;
+  const bool normalises = std::any_of(own.begin(), own.end(), [&](int axis) { return is_reused(space.axes[axis]); });
+  const bool fills_tiles = length <= kLongestTileSide && results >= int64_t{1024} * chip.cores;
+  if (normalises ? length * width > kLargestHeldRow && follows_contraction(graph, node, false)
+                 : !fills_tiles && follows_contraction(graph, node, true)) {
+    return "it is better taken in parts, in the contraction's epilogue";
+  }
+  if (inputs > kLargestHeldRow / 4 && independent_points(space) < chip.cores * width * (is_innermost ? 1 : 2) * 3 / 4) {
+    return "it has too few rows to fill the chip unless it is split";
+  }
+  return std::nullopt;
+}
+
+/// The count of consecutive positions from zero that `index` takes once each, or 0 if it skips or repeats any.
+int64_t positions_covered(const Index& index) {
+  std::vector<Index::Term> terms = index.terms();
+  std::sort(terms.begin(), terms.end(), [](const auto& a, const auto& b) { return a.factor < b.factor; });
+  int64_t covered = 1;
+  for (const Index::Term& term : terms) {
+    if (term.kind != Index::Kind::Variable || term.factor != covered) return 0;
+    covered *= term.size;
+  }
+  return index.constant() == 0 ? covered : 0;
+}
+
+}  // namespace
+
+Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chip& chip) {
+  for (const Space* space : {&kernel.space, kernel.exact_space ? &*kernel.exact_space : &kernel.space}) {
+    if (space->instances_of(node).empty()) return "only the fallback reads it";
+    if (Refusal reason = structure_refusal(graph, *space)) return reason;
+    for (const int id : operand_instances(graph, *space)) {
+      if ((*space)[id].node == node && (*space)[id].is_computed()) return "a contraction reads it many times";
+    }
+    const std::optional<Sides> sides = find_sides(graph, *space);
+    if (sides && is_contraction(graph[node])) {
+      if (Refusal reason = contraction_refusal(graph, *space, *sides, node)) return reason;
+    } else if (sides && graph[node].is<Reduce>()) {
+      return "the kernel's tiles are already set by a contraction";
+    }
+  }
+  if (graph[node].is<Reduce>()) return reduction_refusal(graph, kernel, node, chip);
+  const double work = evaluations(kernel.space, node, graph[node].is<Scan>());
+  if (!is_contraction(graph[node]) &&
+      work > std::max(kTrivialWork, 2 * static_cast<double>(element_count(graph[node].shape)))) {
+    return "it would be computed several times";
+  }
+  return std::nullopt;
+}
+
+bool covers_once(const Graph& graph, const Space& space, NodeId node) {
+  const std::vector<int> instances = space.instances_of(node);
+  if (instances.size() != 1) return false;
+  const Coordinates& at = space[instances[0]].at;
+  const Shape& shape = graph[node].shape;
+  const std::vector<int> axes = variables_of(at);
+  if (std::any_of(axes.begin(), axes.end(), [&](int axis) { return !space.axes[axis].is_tiled(); })) return false;
+  size_t terms = 0;
+  bool each_covered = true;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    terms += at[axis].terms().size();
+    each_covered = each_covered && positions_covered(at[axis]) >= shape[axis];
+  }
+  if (each_covered) return terms == axes.size();
+  return space.guards.empty() && positions_covered(flatten(at, shape)) == element_count(shape);
+}
+
+}  // namespace kw

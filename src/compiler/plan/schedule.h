@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+
+#include "compiler/plan/groups.h"
+#include "hardware/chip.h"
+
+namespace kw {
+
+/// How one group is spread out: a tile holds `block` positions, a program takes `steps` tiles in turn, and the grid
+/// has as many parts as it then takes to cover the group.
+struct Tiling {
+  Group group;
+  int64_t block = 1;
+  int64_t steps = 1;
+
+  int64_t parts() const { return ceil_div(group.extent, block * steps); }
+};
+
+/// The tunable choices of one kernel.
+struct Schedule {
+  std::vector<Tiling> tilings;
+  int warps = 4;
+  int stages = 1;
+  int registers = 0;  ///< a cap for each thread; 0 for none
+
+  // Of a contraction.
+  int64_t depth_block = 0;    ///< summed positions in one dot
+  bool is_unrolled = false;   ///< the sum is written out, so a loop around it keeps the invariant operand on chip
+  bool is_swapped = false;    ///< the right operand gives the dot's rows
+  Side fastest = Side::None;  ///< the side that neighbouring programs differ in
+
+  double estimated_seconds = 0;
+
+  int64_t programs() const;
+  /// How many partial results each result is merged from.
+  int64_t partial_results() const;
+};
+
+/// Names a schedule among those of its kernel: "tile=128x64 k=32 warps=4 stages=3".
+std::string to_string(const Schedule& schedule);
+
+/// The schedules worth timing for one of a kernel's spaces, the cost model's favourite first.
+std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip);
+
+int64_t round_up_to_power_of_two(int64_t value);
+
+}  // namespace kw

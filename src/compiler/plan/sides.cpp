@@ -1,0 +1,38 @@
+#include "compiler/plan/sides.h"
+
+#include <algorithm>
+
+namespace kw {
+
+std::optional<Sides> find_sides(const Graph& graph, const Space& space) {
+  const std::vector<int> contractions = computed<Contract>(graph, space);
+  if (contractions.empty()) return std::nullopt;
+  Sides sides{contractions[0], std::vector<Side>(space.axes.size(), Side::None)};
+  const Instance& contraction = space[sides.instance];
+  sides.depth = space.points(contraction.own_axes);
+  for (const int axis : space.tiled_axes()) {
+    const bool lhs = space[contraction.operands[0]].depends_on(axis);
+    const bool rhs = space[contraction.operands[1]].depends_on(axis);
+    if (!lhs && !rhs) continue;
+    sides.of_axis[axis] = lhs ? (rhs ? Side::Both : Side::Lhs) : Side::Rhs;
+    (lhs ? (rhs ? sides.batch : sides.rows) : sides.columns) *= space.axes[axis].extent;
+  }
+  return sides;
+}
+
+Sides sides_alone(const Graph& graph, NodeId node) {
+  const NodeId contraction = graph[node].is<Guarded>() ? graph[node].operands[1] : node;
+  return find_sides(graph, find_space(graph, contraction, [](NodeId) { return true; })).value_or(Sides{});
+}
+
+bool is_windowed(const Access& access, size_t rank) {
+  return std::any_of(access.coordinates.begin(), access.coordinates.end(), [&](const Index& coordinate) {
+    const std::vector<int> variables = coordinate.variables();
+    return !variables.empty() && variables.front() < static_cast<int>(rank) &&
+           variables.back() >= static_cast<int>(rank);
+  });
+}
+
+bool is_reused(const Axis& axis) { return axis.reducers.size() + (axis.in_output ? 1 : 0) > 1; }
+
+}  // namespace kw

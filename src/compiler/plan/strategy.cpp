@@ -1,0 +1,105 @@
+#include "compiler/plan/strategy.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "compiler/ir/builder.h"
+#include "compiler/plan/pack.h"
+#include "compiler/plan/sides.h"
+
+namespace kw {
+
+namespace {
+
+/// Shares of the chip's peak rates that each strategy reaches.
+constexpr double kPackedShare = 0.55;
+constexpr double kDirectShare = 0.5;
+constexpr double kGatheredShare = 0.25;
+constexpr double kFmaShare = 0.3;
+constexpr double kPackingLaunchSeconds = 40e-6;
+/// A strategy estimated to be this many times slower than the best is not worth timing.
+constexpr double kHopeless = 2.0;
+constexpr int64_t kTileArea = int64_t{128} * 128;
+constexpr int64_t kShortestSlice = 512;
+
+double bytes_of(const Node& node) { return static_cast<double>(element_count(node.shape) * byte_size(node.dtype)); }
+
+NodeId as_products(Builder& builder, const Node& node) {
+  const Contract& how = *node.as<Contract>();
+  Shape shape = node.shape;
+  shape.insert(shape.end(), how.summed.begin(), how.summed.end());
+  std::vector<int> summed(how.summed.size());
+  std::iota(summed.begin(), summed.end(), static_cast<int>(node.shape.size()));
+  const auto factor = [&](NodeId operand, const Access& access) {
+    return builder.cast(builder.view(operand, shape, access), node.dtype);
+  };
+  const NodeId products = builder.map(Op::Mul, {factor(node.operands[0], how.lhs), factor(node.operands[1], how.rhs)});
+  return builder.reshape(builder.reduce(Reducer::Sum, products, summed), node.shape);
+}
+
+/// Where the result has too few tiles to fill the chip, a long sum is cut into slices that run side by side.
+NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, const Chip& chip) {
+  const Contract& how = *node.as<Contract>();
+  const int64_t tiles = sides.batch * ceil_div(sides.rows * sides.columns, kTileArea);
+  int64_t slices = 1;
+  while (tiles * slices <= chip.cores && how.summed.size() == 1 && how.summed[0] / slices >= 2 * kShortestSlice)
+    slices *= 2;
+  if (slices < 4) return builder.add(node);
+  const int64_t length = ceil_div(how.summed[0], slices * 64) * 64;
+  Shape shape{ceil_div(how.summed[0], length)};
+  shape.insert(shape.end(), node.shape.begin(), node.shape.end());
+  Coordinates point = axes_of(node.shape, 1);
+  point.push_back(Index::variable(0, shape[0]) * length + Index::variable(static_cast<int>(shape.size()), length));
+  Contract sliced{{length}, how.lhs.at(point), how.rhs.at(point), how.precision};
+  if (const Bound inside{point.back(), how.summed[0]}; !inside.always_holds()) {
+    sliced.lhs.bounds.push_back(inside);
+    sliced.rhs.bounds.push_back(inside);
+  }
+  const NodeId partial = builder.add({sliced, node.operands, shape, node.dtype});
+  return builder.reshape(builder.reduce(Reducer::Sum, partial, {0}), node.shape);
+}
+
+}  // namespace
+
+std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const Chip& chip) {
+  const Node& node = graph[contraction];
+  const Contract& how = *node.as<Contract>();
+  const Sides sides = sides_alone(graph, contraction);
+  const DType given = graph[node.operands[0]].dtype;
+  if (std::min(sides.rows, sides.columns) < 4 || sides.depth < 4 || given == DType::Float64) return {"fma"};
+
+  const bool is_wide = given == DType::Float32;
+  const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());
+  const double flops = 2 * sides.products();
+  const double terms = is_wide && how.precision == Precision::Float32 ? 3 : 1;
+  const double read = (bytes_of(graph[node.operands[0]]) + bytes_of(graph[node.operands[1]])) / chip.memory_bytes_per_s;
+  const double floor = read + bytes_of(node) / chip.memory_bytes_per_s;
+  const double direct_rate = (is_wide ? chip.tf32_flops : chip.half_flops) * (windowed ? kGatheredShare : kDirectShare);
+  std::vector<std::pair<double, std::string>> ranked{{std::max(floor, flops * terms / direct_rate), "direct"}};
+  if (is_wide || windowed) {
+    const double packing = kPackingLaunchSeconds + read * (terms > 1 || !is_wide ? 2 : 1.5);
+    ranked.emplace_back(packing + std::max(floor, flops * terms / (chip.half_flops * kPackedShare)), "packed");
+  }
+  if (windowed && sides.depth <= 128) ranked.emplace_back(floor + flops / (chip.float32_flops * kFmaShare), "fma");
+  std::sort(ranked.begin(), ranked.end());
+  std::vector<std::string> names;
+  for (const auto& [seconds, name] : ranked) {
+    if (seconds <= kHopeless * ranked[0].first + kPackingLaunchSeconds) names.push_back(name);
+  }
+  return names;
+}
+
+Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int, std::string>& by_operator) {
+  return rebuild(graph, [&](Builder& builder, const Node& node, NodeId old) {
+    if (!node.is<Contract>()) return builder.add(node);
+    const std::vector<std::string> possible = strategies_for(graph, old, chip);
+    const auto given = by_operator.find(node.source);
+    const bool applies = given != by_operator.end() && std::count(possible.begin(), possible.end(), given->second) > 0;
+    const std::string& strategy = applies ? given->second : possible[0];
+    if (strategy == "fma") return as_products(builder, node);
+    if (strategy == "packed") return packed_contraction(builder, node);
+    return with_sliced_sum(builder, node, sides_alone(graph, old), chip);
+  });
+}
+
+}  // namespace kw

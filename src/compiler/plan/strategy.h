@@ -1,0 +1,21 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "compiler/ir/graph.h"
+#include "hardware/chip.h"
+
+namespace kw {
+
+/// How a contraction may run, likeliest to be fastest first:
+///   "packed"  on half-precision tensor cores, from operands that an earlier kernel lays out (see pack.h)
+///   "direct"  on tensor cores, straight from the caller's layout
+///   "fma"     as products and a sum, for depthwise convolutions, matrix-vector products and other thin shapes
+std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const Chip& chip);
+
+/// Rewrites each contraction for the strategy given for its source operator, or else for its first.
+Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int, std::string>& by_operator);
+
+}  // namespace kw

@@ -1,0 +1,172 @@
+#include "compiler/plan/stream_schedules.h"
+
+#include <algorithm>
+
+#include "compiler/plan/refusal.h"
+
+namespace kw {
+
+namespace {
+
+constexpr int64_t kWarp = 32;
+constexpr int64_t kSmallestTile = 256;
+constexpr int64_t kLargestWindow = 512;
+constexpr double kLaunchSeconds = 2e-6;
+constexpr double kMemoryShare = 0.85;
+
+enum class Windows {
+  InTile,     ///< reduced like any other axis
+  Looped,     ///< one position at a time
+  InnerTiled  ///< the innermost in the tile, the others looped
+};
+
+/// What a schedule is made from.
+struct Recipe {
+  int64_t tile = 1024;  ///< elements
+  int per_thread = 8;
+  int64_t width = 0;  ///< the most positions of the innermost group, if others need a share of the tile
+  Windows windows = Windows::InTile;
+  bool holds_rows = true;
+  bool flat = false;
+};
+
+/// The largest block up to `most` that does not overhang the extent by much.
+int64_t block_for(int64_t extent, int64_t most) {
+  int64_t block = std::min(round_up_to_power_of_two(extent), std::max<int64_t>(most, 1));
+  while (block > kWarp && ceil_div(extent, block) * block * 7 > extent * 8) block /= 2;
+  return block;
+}
+
+int64_t held_elements(const std::vector<Group>& groups) {
+  int64_t count = 1;
+  for (const Group& group : groups) count *= group.is_reused ? round_up_to_power_of_two(group.extent) : 1;
+  return count;
+}
+
+/// Spreads a reduction that only the root needs over more programs, until there are enough to fill the chip.
+void split(Schedule& schedule, const Chip& chip) {
+  if (schedule.programs() >= int64_t{6} * chip.cores) return;
+  int64_t steps = 1;
+  for (const Tiling& tiling : schedule.tilings) steps *= tiling.group.may_split ? tiling.steps : 1;
+  if (steps <= 8) return;
+  int64_t wanted = std::max(std::min(ceil_div(int64_t{8} * chip.cores, schedule.programs()), steps / 2),
+                            std::min(ceil_div(int64_t{64} * chip.cores, schedule.programs()), steps / 16));
+  for (Tiling& tiling : schedule.tilings) {
+    if (!tiling.group.may_split) continue;
+    tiling.steps = ceil_div(tiling.steps, std::min(wanted, tiling.steps));
+    wanted = ceil_div(wanted, tiling.parts());
+  }
+}
+
+Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip& chip) {
+  Schedule schedule;
+  int64_t total = 1;
+  int64_t row = 1;
+  for (const Group& group : groups) {
+    schedule.tilings.push_back({group});
+    total *= group.extent;
+    row *= group.is_reduced ? group.extent : 1;
+  }
+  int64_t room = std::min(recipe.tile, round_up_to_power_of_two(std::max({kSmallestTile, row, total / chip.cores})));
+  const bool holds = recipe.holds_rows && held_elements(groups) <= kLargestHeldRow;
+  std::vector<Tiling*> open;
+  bool has_window = false;
+  for (auto it = schedule.tilings.rbegin(); it != schedule.tilings.rend(); ++it) {
+    const bool is_window = it->group.is_reduced && !it->group.is_reused && recipe.windows != Windows::InTile;
+    if ((it->group.is_reused && holds) || (is_window && recipe.windows == Windows::InnerTiled && !has_window)) {
+      it->block = round_up_to_power_of_two(it->group.extent);
+      room /= it->block;
+      has_window = has_window || is_window;
+    } else if (!is_window) {
+      open.push_back(&*it);
+    }
+  }
+  // After the innermost group, those that some tensor is contiguous along come first, then the reduced ones.
+  const auto rank = [](const Tiling* it) { return it->group.is_stored_innermost ? 0 : (it->group.is_reduced ? 1 : 2); };
+  if (!open.empty()) {
+    const bool leads = open[0] == &schedule.tilings.back() || recipe.windows != Windows::InTile;
+    std::stable_sort(open.begin() + (leads ? 1 : 0), open.end(), [&](auto* a, auto* b) { return rank(a) < rank(b); });
+  }
+  for (size_t i = 0; i < open.size(); ++i) {
+    int64_t most = room;
+    if (i == 0 && recipe.width > 0) {
+      int64_t others = 1;
+      for (size_t j = 1; j < open.size(); ++j) others *= round_up_to_power_of_two(open[j]->group.extent);
+      most = std::min(room, std::max(recipe.width, room / others));
+    }
+    // Whole sectors of memory, even where held rows already fill the tile.
+    if (open[i]->group.is_stored_innermost) most = std::max<int64_t>(most, room < 8 && holds ? 8 : 1);
+    open[i]->block = block_for(open[i]->group.extent, most);
+    room /= open[i]->block;
+  }
+  int64_t elements = 1;
+  for (Tiling& tiling : schedule.tilings) {
+    elements *= tiling.block;
+    if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
+  }
+  schedule.warps = static_cast<int>(std::clamp<int64_t>(elements / (kWarp * recipe.per_thread), 1, 32));
+  split(schedule, chip);
+  return schedule;
+}
+
+std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Chip& chip) {
+  int64_t window = 1;
+  int64_t parallel = 1;
+  int contiguous = 0;
+  for (const Group& group : groups) {
+    (group.is_reduced && !group.is_reused ? window : parallel) *= group.extent;
+    contiguous += group.is_stored_innermost && !(group.is_reduced && group.extent <= 16) ? 1 : 0;
+  }
+  const int64_t held = held_elements(groups);
+  const bool ends_reduced = !groups.empty() && groups.back().is_reduced;
+  const bool is_slid = window > 1 && window <= kLargestWindow && parallel >= int64_t{256} * chip.cores &&
+                       !(ends_reduced && !groups.back().is_reused && groups.back().extent >= kWarp) && contiguous < 2;
+  if (is_slid && held <= kLargestWindow) {
+    const Windows loop = Windows::Looped;
+    return {{1024, 8, 128, loop},
+            {512, 4, 128, loop},
+            {2048, 16, 256, loop},
+            {1024, 8, 0, loop},
+            {256, 2, 64, loop},
+            {2048, 16, 0, Windows::InnerTiled},
+            {1024, 8, 0, loop, true, true},
+            {4096, 16, 32, loop}};
+  }
+  if (held > 1) {
+    const int64_t tile_rows = !groups.back().is_reused && groups.back().is_stored_innermost ? 8 : 1;
+    std::vector<Recipe> recipes;
+    if (held * tile_rows <= kLargestHeldRow) recipes = {{2048, 16}, {4096, 32}, {1024, 8}, {16384, 32}};
+    if (window > 1 && window <= kWarp) {
+      recipes.insert(recipes.begin(), {{2048, 16, 0, Windows::Looped, true, true}, {2048, 16, 0, Windows::Looped}});
+    }
+    if (held * tile_rows > 4096) {
+      const int64_t width = tile_rows > 1 ? kWarp : 0;
+      for (const auto& [tile, per_thread] : {std::pair{8192, 16}, {16384, 16}, {2048, 8}, {32768, 32}}) {
+        recipes.push_back({tile, per_thread, width, Windows::InTile, false});
+      }
+    }
+    return recipes;
+  }
+  if (contiguous > 1) return {{4096, 16, 64}, {4096, 16, 128}, {2048, 16, 32}, {8192, 32, 128}, {1024, 8, 32}};
+  if (window == 1) return {{1024, 8}, {2048, 8, 512}, {512, 4}, {1024, 8, 0, Windows::InTile, true, true}};
+  if (ends_reduced) return {{2048, 8}, {4096, 16}, {4096, 16, 1024}, {1024, 8}};
+  return {{2048, 8, 128}, {2048, 16, 32}, {4096, 16, 256}, {1024, 4, 64}};
+}
+
+}  // namespace
+
+std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
+  double bytes = 0;
+  for (const Traffic& access : traffic_of(graph, kernel, space)) bytes += access.bytes;
+  const double operations = static_cast<double>(space.points(space.tiled_axes())) * 8;
+  const double seconds = std::max(bytes / (chip.memory_bytes_per_s * kMemoryShare), operations / chip.float32_flops);
+  const std::vector<Group> groups = groups_of(graph, kernel, space, false);
+  std::vector<Schedule> schedules;
+  for (const Recipe& recipe : recipes_for(groups, chip)) {
+    schedules.push_back(cook(recipe.flat ? groups_of(graph, kernel, space, true) : groups, recipe, chip));
+    schedules.back().estimated_seconds = kLaunchSeconds + seconds;
+  }
+  return schedules;
+}
+
+}  // namespace kw
