@@ -1,7 +1,15 @@
 #include "compiler/rewrite/rewrite.h"
 
+#include "compiler/rewrite/passes.h"
+
 namespace kw {
 
-Graph rewrite(Graph graph) { return graph; }
+Graph rewrite(Graph graph) {
+  for (const auto pass : {drop_unit_reductions, fold_constants, hoist_sums, hoist_extremes, merge_reductions,
+                          drop_unit_reductions, fold_constants}) {
+    graph = pass(graph);
+  }
+  return graph;
+}
 
 }  // namespace kw

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "compiler/ir/graph.h"
+
+namespace kw {
+
+/// A reduction or scan of one element is elementwise, and would otherwise cut a fused group in two.
+Graph drop_unit_reductions(const Graph& graph);
+
+/// Joins chains of constant factors, offsets and limits, and drops those that do nothing: every instruction in an
+/// epilogue is paid once for each element.
+Graph fold_constants(const Graph& graph);
+
+/// Sums and average pools move ahead of the affine maps before them, when that lets them pass through a contraction,
+/// which then computes far fewer elements, or frees them from waiting for a norm's statistics.
+Graph hoist_sums(const Graph& graph);
+
+/// Maxima, minima and max pools move ahead of monotonic maps, which then run on fewer elements. Ahead of a norm, they
+/// need not wait for its statistics, so the tensor that is normalized need not be stored.
+Graph hoist_extremes(const Graph& graph);
+
+/// A pool or reduction of another of its kind becomes one, with nothing stored between.
+Graph merge_reductions(const Graph& graph);
+
+}  // namespace kw
