@@ -113,7 +113,8 @@ def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, fro
     """Its schema hides that it may update the running statistics, so that form has to be taken apart."""
     if mean is None or not from_input:
         return NotImplemented
-    return torch.ops.aten.instance_norm.default.decompose(x, weight, bias, mean, variance, from_input, *rest)
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch.ops.aten.instance_norm.default._op_dk(composite, x, weight, bias, mean, variance, from_input, *rest)
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:

@@ -11,7 +11,6 @@ namespace {
 // Costs are in multiply-adds on tensor cores.
 constexpr double kMemoryCost = 64;    // of an element read or written
 constexpr double kEpilogueCost = 16;  // of an element of a contraction's result
-constexpr double kWorthwhile = 0.7;
 /// Positions at the ends of an axis that are added one by one.
 constexpr int64_t kMostEdges = 8;
 /// Sums this short are written out, so that those along several axes share a kernel.
@@ -308,7 +307,7 @@ class Product {
 
 }  // namespace
 
-std::optional<Value> sum_inside(Value contraction, const Tiling& tiling) {
+std::optional<Value> sum_inside(Value contraction, const Tiling& tiling, double worthwhile) {
   Builder& builder = contraction.builder();
   const Node node = contraction.node();
   // Sums of half-precision operands would have to be rounded again.
@@ -322,7 +321,7 @@ std::optional<Value> sum_inside(Value contraction, const Tiling& tiling) {
   summed.sum_factors();
   folded.sum_factors();
   Product& best = folded.cost() < summed.cost() ? folded : summed;
-  return best.cost() < kWorthwhile * before ? std::optional(best.build()) : std::nullopt;
+  return best.cost() < worthwhile * before ? std::optional(best.build()) : std::nullopt;
 }
 
 }  // namespace kw

@@ -1,0 +1,171 @@
+"""What capture says about a module's interface, and what it refuses."""
+
+import json
+import textwrap
+
+import pytest
+import torch
+
+from kernelwright import _core
+from kernelwright.capture import capture_module, capture_task
+from kernelwright.worker.task import TaskError, load_task
+
+HEADER = "import torch\nfrom torch import nn\n"
+
+
+def capture(body, inputs="torch.randn(2, 3)", init="", header=HEADER, **spec):
+    text = header + textwrap.dedent(body) + f"\ndef get_inputs(): return [{inputs}]\n"
+    text += f"def get_init_inputs(): return [{init}]\n"
+    return json.loads(capture_task(load_task({"name": "task.py", "text": text, **spec})))
+
+
+def base_class(captured):
+    names = {"torch": torch}
+    exec(captured["preamble"], names)
+    return names[captured["base_class"]], names
+
+
+def broken_guards(captured, model, **arguments):
+    names = {"self": model, "torch": torch, **arguments}
+    return [g["expression"] for g in captured["guards"] if eval(g["expression"], names) != eval(g["literal"], names)]
+
+
+LAYERS = """
+    import math, os
+    width = 3
+    sizes = [width]
+    sizes.append(2 * width)
+    batch = 2
+    torch.manual_seed(5)
+
+    def activate(x): return x.relu() * math.pi
+
+    class Model(nn.Module):
+        def __init__(self, depth, scale=2.0, norm=nn.BatchNorm1d):
+            super().__init__()
+            self.layers = nn.Sequential(*[nn.Linear(width, width) for _ in range(depth)], norm(width))
+            self.head = self.make_head()
+            self.scale = scale
+        def make_head(self): return nn.Linear(*sizes)
+        def body(self, x): return activate(self.layers(x))
+        def forward(self, x): return self.head(self.body(x)) * self.scale
+
+    if __name__ == "__main__":
+        width = 9
+"""
+
+
+def test_the_preamble_is_the_constructor_and_what_it_needs():
+    captured = capture(LAYERS, "torch.randn(batch, width)", "2", overrides={"width": "5"})
+    model_class, names = base_class(captured)
+    model = model_class(2)
+    assert model.head.weight.shape == (10, 5)
+    assert not {"forward", "body"} & vars(model_class).keys()
+    assert not {"activate", "batch", "math", "os", "get_inputs"} & names.keys()
+    assert "manual_seed" not in captured["preamble"]
+    for entry in captured["inputs"][1:]:
+        assert list(eval(entry["expression"], {"self": model}).shape) == entry["shape"]
+
+
+def test_guards_catch_other_arguments_modes_and_settings():
+    captured = capture(LAYERS, init="2")
+    model_class, _ = base_class(captured)
+    assert broken_guards(captured, model_class(depth=2, scale=2)) == []
+    assert broken_guards(captured, model_class(2, norm=torch.nn.LayerNorm)) == ["self.built_with"]
+    assert "self.built_with" in broken_guards(captured, model_class(3))
+    model = model_class(2)
+    model.layers[2].eval()
+    model.scale = 3
+    assert broken_guards(captured, model) == ["self.layers[2].training", "self.scale"]
+
+
+def test_a_mode_that_does_not_matter_is_not_guarded():
+    assert capture_module(torch.nn.Tanh(), [torch.ones(2)])["guards"] == []
+
+
+def test_an_inherited_constructor_is_guarded():
+    captured = capture("class Model(nn.Conv1d): pass", init="2, 4, 1")
+    model_class, _ = base_class(captured)
+    assert broken_guards(captured, model_class(2, 4, 1)) == []
+    assert "self.built_with" in broken_guards(captured, model_class(2, 4, 1, bias=False))
+
+
+def test_nested_arguments_and_results():
+    source = """
+        class Model(nn.Module):
+            def forward(self, pair: Missing, options, mask=None, *more, gain=-float("inf")):
+                return {"sum": pair[0] + options["shift"], "rest": (pair[1] * 2, [None, "{}", pair[0]])}
+    """
+    header = "from __future__ import annotations\n" + HEADER
+    captured = capture(source, "(torch.ones(2), 3), {'shift': torch.ones(2)}", header=header)
+    assert captured["parameters"] == 'pair, options, mask=None, *more, gain=float("-inf")'
+    assert [entry["expression"] for entry in captured["inputs"]] == ["pair[0]", "options['shift']"]
+    assert eval(captured["result"].format(1, 2)) == {"sum": 1, "rest": (6, [None, "{}", 2])}
+    arguments = {"pair": (0, 4), "options": {"shift": 0}, "mask": torch.ones(2), "more": (), "gain": -float("inf")}
+    assert broken_guards(captured, None, **arguments) == ["pair[1]", "mask"]
+
+
+def test_plain_tensor_attributes_are_read_at_each_call():
+    captured = capture("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gain = torch.tensor(2.0)
+                self.tables = {"a b": [torch.randn(3)]}
+            def forward(self, x): return x * self.gain + self.tables["a b"][0]
+    """)
+    expressions = [entry["expression"] for entry in captured["inputs"]]
+    assert expressions == ["x", "self.gain.to(device)", "self.tables['a b'][0].to(device)"]
+
+
+def test_huge_tasks_allocate_nothing():
+    captured = capture("class Model(nn.Linear): pass", "torch.rand(2**20, 2**20)", "2**20, 2**20")
+    assert "float32[1048576, 1048576] = contract" in _core.graph_text(json.dumps(captured))
+
+
+def test_a_constructor_that_needs_values_runs_for_real():
+    captured = capture("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rate = torch.linspace(0, 1, 5).tolist()[1]
+            def forward(self, x): return x * self.rate
+    """)
+    assert captured["guards"] == [{"expression": "self.rate", "literal": "0.25"}]
+
+
+def test_capture_leaves_a_live_module_unchanged():
+    norm = torch.nn.BatchNorm1d(3)
+    assert len(capture_module(norm, [torch.randn(4, 3)])["updates"]) == 3
+    assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("x = x if x.sum() > 0 else -x", r"task.py:10: .*data-dependent"),
+        ("x = x.no_such_method()", r"task.py:10: AttributeError"),
+        ("self.state = x = self.state + x", r"reads and assigns self.state"),
+        ("self.calls += 1", r"changes self.calls"),
+        ("x = x * __import__('random').random()", r"generator"),
+        ("x = object()", r"returns a object"),
+    ],
+)
+def test_what_a_graph_cannot_hold_is_refused(statement, message):
+    source = f"""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.state, self.calls = torch.zeros(3), 0
+
+            def forward(self, x):
+                {statement}
+                return x
+    """
+    with pytest.raises(TaskError, match=message):
+        capture(source)
+
+
+def test_malformed_json_is_a_user_error():
+    with pytest.raises(_core.UserError, match="malformed"):
+        _core.graph_text("{}")
