@@ -1,8 +1,10 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
+#include "compiler/compiler.h"
 #include "compiler/ir/evaluate.h"
 #include "compiler/lower/lower.h"
 #include "compiler/rewrite/rewrite.h"
@@ -19,11 +21,29 @@ Graph graph_of(const std::string& capture, bool rewritten) {
   return graph;
 }
 
+using Chosen = std::map<std::string, std::string>;
+
+nanobind::dict compile_capture(const std::string& capture, const std::string& chip, const Chosen& decisions,
+                               const Chosen& schedules) {
+  const Compilation compilation = compile(parse_source_graph(capture), chip_named(chip), {decisions, schedules});
+  std::map<std::string, std::vector<std::string>> options;
+  std::map<std::string, std::vector<std::string>> steps;
+  for (const Decision& decision : compilation.decisions) options[decision.name] = decision.options;
+  for (const Step& step : compilation.steps) steps[step.key] = step.schedules;
+  nanobind::dict result;
+  result["source"] = compilation.source;
+  result["decisions"] = options;
+  result["schedules"] = steps;
+  result["library_calls"] = compilation.library_calls;
+  return result;
+}
+
 }  // namespace
 
 void bind_graph(nanobind::module_& module) {
   using nanobind::arg;
   module.def("whole_operators", whole_operators);
+  module.def("compile_capture", compile_capture, arg("capture"), arg("chip"), arg("decisions"), arg("schedules"));
   module.def(
       "graph_text", [](const std::string& capture, bool rewritten) { return to_string(graph_of(capture, rewritten)); },
       arg("capture"), arg("rewritten") = true);

@@ -1,0 +1,113 @@
+"""Compiles a task, runs the emitted file on the GPU or in the interpreter, and compares it with PyTorch."""
+
+import ast
+import contextlib
+import copy
+import itertools
+import json
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelwright import _core
+from kernelwright.capture import capture_task
+from kernelwright.worker import interpreter, sources
+from kernelwright.worker.task import load_task
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def _poisoned_memory():
+    """New tensors start as NaN, so that an element which no kernel writes shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _run(model, inputs):
+    """The results, then the inputs and buffers as the call left them."""
+    inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.clone(), inputs)
+    torch.manual_seed(1)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), torch.backends.cudnn.flags(enabled=False):
+        return [torch.as_tensor(leaf) for leaf in tree_leaves([model(*inputs), inputs, list(model.buffers())])]
+
+
+def _widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+class Compiled:
+    """A task with its reference results. `precision` is given to every contraction."""
+
+    def __init__(self, text, precision="float32"):
+        if DEVICE == "cpu":
+            interpreter.install()
+        self.task = load_task({"name": "task.py", "text": text})
+        captured = json.loads(capture_task(self.task))
+        for operator in captured["operators"]:
+            operator["precision"] = precision
+        self.capture = json.dumps(captured)
+        self.least_tolerance = 0 if precision == "float32" else 5e-3
+        self.model = self.task.build_model(DEVICE)
+        self.source = ""
+
+    def use_inputs(self, inputs, exact=True):
+        """With `exact`, PyTorch's own error against float64 widens the tolerance."""
+        self.inputs = inputs
+        self.eager = self.truth = _run(copy.deepcopy(self.model), inputs)
+        if exact:
+            self.truth = _run(copy.deepcopy(self.model).double(), tree_map_only(torch.Tensor, _widened, inputs))
+        return self
+
+    def compile(self, decisions=None, schedules=None, chip="h100"):
+        return _core.compile_capture(self.capture, chip, decisions or {}, schedules or {})
+
+    def random_variant(self, rng):
+        """With any option for each decision but the whole module's, and any schedule for each step."""
+        chip = rng.choice(["h100", "h100", "a100"])
+        decisions = {"module": "kernels"}
+        while open_ones := [item for item in self.compile(decisions, chip=chip)["decisions"].items() if item[0] not in decisions]:
+            for name, options in open_ones:
+                own = [option for option in options if option != "library"]
+                decisions[name] = rng.choice(options if rng.random() < 0.2 else own)
+        steps = self.compile(decisions, chip=chip)["schedules"]
+        return self.compile(decisions, {key: rng.choice(names) for key, names in steps.items()}, chip)
+
+    def load(self, compilation):
+        self.source = compilation["source"]
+        name = f"emitted_{next(_numbers)}"
+        module = sources.execute(ast.parse(self.source), self.source, name + ".py", name + ".py", name, {})
+        model = self.task.construct(module.ModelNew, DEVICE)
+        model.load_state_dict(self.model.state_dict())
+        return model
+
+    def faults(self, compilation, elementwise=False):
+        """How each tensor differs. Errors count against a tensor's largest element, or else against each one."""
+        model = self.load(compilation)
+        with _poisoned_memory():
+            results = _run(model, self.inputs)
+        found = []
+        for position, (got, eager, truth) in enumerate(zip(results, self.eager, self.truth, strict=True)):
+            if (got.shape, got.dtype) != (eager.shape, eager.dtype):
+                found.append((position, f"{got.dtype}{list(got.shape)} instead of {eager.dtype}{list(eager.shape)}"))
+            elif (wrong := self._wrong(got, eager, truth, elementwise)).any():
+                first = wrong.nonzero()[0].tolist()
+                text = f"{got[wrong][:4].tolist()} instead of {eager[wrong][:4].tolist()}"
+                found.append((position, f"{int(wrong.sum())} of {wrong.numel()} wrong from {first}: {text}"))
+        return found
+
+    def _wrong(self, got, eager, truth, elementwise):
+        if not got.is_floating_point() or got.numel() == 0:
+            return (got != eager) & (got != truth)
+        tolerance = max(TOLERANCES[got.dtype], self.least_tolerance)
+        finite = truth.double().nan_to_num(0, 0, 0).abs()
+        own_error = (eager.double() - truth).nan_to_num(0, 0, 0).abs().max()
+        limit = tolerance * ((finite if elementwise else finite.max()) + 0.1) + 4 * own_error
+        same = (got == eager) | (got.isnan() & eager.isnan())
+        return ~(same | ((got.double() - truth).abs() <= limit))

@@ -1,0 +1,180 @@
+"""Builds random modules, and compares their emitted files with PyTorch under random decisions and schedules.
+
+PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT
+"""
+
+import math
+import random
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from emitted import DEVICE, Compiled
+from operator_cases import lines, random_convolution, task_text
+
+SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 33, 48, 64, 65, 100, 128, 130, 257, 300, 1000, 2050, 9000, 40000]
+
+# {x} is the last value, {y} any earlier one, {d} and {e} axes, {n} a small number, {b} a new input that broadcasts to
+# {x}, {c} one with a value for each channel, {l} one like the last axis, and {m} a matrix that multiplies it.
+POINTWISE = lines("""
+    {x}.relu(); {x}.tanh(); {x}.sigmoid(); F.gelu({x}); F.mish({x}); F.hardswish({x}); F.leaky_relu({x}); {x} / 3
+    {x} * -0.5; {x} + {b}; {x} * {b}; {b} - {x}; {x}.clamp(-1, 0.5); torch.minimum({x}, {b}); {x} + {y}; {x} * {y}
+    {x}.masked_fill({b} > 0.5, 2); {x}.abs(); F.softplus({x}); {x} ** 2
+""")
+REDUCTIONS = lines("""
+    {x}.sum({d}); {x}.mean({d}, keepdim=True); {x}.mean(({d}, {e})); {x}.amax({d}); {x}.amin(({d}, {e}), keepdim=True)
+    {x}.softmax({d}); {x}.log_softmax({d}); {x}.logsumexp({d}, keepdim=True); {x}.var({d}, unbiased=False); {x}.mean()
+    {x} - {x}.mean({d}, keepdim=True); {x} * {x}.amax(({d}, {e}), keepdim=True); {x}.norm(dim={d}); {x}.cumsum({d})
+    {x}.softmax(1); {x}.amin(1, keepdim=True); {x}.mean(list(range(2, {x}.dim()))); {x}.flip({d}).cumsum({d}).flip({d})
+    {x}.gather({d}, {x}.argmax({d}, keepdim=True)); {x}.min({d}).values; ({x}.tanh() * 0.01 + 1).cumprod({d})
+""")
+NORMS = lines("""
+    F.layer_norm({x}, {l}.shape, {l}, eps=0.1); F.group_norm({x}, {n}, {c}, {c}, 0.1); F.instance_norm({x}, eps=0.1)
+    F.batch_norm({x}, None, None, {c}, {c}, True, eps=0.1); F.rms_norm({x}, {x}.shape[-2:], eps=0.1)
+""")
+POOLS = lines("""
+    F.max_pool{k}d({x}, {n}); F.avg_pool{k}d({x}, {n}); F.max_pool{k}d({x}, 3, 2, 1); F.max_pool{k}d({x}, 2)
+    F.avg_pool{k}d({x}, 3, {n}, 1, ceil_mode=True, count_include_pad=False); F.adaptive_avg_pool{k}d({x}, {n})
+    F.max_pool{k}d({x}, 2, ceil_mode=True); F.interpolate({x}, scale_factor=2); F.avg_pool{k}d({x}, 2)
+""")
+VIEWS = lines("""
+    {x}.transpose({d}, {e}); {x}.flatten({d}); {x}.unflatten({d}, ({n}, -1)); {x}.unsqueeze({d}); {x}.flip({d})
+    {x}[..., 1:]; {x}[:, ::2]; {x}.select({d}, -1); {x}.roll({n}, {d}); F.pad({x}, (1, {n})); {x}.tril()
+    torch.cat([{x}, {y}], {d}); torch.cat([{x}, {x}.tanh()], {d}); {x}.repeat_interleave(2, {d}); {x}.chunk(2, {d})[-1]
+    F.pad({x}, (2, 1), "reflect"); {x}.unfold({d}, {n}, 2); {x}.sort({d}).values; {x}.reshape(-1, {x}.shape[0])
+""")
+CONTRACTIONS = lines("""
+    {x} @ {m}; F.linear({x}, {m}.T.contiguous()); {x} @ {y}.mT / {x}.shape[-1]; {x}.mT @ {x} / {x}.shape[-2]; {x} @ {l}
+    F.conv{k}d({x}, {w}, padding=1); F.conv_transpose{k}d({x}, {w}.transpose(0, 1), stride=2)
+""")
+FAMILIES = [POINTWISE] * 5 + [REDUCTIONS] * 4 + [NORMS, POOLS, VIEWS] * 2 + [CONTRACTIONS]
+
+
+class Program:
+    """A chain of statements, run as it grows so that only those that PyTorch accepts are kept."""
+
+    def __init__(self, rng, dtype, most_elements):
+        self.rng, self.dtype, self.most_elements = rng, dtype, most_elements
+        self.inputs, self.statements, self.names = {}, [], []
+        self.values = {"torch": torch, "F": F}
+
+    def declare(self, name, code):
+        self.inputs[name] = f"({code}).to({self.dtype})"
+        self.values[name] = eval(self.inputs[name], self.values).to("meta")
+        return name
+
+    def input(self, shape, scale=1):
+        return self.declare(f"p{len(self.inputs)}", f"torch.randn({list(shape)}) * {scale:.3}" if scale != 1 else f"torch.randn({list(shape)})")
+
+    def shape(self, rank):
+        while math.prod(shape := [self.rng.choice(SIZES) for _ in range(rank)]) > self.most_elements:
+            pass
+        return shape
+
+    def append(self, expression):
+        value = eval(expression, self.values)
+        if not 0 < value.numel() <= 4 * self.most_elements:
+            raise ValueError("a value has no elements or too many")
+        self.names.append(f"v{len(self.names)}")
+        self.values[self.names[-1]] = value
+        self.statements.append(f"({self.names[-1]} := {expression})")
+
+    def start(self):
+        rng, kind = self.rng, self.rng.random()
+        if kind < 0.35:
+            inputs, call, _ = random_convolution(rng, channels=(1, 2, 3, 8, 16, 20, 32), most_elements=150)
+            for name, code in inputs.items():
+                self.declare(name, code + " * 0.2" * (name == "w"))
+            self.append(call)
+        elif kind < 0.55:
+            rows, depth, columns = (rng.choice(SIZES[:22]) for _ in range(3))
+            batch = rng.choice([[], [], [2], [3, 2]])
+            right = self.input([*rng.choice([[], batch]), columns, depth], depth**-0.5)
+            self.append(f"{self.input([*batch, rows, depth])} @ {right}.mT")
+        else:
+            self.append(self.input(self.shape(rng.randint(1, 4))))
+
+    def __getitem__(self, field):
+        rng, shape = self.rng, self.values[self.names[-1]].shape
+        fields = {
+            "x": lambda: self.names[-1],
+            "y": lambda: rng.choice(self.names),
+            "d": lambda: rng.randrange(len(shape)),
+            "e": lambda: rng.randrange(len(shape)),
+            "n": lambda: rng.choice([2, 2, 3, 4]),
+            "k": lambda: len(shape) - 2,
+            "b": lambda: self.input([rng.choice([1, extent]) for extent in shape]),
+            "c": lambda: self.input([shape[1]]),
+            "l": lambda: self.input([shape[-1]]),
+            "m": lambda: self.input([shape[-1], rng.choice(SIZES[:18])], shape[-1] ** -0.5),
+            "w": lambda: self.input([rng.choice([4, 16]), shape[1], *[3] * (len(shape) - 2)], 0.3 * shape[1] ** -0.5),
+        }
+        if field not in self.fields:
+            self.fields[field] = fields[field]()
+        return self.fields[field]
+
+    def extend(self):
+        known, self.fields = dict(self.inputs), {}
+        try:
+            self.append(self.rng.choice(self.rng.choice(FAMILIES)).format_map(self))
+        except (RuntimeError, ValueError, IndexError, AttributeError, SyntaxError, AssertionError, NotImplementedError):
+            self.inputs = known
+
+
+def random_task(rng, most_elements):
+    """The task's text, and the precision of its contractions."""
+    dtype = rng.choice([torch.float32] * 8 + [torch.float16, torch.bfloat16])
+    program = Program(rng, dtype, most_elements)
+    program.start()
+    length = rng.randint(1, 6)
+    while len(program.names) < length:
+        program.extend()
+    results = [program.names[-1]]
+    if rng.random() < 0.25:
+        results.append(rng.choice(program.names))
+    body = "[\n                " + ",\n                ".join(program.statements) + "\n            ] and " + results[0]
+    return task_text(program.inputs, [body, *results[1:]]), rng.choice(["float32", "float32", "tf32"])
+
+
+def check_seed(seed, most_elements=20_000, variants=2):
+    """Raises an AssertionError that holds the task and the emitted file, unless they agree."""
+    rng = random.Random(seed)
+    with warnings.catch_warnings(action="ignore"):
+        text, precision = random_task(rng, most_elements)
+    compiled = Compiled(text, precision)
+    try:
+        compiled.use_inputs(compiled.task.draw_inputs(DEVICE))
+    except RuntimeError:
+        return  # Shapes alone did not show that PyTorch refuses it.
+    try:
+        for variant in range(variants):
+            faults = compiled.faults(compiled.random_variant(rng) if variant else compiled.compile())
+            assert not faults, faults
+    except Exception as error:
+        raise AssertionError(f"seed {seed}, {precision}: {summary_of(error)}\n{text}\n{compiled.source}") from error
+
+
+def summary_of(error):
+    return " ".join("".join(traceback.format_exception_only(error)).split())[-400:]
+
+
+def main(first, count):
+    folder = Path(tempfile.mkdtemp(prefix="kernelwright-fuzz-"))
+    failures = 0
+    for seed in range(first, first + count):
+        try:
+            check_seed(seed, most_elements=400_000 if seed % 4 == 0 else 20_000, variants=3)
+        except AssertionError as error:
+            failures += 1
+            (folder / f"{seed}.txt").write_text(str(error))
+            print(str(error).splitlines()[0], flush=True)
+    print(f"{failures} of {count} failed" + (f"; their sources are in {folder}" if failures else ""))
+    return failures > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
