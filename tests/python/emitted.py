@@ -72,7 +72,9 @@ class Compiled:
         """With any option for each decision but the whole module's, and any schedule for each step."""
         chip = rng.choice(["h100", "h100", "a100"])
         decisions = {"module": "kernels"}
-        while open_ones := [item for item in self.compile(decisions, chip=chip)["decisions"].items() if item[0] not in decisions]:
+        while open_ones := [
+            item for item in self.compile(decisions, chip=chip)["decisions"].items() if item[0] not in decisions
+        ]:
             for name, options in open_ones:
                 own = [option for option in options if option != "library"]
                 decisions[name] = rng.choice(options if rng.random() < 0.2 else own)

@@ -68,7 +68,10 @@ class Program:
         return name
 
     def input(self, shape, scale=1):
-        return self.declare(f"p{len(self.inputs)}", f"torch.randn({list(shape)}) * {scale:.3}" if scale != 1 else f"torch.randn({list(shape)})")
+        return self.declare(
+            f"p{len(self.inputs)}",
+            f"torch.randn({list(shape)}) * {scale:.3}" if scale != 1 else f"torch.randn({list(shape)})",
+        )
 
     def shape(self, rank):
         while math.prod(shape := [self.rng.choice(SIZES) for _ in range(rank)]) > self.most_elements:

@@ -33,7 +33,7 @@ bool is_leaky(const Reductions& graph, const Node& node) {
 }
 
 /// Moves the leaf to its operand if it is monotonic in it, and returns how often the maps passed read that operand.
-size_t step_down(const Reductions& graph, const Tiling& tiling, Descent& descent) {
+size_t step_down(const Reductions& graph, const ReducedTiles& tiling, Descent& descent) {
   const Node& node = graph[descent.leaf];
   if (!node.is<Map>() || !is_float(node.dtype) || !is_float(graph[node.operands[0]].dtype)) return 0;
   const Op op = node.as<Map>()->op;
@@ -56,7 +56,7 @@ size_t step_down(const Reductions& graph, const Tiling& tiling, Descent& descent
 }
 
 /// Goes as deep as it can. Signs cost a product of their own, so factors are passed only to get ahead of a norm.
-Descent descend(const Reductions& graph, const Tiling& tiling) {
+Descent descend(const Reductions& graph, const ReducedTiles& tiling) {
   Descent best{tiling.source};
   Descent current = best;
   bool is_ahead_of_norm = false;
@@ -91,7 +91,7 @@ std::optional<Value> sign_of(const Reductions& graph, NodeId id) {
 }
 
 /// The maps from `leaf` up to the tiling's source, applied to `extreme` instead.
-Value replay(const Reductions& graph, const Tiling& tiling, NodeId leaf, Value extreme) {
+Value replay(const Reductions& graph, const ReducedTiles& tiling, NodeId leaf, Value extreme) {
   if (tiling.source == leaf) return extreme;
   if (graph.is_uniform_in_tiles(tiling)) return first_of_tiles(graph.now(tiling.source), tiling);
   Node node = graph[tiling.source];
@@ -103,7 +103,7 @@ Value replay(const Reductions& graph, const Tiling& tiling, NodeId leaf, Value e
 std::optional<Value> hoist(const Reductions& graph, NodeId id) {
   const Reducer reducer = graph[id].as<Reduce>()->reducer;
   if (reducer != Reducer::Max && reducer != Reducer::Min) return std::nullopt;
-  const Tiling tiling = graph.tiling_of(id);
+  const ReducedTiles tiling = graph.tiling_of(id);
   const Descent descent = descend(graph, tiling);
   if (descent.leaf == tiling.source) return std::nullopt;
 

@@ -17,7 +17,7 @@ class SumHoister {
   SumHoister(const Reductions& graph, NodeId sum) : graph_(graph) { claim_operands(sum); }
 
   /// The sums of the tiles in the shape `tiling.counts`, if there is a better way to them.
-  std::optional<Value> hoist(const Tiling& tiling) {
+  std::optional<Value> hoist(const ReducedTiles& tiling) {
     if (++visits_ > kMostVisits) return std::nullopt;
     const std::optional<Value> sums = hoist_in_any_shape(tiling);
     return sums ? std::optional(sums->reshaped(tiling.counts)) : std::nullopt;
@@ -36,7 +36,7 @@ class SumHoister {
     }
   }
 
-  std::optional<Value> hoist_in_any_shape(const Tiling& tiling) {
+  std::optional<Value> hoist_in_any_shape(const ReducedTiles& tiling) {
     const Node& node = graph_[tiling.source];
     if (const auto below = graph_.through_view(tiling)) return hoist(*below);
     if (graph_.reducer_of(tiling.source) == Reducer::Sum) {
@@ -57,9 +57,9 @@ class SumHoister {
     return sums || op == Op::Div ? sums : hoist_past_factor(tiling, op, 1);
   }
 
-  std::optional<Value> hoist_terms(const Tiling& tiling, Op op) {
-    const Tiling left = tiling.of(graph_[tiling.source].operands[0]);
-    const Tiling right = tiling.of(graph_[tiling.source].operands[1]);
+  std::optional<Value> hoist_terms(const ReducedTiles& tiling, Op op) {
+    const ReducedTiles left = tiling.of(graph_[tiling.source].operands[0]);
+    const ReducedTiles right = tiling.of(graph_[tiling.source].operands[1]);
     if (graph_.centers(tiling.source) && graph_.is_uniform_in_tiles(right)) return plain_sum(left) - plain_sum(right);
     const auto a = hoist(left);
     const auto b = hoist(right);
@@ -68,10 +68,10 @@ class SumHoister {
   }
 
   /// The axes along which the factor is constant are summed before it is applied, and the others after.
-  std::optional<Value> hoist_past_factor(const Tiling& tiling, Op op, int side) {
+  std::optional<Value> hoist_past_factor(const ReducedTiles& tiling, Op op, int side) {
     const NodeId factor = graph_[tiling.source].operands[1 - side];
-    Tiling before = tiling.of(graph_[tiling.source].operands[side]);
-    Tiling after = tiling;
+    ReducedTiles before = tiling.of(graph_[tiling.source].operands[side]);
+    ReducedTiles after = tiling;
     for (size_t axis = 0; axis < tiling.counts.size(); ++axis) {
       if (graph_.varies(factor, axis)) before.counts[axis] *= tiling.lengths[axis];
       (graph_.varies(factor, axis) ? before : after).lengths[axis] = 1;
@@ -82,8 +82,8 @@ class SumHoister {
   }
 
   /// Multiplies instead of summing along the axes on which the source is broadcast.
-  Value plain_sum(const Tiling& tiling) const {
-    Tiling summed = tiling;
+  Value plain_sum(const ReducedTiles& tiling) const {
+    ReducedTiles summed = tiling;
     for (size_t axis = 0; axis < tiling.counts.size(); ++axis) {
       if (!graph_.varies(tiling.source, axis)) summed.counts[axis] = summed.lengths[axis] = 1;
     }

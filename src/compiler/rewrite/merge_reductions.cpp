@@ -8,7 +8,7 @@ namespace kw {
 namespace {
 
 /// Whether whole windows fit the tiles of a kernel, whose sides are powers of two.
-bool fits_kernel_tiles(const Tiling& tiling) {
+bool fits_kernel_tiles(const ReducedTiles& tiling) {
   for (size_t axis = 0; axis < tiling.counts.size(); ++axis) {
     if (tiling.counts[axis] > 1 && !std::has_single_bit(static_cast<uint64_t>(tiling.lengths[axis]))) return false;
   }
@@ -16,7 +16,7 @@ bool fits_kernel_tiles(const Tiling& tiling) {
 }
 
 /// The reduction of these tiles as one with the reduction that made them, if one did.
-std::optional<Value> merge(const Reductions& graph, Reducer reducer, const Tiling& tiling) {
+std::optional<Value> merge(const Reductions& graph, Reducer reducer, const ReducedTiles& tiling) {
   if (graph.user_count(tiling.source) > 1) return std::nullopt;
   const Node& node = graph[tiling.source];
   std::optional<Value> merged;
@@ -27,7 +27,7 @@ std::optional<Value> merge(const Reductions& graph, Reducer reducer, const Tilin
     if (factor != nullptr) merged = merge(graph, reducer, tiling.of(node.operands[0]));
     if (merged) merged = *merged * factor->value;
   } else if (graph.reducer_of(tiling.source) == reducer) {
-    const Tiling both = graph.through_reduction(tiling);
+    const ReducedTiles both = graph.through_reduction(tiling);
     if (!fits_kernel_tiles(both) && fits_kernel_tiles(graph.tiling_of(tiling.source))) return std::nullopt;
     merged = merge(graph, reducer, both);
     if (!merged) merged = reduce_tiles(reducer, graph.now(both.source), both);

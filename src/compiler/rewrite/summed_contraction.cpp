@@ -179,7 +179,7 @@ class Product {
 
   /// Makes the positions within a tile summed variables. An axis with phases or groups gets two: one for each side.
   /// Returns those that run along windows which follow one another.
-  std::vector<int> sum_tiles(const Tiling& tiling) {
+  std::vector<int> sum_tiles(const ReducedTiles& tiling) {
     Shape space = tiling.counts;
     Coordinates point = axes_of(space);
     std::vector<Bound> overhangs;
@@ -307,7 +307,7 @@ class Product {
 
 }  // namespace
 
-std::optional<Value> sum_inside(Value contraction, const Tiling& tiling, double worthwhile) {
+std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, double worthwhile) {
   Builder& builder = contraction.builder();
   const Node node = contraction.node();
   // Sums of half-precision operands would have to be rounded again.

@@ -9,6 +9,6 @@ namespace kw {
 ///
 /// The positions within a tile become summed axes of the contraction. An axis that only one operand depends on is then
 /// summed in that operand alone.
-std::optional<Value> sum_inside(Value contraction, const Tiling& tiling, double worthwhile = 0.7);
+std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, double worthwhile = 0.7);
 
 }  // namespace kw

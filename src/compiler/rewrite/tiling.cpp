@@ -31,12 +31,12 @@ bool is_reshape(const Node& view, const Node& operand) {
 }
 
 /// The tiles of `source`, if each of the view's coordinates is tile * length + offset, with the offset reduced.
-std::optional<Tiling> match_windows(const Node& reduction, const Node& view, NodeId source, const Node& operand) {
+std::optional<ReducedTiles> match_windows(const Node& reduction, const Node& view, NodeId source, const Node& operand) {
   const Access& access = view.as<View>()->access;
   if (!access.bounds.empty()) return std::nullopt;
   const auto is_reduced = [&](int axis) { return reduction.shape[axis] == 1; };
   const bool reshapes = is_reshape(view, operand);
-  Tiling tiling{source, Shape(operand.shape.size(), 1), Shape(operand.shape.size(), 1)};
+  ReducedTiles tiling{source, Shape(operand.shape.size(), 1), Shape(operand.shape.size(), 1)};
   std::set<int> offsets;
   int last_tile = -1;
   for (size_t axis = 0; axis < operand.shape.size(); ++axis) {
@@ -64,7 +64,7 @@ std::optional<Tiling> match_windows(const Node& reduction, const Node& view, Nod
 
 }  // namespace
 
-Value reduce_tiles(Reducer reducer, Value x, const Tiling& tiling) {
+Value reduce_tiles(Reducer reducer, Value x, const ReducedTiles& tiling) {
   std::vector<int> tiled;
   bool has_windows = false;
   for (int axis = 0; axis < x.rank(); ++axis) {
@@ -86,7 +86,7 @@ Value reduce_tiles(Reducer reducer, Value x, const Tiling& tiling) {
   return tiled.empty() ? windows : windows.reduced(reducer, tiled).reshaped(tiling.counts);
 }
 
-Value first_of_tiles(Value x, const Tiling& tiling) {
+Value first_of_tiles(Value x, const ReducedTiles& tiling) {
   Coordinates at = axes_of(tiling.counts);
   for (size_t axis = 0; axis < at.size(); ++axis) at[axis] = at[axis] * tiling.lengths[axis];
   return x.viewed(tiling.counts, {at});
@@ -125,30 +125,30 @@ std::optional<Reducer> Reductions::reducer_of(NodeId id) const {
   return reduce != nullptr ? std::optional(reduce->reducer) : std::nullopt;
 }
 
-Tiling Reductions::tiling_of(NodeId reduction) const {
+ReducedTiles Reductions::tiling_of(NodeId reduction) const {
   const Node& node = graph_[reduction];
   const Node& operand = graph_[node.operands[0]];
   if (operand.is<View>()) {
     if (auto tiling = match_windows(node, operand, operand.operands[0], graph_[operand.operands[0]])) return *tiling;
   }
-  Tiling tiling{node.operands[0], node.shape, Shape(node.shape.size(), 1)};
+  ReducedTiles tiling{node.operands[0], node.shape, Shape(node.shape.size(), 1)};
   for (const int axis : node.as<Reduce>()->axes) tiling.lengths[axis] = operand.shape[axis];
   return tiling;
 }
 
-std::optional<Tiling> Reductions::through_view(const Tiling& tiling) const {
+std::optional<ReducedTiles> Reductions::through_view(const ReducedTiles& tiling) const {
   const Node& view = graph_[tiling.source];
   if (!view.is<View>()) return std::nullopt;
   const Node& operand = graph_[view.operands[0]];
   if (!is_reshape(view, operand) || without_unit_axes(view.shape) != without_unit_axes(operand.shape)) {
     return std::nullopt;
   }
-  return Tiling{view.operands[0], realign(tiling.counts, view.shape, operand.shape),
-                realign(tiling.lengths, view.shape, operand.shape)};
+  return ReducedTiles{view.operands[0], realign(tiling.counts, view.shape, operand.shape),
+                      realign(tiling.lengths, view.shape, operand.shape)};
 }
 
-Tiling Reductions::through_reduction(const Tiling& tiling) const {
-  Tiling inner = tiling_of(tiling.source);
+ReducedTiles Reductions::through_reduction(const ReducedTiles& tiling) const {
+  ReducedTiles inner = tiling_of(tiling.source);
   const Shape& between = graph_[tiling.source].shape;
   const Shape lengths = realign(tiling.lengths, between, inner.counts);
   for (size_t axis = 0; axis < lengths.size(); ++axis) inner.lengths[axis] *= lengths[axis];
@@ -156,7 +156,7 @@ Tiling Reductions::through_reduction(const Tiling& tiling) const {
   return inner;
 }
 
-bool Reductions::is_uniform_in_tiles(const Tiling& tiling) const {
+bool Reductions::is_uniform_in_tiles(const ReducedTiles& tiling) const {
   for (size_t axis = 0; axis < tiling.lengths.size(); ++axis) {
     if (tiling.lengths[axis] > 1 && varies(tiling.source, axis)) return false;
   }

@@ -9,19 +9,19 @@ namespace kw {
 
 /// Reductions over axes and pools whose windows do not overlap, as one thing: each axis of `source` is cut into
 /// `counts` tiles of `lengths` elements, and each tile is reduced to one element. Elements past the last are unread.
-struct Tiling {
+struct ReducedTiles {
   NodeId source = -1;
   Shape counts;
   Shape lengths;
 
   /// The same tiles of a tensor of the same shape.
-  Tiling of(NodeId other) const { return {other, counts, lengths}; }
+  ReducedTiles of(NodeId other) const { return {other, counts, lengths}; }
 };
 
 /// Reduces the tiles of `x`, to the shape `tiling.counts`.
-Value reduce_tiles(Reducer reducer, Value x, const Tiling& tiling);
+Value reduce_tiles(Reducer reducer, Value x, const ReducedTiles& tiling);
 /// The first element of each tile.
-Value first_of_tiles(Value x, const Tiling& tiling);
+Value first_of_tiles(Value x, const ReducedTiles& tiling);
 
 /// The graph that a pass reads, with what the passes over reductions ask about it. Ids are that graph's.
 class Reductions {
@@ -38,15 +38,15 @@ class Reductions {
 
   /// The node's reducer, if it is a Reduce.
   std::optional<Reducer> reducer_of(NodeId id) const;
-  Tiling tiling_of(NodeId reduction) const;
+  ReducedTiles tiling_of(NodeId reduction) const;
   /// The same tiles of the operand, if the source is a view that only adds and drops axes of extent one.
-  std::optional<Tiling> through_view(const Tiling& tiling) const;
+  std::optional<ReducedTiles> through_view(const ReducedTiles& tiling) const;
   /// Tiles of tiles, where the source is itself a reduction.
-  Tiling through_reduction(const Tiling& tiling) const;
+  ReducedTiles through_reduction(const ReducedTiles& tiling) const;
 
   /// False only if the node is certainly the same all along this axis.
   bool varies(NodeId id, size_t axis) const { return varying_[id][axis]; }
-  bool is_uniform_in_tiles(const Tiling& tiling) const;
+  bool is_uniform_in_tiles(const ReducedTiles& tiling) const;
   /// Whether the node subtracts a mean that a Moments reduction found.
   bool centers(NodeId id) const;
 

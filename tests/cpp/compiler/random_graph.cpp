@@ -66,8 +66,8 @@ Value RandomGraph::contraction() {
   return table.by_target().at("aten.convolution.default")(Call(builder, op, tensors, 2))[0];
 }
 
-Tiling RandomGraph::tiling_of(Value x) {
-  Tiling tiling{x.id()};
+ReducedTiles RandomGraph::tiling_of(Value x) {
+  ReducedTiles tiling{x.id()};
   for (const int64_t extent : x.shape()) {
     const std::array lengths{int64_t{1}, int64_t{1}, extent, std::min(extent, between(2, 4))};
     tiling.lengths.push_back(lengths.at(between(0, 3)));

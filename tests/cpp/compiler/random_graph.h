@@ -20,7 +20,7 @@ class RandomGraph {
   Value input(const Shape& shape);
   /// A matmul, or a convolution with any settings.
   Value contraction();
-  Tiling tiling_of(Value x);
+  ReducedTiles tiling_of(Value x);
   /// A view of a tensor of this shape that permutes, slices, pads, broadcasts or reshapes it.
   Node view_of(NodeId operand, const Shape& from);
   /// `x` after a random map, norm, view or reduction.

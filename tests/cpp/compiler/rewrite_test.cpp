@@ -51,7 +51,7 @@ TEST(Rewrite, AnyTilesOfAnyContractionCanBeSummedInside) {
       RandomGraph random(seed + round);
       const Value product = random.contraction();
       if (!product.node().is<Contract>()) continue;
-      const Tiling tiling = random.tiling_of(product);
+      const ReducedTiles tiling = random.tiling_of(product);
       const Value outside = reduce_tiles(Reducer::Sum, product, tiling);
       const auto inside = sum_inside(product, tiling, std::numeric_limits<double>::infinity());
       RC_ASSERT(inside.has_value());
