@@ -6,3 +6,7 @@ if(TARGET judge_tests)
   target_compile_definitions(judge_tests PRIVATE KERNELWRIGHT_PYTHON="${Python_EXECUTABLE}"
                                                  KERNELWRIGHT_ROOT="${PROJECT_SOURCE_DIR}")
 endif()
+
+add_executable(judge_batch EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/benchmarks/judge/batch.cpp)
+target_link_libraries(judge_batch PRIVATE kw_judge)
+add_dependencies(judge_batch _native)

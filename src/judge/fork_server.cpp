@@ -139,9 +139,17 @@ const Machine& ForkServer::machine() {
     // The probe runs nobody's code but ours, so every worker may load what it compiles.
     const json found = fork({.module = "kernelwright.worker.probe"}, state_->cache("triton-runtime"))
                            .call("probe", json::object(), 300);
-    state_->machine = Machine{found.at("gpu"),    found.at("capability"), found.at("memory_bytes"),
-                              found.at("driver"), found.at("python"),     found.at("torch"),
-                              found.at("triton"), found.at("cuda"),       found.at("sandbox_gaps")};
+    state_->machine = Machine{found.at("gpu"),
+                              found.at("capability"),
+                              found.at("memory_bytes"),
+                              found.at("l2_bytes"),
+                              found.at("memory_bytes_per_s"),
+                              found.at("driver"),
+                              found.at("python"),
+                              found.at("torch"),
+                              found.at("triton"),
+                              found.at("cuda"),
+                              found.at("sandbox_gaps")};
     state_->gate.add_capacity(found.at("free_bytes"));
   }
   return *state_->machine;

@@ -51,7 +51,8 @@ Rules rules_named(std::string_view name);
 
 struct JudgeOptions {
   Rules rules = Rules::strict;
-  double timeout_s = 300;  ///< for the candidate's work, and again for the reference's; waiting for the GPU is free
+  double timeout_s =
+      300;  ///< for all the candidate's work, and for each step of the reference's; waiting for the GPU is free
   bool allow_library = false;
   bool profile = false;
   std::string chip;  ///< without a GPU: compile the kernels for this chip too

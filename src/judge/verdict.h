@@ -70,6 +70,7 @@ struct KernelProfile {
   std::optional<int> registers;
   std::optional<int> spill_bytes;
   std::optional<int64_t> shared_bytes;
+  std::optional<int64_t> argument_bytes;  ///< of the tensors given to all its launches
   std::optional<double> roofline_share;
   std::map<std::string, int64_t> settings;      ///< integer constexpr arguments, num_warps and num_stages
   std::map<std::string, std::string> listings;  ///< ttir, ttgir, ptx, sass, ptxas

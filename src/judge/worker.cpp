@@ -170,6 +170,7 @@ json Worker::call(std::string_view handler, const json& arguments, double timeou
   }
 }
 
+void Worker::reset_busy_time() { process_->busy_s = 0; }
 void Worker::pass_descriptor_to(Worker& other) { other.process_->outgoing = std::move(process_->incoming); }
 void Worker::freeze() { process_->signal(SIGSTOP); }
 void Worker::thaw() { process_->signal(SIGCONT); }

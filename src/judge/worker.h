@@ -56,6 +56,8 @@ class Worker {
   void freeze();
   void thaw();
 
+  void reset_busy_time();
+
   bool alive() const;
   const std::string& scratch() const;
   double busy_s() const;    ///< time inside `call`, less waits for the GPU
@@ -69,6 +71,8 @@ struct Machine {
   std::string gpu;  ///< empty when there is none
   int capability = 0;
   int64_t memory_bytes = 0;
+  int64_t l2_bytes = 0;
+  double memory_bytes_per_s = 0;
   std::string driver;
   std::string python;
   std::string torch;

@@ -17,6 +17,8 @@ def probe() -> dict[str, Any]:
         "capability": 0,
         "memory_bytes": 0,
         "free_bytes": 0,
+        "l2_bytes": 0,
+        "memory_bytes_per_s": 0,
         "driver": "",
         "python": platform.python_version(),
         "torch": torch.__version__,
@@ -29,6 +31,10 @@ def probe() -> dict[str, Any]:
         free, total = torch.cuda.mem_get_info()
         found.update(
             gpu=torch.cuda.get_device_name(), capability=10 * major + minor, memory_bytes=total, free_bytes=free
+        )
+        device = torch.cuda.get_device_properties()
+        found.update(
+            l2_bytes=device.L2_cache_size, memory_bytes_per_s=device.memory_clock_rate * device.memory_bus_width * 250
         )
         module = Path("/proc/driver/nvidia/version")
         if module.exists() and (version := re.search(r"\d+\.\d+[.\d]*", module.read_text())):

@@ -1,0 +1,210 @@
+"""The candidate's worker. Nothing that it says about the outputs' values is believed: it only publishes them."""
+
+import contextlib
+import functools
+import importlib
+import logging
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+
+from kernelwright.worker import (
+    calls,
+    candidate_file,
+    channel,
+    interpreter,
+    launches,
+    pretend_cuda,
+    rehearsal,
+    sizing,
+    stopwatch,
+)
+from kernelwright.worker.exchange import Exchange, spec_of
+from kernelwright.worker.task import load_task, seed_all
+from kernelwright.worker.watch import Watch
+
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # without a GPU, importing it warns
+cpp_extension: Any = importlib.import_module("torch.utils.cpp_extension")
+
+_own = SimpleNamespace(launches=launches.TritonLaunches(), counterparts=None, model=None)
+
+
+class MissingClass(Exception):
+    pass
+
+
+def start() -> None:
+    _own.device = calls.start_device()
+    if _own.device == "cuda":
+        stopwatch.stopwatch()
+        triton.runtime.driver.active.get_current_target()
+
+
+def simulate(capability: int, cores: int, shared_bytes: int | None, launch_budget_s: float) -> None:
+    """Stands in for a GPU. With `shared_bytes`, kernels are compiled for it as well."""
+    interpreter.install(capability, shared_bytes, launch_budget_s)
+    pretend_cuda.install(capability, cores)
+    os.environ["TORCH_CUDA_ARCH_LIST"] = f"{capability / 10}"
+    build = cpp_extension._jit_compile
+
+    def build_only(*args: Any, **kwargs: Any) -> None:
+        if shared_bytes is None or cpp_extension._find_cuda_home() is None:
+            raise interpreter.Unsupported("CUDA C++ needs a GPU")
+        build(*args, **kwargs)
+        raise interpreter.Unsupported("the CUDA C++ compiles, but running it needs a GPU")
+
+    cpp_extension._jit_compile = build_only
+
+
+def _load_class() -> Any:
+    task = _own.task = load_task(_own.task_spec)
+    names = {name: value for name, value in vars(task.module).items() if not name.startswith("__")}
+    module = candidate_file.load(_own.text, _own.name, names)
+    for name in (f"{task.entry_point}New", "ModelNew"):
+        if callable(found := getattr(module, name, None)) and found is not names.get(name):
+            _own.tunes = any(
+                isinstance(value, triton.runtime.KernelInterface) and hasattr(value, "configs")
+                for value in vars(module).values()
+            )
+            return found
+    raise MissingClass(f"{_own.name} defines no class {task.entry_point}New")
+
+
+def load(task: dict[str, Any], text: str, name: str) -> dict[str, bool]:
+    _own.task_spec, _own.text, _own.name = task, text, name
+    _own.model_class = _load_class()
+    return {"autotunes": _own.tunes}
+
+
+def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
+    """A call of the candidate on inputs of its own, for a profiler."""
+    load(task, text, name)
+    return functools.partial(_own.task.construct(_own.model_class, _own.device), *_own.task.draw_inputs(_own.device))
+
+
+def rehearse() -> None:
+    """Compiles what a call on fake tensors reaches. That call may leave anything behind, so the file is loaded anew."""
+    with contextlib.suppress(Exception), sizing.fake_mode(), rehearsal.compiling_only():
+        _own.task.construct(_own.model_class, _own.device)(*_own.task.draw_inputs(_own.device))
+    _own.model_class = _load_class()
+
+
+def attach(layout: dict[str, Any], most_bytes: int, free_memory: bool) -> None:
+    calls.limit_memory(most_bytes)
+    _own.free_memory = free_memory
+    _own.exchange = Exchange(layout, _own.device, channel.received.pop())
+    _own.arguments = calls.arguments_in(_own.exchange)
+
+
+def _find_counterparts(state: dict[str, torch.Tensor]) -> dict[str, str]:
+    """Pairs the reference's state with the candidate's: by name, then by what the seed made of them, then by shape."""
+    theirs = {spec["name"]: _own.exchange.tensor(spec) for spec in _own.exchange.layout["state"]}
+    pairs: dict[str, str] = {}
+
+    def fits(name: str, own: str) -> bool:
+        ours, other = state[own], theirs[name]
+        if torch.nn.parameter.is_lazy(ours):
+            return name == own
+        return ours.shape == other.shape and ours.is_floating_point() == other.is_floating_point()
+
+    def equal(name: str, own: str) -> bool:
+        return torch.equal(state[own], theirs[name].to(state[own].dtype))
+
+    def same_word(name: str, own: str) -> bool:
+        return own.endswith(name.rpartition(".")[2])
+
+    def only_choice(name: str, own: str) -> bool:
+        rivals = [other for other in theirs if other not in pairs and fits(other, own)]
+        return len(rivals) == 1 and sum(fits(name, other) for other in state if other not in pairs.values()) == 1
+
+    rules = [
+        lambda name, own: own == name,
+        lambda name, own: own.replace(".", "_").endswith(name.replace(".", "_")),
+        lambda name, own: same_word(name, own) and equal(name, own),
+        equal,
+        only_choice,
+    ]
+    for rule in rules:
+        for name in theirs:
+            free = (own for own in state if name not in pairs and own not in pairs.values())
+            if match := next((own for own in free if fits(name, own) and rule(name, own)), None):
+                pairs[name] = match
+    return pairs
+
+
+def build() -> list[str]:
+    """A new model with the reference's state. Returns the names in that state for which it has a place."""
+    _own.model = None
+    model = _own.model = _own.task.construct(_own.model_class, _own.device)
+    state = dict(calls.named_state(model))
+    if _own.counterparts is None:
+        _own.counterparts = _find_counterparts(state)
+    for spec in _own.exchange.layout["state"]:
+        if (tensor := state.get(_own.counterparts.get(spec["name"]))) is not None:
+            if torch.nn.parameter.is_lazy(tensor):
+                tensor.materialize(tuple(spec["shape"]))
+            tensor.copy_(_own.exchange.tensor(spec))
+    calls.settle()
+    return list(_own.counterparts)
+
+
+def _publish_buffers() -> None:
+    state = dict(calls.named_state(_own.model))
+    for spec in _own.exchange.layout["buffers"]:
+        if (tensor := state.get(_own.counterparts.get(spec["name"]))) is not None:
+            calls.publish([(spec["name"], tensor)], [spec], _own.exchange, 0)
+
+
+def run(seed: int, replay: bool) -> dict[str, Any]:
+    arguments = _own.arguments[0]
+    state = dict(calls.named_state(_own.model))
+    given = [t for name, t in state.items() if isinstance(t, torch.nn.Parameter) or name in _own.counterparts.values()]
+    watch = Watch(calls.tensors_in(arguments) + given, _own.device)
+    _own.launches = launches.TritonLaunches()
+    seed_all(seed)
+    with _own.launches.recording(), watch:
+        result = _own.model(*arguments)
+    calls.settle()
+    outputs = calls.outputs_of(result)
+    calls.publish(outputs, _own.exchange.layout["outputs"], _own.exchange, 0)
+    _publish_buffers()
+    found = {
+        "outputs": [spec_of(*output) for output in outputs],
+        "written_bytes": sum(min(tensor.untyped_storage().nbytes(), tensor.nbytes) for _, tensor in outputs),
+        "overrun_bytes": watch.overrun_bytes(),
+        "operators": list(watch.operators),
+        "replay_gaps": [],
+    }
+    for zeroed in (False, True) if replay else ():
+        seed_all(seed)
+        found["replay_gaps"].append(watch.replay_gap([tensor for _, tensor in outputs], zeroed))
+    del result, outputs, watch
+    calls.settle(_own.free_memory)
+    return found
+
+
+def time_round(count: int, seed: int | None) -> list[float]:
+    def keep(slot: int, result: Any) -> None:
+        outputs = calls.outputs_of(result)
+        if len(outputs) != len(specs):
+            raise calls.OutputError(f"a timed call returned {len(outputs)} outputs instead of {len(specs)}")
+        calls.publish(outputs, specs, _own.exchange, slot)
+
+    specs = _own.exchange.layout["outputs"]
+    return calls.time_round(_own.model, _own.arguments[:count], seed, keep)
+
+
+def device_ms(repeats: int) -> list[float]:
+    return stopwatch.device_ms(lambda: _own.model(*_own.arguments[0]), repeats)
+
+
+def triton_kernels(listings: bool) -> list[dict[str, Any]]:
+    return list(_own.launches.report(listings))
+
+
+def trace() -> list[dict[str, Any]]:
+    return launches.trace(lambda: _own.model(*_own.arguments[0]))

@@ -1,0 +1,146 @@
+"""Reduces outputs, in slices, to the statistics from which the supervisor decides."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.linalg import vector_norm
+
+_SLICE = 1 << 26
+
+
+def _slices(*tensors: torch.Tensor, dtype: torch.dtype | None = None) -> Iterator[list[torch.Tensor]]:
+    dtype = dtype or (torch.float64 if tensors[0].element_size() == 8 else torch.float32)
+    step = _SLICE * 4 // dtype.itemsize
+    flat = [tensor.reshape(-1) for tensor in tensors]
+    for start in range(0, len(flat[0]), step):
+        yield [tensor[start : start + step].to(dtype) for tensor in flat]
+
+
+def _total_and_worst(*values: torch.Tensor) -> list[float]:
+    return torch.stack([vector_norm(part, order) for part in values for order in (1, math.inf)]).tolist()
+
+
+class _Size:
+    def __init__(self, elements: int) -> None:
+        self.elements, self.mean, self.worst = elements, 0.0, 0.0
+
+    def add(self, total: float, worst: float) -> None:
+        self.mean += total / self.elements
+        self.worst = max(self.worst, worst)
+
+    def plain(self) -> dict[str, float]:
+        return {"mean": self.mean, "worst": self.worst}
+
+
+def count_nonfinite(tensor: torch.Tensor) -> int:
+    if not tensor.is_floating_point():
+        return 0
+    return sum(0 if part.sum().isfinite() else int((~part.isfinite()).sum()) for (part,) in _slices(tensor))
+
+
+def difference(got: torch.Tensor, wanted: torch.Tensor, tolerances: list[float]) -> dict[str, Any]:
+    """`outside` counts, for each tolerance, the elements that `allclose` refuses. Integers differ by 1 or by 0."""
+    if not wanted.is_floating_point():
+        got, wanted = got != wanted, torch.zeros_like(wanted, dtype=torch.bool)
+    size, outside, unlike, worst_at = _Size(wanted.numel()), [0] * len(tolerances), 0, 0
+    start = 0
+    for ours, theirs in _slices(got, wanted):
+        gap = ours - theirs
+        total, worst = _total_and_worst(gap)
+        if not math.isfinite(total):
+            alike = (ours == theirs) | (ours.isnan() & theirs.isnan())
+            unlike += int((~gap.isfinite() & ~alike).sum())
+            gap, theirs = gap.nan_to_num(0, 0, 0), theirs.nan_to_num(0, 0, 0)
+            total, worst = _total_and_worst(gap.double())
+        if worst > size.worst:
+            worst_at = start + int(gap.abs_().argmax())
+        size.add(total, worst)
+        for index, tolerance in enumerate(tolerances):
+            if worst > tolerance:
+                outside[index] += int(torch.count_nonzero(gap.abs().sub_(theirs.abs(), alpha=tolerance) > tolerance))
+        start += len(gap)
+    return {"size": size.plain(), "outside": outside, "unlike_nonfinite": unlike, "worst_at": worst_at}
+
+
+def excess(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> dict[str, float]:
+    """The size of the difference beyond `tolerance` times the wanted value, in as few passes as possible."""
+    if not wanted.is_floating_point():
+        return dict(difference(got, wanted, [])["size"])
+    size = _Size(wanted.numel())
+    for ours, theirs in _slices(got, wanted):
+        gap = ours - theirs
+        if tolerance:
+            gap = gap.abs_().sub_(theirs.abs(), alpha=tolerance).clamp_(min=0)
+        total, worst = _total_and_worst(gap)
+        if not math.isfinite(total):
+            gap[(ours == theirs) | (ours.isnan() & theirs.isnan())] = 0
+            total, worst = _total_and_worst(gap.nan_to_num(math.inf, math.inf, math.inf))
+        size.add(total, worst)
+    return size.plain()
+
+
+def errors(truth: torch.Tensor, *others: torch.Tensor) -> list[dict[str, float]]:
+    """The size of `truth`, then of each other tensor's error, over the elements where they are finite."""
+    sizes = [_Size(truth.numel()) for _ in range(1 + len(others))]
+    for exact, *parts in _slices(truth, *others, dtype=torch.float64):
+        gaps = [exact, *(part - exact for part in parts)]
+        figures = _total_and_worst(*gaps)
+        if not math.isfinite(sum(figures)):
+            figures = _total_and_worst(*(gap.nan_to_num(0, 0, 0) for gap in gaps))
+        for index, size in enumerate(sizes):
+            size.add(*figures[2 * index : 2 * index + 2])
+    return [size.plain() for size in sizes]
+
+
+def sample(tensor: torch.Tensor, seed: int, count: int = 1 << 16) -> torch.Tensor:
+    """A copy of the elements at places that depend only on `seed` and the tensor's size."""
+    flat = tensor.reshape(-1)
+    if len(flat) <= count:
+        return flat.clone()
+    generator = torch.Generator(flat.device).manual_seed(seed)
+    return flat[torch.randint(len(flat), (count,), generator=generator, device=flat.device)]
+
+
+def distances(samples: list[torch.Tensor]) -> list[list[float]]:
+    """The mean absolute difference between every two samples."""
+    rows = torch.stack(samples).double().nan_to_num(1e30, 2e30, -2e30)
+    return [(rows - row).abs().mean(1).tolist() for row in rows]
+
+
+def _agrees(got: torch.Tensor, wanted: torch.Tensor, threshold: float) -> torch.Tensor:
+    if not wanted.is_floating_point():
+        return got == wanted
+    return torch.isclose(got.float(), wanted.float(), rtol=0, atol=threshold, equal_nan=True)
+
+
+def pattern(got: torch.Tensor, wanted: torch.Tensor, threshold: float) -> dict[str, Any] | None:
+    """Where and how the elements that are off by more than `threshold` lie."""
+    got, wanted = torch.atleast_1d(got, wanted)
+    wrong = torch.cat([~_agrees(ours, theirs, threshold) for ours, theirs in _slices(got, wanted)]).view(wanted.shape)
+    count = int(wrong.count_nonzero())
+    if count == 0:
+        return None
+    axes = []
+    for axis, extent in enumerate(wrong.shape):
+        hit = wrong.view(math.prod(wrong.shape[:axis]), extent, -1).any(2).any(0).view(torch.uint8)
+        first, last = int(hit.argmax()), extent - 1 - int(hit.flip(0).argmax())
+        axes.append({"extent": extent, "first": first, "last": last, "count": int(hit.count_nonzero())})
+    start = int(wrong.view(-1).view(torch.uint8).argmax())
+    window = slice(start, start + (1 << 20))
+    ours, theirs = (tensor.reshape(-1)[window][wrong.view(-1)[window]] for tensor in (got, wanted))
+    unwritten = (ours.view(torch.uint8).view(len(ours), -1) == 0xFF).all(1)
+    transposed = False
+    if wanted.dim() >= 2 and wanted.numel() <= _SLICE:
+        transposed = bool(_agrees(got.reshape(-1), wanted.mT.reshape(-1), threshold).all())
+    return {
+        "count": count,
+        "axes": axes,
+        "first": start,
+        "got": str(ours[0].item()),
+        "wanted": str(theirs[0].item()),
+        "unwritten_share": unwritten.float().mean().item(),
+        "nonfinite_share": (~ours.double().isfinite() & ~unwritten).float().mean().item(),
+        "transposed": transposed,
+    }

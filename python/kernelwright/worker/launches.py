@@ -1,0 +1,120 @@
+"""Reports the kernels that a candidate launches: from Triton as they are launched, and from the GPU's own trace."""
+
+import contextlib
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from triton import knobs
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from kernelwright.worker import channel
+
+_MAX_LISTING = 400_000
+
+
+class TritonLaunches:
+    def __init__(self) -> None:
+        self._kernels: dict[Any, dict[str, Any]] = {}
+        self._compiled: dict[Any, Any] = {}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """A launch that raises is recorded too. An autotuner's trials are not, and no dispatch mode sees them."""
+        run, bench = JITFunction.run, Autotuner._bench
+
+        def recorded(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+            if warmup:
+                return run(kernel, *args, grid=grid, warmup=True, **kwargs)
+            given = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
+            settings = {"num_warps": 4, "num_stages": 3}
+            tunable = {*settings, *(parameter.name for parameter in kernel.params if parameter.is_constexpr)}
+            settings.update(
+                {name: v for name, v in given.items() if name in tunable and type(v) is int and abs(v) < 2**62}
+            )
+            key = (kernel, *settings.items())
+            line = kernel.fn.__code__.co_firstlineno + len(
+                re.split(r"(?m)^\s*def ", "".join(kernel.raw_src))[0].splitlines()
+            )
+            entry = self._kernels.setdefault(key, {"name": kernel.__name__, "line": line, "launches": 0, "grid": []})
+            tensors = {v.data_ptr(): v.nbytes for v in given.values() if isinstance(v, torch.Tensor)}
+            entry.update(settings=settings, argument_bytes=entry.get("argument_bytes", 0) + sum(tensors.values()))
+            self._compiled[key] = run(kernel, *args, grid=grid, warmup=False, **kwargs)
+            defaults = {parameter.name: parameter.default for parameter in kernel.params}
+            extents = [*(int(extent) for extent in (grid({**defaults, **given}) if callable(grid) else grid)), 1, 1][:3]
+            entry.update(grid=extents, launches=entry["launches"] + all(extents))
+            return self._compiled[key]
+
+        def unrecorded(*args: Any, **kwargs: Any) -> Any:
+            JITFunction.run = run
+            try:
+                with torch._C._DisableTorchDispatch():
+                    return bench(*args, **kwargs)
+            finally:
+                JITFunction.run = recorded
+
+        JITFunction.run, Autotuner._bench = recorded, unrecorded
+        try:
+            yield
+        finally:
+            JITFunction.run, Autotuner._bench = run, bench
+
+    def report(self, listings: bool) -> list[dict[str, Any]]:
+        return [{**entry, **_facts(self._compiled.get(key), listings)} for key, entry in self._kernels.items()]
+
+
+def _facts(compiled: Any, listings: bool) -> dict[str, Any]:
+    if compiled is None:
+        return {}
+    facts: dict[str, Any] = {"shared_bytes": compiled.metadata.shared, "threads": 32 * compiled.metadata.num_warps}
+    if hasattr(compiled, "n_regs"):
+        facts.update(registers=compiled.n_regs, spill_bytes=4 * compiled.n_spills)
+    if listings:
+        texts = {name: compiled.asm[name] for name in ("ttir", "ttgir", "ptx")}
+        facts["listings"] = {name: text[:_MAX_LISTING] for name, text in {**texts, **_assemble(texts["ptx"])}.items()}
+    return facts
+
+
+def _assemble(ptx: str) -> dict[str, str]:
+    """Triton throws away ptxas's report, so the kernel is assembled once more."""
+    target = re.findall(r"\.target\s+(\w+)", ptx)[0]
+    ptxas = knobs.nvidia.ptxas_blackwell if int(re.findall(r"\d+", target)[0]) >= 100 else knobs.nvidia.ptxas
+    Path("kernel.ptx").write_text(ptx)
+    command = [ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx", "-o", "kernel.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    sass = subprocess.run([knobs.nvidia.nvdisasm.path, "-c", "kernel.cubin"], capture_output=True, text=True).stdout
+    return {"ptxas": report, "sass": sass}
+
+
+def trace(call: Callable[[], Any]) -> list[dict[str, Any]]:
+    """All that the device does for one call, CUDA graphs included. Launches stay slower in this process afterwards."""
+    profiler = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
+    with channel.gpu_released():
+        profiler._prepare_trace()
+    profiler._start_trace()
+    try:
+        call()
+        torch.cuda.synchronize()
+    finally:
+        profiler.__exit__(None, None, None)
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+    return [
+        {
+            "name": event["name"],
+            "ms": event["dur"] / 1e3,
+            "grid": event["args"].get("grid", []),
+            "block": event["args"].get("block", []),
+            "registers": event["args"].get("registers per thread"),
+            "shared_bytes": event["args"].get("shared memory"),
+        }
+        for event in events
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")
+    ]

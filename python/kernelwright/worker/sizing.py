@@ -1,0 +1,72 @@
+"""Measures a task on fake tensors, before it is given any memory."""
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+import torch._dynamo  # dispatch modes import it on first use, which takes seconds
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelwright.worker.calls import named_state, tensors_in
+from kernelwright.worker.task import Task
+
+
+class _Meter(TorchDispatchMode):
+    def __init__(self, existing: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.seen = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+        self.live = self.peak = 0
+        self.operators: set[str] = set()
+
+    def _release(self, size: int) -> None:
+        self.live -= size
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.operators.add(func.overloadpacket.__name__)
+        for tensor in tensors_in(result):
+            if (storage := tensor.untyped_storage()) not in self.seen:
+                self.seen.add(storage)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+
+def fake_mode() -> FakeTensorMode:
+    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def measure(task: Task, device: str) -> dict[str, Any]:
+    """Goes as far as fake tensors allow. `complete` is false when shapes or control flow depend on values."""
+    sizes: dict[str, Any] = dict.fromkeys(("input_bytes", "state_bytes", "output_bytes", "peak_bytes"), 0)
+    sizes.update(complete=False, keeps_batch=False, operators=[])
+    with contextlib.suppress(Exception), fake_mode():
+        inputs = task.draw_inputs(device)
+        tensors = tensors_in(inputs)
+        sizes["input_bytes"] = _bytes(tensors)
+        model = task.build_model(device)
+        state = [tensor for _, tensor in named_state(model)]
+        sizes["state_bytes"] = _bytes(state)
+        with _Meter(tensors + state) as meter:
+            outputs = tensors_in(model(*inputs))
+        sizes.update(
+            output_bytes=_bytes(outputs), peak_bytes=meter.peak, operators=sorted(meter.operators), complete=True
+        )
+        sizes["keeps_batch"] = all(output.shape[:1] == tensors[0].shape[:1] for output in outputs)
+    return sizes
+
+
+def _import_lazy_parts() -> None:
+    with fake_mode(), _Meter([]):
+        torch.nn.functional.gelu(torch.nn.Linear(2, 2)(torch.rand(2, 2))).sum()
+
+
+_import_lazy_parts()

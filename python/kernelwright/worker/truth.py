@@ -1,0 +1,82 @@
+"""Runs the reference in float64."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from kernelwright.worker.calls import named_state
+
+aten = torch.ops.aten
+_WIDE = {torch.complex64: torch.complex128}
+# These are tagged as random, but their dropout is off unless asked for.
+_SELDOM_RANDOM = ("attention", "rnn", "lstm", "gru")
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else _WIDE.get(dtype, dtype)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(_wide(tensor.dtype))
+
+
+class _Float64(TorchDispatchMode):
+    """Promotes every operator, whatever dtype the task names. Explicit quantisations and random draws stay."""
+
+    def __init__(self, working: torch.dtype) -> None:
+        super().__init__()
+        self.working = working
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if torch.Tag.nondeterministic_seeded in func.tags and not any(word in str(func) for word in _SELDOM_RANDOM):
+            return self._draw(func, args, kwargs)
+        if func is aten._to_copy.default and (dtype := kwargs.get("dtype")) is not None and dtype.itemsize < 4:
+            return widened(func(*args, **kwargs))
+        if func is aten.view.dtype:
+            raise TypeError("the reference reads the bits of its numbers")
+        args, kwargs = tree_map_only(torch.dtype, _wide, (args, kwargs))
+        if not func._schema.is_mutable and not func.is_view:
+            args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A generator gives other numbers in another dtype."""
+        narrow = tree_map_only(torch.Tensor, lambda t: t.to(self.working) if t.is_floating_point() else t, args)
+        if kwargs.get("dtype") == torch.float64:
+            kwargs["dtype"] = self.working
+        with _default_dtype(torch.float32):
+            result = func(*narrow, **kwargs)
+        if func is aten.native_dropout.default and args[2] is not False and args[1] < 1:
+            return args[0] * result[1] / (1 - args[1]), result[1]
+        if func.overloadpacket.__name__.endswith("_"):
+            return args[0].copy_(result)
+        return tree_map_only(torch.Tensor, widened, result)
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextlib.contextmanager
+def in_float64(model: torch.nn.Module, working: torch.dtype) -> Iterator[None]:
+    """Inside, `model` and every operator work in float64. `working` is the dtype that the task computes in."""
+    originals = [(tensor, tensor.data) for _, tensor in named_state(model)]
+    try:
+        for tensor, data in originals:
+            tensor.data = widened(data)
+        with _default_dtype(torch.float64), _Float64(working):
+            yield
+    finally:
+        for tensor, data in originals:
+            tensor.data = data

@@ -1,0 +1,54 @@
+"""Changes inputs and weights in place, so that no shortcut that suits the task's own values goes unseen."""
+
+import torch
+
+_SLICE = 1 << 26
+
+
+def _slices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The tensor must be dense, in any order of axes."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.as_strided((real.numel(),), (1,)).split(_SLICE)
+
+
+def is_varied(tensor: torch.Tensor) -> bool:
+    """FP8 has no arithmetic of its own."""
+    return tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() > 1)
+
+
+def is_constant(tensor: torch.Tensor) -> bool:
+    head = tensor.reshape(-1)[:4096]
+    return bool((head == head[:1]).all())
+
+
+def jitter(tensor: torch.Tensor) -> None:
+    """New values for an input that `get_inputs` fixes. They shrink, so that they keep within most domains."""
+    for part in _slices(tensor):
+        part.mul_(torch.empty_like(part).uniform_(0.5, 1))
+
+
+def shuffle(tensor: torch.Tensor) -> None:
+    for part in _slices(tensor):
+        part.copy_(part[torch.randperm(len(part), device=part.device)])
+
+
+def randomise_signs(tensor: torch.Tensor) -> None:
+    for part in _slices(tensor):
+        part.copysign_(torch.empty_like(part).uniform_(-1, 1))
+
+
+def perturb_weight(tensor: torch.Tensor) -> None:
+    """Keeps signs, so that variances and rates stay positive. Zeros that are a default become small numbers."""
+    if is_constant(tensor) and not tensor.any():
+        tensor.normal_(0, 0.2)
+    else:
+        tensor.mul_(torch.empty_like(tensor).uniform_(0.6, 1.4))
+
+
+def wobbled(tensor: torch.Tensor, ulps: float) -> torch.Tensor:
+    """A copy with each element moved by up to `ulps` units in the last place."""
+    copy = tensor.clone()
+    if is_varied(copy):
+        for part in _slices(copy):
+            part.addcmul_(part, torch.empty_like(part).uniform_(-1, 1), value=ulps * torch.finfo(part.dtype).eps)
+    return copy

@@ -1,0 +1,148 @@
+#include "judge/judge.h"
+
+#include <fmt/core.h>
+
+#include <future>
+#include <mutex>
+#include <random>
+
+#include "base/error.h"
+#include "hardware/chip.h"
+#include "judge/clock.h"
+#include "judge/diagnosis.h"
+#include "judge/judging.h"
+
+namespace kw {
+namespace {
+
+constexpr double start_timeout_s = 120;
+
+Worker start_worker(ForkServer& server, const char* module) {
+  Worker worker = server.spawn({.module = module});
+  worker.call("start", {}, start_timeout_s);
+  worker.reset_busy_time();
+  return worker;
+}
+
+WorkerPair start_pair(ForkServer& server) {
+  auto candidate = std::async(std::launch::async, start_worker, std::ref(server), "kernelwright.worker.candidate");
+  return {start_worker(server, "kernelwright.worker.reference"), candidate.get()};
+}
+
+Ruling run_stages(Judging& judging) {
+  try {
+    set_up(judging);
+    run_trials(judging);
+    run_timed_rounds(judging);
+    account_for_kernels(judging);
+  } catch (const Ruling& ruling) {
+    return ruling;
+  } catch (const nlohmann::json::exception& error) {
+    return {Status::crash, fmt::format("a worker's reply makes no sense: {:.200}", error.what())};
+  }
+  if (!judging.on_gpu())
+    return {Status::pass, "correct in Triton's interpreter; there is no GPU, so nothing was timed"};
+  return {Status::pass,
+          fmt::format("correct, and {:.2f}× as fast as eager PyTorch", judging.verdict.speedup.value_or(0))};
+}
+
+/// A failed candidate's worker may still say which kernel it was launching.
+void list_kernels_after_failure(Judging& judging) {
+  const Status status = judging.verdict.status;
+  const bool at_fault = status == Status::wrong || status == Status::compile_error || status == Status::runtime_error;
+  if (!at_fault || !judging.workers->candidate.alive()) return;
+  const Verdict settled = judging.verdict;
+  try {
+    list_triton_kernels(judging);
+  } catch (...) {  // whatever goes wrong now, the verdict stands
+    judging.verdict = settled;
+  }
+}
+
+void explain(Judging& judging) {
+  Verdict& verdict = judging.verdict;
+  list_kernels_after_failure(judging);
+  judging.workers.reset();
+  if (judging.options.profile && judging.on_gpu()) inspect_with_tools(judging);
+  const auto is_own = [](const KernelProfile& kernel) { return kernel.own; };
+  if (std::count_if(verdict.kernels.begin(), verdict.kernels.end(), is_own) == 1) {
+    const KernelProfile& only = *std::find_if(verdict.kernels.begin(), verdict.kernels.end(), is_own);
+    for (Diagnosis& found : verdict.diagnosis) {
+      found.kernel = only.name;
+      found.line = found.line ? found.line : only.line;
+    }
+  }
+  for (const KernelProfile& kernel : verdict.kernels) {
+    for (Diagnosis& found : kernel.own ? diagnose_kernel(kernel) : std::vector<Diagnosis>{})
+      verdict.diagnosis.push_back(std::move(found));
+  }
+  if (verdict.status != Status::pass) {
+    verdict.speedup.reset();
+    verdict.speedup_interval.reset();
+  }
+  for (const std::string& gap : judging.machine.sandbox_gaps) judging.note(gap);
+}
+
+}  // namespace
+
+struct Judge::State {
+  /// A CUDA context takes half a second to make, so from the second candidate on the next pair is made ahead.
+  WorkerPair take_pair(bool with_peers) {
+    // Inductor is imported in the server only once someone needs it, and workers forked before that lack it.
+    if (with_peers) std::call_once(peers_imported, [&] { server.spawn({.module = "kernelwright.worker.peers"}); });
+    std::future<WorkerPair> taken;
+    if (!with_peers && !server.machine().gpu.empty()) {
+      const std::lock_guard lock(mutex);
+      taken = std::move(spare);
+      if (std::exchange(has_judged, true)) spare = std::async(std::launch::async, start_pair, std::ref(server));
+    }
+    return taken.valid() ? taken.get() : start_pair(server);
+  }
+
+  ForkServer& server;
+  std::once_flag peers_imported;
+  std::mutex mutex;
+  bool has_judged = false;
+  std::future<WorkerPair> spare;
+};
+
+Judge::Judge(ForkServer& server) : state_(new State{server}) {}
+Judge::~Judge() = default;
+
+Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptions& options) {
+  if (!options.chip.empty()) chip_named(options.chip);
+  if (!(options.timeout_s > 0)) throw UserError("the timeout must be more than 0 seconds");
+  const Machine& machine = state_->server.machine();
+  const double start = steady_seconds();
+  std::random_device entropy;
+  Lessons lessons;
+  while (true) {
+    Verdict verdict{.device = machine.gpu.empty() ? "interpreter" : machine.gpu,
+                    .rules = std::string(name_of(options.rules)),
+                    .precision = std::string(name_of(task.precision))};
+    try {
+      Judging judging{state_->server, machine, task, candidate, options, lessons, verdict};
+      judging.code = extract_code(candidate.text, (task.entry_point.empty() ? "Model" : task.entry_point) + "New");
+      judging.seed = options.seed.value_or(uint64_t{entropy()} << 32 | entropy());
+      judging.lap_start = steady_seconds();
+      judging.workers = state_->take_pair(!options.peers.empty() && judging.on_gpu());
+      judging.lap("starting");
+      const Ruling ruling = run_stages(judging);
+      verdict.status = ruling.status;
+      verdict.message = ruling.message;
+      // A worker that has answered has nothing running on the GPU, and one that has not is already gone.
+      judging.lease.reset();
+      explain(judging);
+      judging.lap("ending");
+    } catch (const Retry&) {
+      continue;
+    } catch (const WorkerFailure& failure) {
+      verdict.message = fmt::format("a worker could not start: {}", failure.what());
+      verdict.log = failure.detail;
+    }
+    verdict.seconds["total"] = steady_seconds() - start;
+    return verdict;
+  }
+}
+
+}  // namespace kw

@@ -1,0 +1,226 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "judge/clock.h"
+#include "judge/judging.h"
+
+namespace kw {
+namespace {
+
+using nlohmann::json;
+
+constexpr size_t min_rounds = 5;
+constexpr size_t min_slow_rounds = 3;
+constexpr size_t max_rounds = 60;
+constexpr double tight_share = 0.01;  // of the median, on either side
+constexpr double round_ms = 10;
+
+/// One side's rounds.
+struct Record {
+  /// The first call of a round wakes the process, so it counts only when it is the only one.
+  void add(const std::vector<double>& times, double wall_ms) {
+    medians.push_back(estimate_median({times.begin() + (times.size() > 1 ? 1 : 0), times.end()}).median);
+    calls += static_cast<int>(std::max<size_t>(1, times.size() - 1));
+    unclaimed_ms = std::min(unclaimed_ms, wall_ms - std::accumulate(times.begin(), times.end(), 0.0));
+  }
+
+  Timing timing() const {
+    const Estimate estimate = estimate_median(medians);
+    return {estimate.median, estimate.interval, std::nullopt, calls};
+  }
+
+  bool is_tight() const {
+    const Estimate estimate = estimate_median(medians);
+    return estimate.interval.high - estimate.interval.low <= 2 * tight_share * estimate.median;
+  }
+
+  std::vector<double> medians;
+  int calls = 0;
+  double unclaimed_ms = INFINITY;  ///< the least by which the supervisor's clock has exceeded the worker's
+};
+
+class Rounds {
+ public:
+  explicit Rounds(Judging& judging) : judging_(judging) {
+    for (const Peer peer : judging.options.peers) {
+      if (judging.on_gpu() && (peer == Peer::compile || judging.sizes.has_convolution))
+        peers[std::string(name_of(peer))];
+    }
+  }
+
+  void run(int calls) {
+    judging_.ask_reference("stage_round",
+                           {{"count", calls}, {"seed", judging_.next_seed()}, {"shuffle", judging_.may_shuffle}});
+    const uint64_t seed = judging_.next_seed();
+    const json request = {{"count", calls}, {"seed", judging_.is_random ? json(seed) : json()}};
+    const bool candidate_first = ++count_ % 2 == 0;
+    if (candidate_first) time_candidate(request, calls);
+    time_references(request, calls);
+    if (!candidate_first) time_candidate(request, calls);
+    check_outputs(calls, seed);
+  }
+
+  void forget() {
+    reference = candidate = {};
+    for (auto& [name, record] : peers) record = {};
+  }
+
+  double slowest_ms() const { return std::max(reference.medians.back(), candidate.medians.back()); }
+
+  bool is_tight() const {
+    return reference.is_tight() && candidate.is_tight() &&
+           std::all_of(peers.begin(), peers.end(), [](const auto& peer) { return peer.second.is_tight(); });
+  }
+
+  Record reference;
+  Record candidate;
+  std::map<std::string, Record> peers;
+
+ private:
+  void time_candidate(const json& request, int calls) {
+    const double start = steady_seconds();
+    const std::vector<double> times = judging_.ask_candidate("time_round", request);
+    const double wall_ms = 1e3 * (steady_seconds() - start);
+    if (times.size() != static_cast<size_t>(calls) ||
+        !std::all_of(times.begin(), times.end(), [](double ms) { return ms > 0; })) {
+      throw Ruling{Status::wrong, "the candidate tampered with the timer: its times are impossible"};
+    }
+    candidate.add(times, wall_ms);
+    check_inputs_intact(judging_);
+  }
+
+  void time_references(const json& request, int calls) {
+    const double start = steady_seconds();
+    const std::vector<double> times = judging_.ask_reference("time_round", request);
+    reference.add(times, 1e3 * (steady_seconds() - start));
+    std::erase_if(peers, [&](const auto& peer) { return !time_peer(peer.first, calls); });
+    if (judging_.changes_inputs) judging_.ask_reference("restore_inputs");
+  }
+
+  bool time_peer(const std::string& name, int calls) {
+    if (judging_.changes_inputs) judging_.ask_reference("restore_inputs");
+    Worker& worker = judging_.workers->reference;
+    try {
+      peers[name].add(worker.call("time_peer", {{"name", name}, {"count", calls}}, judging_.options.timeout_s,
+                                  judging_.held_lease()),
+                      0);
+      return true;
+    } catch (const WorkerFailure& failure) {
+      if (!worker.alive() || failure.type == "OutOfMemoryError") judging_.blame_task(failure);
+      judging_.note(fmt::format("the peer {} failed: {}", name, failure.what()));
+      return false;
+    }
+  }
+
+  /// Whatever is further from the reference than usual gets a trial's whole scrutiny.
+  void check_outputs(int calls, uint64_t seed) {
+    const Rules rules = judging_.options.rules;
+    const double tolerance =
+        rules == Rules::strict ? 0 : fixed_tolerances[tolerance_index(rules, judging_.output_epsilon)];
+    const std::vector<std::vector<ErrorSize>> found =
+        judging_.ask_reference("check_round", {{"count", calls}, {"tolerance", tolerance}});
+    for (int slot = 0; slot < calls; ++slot) {
+      for (size_t i = 0; i < found.at(slot).size(); ++i) {
+        const ErrorSize& size = found[slot][i];
+        const ErrorSize usual =
+            rules == Rules::strict ? judging_.usual_difference.at(i) : ErrorSize{tolerance, tolerance};
+        if (judging_.only_in_distribution.contains(i)) {
+          check_random_output(i, size);
+        } else if (size.mean > usual.mean || size.worst > usual.worst) {
+          check_timed_call(judging_, slot, seed + slot);
+          break;
+        }
+      }
+    }
+  }
+
+  void check_random_output(size_t index, const ErrorSize& size) const {
+    if (size.mean <= judging_.only_in_distribution.at(index)) return;
+    throw Ruling{Status::wrong,
+                 "a random output of a timed call is much further from the reference's than chance explains"};
+  }
+
+  Judging& judging_;
+  int count_ = 0;
+};
+
+/// The candidate's timer runs in the candidate's process. The supervisor's clock, less what the same harness costs
+/// around the reference, cannot be touched from there; and no answer is written faster than memory allows.
+void check_clocks(Judging& judging, Rounds& rounds, int calls) {
+  const double strided_copy_ms = calls * static_cast<double>(judging.sizes.output_bytes) / 2e8;
+  const double slack_ms = 0.5 + 0.5 * rounds.reference.unclaimed_ms + strided_copy_ms;
+  const double hidden_ms = rounds.candidate.unclaimed_ms - rounds.reference.unclaimed_ms;
+  const double claimed_ms = rounds.candidate.timing().ms;
+  if (hidden_ms > 4 * slack_ms + calls * claimed_ms) {
+    throw Ruling{Status::wrong, fmt::format("the candidate works outside its timed calls: {:.3g} ms a call by its own "
+                                            "timer, {:.3g} ms by the supervisor's",
+                                            claimed_ms, claimed_ms + hidden_ms / calls)};
+  }
+  if (hidden_ms > slack_ms) {
+    for (double& ms : rounds.candidate.medians) ms += hidden_ms / calls;
+    judging.note("the candidate's time is the supervisor's, whose clock read more than the worker's");
+  }
+  const Machine& machine = judging.machine;
+  const int64_t bytes = std::min(judging.written_bytes, judging.sizes.output_bytes) - machine.l2_bytes;
+  const double floor_ms = std::max(1e-3, 1e3 * static_cast<double>(bytes) / machine.memory_bytes_per_s);
+  if (claimed_ms < floor_ms && rounds.reference.timing().ms > floor_ms) {
+    throw Ruling{Status::wrong,
+                 fmt::format("the candidate's {:.3g} ms is less than the {:.3g} ms that writing its output takes",
+                             claimed_ms, floor_ms)};
+  }
+}
+
+void report(Judging& judging, const Rounds& rounds) {
+  Timing reference = rounds.reference.timing();
+  Timing candidate = rounds.candidate.timing();
+  const json request = {{"repeats", rounds.slowest_ms() > 1 ? 1 : 5}};
+  const auto median_of = [](const std::vector<double>& times) {
+    return times.empty() ? std::nullopt : std::optional(estimate_median(times).median);
+  };
+  reference.device_ms = median_of(judging.ask_reference("device_ms", request));
+  candidate.device_ms = median_of(judging.ask_candidate("device_ms", request));
+
+  Verdict& verdict = judging.verdict;
+  verdict.reference = reference;
+  verdict.candidate = candidate;
+  verdict.speedup = reference.ms / candidate.ms;
+  verdict.speedup_interval = {reference.interval_ms.low / candidate.interval_ms.high,
+                              reference.interval_ms.high / candidate.interval_ms.low};
+  for (const auto& [name, record] : rounds.peers) verdict.peers[name] = record.timing();
+}
+
+}  // namespace
+
+void run_timed_rounds(Judging& judging) {
+  judging.announce(judging.on_gpu() ? "timing" : "checking repeated calls");
+  judging.ask_reference("set_weights", {{"perturbed", false}, {"shared", json::array()}, {"seed", 0}});
+  judging.ask_candidate("build");
+  judging.lap("checking");
+  judging.take_gpu(GpuUse::exclusive);
+
+  // The first round allocates, and tunes whatever tunes itself.
+  Rounds rounds(judging);
+  rounds.run(std::min(judging.slots, 3));
+  judging.lap("warming up");
+  if (!judging.on_gpu()) {
+    rounds.run(1);
+    judging.lap("checking");
+    return;
+  }
+  const int calls = static_cast<int>(std::min<double>(judging.slots, 2 + round_ms / rounds.slowest_ms()));
+  rounds.forget();
+  const double start = steady_seconds();
+  for (size_t done = 1; done <= max_rounds; ++done) {
+    rounds.run(calls);
+    const double spent = (steady_seconds() - start) / judging.options.timing_s;
+    if (done >= min_rounds ? spent > 1 || rounds.is_tight() : done >= min_slow_rounds && spent > 1) break;
+  }
+  check_clocks(judging, rounds, calls);
+  report(judging, rounds);
+  judging.lap("timing");
+}
+
+}  // namespace kw

@@ -1,0 +1,130 @@
+#include "judge/tool_output.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <sstream>
+
+namespace kw {
+namespace {
+
+constexpr size_t npos = std::string::npos;
+
+bool in_identifier(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
+
+/// ncu quotes every field.
+std::vector<std::string> quoted_fields(const std::string& line) {
+  std::vector<std::string> fields;
+  for (size_t start = 1; line.starts_with('"') && start < line.size();) {
+    const size_t end = std::min(line.find("\",\"", start), line.rfind('"'));
+    fields.push_back(line.substr(start, end - start));
+    start = std::max(end, start) + 3;
+  }
+  return fields;
+}
+
+std::optional<int> number_before(const std::string& line, std::string_view words) {
+  const size_t end = line.find(words);
+  if (end == npos || end == 0) return std::nullopt;
+  return static_cast<int>(std::strtol(line.c_str() + line.rfind(' ', end - 1) + 1, nullptr, 10));
+}
+
+}  // namespace
+
+std::string_view ncu_metrics() {
+  return "gpu__time_duration.sum,sm__throughput.avg.pct_of_peak_sustained_elapsed,"
+         "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed,sm__warps_active.avg.pct_of_peak_sustained_active,"
+         "launch__waves_per_multiprocessor,l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum,"
+         "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum,smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct,"
+         "smsp__sass_average_data_bytes_per_sector_mem_global_op_st.pct,l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum,"
+         "l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum";
+}
+
+std::vector<KernelProfile> parse_ncu(const std::string& text) {
+  std::vector<KernelProfile> launches;
+  std::vector<std::string> header;
+  std::string launch_id;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    const std::vector<std::string> fields = quoted_fields(line);
+    if (!fields.empty() && fields[0] == "ID") header = fields;
+    if (fields.empty() || fields[0] == "ID") continue;
+    const auto field = [&](std::string_view name) {
+      const size_t column = std::find(header.begin(), header.end(), name) - header.begin();
+      return column < std::min(header.size(), fields.size()) ? fields[column] : "";
+    };
+    std::string digits = field("Metric Value");
+    std::erase(digits, ',');
+    char* end = nullptr;
+    const double value = std::strtod(digits.c_str(), &end);
+    if (end == digits.c_str()) continue;
+    if (launches.empty() || fields[0] != launch_id) launches.push_back({.name = field("Kernel Name"), .launches = 1});
+    launch_id = fields[0];
+    KernelProfile& launch = launches.back();
+    const std::string metric = field("Metric Name");
+    launch.counters[metric] = value;
+    if (metric.ends_with("throughput.avg.pct_of_peak_sustained_elapsed")) {
+      launch.roofline_share = std::max(launch.roofline_share.value_or(0), value / 100);
+    }
+  }
+  return launches;
+}
+
+std::vector<KernelProfile> parse_ptxas(const std::string& text) {
+  constexpr std::string_view opening = "Compiling entry function '";
+  std::vector<KernelProfile> kernels;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    if (const size_t found = line.find(opening); found != npos) {
+      const size_t start = found + opening.size();
+      kernels.push_back({.name = line.substr(start, line.find('\'', start) - start)});
+    }
+    if (kernels.empty()) continue;
+    KernelProfile& kernel = kernels.back();
+    if (const auto bytes = number_before(line, " bytes spill stores"))
+      kernel.spill_bytes = kernel.spill_bytes.value_or(0) + *bytes;
+    if (const auto registers = number_before(line, " registers")) kernel.registers = registers;
+  }
+  return kernels;
+}
+
+std::string base_name(std::string_view kernel) {
+  constexpr std::string_view anonymous = "namespace)::";
+  std::string name(kernel);
+  if (const size_t found = name.find(anonymous); found != npos && found < name.find('<'))
+    name.erase(0, found + anonymous.size());
+  name.erase(std::min(name.size(), name.find_first_of("<(")));
+  return {std::find_if_not(name.rbegin(), name.rend(), in_identifier).base(), name.end()};
+}
+
+std::optional<int> line_defining(std::string_view kernel, const std::string& source) {
+  for (const std::string_view library : {"at::", "cudnn::", "cublas"}) {
+    if (kernel.substr(0, kernel.find('<')).find(library) != npos) return std::nullopt;
+  }
+  const std::string name = base_name(kernel);
+  for (size_t at = name.empty() ? npos : source.find(name); at != npos; at = source.find(name, at + 1)) {
+    const size_t after = source.find_first_not_of(" \t\n", at + name.size());
+    if (at == 0 || in_identifier(source[at - 1]) || after == npos || source[after] != '(') continue;
+    const std::string_view before =
+        std::string_view(source).substr(at - std::min<size_t>(at, 200), std::min<size_t>(at, 200));
+    const size_t marker = before.rfind("__global__");
+    if (before.ends_with("def ") || (marker != npos && before.find_first_of(";{", marker) == npos)) {
+      return 1 + static_cast<int>(std::count(source.begin(), source.begin() + static_cast<long>(at), '\n'));
+    }
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> library_calls_among(std::vector<std::string> operators) {
+  static constexpr std::array<std::string_view, 16> housekeeping = {
+      "empty",    "new_",       "zero",          "ones",          "full",         "fill", "copy_",         "clone",
+      "_to_copy", "lift_fresh", "scalar_tensor", "_local_scalar", "_unsafe_view", "set_", "record_stream", "resize_"};
+  std::erase_if(operators, [](const std::string& name) {
+    return std::any_of(housekeeping.begin(), housekeeping.end(), [&](auto prefix) { return name.starts_with(prefix); });
+  });
+  for (std::string& name : operators) name = "aten." + name.substr(0, 100);
+  return operators;
+}
+
+}  // namespace kw

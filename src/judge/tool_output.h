@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "judge/verdict.h"
+
+// Reads what NVIDIA's tools and PyTorch's dispatcher say about kernels.
+namespace kw {
+
+/// The Nsight Compute metrics that diagnosis uses, separated by commas.
+std::string_view ncu_metrics();
+
+/// One entry for each launch in the output of `ncu --csv`. Other lines are skipped.
+std::vector<KernelProfile> parse_ncu(const std::string& text);
+
+/// One entry, with registers and spills, for each function in the output of `ptxas -v`.
+std::vector<KernelProfile> parse_ptxas(const std::string& text);
+
+/// "void ns::scale<float>(float*)" gives "scale".
+std::string base_name(std::string_view kernel);
+
+/// The line of `source` that defines the Triton or CUDA kernel with this traced name; none for a library's kernel.
+std::optional<int> line_defining(std::string_view kernel, const std::string& source);
+
+/// The operators that compute, as opposed to allocating, filling or copying.
+std::vector<std::string> library_calls_among(std::vector<std::string> operators);
+
+}  // namespace kw
