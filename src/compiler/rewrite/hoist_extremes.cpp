@@ -101,7 +101,7 @@ Value replay(const Reductions& graph, const ReducedTiles& tiling, NodeId leaf, V
 }
 
 std::optional<Value> hoist(const Reductions& graph, NodeId id) {
-  const Reducer reducer = graph[id].as<Reduce>()->reducer;
+  const auto reducer = graph.reducer_of(id);
   if (reducer != Reducer::Max && reducer != Reducer::Min) return std::nullopt;
   const ReducedTiles tiling = graph.tiling_of(id);
   const Descent descent = descend(graph, tiling);

@@ -39,8 +39,9 @@ std::optional<Value> merge(const Reductions& graph, Reducer reducer, const Reduc
 
 Graph merge_reductions(const Graph& graph) {
   return Reductions::rewrite(graph, [](const Reductions& old, NodeId id) -> std::optional<Value> {
-    if (old.user_count(old[id].operands[0]) > 1) return std::nullopt;
-    return merge(old, old[id].as<Reduce>()->reducer, old.tiling_of(id));
+    const auto reducer = old.reducer_of(id);
+    if (!reducer || gives_pair(*reducer) || old.user_count(old[id].operands[0]) > 1) return std::nullopt;
+    return merge(old, *reducer, old.tiling_of(id));
   });
 }
 

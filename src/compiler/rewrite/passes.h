@@ -15,6 +15,10 @@ Graph fold_constants(const Graph& graph);
 /// which then computes far fewer elements, or frees them from waiting for a norm's statistics.
 Graph hoist_sums(const Graph& graph);
 
+/// A sum that has moved ahead of a norm reads what the norm's statistics read. Moments of the sum's tiles give both, in
+/// one pass that fits a contraction's epilogue.
+Graph share_moments(const Graph& graph);
+
 /// Maxima, minima and max pools move ahead of monotonic maps, which then run on fewer elements. Ahead of a norm, they
 /// need not wait for its statistics, so the tensor that is normalized need not be stored.
 Graph hoist_extremes(const Graph& graph);

@@ -83,6 +83,7 @@ Value reduce_tiles(Reducer reducer, Value x, const ReducedTiles& tiling) {
     axis = reduced;
   }
   const Value windows = x.viewed(shape, {at});
+  if (gives_pair(reducer)) return windows.reduced(reducer, tiled);
   return tiled.empty() ? windows : windows.reduced(reducer, tiled).reshaped(tiling.counts);
 }
 
@@ -113,8 +114,7 @@ Graph Reductions::rewrite(const Graph& graph, const Rule& rule) {
   Reductions old(graph);
   return rebuild(graph, [&](Builder& builder, const Node& node, NodeId id) {
     old.builder_ = &builder;
-    const auto reducer = old.reducer_of(id);
-    const auto replacement = reducer && !gives_pair(*reducer) ? rule(old, id) : std::nullopt;
+    const auto replacement = rule(old, id);
     old.moved_.push_back(replacement ? replacement->reshaped(node.shape).id() : builder.add(node));
     return old.moved_.back();
   });

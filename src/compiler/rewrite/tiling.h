@@ -18,7 +18,7 @@ struct ReducedTiles {
   ReducedTiles of(NodeId other) const { return {other, counts, lengths}; }
 };
 
-/// Reduces the tiles of `x`, to the shape `tiling.counts`.
+/// Reduces the tiles of `x`, to the shape `tiling.counts`. A pair may have more axes, of extent one.
 Value reduce_tiles(Reducer reducer, Value x, const ReducedTiles& tiling);
 /// The first element of each tile.
 Value first_of_tiles(Value x, const ReducedTiles& tiling);
@@ -26,12 +26,12 @@ Value first_of_tiles(Value x, const ReducedTiles& tiling);
 /// The graph that a pass reads, with what the passes over reductions ask about it. Ids are that graph's.
 class Reductions {
  public:
-  /// The replacement of a reduction, in any shape with its number of elements, or nothing to keep it.
-  using Rule = std::function<std::optional<Value>(const Reductions& graph, NodeId reduction)>;
-  /// Applies `rule` to each Sum, Product, Max and Min.
+  /// The replacement of a node, in any shape with its number of elements, or nothing to keep it.
+  using Rule = std::function<std::optional<Value>(const Reductions& graph, NodeId id)>;
   static Graph rewrite(const Graph& graph, const Rule& rule);
 
   const Node& operator[](NodeId id) const { return graph_[id]; }
+  const std::vector<NodeId>& users(NodeId id) const { return users_[id]; }
   size_t user_count(NodeId id) const { return users_[id].size(); }
   /// What has become of a node in the new graph.
   Value now(NodeId id) const { return {*builder_, moved_[id]}; }

@@ -44,6 +44,26 @@ TEST(Rewrite, HoistingExtremesKeepsTheMeaning) { check_pass(hoist_extremes); }
 TEST(Rewrite, MergingReductionsKeepsTheMeaning) { check_pass(merge_reductions); }
 TEST(Rewrite, AllPassesTogetherKeepTheMeaning) { check_pass(rewrite); }
 
+TEST(Rewrite, ANormAndThePoolAfterItShareOnePass) {
+  EXPECT_TRUE(rc::check([] {
+    RandomGraph random(any_seed());
+    const Value x = random.input({random.between(1, 3), 4, 4 * random.between(1, 2), 4});
+    const bool in_groups = random.between(0, 1) == 0;
+    const Value pair = in_groups
+                           ? reduce_tiles(Reducer::Moments, x, {x.id(), {x.extent(0), 2, 1, 1}, {1, 2, x.extent(2), 4}})
+                           : x.reduced(Reducer::Moments, {0, 2, 3});
+    const Coordinates at = axes_of(x.shape());
+    const Access each = in_groups ? Access{{at[0], at[1] / 2, 0, 0, 0, 0, 0}} : Access{{0, at[1], 0, 0}};
+    const Value normal = (x - pair.part(0).viewed(x.shape(), each)) / pair.part(1).viewed(x.shape(), each);
+    const Value pooled =
+        reduce_tiles(Reducer::Sum, normal, {x.id(), {x.extent(0), 4, x.extent(2) / 4, 1}, {1, 1, 4, 4}});
+    const Graph before = std::move(random.builder).finish({pooled.id()});
+    const Graph after = rewrite(before);
+    RC_ASSERT(agree(before, after, random.inputs));
+    RC_ASSERT(users_of(after)[0].size() == 1U);
+  }));
+}
+
 TEST(Rewrite, AnyTilesOfAnyContractionCanBeSummedInside) {
   EXPECT_TRUE(rc::check([] {
     const uint32_t seed = any_seed();
