@@ -114,7 +114,8 @@ class Forward {
       return fmt::format("torch.empty({}, dtype={}, device=device)", shape, torch_type(node.dtype));
     const NodeId operand = node.operands[0];
     const Index offset = flatten(node.as<View>()->access.coordinates, graph_[operand].shape);
-    if (offset == flatten(axes_of(node.shape), node.shape))
+    const bool takes_all = element_count(node.shape) == element_count(graph_[operand].shape);
+    if (takes_all && offset == flatten(axes_of(node.shape), node.shape))
       return fmt::format("{}.reshape({})", names_[operand], shape);
     Shape strides;
     for (size_t axis = 0; axis < node.shape.size(); ++axis) strides.push_back(offset.factor_of(static_cast<int>(axis)));
