@@ -1,1 +1,1 @@
-add_layer(search kw_compiler kw_store nlohmann_json::nlohmann_json)
+add_layer(search kw_compiler kw_judge kw_store nlohmann_json::nlohmann_json)

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+
+#include "judge/options.h"
+#include "search/timer.h"
+#include "search/worker_pool.h"
+
+namespace kw {
+
+/// The workers that all tasks being tuned share.
+struct Workshop {
+  /// `timing_workers` load code while another has the device; only one ever times at once.
+  Workshop(ForkServer& server, int timing_workers);
+
+  GpuGate& gate;
+  WorkerPool builders;  ///< one for each core; they see only generated code
+  WorkerPool timers;    ///< they run the task's code, and so cannot write to the shared kernel cache
+};
+
+/// A generous guess at the device memory that running the graph takes, eagerly or fused.
+int64_t working_bytes(const SourceGraph& graph);
+
+class DeviceTimer final : public Timer {
+ public:
+  DeviceTimer(Workshop& workshop, const Task& task, const SourceGraph& graph, const Chip& chip)
+      : workshop_(workshop), task_(task), graph_(graph), chip_(chip) {}
+
+  std::vector<std::string> build(const std::vector<Trial>& trials, const std::function<bool()>& out_of_time) override;
+  std::vector<Reading> time_forwards(const std::vector<Compilation>& compilations) override;
+  std::vector<TrialResult> time_trials(const Compilation& compilation, const std::vector<Trial>& trials) override;
+
+ private:
+  Workshop& workshop_;
+  const Task& task_;
+  const SourceGraph& graph_;
+  const Chip& chip_;
+};
+
+}  // namespace kw

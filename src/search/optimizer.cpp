@@ -1,0 +1,163 @@
+#include "search/optimizer.h"
+
+#include <fmt/core.h>
+
+#include <ctime>
+
+#include "base/error.h"
+#include "base/stopwatch.h"
+#include "search/capture.h"
+#include "search/precision.h"
+
+namespace kw {
+
+namespace {
+
+/// Plans of our own that are judged before the library gets its turn.
+constexpr size_t kMostJudged = 2;
+/// A winner that the judge times below this share of eager's speed gives way to the library.
+constexpr double kSlowerThanEager = 0.98;
+
+double thread_ms() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) * 1e3 + static_cast<double>(now.tv_nsec) * 1e-6;
+}
+
+bool blames_candidate(Status status) {
+  return status != Status::pass && status != Status::bad_task && status != Status::unsupported;
+}
+
+}  // namespace
+
+Verdict capture_verdict(const WorkerFailure& failure) {
+  const bool task_at_fault = failure.type == "TaskError" || failure.kind != WorkerFailure::Kind::raised;
+  return {.status = task_at_fault ? Status::bad_task : Status::unsupported,
+          .message = failure.type == "TaskError" ? failure.what()
+                                                 : fmt::format("the task could not be captured: {}", failure.what())};
+}
+
+class Optimizer::Run {
+ public:
+  Run(Optimizer& owner, const Task& task, const OptimizeOptions& options)
+      : owner_(owner), task_(task), options_(options) {}
+
+  Optimized run() {
+    try {
+      phase("capture", [&] { captured_ = capture(owner_.server_, task_, options_.judge.timeout_s); });
+    } catch (const WorkerFailure& failure) {
+      result_.verdict = capture_verdict(failure);
+      return std::move(result_);
+    }
+    const Machine& machine = owner_.server_.machine();
+    chip_ = options_.chip.empty() ? &chip_of(machine) : &chip_named(options_.chip);
+    if (!machine.gpu.empty() || options_.tune_in_interpreter) {
+      device_ = fmt::format("{}, torch {}, triton {}{}", machine.gpu.empty() ? "interpreter" : machine.gpu,
+                            machine.torch, machine.triton,
+                            task_.precision == TaskPrecision::tf32 ? ", tf32 allowed" : "");
+    }
+    settle_precision();
+    std::vector<Choices> ranking;
+    try {
+      ranking = rank();
+    } catch (const InternalError& error) {
+      warn(fmt::format("the compiler failed, so the module is left to the library: {}", error.what()));
+    }
+    phase("judge", [&] { judge_in_turn(ranking); });
+    return std::move(result_);
+  }
+
+ private:
+  void phase(const std::string& name, const std::function<void()>& work) {
+    options_.progress(name);
+    const Stopwatch stopwatch;
+    work();
+    result_.seconds[name] = stopwatch.seconds();
+  }
+
+  void warn(const std::string& message) {
+    result_.warnings.push_back(message);
+    options_.progress("warning: " + message);
+  }
+
+  void settle_precision() {
+    if (!device_.empty()) {
+      phase("precision", [&] {
+        observe_precision(captured_.graph, captured_.permission, task_, owner_.workshop_, owner_.cache_, device_);
+      });
+    } else if (task_.precision == TaskPrecision::tf32) {
+      assume_tf32(captured_.graph);
+    }
+    for (const SourceOperator& op : captured_.graph.operators) {
+      if (op.precision != Precision::Float32) result_.precisions[op.name] = name_of(op.precision);
+    }
+  }
+
+  /// The plans of our own that beat the library, the best first.
+  std::vector<Choices> rank() {
+    const SourceGraph& graph = captured_.graph;
+    const SearchSpace space{[&](const Choices& choices) { return compile(graph, *chip_, choices); },
+                            [&](const Choices& choices, const std::string& step, const auto& schedules) {
+                              return step_sources(graph, *chip_, choices, step, schedules);
+                            }};
+    if (device_.empty()) {
+      space.compile({});
+      return {Choices{}};
+    }
+    const TuningJob job{task_.source.name, device_, options_.limits, [&](const std::string& line) {
+                          constexpr std::string_view kWarning = "warning: ";
+                          line.starts_with(kWarning) ? warn(line.substr(kWarning.size())) : options_.progress(line);
+                        }};
+    DeviceTimer timer(owner_.workshop_, task_, graph, *chip_);
+    phase("tune", [&] { result_.variants = tune(space, timer, owner_.cache_, job); });
+    std::vector<Choices> ranking;
+    for (const Variant& variant : result_.variants) {
+      if (!variant.reading.ms || left_to_library(variant.compilation) || ranking.size() == kMostJudged) break;
+      ranking.push_back(variant.choices);
+    }
+    return ranking;
+  }
+
+  void judge(const Choices& choices) {
+    const double start_ms = thread_ms();
+    parse_source_graph(captured_.json);
+    result_.compilation = compile(captured_.graph, *chip_, choices);
+    if (!result_.graph_to_source_ms) result_.graph_to_source_ms = thread_ms() - start_ms;
+    JudgeOptions options = options_.judge;
+    options.allow_library = true;
+    options.chip = options_.chip;
+    result_.verdict = owner_.judge_.judge(task_, {"model_new.py", result_.compilation->source}, options);
+  }
+
+  void judge_in_turn(const std::vector<Choices>& ranking) {
+    for (const Choices& choices : ranking) {
+      judge(choices);
+      const Verdict& verdict = result_.verdict;
+      const std::string plan = describe_decisions(*result_.compilation);
+      if (blames_candidate(verdict.status)) {
+        result_.rejections.push_back({*result_.compilation, verdict});
+        warn(fmt::format("THE JUDGE REJECTED THE COMPILER'S OUTPUT ({}), which is a bug in Kernelwright: {}: {}", plan,
+                         name_of(verdict.status), verdict.message));
+        continue;
+      }
+      if (!verdict.speedup_interval || verdict.speedup_interval->high >= kSlowerThanEager) return;
+      warn(fmt::format("the judge timed {} at {:.2f}x eager, so the library stays", plan, verdict.speedup.value_or(0)));
+      break;
+    }
+    judge({.decisions = {{std::string(kWholeModule), "library"}}});
+  }
+
+  Optimizer& owner_;
+  const Task& task_;
+  const OptimizeOptions& options_;
+  Capture captured_;
+  const Chip* chip_ = nullptr;
+  std::string device_;  ///< empty if nothing can be timed
+  Optimized result_;
+};
+
+Optimized Optimizer::optimize(const Task& task, const OptimizeOptions& options) {
+  return Run(*this, task, options).run();
+}
+
+}  // namespace kw

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "compiler/compiler.h"
+#include "judge/judge.h"
+#include "search/device_timer.h"
+#include "search/tuner.h"
+
+namespace kw {
+
+struct OptimizeOptions {
+  std::string chip;  ///< empty: this machine's
+  TuningLimits limits;
+  JudgeOptions judge;
+  /// Times the schedules in Triton's interpreter where there is no GPU. Its times mean nothing; it tests the tuner.
+  bool tune_in_interpreter = false;
+  std::function<void(const std::string&)> progress = [](const std::string&) {};
+};
+
+/// A plan of the compiler's that the judge did not pass: always a bug in Kernelwright.
+struct Rejection {
+  Compilation compilation;
+  Verdict verdict;
+};
+
+struct Optimized {
+  Verdict verdict;
+  std::optional<Compilation> compilation;  ///< what `verdict` is about; absent if the task could not be captured
+  std::vector<Variant> variants;           ///< that were timed, the fastest first
+  std::vector<Rejection> rejections;
+  std::vector<std::string> warnings;
+  std::map<std::string, std::string> precisions;  ///< of the operators that are not at float32
+  std::optional<double> graph_to_source_ms;       ///< processor time from the captured JSON to the emitted file
+  std::map<std::string, double> seconds;          ///< wall time of each phase
+
+  /// Whether the file may be handed to the user: it passed, or this machine could not check it.
+  bool usable() const {
+    return compilation && (verdict.status == Status::pass || verdict.status == Status::unsupported);
+  }
+};
+
+/// The verdict on a task that could not be captured.
+Verdict capture_verdict(const WorkerFailure& failure);
+
+/// The main job: capture, observe precision, tune, judge the winner. Any number of threads may optimize at once.
+class Optimizer {
+ public:
+  Optimizer(ForkServer& server, Judge& judge, TuningCache& cache, int timing_workers = 1)
+      : server_(server), judge_(judge), cache_(cache), workshop_(server, timing_workers) {}
+
+  Optimized optimize(const Task& task, const OptimizeOptions& options);
+
+ private:
+  class Run;
+
+  ForkServer& server_;
+  Judge& judge_;
+  TuningCache& cache_;
+  Workshop workshop_;
+};
+
+}  // namespace kw

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "judge/worker.h"
+
+namespace kw {
+
+/// At most `size` long-lived workers of one kind, lent in the order of asking.
+class WorkerPool {
+ public:
+  class Loan {
+   public:
+    explicit Loan(WorkerPool& pool);
+    ~Loan();
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+
+    /// Starts a new worker if there is none or it has died.
+    Worker& worker();
+    /// Ends a worker that can no longer be trusted, such as one whose kernel faulted.
+    void discard() { worker_.reset(); }
+
+   private:
+    WorkerPool& pool_;
+    std::optional<Worker> worker_;
+  };
+
+  WorkerPool(ForkServer& server, WorkerSpec spec, int size)
+      : server_(server), spec_(std::move(spec)), size_(size), admitted_(size) {}
+
+  int size() const { return size_; }
+
+ private:
+  ForkServer& server_;
+  WorkerSpec spec_;
+  int size_;
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<Worker> idle_;
+  int64_t next_ticket_ = 0;
+  int64_t admitted_;  ///< tickets below this may borrow
+};
+
+}  // namespace kw
