@@ -1,2 +1,2 @@
-add_layer(app kw_compiler nlohmann_json::nlohmann_json)
+add_layer(app kw_search nlohmann_json::nlohmann_json)
 target_compile_definitions(kw_app PRIVATE KERNELWRIGHT_VERSION="${PROJECT_VERSION}")

@@ -2,11 +2,229 @@
 
 #include <fmt/core.h>
 
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cmath>
+
+#include "app/commands.h"
+#include "app/output.h"
+#include "base/error.h"
+#include "base/parallel.h"
+
 namespace kw {
 
-int run_command_line(const std::vector<std::string>& arguments) {
-  fmt::print("kernelwright {}\n", KERNELWRIGHT_VERSION);
-  return arguments.empty() ? 0 : 2;
+namespace {
+
+/// Under `bench` a task's budget also runs while it waits for cores and the GPU.
+constexpr double kBenchBudgetS = 120;
+
+/// Accepts a finite number from `least` to `most`.
+CLI::Validator between(double least, double most) {
+  const auto check = [=](const std::string& text) {
+    const double value = std::strtod(text.c_str(), nullptr);
+    return value >= least && value <= most ? "" : fmt::format("expected a number from {:g} to {:g}", least, most);
+  };
+  return {check, ""};
+}
+
+constexpr double kMostSeconds = 1e6;
+
+CLI::Option* add_text(CLI::App& command, const std::string& flag, const std::string& type, const std::string& help,
+                      const std::function<void(const std::string&)>& take) {
+  return command.add_option_function<std::string>(flag, take, help)->type_name(type);
+}
+
+void add_pairs(CLI::App& command, const std::string& flag, std::map<std::string, std::string>& pairs,
+               const std::string& help) {
+  const auto take = [flag, &pairs](const std::vector<std::string>& words) {
+    for (const std::string& word : words) {
+      const size_t equals = word.find('=');
+      if (equals == 0 || equals == std::string::npos) {
+        throw UserError(fmt::format("{} {}: expected NAME=VALUE", flag, word));
+      }
+      pairs[word.substr(0, equals)] = word.substr(equals + 1);
+    }
+  };
+  command.add_option_function<std::vector<std::string>>(flag, take, help + "; may be repeated")
+      ->type_name("NAME=VALUE")
+      ->allow_extra_args(false);
+}
+
+CLI::App& add_command(CLI::App& app, const std::string& name, const std::string& help, Settings& settings) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_flag("--json", settings.json, "Print JSON on standard output");
+  command.add_flag("--no-gpu", settings.no_gpu, "Behave as if this machine had no GPU");
+  return command;
+}
+
+void add_task_options(CLI::App& command, Settings& settings) {
+  add_pairs(command, "--set", settings.task.overrides, "Override one of the task's constants");
+  command.add_option("--entry-point", settings.task.entry_point, "The task's class, if it is not Model")
+      ->type_name("CLASS");
+  add_text(command, "--precision", "P", "fp32 (the task as written), or tf32, bf16 or fp16 to lower both sides",
+           [&](const std::string& name) { settings.task.precision = precision_named(name); });
+  add_text(command, "--chip", "CHIP", "The GPU to compile for, which need not be present: h100, a100, ...",
+           [&](const std::string& name) { settings.optimize.chip = chip_named(name).name; });
+  command.add_option("--timeout", settings.optimize.judge.timeout_s, "The longest that a task or candidate may run")
+      ->type_name("SECONDS")
+      ->check(between(0.001, kMostSeconds))
+      ->capture_default_str();
+}
+
+void add_compiler_options(CLI::App& command, Settings& settings) {
+  add_text(command, "--target", "T", "The language to emit: triton", [](const std::string& target) {
+    if (target != "triton") throw UserError(fmt::format("unknown target '{}'; the one target is triton", target));
+  });
+  command.add_flag("--explain", settings.explain, "Say what was fused, what was not, and why");
+}
+
+void add_judge_options(CLI::App& command, Settings& settings) {
+  JudgeOptions& judge = settings.optimize.judge;
+  add_text(command, "--rules", "R", "strict (the default), kernelbench or kernelgym",
+           [&](const std::string& name) { judge.rules = rules_named(name); });
+  command.add_flag("--profile", judge.profile, "Report each kernel's time, registers, spills and listings");
+  command.add_option("--timing", judge.timing_s, "The longest that timing goes on to narrow its interval")
+      ->type_name("SECONDS")
+      ->check(between(0, kMostSeconds))
+      ->capture_default_str();
+  command.add_option_function<uint64_t>(
+      "--seed", [&](uint64_t seed) { judge.seed = seed; }, "Draw the inputs from this seed, not from a new one");
+}
+
+void add_tuner_options(CLI::App& command, Settings& settings, double budget_s) {
+  TuningLimits& limits = settings.optimize.limits;
+  command.preparse_callback([&limits, budget_s](size_t /*arguments*/) { limits.budget_s = budget_s; });
+  command.add_option("--budget", limits.budget_s, "Start no more of a task's trials after this long")
+      ->type_name("SECONDS")
+      ->check(between(0, kMostSeconds))
+      ->default_str(fmt::format("{:g}", budget_s));
+  command.add_option("--schedules", limits.schedules, "Try at most this many schedules of each step")
+      ->type_name("N")
+      ->check(between(1, 1000))
+      ->capture_default_str();
+  command.add_option("--cache", settings.cache_path, "The tuning cache; by default in the state folder")
+      ->type_name("FILE");
+  command.add_flag("--tune-in-interpreter", settings.optimize.tune_in_interpreter)->group("");
+}
+
+void add_bench_options(CLI::App& command, Settings& settings) {
+  JudgeOptions& judge = settings.optimize.judge;
+  command.add_option("--candidates", settings.candidate_path, "Judge this folder's files, named as the tasks are")
+      ->type_name("DIR");
+  command.add_option("--only", settings.only, "Tasks to run: numbers, ranges, words or globs, as in level2/1-20,conv")
+      ->type_name("LIST")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--skip", settings.skip, "Tasks to leave out, given likewise")
+      ->type_name("LIST")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("-j,--jobs", settings.jobs = core_count(), "Tasks in progress at once")
+      ->type_name("N")
+      ->check(between(1, 256))
+      ->capture_default_str();
+  command
+      .add_option_function<double>(
+          "--time-limit", [&](double seconds) { settings.time_limit_s = seconds; },
+          "Stop after this long and summarise what is done; 0 only summarises")
+      ->type_name("SECONDS")
+      ->check(between(0, kMostSeconds));
+  command.add_option("--redo", settings.redo, "Run again tasks that an earlier run finished")
+      ->check(CLI::IsMember({"failed", "all"}));
+  add_text(command, "--peers", "WHICH", "Beside eager: none, compile (the default), or all, which adds cudnn.benchmark",
+           [&](const std::string& which) {
+             judge.peers = {Peer::compile, Peer::eager_cudnn_benchmark, Peer::compile_cudnn_benchmark};
+             if (which != "all") judge.peers.resize(which == "compile" ? 1 : 0);
+           })
+      ->check(CLI::IsMember({"none", "compile", "all"}).description(""))
+      ->default_str("compile")
+      ->force_callback();
+  command.add_flag("--allow-library", judge.allow_library, "Pass a right candidate that has no kernel of its own");
+  command.add_flag("-v,--verbose", settings.verbose, "Show each task's phases and plans");
+}
+
+void add_output(CLI::App& command, Settings& settings, const std::string& type, const std::string& help,
+                const std::string& fallback) {
+  add_text(command, "-o,--output", type, help,
+           [&](const std::string& path) {
+             if (path.empty()) throw UserError("-o needs a name");
+             settings.output = path;
+           })
+      ->default_str(fallback)
+      ->force_callback(!fallback.empty());
+}
+
+int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
+  CLI::App app("Turns a PyTorch module into one readable file of verified, faster GPU kernels.", "kernelwright");
+  app.set_version_flag("--version", "kernelwright " KERNELWRIGHT_VERSION);
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(34);
+  const std::string task_help = "A Python file with Model, get_inputs and get_init_inputs";
+
+  CLI::App& optimize = add_command(app, "optimize", "Compile a task, tune it, judge it and keep the best", settings);
+  optimize.add_option("TASK", settings.task_path, task_help)->required()->type_name("");
+  add_output(optimize, settings, "FILE", "Where to write the result", "model_new.py");
+  add_compiler_options(optimize, settings);
+  add_tuner_options(optimize, settings, TuningLimits{}.budget_s);
+
+  CLI::App& compile = add_command(app, "compile", "Emit a task's kernels without tuning or judging them", settings);
+  compile.add_option("TASK", settings.task_path, task_help)->required()->type_name("");
+  add_output(compile, settings, "FILE", "Where to write the result; by default to standard output", "");
+  add_compiler_options(compile, settings);
+  add_pairs(compile, "--choose", settings.choices.decisions, "Take one of the decisions that --explain lists");
+
+  CLI::App& judge = add_command(app, "judge", "Check a candidate against a task, and time both", settings);
+  judge.add_option("TASK", settings.task_path, task_help)->required()->type_name("");
+  judge.add_option("CANDIDATE", settings.candidate_path, "A Python file with ModelNew, or a model's whole reply")
+      ->required()
+      ->type_name("");
+  judge.add_flag("--allow-library", settings.optimize.judge.allow_library,
+                 "Pass a right candidate that has no kernel of its own");
+
+  CLI::App& bench = add_command(app, "bench", "Optimize many tasks, or judge candidates, against peers", settings);
+  bench.add_option("TASKS", settings.task_path, "A folder of task files")->required()->type_name("");
+  add_output(bench, settings, "DIR", "Where results and kernels go, and a run resumes from", "bench-results");
+  add_bench_options(bench, settings);
+  add_compiler_options(bench, settings);
+  add_tuner_options(bench, settings, kBenchBudgetS);
+
+  CLI::App& doctor = add_command(app, "doctor", "Say what is installed, what can run here and what to do", settings);
+
+  for (CLI::App* command : {&optimize, &compile, &judge, &bench}) add_task_options(*command, settings);
+  for (CLI::App* command : {&optimize, &judge, &bench}) add_judge_options(*command, settings);
+
+  try {
+    std::reverse(arguments.begin(), arguments.end());
+    app.parse(arguments);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ";
+    throw UserError(fmt::format("{}; see `kernelwright {}--help`", error.what(), command));
+  }
+  if (optimize) return run_optimize(settings);
+  if (compile) return run_compile(settings);
+  if (judge) return run_judge(settings);
+  if (bench) return run_bench(settings);
+  if (doctor) return run_doctor(settings);
+  fmt::print(stderr, "{}", app.help());
+  return kExitUsage;
+}
+
+}  // namespace
+
+int run_command_line(const std::string& python, std::vector<std::string> arguments) {
+  Settings settings{.python = python};
+  const bool json = std::find(arguments.begin(), arguments.end(), "--json") != arguments.end();
+  try {
+    return parse_and_run(settings, std::move(arguments));
+  } catch (const UserError& error) {
+    print_failure(error.what(), json);
+    return kExitUsage;
+  } catch (const std::exception& error) {
+    print_failure(error.what(), json);
+    return kExitInternalError;
+  }
 }
 
 }  // namespace kw

@@ -5,7 +5,7 @@
 
 namespace kw {
 
-/// Runs `kernelwright ARGUMENTS...` and gives its exit status.
-int run_command_line(const std::vector<std::string>& arguments);
+/// Runs `kernelwright ARGUMENTS...`, with workers in the interpreter `python`, and gives its exit status.
+int run_command_line(const std::string& python, std::vector<std::string> arguments);
 
 }  // namespace kw

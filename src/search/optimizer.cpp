@@ -30,11 +30,11 @@ bool blames_candidate(Status status) {
 
 }  // namespace
 
-Verdict capture_verdict(const WorkerFailure& failure) {
+Verdict capture_verdict(const Task& task, const WorkerFailure& failure) {
   const bool task_at_fault = failure.type == "TaskError" || failure.kind != WorkerFailure::Kind::raised;
   return {.status = task_at_fault ? Status::bad_task : Status::unsupported,
           .message = failure.type == "TaskError" ? failure.what()
-                                                 : fmt::format("the task could not be captured: {}", failure.what())};
+                                                 : fmt::format("{} could not be captured: {}", task.source.name, failure.what())};
 }
 
 class Optimizer::Run {
@@ -46,7 +46,7 @@ class Optimizer::Run {
     try {
       phase("capture", [&] { captured_ = capture(owner_.server_, task_, options_.judge.timeout_s); });
     } catch (const WorkerFailure& failure) {
-      result_.verdict = capture_verdict(failure);
+      result_.verdict = capture_verdict(task_, failure);
       return std::move(result_);
     }
     const Machine& machine = owner_.server_.machine();

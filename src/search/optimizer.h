@@ -45,7 +45,7 @@ struct Optimized {
 };
 
 /// The verdict on a task that could not be captured.
-Verdict capture_verdict(const WorkerFailure& failure);
+Verdict capture_verdict(const Task& task, const WorkerFailure& failure);
 
 /// The main job: capture, observe precision, tune, judge the winner. Any number of threads may optimize at once.
 class Optimizer {

@@ -1,0 +1,265 @@
+#include <fmt/core.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <future>
+#include <mutex>
+#include <nlohmann/json.hpp>
+
+#include "app/commands.h"
+#include "app/output.h"
+#include "app/scores.h"
+#include "app/task_folder.h"
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/parallel.h"
+#include "base/stopwatch.h"
+#include "store/json_lines.h"
+
+namespace kw {
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+/// One times while the others load code or wait their turn; more would only hold device memory.
+constexpr int kMostTimingWorkers = 5;
+
+std::vector<TaskFile> selected_tasks(const Settings& settings) {
+  std::vector<TaskFile> tasks = find_tasks(settings.task_path, {settings.output, settings.candidate_path});
+  if (tasks.empty()) throw UserError(fmt::format("{} holds no task files: none defines get_inputs", settings.task_path));
+  for (const std::string& pattern : settings.only) {
+    if (std::none_of(tasks.begin(), tasks.end(), [&](const TaskFile& task) { return selects(pattern, task.name); })) {
+      throw UserError(fmt::format("--only {} selects no task in {}", pattern, settings.task_path));
+    }
+  }
+  std::erase_if(tasks, [&](const TaskFile& task) {
+    const auto any = [&](const std::vector<std::string>& patterns) {
+      return std::any_of(patterns.begin(), patterns.end(), [&](auto& pattern) { return selects(pattern, task.name); });
+    };
+    return (!settings.only.empty() && !any(settings.only)) || any(settings.skip);
+  });
+  if (tasks.empty()) throw UserError("--skip leaves no task");
+  return tasks;
+}
+
+mode_t kind_of(const std::string& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 ? status.st_mode & S_IFMT : 0;
+}
+
+std::string describe_row(const Json& row) {
+  const Score score = score_of(row);
+  std::string text = fmt::format("{:<13} {:<44}", score.status, score.task);
+  if (score.status != "pass") return fmt::format("{} {}\n", text, row.value("message", ""));
+  if (score.candidate_ms) text += fmt::format(" {:9.4f} ms", *score.candidate_ms);
+  for (const auto& [baseline, speedup] : speedups_of(score)) text += fmt::format("  {:.2f}x {}", speedup, baseline);
+  return text + (score.library_only ? "  (library only)\n" : "\n");
+}
+
+class Bench {
+ public:
+  explicit Bench(const Settings& settings)
+      : settings_(settings),
+        tasks_(selected_tasks(settings)),
+        results_path_(settings.output + "/results.jsonl"),
+        earlier_(read_json_lines(results_path_)),
+        cache_(tuning_cache_path(settings)),
+        server_(server_config(settings)),
+        judge_(server_),
+        optimizer_(server_, judge_, cache_, std::min(settings.jobs, kMostTimingWorkers)) {}
+
+  int run() {
+    std::vector<TaskFile> pending;
+    for (const TaskFile& task : tasks_) {
+      const Json* row = finished_row(task);
+      row != nullptr ? show(*row) : pending.push_back(task);
+    }
+    print_progress(fmt::format("{} tasks to do, {} at a time; {} done before", pending.size(), settings_.jobs,
+                               tasks_.size() - pending.size()));
+    if (pending.empty() || settings_.time_limit_s == 0) return conclude();
+
+    std::future<void> work = std::async(std::launch::async, [&] {
+      parallel_for(pending.size(), settings_.jobs, [&](size_t i) { record(row_for(pending[i])); });
+    });
+    if (settings_.time_limit_s) {
+      const std::chrono::duration<double> left(*settings_.time_limit_s - clock_.seconds());
+      if (work.wait_for(left) == std::future_status::timeout) {
+        // Every file is whole at any moment, and workers end with their supervisor.
+        const std::scoped_lock lock(mutex_);
+        std::_Exit(conclude());
+      }
+    }
+    work.get();
+    return conclude();
+  }
+
+ private:
+  bool optimizes() const { return settings_.candidate_path.empty(); }
+
+  std::optional<Source> candidate_for(const TaskFile& file) const {
+    for (const char* extension : {".py", ""}) {
+      const std::string path = fmt::format("{}/{}{}", settings_.candidate_path, file.name, extension);
+      if (!optimizes() && kind_of(path) == S_IFREG) return read_source(path);
+    }
+    return std::nullopt;
+  }
+
+  /// Of all that a row depends on but the machine and the tuning effort. It holds no path.
+  std::string inputs_digest(const TaskFile& file) const {
+    try {
+      const Task task = read_task(settings_, file.path);
+      const JudgeOptions& judging = settings_.optimize.judge;
+      const Json inputs = {task.source.text, task.entry_point,
+                           task.overrides,   name_of(task.precision),
+                           judging.peers,    name_of(judging.rules),
+                           optimizes(),      judging.allow_library,
+                           candidate_for(file).value_or(Source{}).text};
+      return digest(json_line(inputs));
+    } catch (const UserError&) {
+      return "unreadable";
+    }
+  }
+
+  /// A machine without a GPU takes any machine's row, so that results can be summarised anywhere.
+  const Json* finished_row(const TaskFile& file) {
+    const std::string inputs = inputs_digest(file);
+    const auto row = std::find_if(earlier_.rbegin(), earlier_.rend(), [&](const Json& earlier) {
+      if (earlier.value("task", "") != file.name || earlier.value("inputs", "") != inputs) return false;
+      const std::string& gpu = server_.machine().gpu;
+      return gpu.empty() || earlier.at("machine").at("gpu") == gpu;
+    });
+    if (row == earlier_.rend() || settings_.redo == "all") return nullptr;
+    const Score score = score_of(*row);
+    const bool failed = score.status != "pass" || !row->value("warnings", Json()).empty();
+    return settings_.redo == "failed" && failed ? nullptr : &*row;
+  }
+
+  Json optimize(const TaskFile& file, const Task& task, Verdict& verdict) {
+    OptimizeOptions options = settings_.optimize;
+    options.progress = [&](const std::string& line) {
+      if (settings_.verbose || line.starts_with("warning")) print_progress(fmt::format("{}: {}", file.name, line));
+    };
+    const Optimized optimized = optimizer_.optimize(task, options);
+    verdict = optimized.verdict;
+    Json row = optimized_json(optimized, settings_.explain);
+    const auto keep = [&](Json& entry, const std::string& name, const Compilation& compilation) {
+      write_file(settings_.output + "/" + name, compilation.source);
+      entry["output"] = name;
+    };
+    if (optimized.compilation) keep(row, fmt::format("kernels/{}.py", file.name), *optimized.compilation);
+    for (size_t i = 0; i < optimized.rejections.size(); ++i) {
+      keep(row["rejected"][i], fmt::format("rejected/{}.{}.py", file.name, i + 1), optimized.rejections[i].compilation);
+    }
+    return row;
+  }
+
+  Verdict judge(const TaskFile& file, const Task& task) {
+    const std::optional<Source> candidate = candidate_for(file);
+    if (!candidate) {
+      return {.status = Status::compile_error,
+              .message = fmt::format("there is no candidate {}/{}.py", settings_.candidate_path, file.name)};
+    }
+    JudgeOptions options = settings_.optimize.judge;
+    options.chip = settings_.optimize.chip;
+    return judge_.judge(task, *candidate, options);
+  }
+
+  Json row_for(const TaskFile& file) {
+    const Stopwatch stopwatch;
+    Verdict verdict;
+    Json details;
+    try {
+      const Task task = read_task(settings_, file.path);
+      details = optimizes() ? optimize(file, task, verdict) : verdict_json(verdict = judge(file, task));
+    } catch (const std::exception& error) {
+      // Kernelwright's own failure, or an unreadable file: the task's row says so, and the run goes on.
+      details = verdict_json(verdict = {.status = Status::unsupported, .message = error.what()});
+    }
+    Json row = {{"task", file.name}};
+    row.update(details);
+    row["library_only"] = verdict.own_launches == 0;
+    row["peer_ms"] = Json::object();
+    for (const auto& [peer, timing] : verdict.peers) row["peer_ms"][peer] = timing.ms;
+    row["speedups"] = speedups_of(score_of(row));
+    row["wall_seconds"] = stopwatch.seconds();
+    row["machine"] = machine_json(server_.machine());
+    row["inputs"] = inputs_digest(file);
+    return row;
+  }
+
+  void show(const Json& row) {
+    settings_.json ? print_json(row) : print(describe_row(row));
+    scores_.push_back(score_of(row));
+    if (std::find(machines_.begin(), machines_.end(), row.at("machine")) == machines_.end()) {
+      machines_.push_back(row.at("machine"));
+    }
+  }
+
+  void record(const Json& row) {
+    const std::scoped_lock lock(mutex_);
+    append_line(results_path_, json_line(row));
+    show(row);
+    print_progress(fmt::format("{} of {} done", scores_.size(), tasks_.size()));
+  }
+
+  int conclude() const {
+    std::map<std::string, std::vector<Score>> folders;
+    for (const Score& score : scores_) {
+      const size_t slash = score.task.rfind('/');
+      folders[slash == std::string::npos ? "." : score.task.substr(0, slash)].push_back(score);
+    }
+    const size_t remaining = tasks_.size() - scores_.size();
+    Json summary = summary_json(summarise(scores_));
+    summary["remaining"] = remaining;
+    summary["precision"] = name_of(settings_.task.precision);
+    summary["rules"] = name_of(settings_.optimize.judge.rules);
+    summary["machines"] = machines_;
+    std::string text;
+    for (const auto& [folder, scores] : folders) {
+      if (folders.size() == 1) break;
+      summary["folders"][folder] = summary_json(summarise(scores));
+      text += fmt::format("\n{}: {}", folder, describe(summarise(scores)));
+    }
+    text += "\n" + describe(summarise(scores_));
+    for (const Json& machine : machines_) {
+      text += fmt::format("on {}, torch {}, triton {}\n", machine.at("gpu").is_null() ? "no GPU" : machine.value("gpu", ""),
+                          machine.value("torch", ""), machine.value("triton", ""));
+    }
+    if (remaining > 0) text += fmt::format("stopped at the time limit with {} to do; run it again to go on\n", remaining);
+    write_file(settings_.output + "/summary.json", json_line(summary) + "\n");
+    settings_.json ? print_json({{"summary", summary}}) : print(text);
+    const bool all_pass = std::all_of(scores_.begin(), scores_.end(), [](auto& s) { return s.status == "pass"; });
+    return all_pass && remaining == 0 ? kExitPass : kExitOtherVerdict;
+  }
+
+  Stopwatch clock_;
+  const Settings& settings_;
+  std::vector<TaskFile> tasks_;
+  std::string results_path_;
+  std::vector<Json> earlier_;
+  TuningCache cache_;
+  ForkServer server_;
+  Judge judge_;
+  Optimizer optimizer_;
+
+  std::mutex mutex_;
+  std::vector<Score> scores_;
+  Json machines_ = Json::array();
+};
+
+}  // namespace
+
+int run_bench(const Settings& settings) {
+  if (!settings.candidate_path.empty() && kind_of(settings.candidate_path) != S_IFDIR) {
+    throw UserError(fmt::format("--candidates {} is not a folder", settings.candidate_path));
+  }
+  if (const mode_t kind = kind_of(settings.output); kind != 0 && kind != S_IFDIR) {
+    throw UserError(fmt::format("-o {} is not a folder", settings.output));
+  }
+  return Bench(settings).run();
+}
+
+}  // namespace kw

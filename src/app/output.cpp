@@ -1,0 +1,95 @@
+#include "app/output.h"
+
+#include <fmt/core.h>
+
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "base/stopwatch.h"
+#include "store/json_lines.h"
+
+namespace kw {
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+void write_now(std::FILE* stream, std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), stream);
+  std::fflush(stream);
+}
+
+Json number_or_null(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
+
+}  // namespace
+
+void print(std::string_view text) { write_now(stdout, text); }
+
+void print_json(const Json& value) { print(json_line(value) + "\n"); }
+
+void print_progress(std::string_view line) {
+  static const Stopwatch stopwatch;
+  write_now(stderr, fmt::format("[{:6.1f} s] {}\n", stopwatch.seconds(), line));
+}
+
+void print_failure(const std::string& message, bool json) {
+  if (json) print_json({{"message", message}});
+  write_now(stderr, fmt::format("kernelwright: {}\n", message));
+}
+
+Json verdict_json(const Verdict& verdict) { return Json(nlohmann::json(verdict)); }
+
+Json machine_json(const Machine& machine) {
+  const auto text = [](const std::string& value) { return value.empty() ? Json() : Json(value); };
+  return {{"gpu", text(machine.gpu)},         {"driver", text(machine.driver)}, {"cuda", text(machine.cuda)},
+          {"python", machine.python},         {"torch", machine.torch},         {"triton", machine.triton},
+          {"kernelwright", KERNELWRIGHT_VERSION}};
+}
+
+Json plan_json(const Compilation& compilation, bool explain) {
+  Json plan = {{"decisions", Json::array()}, {"steps", Json::array()}, {"library_calls", compilation.library_calls}};
+  for (const Decision& decision : compilation.decisions) {
+    plan["decisions"].push_back({{"name", decision.name}, {"chosen", decision.chosen}, {"options", decision.options}});
+  }
+  for (const Step& step : compilation.steps) {
+    plan["steps"].push_back({{"name", step.name}, {"schedule", step.chosen}});
+  }
+  if (explain) plan["explanation"] = compilation.explanation;
+  return plan;
+}
+
+Json optimized_json(const Optimized& optimized, bool explain) {
+  Json json = verdict_json(optimized.verdict);
+  json["plan"] = optimized.compilation ? plan_json(*optimized.compilation, explain) : Json();
+  json["contraction_precisions"] = optimized.precisions;
+  json["variants"] = json["rejected"] = Json::array();
+  for (const Variant& variant : optimized.variants) {
+    json["variants"].push_back({{"plan", describe_decisions(variant.compilation)},
+                                {"ms", number_or_null(variant.reading.ms)},
+                                {"step_ms", variant.reading.step_ms},
+                                {"error", variant.reading.ms ? Json() : Json(variant.reading.error)}});
+  }
+  for (const Rejection& rejection : optimized.rejections) {
+    json["rejected"].push_back(
+        {{"plan", describe_decisions(rejection.compilation)}, {"verdict", verdict_json(rejection.verdict)}});
+  }
+  json["warnings"] = optimized.warnings;
+  json["graph_to_source_ms"] = number_or_null(optimized.graph_to_source_ms);
+  json["phase_seconds"] = optimized.seconds;
+  return json;
+}
+
+std::string explain(const Compilation& compilation) {
+  std::string text;
+  for (const std::string& line : compilation.explanation) text += line + "\n";
+  for (const Decision& decision : compilation.decisions) {
+    std::string others;
+    for (const std::string& option : decision.options) {
+      if (option != decision.chosen) others += (others.empty() ? "" : ", ") + option;
+    }
+    if (!others.empty()) text += fmt::format("chose {}={} over {}\n", decision.name, decision.chosen, others);
+  }
+  return text;
+}
+
+}  // namespace kw

@@ -1,0 +1,133 @@
+#include "app/scores.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace kw {
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+template <typename T>
+std::optional<T> find(const Json& row, const char* pointer) {
+  const Json value = row.value(Json::json_pointer(pointer), Json());
+  return value.is_null() ? std::nullopt : std::optional<T>(value.get<T>());
+}
+
+std::map<std::string, Comparison> compare(const std::vector<Score>& scores) {
+  std::map<std::string, Comparison> against;
+  const auto judged = std::count_if(scores.begin(), scores.end(), [](auto& s) { return s.status != "bad_task"; });
+  for (const Score& score : scores) {
+    for (const auto& [baseline, speedup] : speedups_of(score)) {
+      Comparison& comparison = against[baseline];
+      if (comparison.timed++ == 0 || speedup < comparison.lowest) {
+        comparison.lowest = speedup;
+        comparison.lowest_task = score.task;
+      }
+      comparison.geometric_mean += std::log(speedup);
+      for (size_t i = 0; i < kFastThresholds.size(); ++i) {
+        if (!score.library_only && speedup > kFastThresholds[i]) ++comparison.fast[i];
+      }
+    }
+  }
+  for (auto& [baseline, comparison] : against) {
+    comparison.geometric_mean = std::exp(comparison.geometric_mean / comparison.timed);
+    for (double& share : comparison.fast) share /= static_cast<double>(judged);
+  }
+  return against;
+}
+
+}  // namespace
+
+Score score_of(const Json& row) {
+  Score score{.task = row.at("task"),
+              .status = row.at("status"),
+              .library_only = row.value("library_only", false),
+              .had_rejection = !row.value("rejected", Json()).empty(),
+              .passes_kernelbench = find<bool>(row, "/kernelbench/passes"),
+              .candidate_ms = find<double>(row, "/candidate_ms"),
+              .eager_ms = find<double>(row, "/reference_ms"),
+              .graph_to_source_ms = find<double>(row, "/graph_to_source_ms"),
+              .seconds = find<double>(row, "/wall_seconds")};
+  if (row.contains("peer_ms")) row.at("peer_ms").get_to(score.peer_ms);
+  return score;
+}
+
+std::map<std::string, double> speedups_of(const Score& score) {
+  if (score.status != "pass" || !score.candidate_ms || !score.eager_ms) return {};
+  const double ms = score.library_only ? *score.eager_ms : *score.candidate_ms;
+  std::map<std::string, double> speedups{{"eager", *score.eager_ms / ms}};
+  double best = speedups["eager"];
+  if (const auto compiled = score.peer_ms.find("compile"); compiled != score.peer_ms.end()) {
+    best = std::min(best, speedups["compile"] = compiled->second / ms);
+  }
+  speedups["best"] = best;
+  for (const auto& [peer, peer_ms] : score.peer_ms) {
+    if (peer != "compile") speedups["best_cudnn_benchmark"] = best = std::min(best, peer_ms / ms);
+  }
+  return speedups;
+}
+
+Summary summarise(const std::vector<Score>& scores) {
+  Summary summary{.tasks = static_cast<int>(scores.size()), .against = compare(scores)};
+  std::vector<double> seconds;
+  for (const Score& score : scores) {
+    ++summary.statuses[score.status];
+    if (score.had_rejection) ++summary.with_rejections;
+    if (score.status == "pass" && score.library_only) ++summary.library_only;
+    if (score.status == "pass" && score.passes_kernelbench.value_or(false)) ++summary.pass_kernelbench;
+    if (score.seconds) seconds.push_back(*score.seconds);
+    summary.most_graph_to_source_ms = std::max(summary.most_graph_to_source_ms, score.graph_to_source_ms);
+  }
+  std::sort(seconds.begin(), seconds.end());
+  if (!seconds.empty()) summary.median_seconds = (seconds[(seconds.size() - 1) / 2] + seconds[seconds.size() / 2]) / 2;
+  return summary;
+}
+
+Json summary_json(const Summary& summary) {
+  Json against = Json::object();
+  for (const auto& [baseline, comparison] : summary.against) {
+    Json& entry = against[baseline] = {{"timed", comparison.timed},
+                                       {"geometric_mean", comparison.geometric_mean},
+                                       {"lowest", comparison.lowest},
+                                       {"lowest_task", comparison.lowest_task}};
+    for (size_t i = 0; i < kFastThresholds.size(); ++i) {
+      entry[fmt::format("fast_{:g}", kFastThresholds[i])] = comparison.fast[i];
+    }
+  }
+  const auto number = [](const std::optional<double>& value) { return value ? Json(*value) : Json(); };
+  return {{"tasks", summary.tasks},
+          {"statuses", summary.statuses},
+          {"library_only", summary.library_only},
+          {"with_rejections", summary.with_rejections},
+          {"pass_kernelbench", summary.pass_kernelbench},
+          {"against", against},
+          {"median_wall_seconds", number(summary.median_seconds)},
+          {"most_graph_to_source_ms", number(summary.most_graph_to_source_ms)}};
+}
+
+std::string describe(const Summary& summary) {
+  std::string text = fmt::format("{} task{}", summary.tasks, summary.tasks == 1 ? "" : "s");
+  for (const auto& [status, count] : summary.statuses) text += fmt::format(", {} {}", count, status);
+  text += fmt::format("\nof those that pass, {} are library calls only and {} also pass KernelBench's tolerance\n",
+                      summary.library_only, summary.pass_kernelbench);
+  if (summary.with_rejections > 0) {
+    text += fmt::format("the judge rejected the compiler's first choice for {}\n", summary.with_rejections);
+  }
+  if (summary.against.empty()) return text + "nothing was timed\n";
+  text += fmt::format("{:<22}{:>6}{:>9}", "against", "timed", "geomean");
+  for (const double threshold : kFastThresholds) text += fmt::format("{:>10}", fmt::format("fast_{:g}", threshold));
+  text += "  lowest\n";
+  for (const auto& [baseline, comparison] : summary.against) {
+    text += fmt::format("{:<22}{:>6}{:>8.3f}x", baseline, comparison.timed, comparison.geometric_mean);
+    for (const double share : comparison.fast) text += fmt::format("{:>9.0f}%", 100 * share);
+    text += fmt::format("  {:.3f}x {}\n", comparison.lowest, comparison.lowest_task);
+  }
+  return text;
+}
+
+}  // namespace kw

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kw {
+
+/// What a summary needs from one task's row of results.
+struct Score {
+  std::string task;
+  std::string status;
+  bool library_only = false;
+  bool had_rejection = false;
+  std::optional<bool> passes_kernelbench;
+  std::optional<double> candidate_ms;
+  std::optional<double> eager_ms;
+  std::map<std::string, double> peer_ms;
+  std::optional<double> graph_to_source_ms;
+  std::optional<double> seconds;
+};
+
+Score score_of(const nlohmann::ordered_json& row);
+
+/// The speedup over each baseline that was timed: "eager", "compile", "best" of those two, and "best_cudnn_benchmark",
+/// the best of all peers. A result that is only library calls is eager, and is given eager's time.
+std::map<std::string, double> speedups_of(const Score& score);
+
+inline constexpr std::array kFastThresholds{1.0, 1.5, 2.0};
+
+struct Comparison {
+  int timed = 0;  ///< passing tasks that have this baseline; the mean is over them
+  double geometric_mean = 0;
+  double lowest = 0;
+  std::string lowest_task;
+  std::array<double, kFastThresholds.size()> fast{};  ///< share of tasks whose own kernels pass and beat the threshold
+};
+
+/// `bad_task`s are counted in `statuses` and left out of every mean and share.
+struct Summary {
+  int tasks = 0;
+  std::map<std::string, int> statuses;
+  int library_only = 0;
+  int with_rejections = 0;
+  int pass_kernelbench = 0;
+  std::map<std::string, Comparison> against;
+  std::optional<double> median_seconds;
+  std::optional<double> most_graph_to_source_ms;
+};
+
+Summary summarise(const std::vector<Score>& scores);
+
+nlohmann::ordered_json summary_json(const Summary& summary);
+std::string describe(const Summary& summary);
+
+}  // namespace kw

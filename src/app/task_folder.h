@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace kw {
+
+struct TaskFile {
+  std::string name;  ///< its path inside the folder, less ".py": "level1/19_ReLU"
+  std::string path;
+};
+
+/// The task files in a folder and its subfolders, but for those under `excluded`, with numbers in numeric order.
+/// A task file mentions `get_inputs` and ends in ".py" or has no extension. `path` may also be one file.
+std::vector<TaskFile> find_tasks(const std::string& path, const std::vector<std::string>& excluded);
+
+/// Whether `pattern` selects the task `name`. It is a number or a range ("7", "10-20") of the number that starts the
+/// file's name, a glob of that name, or a word in it. A folder or a glob of folders may come first: "level2/10-20".
+bool selects(const std::string& pattern, const std::string& name);
+
+}  // namespace kw
