@@ -10,6 +10,7 @@
 #include "app/commands.h"
 #include "app/output.h"
 #include "app/scores.h"
+#include "app/session.h"
 #include "app/task_folder.h"
 #include "base/digest.h"
 #include "base/error.h"
@@ -66,10 +67,7 @@ class Bench {
         tasks_(selected_tasks(settings)),
         results_path_(settings.output + "/results.jsonl"),
         earlier_(read_json_lines(results_path_)),
-        cache_(tuning_cache_path(settings)),
-        server_(server_config(settings)),
-        judge_(server_),
-        optimizer_(server_, judge_, cache_, std::min(settings.jobs, kMostTimingWorkers)) {}
+        session_(settings, std::min(settings.jobs, kMostTimingWorkers)) {}
 
   int run() {
     std::vector<TaskFile> pending;
@@ -128,7 +126,7 @@ class Bench {
     const std::string inputs = inputs_digest(file);
     const auto row = std::find_if(earlier_.rbegin(), earlier_.rend(), [&](const Json& earlier) {
       if (earlier.value("task", "") != file.name || earlier.value("inputs", "") != inputs) return false;
-      const std::string& gpu = server_.machine().gpu;
+      const std::string& gpu = session_.server.machine().gpu;
       return gpu.empty() || earlier.at("machine").at("gpu") == gpu;
     });
     if (row == earlier_.rend() || settings_.redo == "all") return nullptr;
@@ -142,7 +140,7 @@ class Bench {
     options.progress = [&](const std::string& line) {
       if (settings_.verbose || line.starts_with("warning")) print_progress(fmt::format("{}: {}", file.name, line));
     };
-    const Optimized optimized = optimizer_.optimize(task, options);
+    const Optimized optimized = session_.optimizer.optimize(task, options);
     verdict = optimized.verdict;
     Json row = optimized_json(optimized, settings_.explain);
     const auto keep = [&](Json& entry, const std::string& name, const Compilation& compilation) {
@@ -164,7 +162,7 @@ class Bench {
     }
     JudgeOptions options = settings_.optimize.judge;
     options.chip = settings_.optimize.chip;
-    return judge_.judge(task, *candidate, options);
+    return session_.judge.judge(task, *candidate, options);
   }
 
   Json row_for(const TaskFile& file) {
@@ -185,7 +183,7 @@ class Bench {
     for (const auto& [peer, timing] : verdict.peers) row["peer_ms"][peer] = timing.ms;
     row["speedups"] = speedups_of(score_of(row));
     row["wall_seconds"] = stopwatch.seconds();
-    row["machine"] = machine_json(server_.machine());
+    row["machine"] = machine_json(session_.server.machine());
     row["inputs"] = inputs_digest(file);
     return row;
   }
@@ -240,10 +238,7 @@ class Bench {
   std::vector<TaskFile> tasks_;
   std::string results_path_;
   std::vector<Json> earlier_;
-  TuningCache cache_;
-  ForkServer server_;
-  Judge judge_;
-  Optimizer optimizer_;
+  Session session_;
 
   std::mutex mutex_;
   std::vector<Score> scores_;

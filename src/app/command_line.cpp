@@ -17,6 +17,8 @@ namespace {
 
 /// Under `bench` a task's budget also runs while it waits for cores and the GPU.
 constexpr double kBenchBudgetS = 120;
+constexpr const char* kDefaultFile = "model_new.py";
+constexpr const char* kDefaultFolder = "bench-results";
 
 /// Accepts a finite number from `least` to `most`.
 CLI::Validator between(double least, double most) {
@@ -93,7 +95,6 @@ void add_judge_options(CLI::App& command, Settings& settings) {
 
 void add_tuner_options(CLI::App& command, Settings& settings, double budget_s) {
   TuningLimits& limits = settings.optimize.limits;
-  command.preparse_callback([&limits, budget_s](size_t /*arguments*/) { limits.budget_s = budget_s; });
   command.add_option("--budget", limits.budget_s, "Start no more of a task's trials after this long")
       ->type_name("SECONDS")
       ->check(between(0, kMostSeconds))
@@ -136,9 +137,7 @@ void add_bench_options(CLI::App& command, Settings& settings) {
              judge.peers = {Peer::compile, Peer::eager_cudnn_benchmark, Peer::compile_cudnn_benchmark};
              if (which != "all") judge.peers.resize(which == "compile" ? 1 : 0);
            })
-      ->check(CLI::IsMember({"none", "compile", "all"}).description(""))
-      ->default_str("compile")
-      ->force_callback();
+      ->check(CLI::IsMember({"none", "compile", "all"}).description(""));
   command.add_flag("--allow-library", judge.allow_library, "Pass a right candidate that has no kernel of its own");
   command.add_flag("-v,--verbose", settings.verbose, "Show each task's phases and plans");
 }
@@ -150,8 +149,7 @@ void add_output(CLI::App& command, Settings& settings, const std::string& type, 
              if (path.empty()) throw UserError("-o needs a name");
              settings.output = path;
            })
-      ->default_str(fallback)
-      ->force_callback(!fallback.empty());
+      ->default_str(fallback);
 }
 
 int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
@@ -163,7 +161,8 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
 
   CLI::App& optimize = add_command(app, "optimize", "Compile a task, tune it, judge it and keep the best", settings);
   optimize.add_option("TASK", settings.task_path, task_help)->required()->type_name("");
-  add_output(optimize, settings, "FILE", "Where to write the result", "model_new.py");
+  add_output(optimize, settings, "FILE", "Where to write the result", kDefaultFile);
+  optimize.preparse_callback([&](size_t /*arguments*/) { settings.output = kDefaultFile; });
   add_compiler_options(optimize, settings);
   add_tuner_options(optimize, settings, TuningLimits{}.budget_s);
 
@@ -183,7 +182,12 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
 
   CLI::App& bench = add_command(app, "bench", "Optimize many tasks, or judge candidates, against peers", settings);
   bench.add_option("TASKS", settings.task_path, "A folder of task files")->required()->type_name("");
-  add_output(bench, settings, "DIR", "Where results and kernels go, and a run resumes from", "bench-results");
+  add_output(bench, settings, "DIR", "Where results and kernels go, and a run resumes from", kDefaultFolder);
+  bench.preparse_callback([&](size_t /*arguments*/) {
+    settings.output = kDefaultFolder;
+    settings.optimize.limits.budget_s = kBenchBudgetS;
+    settings.optimize.judge.peers = {Peer::compile};
+  });
   add_bench_options(bench, settings);
   add_compiler_options(bench, settings);
   add_tuner_options(bench, settings, kBenchBudgetS);

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/output.h"
+#include "app/session.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "judge/judge.h"
@@ -63,12 +64,9 @@ std::string closing_words(const Settings& settings, const Optimized& optimized) 
 int run_optimize(const Settings& settings) {
   const Task task = read_task(settings, settings.task_path);
   check_output(settings);
-  TuningCache cache(tuning_cache_path(settings));
-  ForkServer server(server_config(settings));
-  Judge judge(server);
   OptimizeOptions options = settings.optimize;
   options.progress = print_progress;
-  Optimized optimized = Optimizer(server, judge, cache).optimize(task, options);
+  Optimized optimized = Session(settings).optimizer.optimize(task, options);
   if (optimized.usable()) write_file(settings.output, optimized.compilation->source);
 
   if (settings.json) {

@@ -1,13 +1,62 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <nlohmann/json.hpp>
+
 #include "app/command_line.h"
+#include "app/output.h"
+#include "app/session.h"
 #include "bindings/bindings.h"
+#include "store/json_lines.h"
 
 namespace kw {
 
+namespace {
+
 namespace nb = nanobind;
 
-void bind_app(nb::module_& module) { module.def("main", &run_command_line, nb::call_guard<nb::gil_scoped_release>()); }
+using NameAndText = std::pair<std::string, std::string>;
+using Overrides = std::map<std::string, std::string>;
+
+/// Arguments come as bytes, since a file's name need not be UTF-8.
+int main_with_bytes(const std::string& python, const std::vector<nb::bytes>& arguments) {
+  std::vector<std::string> words;
+  words.reserve(arguments.size());
+  for (const nb::bytes& argument : arguments) words.emplace_back(argument.c_str(), argument.size());
+  const nb::gil_scoped_release released;
+  return run_command_line(python, std::move(words));
+}
+
+std::string optimize(Session& session, const NameAndText& task, double budget_s, bool verbose) {
+  OptimizeOptions options{.limits = {.budget_s = budget_s}};
+  if (verbose) options.progress = print_progress;
+  const Optimized optimized = session.optimizer.optimize({.source = {task.first, task.second}}, options);
+  nlohmann::ordered_json json = optimized_json(optimized, /*explain=*/true);
+  if (optimized.usable()) json["source"] = optimized.compilation->source;
+  return json_line(json);
+}
+
+std::string judge(Session& session, const NameAndText& task, const NameAndText& candidate, const std::string& rules,
+                  const std::string& precision, const Overrides& overrides, double timeout_s, bool allow_library,
+                  bool profile) {
+  const Task whole{{task.first, task.second}, "", overrides, precision_named(precision)};
+  const JudgeOptions options{rules_named(rules), timeout_s, allow_library, profile};
+  return json_line(verdict_json(session.judge.judge(whole, {candidate.first, candidate.second}, options)));
+}
+
+}  // namespace
+
+void bind_app(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  module.def("main", &main_with_bytes);
+  module.def("read_source", [](const std::string& path) { return read_source(path).text; });
+  nb::class_<Session>(module, "Session")
+      .def("__init__", [](Session* self, const std::string& python,
+                          bool use_gpu) { new (self) Session({.python = python, .no_gpu = !use_gpu}); })
+      .def("optimize", &optimize, without_gil)
+      .def("judge", &judge, without_gil);
+}
 
 }  // namespace kw

@@ -1,0 +1,101 @@
+"""Turns a live module into a task that workers can load, and the emitted file back into a live module."""
+
+import contextlib
+import copy
+import hashlib
+import inspect
+import keyword
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelwright import _core, stand_in
+from kernelwright.worker import sources
+
+# The module is the constructor's argument, so that the emitted file needs nothing of its source.
+_TASK = """import torch
+
+
+class Model(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, {parameters}):
+        return type(self.module).forward(self.module, {parameters})
+
+
+def get_init_inputs():
+    from kernelwright.stand_in import loads
+
+    return [loads({module!r})]
+
+
+def get_inputs():
+    from kernelwright.stand_in import loads
+
+    return loads({inputs!r})
+"""
+
+
+def _parameter_names(module: torch.nn.Module, count: int) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
+    names += [f"input_{position}" for position in range(len(names), count)]
+    return [f"{name}_" if name in ("self", "type") or keyword.iskeyword(name) else name for name in names]
+
+
+def task_source(module: torch.nn.Module, inputs: tuple[Any, ...]) -> str:
+    if not isinstance(module, torch.nn.Module):
+        raise _core.UserError(f"optimize takes a torch.nn.Module, not a {type(module).__name__}")
+    if "forward" in vars(module):
+        raise _core.UserError("this module's forward has been replaced; optimize the original")
+    try:
+        packed = {"module": stand_in.dumps(module), "inputs": stand_in.dumps(list(inputs), redraw_floats=True)}
+    except Exception as error:
+        raise _core.UserError(f"the module and its inputs cannot be copied to a worker: {error}") from error
+    return _TASK.format(parameters=", ".join(_parameter_names(module, len(inputs))), **packed)
+
+
+def is_on_gpu(module: torch.nn.Module, inputs: tuple[Any, ...]) -> bool:
+    return any(getattr(leaf, "is_cuda", False) for leaf in (*tree_leaves(inputs), *module.parameters()))
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    """The interpreter is made for a worker that it owns; here Triton is put back as it was."""
+    from triton.runtime import Autotuner, JITFunction, driver
+
+    from kernelwright.worker import interpreter
+
+    patched = (JITFunction, "run"), (JITFunction, "__call__"), (Autotuner, "_bench"), (driver, "_active")
+    with contextlib.ExitStack() as restorer:
+        for owner, name in patched:
+            restorer.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
+        interpreter.install()
+        yield
+
+
+class _Forward:
+    """An object rather than a closure, so that a deep copy of the module runs on the copy's weights."""
+
+    def __init__(self, emitted: torch.nn.Module, on_gpu: bool) -> None:
+        self.emitted = emitted
+        self.on_gpu = on_gpu
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if self.on_gpu else _interpreting():
+            return self.emitted.forward(*args, **kwargs)
+
+
+def with_kernels(module: torch.nn.Module, result: dict[str, Any], on_gpu: bool) -> torch.nn.Module:
+    source = result["source"]
+    name = f"kernelwright_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    path = f"{name}.py"
+    file = sources.execute(sources.parse(source, path), source, path, path, name, {})
+    optimized = copy.copy(module)
+    vars(optimized).update(forward=_Forward(file.ModelNew(optimized), on_gpu), kernelwright=result)
+    return optimized

@@ -1,0 +1,101 @@
+"""Copies a module or its inputs to a worker as text, with large tensors replaced by random ones like them."""
+
+import base64
+import io
+import pickle
+import site
+import sys
+import sysconfig
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+_MOST_COPIED_ELEMENTS = 4096
+_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *site.getsitepackages())
+
+
+def _is_users(module: ModuleType | None) -> bool:
+    """Workers can import only what is installed."""
+    path = getattr(module, "__file__", None)
+    return path is not None and not path.startswith(_INSTALLED)
+
+
+def _describe(tensor: torch.Tensor, redraw_floats: bool) -> dict[str, Any]:
+    values = tensor.detach()
+    description: dict[str, Any] = {"shape": tuple(tensor.shape), "dtype": tensor.dtype}
+    description["parameter"] = isinstance(tensor, torch.nn.Parameter)
+    if values.numel() <= (0 if redraw_floats and values.is_floating_point() else _MOST_COPIED_ELEMENTS):
+        return {**description, "values": values.tolist()}
+    if not values.is_floating_point():
+        return {**description, "range": (int(values.min()), int(values.max()))}
+    sample = values.flatten()[:: values.numel() // 2**20 | 1].float().nan_to_num(0, 0, 0)
+    spread = float(sample.std(correction=0))
+    # A constant example, such as torch.zeros, gives only a shape; and a test on constants would prove nothing.
+    if spread == 0 and redraw_floats:
+        return {**description, "normal": (0.0, 1.0), "range": (None, 4.0)}
+    return {**description, "normal": (float(sample.mean()), spread), "range": (float(sample.min()), float(sample.max()))}
+
+
+def _make(description: dict[str, Any]) -> torch.Tensor:
+    shape, dtype = description["shape"], description["dtype"]
+    if "values" in description:
+        tensor = torch.tensor(description["values"], dtype=dtype).reshape(shape)
+    elif "normal" in description:
+        mean, spread = description["normal"]
+        tensor = torch.randn(shape).mul_(spread).add_(mean).clamp_(*description["range"]).to(dtype)
+    else:
+        low, high = description["range"]
+        tensor = torch.randint(low, high + 1, shape).to(dtype)
+    return torch.nn.Parameter(tensor, tensor.is_floating_point()) if description["parameter"] else tensor
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, redraw_floats: bool) -> None:
+        super().__init__(file)
+        self.redraw_floats = redraw_floats
+        self.by_value: list[ModuleType] = []
+        self.tensors: dict[int, tuple[torch.Tensor, int]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return None
+        _, number = self.tensors.setdefault(id(value), (value, len(self.tensors)))
+        return number, _describe(value, self.redraw_floats)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType | ModuleType):
+            home = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+            if home and _is_users(home) and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(home)
+                self.by_value.append(home)
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[int, torch.Tensor] = {}
+
+    def persistent_load(self, reference: Any) -> torch.Tensor:
+        number, description = reference
+        if number not in self.tensors:
+            self.tensors[number] = _make(description)
+        return self.tensors[number]
+
+
+def dumps(value: Any, redraw_floats: bool = False) -> str:
+    """With `redraw_floats` no float tensor is copied, however small, so that each `loads` gives new values."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, redraw_floats)
+    try:
+        pickler.dump(value)
+    finally:
+        for module in pickler.by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def loads(text: str) -> Any:
+    return _Unpickler(io.BytesIO(base64.b64decode(text))).load()
