@@ -1,0 +1,204 @@
+"""Runs and times emitted files and single steps for one task after another, between `begin` and `finish`."""
+
+import contextlib
+import functools
+import gc
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelwright.tuning import fingerprint, precision
+from kernelwright.tuning.program import Program, compile_steps
+from kernelwright.worker import candidate_file, interpreter
+from kernelwright.worker.stopwatch import device_ms, stopwatch
+from kernelwright.worker.task import Task, load_task
+
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass
+class _Turn:
+    """Everything that one task holds."""
+
+    task: Task
+    files: dict[str, ModuleType] = field(default_factory=dict)
+    inputs: list[Any] | None = None
+    model: tuple[ModuleType, torch.nn.Module] | None = None  # only the latest, as weights can be large
+    caught_step: str | None = None
+    arguments: tuple[Any, ...] = ()
+    expected: fingerprint.Fingerprint = field(default_factory=list)
+
+
+class _CaughtError(Exception):
+    """Ends a forward at the step that was wanted."""
+
+
+_turns: list[_Turn] = []
+
+
+@functools.cache
+def _start_device() -> None:
+    if _DEVICE == "cuda":
+        stopwatch()
+    else:
+        interpreter.install()
+
+
+def begin(task: dict[str, Any]) -> None:
+    _start_device()
+    # The task before may have changed these.
+    torch.set_default_dtype(torch.float32)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cudnn.benchmark = False
+    torch.set_grad_enabled(False)
+    _turns[:] = [_Turn(load_task(task))]
+
+
+def finish() -> None:
+    _turns.clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def synchronize() -> None:
+    """Raises if a kernel has faulted, after which this process is of no more use."""
+    if _DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def _file(program: Program) -> ModuleType:
+    files = _turns[0].files
+    if program["source"] not in files:
+        files[program["source"]] = candidate_file.load(program["source"], "model_new.py")
+    return files[program["source"]]
+
+
+def load(program: Program) -> list[dict[str, int]]:
+    """Does a first call's host work ahead of it."""
+    file = _file(program)
+    kernels = compile_steps(file, program) if _DEVICE == "cuda" else []
+    for kernel in kernels:
+        kernel._init_handles()
+    return [{"registers": kernel.n_regs, "spills": kernel.n_spills} for kernel in kernels]
+
+
+def _forward(program: Program) -> Callable[[], Any]:
+    turn, file = _turns[0], _file(program)
+    if turn.inputs is None:
+        turn.inputs = turn.task.draw_inputs(_DEVICE)
+    if turn.model is None or turn.model[0] is not file:
+        turn.model = None
+        turn.model = file, turn.task.construct(getattr(file, f"{turn.task.entry_point}New"), _DEVICE)
+    return functools.partial(turn.model[1], *turn.inputs)
+
+
+def _whole_ms(call: Callable[[], Any]) -> tuple[float, Any]:
+    """The time with the host's launch cost, as the judge takes it, and the result."""
+    if _DEVICE == "cuda":
+        return stopwatch().whole_ms(call, ())
+    start = time.perf_counter()
+    result = call()
+    return (time.perf_counter() - start) * 1e3, result
+
+
+class _HostEvent:
+    """Stands in for a CUDA event under the interpreter."""
+
+    def __init__(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "_HostEvent") -> float:
+        return (end.seconds - self.seconds) * 1e3
+
+
+def _now() -> Any:
+    if _DEVICE != "cuda":
+        return _HostEvent()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+@contextlib.contextmanager
+def _wrapping(file: ModuleType, names: list[str], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Has the file's `forward` call `wrapper(name, step, *arguments)` in place of each named step."""
+    steps = {name: getattr(file, name) for name in names}
+    vars(file).update({name: functools.partial(wrapper, name, step) for name, step in steps.items()})
+    try:
+        yield
+    finally:
+        vars(file).update(steps)
+
+
+def profile_forward(program: Program) -> dict[str, Any]:
+    """Runs the forward once, for its time and each step's."""
+    spans = {}
+
+    def timed(name: str, step: Callable[..., Any], *arguments: Any) -> Any:
+        start = _now()
+        result = step(*arguments)
+        spans[name] = start, _now()
+        return result
+
+    forward = _forward(program)
+    with _wrapping(_file(program), [step["name"] for step in program["steps"]], timed):
+        ms = _whole_ms(forward)[0]
+    return {"ms": ms, "step_ms": {name: start.elapsed_time(end) for name, (start, end) in spans.items()}}
+
+
+def time_forward(program: Program, repeats: int) -> list[float]:
+    forward = _forward(program)
+    return [_whole_ms(forward)[0] for _ in range(repeats)]
+
+
+def _spend(result: Any) -> fingerprint.Fingerprint:
+    """Takes a step's fingerprint, then spoils its result: the next schedule gets the same memory, and must fill it."""
+    tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    numbers = fingerprint.of(tensors)
+    kept = {a.untyped_storage().data_ptr() for a in _turns[0].arguments if isinstance(a, torch.Tensor)}
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.is_contiguous() and tensor.untyped_storage().data_ptr() not in kept:
+            tensor.fill_(torch.nan)
+    return numbers
+
+
+def catch_arguments(program: Program, step: str) -> fingerprint.Fingerprint:
+    """Runs the forward as far as `step` and keeps its arguments. Gives the fingerprint of the step's result."""
+    turn = _turns[0]
+
+    def catch(name: str, function: Callable[..., Any], *arguments: Any) -> None:
+        turn.arguments = arguments
+        raise _CaughtError
+
+    if turn.caught_step != step:
+        turn.caught_step, turn.arguments = None, ()
+        with contextlib.suppress(_CaughtError), _wrapping(_file(program), [step], catch):
+            _forward(program)()
+        turn.expected = _spend(getattr(_file(program), step)(*turn.arguments))
+        turn.caught_step = step
+    return turn.expected
+
+
+def _step(program: Program) -> Callable[[], Any]:
+    return functools.partial(getattr(_file(program), program["steps"][0]["name"]), *_turns[0].arguments)
+
+
+def try_step(program: Program) -> dict[str, Any]:
+    """Runs the program's one step once on the caught arguments."""
+    ms, result = _whole_ms(_step(program))
+    return {"ms": ms, "fingerprint": _spend(result)}
+
+
+def time_step(program: Program, repeats: int) -> list[float]:
+    step = _step(program)
+    return device_ms(step, repeats) if _DEVICE == "cuda" else [_whole_ms(step)[0] for _ in range(repeats)]
+
+
+def probe_precision(target: str, arguments: dict[str, Any], nudge: float) -> float:
+    return precision.growth(target, arguments, nudge, _DEVICE)
