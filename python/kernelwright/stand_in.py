@@ -35,7 +35,11 @@ def _describe(tensor: torch.Tensor, redraw_floats: bool) -> dict[str, Any]:
     # A constant example, such as torch.zeros, gives only a shape; and a test on constants would prove nothing.
     if spread == 0 and redraw_floats:
         return {**description, "normal": (0.0, 1.0), "range": (None, 4.0)}
-    return {**description, "normal": (float(sample.mean()), spread), "range": (float(sample.min()), float(sample.max()))}
+    return {
+        **description,
+        "normal": (float(sample.mean()), spread),
+        "range": (float(sample.min()), float(sample.max())),
+    }
 
 
 def _make(description: dict[str, Any]) -> torch.Tensor:

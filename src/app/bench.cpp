@@ -30,7 +30,8 @@ constexpr int kMostTimingWorkers = 5;
 
 std::vector<TaskFile> selected_tasks(const Settings& settings) {
   std::vector<TaskFile> tasks = find_tasks(settings.task_path, {settings.output, settings.candidate_path});
-  if (tasks.empty()) throw UserError(fmt::format("{} holds no task files: none defines get_inputs", settings.task_path));
+  if (tasks.empty())
+    throw UserError(fmt::format("{} holds no task files: none defines get_inputs", settings.task_path));
   for (const std::string& pattern : settings.only) {
     if (std::none_of(tasks.begin(), tasks.end(), [&](const TaskFile& task) { return selects(pattern, task.name); })) {
       throw UserError(fmt::format("--only {} selects no task in {}", pattern, settings.task_path));
@@ -110,10 +111,14 @@ class Bench {
     try {
       const Task task = read_task(settings_, file.path);
       const JudgeOptions& judging = settings_.optimize.judge;
-      const Json inputs = {task.source.text, task.entry_point,
-                           task.overrides,   name_of(task.precision),
-                           judging.peers,    name_of(judging.rules),
-                           optimizes(),      judging.allow_library,
+      const Json inputs = {task.source.text,
+                           task.entry_point,
+                           task.overrides,
+                           name_of(task.precision),
+                           judging.peers,
+                           name_of(judging.rules),
+                           optimizes(),
+                           judging.allow_library,
                            candidate_for(file).value_or(Source{}).text};
       return digest(json_line(inputs));
     } catch (const UserError&) {
@@ -223,10 +228,12 @@ class Bench {
     }
     text += "\n" + describe(summarise(scores_));
     for (const Json& machine : machines_) {
-      text += fmt::format("on {}, torch {}, triton {}\n", machine.at("gpu").is_null() ? "no GPU" : machine.value("gpu", ""),
-                          machine.value("torch", ""), machine.value("triton", ""));
+      text +=
+          fmt::format("on {}, torch {}, triton {}\n", machine.at("gpu").is_null() ? "no GPU" : machine.value("gpu", ""),
+                      machine.value("torch", ""), machine.value("triton", ""));
     }
-    if (remaining > 0) text += fmt::format("stopped at the time limit with {} to do; run it again to go on\n", remaining);
+    if (remaining > 0)
+      text += fmt::format("stopped at the time limit with {} to do; run it again to go on\n", remaining);
     write_file(settings_.output + "/summary.json", json_line(summary) + "\n");
     settings_.json ? print_json({{"summary", summary}}) : print(text);
     const bool all_pass = std::all_of(scores_.begin(), scores_.end(), [](auto& s) { return s.status == "pass"; });

@@ -144,12 +144,10 @@ void add_bench_options(CLI::App& command, Settings& settings) {
 
 void add_output(CLI::App& command, Settings& settings, const std::string& type, const std::string& help,
                 const std::string& fallback) {
-  add_text(command, "-o,--output", type, help,
-           [&](const std::string& path) {
-             if (path.empty()) throw UserError("-o needs a name");
-             settings.output = path;
-           })
-      ->default_str(fallback);
+  add_text(command, "-o,--output", type, help, [&](const std::string& path) {
+    if (path.empty()) throw UserError("-o needs a name");
+    settings.output = path;
+  })->default_str(fallback);
 }
 
 int parse_and_run(Settings& settings, std::vector<std::string> arguments) {

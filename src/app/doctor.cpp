@@ -65,7 +65,8 @@ std::vector<Finding> examine(const Machine& machine) {
     findings.push_back(tool("C compiler", std::getenv("CC") != nullptr || on_path("gcc") || on_path("clang"),
                             "Triton builds its launchers with one: install gcc and python3-dev", /*needed=*/true));
   } else {
-    findings.push_back({"gpu", "none", "to tune and time, use an NVIDIA GPU with its driver and a CUDA build of torch"});
+    findings.push_back(
+        {"gpu", "none", "to tune and time, use an NVIDIA GPU with its driver and a CUDA build of torch"});
     findings.push_back({"target triton", "compiles, and is judged in Triton's interpreter; nothing is timed"});
   }
   findings.push_back(tool("nvcc", on_path("nvcc"), "install the CUDA toolkit to judge load_inline candidates"));

@@ -149,7 +149,9 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
   }
   for (size_t i = 0; i < compilations.size(); ++i) {
     attempt(readings[i], [&] {
-      const auto profile = [&] { return session.call("profile_forward", {{"program", programs[i]}}, GpuUse::exclusive); };
+      const auto profile = [&] {
+        return session.call("profile_forward", {{"program", programs[i]}}, GpuUse::exclusive);
+      };
       constexpr double kTooSlowToRepeatMs = 300;
       Json profiled = profile();
       const bool repeats = profiled.at("ms") < kTooSlowToRepeatMs;

@@ -35,7 +35,7 @@ std::optional<Reading> Measurer::known(const Trial& trial) const {
   if (!found) return std::nullopt;
   // A time holds for any step that computes the same. A failure holds for the same code, unless the device was full.
   const bool holds = found->reading.ms || (found->source == digest(trial.source) &&
-                                          found->reading.error.find("out of memory") == std::string::npos);
+                                           found->reading.error.find("out of memory") == std::string::npos);
   return holds ? std::optional(found->reading) : std::nullopt;
 }
 

@@ -33,8 +33,9 @@ bool blames_candidate(Status status) {
 Verdict capture_verdict(const Task& task, const WorkerFailure& failure) {
   const bool task_at_fault = failure.type == "TaskError" || failure.kind != WorkerFailure::Kind::raised;
   return {.status = task_at_fault ? Status::bad_task : Status::unsupported,
-          .message = failure.type == "TaskError" ? failure.what()
-                                                 : fmt::format("{} could not be captured: {}", task.source.name, failure.what())};
+          .message = failure.type == "TaskError"
+                         ? failure.what()
+                         : fmt::format("{} could not be captured: {}", task.source.name, failure.what())};
 }
 
 class Optimizer::Run {
@@ -52,9 +53,9 @@ class Optimizer::Run {
     const Machine& machine = owner_.server_.machine();
     chip_ = options_.chip.empty() ? &chip_of(machine) : &chip_named(options_.chip);
     if (!machine.gpu.empty() || options_.tune_in_interpreter) {
-      device_ = fmt::format("{}, torch {}, triton {}{}", machine.gpu.empty() ? "interpreter" : machine.gpu,
-                            machine.torch, machine.triton,
-                            task_.precision == TaskPrecision::tf32 ? ", tf32 allowed" : "");
+      device_ =
+          fmt::format("{}, torch {}, triton {}{}", machine.gpu.empty() ? "interpreter" : machine.gpu, machine.torch,
+                      machine.triton, task_.precision == TaskPrecision::tf32 ? ", tf32 allowed" : "");
     }
     settle_precision();
     std::vector<Choices> ranking;

@@ -92,7 +92,7 @@ class Tuner {
   void report(const Variant& variant) const {
     const std::string plan = describe_decisions(variant.compilation);
     job_.progress(variant.reading.ms ? fmt::format("{:9.4f} ms  {}", *variant.reading.ms, plan)
-                                    : fmt::format("warning: {} failed: {}", plan, variant.reading.error));
+                                     : fmt::format("warning: {} failed: {}", plan, variant.reading.error));
   }
 
   /// Every way to change one decision of `centre`; the library comes first, as it must always be timed.
