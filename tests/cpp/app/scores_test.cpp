@@ -1,0 +1,57 @@
+#include "app/scores.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+namespace kw {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+using testing::Pair;
+
+Score timed(const std::string& task, double ms, double eager_ms, double compile_ms) {
+  return {.task = task, .status = "pass", .candidate_ms = ms, .eager_ms = eager_ms, .peer_ms = {{"compile", compile_ms}}};
+}
+
+TEST(Scores, TheBestPeerIsTheFasterOfEagerAndCompile) {
+  Score score = timed("a", 1, 8, 4);
+  EXPECT_THAT(speedups_of(score), ElementsAre(Pair("best", 4), Pair("compile", 4), Pair("eager", 8)));
+  score.peer_ms = {{"compile", 16}, {"compile_cudnn_benchmark", 2}, {"eager_cudnn_benchmark", 3}};
+  EXPECT_THAT(speedups_of(score),
+              ElementsAre(Pair("best", 8), Pair("best_cudnn_benchmark", 2), Pair("compile", 16), Pair("eager", 8)));
+  score.status = "wrong";
+  EXPECT_THAT(speedups_of(score), IsEmpty());
+}
+
+TEST(Scores, TheLibraryCountsAsEagerAndNeverAsFast) {
+  Score library = timed("library", 3.9, 4, 2);
+  library.library_only = true;
+  EXPECT_THAT(speedups_of(library), ElementsAre(Pair("best", 0.5), Pair("compile", 0.5), Pair("eager", 1)));
+  library.peer_ms["compile"] = 40;
+  EXPECT_THAT(summarise({library}).against.at("compile").fast, ElementsAre(0, 0, 0));
+}
+
+TEST(Scores, FailuresLowerFastPAndBadTasksCountNowhere) {
+  const Summary summary = summarise({timed("a", 1, 8, 8),
+                                     timed("b", 1, 2, 1.2),
+                                     timed("c", 2, 1, 1),
+                                     {.task = "d", .status = "wrong"},
+                                     {.task = "e", .status = "bad_task"}});
+  EXPECT_THAT(summary.statuses, ElementsAre(Pair("bad_task", 1), Pair("pass", 3), Pair("wrong", 1)));
+  EXPECT_DOUBLE_EQ(summary.against.at("eager").geometric_mean, 2);
+  const Comparison& best = summary.against.at("best");
+  EXPECT_DOUBLE_EQ(best.geometric_mean, std::cbrt(8 * 1.2 * 0.5));
+  EXPECT_THAT(best.fast, ElementsAre(0.5, 0.25, 0.25));
+  EXPECT_EQ(best.lowest_task, "c");
+}
+
+TEST(Scores, WithoutTimesThereAreNoFigures) {
+  const Summary summary = summarise({{.task = "a", .status = "pass"}});
+  EXPECT_THAT(summary.against, IsEmpty());
+  EXPECT_THAT(describe(summary), testing::HasSubstr("nothing was timed"));
+}
+
+}  // namespace
+}  // namespace kw
