@@ -16,7 +16,8 @@ class Session:
         timeout_s: float,
         allow_library: bool,
         profile: bool,
-        /,
+        author: str,
+        parent: int | None,
     ) -> str: ...
 
 def main(python: str, arguments: list[bytes], /) -> int: ...

@@ -39,15 +39,20 @@ def judge(
     timeout: float = 300,
     allow_library: bool = False,
     profile: bool = False,
+    author: str = "unknown",
+    parent: int | None = None,
 ) -> dict[str, Any]:
     """The verdict on `candidate`, as `kernelwright judge --json` prints it.
 
     `task` and `candidate` are each a path, or source text: any string of more than one line. `overrides` sets the
-    task's constants. Calls share their workers, and may come from several threads at once.
+    task's constants. `author` and `parent`, an earlier verdict's `attempt`, go into the archive. Calls share their
+    workers, and may come from several threads at once.
     """
     sources = _named_text(task, "task.py"), _named_text(candidate, "candidate.py")
     literals = {name: repr(value) for name, value in (overrides or {}).items()}
-    verdict = _session(True).judge(*sources, rules, precision, literals, timeout, allow_library, profile)
+    verdict = _session(True).judge(
+        *sources, rules, precision, literals, timeout, allow_library, profile, author, parent
+    )
     return dict(json.loads(verdict))
 
 

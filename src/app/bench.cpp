@@ -131,7 +131,7 @@ class Bench {
     const std::string inputs = inputs_digest(file);
     const auto row = std::find_if(earlier_.rbegin(), earlier_.rend(), [&](const Json& earlier) {
       if (earlier.value("task", "") != file.name || earlier.value("inputs", "") != inputs) return false;
-      const std::string& gpu = session_.server.machine().gpu;
+      const std::string& gpu = session_.machine().gpu;
       return gpu.empty() || earlier.at("machine").at("gpu") == gpu;
     });
     if (row == earlier_.rend() || settings_.redo == "all") return nullptr;
@@ -145,9 +145,10 @@ class Bench {
     options.progress = [&](const std::string& line) {
       if (settings_.verbose || line.starts_with("warning")) print_progress(fmt::format("{}: {}", file.name, line));
     };
-    const Optimized optimized = session_.optimizer.optimize(task, options);
+    const Archived<Optimized> archived = session_.optimize(task, options);
+    const Optimized& optimized = archived.result;
     verdict = optimized.verdict;
-    Json row = optimized_json(optimized, settings_.explain);
+    Json row = optimized_json(archived, settings_.explain);
     const auto keep = [&](Json& entry, const std::string& name, const Compilation& compilation) {
       write_file(settings_.output + "/" + name, compilation.source);
       entry["output"] = name;
@@ -159,15 +160,18 @@ class Bench {
     return row;
   }
 
-  Verdict judge(const TaskFile& file, const Task& task) {
+  Json judge(const TaskFile& file, const Task& task, Verdict& verdict) {
     const std::optional<Source> candidate = candidate_for(file);
     if (!candidate) {
-      return {.status = Status::compile_error,
-              .message = fmt::format("there is no candidate {}/{}.py", settings_.candidate_path, file.name)};
+      verdict = {.status = Status::compile_error,
+                 .message = fmt::format("there is no candidate {}/{}.py", settings_.candidate_path, file.name)};
+      return judged_json({verdict});
     }
     JudgeOptions options = settings_.optimize.judge;
     options.chip = settings_.optimize.chip;
-    return session_.judge.judge(task, *candidate, options);
+    const Archived<Verdict> judged = session_.judge(task, *candidate, options, settings_.provenance);
+    verdict = judged.result;
+    return judged_json(judged);
   }
 
   Json row_for(const TaskFile& file) {
@@ -176,10 +180,11 @@ class Bench {
     Json details;
     try {
       const Task task = read_task(settings_, file.path);
-      details = optimizes() ? optimize(file, task, verdict) : verdict_json(verdict = judge(file, task));
+      details = optimizes() ? optimize(file, task, verdict) : judge(file, task, verdict);
     } catch (const std::exception& error) {
       // Kernelwright's own failure, or an unreadable file: the task's row says so, and the run goes on.
-      details = verdict_json(verdict = {.status = Status::unsupported, .message = error.what()});
+      verdict = {.status = Status::unsupported, .message = error.what()};
+      details = judged_json({verdict});
     }
     Json row = {{"task", file.name}};
     row.update(details);
@@ -188,7 +193,7 @@ class Bench {
     for (const auto& [peer, timing] : verdict.peers) row["peer_ms"][peer] = timing.ms;
     row["speedups"] = speedups_of(score_of(row));
     row["wall_seconds"] = stopwatch.seconds();
-    row["machine"] = machine_json(session_.server.machine());
+    row["machine"] = machine_json(session_.machine());
     row["inputs"] = inputs_digest(file);
     return row;
   }

@@ -93,6 +93,13 @@ void add_judge_options(CLI::App& command, Settings& settings) {
       "--seed", [&](uint64_t seed) { judge.seed = seed; }, "Draw the inputs from this seed, not from a new one");
 }
 
+void add_candidate_options(CLI::App& command, Settings& settings) {
+  command.add_flag("--allow-library", settings.optimize.judge.allow_library,
+                   "Pass a right candidate that has no kernel of its own");
+  command.add_option("--author", settings.provenance.author, "Who wrote the candidate, for the archive")
+      ->type_name("NAME");
+}
+
 void add_tuner_options(CLI::App& command, Settings& settings, double budget_s) {
   TuningLimits& limits = settings.optimize.limits;
   command.add_option("--budget", limits.budget_s, "Start no more of a task's trials after this long")
@@ -138,7 +145,7 @@ void add_bench_options(CLI::App& command, Settings& settings) {
              if (which != "all") judge.peers.resize(which == "compile" ? 1 : 0);
            })
       ->check(CLI::IsMember({"none", "compile", "all"}).description(""));
-  command.add_flag("--allow-library", judge.allow_library, "Pass a right candidate that has no kernel of its own");
+  add_candidate_options(command, settings);
   command.add_flag("-v,--verbose", settings.verbose, "Show each task's phases and plans");
 }
 
@@ -175,8 +182,12 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
   judge.add_option("CANDIDATE", settings.candidate_path, "A Python file with ModelNew, or a model's whole reply")
       ->required()
       ->type_name("");
-  judge.add_flag("--allow-library", settings.optimize.judge.allow_library,
-                 "Pass a right candidate that has no kernel of its own");
+  add_candidate_options(judge, settings);
+  judge
+      .add_option_function<int64_t>(
+          "--parent", [&](int64_t id) { settings.provenance.parent = id; },
+          "The archived attempt that this one follows from")
+      ->type_name("ATTEMPT");
 
   CLI::App& bench = add_command(app, "bench", "Optimize many tasks, or judge candidates, against peers", settings);
   bench.add_option("TASKS", settings.task_path, "A folder of task files")->required()->type_name("");

@@ -66,11 +66,12 @@ int run_optimize(const Settings& settings) {
   check_output(settings);
   OptimizeOptions options = settings.optimize;
   options.progress = print_progress;
-  Optimized optimized = Session(settings).optimizer.optimize(task, options);
+  const Archived<Optimized> archived = Session(settings).optimize(task, options);
+  const Optimized& optimized = archived.result;
   if (optimized.usable()) write_file(settings.output, optimized.compilation->source);
 
   if (settings.json) {
-    Json json = optimized_json(optimized, settings.explain);
+    Json json = optimized_json(archived, settings.explain);
     json["output"] = optimized.usable() ? Json(settings.output) : Json();
     print_json(json);
     if (optimized.verdict.status != Status::pass) print_progress(closing_words(settings, optimized));
@@ -117,13 +118,12 @@ int run_compile(const Settings& settings) {
 int run_judge(const Settings& settings) {
   const Task task = read_task(settings, settings.task_path);
   const Source candidate = read_source(settings.candidate_path);
-  ForkServer server(server_config(settings));
   JudgeOptions options = settings.optimize.judge;
   options.chip = settings.optimize.chip;
   options.progress = print_progress;
-  const Verdict verdict = Judge(server).judge(task, candidate, options);
-  settings.json ? print_json(verdict_json(verdict)) : print(describe(verdict));
-  return exit_status(verdict);
+  const Archived<Verdict> judged = Session(settings).judge(task, candidate, options, settings.provenance);
+  settings.json ? print_json(judged_json(judged)) : print(describe(judged.result));
+  return exit_status(judged.result);
 }
 
 }  // namespace kw

@@ -39,6 +39,12 @@ void print_failure(const std::string& message, bool json) {
 
 Json verdict_json(const Verdict& verdict) { return Json(nlohmann::json(verdict)); }
 
+Json judged_json(const Archived<Verdict>& judged) {
+  Json json = verdict_json(judged.result);
+  json["attempt"] = judged.attempt ? Json(*judged.attempt) : Json();
+  return json;
+}
+
 Json machine_json(const Machine& machine) {
   const auto text = [](const std::string& value) { return value.empty() ? Json() : Json(value); };
   return {{"gpu", text(machine.gpu)},
@@ -62,8 +68,9 @@ Json plan_json(const Compilation& compilation, bool explain) {
   return plan;
 }
 
-Json optimized_json(const Optimized& optimized, bool explain) {
-  Json json = verdict_json(optimized.verdict);
+Json optimized_json(const Archived<Optimized>& archived, bool explain) {
+  const Optimized& optimized = archived.result;
+  Json json = judged_json({optimized.verdict, archived.attempt});
   json["plan"] = optimized.compilation ? plan_json(*optimized.compilation, explain) : Json();
   json["contraction_precisions"] = optimized.precisions;
   json["variants"] = json["rejected"] = Json::array();

@@ -14,8 +14,4 @@ ForkServerConfig server_config(const Settings& settings) {
   return {.python = settings.python, .cache_dir = state_folder() + "/kernels", .use_gpu = !settings.no_gpu};
 }
 
-std::string tuning_cache_path(const Settings& settings) {
-  return settings.cache_path.empty() ? state_folder() + "/tuning.jsonl" : settings.cache_path;
-}
-
 }  // namespace kw

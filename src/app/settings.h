@@ -10,6 +10,12 @@
 
 namespace kw {
 
+/// Where a candidate came from, for the archive.
+struct Provenance {
+  std::string author = "unknown";
+  std::optional<int64_t> parent;
+};
+
 /// What the command line asked for. Each command reads the fields that it has flags for.
 struct Settings {
   std::string python;  ///< the interpreter that workers run in
@@ -25,6 +31,7 @@ struct Settings {
   Task task;  ///< all but its source
   OptimizeOptions optimize;
   Choices choices;
+  Provenance provenance;
 
   // For bench.
   std::vector<std::string> only;
@@ -38,6 +45,5 @@ struct Settings {
 Task read_task(const Settings& settings, const std::string& path);
 
 ForkServerConfig server_config(const Settings& settings);
-std::string tuning_cache_path(const Settings& settings);
 
 }  // namespace kw

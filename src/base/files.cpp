@@ -64,12 +64,12 @@ class File {
   int descriptor_;
 };
 
-void make_parent(const fs::path& path) {
-  std::error_code reported_by_open;
-  fs::create_directories(path.parent_path(), reported_by_open);
-}
-
 }  // namespace
+
+void make_parent_folder(const std::string& path) {
+  std::error_code reported_by_open;
+  fs::create_directories(fs::path(path).parent_path(), reported_by_open);
+}
 
 std::string read_file(const std::string& path) { return File(path, O_RDONLY, "read " + path).read_all(); }
 
@@ -79,7 +79,7 @@ void write_file(const std::string& path, std::string_view contents) {
   if (fs::is_other(path, missing)) return File(path, O_WRONLY, "write " + path).write_all(contents);
 
   const std::string target = fs::is_symlink(path, missing) ? fs::weakly_canonical(path).string() : path;
-  make_parent(target);
+  make_parent_folder(target);
   const std::string partial = fmt::format("{}.{}.partial", target, gettid());
   const File file(partial, O_WRONLY | O_CREAT | O_TRUNC, "write " + path);
   try {
@@ -92,7 +92,7 @@ void write_file(const std::string& path, std::string_view contents) {
 }
 
 void append_line(const std::string& path, std::string_view line) {
-  make_parent(path);
+  make_parent_folder(path);
   const File file(path, O_RDWR | O_CREAT | O_APPEND, "write " + path);
   file.write_all(fmt::format("{}{}\n", file.ends_mid_line() ? "\n" : "", line));
 }
@@ -103,8 +103,8 @@ std::string state_folder() {
     return std::string(value != nullptr ? value : "");
   };
   if (const std::string home = variable("KERNELWRIGHT_HOME"); !home.empty()) return fs::absolute(home);
-  if (const std::string cache = variable("XDG_CACHE_HOME"); !cache.empty()) return cache + "/kernelwright";
-  if (const std::string home = variable("HOME"); !home.empty()) return home + "/.cache/kernelwright";
+  if (const std::string state = variable("XDG_STATE_HOME"); !state.empty()) return state + "/kernelwright";
+  if (const std::string home = variable("HOME"); !home.empty()) return home + "/.local/state/kernelwright";
   throw UserError("there is no folder for caches: set KERNELWRIGHT_HOME");
 }
 

@@ -1,4 +1,5 @@
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -32,18 +33,18 @@ int main_with_bytes(const std::string& python, const std::vector<nb::bytes>& arg
 std::string optimize(Session& session, const NameAndText& task, double budget_s, bool verbose) {
   OptimizeOptions options{.limits = {.budget_s = budget_s}};
   if (verbose) options.progress = print_progress;
-  const Optimized optimized = session.optimizer.optimize({.source = {task.first, task.second}}, options);
+  const Archived<Optimized> optimized = session.optimize({.source = {task.first, task.second}}, options);
   nlohmann::ordered_json json = optimized_json(optimized, /*explain=*/true);
-  if (optimized.usable()) json["source"] = optimized.compilation->source;
+  if (optimized.result.usable()) json["source"] = optimized.result.compilation->source;
   return json_line(json);
 }
 
 std::string judge(Session& session, const NameAndText& task, const NameAndText& candidate, const std::string& rules,
                   const std::string& precision, const Overrides& overrides, double timeout_s, bool allow_library,
-                  bool profile) {
+                  bool profile, const std::string& author, std::optional<int64_t> parent) {
   const Task whole{{task.first, task.second}, "", overrides, precision_named(precision)};
   const JudgeOptions options{rules_named(rules), timeout_s, allow_library, profile};
-  return json_line(verdict_json(session.judge.judge(whole, {candidate.first, candidate.second}, options)));
+  return json_line(judged_json(session.judge(whole, {candidate.first, candidate.second}, options, {author, parent})));
 }
 
 }  // namespace
@@ -56,7 +57,9 @@ void bind_app(nb::module_& module) {
       .def("__init__", [](Session* self, const std::string& python,
                           bool use_gpu) { new (self) Session({.python = python, .no_gpu = !use_gpu}); })
       .def("optimize", &optimize, without_gil)
-      .def("judge", &judge, without_gil);
+      .def("judge", &judge, nb::arg("task"), nb::arg("candidate"), nb::arg("rules"), nb::arg("precision"),
+           nb::arg("overrides"), nb::arg("timeout_s"), nb::arg("allow_library"), nb::arg("profile"), nb::arg("author"),
+           nb::arg("parent").none(), without_gil);
 }
 
 }  // namespace kw

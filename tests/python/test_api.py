@@ -51,7 +51,9 @@ def test_judge_takes_paths_and_text(examples):
     task = examples / "linear_relu.py"
     library_only = task.read_text() + "\nModelNew = Model\n"
     assert kernelwright.judge(task, library_only)["status"] == "decoy"
-    assert kernelwright.judge(str(task), library_only, allow_library=True, overrides={"batch_size": 3})["status"] == "pass"
+    assert (
+        kernelwright.judge(str(task), library_only, allow_library=True, overrides={"batch_size": 3})["status"] == "pass"
+    )
     with pytest.raises(kernelwright.UserError, match=r"absent\.py"):
         kernelwright.judge(task, "absent.py")
 

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 
@@ -35,6 +37,12 @@ def bench(*arguments):
     return run.returncode, {row["task"]: row for row in rows}, last["summary"]
 
 
+def archived(verdict):
+    query = "SELECT status, author, parent, text FROM attempts a JOIN sources s ON s.id = candidate WHERE a.id = ?"
+    with contextlib.closing(sqlite3.connect(f"{os.environ['KERNELWRIGHT_HOME']}/archive.sqlite")) as archive:
+        return archive.execute(query, [verdict["attempt"]]).fetchone()
+
+
 @pytest.fixture
 def task(tmp_path):
     (tmp_path / "relu.py").write_text(RELU)
@@ -65,6 +73,7 @@ def test_every_command_has_help(command):
         (["compile", "relu.py", "--target", "cobol"], "unknown target 'cobol'"),
         (["judge", "relu.py", "absent.py"], "absent.py: No such file"),
         (["judge", "relu.py", "relu.py", "--rules", "lax"], "kernelbench"),
+        (["judge", "relu.py", "relu.py", "--parent", "999999"], "no attempt 999999"),
         (["bench", "absent"], "absent: No such file"),
         (["bench", ".", "--only", "7"], "--only 7 selects no task"),
         (["bench", ".", "--candidates", "absent"], "is not a folder"),
@@ -106,11 +115,12 @@ torch.testing.assert_close(model(*inputs), reference(*inputs))
 def test_the_optimized_file_passes_and_stands_alone(examples, tmp_path):
     import torch
 
-    task, output = examples / "layer_norm.py", tmp_path / "new" / "fast.py"
+    task, output = examples / "residual_layer_norm.py", tmp_path / "new" / "fast.py"
     run = kernelwright("optimize", task, "-o", output, "--json", "--explain")
     result = json.loads(run.stdout)
     assert (run.returncode, result["status"], result["warnings"]) == (0, "pass", [])
     assert result["plan"]["explanation"]
+    assert archived(result) == ("pass", "compiler", None, output.read_text())
 
     environment = {**os.environ, "PYTHONPATH": "", "TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1"}
     subprocess.run([sys.executable, "-c", STANDALONE, task, output], env=environment, check=True)
@@ -134,8 +144,10 @@ def test_a_compiled_file_is_judged_and_a_spoilt_one_fails(task, tmp_path):
         "spoilt": "wrong",
         "missing": "compile_error",
     }
-    run = kernelwright("judge", tmp_path / "tasks" / "spoilt.py", tmp_path / "answers" / "spoilt", "--json", *options)
-    assert (run.returncode, json.loads(run.stdout)["status"]) == (1, "wrong")
+    options += "--json", "--author", "O'Brien", "--parent", rows["right"]["attempt"]
+    run = kernelwright("judge", tmp_path / "tasks" / "spoilt.py", tmp_path / "answers" / "spoilt", *options)
+    assert run.returncode == 1
+    assert archived(json.loads(run.stdout)) == ("wrong", "O'Brien", rows["right"]["attempt"], source)
 
 
 @pytest.mark.parametrize("command", ["optimize", "compile"])
@@ -192,8 +204,8 @@ def test_the_tuner_times_real_kernels_once(examples, tmp_path):
     cache = tmp_path / "tuning.jsonl"
     options = "--tune-in-interpreter", "--schedules", 2, "--cache", cache, "--only", "layer_norm", "--redo", "all"
     _, rows, _ = bench(examples, "-o", tmp_path, *options)
-    assert (rows["layer_norm"]["status"], rows["layer_norm"]["warnings"]) == ("pass", [])
-    assert {variant["plan"] for variant in rows["layer_norm"]["variants"]} > {"the library"}
+    assert (rows["residual_layer_norm"]["status"], rows["residual_layer_norm"]["warnings"]) == ("pass", [])
+    assert {variant["plan"] for variant in rows["residual_layer_norm"]["variants"]} > {"the library"}
     measured = cache.read_text()
     steps = [line for line in map(json.loads, measured.splitlines()) if line["kind"] == "step"]
     assert {step["rank"] for step in steps if "ms" in step} == {0, 1}

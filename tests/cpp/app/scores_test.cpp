@@ -12,7 +12,8 @@ using testing::IsEmpty;
 using testing::Pair;
 
 Score timed(const std::string& task, double ms, double eager_ms, double compile_ms) {
-  return {.task = task, .status = "pass", .candidate_ms = ms, .eager_ms = eager_ms, .peer_ms = {{"compile", compile_ms}}};
+  return {
+      .task = task, .status = "pass", .candidate_ms = ms, .eager_ms = eager_ms, .peer_ms = {{"compile", compile_ms}}};
 }
 
 TEST(Scores, TheBestPeerIsTheFasterOfEagerAndCompile) {

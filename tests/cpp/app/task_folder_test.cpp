@@ -23,8 +23,8 @@ TEST(TaskFolder, FindsTasksInNumericOrderAndNothingElse) {
 
 TEST(TaskFolder, PatternsSelectByNumberWordOrGlob) {
   const std::string name = "level2/19_Conv2d_ReLU";
-  for (const char* pattern : {"19", "10-19", "level2/19", "level[12]/1-100", "conv", "*_relu", "level2/*", "level2/",
-                              "19_Conv2d_ReLU.py"}) {
+  for (const char* pattern :
+       {"19", "10-19", "level2/19", "level[12]/1-100", "conv", "*_relu", "level2/*", "level2/", "19_Conv2d_ReLU.py"}) {
     EXPECT_TRUE(selects(pattern, name)) << pattern;
   }
   for (const char* pattern : {"1", "2", "20-30", "level1/19", "level", "gemm", "conv*"}) {

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+struct sqlite3;
+
+namespace kw {
+
+/// An SQLite file that several processes may write at once. A transaction that has returned survives a kill or a power
+/// cut. Use it from one thread at a time. Failures are UserErrors that name the file.
+class Database {
+ public:
+  using Value = std::variant<std::monostate, int64_t, std::string>;
+  using Row = std::vector<Value>;
+
+  /// Makes the file if need be, and runs those of `migrations` that it has not had: its schema version is their count.
+  /// A file of a later version, or of another program, is refused untouched.
+  Database(std::string path, std::span<const std::string_view> migrations);
+
+  /// Runs one statement, with `parameters` for its question marks.
+  std::vector<Row> run(std::string_view sql, const Row& parameters = {});
+
+  /// Keeps all that `work` does, or if it throws, none of it.
+  void transaction(const std::function<void()>& work);
+
+ private:
+  void check(int status) const;
+  void script(const std::string& sql);
+  size_t version(size_t latest);
+  void use_write_ahead_log();
+
+  std::string path_;
+  std::unique_ptr<sqlite3, int (*)(sqlite3*)> connection_;
+};
+
+}  // namespace kw
