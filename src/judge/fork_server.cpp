@@ -125,8 +125,8 @@ Worker ForkServer::fork(const WorkerSpec& spec, const std::string& kernel_cache)
   their_channel = {};
   their_output = {};
   their_warden = {};
-  return Worker(
-      std::make_unique<Worker::Process>(std::move(channel), std::move(output), std::move(warden), state_->gate));
+  return Worker(std::make_unique<Worker::Process>(std::move(channel), std::move(output), std::move(warden),
+                                                  state_->gate, spec.uses_gpu));
 }
 
 Worker ForkServer::spawn(const WorkerSpec& spec) {

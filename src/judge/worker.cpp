@@ -46,8 +46,13 @@ WorkerFailure raised(const json& error) {
 
 }  // namespace
 
-Worker::Process::Process(Descriptor channel_end, Descriptor output_end, Descriptor warden_end, GpuGate& gpu_gate)
-    : channel(std::move(channel_end)), output(std::move(output_end)), warden(std::move(warden_end)), gate(gpu_gate) {
+Worker::Process::Process(Descriptor channel_end, Descriptor output_end, Descriptor warden_end, GpuGate& gpu_gate,
+                         bool uses_gpu)
+    : channel(std::move(channel_end)),
+      output(std::move(output_end)),
+      warden(std::move(warden_end)),
+      gate(gpu_gate),
+      charged_bytes(uses_gpu ? context_bytes : 0) {
   std::string line;
   while (line.find('\n') == std::string::npos) {
     if (!receive_some(warden, line, incoming))
@@ -58,7 +63,7 @@ Worker::Process::Process(Descriptor channel_end, Descriptor output_end, Descript
   if (hello.contains("error")) throw UserError("cannot start a worker: " + hello["error"].get<std::string>());
   group = hello.at("pid");
   scratch = hello.at("scratch");
-  gate.add_capacity(-context_bytes);
+  gate.add_capacity(-charged_bytes);
 }
 
 Worker::Process::~Process() { end(); }
@@ -71,7 +76,7 @@ std::string Worker::Process::end() {
   for (int i = 0; i < 16 && output && readable_within(output, 0); ++i) read_output();
   warden = {};
   channel = {};
-  gate.add_capacity(context_bytes);
+  gate.add_capacity(charged_bytes);
   return said_by_warden;
 }
 

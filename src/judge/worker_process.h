@@ -11,7 +11,7 @@ namespace kw {
 /// says how it ended, and cleans up after it when `warden` closes, even if the supervisor itself is killed.
 struct Worker::Process {
   /// Waits until the warden has announced the worker.
-  Process(Descriptor channel_end, Descriptor output_end, Descriptor warden_end, GpuGate& gpu_gate);
+  Process(Descriptor channel_end, Descriptor output_end, Descriptor warden_end, GpuGate& gpu_gate, bool uses_gpu);
   ~Process();
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
@@ -32,6 +32,7 @@ struct Worker::Process {
   Descriptor incoming;
   Descriptor outgoing;
   GpuGate& gate;
+  int64_t charged_bytes;
   int group = 0;
   std::string scratch;
   std::string unsent;
