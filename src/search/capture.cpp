@@ -7,8 +7,8 @@
 namespace kw {
 
 Capture capture(ForkServer& server, const Task& task, double timeout_s) {
-  const nlohmann::json reply =
-      server.spawn({.module = "kernelwright.tuning.tracer"}).call("trace", {{"task", task}}, timeout_s);
+  const nlohmann::json reply = server.spawn({.module = "kernelwright.tuning.tracer", .uses_gpu = false})
+                                   .call("trace", {{"task", task}}, timeout_s);
   const std::string json = reply.at("graph");
   return {parse_source_graph(json), {reply.at("tf32_matmul"), reply.at("tf32_convolution")}, json};
 }

@@ -91,10 +91,11 @@ void load(DeviceSession& session, const Json& program, Reading& reading) {
 
 }  // namespace
 
-Workshop::Workshop(ForkServer& server, int timing_workers)
-    : gate(server.gpu()),
-      builders(server, {.module = "kernelwright.tuning.builder", .fills_kernel_cache = true}, core_count()),
-      timers(server, {.module = "kernelwright.tuning.timer"}, timing_workers) {}
+Workshop::Workshop(ForkServer& fork_server, int timing_workers)
+    : server(fork_server),
+      builders(server, {.module = "kernelwright.tuning.builder", .fills_kernel_cache = true, .uses_gpu = false},
+               core_count()),
+      timers(server, {.module = "kernelwright.tuning.timer", .fills_kernel_cache = true}, timing_workers) {}
 
 int64_t working_bytes(const SourceGraph& graph) {
   constexpr int64_t kWorkspace = int64_t{1} << 30;
@@ -137,7 +138,7 @@ std::vector<std::string> DeviceTimer::build(const std::vector<Trial>& trials,
 std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& compilations) {
   std::vector<Reading> readings(compilations.size());
   std::vector<Json> programs;
-  DeviceSession session(workshop_.timers, workshop_.gate, task_, working_bytes(graph_));
+  DeviceSession session(workshop_.timers, workshop_.server.gpu(), task_, working_bytes(graph_));
   for (size_t i = 0; i < compilations.size(); ++i) {
     programs.push_back(program_of(compilations[i]));
     load(session, programs[i], readings[i]);
@@ -169,7 +170,7 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
 std::vector<TrialResult> DeviceTimer::time_trials(const Compilation& compilation, const std::vector<Trial>& trials) {
   std::vector<TrialResult> results(trials.size());
   const Json whole = program_of(compilation);
-  DeviceSession session(workshop_.timers, workshop_.gate, task_, working_bytes(graph_));
+  DeviceSession session(workshop_.timers, workshop_.server.gpu(), task_, working_bytes(graph_));
   Reading whole_reading;
   load(session, whole, whole_reading);
   for (size_t i = 0; i < trials.size(); ++i) load(session, program_of(trials[i]), results[i].reading);

@@ -11,11 +11,11 @@ namespace kw {
 /// The workers that all tasks being tuned share.
 struct Workshop {
   /// `timing_workers` load code while another has the device; only one ever times at once.
-  Workshop(ForkServer& server, int timing_workers);
+  Workshop(ForkServer& fork_server, int timing_workers);
 
-  GpuGate& gate;
-  WorkerPool builders;  ///< one for each core; they see only generated code
-  WorkerPool timers;    ///< they run the task's code, and so cannot write to the shared kernel cache
+  ForkServer& server;
+  WorkerPool builders;  ///< one for each core
+  WorkerPool timers;    ///< they find what the builders compiled in a cache that the judge never reads
 };
 
 /// A generous guess at the device memory that running the graph takes, eagerly or fused.

@@ -79,7 +79,7 @@ void observe_precision(SourceGraph& graph, Tf32Permission permission, const Task
     if (const auto known = cache.find(measurement.key); known && !known->precision.empty()) {
       measurement = *known;
     } else {
-      if (!session) session.emplace(workshop.timers, workshop.gate, task, working_bytes(graph));
+      if (!session) session.emplace(workshop.timers, workshop.server.gpu(), task, working_bytes(graph));
       try {
         const Json growth = session->call("probe_precision", probe, GpuUse::shared);
         const bool ignored = growth.is_number() && std::abs(growth.get<double>()) < kNudge;

@@ -3,8 +3,11 @@
 import os
 from typing import Any
 
-from kernelwright.tuning.program import Program, compile_steps
-from kernelwright.worker import candidate_file, offline
+from triton.backends.nvidia.driver import CudaLauncher
+from triton.runtime import driver
+
+from kernelwright.tuning.program import Program, compile_steps, load_file
+from kernelwright.worker import offline
 
 _NICENESS = 5  # whoever holds the GPU needs a core more than a compiler does
 
@@ -12,5 +15,6 @@ _NICENESS = 5  # whoever holds the GPU needs a core more than a compiler does
 def build(program: Program, capability: int) -> dict[str, Any]:
     os.nice(max(0, _NICENESS - os.nice(0)))
     offline.install(capability)
-    kernels = compile_steps(candidate_file.load(program["source"], "step.py"), program)
+    driver.active.launcher_cls = CudaLauncher  # building one takes the C compiler, and no CUDA context
+    kernels = compile_steps(load_file(program), program)
     return {"shared_bytes": max((kernel.metadata.shared for kernel in kernels), default=0)}

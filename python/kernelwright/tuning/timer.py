@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelwright.tuning import fingerprint, precision
-from kernelwright.tuning.program import Program, compile_steps
-from kernelwright.worker import candidate_file, interpreter
+from kernelwright.tuning.program import Program, compile_steps, load_file
+from kernelwright.worker import interpreter
 from kernelwright.worker.stopwatch import device_ms, stopwatch
 from kernelwright.worker.task import Task, load_task
 
@@ -75,7 +75,7 @@ def synchronize() -> None:
 def _file(program: Program) -> ModuleType:
     files = _turns[0].files
     if program["source"] not in files:
-        files[program["source"]] = candidate_file.load(program["source"], "model_new.py")
+        files[program["source"]] = load_file(program)
     return files[program["source"]]
 
 

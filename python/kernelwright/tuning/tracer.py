@@ -1,14 +1,18 @@
 """Captures one task."""
 
+import os
 from typing import Any
 
 import torch
+import torch._export.non_strict_utils  # slow imports of the first export, paid once in the fork server
+import torch.export._trace
 
 from kernelwright.capture import capture_task
 from kernelwright.worker.task import load_task
 
 
 def trace(task: dict[str, Any]) -> dict[str, Any]:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or exporting would start CUDA, only to save its random state
     return {
         "graph": capture_task(load_task(task)),
         "tf32_matmul": torch.backends.cuda.matmul.allow_tf32,
