@@ -55,8 +55,8 @@ mode_t kind_of(const std::string& path) {
 std::string describe_row(const Json& row) {
   const Score score = score_of(row);
   std::string text = fmt::format("{:<13} {:<44}", score.status, score.task);
-  if (score.status != "pass") return fmt::format("{} {}\n", text, row.value("message", ""));
-  if (score.candidate_ms) text += fmt::format(" {:9.4f} ms", *score.candidate_ms);
+  if (score.status != "pass" || !score.candidate_ms) return fmt::format("{} {}\n", text, row.value("message", ""));
+  text += fmt::format(" {:9.4f} ms", *score.candidate_ms);
   for (const auto& [baseline, speedup] : speedups_of(score)) text += fmt::format("  {:.2f}x {}", speedup, baseline);
   return text + (score.library_only ? "  (library only)\n" : "\n");
 }

@@ -89,6 +89,26 @@ void load(DeviceSession& session, const Json& program, Reading& reading) {
   });
 }
 
+/// A whole file may hold kernels that its trials lack, such as the fallback for extreme values. They are compiled here,
+/// on all cores, so as not to hold up a timing worker. That worker reports any error.
+void build_whole(WorkerPool& builders, const std::vector<Json>& programs, int capability) {
+  constexpr size_t kStepsInRequest = 4;
+  std::vector<Json> parts;
+  for (const Json& program : programs) {
+    for (size_t i = 0; i < program.at("steps").size(); ++i) {
+      if (i % kStepsInRequest == 0) parts.push_back({{"source", program.at("source")}});
+      parts.back()["steps"].push_back(program.at("steps")[i]);
+    }
+  }
+  parallel_for(parts.size(), builders.size(), [&](size_t i) {
+    Reading ignored;
+    attempt(ignored, [&] {
+      WorkerPool::Loan(builders).worker().call("build", {{"program", parts[i]}, {"capability", capability}},
+                                               kBuildTimeoutS);
+    });
+  });
+}
+
 }  // namespace
 
 Workshop::Workshop(ForkServer& fork_server, int timing_workers)
@@ -138,11 +158,11 @@ std::vector<std::string> DeviceTimer::build(const std::vector<Trial>& trials,
 std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& compilations) {
   std::vector<Reading> readings(compilations.size());
   std::vector<Json> programs;
+  programs.reserve(compilations.size());
+  for (const Compilation& compilation : compilations) programs.push_back(program_of(compilation));
+  build_whole(workshop_.builders, programs, chip_.capability);
   DeviceSession session(workshop_.timers, workshop_.server.gpu(), task_, working_bytes(graph_));
-  for (size_t i = 0; i < compilations.size(); ++i) {
-    programs.push_back(program_of(compilations[i]));
-    load(session, programs[i], readings[i]);
-  }
+  for (size_t i = 0; i < programs.size(); ++i) load(session, programs[i], readings[i]);
   // A library's first call picks its algorithm, which takes long on the host: others may use the device meanwhile.
   for (size_t i = 0; i < compilations.size(); ++i) {
     if (compilations[i].library_calls.empty() && !compilations[i].steps.empty()) continue;
@@ -170,6 +190,7 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
 std::vector<TrialResult> DeviceTimer::time_trials(const Compilation& compilation, const std::vector<Trial>& trials) {
   std::vector<TrialResult> results(trials.size());
   const Json whole = program_of(compilation);
+  build_whole(workshop_.builders, std::vector<Json>(1, whole), chip_.capability);
   DeviceSession session(workshop_.timers, workshop_.server.gpu(), task_, working_bytes(graph_));
   Reading whole_reading;
   load(session, whole, whole_reading);

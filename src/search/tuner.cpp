@@ -85,6 +85,7 @@ class Tuner {
     measurer_.time_variants(batch);
     for (Variant& variant : batch) {
       report(variant);
+      seen_.insert(variant.compilation.source);  // a broken schedule may have been replaced
       variants_.push_back(std::move(variant));
     }
   }

@@ -1,6 +1,5 @@
 """Compiles generated kernels into the shared cache, without the GPU."""
 
-import os
 from typing import Any
 
 from triton.backends.nvidia.driver import CudaLauncher
@@ -9,11 +8,8 @@ from triton.runtime import driver
 from kernelwright.tuning.program import Program, compile_steps, load_file
 from kernelwright.worker import offline
 
-_NICENESS = 5  # whoever holds the GPU needs a core more than a compiler does
-
 
 def build(program: Program, capability: int) -> dict[str, Any]:
-    os.nice(max(0, _NICENESS - os.nice(0)))
     offline.install(capability)
     driver.active.launcher_cls = CudaLauncher  # building one takes the C compiler, and no CUDA context
     kernels = compile_steps(load_file(program), program)

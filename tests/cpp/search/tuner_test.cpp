@@ -166,8 +166,8 @@ TEST_F(TunerTest, AWrongFavouriteIsOutvoted) {
 }
 
 TEST_F(TunerTest, FailedPlansComeLastWithTheirErrors) {
-  world.layers = {{"mm", {{"a", {1}}, {"b", {1}}, {"c", {1}}, {"d", {5}}}}};
-  world.broken = {"mm.a/0"};
+  world.layers = {{"mm", {{"a", {1, 1}}, {"b", {1}}, {"c", {1}}, {"d", {5}}}}};
+  world.broken = {"mm.a/0", "mm.a/1"};
   world.crashing = {"mm.b/0"};
   world.unplannable = {"mm.c"};
   const std::vector<Variant> ranking = run();
