@@ -6,6 +6,7 @@
 #include <future>
 #include <mutex>
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "app/commands.h"
 #include "app/output.h"
@@ -16,7 +17,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/parallel.h"
-#include "base/stopwatch.h"
+#include "base/wall_clock.h"
 #include "store/json_lines.h"
 
 namespace kw {
@@ -80,6 +81,8 @@ class Bench {
                                tasks_.size() - pending.size()));
     if (pending.empty() || settings_.time_limit_s == 0) return conclude();
 
+    // Neighbours are alike, all heavy on the GPU or all on the compiler. Mixed, they keep both busy.
+    std::shuffle(pending.begin(), pending.end(), std::mt19937());
     std::future<void> work = std::async(std::launch::async, [&] {
       parallel_for(pending.size(), settings_.jobs, [&](size_t i) { record(row_for(pending[i])); });
     });
@@ -175,7 +178,7 @@ class Bench {
   }
 
   Json row_for(const TaskFile& file) {
-    const Stopwatch stopwatch;
+    const WallClock clock;
     Verdict verdict;
     Json details;
     try {
@@ -192,7 +195,7 @@ class Bench {
     row["peer_ms"] = Json::object();
     for (const auto& [peer, timing] : verdict.peers) row["peer_ms"][peer] = timing.ms;
     row["speedups"] = speedups_of(score_of(row));
-    row["wall_seconds"] = stopwatch.seconds();
+    row["wall_seconds"] = clock.seconds();
     row["machine"] = machine_json(session_.machine());
     row["inputs"] = inputs_digest(file);
     return row;
@@ -245,7 +248,7 @@ class Bench {
     return all_pass && remaining == 0 ? kExitPass : kExitOtherVerdict;
   }
 
-  Stopwatch clock_;
+  WallClock clock_;
   const Settings& settings_;
   std::vector<TaskFile> tasks_;
   std::string results_path_;

@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
-#include "base/stopwatch.h"
+#include "base/wall_clock.h"
 #include "store/json_lines.h"
 
 namespace kw {
@@ -28,8 +28,8 @@ void print(std::string_view text) { write_now(stdout, text); }
 void print_json(const Json& value) { print(json_line(value) + "\n"); }
 
 void print_progress(std::string_view line) {
-  static const Stopwatch stopwatch;
-  write_now(stderr, fmt::format("[{:6.1f} s] {}\n", stopwatch.seconds(), line));
+  static const WallClock clock;
+  write_now(stderr, fmt::format("[{:6.1f} s] {}\n", clock.seconds(), line));
 }
 
 void print_failure(const std::string& message, bool json) {
@@ -93,13 +93,6 @@ Json optimized_json(const Archived<Optimized>& archived, bool explain) {
 std::string explain(const Compilation& compilation) {
   std::string text;
   for (const std::string& line : compilation.explanation) text += line + "\n";
-  for (const Decision& decision : compilation.decisions) {
-    std::string others;
-    for (const std::string& option : decision.options) {
-      if (option != decision.chosen) others += (others.empty() ? "" : ", ") + option;
-    }
-    if (!others.empty()) text += fmt::format("chose {}={} over {}\n", decision.name, decision.chosen, others);
-  }
   return text;
 }
 

@@ -17,13 +17,13 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr double kBuildTimeoutS = 60;
-/// A contestant is repeated for about this long, within these counts, unless its first run is hopeless.
+/// A contestant is repeated for about this long, within these counts, unless it is this many times behind the best.
 constexpr double kRepeatMs = 6;
 constexpr int kFewestRepeats = 2;
 constexpr int kMostRepeats = 15;
 constexpr double kHopeless = 1.6;
-/// A first run also pays for the allocator and cold host code.
-constexpr double kFirstRunMs = 0.3;
+/// A first run may also pay this much for the allocator and cold host code.
+constexpr double kFirstRunMs = 100;
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
 int64_t bytes_of(const Shape& shape, DType dtype) {
@@ -87,6 +87,20 @@ void load(DeviceSession& session, const Json& program, Reading& reading) {
       reading.spills = std::max(reading.spills.value_or(0), kernel.at("spills").get<int>());
     }
   });
+}
+
+void time_forward(DeviceSession& session, const Json& program, double best_ms, Reading& reading) {
+  Json request = {{"program", program}};
+  const auto profile = [&] {
+    const Json profiled = session.call("profile_forward", request, GpuUse::exclusive);
+    reading.step_ms = profiled.at("step_ms");
+    return *(reading.ms = profiled.at("ms").get<double>());
+  };
+  // A plan is at untuned schedules, so it may be further behind than a schedule and still win.
+  const double hopeless_ms = 2 * kHopeless * best_ms;
+  if (profile() > hopeless_ms + kFirstRunMs || profile() > hopeless_ms) return;
+  request["repeats"] = repeats_for(*reading.ms);
+  reading.ms = low_median(session.call("time_forward", request, GpuUse::exclusive));
 }
 
 /// A whole file may hold kernels that its trials lack, such as the fallback for extreme values. They are compiled here,
@@ -168,20 +182,11 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
     if (compilations[i].library_calls.empty() && !compilations[i].steps.empty()) continue;
     attempt(readings[i], [&] { session.call("profile_forward", {{"program", programs[i]}}, GpuUse::shared); });
   }
-  for (size_t i = 0; i < compilations.size(); ++i) {
+  double best_ms = kNever;
+  for (size_t i = 0; i < programs.size(); ++i) {
     attempt(readings[i], [&] {
-      const auto profile = [&] {
-        return session.call("profile_forward", {{"program", programs[i]}}, GpuUse::exclusive);
-      };
-      constexpr double kTooSlowToRepeatMs = 300;
-      Json profiled = profile();
-      const bool repeats = profiled.at("ms") < kTooSlowToRepeatMs;
-      if (repeats) profiled = profile();
-      profiled.at("step_ms").get_to(readings[i].step_ms);
-      readings[i].ms = profiled.at("ms").get<double>();
-      if (!repeats) return;
-      const Json request = {{"program", programs[i]}, {"repeats", repeats_for(*readings[i].ms)}};
-      readings[i].ms = low_median(session.call("time_forward", request, GpuUse::exclusive));
+      time_forward(session, programs[i], best_ms, readings[i]);
+      best_ms = std::min(best_ms, *readings[i].ms);
     });
   }
   return readings;
@@ -208,7 +213,7 @@ std::vector<TrialResult> DeviceTimer::time_trials(const Compilation& compilation
       double ms = first.at("ms");
       double& best = best_ms.try_emplace(trials[i].step.key, kNever).first->second;
       if (ms <= kHopeless * best + kFirstRunMs) {
-        request["repeats"] = repeats_for(ms);
+        request["repeats"] = ms <= kHopeless * best ? repeats_for(ms) : 1;
         ms = low_median(session.call("time_step", request, GpuUse::exclusive));
       }
       best = std::min(best, ms);

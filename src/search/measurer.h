@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/stopwatch.h"
+#include "base/wall_clock.h"
 #include "search/tuner.h"
 
 namespace kw {
@@ -40,7 +40,7 @@ class Measurer {
   Timer& timer_;
   TuningCache& cache_;
   const TuningJob& job_;
-  Stopwatch clock_;
+  WallClock clock_;
   std::map<TrialKey, std::string> build_errors_;  ///< of every trial built so far: empty if it compiled
 };
 

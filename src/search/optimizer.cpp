@@ -5,7 +5,7 @@
 #include <ctime>
 
 #include "base/error.h"
-#include "base/stopwatch.h"
+#include "base/wall_clock.h"
 #include "search/capture.h"
 #include "search/precision.h"
 
@@ -71,9 +71,9 @@ class Optimizer::Run {
  private:
   void phase(const std::string& name, const std::function<void()>& work) {
     options_.progress(name);
-    const Stopwatch stopwatch;
+    const WallClock clock;
     work();
-    result_.seconds[name] = stopwatch.seconds();
+    result_.seconds[name] = clock.seconds();
   }
 
   void warn(const std::string& message) {

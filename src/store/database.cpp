@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "base/stopwatch.h"
+#include "base/wall_clock.h"
 
 namespace kw {
 
@@ -65,11 +65,11 @@ size_t Database::version(size_t latest) {
 
 void Database::use_write_ahead_log() {
   // SQLite does not wait here, as it does elsewhere, when two processes change the mode of a new file at once.
-  const Stopwatch stopwatch;
+  const WallClock clock;
   int status = SQLITE_OK;
   while ((status = sqlite3_exec(connection_.get(), "PRAGMA journal_mode = WAL", nullptr, nullptr, nullptr)) ==
              SQLITE_BUSY &&
-         stopwatch.seconds() < kPatienceS) {
+         clock.seconds() < kPatienceS) {
     sqlite3_sleep(5);
   }
   check(status);

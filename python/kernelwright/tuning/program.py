@@ -33,5 +33,9 @@ def compile_steps(file: ModuleType, program: Program) -> list[Any]:
     with compiling_only():
         for step in program["steps"]:
             getattr(file, step["name"])(*(empty(argument, "meta") for argument in step["arguments"]))
+    return compiled_kernels(file)
+
+
+def compiled_kernels(file: ModuleType) -> list[Any]:
     caches = [cache for kernel in _kernels(file) for cache, *_ in kernel.device_caches.values()]
     return [compiled for cache in caches for compiled in cache.values()]

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelwright.tuning import fingerprint, precision
-from kernelwright.tuning.program import Program, compile_steps, load_file
+from kernelwright.tuning.program import Program, compile_steps, compiled_kernels, load_file
 from kernelwright.worker import interpreter
 from kernelwright.worker.stopwatch import device_ms, stopwatch
 from kernelwright.worker.task import Task, load_task
@@ -63,6 +63,7 @@ def begin(task: dict[str, Any]) -> None:
 def finish() -> None:
     _turns.clear()
     gc.collect()
+    gc.freeze()  # keeps the next collection short, as others wait for the device meanwhile
     torch.cuda.empty_cache()
 
 
@@ -73,19 +74,19 @@ def synchronize() -> None:
 
 
 def _file(program: Program) -> ModuleType:
+    """The program, with a first launch's host work done, so that no time includes it."""
     files = _turns[0].files
     if program["source"] not in files:
-        files[program["source"]] = load_file(program)
+        file = load_file(program)
+        if _DEVICE == "cuda":
+            for kernel in compile_steps(file, program):
+                kernel._init_handles()
+        files[program["source"]] = file
     return files[program["source"]]
 
 
 def load(program: Program) -> list[dict[str, int]]:
-    """Does a first call's host work ahead of it."""
-    file = _file(program)
-    kernels = compile_steps(file, program) if _DEVICE == "cuda" else []
-    for kernel in kernels:
-        kernel._init_handles()
-    return [{"registers": kernel.n_regs, "spills": kernel.n_spills} for kernel in kernels]
+    return [{"registers": kernel.n_regs, "spills": kernel.n_spills} for kernel in compiled_kernels(_file(program))]
 
 
 def _forward(program: Program) -> Callable[[], Any]:
@@ -138,18 +139,18 @@ def _wrapping(file: ModuleType, names: list[str], wrapper: Callable[..., Any]) -
 
 def profile_forward(program: Program) -> dict[str, Any]:
     """Runs the forward once, for its time and each step's."""
-    spans = {}
+    spans: dict[str, list[tuple[Any, Any]]] = {step["name"]: [] for step in program["steps"]}
 
     def timed(name: str, step: Callable[..., Any], *arguments: Any) -> Any:
         start = _now()
         result = step(*arguments)
-        spans[name] = start, _now()
+        spans[name].append((start, _now()))
         return result
 
     forward = _forward(program)
-    with _wrapping(_file(program), [step["name"] for step in program["steps"]], timed):
+    with _wrapping(_file(program), list(spans), timed):
         ms = _whole_ms(forward)[0]
-    return {"ms": ms, "step_ms": {name: start.elapsed_time(end) for name, (start, end) in spans.items()}}
+    return {"ms": ms, "step_ms": {name: sum(a.elapsed_time(b) for a, b in calls) for name, calls in spans.items()}}
 
 
 def time_forward(program: Program, repeats: int) -> list[float]:

@@ -4,7 +4,7 @@
 
 namespace kw {
 
-class Stopwatch {
+class WallClock {
  public:
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
