@@ -16,6 +16,8 @@ class Session:
         timeout_s: float,
         allow_library: bool,
         profile: bool,
+        chip: str,
+        entry_point: str,
         author: str,
         parent: int | None,
     ) -> str: ...

@@ -39,6 +39,8 @@ def judge(
     timeout: float = 300,
     allow_library: bool = False,
     profile: bool = False,
+    chip: str = "",
+    entry_point: str = "",
     author: str = "unknown",
     parent: int | None = None,
 ) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def judge(
     sources = _named_text(task, "task.py"), _named_text(candidate, "candidate.py")
     literals = {name: repr(value) for name, value in (overrides or {}).items()}
     verdict = _session(True).judge(
-        *sources, rules, precision, literals, timeout, allow_library, profile, author, parent
+        *sources, rules, precision, literals, timeout, allow_library, profile, chip, entry_point, author, parent
     )
     return dict(json.loads(verdict))
 

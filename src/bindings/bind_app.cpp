@@ -41,9 +41,11 @@ std::string optimize(Session& session, const NameAndText& task, double budget_s,
 
 std::string judge(Session& session, const NameAndText& task, const NameAndText& candidate, const std::string& rules,
                   const std::string& precision, const Overrides& overrides, double timeout_s, bool allow_library,
-                  bool profile, const std::string& author, std::optional<int64_t> parent) {
-  const Task whole{{task.first, task.second}, "", overrides, precision_named(precision)};
-  const JudgeOptions options{rules_named(rules), timeout_s, allow_library, profile};
+                  bool profile, const std::string& chip, const std::string& entry_point, const std::string& author,
+                  std::optional<int64_t> parent) {
+  const Task whole{{task.first, task.second}, entry_point, overrides, precision_named(precision)};
+  const JudgeOptions options{rules_named(rules), timeout_s, allow_library, profile, chip};
+  if (!chip.empty()) chip_named(chip);
   return json_line(judged_json(session.judge(whole, {candidate.first, candidate.second}, options, {author, parent})));
 }
 
@@ -58,8 +60,8 @@ void bind_app(nb::module_& module) {
                           bool use_gpu) { new (self) Session({.python = python, .no_gpu = !use_gpu}); })
       .def("optimize", &optimize, without_gil)
       .def("judge", &judge, nb::arg("task"), nb::arg("candidate"), nb::arg("rules"), nb::arg("precision"),
-           nb::arg("overrides"), nb::arg("timeout_s"), nb::arg("allow_library"), nb::arg("profile"), nb::arg("author"),
-           nb::arg("parent").none(), without_gil);
+           nb::arg("overrides"), nb::arg("timeout_s"), nb::arg("allow_library"), nb::arg("profile"), nb::arg("chip"),
+           nb::arg("entry_point"), nb::arg("author"), nb::arg("parent").none(), without_gil);
 }
 
 }  // namespace kw

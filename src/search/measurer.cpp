@@ -26,7 +26,7 @@ std::vector<Trial> Measurer::trials_of(const Variant& variant, const Step& step,
   return trials;
 }
 
-MeasurementKey Measurer::key_of(const Variant& variant) const {
+TuningKey Measurer::key_of(const Variant& variant) const {
   return {job_.device, "variant", digest(variant.compilation.source), ""};
 }
 

@@ -29,7 +29,7 @@ class Measurer {
   using TrialKey = std::pair<std::string, std::string>;  // Step::key and schedule
 
   std::vector<Trial> trials_of(const Variant& variant, const Step& step, const std::vector<std::string>& schedules);
-  MeasurementKey key_of(const Variant& variant) const;
+  TuningKey key_of(const Variant& variant) const;
   std::optional<Reading> known(const Trial& trial) const;
   void record(const Trial& trial, const Reading& reading);
   void build(const std::vector<Trial>& trials, bool bounded);

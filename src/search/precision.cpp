@@ -74,22 +74,22 @@ void observe_precision(SourceGraph& graph, Tf32Permission permission, const Task
     SourceOperator& op = graph.operators[position];
     if (!(op.target.find("conv") != std::string::npos ? permission.convolution : permission.matmul)) continue;
     const Json probe = probe_of(op, types);
-    Measurement measurement{
+    TuningRecord record{
         .key = {device, "precision", digest(probe.dump()), ""}, .task = task.source.name, .label = op.name};
-    if (const auto known = cache.find(measurement.key); known && !known->precision.empty()) {
-      measurement = *known;
+    if (const auto known = cache.find(record.key); known && !known->precision.empty()) {
+      record = *known;
     } else {
       if (!session) session.emplace(workshop.timers, workshop.server.gpu(), task, working_bytes(graph));
       try {
         const Json growth = session->call("probe_precision", probe, GpuUse::shared);
         const bool ignored = growth.is_number() && std::abs(growth.get<double>()) < kNudge;
-        measurement.precision = name_of(ignored ? Precision::Tf32 : Precision::Float32);
+        record.precision = name_of(ignored ? Precision::Tf32 : Precision::Float32);
       } catch (const WorkerFailure& failure) {
-        measurement.reading.error = failure.what();
+        record.reading.error = failure.what();
       }
-      cache.add(measurement);
+      cache.add(record);
     }
-    if (measurement.precision == name_of(Precision::Tf32)) op.precision = Precision::Tf32;
+    if (record.precision == name_of(Precision::Tf32)) op.precision = Precision::Tf32;
   }
 }
 

@@ -27,7 +27,7 @@ struct TuningLimits {
 
 struct TuningJob {
   std::string task;    ///< a name for the records
-  std::string device;  ///< MeasurementKey::device
+  std::string device;  ///< TuningKey::device
   TuningLimits limits;
   std::function<void(const std::string&)> progress = [](const std::string&) {};
 };

@@ -15,22 +15,22 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 /// Calls `visit` with the name and value of each field of a line, so that reading and writing cannot drift apart.
-void for_each_field(auto& measurement, const auto& visit) {
-  visit("kind", measurement.key.kind);
-  visit("task", measurement.task);
-  visit("label", measurement.label);
-  visit("schedule", measurement.key.schedule);
-  visit("rank", measurement.rank);
-  visit("ms", measurement.reading.ms);
-  visit("estimated_ms", measurement.estimated_ms);
-  visit("registers", measurement.reading.registers);
-  visit("spills", measurement.reading.spills);
-  visit("step_ms", measurement.reading.step_ms);
-  visit("error", measurement.reading.error);
-  visit("precision", measurement.precision);
-  visit("subject", measurement.key.subject);
-  visit("source", measurement.source);
-  visit("device", measurement.key.device);
+void for_each_field(auto& record, const auto& visit) {
+  visit("kind", record.key.kind);
+  visit("task", record.task);
+  visit("label", record.label);
+  visit("schedule", record.key.schedule);
+  visit("rank", record.rank);
+  visit("ms", record.reading.ms);
+  visit("estimated_ms", record.estimated_ms);
+  visit("registers", record.reading.registers);
+  visit("spills", record.reading.spills);
+  visit("step_ms", record.reading.step_ms);
+  visit("error", record.reading.error);
+  visit("precision", record.precision);
+  visit("subject", record.key.subject);
+  visit("source", record.source);
+  visit("device", record.key.device);
 }
 
 template <typename T>
@@ -51,32 +51,32 @@ TuningCache::TuningCache(std::string path) : path_(std::move(path)) {
   for (const Json& line : read_json_lines(path_)) {
     if (!line.contains("format")) throw UserError(fmt::format("{} is not a tuning cache", path_));
     if (line["format"] != kFormat) continue;
-    Measurement measurement;
-    for_each_field(measurement, [&](const char* name, auto& value) {
+    TuningRecord record;
+    for_each_field(record, [&](const char* name, auto& value) {
       try {
         if (line.contains(name)) take(line[name], value);
       } catch (const Json::type_error&) {
         throw UserError(fmt::format("{}: {} is no value for \"{}\"", path_, json_line(line[name]), name));
       }
     });
-    measurements_[measurement.key] = measurement;
+    records_[record.key] = record;
   }
 }
 
-std::optional<Measurement> TuningCache::find(const MeasurementKey& key) const {
+std::optional<TuningRecord> TuningCache::find(const TuningKey& key) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = measurements_.find(key);
-  return found == measurements_.end() ? std::nullopt : std::optional(found->second);
+  const auto found = records_.find(key);
+  return found == records_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void TuningCache::add(const Measurement& measurement) {
+void TuningCache::add(const TuningRecord& record) {
   Json line = {{"format", kFormat}};
-  for_each_field(measurement, [&]<typename T>(const char* name, const T& value) {
+  for_each_field(record, [&]<typename T>(const char* name, const T& value) {
     if (value != T{}) put(line[name], value);
   });
   const std::scoped_lock lock(mutex_);
   append_line(path_, json_line(line));
-  measurements_[measurement.key] = measurement;
+  records_[record.key] = record;
 }
 
 }  // namespace kw

@@ -17,17 +17,17 @@ struct Reading {
   std::map<std::string, double> step_ms;  ///< of a forward: the time in each step
 };
 
-struct MeasurementKey {
+struct TuningKey {
   std::string device;    ///< the GPU and the versions of what compiles for it
   std::string kind;      ///< "step", "variant" or "precision"
   std::string subject;   ///< what was measured, whichever task it came from
   std::string schedule;  ///< of a step
 
-  auto operator<=>(const MeasurementKey&) const = default;
+  auto operator<=>(const TuningKey&) const = default;
 };
 
-struct Measurement {
-  MeasurementKey key;
+struct TuningRecord {
+  TuningKey key;
   Reading reading;
   std::string precision;  ///< that eager was seen to use
   std::string source;     ///< a digest of the code that ran
@@ -48,13 +48,13 @@ class TuningCache {
   /// Lines cut short by a crash, or of another format, are passed over. A file of something else is refused.
   explicit TuningCache(std::string path);
 
-  std::optional<Measurement> find(const MeasurementKey& key) const;
-  void add(const Measurement& measurement);
+  std::optional<TuningRecord> find(const TuningKey& key) const;
+  void add(const TuningRecord& record);
 
  private:
   std::string path_;
   mutable std::mutex mutex_;
-  std::map<MeasurementKey, Measurement> measurements_;
+  std::map<TuningKey, TuningRecord> records_;
 };
 
 }  // namespace kw

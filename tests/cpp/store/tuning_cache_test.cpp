@@ -17,7 +17,7 @@ class TuningCacheTest : public testing::Test {
   void TearDown() override { unlink(path.c_str()); }
 
   const std::string path = testing::TempDir() + "tuning" + std::to_string(getpid()) + ".jsonl";
-  const MeasurementKey key{"H100", "step", "matmul", "64x64"};
+  const TuningKey key{"H100", "step", "matmul", "64x64"};
 };
 
 TEST_F(TuningCacheTest, KeepsMeasurementsBetweenRuns) {
