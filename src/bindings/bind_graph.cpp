@@ -23,9 +23,9 @@ Graph graph_of(const std::string& capture, bool rewritten) {
 
 using Chosen = std::map<std::string, std::string>;
 
-nanobind::dict compile_capture(const std::string& capture, const std::string& chip, const Chosen& decisions,
+nanobind::dict compile_capture(const std::string& capture, const Chip& chip, const Chosen& decisions,
                                const Chosen& schedules) {
-  const Compilation compilation = compile(parse_source_graph(capture), chip_named(chip), {decisions, schedules});
+  const Compilation compilation = compile(parse_source_graph(capture), chip, {decisions, schedules});
   std::map<std::string, std::vector<std::string>> options;
   std::map<std::string, std::vector<std::string>> steps;
   for (const Decision& decision : compilation.decisions) options[decision.name] = decision.options;
@@ -43,6 +43,13 @@ nanobind::dict compile_capture(const std::string& capture, const std::string& ch
 void bind_graph(nanobind::module_& module) {
   using nanobind::arg;
   module.def("whole_operators", whole_operators);
+  nanobind::class_<Chip>(module, "Chip")
+      .def("__init__", [](Chip* self, const std::string& name) { new (self) Chip(chip_named(name)); })
+      .def_rw("cores", &Chip::cores)
+      .def_rw("memory_bytes_per_s", &Chip::memory_bytes_per_s)
+      .def_rw("float32_flops", &Chip::float32_flops)
+      .def_rw("tf32_flops", &Chip::tf32_flops)
+      .def_rw("half_flops", &Chip::half_flops);
   module.def("compile_capture", compile_capture, arg("capture"), arg("chip"), arg("decisions"), arg("schedules"));
   module.def(
       "graph_text", [](const std::string& capture, bool rewritten) { return to_string(graph_of(capture, rewritten)); },

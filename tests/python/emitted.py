@@ -38,6 +38,17 @@ def _run(model, inputs):
         return [torch.as_tensor(leaf) for leaf in tree_leaves([model(*inputs), inputs, list(model.buffers())])]
 
 
+def small_chip(cores):
+    """A chip so slow that small tensors are planned as large ones are on a real one."""
+    chip = _core.Chip("h100")
+    chip.cores = cores
+    chip.memory_bytes_per_s /= 1e4
+    chip.float32_flops, chip.tf32_flops, chip.half_flops = (
+        rate / (1e5 * cores) for rate in (chip.float32_flops, chip.tf32_flops, chip.half_flops)
+    )
+    return chip
+
+
 def _widened(tensor):
     return tensor.double() if tensor.is_floating_point() else tensor
 
@@ -65,12 +76,12 @@ class Compiled:
             self.truth = _run(copy.deepcopy(self.model).double(), tree_map_only(torch.Tensor, _widened, inputs))
         return self
 
-    def compile(self, decisions=None, schedules=None, chip="h100"):
-        return _core.compile_capture(self.capture, chip, decisions or {}, schedules or {})
+    def compile(self, decisions=None, schedules=None, chip=None):
+        return _core.compile_capture(self.capture, chip or _core.Chip("h100"), decisions or {}, schedules or {})
 
     def random_variant(self, rng):
         """With any option for each decision but the whole module's, and any schedule for each step."""
-        chip = rng.choice(["h100", "h100", "a100"])
+        chip = rng.choice([_core.Chip("h100"), _core.Chip("a100"), *map(small_chip, [1, 2, 8])])
         decisions = {"module": "kernels"}
         while open_ones := [
             item for item in self.compile(decisions, chip=chip)["decisions"].items() if item[0] not in decisions

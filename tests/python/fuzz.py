@@ -151,7 +151,7 @@ def check_seed(seed, most_elements=20_000, variants=2):
     compiled = Compiled(text, precision)
     try:
         compiled.use_inputs(compiled.task.draw_inputs(DEVICE))
-    except RuntimeError:
+    except (RuntimeError, IndexError):
         return  # Shapes alone did not show that PyTorch refuses it.
     try:
         for variant in range(variants):

@@ -209,7 +209,8 @@ GROUPS = {
             for (dimensions, operand), size, (kind, rest) in itertools.product(
                 [(1, "x[0, 0]"), (2, "x[0]"), (3, "x")], [1, 3, 8], [("avg", ""), ("max", ", return_indices=True")]
             )
-        ],
+        ]
+        + ["F.adaptive_avg_pool1d(x[0, 0, :, :, :1], 4)"],
     ),
 }
 

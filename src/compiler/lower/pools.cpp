@@ -48,7 +48,7 @@ Windows windows_of(const Call& call, int dimensions) {
 Value reduce_windows(const Call& call, const Windows& windows, Reducer reducer, Scalar fill) {
   const Value x = call.tensor().widened();
   const auto is_whole = [&](const Window& w) {
-    return w.start == 0 && w.length == x.extent(w.axis) && w.dilation == 1;
+    return call.shape()[w.axis] == 1 && w.start == 0 && w.length == x.extent(w.axis) && w.dilation == 1;
   };
   if (std::all_of(windows.begin(), windows.end(), is_whole)) {
     return x.reduced(reducer, axis_range(windows[0].axis, x.rank()));
