@@ -39,6 +39,7 @@ build: .venv/.runtime
 lint: .venv/.tools
 	$(call install_packages,$(LINT_PACKAGES))
 	clang-format --dry-run --Werror $(CPP_FILES)
+	.ci/type-names
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
 	$(VENV)/mypy

@@ -200,17 +200,17 @@ def test_bench_goes_past_bad_tasks_reads_untidy_files_and_resumes(tmp_path):
     assert resumed == {name: row for name, row in rows.items() if name != "bad/syntax"}
 
 
-def test_the_tuner_times_real_kernels_once(examples, tmp_path):
+def test_the_tuner_times_real_kernels_once(task, tmp_path):
     cache = tmp_path / "tuning.jsonl"
-    options = "--tune-in-interpreter", "--schedules", 2, "--cache", cache, "--only", "layer_norm", "--redo", "all"
-    _, rows, _ = bench(examples, "-o", tmp_path, *options)
-    assert (rows["residual_layer_norm"]["status"], rows["residual_layer_norm"]["warnings"]) == ("pass", [])
-    assert {variant["plan"] for variant in rows["residual_layer_norm"]["variants"]} > {"the library"}
+    options = "--tune-in-interpreter", "--schedules", 2, "--cache", cache, "--set", "width=8192", "--redo", "all"
+    _, rows, _ = bench(task, "-o", tmp_path, *options)
+    assert (rows["relu"]["status"], rows["relu"]["warnings"]) == ("pass", [])
+    assert {variant["plan"] for variant in rows["relu"]["variants"]} == {"the library", "fused kernels"}
     measured = cache.read_text()
     steps = [line for line in map(json.loads, measured.splitlines()) if line["kind"] == "step"]
     assert {step["rank"] for step in steps if "ms" in step} == {0, 1}
 
-    bench(examples, "-o", tmp_path, *options)
+    bench(task, "-o", tmp_path, *options)
     assert cache.read_text() == measured
 
 
