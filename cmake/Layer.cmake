@@ -1,4 +1,7 @@
 set(KERNELWRIGHT_WARNINGS -Wall -Wextra -Wshadow -Werror -Wno-missing-field-initializers)
+if(SKBUILD)  # a newer compiler's new warning must not stop a user's install
+  list(REMOVE_ITEM KERNELWRIGHT_WARNINGS -Werror)
+endif()
 
 if(KERNELWRIGHT_TESTS)
   enable_testing()

@@ -18,14 +18,6 @@ int rank_of(const Step& step, const std::string& schedule) {
 
 }  // namespace
 
-std::vector<Trial> Measurer::trials_of(const Variant& variant, const Step& step,
-                                       const std::vector<std::string>& schedules) {
-  std::vector<std::string> sources = space_.step_sources(variant.choices, step.name, schedules);
-  std::vector<Trial> trials;
-  for (size_t i = 0; i < schedules.size(); ++i) trials.push_back({step, schedules[i], std::move(sources.at(i))});
-  return trials;
-}
-
 TuningKey Measurer::key_of(const Variant& variant) const {
   return {job_.device, "variant", digest(variant.compilation.source), ""};
 }
@@ -111,7 +103,7 @@ void Measurer::time_variants(std::vector<Variant>& variants) {
     for (const Variant* variant : unbuilt) {
       for (const Step& step : variant->compilation.steps) {
         if (!build_errors_.contains({step.key, step.chosen})) {
-          trials.push_back(trials_of(*variant, step, {step.chosen}).front());
+          trials.push_back({step, step.chosen, variant->compilation.source});
         }
       }
     }
@@ -164,7 +156,8 @@ std::map<std::string, std::string> Measurer::best_schedules(const Variant& varia
   for (const Step& step : steps) {
     std::vector<std::string> schedules = step.schedules;
     schedules.resize(std::min<size_t>(schedules.size(), job_.limits.schedules));
-    for (Trial& trial : trials_of(variant, step, schedules)) trials.push_back(std::move(trial));
+    std::vector<std::string> sources = space_.step_sources(variant.choices, step.name, schedules);
+    for (size_t i = 0; i < schedules.size(); ++i) trials.push_back({step, schedules[i], std::move(sources.at(i))});
   }
 
   std::vector<Trial> untimed;

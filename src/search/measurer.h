@@ -28,7 +28,6 @@ class Measurer {
  private:
   using TrialKey = std::pair<std::string, std::string>;  // Step::key and schedule
 
-  std::vector<Trial> trials_of(const Variant& variant, const Step& step, const std::vector<std::string>& schedules);
   TuningKey key_of(const Variant& variant) const;
   std::optional<Reading> known(const Trial& trial) const;
   void record(const Trial& trial, const Reading& reading);

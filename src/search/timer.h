@@ -9,7 +9,7 @@
 
 namespace kw {
 
-/// One step at one schedule, as a Python file of its own.
+/// One step at one schedule, and a Python file that defines it so.
 struct Trial {
   Step step;
   std::string schedule;

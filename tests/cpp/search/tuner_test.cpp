@@ -59,8 +59,8 @@ class World : public Timer {
     std::vector<std::string> errors;
     for (const Trial& trial : trials) {
       if (stop()) break;
-      built.push_back(trial.source);
-      errors.emplace_back(broken.contains(trial.source) ? "out of shared memory" : "");
+      built.push_back(trial.step.key + "/" + trial.schedule);
+      errors.emplace_back(broken.contains(built.back()) ? "out of shared memory" : "");
     }
     return errors;
   }
