@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <deque>
 #include <future>
 #include <mutex>
 #include <random>
@@ -16,6 +17,8 @@ namespace kw {
 namespace {
 
 constexpr double start_timeout_s = 120;
+constexpr size_t spare_pairs = 2;
+constexpr int64_t unhurried_bytes = int64_t{1} << 30;
 
 Worker start_worker(ForkServer& server, const char* module) {
   Worker worker = server.spawn({.module = module});
@@ -61,8 +64,6 @@ void list_kernels_after_failure(Judging& judging) {
 
 void explain(Judging& judging) {
   Verdict& verdict = judging.verdict;
-  list_kernels_after_failure(judging);
-  judging.workers.reset();
   if (judging.options.profile && judging.on_gpu()) inspect_with_tools(judging);
   const auto is_own = [](const KernelProfile& kernel) { return kernel.own; };
   if (std::count_if(verdict.kernels.begin(), verdict.kernels.end(), is_own) == 1) {
@@ -86,24 +87,40 @@ void explain(Judging& judging) {
 }  // namespace
 
 struct Judge::State {
-  /// A CUDA context takes half a second to make, so from the second candidate on the next pair is made ahead.
+  /// A CUDA context takes half a second to make, so from the second candidate on workers are made ahead.
   WorkerPair take_pair(bool with_peers) {
     // Inductor is imported in the server only once someone needs it, and workers forked before that lack it.
     if (with_peers) std::call_once(peers_imported, [&] { server.spawn({.module = "kernelwright.worker.peers"}); });
     std::future<WorkerPair> taken;
     if (!with_peers && !server.machine().gpu.empty()) {
       const std::lock_guard lock(mutex);
-      taken = std::move(spare);
-      if (std::exchange(has_judged, true)) spare = std::async(std::launch::async, start_pair, std::ref(server));
+      if (!spares.empty()) {
+        taken = std::move(spares.front());
+        spares.pop_front();
+      }
+      while (has_judged && spares.size() < spare_pairs) {
+        spares.push_back(std::async(std::launch::async, start_pair, std::ref(server)));
+      }
+      has_judged = true;
     }
     return taken.valid() ? taken.get() : start_pair(server);
+  }
+
+  /// Ending a context is slow too. Nobody need wait for it, unless it holds much memory.
+  void end_pair(Judging& judging) {
+    std::optional<WorkerPair> pair = std::exchange(judging.workers, std::nullopt);
+    if (!judging.reservation || judging.reservation->bytes() > unhurried_bytes) return;
+    auto next = std::async(std::launch::async, [doomed = std::move(pair)]() mutable { doomed.reset(); });
+    const std::lock_guard lock(mutex);
+    std::swap(ending, next);
   }
 
   ForkServer& server;
   std::once_flag peers_imported;
   std::mutex mutex;
   bool has_judged = false;
-  std::future<WorkerPair> spare;
+  std::deque<std::future<WorkerPair>> spares;
+  std::future<void> ending;
 };
 
 Judge::Judge(ForkServer& server) : state_(new State{server}) {}
@@ -122,9 +139,11 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
                     .precision = std::string(name_of(task.precision))};
     try {
       Judging judging{state_->server, machine, task, candidate, options, lessons, verdict};
-      judging.code = extract_code(candidate.text, (task.entry_point.empty() ? "Model" : task.entry_point) + "New");
+      judging.code = extract_code(candidate.text, candidate_class(task));
       judging.seed = options.seed.value_or(uint64_t{entropy()} << 32 | entropy());
       judging.lap_start = steady_seconds();
+      if (lessons.needs_whole_gpu || !lessons.fatal_trials.empty())
+        verdict.seconds["abandoned"] = judging.lap_start - start;
       judging.workers = state_->take_pair(!options.peers.empty() && judging.on_gpu());
       judging.lap("starting");
       const Ruling ruling = run_stages(judging);
@@ -132,6 +151,8 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       verdict.message = ruling.message;
       // A worker that has answered has nothing running on the GPU, and one that has not is already gone.
       judging.lease.reset();
+      list_kernels_after_failure(judging);
+      state_->end_pair(judging);
       explain(judging);
       judging.lap("ending");
     } catch (const Retry&) {

@@ -57,7 +57,9 @@ TaskSizes sizes_from(const json& found) {
 int64_t memory_needed(const TaskSizes& sizes, int slots) {
   const int64_t whole_truth = 2 * (sizes.input_bytes + sizes.state_bytes + sizes.peak_bytes);
   const int64_t truth = sizes.keeps_batch ? 2 * sizes.state_bytes + whole_truth / 8 : whole_truth;
-  return slots * (sizes.input_bytes + 2 * sizes.output_bytes) + 4 * sizes.state_bytes +
+  // cuDNN's workspace holds a convolution's input and output in another layout.
+  const int64_t workspace = sizes.has_convolution ? sizes.input_bytes + sizes.peak_bytes : 0;
+  return workspace + slots * (sizes.input_bytes + 2 * sizes.output_bytes) + 4 * sizes.state_bytes +
          std::max(sizes.input_bytes, sizes.peak_bytes) + std::max(sizes.peak_bytes + sizes.input_bytes / 2, truth) +
          gibibyte / 2;
 }
@@ -216,7 +218,7 @@ void set_up(Judging& judging) {
   judging.take_gpu(GpuUse::shared);
 
   // The cap only stops a runaway: cuDNN quietly picks slower algorithms when it is short of workspace.
-  const int64_t most_bytes = 2 * needed + 4 * gibibyte;
+  const int64_t most_bytes = needed + 4 * gibibyte;
   const json opened = judging.ask_reference("open_exchange", {{"slots", judging.slots},
                                                               {"fixed_shapes", sizes.complete},
                                                               {"most_bytes", most_bytes},

@@ -86,6 +86,10 @@ std::string extract_code(std::string_view reply, std::string_view class_name) {
   return blocks.empty() || defined_outside ? text : blocks.back();
 }
 
+std::string candidate_class(const Task& task) {
+  return (task.entry_point.empty() ? "Model" : task.entry_point) + "New";
+}
+
 void to_json(nlohmann::json& json, const Task& task) {
   json = {{"name", task.source.name},
           {"text", with_plain_newlines(task.source.text)},

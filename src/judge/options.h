@@ -33,6 +33,9 @@ struct Task {
   TaskPrecision precision = TaskPrecision::fp32;
 };
 
+/// The name of the class that a candidate defines.
+std::string candidate_class(const Task& task);
+
 /// What `kernelwright.worker.task.load_task` takes.
 void to_json(nlohmann::json& json, const Task& task);
 

@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <cmath>
@@ -16,6 +17,8 @@ constexpr size_t min_rounds = 5;
 constexpr size_t min_slow_rounds = 3;
 constexpr size_t max_rounds = 60;
 constexpr double tight_share = 0.01;  // of the median, on either side
+constexpr double tight_ms = 3e-4;
+constexpr double launch_bound_ms = 0.3;
 constexpr double round_ms = 10;
 
 /// One side's rounds.
@@ -34,7 +37,7 @@ struct Record {
 
   bool is_tight() const {
     const Estimate estimate = estimate_median(medians);
-    return estimate.interval.high - estimate.interval.low <= 2 * tight_share * estimate.median;
+    return estimate.interval.high - estimate.interval.low <= 2 * std::max(tight_share * estimate.median, tight_ms);
   }
 
   std::vector<double> medians;
@@ -211,6 +214,12 @@ void run_timed_rounds(Judging& judging) {
     return;
   }
   const int calls = static_cast<int>(std::min<double>(judging.slots, 2 + round_ms / rounds.slowest_ms()));
+  if (rounds.slowest_ms() < launch_bound_ms && !std::getenv("KWNOPIN")) {
+    // Such times are mostly the host's, and its cores differ in speed from moment to moment.
+    const int core = sched_getcpu();
+    judging.workers->reference.pin_to(core);
+    judging.workers->candidate.pin_to(core);
+  }
   rounds.forget();
   const double start = steady_seconds();
   for (size_t done = 1; done <= max_rounds; ++done) {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -19,7 +20,7 @@ namespace {
 using nlohmann::json;
 using Kind = WorkerFailure::Kind;
 
-constexpr int64_t context_bytes = int64_t{640} << 20;
+constexpr int64_t context_bytes = int64_t{768} << 20;
 constexpr size_t max_reply_bytes = size_t{64} << 20;
 constexpr int64_t max_output_bytes = int64_t{64} << 20;
 constexpr size_t kept_output_bytes = 8192;
@@ -173,6 +174,13 @@ json Worker::call(std::string_view handler, const json& arguments, double timeou
       process.fail(Kind::crash, "the process sent a malformed reply");
     }
   }
+}
+
+void Worker::pin_to(int core) {
+  cpu_set_t cores;
+  CPU_ZERO(&cores);
+  CPU_SET(core, &cores);
+  if (alive()) sched_setaffinity(process_->group, sizeof cores, &cores);
 }
 
 void Worker::reset_busy_time() { process_->busy_s = 0; }

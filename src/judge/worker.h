@@ -57,6 +57,9 @@ class Worker {
   void freeze();
   void thaw();
 
+  /// Keeps the worker's main thread on one core.
+  void pin_to(int core);
+
   void reset_busy_time();
 
   bool alive() const;

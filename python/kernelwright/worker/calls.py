@@ -15,6 +15,8 @@ from kernelwright.worker.task import seed_all
 
 Named = list[tuple[str, torch.Tensor]]
 
+_WAKER = torch.nn.ReLU()
+
 
 def start_device() -> str:
     torch.set_grad_enabled(False)
@@ -105,6 +107,10 @@ def time_round(
 ) -> list[float]:
     """Milliseconds for each call. `keep` gets each slot's result; `seed` is for models that draw random numbers."""
     timed = stopwatch().whole_ms if torch.cuda.is_available() else _host_ms
+    if torch.cuda.is_available():
+        # The side that has just been woken would otherwise pay for cold host caches.
+        for _ in range(4):
+            timed(_WAKER, (torch.empty(64, device="cuda"),))
     times = []
     for slot, values in enumerate(arguments):
         if seed is not None:

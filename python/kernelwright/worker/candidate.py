@@ -41,7 +41,9 @@ def start() -> None:
     _own.device = calls.start_device()
     if _own.device == "cuda":
         stopwatch.stopwatch()
-        triton.runtime.driver.active.get_current_target()
+        target = triton.runtime.driver.active.get_current_target()
+        triton.compiler.make_backend(target).hash()  # asks ptxas for its version
+        rehearsal.build_launchers_alongside()
 
 
 def simulate(capability: int, cores: int, shared_bytes: int | None, launch_budget_s: float) -> None:

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from triton import knobs
+from triton import CompilationError, knobs
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
-
-from kernelwright.worker import channel
 
 _MAX_LISTING = 400_000
 
@@ -51,11 +49,15 @@ class TritonLaunches:
             entry.update(grid=extents, launches=entry["launches"] + all(extents))
             return self._compiled[key]
 
-        def unrecorded(*args: Any, **kwargs: Any) -> Any:
+        def unrecorded(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
             JITFunction.run = run
             try:
                 with torch._C._DisableTorchDispatch():
-                    return bench(*args, **kwargs)
+                    return bench(tuner, *args, config=config, **kwargs)
+            except CompilationError:
+                JITFunction.run = recorded
+                tuner.fn.run(*args, **kwargs, **config.all_kwargs())  # fails again, on the record
+                raise
             finally:
                 JITFunction.run = recorded
 
@@ -94,21 +96,14 @@ def _assemble(ptx: str) -> dict[str, str]:
 
 def trace(call: Callable[[], Any]) -> list[dict[str, Any]]:
     """All that the device does for one call, CUDA graphs included. Launches stay slower in this process afterwards."""
-    profiler = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
-    with channel.gpu_released():
-        profiler._prepare_trace()
-    profiler._start_trace()
-    try:
+    with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profiler:
         call()
-        torch.cuda.synchronize()
-    finally:
-        profiler.__exit__(None, None, None)
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
     return [
         {
-            "name": event["name"],
+            "name": "kernel" if event["name"] == "Kernel" else event["name"],  # the export renames this one
             "ms": event["dur"] / 1e3,
             "grid": event["args"].get("grid", []),
             "block": event["args"].get("block", []),

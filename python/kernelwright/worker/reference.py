@@ -21,6 +21,17 @@ def start() -> None:
         pretend_cuda.install()
     else:
         stopwatch.stopwatch()
+        _load_kernels()
+
+
+def _load_kernels() -> None:
+    """CUDA loads each of PyTorch's kernels at its first use. Now, nobody is waiting."""
+    values = torch.rand(1 << 17, device="cuda")
+    variation.randomise_signs(values)
+    comparison.count_nonfinite(values)
+    comparison.difference(values, 2 * values, [0])
+    comparison.errors(comparison.sample(values.double(), 0), comparison.sample(values, 0))
+    torch.equal(torch.cat([values.long().sum()[None]] * 2), comparison.sample(values.long(), 0, 2))
 
 
 def prepare(task: dict[str, Any]) -> dict[str, Any]:

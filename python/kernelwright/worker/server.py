@@ -9,6 +9,7 @@ import shutil
 import socket
 import tempfile
 import traceback
+import warnings
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -69,6 +70,9 @@ def main() -> None:
     triton_key()
     platform_key()
     torch.cuda.is_available()
+    warnings.filterwarnings(
+        "ignore", "This process .* is multi-threaded"
+    )  # asking NVIDIA's driver leaves an idle thread
     while True:
         message, descriptors, _, _ = socket.recv_fds(control, 1 << 16, 3)
         if not message:

@@ -1,6 +1,7 @@
 """Measures a task on fake tensors, before it is given any memory."""
 
 import contextlib
+import math
 import weakref
 from typing import Any
 
@@ -19,6 +20,7 @@ class _Meter(TorchDispatchMode):
         self.seen = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
         self.live = self.peak = 0
         self.operators: set[str] = set()
+        self.smallest_summary = math.inf  # elements in the smallest result that an operator made of many more
 
     def _release(self, size: int) -> None:
         self.live -= size
@@ -26,7 +28,10 @@ class _Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.operators.add(func.overloadpacket.__name__)
+        most = max((tensor.numel() for tensor in tensors_in(args)), default=0)
         for tensor in tensors_in(result):
+            if 0 < 1024 * tensor.numel() <= most:
+                self.smallest_summary = min(self.smallest_summary, tensor.numel())
             if (storage := tensor.untyped_storage()) not in self.seen:
                 self.seen.add(storage)
                 self.live += storage.nbytes()
@@ -60,7 +65,11 @@ def measure(task: Task, device: str) -> dict[str, Any]:
         sizes.update(
             output_bytes=_bytes(outputs), peak_bytes=meter.peak, operators=sorted(meter.operators), complete=True
         )
-        sizes["keeps_batch"] = all(output.shape[:1] == tensors[0].shape[:1] for output in outputs)
+        sizes["keeps_batch"] = (
+            all(output.shape[:1] == tensors[0].shape[:1] for output in outputs)
+            and meter.smallest_summary >= len(tensors[0])
+            and not any("BatchNorm" in type(module).__name__ and module.training for module in model.modules())
+        )
     return sizes
 
 
