@@ -116,6 +116,7 @@ Worker ForkServer::fork(const WorkerSpec& spec, const std::string& kernel_cache)
                         {"readable", spec.readable},
                         {"writable", spec.writable},
                         {"confined", spec.confined},
+                        {"uses_gpu", spec.uses_gpu},
                         {"kernel_cache", kernel_cache},
                         {"trusted_cache", state_->cache("triton-runtime")},
                         {"memory_bytes", spec.memory_bytes > 0 ? spec.memory_bytes : half_of_memory}};

@@ -33,7 +33,7 @@ struct WorkerSpec {
       false;                 ///< shares a lasting Triton cache with the others that set this; the judge never does
   int64_t memory_bytes = 0;  ///< of host memory, children included; 0 is half of the machine's
   bool confined = true;      ///< false only for a profiler, whose target enters the sandbox itself
-  bool uses_gpu = true;      ///< false for one that makes no CUDA context, and so is charged no device memory
+  bool uses_gpu = true;      ///< false for one that makes no CUDA context, is charged no device memory, and runs niced
 };
 
 /// One sandboxed Python process, killed with all its children on destruction. Use it from one thread at a time.

@@ -127,6 +127,7 @@ class Optimizer::Run {
     JudgeOptions options = options_.judge;
     options.allow_library = true;
     options.chip = options_.chip;
+    const std::scoped_lock turn(owner_.judging_);
     result_.verdict = owner_.judge_.judge(task_, {"model_new.py", result_.compilation->source}, options);
   }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/turnstile.h"
 #include "compiler/compiler.h"
 #include "judge/judge.h"
 #include "search/device_timer.h"
@@ -62,6 +63,8 @@ class Optimizer {
   Judge& judge_;
   TuningCache& cache_;
   Workshop workshop_;
+  /// A verdict's two CUDA contexts take device memory even while it waits, so only this many are in progress.
+  Turnstile judging_{11};
 };
 
 }  // namespace kw

@@ -2,10 +2,8 @@
 
 namespace kw {
 
-WorkerPool::Loan::Loan(WorkerPool& pool) : pool_(pool) {
-  std::unique_lock lock(pool_.mutex_);
-  const int64_t ticket = pool_.next_ticket_++;
-  pool_.returned_.wait(lock, [&] { return ticket < pool_.admitted_; });
+WorkerPool::Loan::Loan(WorkerPool& pool) : pool_(pool), turn_(pool.turnstile_) {
+  const std::scoped_lock lock(pool_.mutex_);
   if (pool_.idle_.empty()) return;
   worker_ = std::move(pool_.idle_.back());
   pool_.idle_.pop_back();
@@ -14,8 +12,6 @@ WorkerPool::Loan::Loan(WorkerPool& pool) : pool_(pool) {
 WorkerPool::Loan::~Loan() {
   const std::scoped_lock lock(pool_.mutex_);
   if (worker_ && worker_->alive()) pool_.idle_.push_back(std::move(*worker_));
-  ++pool_.admitted_;
-  pool_.returned_.notify_all();
 }
 
 Worker& WorkerPool::Loan::worker() {

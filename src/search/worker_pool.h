@@ -1,11 +1,10 @@
 #pragma once
 
-#include <condition_variable>
-#include <cstdint>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "base/turnstile.h"
 #include "judge/worker.h"
 
 namespace kw {
@@ -27,11 +26,12 @@ class WorkerPool {
 
    private:
     WorkerPool& pool_;
+    std::scoped_lock<Turnstile> turn_;
     std::optional<Worker> worker_;
   };
 
   WorkerPool(ForkServer& server, WorkerSpec spec, int size)
-      : server_(server), spec_(std::move(spec)), size_(size), admitted_(size) {}
+      : server_(server), spec_(std::move(spec)), size_(size), turnstile_(size) {}
 
   int size() const { return size_; }
 
@@ -39,11 +39,9 @@ class WorkerPool {
   ForkServer& server_;
   WorkerSpec spec_;
   int size_;
+  Turnstile turnstile_;
   std::mutex mutex_;
-  std::condition_variable returned_;
   std::vector<Worker> idle_;
-  int64_t next_ticket_ = 0;
-  int64_t admitted_;  ///< tickets below this may borrow
 };
 
 }  // namespace kw

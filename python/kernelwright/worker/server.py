@@ -20,6 +20,7 @@ from triton.runtime.cache import triton_key
 from kernelwright.worker import _native, channel, confinement
 
 _CONTROL_DESCRIPTOR = 3
+_BACKGROUND_NICENESS = 15
 
 
 def _announce(supervisor: int, **facts: Any) -> None:
@@ -31,6 +32,11 @@ def _work(module: ModuleType, request: dict[str, Any], scratch: str, requests: i
     os.dup2(output, 2)
     os.close(output)
     os.set_inheritable(requests, False)
+    if not request["uses_gpu"]:  # times include the host's work, so whoever is timing must get a core first
+        os.nice(_BACKGROUND_NICENESS)
+        # Where the kernel schedules by session, it is the session's niceness that counts.
+        with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
+            session.write(str(_BACKGROUND_NICENESS))
     confinement.move_into(scratch, request["kernel_cache"], request["trusted_cache"])
     if request["confined"]:
         confinement.enter(request["readable"], request["writable"])
