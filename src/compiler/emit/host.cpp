@@ -212,13 +212,17 @@ std::string step_code(const Launches& launches, const std::string& name, const s
   return kernels + "\n\n" + host + "    return " + join(names_of(launches.outputs), ", ") + "\n";
 }
 
-std::string step_file(const std::string& code) { return triton_imports(code) + triton_functions(code) + code; }
+std::string step_file(const std::string& code) {
+  const std::string functions = triton_functions(code) + code;
+  return triton_imports(functions) + functions;
+}
 
 std::string module_file(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
                         const std::vector<std::string>& functions, const std::string& code, const Chip& chip) {
   std::string text = fmt::format("\"\"\"Kernels for {}, scheduled for the {} by Kernelwright.\"\"\"\n\n",
                                  source.base_class, chip.name);
-  text += triton_imports(code) + source.preamble + triton_functions(code) + code;
+  const std::string kernels = triton_functions(code) + code;
+  text += triton_imports(kernels) + source.preamble + kernels;
   if (!source.guards.empty()) text += kExpect;
   text += kChecked;
   text += fmt::format("\n\nclass {0}New({0}):\n    @torch.no_grad()\n    def forward(self{1}{2}):\n", source.base_class,

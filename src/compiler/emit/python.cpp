@@ -20,7 +20,7 @@ Identifiers::Identifiers()
              "from",    "global",   "if",    "import",    "in",        "is",     "lambda",    "nonlocal", "not",
              "or",      "pass",     "raise", "return",    "try",       "while",  "with",      "yield",    "float",
              "range",   "self",     "torch", "triton",    "tl",        "device", "libdevice", "expect",   "checked",
-             "nan_max", "nan_min",  "times", "fast_mish", "fast_tanh", "INF",    "NAN"} {}
+             "nan_max", "nan_min",  "times", "exp_f32", "sigmoid_f32", "gelu_f32", "mish_f32", "gelu_f64", "mish_f64"} {}
 
 std::string Identifiers::fresh(const std::string& wanted) {
   std::string name = wanted;

@@ -102,7 +102,7 @@ class Printer {
     for (const Index::Term& term : offset.terms()) {
       const Shape& shape = info(term.variable).shape;
       const auto first_long = std::find_if(shape.begin(), shape.end(), [](int64_t size) { return size > 1; });
-      Index& part = by_shape[{shape.empty() ? 0 : 1 + (first_long - shape.begin()), shape}];
+      Index& part = by_shape[{shape.end() - first_long, shape}];
       part = part + Index::of(term);
       spanned.resize(std::max(spanned.size(), shape.size()), 1);
       for (size_t axis = 0; axis < shape.size(); ++axis) spanned[axis] = std::max(spanned[axis], shape[axis]);
@@ -153,13 +153,14 @@ class Printer {
   }
 
   Expression fold_text(const std::string& operand, const tile::Fold& fold, const tile::ValueInfo& result) const {
+    const std::string axis = result.shape.empty() ? "None" : std::to_string(fold.axis);
     const std::string keep = result.shape.empty() ? "" : ", keep_dims=True";
     if (fold.reducer == Reducer::Product || (fold.reducer != Reducer::Sum && is_float(result.dtype))) {
       const std::string combine =
           fold.reducer == Reducer::Product ? "times" : fmt::format("nan_{}", name_of(fold.reducer));
-      return {fmt::format("tl.reduce({}, {}, {}{})", operand, fold.axis, combine, keep)};
+      return {fmt::format("tl.reduce({}, {}, {}{})", operand, axis, combine, keep)};
     }
-    return {fmt::format("tl.{}({}, {}{})", name_of(fold.reducer), operand, fold.axis, keep)};
+    return {fmt::format("tl.{}({}, {}{})", name_of(fold.reducer), operand, axis, keep)};
   }
 
   Expression expression(const Statement& statement) const {

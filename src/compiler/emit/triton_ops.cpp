@@ -32,8 +32,11 @@ std::string function_for(Op op, DType dtype) {
   static const std::map<Op, std::string_view> table{
       {Op::Abs, "tl.abs"},         {Op::Floor, "tl.floor"}, {Op::Ceil, "tl.ceil"},   {Op::Exp, "tl.exp"},
       {Op::Log, "tl.log"},         {Op::Sqrt, "tl.sqrt"},   {Op::Rsqrt, "tl.rsqrt"}, {Op::Erf, "tl.erf"},
-      {Op::Sigmoid, "tl.sigmoid"}, {Op::Mish, "fast_mish"}, {Op::Where, "tl.where"}, {Op::Round, "libdevice.rint"},
+      {Op::Sigmoid, "tl.sigmoid"}, {Op::Where, "tl.where"}, {Op::Round, "libdevice.rint"},
       {Op::Div, "tl.div_rn"}};
+  if (op == Op::Gelu || op == Op::Mish || (dtype == DType::Float32 && (op == Op::Exp || op == Op::Sigmoid))) {
+    return std::string(name_of(op)) + (dtype == DType::Float32 ? "_f32" : "_f64");
+  }
   if (op == Op::Max) return is_float(dtype) ? "nan_max" : "tl.maximum";
   if (op == Op::Min) return is_float(dtype) ? "nan_min" : "tl.minimum";
   const auto found = table.find(op);
@@ -45,16 +48,32 @@ struct DeviceFunction {
   std::string_view rest;
 };
 
-constexpr std::array<DeviceFunction, 4> kDeviceFunctions{{
+constexpr std::array<DeviceFunction, 9> kDeviceFunctions{{
     {"nan_max", "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n"},
     {"nan_min", "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n"},
     {"times", "(a, b):\n    return a * b\n"},
-    {"fast_mish",
-     "(x):\n"
-     "    \"\"\"x * tanh(log(1 + exp(x))), with one exponential.\"\"\"\n"
-     "    e = tl.exp(tl.minimum(x, 20.0))\n"
-     "    n = e * (e + 2.0)\n"
-     "    return x * (n / (n + 2.0))\n"},
+    {"exp_f32", R"((x):
+    """Two instructions; results below the normal range are zero."""
+    return tl.exp2(x * 1.4426950408889634)
+)"},
+    {"sigmoid_f32", R"((x):
+    return libdevice.fast_dividef(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))
+)"},
+    {"gelu_f32", R"((x):
+    """max(x, 0) - |x| * P(Z > |x|). The polynomial is the tail's logarithm, fitted to 2e-8 of the result."""
+    t = tl.minimum(tl.abs(x), 16.0)
+    p = ((-2.357492e-06 * t + 3.3898395e-05) * t - 1.6142036e-04) * t - 1.9326093e-04
+    p = ((((p * t + 7.1317847e-03) * t - 5.253927e-02) * t - 0.45919567) * t - 1.1511064) * t - 1.0
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - t * tl.exp2(p)
+)"},
+    {"mish_f32", R"((x):
+    """x * tanh(log(1 + exp(x))), with one exponential."""
+    e = tl.exp2(tl.minimum(x, 20.0) * 1.4426950408889634)
+    n = e * (e + 2.0)
+    return x * libdevice.fast_dividef(n, n + 2.0)
+)"},
+    {"gelu_f64", "(x):\n    return x * libdevice.normcdf(x)\n"},
+    {"mish_f64", "(x):\n    return x * libdevice.tanh(libdevice.log1p(tl.exp(x)))\n"},
 }};
 
 }  // namespace

@@ -78,6 +78,7 @@ double apply_to_floats(Op op, double a, double b) {
     case Op::Tanh: return std::tanh(a);
     case Op::Erf: return std::erf(a);
     case Op::Sigmoid: return 1 / (1 + std::exp(-a));
+    case Op::Gelu: return a * std::erfc(-a / std::sqrt(2.0)) / 2;
     case Op::Mish: return a * std::tanh(std::log1p(std::exp(a)));
     case Op::Add: return a + b;
     case Op::Sub: return a - b;

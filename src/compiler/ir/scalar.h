@@ -41,6 +41,7 @@ enum class Op {
   Tanh,
   Erf,
   Sigmoid,
+  Gelu,  ///< the exact one, x * (1 + erf(x / sqrt 2)) / 2
   Mish,
   // Two operands.
   Add,

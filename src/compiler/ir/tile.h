@@ -59,7 +59,7 @@ struct Dot {
 };
 /// a + b, never moved into the matrix unit that made b: that unit truncates its sums.
 struct RoundedAdd {};
-/// Sum, Product, Max or Min along one axis, which keeps extent one. A tile of rank one gives a scalar.
+/// Sum, Product, Max or Min along one axis, which keeps extent one. A result of one element is a scalar.
 struct Fold {
   Reducer reducer = Reducer::Sum;
   int axis = 0;

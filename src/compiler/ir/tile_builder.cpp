@@ -243,7 +243,7 @@ Value Builder::rounded_add(Value a, Value b) {
 Value Builder::fold(Reducer reducer, Value value, int axis) {
   Shape shape = (*this)[value].shape;
   shape.at(axis) = 1;
-  if (shape.size() == 1) shape.clear();
+  if (element_count(shape) == 1) shape.clear();
   const DType dtype = compute_type((*this)[value].dtype);
   // Targets widen narrow integers as they reduce, so that is spelled out.
   const DType wide = byte_size(dtype) < 4 ? DType::Int32 : dtype;

@@ -18,7 +18,7 @@ Value elu(Value x, double alpha, double scale, double input_scale) {
 }
 
 Value gelu(Value x, const Call& call) {
-  if (call.text("approximate") != "tanh") return x * (map(Op::Erf, x * (1 / std::numbers::sqrt2)) * 0.5 + 0.5);
+  if (call.text("approximate") != "tanh") return map(Op::Gelu, x);
   // (1 + tanh(u)) / 2 is sigmoid(2u).
   const double slope = 2 * std::sqrt(2 / std::numbers::pi);
   return x * sigmoid(x * (x * x * (0.044715 * slope) + slope));

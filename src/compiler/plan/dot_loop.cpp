@@ -107,32 +107,18 @@ class DotWriter {
     return b_.close_loop()[0];
   }
 
-  /// Whether an operand is contiguous in memory along the sum, and so is best loaded with the sum as its last axis.
-  bool runs_along_sum(int instance) const {
-    const std::set<int> behind = closure(space_, instance);
-    return std::any_of(behind.begin(), behind.end(), [&](int id) {
-      const Instance& load = space_[id];
-      if (!load.is_load) return false;
-      const Index offset = flatten(load.at, graph_[load.node].shape);
-      const auto is_unit = [&](int axis) { return std::abs(offset.factor_of(axis)) == 1; };
-      const std::vector<int> tiled = space_.tiled_axes();
-      return std::none_of(tiled.begin(), tiled.end(), is_unit) || is_unit(instance_.own_axes.back());
-    });
-  }
-
   /// Operand 0 of the dot is [rows, size] and operand 1 is [size, columns].
   tile::Value matrix(Frame frame, int operand, bool is_correction, const std::vector<int>& summed, const Index& start,
                      int64_t size) {
     const int instance = instance_.operands[(schedule_.is_swapped ? 1 - operand : operand) + (is_correction ? 2 : 0)];
-    const int sum_axis = runs_along_sum(instance) ? 1 : 0;
     const Shape blocks = blocks_of(operand);
-    const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 1 - sum_axis, 2, "lane"), blocks);
+    const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 0, 2, "lane"), blocks);
     frame.values.clear();
     for (size_t i = 0; i < blocks.size(); ++i) {
       const size_t tiling = tilings_[operand][i];
       frame.bind(schedule_.tilings[tiling].group.axes, placements_[tiling].origin + lanes[i]);
     }
-    frame.bind(summed, start + b_.lanes(size, sum_axis, 2, "k"));
+    frame.bind(summed, start + b_.lanes(size, 1, 2, "k"));
     tile::Value value = evaluate_(frame, instance);
     const Instance& source = space_[instance];
     const bool is_zero_outside = source.is_load && as_double(source.fill) == 0 &&
@@ -140,10 +126,8 @@ class DotWriter {
                                     return std::count(source.uses.begin(), source.uses.end(), axis) > 0;
                                   }));
     if (!is_zero_outside) value = b_.masked(b_.holds(frame.inside(summed)), value, 0.0);
-    Shape shape{element_count(blocks), size};
-    if (sum_axis == 0) std::swap(shape[0], shape[1]);
-    value = b_.broadcast(rounded(value), shape);
-    return sum_axis == operand ? b_.permute(value, {1, 0}) : value;
+    value = b_.broadcast(rounded(value), {element_count(blocks), size});
+    return operand == 1 ? b_.permute(value, {1, 0}) : value;
   }
 
   tile::Value rounded(tile::Value value) {

@@ -20,7 +20,9 @@ class Tiler {
  public:
   Tiler(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule, const Names& names)
       : graph_(graph), kernel_(kernel), space_(space), schedule_(schedule), names_(names), frame_(space) {
-    for (const Tiling& tiling : schedule.tilings) placements_.push_back({Index(), tiling.block > 1 ? rank_++ : -1});
+    // Innermost first: where Triton can prove no axis contiguous, it gives neighbouring threads the first.
+    placements_.resize(schedule.tilings.size());
+    for (size_t i = placements_.size(); i-- > 0;) placements_[i].tile_axis = schedule.tilings[i].block > 1 ? rank_++ : -1;
     parts_.resize(placements_.size());
   }
 
