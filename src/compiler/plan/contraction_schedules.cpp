@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <map>
 
@@ -14,7 +15,7 @@ namespace {
 constexpr int64_t kSmallestDot = 16;
 constexpr int64_t kRegistersPerCore = 65536;
 constexpr int64_t kFallbackArea = 4096;
-constexpr size_t kMostSchedules = 20;
+constexpr size_t kMostSchedules = 80;
 constexpr int64_t kLongestUnrolled = 320;
 /// Phases and pooling windows are no longer than this.
 constexpr int64_t kShortGroup = 8;
@@ -24,6 +25,7 @@ constexpr double kCyclesPerSecond = 1.7e9;
 constexpr double kCacheBytes = 40;
 constexpr double kGatheredElements = 12;
 constexpr double kInstructions = 100;
+constexpr double kDivisionInstructions = 8;
 constexpr double kTileLatency = 2500;
 
 /// A dot's shape, and the warps that share it.
@@ -53,17 +55,32 @@ constexpr std::array<DotShape, 19> kDotShapes{{{64, 16},
                                                {256, 128, 8},
                                                {512, 16, 8}}};
 
+/// The left operand's innermost long group: an image's rows, or all its pixels if they were joined.
+const Group& row_of(const std::vector<Group>& groups) {
+  const auto found = std::find_if(groups.rbegin(), groups.rend(), [](const Group& group) {
+    return group.side == Side::Lhs && group.extent >= kShortGroup;
+  });
+  return found != groups.rend() ? *found : groups.back();
+}
+
 class Scheduler {
  public:
   Scheduler(const Graph& graph, const Kernel& kernel, const Space& space, const Sides& sides, const Chip& chip)
-      : space_(space), sides_(sides), chip_(chip), groups_(groups_of(graph, kernel, space, false)) {
+      : space_(space), sides_(sides), chip_(chip) {
     const Instance& contraction = space[sides.instance];
     const Node& node = graph[contraction.node];
     const Contract& how = *node.as<Contract>();
+    groupings_.push_back(groups_of(graph, kernel, space, true));
+    // Tiles of whole image rows find their pixels without dividing, at the price of the lanes past a row's end.
+    std::vector<Group> by_rows = groups_of(graph, kernel, space, false);
+    if (by_rows.size() > groupings_[0].size() && !std::has_single_bit<uint64_t>(row_of(by_rows).extent)) {
+      groupings_.push_back(std::move(by_rows));
+    }
     const bool is_split = node.operands.size() == 4;
     is_wide_ = graph[node.operands[0]].dtype == DType::Float32 && how.precision <= Precision::Tf32;
     terms_ = is_split || (is_wide_ && how.precision == Precision::Float32) ? 3 : 1;
     element_bytes_ = byte_size(graph[node.operands[0]].dtype) * (is_split ? 2 : 1);
+    vector_ = how.summed.back() % 8 == 0 ? 8 : 4;
     is_gathered_ = !how.is_packed && is_windowed(how.lhs, node.shape.size());
     lhs_is_smaller_ = element_count(graph[node.operands[0]].shape) < element_count(graph[node.operands[1]].shape);
     for (const Traffic& access : traffic_of(graph, kernel, space)) bytes_ += access.bytes;
@@ -81,8 +98,10 @@ class Scheduler {
     for (const bool is_last_resort : {false, true}) {
       for (const DotShape& shape : kDotShapes) {
         for (const bool swapped : {false, true}) {
-          for (const bool windows_in_tile : {false, true})
-            add_variants(shape, swapped, windows_in_tile, is_last_resort, found);
+          for (const std::vector<Group>& groups : groupings_) {
+            add_variants(groups, shape, swapped, false, is_last_resort, found);
+            add_variants(groups, shape, swapped, true, is_last_resort, found);
+          }
         }
       }
       if (!found.empty()) break;
@@ -119,17 +138,22 @@ class Scheduler {
     for (auto it = schedule.tilings.rbegin(); it != schedule.tilings.rend(); ++it) {
       if (it->group.side == side) tilings.push_back(&*it);
     }
+    std::vector<Group> groups;
+    for (const Tiling& tiling : schedule.tilings) groups.push_back(tiling.group);
+    const std::vector<int> row = row_of(groups).axes;
     const auto rank = [&](const Tiling* tiling) {
       const Group& group = tiling->group;
       const bool is_window = group.is_reduced && group.extent <= 2 * kShortGroup;
       if (group.is_reused) return std::pair{0, int64_t{0}};
       if (is_window ? windows_in_tile : tiling == &schedule.tilings.back()) return std::pair{1, int64_t{0}};
       if (is_window || group.extent <= kShortGroup) return std::pair{3, int64_t{0}};
-      return std::pair{2, group.is_reduced && !group.may_split ? 0 : -group.extent};
+      if (group.is_reduced && !group.may_split) return std::pair{2, int64_t{0}};
+      return std::pair{2, group.axes == row ? std::numeric_limits<int64_t>::min() : -group.extent};
     };
     std::stable_sort(tilings.begin(), tilings.end(), [&](auto* a, auto* b) { return rank(a) < rank(b); });
     for (Tiling* tiling : tilings) {
-      tiling->block = std::min(size, round_up_to_power_of_two(tiling->group.extent));
+      tiling->block = tiling->group.is_reused || tiling == tilings.back() ? std::min(size, round_up_to_power_of_two(tiling->group.extent))
+                                                                          : block_for(tiling->group.extent, size, kShortGroup);
       if (tiling->group.is_reused && tiling->block < tiling->group.extent) return false;
       size /= tiling->block;
     }
@@ -139,10 +163,10 @@ class Scheduler {
     return true;
   }
 
-  void add_variants(const DotShape& shape, bool swapped, bool windows_in_tile, bool is_last_resort,
+  void add_variants(const std::vector<Group>& groups, const DotShape& shape, bool swapped, bool windows_in_tile, bool is_last_resort,
                     std::vector<Schedule>& found) const {
     Schedule schedule;
-    for (const Group& group : groups_) schedule.tilings.push_back({group});
+    for (const Group& group : groups) schedule.tilings.push_back({group});
     schedule.warps = shape.warps;
     schedule.is_swapped = swapped;
     schedule.fastest = lhs_is_smaller_ ? Side::Lhs : Side::Rhs;
@@ -252,7 +276,15 @@ class Scheduler {
     const double steps = schedule.is_unrolled ? 1 : depth / static_cast<double>(schedule.depth_block);
     const double pipelining = schedule.stages >= 3 || (schedule.is_unrolled && schedule.stages == 2) ? 1 : 1.15;
     const double looping = std::max(multiplying, loading) * pipelining + steps * 60 / resident;
-    const double finishing = std::max(storing, area * instructions_ / kInstructions);
+    // Each thread divides to find each pixel that it loads, unless a tile is made of whole rows.
+    double pixels = 0;
+    for (const Tiling& tiling : schedule.tilings) {
+      const auto is_odd = [&](int axis) { return !std::has_single_bit<uint64_t>(space_.axes[axis].extent); };
+      const auto divisions = std::count_if(tiling.group.axes.begin() + 1, tiling.group.axes.end(), is_odd);
+      if (tiling.group.side == Side::Lhs) pixels += static_cast<double>(tiling.block * divisions);
+    }
+    const double addressing = pixels * kDivisionInstructions * static_cast<double>(is_gathered_ ? 1 : schedule.depth_block / vector_);
+    const double finishing = std::max(storing, (area * instructions_ + addressing) / kInstructions);
     const double latency = holds_invariant && schedule.stages > 1 ? kTileLatency / 3 : kTileLatency;
     const double cycles = std::max(looping, finishing) + (std::min(looping, finishing) + latency) / resident;
     const double rounds =
@@ -263,10 +295,11 @@ class Scheduler {
   const Space& space_;
   const Sides& sides_;
   const Chip& chip_;
-  std::vector<Group> groups_;
+  std::vector<std::vector<Group>> groupings_;
   bool is_wide_ = false;      ///< multiplies float32 tiles, which pass through registers
   bool is_gathered_ = false;  ///< loads one element at a time
   bool lhs_is_smaller_ = false;
+  int64_t vector_ = 8;  ///< elements in one load of a packed operand
   int terms_ = 1;
   int element_bytes_ = 2;
   double bytes_ = 0;

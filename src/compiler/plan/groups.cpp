@@ -72,7 +72,13 @@ class Grouper {
     std::vector<Group> groups;
     for (const int axis : ordered_axes(space_, major_)) groups.push_back(single(axis));
     if (sides_) {
-      join(groups, [](const Group& outer, const Group&, bool adjacent) { return adjacent || outer.side != Side::Rhs; });
+      const auto last = std::find_if(groups.rbegin(), groups.rend(), [](const Group& group) {
+        return group.side == Side::Lhs && group.extent >= kShortestRow / 4;
+      });
+      const int row = flat || last == groups.rend() ? -1 : last->axes[0];
+      join(groups, [&](const Group& outer, const Group& inner, bool adjacent) {
+        return outer.side == Side::Rhs ? adjacent : inner.axes[0] != row;
+      });
       return groups;
     }
     join(groups, [&](const Group& outer, const Group& inner, bool) {

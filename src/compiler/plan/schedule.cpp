@@ -49,4 +49,10 @@ std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, co
 
 int64_t round_up_to_power_of_two(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }
 
+int64_t block_for(int64_t extent, int64_t most, int64_t least) {
+  int64_t block = std::min(round_up_to_power_of_two(extent), std::max<int64_t>(most, 1));
+  while (block > least && ceil_div(extent, block) * block * 7 > extent * 8) block /= 2;
+  return block;
+}
+
 }  // namespace kw

@@ -44,5 +44,7 @@ std::string to_string(const Schedule& schedule);
 std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip);
 
 int64_t round_up_to_power_of_two(int64_t value);
+/// The largest block up to `most` that does not overhang the extent by much, or else `least`.
+int64_t block_for(int64_t extent, int64_t most, int64_t least);
 
 }  // namespace kw

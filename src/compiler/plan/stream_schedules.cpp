@@ -30,13 +30,6 @@ struct Recipe {
   bool flat = false;
 };
 
-/// The largest block up to `most` that does not overhang the extent by much.
-int64_t block_for(int64_t extent, int64_t most) {
-  int64_t block = std::min(round_up_to_power_of_two(extent), std::max<int64_t>(most, 1));
-  while (block > kWarp && ceil_div(extent, block) * block * 7 > extent * 8) block /= 2;
-  return block;
-}
-
 int64_t held_elements(const std::vector<Group>& groups) {
   int64_t count = 1;
   for (const Group& group : groups) count *= group.is_reused ? round_up_to_power_of_two(group.extent) : 1;
@@ -96,7 +89,7 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
     }
     // Whole sectors of memory, even where held rows already fill the tile.
     if (open[i]->group.is_stored_innermost) most = std::max<int64_t>(most, room < 8 && holds ? 8 : 1);
-    open[i]->block = block_for(open[i]->group.extent, most);
+    open[i]->block = block_for(open[i]->group.extent, most, kWarp);
     room /= open[i]->block;
   }
   int64_t elements = 1;
