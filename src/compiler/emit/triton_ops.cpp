@@ -30,11 +30,11 @@ const std::map<Op, Infix>& infix_operators() {
 /// Any other operation is libdevice's function of the same name.
 std::string function_for(Op op, DType dtype) {
   static const std::map<Op, std::string_view> table{
-      {Op::Abs, "tl.abs"},         {Op::Floor, "tl.floor"}, {Op::Ceil, "tl.ceil"},   {Op::Exp, "tl.exp"},
-      {Op::Log, "tl.log"},         {Op::Sqrt, "tl.sqrt"},   {Op::Rsqrt, "tl.rsqrt"}, {Op::Erf, "tl.erf"},
-      {Op::Sigmoid, "tl.sigmoid"}, {Op::Where, "tl.where"}, {Op::Round, "libdevice.rint"},
-      {Op::Div, "tl.div_rn"}};
-  if (op == Op::Gelu || op == Op::Mish || (dtype == DType::Float32 && (op == Op::Exp || op == Op::Sigmoid))) {
+      {Op::Abs, "tl.abs"},         {Op::Floor, "tl.floor"}, {Op::Ceil, "tl.ceil"},         {Op::Exp, "tl.exp"},
+      {Op::Log, "tl.log"},         {Op::Sqrt, "tl.sqrt"},   {Op::Rsqrt, "tl.rsqrt"},       {Op::Erf, "tl.erf"},
+      {Op::Sigmoid, "tl.sigmoid"}, {Op::Where, "tl.where"}, {Op::Round, "libdevice.rint"}, {Op::Div, "tl.div_rn"}};
+  if (op == Op::Gelu || op == Op::Mish ||
+      (dtype == DType::Float32 && (op == Op::Exp || op == Op::Sigmoid || op == Op::Tanh))) {
     return std::string(name_of(op)) + (dtype == DType::Float32 ? "_f32" : "_f64");
   }
   if (op == Op::Max) return is_float(dtype) ? "nan_max" : "tl.maximum";
@@ -48,7 +48,7 @@ struct DeviceFunction {
   std::string_view rest;
 };
 
-constexpr std::array<DeviceFunction, 9> kDeviceFunctions{{
+constexpr std::array<DeviceFunction, 10> kDeviceFunctions{{
     {"nan_max", "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n"},
     {"nan_min", "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n"},
     {"times", "(a, b):\n    return a * b\n"},
@@ -58,6 +58,12 @@ constexpr std::array<DeviceFunction, 9> kDeviceFunctions{{
 )"},
     {"sigmoid_f32", R"((x):
     return libdevice.fast_dividef(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))
+)"},
+    {"tanh_f32", R"((x):
+    """With no branch: a polynomial near zero, where the exponential form would cancel."""
+    s = x * x
+    near = x + x * s * (((1.5640179e-02 * s - 5.2230928e-02) * s + 0.13313517) * s - 0.33332622)
+    return tl.where(s < 0.36, near, 1.0 - libdevice.fast_dividef(2.0, tl.exp2(x * 2.8853900817779268) + 1.0))
 )"},
     {"gelu_f32", R"((x):
     """max(x, 0) - |x| * P(Z > |x|). The polynomial is the tail's logarithm, fitted to 2e-8 of the result."""

@@ -7,33 +7,17 @@
 #include <map>
 
 #include "base/error.h"
+#include "compiler/plan/contraction_cost.h"
 
 namespace kw {
 
 namespace {
 
-constexpr int64_t kSmallestDot = 16;
-constexpr int64_t kRegistersPerCore = 65536;
 constexpr int64_t kFallbackArea = 4096;
-constexpr size_t kMostSchedules = 80;
+constexpr size_t kMostSchedules = 150;
 constexpr int64_t kLongestUnrolled = 320;
 /// Phases and pooling windows are no longer than this.
 constexpr int64_t kShortGroup = 8;
-
-// What one core does in a cycle.
-constexpr double kCyclesPerSecond = 1.7e9;
-constexpr double kCacheBytes = 40;
-constexpr double kGatheredElements = 12;
-constexpr double kInstructions = 100;
-constexpr double kDivisionInstructions = 8;
-constexpr double kTileLatency = 2500;
-
-/// A dot's shape, and the warps that share it.
-struct DotShape {
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int warps = 4;
-};
 
 constexpr std::array<DotShape, 19> kDotShapes{{{64, 16},
                                                {64, 32},
@@ -66,31 +50,15 @@ const Group& row_of(const std::vector<Group>& groups) {
 class Scheduler {
  public:
   Scheduler(const Graph& graph, const Kernel& kernel, const Space& space, const Sides& sides, const Chip& chip)
-      : space_(space), sides_(sides), chip_(chip) {
-    const Instance& contraction = space[sides.instance];
-    const Node& node = graph[contraction.node];
-    const Contract& how = *node.as<Contract>();
+      : sides_(sides), chip_(chip), cost_(graph, kernel, space, sides, chip) {
+    const Node& node = graph[space[sides.instance].node];
     groupings_.push_back(groups_of(graph, kernel, space, true));
     // Tiles of whole image rows find their pixels without dividing, at the price of the lanes past a row's end.
     std::vector<Group> by_rows = groups_of(graph, kernel, space, false);
     if (by_rows.size() > groupings_[0].size() && !std::has_single_bit<uint64_t>(row_of(by_rows).extent)) {
       groupings_.push_back(std::move(by_rows));
     }
-    const bool is_split = node.operands.size() == 4;
-    is_wide_ = graph[node.operands[0]].dtype == DType::Float32 && how.precision <= Precision::Tf32;
-    terms_ = is_split || (is_wide_ && how.precision == Precision::Float32) ? 3 : 1;
-    element_bytes_ = byte_size(graph[node.operands[0]].dtype) * (is_split ? 2 : 1);
-    vector_ = how.summed.back() % 8 == 0 ? 8 : 4;
-    is_gathered_ = !how.is_packed && is_windowed(how.lhs, node.shape.size());
     lhs_is_smaller_ = element_count(graph[node.operands[0]].shape) < element_count(graph[node.operands[1]].shape);
-    for (const Traffic& access : traffic_of(graph, kernel, space)) bytes_ += access.bytes;
-    const auto results = static_cast<double>(sides.rows * sides.columns * sides.batch);
-    for (const Instance& instance : space.instances) {
-      const double share = std::min(1.0, static_cast<double>(space.points(instance.uses)) / results);
-      if (const Map* map = graph[instance.node].as<Map>(); map != nullptr && instance.is_computed()) {
-        instructions_ += instruction_count(map->op) * share;
-      }
-    }
   }
 
   std::vector<Schedule> all() const {
@@ -152,8 +120,9 @@ class Scheduler {
     };
     std::stable_sort(tilings.begin(), tilings.end(), [&](auto* a, auto* b) { return rank(a) < rank(b); });
     for (Tiling* tiling : tilings) {
-      tiling->block = tiling->group.is_reused || tiling == tilings.back() ? std::min(size, round_up_to_power_of_two(tiling->group.extent))
-                                                                          : block_for(tiling->group.extent, size, kShortGroup);
+      tiling->block = tiling->group.is_reused || tiling == tilings.back()
+                          ? std::min(size, round_up_to_power_of_two(tiling->group.extent))
+                          : block_for(tiling->group.extent, size, kShortGroup);
       if (tiling->group.is_reused && tiling->block < tiling->group.extent) return false;
       size /= tiling->block;
     }
@@ -163,8 +132,8 @@ class Scheduler {
     return true;
   }
 
-  void add_variants(const std::vector<Group>& groups, const DotShape& shape, bool swapped, bool windows_in_tile, bool is_last_resort,
-                    std::vector<Schedule>& found) const {
+  void add_variants(const std::vector<Group>& groups, const DotShape& shape, bool swapped, bool windows_in_tile,
+                    bool is_last_resort, std::vector<Schedule>& found) const {
     Schedule schedule;
     for (const Group& group : groups) schedule.tilings.push_back({group});
     schedule.warps = shape.warps;
@@ -189,34 +158,31 @@ class Scheduler {
       const int64_t steps = std::clamp<int64_t>(programs / (int64_t{24} * chip_.cores), 1, tiles);
       tiling.steps = ceil_div(tiles, ceil_div(tiles, steps));
     }
-    const auto add = [&](Schedule variant, int64_t depth_block, int stages) {
-      variant.depth_block = depth_block;
-      variant.stages = stages;
-      variant.estimated_seconds = estimate(variant, shape, is_last_resort);
-      if (variant.estimated_seconds > 0) found.push_back(std::move(variant));
+    const auto add = [&](int64_t depth_block, int stages) {
+      schedule.depth_block = depth_block;
+      schedule.stages = stages;
+      const std::optional<double> seconds = cost_.seconds(schedule, shape, is_last_resort);
+      if (seconds) found.emplace_back(schedule).estimated_seconds = *seconds;
     };
-    for (const int64_t depth_block : {16, 32, 64}) {
-      if (depth_block > (is_wide_ ? 32 : 64) || depth_block >= sides_.depth) continue;
-      for (const int stages : {3, 4, 2}) add(schedule, depth_block, stages);
+    const int64_t deepest = cost_.is_wide() ? 32 : 64;
+    for (int64_t depth_block = kSmallestDot; depth_block <= deepest && depth_block < sides_.depth; depth_block *= 2) {
+      for (const int stages : {3, 4, 2}) add(depth_block, stages);
     }
-    if (sides_.depth > (is_wide_ ? kLongestUnrolled / 2 : kLongestUnrolled)) return;
+    if (sides_.depth > kLongestUnrolled * deepest / 64) return;
     schedule.is_unrolled = true;
     lengthen_programs(schedule);
-    for (const int stages : {2, 3, 1}) {
-      if (stages == 1 || tiles_in_a_program(schedule) > 1) add(schedule, is_wide_ ? 32 : 64, stages);
+    for (int64_t depth_block = deepest; depth_block >= kSmallestDot; depth_block /= 2) {
+      if (depth_block < deepest && (depth_block >= sides_.depth || cost_.is_wide())) continue;
+      for (const int stages : {2, 3, 1}) {
+        if (stages == 1 || schedule.tiles_in_a_program() > 1) add(depth_block, stages);
+      }
     }
-  }
-
-  static int64_t tiles_in_a_program(const Schedule& schedule) {
-    int64_t count = 1;
-    for (const Tiling& tiling : schedule.tilings) count *= tiling.steps;
-    return count;
   }
 
   /// Gives a program with no loop several tiles of the larger operand, so that it loads one while it multiplies
   /// another.
   void lengthen_programs(Schedule& schedule) const {
-    if (tiles_in_a_program(schedule) > 1) return;
+    if (schedule.tiles_in_a_program() > 1) return;
     Tiling* longest = nullptr;
     for (Tiling& tiling : schedule.tilings) {
       const bool streams =
@@ -228,82 +194,11 @@ class Scheduler {
     longest->steps = ceil_div(longest->parts(), ceil_div(longest->parts(), steps));
   }
 
-  /// The summed positions that an average tile multiplies, padding included.
-  double depth_run(const Schedule& schedule) const {
-    if (schedule.is_unrolled) return static_cast<double>(ceil_div(sides_.depth, kSmallestDot) * kSmallestDot);
-    double depth = static_cast<double>(ceil_div(sides_.depth, schedule.depth_block) * schedule.depth_block);
-    for (const Narrowed& narrowed : narrowed_axes(space_, sides_.instance, schedule)) {
-      const auto reach = static_cast<double>(space_.axes[narrowed.axis].extent *
-                                             std::abs(narrowed.bound.value.factor_of(narrowed.axis)));
-      depth *= std::min(1.0, static_cast<double>(narrowed.bound.limit) / reach);
-    }
-    return depth;
-  }
-
-  /// Seconds, or 0 for a schedule that does not fit in a core's registers and shared memory.
-  double estimate(const Schedule& schedule, const DotShape& shape, bool may_spill) const {
-    const int64_t threads = int64_t{32} * shape.warps;
-    const int64_t tiles_each = tiles_in_a_program(schedule);
-    const int64_t accumulator = shape.rows * shape.columns / threads;
-    const bool carries_tile = std::any_of(schedule.tilings.begin(), schedule.tilings.end(), [](const Tiling& it) {
-      return it.group.is_reduced && it.steps > 1 && it.block == 1;
-    });
-    const bool holds_invariant = schedule.is_unrolled && tiles_each > 1;
-    const auto depth = depth_run(schedule);
-    const int64_t buffered = schedule.is_unrolled ? static_cast<int64_t>(depth) : schedule.depth_block;
-    const int64_t invariant = (schedule.fastest == Side::Rhs) == schedule.is_swapped ? shape.rows : shape.columns;
-    const int64_t streamed = shape.rows + shape.columns - (holds_invariant ? invariant : 0);
-    const int64_t in_registers = is_wide_ || is_gathered_ ? streamed * buffered * (terms_ > 1 ? 2 : 1) / threads : 0;
-    const int64_t registers = accumulator * (1 + (terms_ > 1 ? 1 : 0) + (carries_tile ? 1 : 0)) + in_registers + 56;
-    const int64_t shared = (streamed * schedule.stages + (holds_invariant ? invariant : 0) +
-                            (is_wide_ ? shape.columns * (terms_ > 1 ? 2 : 1) : 0)) *
-                               buffered * element_bytes_ +
-                           (tiles_each > 1 ? std::min<int64_t>(shape.rows * shape.columns * 4, 16384) : 0);
-    if ((registers > 255 && !may_spill) || shared > chip_.shared_bytes_per_block) return 0;
-    const double resident = static_cast<double>(std::clamp<int64_t>(
-        std::min(chip_.shared_bytes_per_block / shared, kRegistersPerCore / (registers * threads)), 1, 6));
-
-    const auto area = static_cast<double>(shape.rows * shape.columns);
-    const double rate = (is_wide_ ? chip_.tf32_flops : chip_.half_flops) / 2 / chip_.cores / kCyclesPerSecond * 0.8;
-    // A narrow dot waits for shared memory, which has to supply its rows however few columns there are.
-    const double narrow =
-        std::max(1.0, static_cast<double>(64 + shape.columns) / static_cast<double>(2 * shape.columns) * 1.2);
-    const double multiplying = terms_ * area * depth / rate * narrow;
-    const double loading =
-        static_cast<double>(streamed) * depth * (is_gathered_ ? 1 / kGatheredElements : element_bytes_ / kCacheBytes);
-    const double tiles = static_cast<double>(schedule.programs() * tiles_each);
-    const double storing = bytes_ / tiles / (chip_.memory_bytes_per_s / chip_.cores / kCyclesPerSecond);
-    const double steps = schedule.is_unrolled ? 1 : depth / static_cast<double>(schedule.depth_block);
-    const double pipelining = schedule.stages >= 3 || (schedule.is_unrolled && schedule.stages == 2) ? 1 : 1.15;
-    const double looping = std::max(multiplying, loading) * pipelining + steps * 60 / resident;
-    // Each thread divides to find each pixel that it loads, unless a tile is made of whole rows.
-    double pixels = 0;
-    for (const Tiling& tiling : schedule.tilings) {
-      const auto is_odd = [&](int axis) { return !std::has_single_bit<uint64_t>(space_.axes[axis].extent); };
-      const auto divisions = std::count_if(tiling.group.axes.begin() + 1, tiling.group.axes.end(), is_odd);
-      if (tiling.group.side == Side::Lhs) pixels += static_cast<double>(tiling.block * divisions);
-    }
-    const double addressing = pixels * kDivisionInstructions * static_cast<double>(is_gathered_ ? 1 : schedule.depth_block / vector_);
-    const double finishing = std::max(storing, (area * instructions_ + addressing) / kInstructions);
-    const double latency = holds_invariant && schedule.stages > 1 ? kTileLatency / 3 : kTileLatency;
-    const double cycles = std::max(looping, finishing) + (std::min(looping, finishing) + latency) / resident;
-    const double rounds =
-        std::ceil(static_cast<double>(schedule.programs()) / chip_.cores) * static_cast<double>(tiles_each);
-    return rounds * cycles / kCyclesPerSecond;
-  }
-
-  const Space& space_;
   const Sides& sides_;
   const Chip& chip_;
+  ContractionCost cost_;
   std::vector<std::vector<Group>> groupings_;
-  bool is_wide_ = false;      ///< multiplies float32 tiles, which pass through registers
-  bool is_gathered_ = false;  ///< loads one element at a time
   bool lhs_is_smaller_ = false;
-  int64_t vector_ = 8;  ///< elements in one load of a packed operand
-  int terms_ = 1;
-  int element_bytes_ = 2;
-  double bytes_ = 0;
-  double instructions_ = 4;
 };
 
 }  // namespace

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
+#include <utility>
 
+#include "compiler/plan/contraction_cost.h"
 #include "compiler/plan/contraction_schedules.h"
 
 namespace kw {
@@ -12,6 +13,15 @@ namespace {
 
 constexpr int64_t kTf32Half = 0x1000;
 constexpr int64_t kTf32Mask = -0x2000;
+
+/// The matrix unit truncates its sums, so for float32 accuracy it adds up only about this many products at a time.
+constexpr int64_t kLongestTruncatedSum = 64;
+
+/// Consecutive summed positions.
+struct Slice {
+  Index start;
+  int64_t size = 0;
+};
 
 class DotWriter {
  public:
@@ -54,10 +64,16 @@ class DotWriter {
 
   tile::Value unrolled(const Frame& frame) {
     std::optional<tile::Value> total;
+    std::vector<Slice> slices;
+    const int64_t depth = space_.points(instance_.own_axes);
     int64_t start = 0;
-    for (const int64_t size : unrolled_blocks(space_.points(instance_.own_axes), schedule_.depth_block)) {
-      total = multiply(frame, instance_.own_axes, start, size, total);
+    int64_t added = 0;
+    for (const int64_t size : unrolled_blocks(depth, schedule_.depth_block)) {
+      slices.push_back({start, size});
       start += size;
+      if (start < depth && (start - added < kLongestTruncatedSum || depth - start <= kSmallestDot)) continue;
+      total = multiply(frame, instance_.own_axes, std::exchange(slices, {}), total);
+      added = start;
     }
     return total.value_or(-1);
   }
@@ -103,13 +119,13 @@ class DotWriter {
                  tile::Builder::as_index(b_.name(tap, "tap"), space_.axes[narrowed[i].axis].extent));
       outer = b_.apply(Op::TruncDiv, {outer, taps});
     }
-    b_.set_next(total, multiply(frame, inner, step % blocks * schedule_.depth_block, schedule_.depth_block, total));
+    b_.set_next(total, multiply(frame, inner, {{step % blocks * schedule_.depth_block, schedule_.depth_block}}, total));
     return b_.close_loop()[0];
   }
 
   /// Operand 0 of the dot is [rows, size] and operand 1 is [size, columns].
-  tile::Value matrix(Frame frame, int operand, bool is_correction, const std::vector<int>& summed, const Index& start,
-                     int64_t size) {
+  tile::Value matrix(Frame frame, int operand, bool is_correction, const std::vector<int>& summed, const Slice& slice) {
+    const auto& [start, size] = slice;
     const int instance = instance_.operands[(schedule_.is_swapped ? 1 - operand : operand) + (is_correction ? 2 : 0)];
     const Shape blocks = blocks_of(operand);
     const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 0, 2, "lane"), blocks);
@@ -118,7 +134,10 @@ class DotWriter {
       const size_t tiling = tilings_[operand][i];
       frame.bind(schedule_.tilings[tiling].group.axes, placements_[tiling].origin + lanes[i]);
     }
-    frame.bind(summed, start + b_.lanes(size, 1, 2, "k"));
+    // A slice that straddles taps is one value, so that neighbouring taps are still seen to be contiguous.
+    const Index position = start + b_.lanes(size, 1, 2, "k");
+    const bool straddles = !summed.empty() && space_.axes[summed.back()].extent < size;
+    frame.bind(summed, straddles ? b_.named(position, "k") : position);
     tile::Value value = evaluate_(frame, instance);
     const Instance& source = space_[instance];
     const bool is_zero_outside = source.is_load && as_double(source.fill) == 0 &&
@@ -142,28 +161,25 @@ class DotWriter {
     return b_.name(b_.apply(Op::Where, {b_.apply(Op::Eq, {value, value}), nearest, value}), "rounded");
   }
 
-  /// `total` plus the products of `size` summed positions.
-  tile::Value multiply(const Frame& frame, const std::vector<int>& summed, const Index& start, int64_t size,
+  /// `total` plus the products at these summed positions.
+  tile::Value multiply(const Frame& frame, const std::vector<int>& summed, const std::vector<Slice>& slices,
                        std::optional<tile::Value> total) {
-    const auto operand = [&](int which, bool is_correction) {
-      return matrix(frame, which, is_correction, summed, start, size);
-    };
-    const auto dot = [&](tile::Value a, tile::Value b, std::optional<tile::Value> addend, const std::string& name) {
-      return b_.name(b_.dot(a, b, addend, how_.precision), name);
-    };
-    const tile::Value a = operand(0, false);
-    const tile::Value b = operand(1, false);
     const bool is_split = instance_.operands.size() == 4;
-    if (!is_split && (b_[a].dtype != DType::Float32 || how_.precision != Precision::Float32))
-      return dot(a, b, total, "acc");
-    std::optional<tile::Value> corrections;
-    if (is_split) {
-      const tile::Value a_low = operand(0, true);
-      const tile::Value b_low = operand(1, true);
-      corrections = dot(a, b_low, dot(a_low, b, std::nullopt, "product"), "product");
+    const bool is_exact =
+        is_split || (graph_[node_.operands[0]].dtype == DType::Float32 && how_.precision == Precision::Float32);
+    std::optional<tile::Value> sum = is_exact ? std::nullopt : total;
+    const auto add = [&](const Slice& slice, bool corrects_rows, bool corrects_columns) {
+      const tile::Value a = matrix(frame, 0, corrects_rows, summed, slice);
+      const tile::Value b = matrix(frame, 1, corrects_columns, summed, slice);
+      sum = b_.name(b_.dot(a, b, sum, how_.precision), is_exact ? "product" : "acc");
+    };
+    // The small terms go first, while the sum is still small enough to hold their last bits.
+    for (const Slice& slice : is_split ? slices : std::vector<Slice>{}) {
+      add(slice, true, false);
+      add(slice, false, true);
     }
-    const tile::Value product = dot(a, b, corrections, "product");
-    return total ? b_.name(b_.rounded_add(*total, product), "acc") : product;
+    for (const Slice& slice : slices) add(slice, false, false);
+    return is_exact && total ? b_.name(b_.rounded_add(*total, sum.value_or(-1)), "acc") : sum.value_or(-1);
   }
 
   tile::Value in_tile_axes(tile::Value sum) {

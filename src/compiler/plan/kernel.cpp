@@ -76,7 +76,7 @@ std::vector<Traffic> traffic_of(const Graph& graph, const Kernel& kernel, const 
 
 int instruction_count(Op op) {
   if (op == Op::Exp || op == Op::Sqrt || op == Op::Rsqrt || op == Op::Div || op == Op::Sigmoid) return 5;
-  if (op == Op::Gelu || op == Op::Mish) return 12;
+  if (op == Op::Gelu || op == Op::Tanh || op == Op::Mish) return 12;
   const bool is_series = (op >= Op::Expm1 && op <= Op::Erf) || op == Op::Pow || op == Op::Atan2 || op == Op::Fmod;
   return is_series ? 20 : 1;
 }

@@ -11,6 +11,9 @@ namespace kw {
 /// float16, which has TF32's significand. For float32 accuracy a second float16 holds what the rounding lost. float16
 /// has a narrow range, so packing also counts the values that do not fit it, and the result is Guarded: where an
 /// operand is not finite or too much of a row underflows, the contraction runs again from the original operands.
-NodeId packed_contraction(Builder& builder, const Node& contraction);
+/// `exact` is the contraction that runs then.
+NodeId packed_contraction(Builder& builder, const Node& contraction, const Node& exact);
+
+bool is_guarded_when_packed(DType operands, Precision precision);
 
 }  // namespace kw

@@ -13,6 +13,8 @@ using Refusal = std::optional<std::string>;
 
 /// Work this small costs less than another launch.
 constexpr double kTrivialWork = 1 << 17;
+/// Rows in flight may be this many times the cache before fusing their two passes stops paying.
+constexpr int64_t kUncachedRows = 8;
 constexpr double kMostRecomputation = 1.3;
 /// Elements that a load needs side by side to use whole sectors of memory.
 constexpr int64_t kNarrowestLoad = 8;
@@ -127,6 +129,10 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
     return std::nullopt;
   if (work > kMostRecomputation * static_cast<double>(inputs)) return "it would be computed several times";
 
+  if (4 * inputs < space.points(space.tiled_axes()) && length > kLongestTileSide) {
+    return "it reads too little for the kernel to wait for it";
+  }
+
   const std::vector<int>& own = space[space.instances_of(node)[0]].own_axes;
   const Index largest = traffic_of(graph, kernel, space)[0].offset;
   const bool is_innermost = std::any_of(own.begin(), own.end(), [&](int axis) { return largest.factor_of(axis) == 1; });
@@ -136,6 +142,9 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   if (normalises ? length * width > kLargestHeldRow && follows_contraction(graph, node, false)
                  : !fills_tiles && follows_contraction(graph, node, true)) {
     return "it is better taken in parts, in the contraction's epilogue";
+  }
+  if (normalises && length * width * byte_size(graph[node].dtype) * chip.cores > kUncachedRows * chip.l2_bytes) {
+    return "its rows are too long for a second pass to find them in the cache";
   }
   if (inputs > kLargestHeldRow / 4 && independent_points(space) < chip.cores * width * (is_innermost ? 1 : 2) * 3 / 4) {
     return "it has too few rows to fill the chip unless it is split";

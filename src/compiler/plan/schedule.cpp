@@ -17,6 +17,12 @@ int64_t Schedule::programs() const {
   return count;
 }
 
+int64_t Schedule::tiles_in_a_program() const {
+  int64_t count = 1;
+  for (const Tiling& tiling : tilings) count *= tiling.steps;
+  return count;
+}
+
 int64_t Schedule::partial_results() const {
   int64_t count = 1;
   for (const Tiling& tiling : tilings) count *= tiling.group.is_reduced ? tiling.parts() : 1;

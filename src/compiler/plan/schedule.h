@@ -33,6 +33,7 @@ struct Schedule {
   double estimated_seconds = 0;
 
   int64_t programs() const;
+  int64_t tiles_in_a_program() const;
   /// How many partial results each result is merged from.
   int64_t partial_results() const;
 };

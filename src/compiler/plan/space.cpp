@@ -90,8 +90,9 @@ class SpaceFinder {
       for (const Index::Term& term : atom.dividend->terms()) {
         if (term.kind != Index::Kind::Variable || term.factor <= 0 || atom.size % term.factor != 0) continue;
         const int64_t factor = atom.size / term.factor;
-        const bool alone = atom.dividend->as_variable() >= 0;
-        if (factor < term.size && (term.size % factor == 0 || (may_guard && alone))) want(term.variable, factor);
+        const Range rest = (*atom.dividend - Index::of(term)).range();
+        const bool leads = rest.low >= 0 && rest.high < term.factor;
+        if (factor < term.size && (term.size % factor == 0 || (may_guard && leads))) want(term.variable, factor);
       }
     }
   }

@@ -1,11 +1,14 @@
 #include "compiler/plan/strategy.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <numeric>
 
 #include "compiler/ir/builder.h"
 #include "compiler/plan/pack.h"
 #include "compiler/plan/sides.h"
+#include "compiler/plan/widen.h"
 
 namespace kw {
 
@@ -15,12 +18,16 @@ namespace {
 constexpr double kPackedShare = 0.55;
 constexpr double kDirectShare = 0.5;
 constexpr double kGatheredShare = 0.25;
-constexpr double kFmaShare = 0.3;
+/// How much faster than memory the cache serves tiles.
+constexpr double kCacheSpeedup = 2;
+constexpr std::array<int64_t, 3> kWidths{2, 4, 8};
 constexpr double kPackingLaunchSeconds = 40e-6;
 /// A strategy estimated to be this many times slower than the best is not worth timing.
-constexpr double kHopeless = 2.0;
+constexpr double kHopeless = 2.5;
 constexpr int64_t kTileArea = int64_t{128} * 128;
 constexpr int64_t kShortestSlice = 512;
+
+std::string wide_name(int64_t width) { return "packed" + std::to_string(width); }
 
 double bytes_of(const Node& node) { return static_cast<double>(element_count(node.shape) * byte_size(node.dtype)); }
 
@@ -76,11 +83,26 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const double floor = read + bytes_of(node) / chip.memory_bytes_per_s;
   const double direct_rate = (is_wide ? chip.tf32_flops : chip.half_flops) * (windowed ? kGatheredShare : kDirectShare);
   std::vector<std::pair<double, std::string>> ranked{{std::max(floor, flops * terms / direct_rate), "direct"}};
-  if (is_wide || windowed) {
-    const double packing = kPackingLaunchSeconds + read * (terms > 1 || !is_wide ? 2 : 1.5);
-    ranked.emplace_back(packing + std::max(floor, flops * terms / (chip.half_flops * kPackedShare)), "packed");
+  const double packing = kPackingLaunchSeconds + read * (terms > 1 || !is_wide ? 2 : 1.5);
+  // `growth` is how much longer each sum is than the original, and each row of the product gives `width` results.
+  const auto packed_seconds = [&](double growth, int64_t width, int64_t run) {
+    const auto columns = static_cast<double>(sides.columns * width);
+    const double narrowness = std::max(1.0, (64 + columns) / (2 * columns));
+    const double loaded = flops * growth * (terms > 1 ? 2 : 1) * (1 / std::min(columns, 128.0) + 1.0 / 256);
+    const double load_rate =
+        chip.memory_bytes_per_s * kCacheSpeedup * std::min(1.0, std::sqrt(static_cast<double>(run) / 64));
+    return packing + std::max({floor, flops * growth * terms * narrowness / (chip.half_flops * kPackedShare),
+                               loaded / load_rate});
+  };
+  const std::optional<Slide> slide = find_slide(node);
+  const int64_t channels = std::max<int64_t>(how.summed.back(), 4);
+  if (is_wide || windowed) ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
+  for (const int64_t width : kWidths) {
+    if (!slide || !is_guarded_when_packed(given, how.precision) || node.shape.back() < 4 * width) break;
+    if (sides.columns * width > 128 || (sides.columns * width < 32 && width < kWidths.back())) continue;
+    const double growth = static_cast<double>(slide->span(width)) / static_cast<double>(slide->taps);
+    ranked.emplace_back(packed_seconds(growth, width, slide->span(width) * channels), wide_name(width));
   }
-  if (windowed && sides.depth <= 128) ranked.emplace_back(floor + flops / (chip.float32_flops * kFmaShare), "fma");
   std::sort(ranked.begin(), ranked.end());
   std::vector<std::string> names;
   for (const auto& [seconds, name] : ranked) {
@@ -97,7 +119,11 @@ Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int,
     const bool applies = given != by_operator.end() && std::count(possible.begin(), possible.end(), given->second) > 0;
     const std::string& strategy = applies ? given->second : possible[0];
     if (strategy == "fma") return as_products(builder, node);
-    if (strategy == "packed") return packed_contraction(builder, node);
+    if (strategy == "packed") return packed_contraction(builder, node, node);
+    for (const int64_t width : kWidths) {
+      if (strategy != wide_name(width)) continue;
+      return packed_contraction(builder, widened(builder, node, find_slide(node).value_or(Slide{}), width), node);
+    }
     return with_sliced_sum(builder, node, sides_alone(graph, old), chip);
   });
 }

@@ -38,12 +38,11 @@ int64_t held_elements(const std::vector<Group>& groups) {
 
 /// Spreads a reduction that only the root needs over more programs, until there are enough to fill the chip.
 void split(Schedule& schedule, const Chip& chip) {
-  if (schedule.programs() >= int64_t{6} * chip.cores) return;
   int64_t steps = 1;
   for (const Tiling& tiling : schedule.tilings) steps *= tiling.group.may_split ? tiling.steps : 1;
-  if (steps <= 8) return;
+  if (steps <= (schedule.programs() < int64_t{6} * chip.cores ? 8 : 64)) return;
   int64_t wanted = std::max(std::min(ceil_div(int64_t{8} * chip.cores, schedule.programs()), steps / 2),
-                            std::min(ceil_div(int64_t{64} * chip.cores, schedule.programs()), steps / 16));
+                            std::min(ceil_div(int64_t{256} * chip.cores, schedule.programs()), steps / 16));
   for (Tiling& tiling : schedule.tilings) {
     if (!tiling.group.may_split) continue;
     tiling.steps = ceil_div(tiling.steps, std::min(wanted, tiling.steps));
@@ -116,34 +115,34 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Chip& ch
                        !(ends_reduced && !groups.back().is_reused && groups.back().extent >= kWarp) && contiguous < 2;
   if (is_slid && held <= kLargestWindow) {
     const Windows loop = Windows::Looped;
-    return {{1024, 8, 128, loop},
-            {512, 4, 128, loop},
-            {2048, 16, 256, loop},
-            {1024, 8, 0, loop},
-            {256, 2, 64, loop},
-            {2048, 16, 0, Windows::InnerTiled},
-            {1024, 8, 0, loop, true, true},
-            {4096, 16, 32, loop}};
+    return {{512, 4, 0, loop},   {256, 2, 64, loop}, {2048, 16, 0, Windows::InnerTiled}, {1024, 8, 0, loop},
+            {512, 4, 128, loop}, {256, 2, 0, loop},  {1024, 8, 0, Windows::InnerTiled},  {512, 4, 0, loop, true, true}};
   }
   if (held > 1) {
-    const int64_t tile_rows = !groups.back().is_reused && groups.back().is_stored_innermost ? 8 : 1;
-    std::vector<Recipe> recipes;
-    if (held * tile_rows <= kLargestHeldRow) recipes = {{2048, 16}, {4096, 32}, {1024, 8}, {16384, 32}};
+    const bool is_outer = !groups.back().is_reused && groups.back().is_stored_innermost;
+    const int64_t width = is_outer ? kWarp : 0;
+    const int64_t smallest_tile = held * std::max<int64_t>(width, 1);
+    const auto looped = [&](int64_t tile, int per_thread) {
+      return Recipe{tile, per_thread, width, Windows::InTile, false};
+    };
+    if (smallest_tile > 4 * kLargestHeldRow)
+      return {looped(16384, 16), looped(8192, 16), looped(32768, 32), looped(4096, 8)};
+    if (smallest_tile > kLargestHeldRow) return {looped(32768, 32), looped(16384, 16), looped(8192, 16), {16384, 16}};
+    std::vector<Recipe> recipes{{2048, 8}, {4096, 16}, {1024, 8}, {4096, 32}, {16384, 32}};
+    if (is_outer) recipes = {{smallest_tile * 2, 32}, {smallest_tile, 16}, {smallest_tile * 4, 32}, {2048, 8}};
+    std::erase_if(recipes, [](const Recipe& recipe) { return recipe.tile > kLargestHeldRow; });
     if (window > 1 && window <= kWarp) {
-      recipes.insert(recipes.begin(), {{2048, 16, 0, Windows::Looped, true, true}, {2048, 16, 0, Windows::Looped}});
+      recipes.insert(recipes.begin(), {{2048, 8, 0, Windows::Looped, true, true}, {2048, 16, 0, Windows::Looped}});
     }
-    if (held * tile_rows > 4096) {
-      const int64_t width = tile_rows > 1 ? kWarp : 0;
-      for (const auto& [tile, per_thread] : {std::pair{8192, 16}, {16384, 16}, {2048, 8}, {32768, 32}}) {
-        recipes.push_back({tile, per_thread, width, Windows::InTile, false});
-      }
-    }
+    if (smallest_tile > 4096) recipes.insert(recipes.end(), {looped(2048, 8), looped(8192, 16)});
     return recipes;
   }
-  if (contiguous > 1) return {{4096, 16, 64}, {4096, 16, 128}, {2048, 16, 32}, {8192, 32, 128}, {1024, 8, 32}};
-  if (window == 1) return {{1024, 8}, {2048, 8, 512}, {512, 4}, {1024, 8, 0, Windows::InTile, true, true}};
-  if (ends_reduced) return {{2048, 8}, {4096, 16}, {4096, 16, 1024}, {1024, 8}};
-  return {{2048, 8, 128}, {2048, 16, 32}, {4096, 16, 256}, {1024, 4, 64}};
+  if (contiguous > 1)
+    return {{4096, 16, 128}, {2048, 16, 32}, {2048, 8, 64}, {4096, 16, 64}, {2048, 8, 128}, {1024, 8, 32}};
+  if (window == 1)
+    return {{1024, 8}, {512, 4}, {2048, 8, 512}, {1024, 8, 0, Windows::InTile, true, true}, {4096, 16, 256}};
+  if (ends_reduced) return {{4096, 16}, {2048, 8}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
+  return {{1024, 4, 64}, {2048, 8, 128}, {512, 4, 64}, {2048, 4, 128}, {2048, 16, 32}, {4096, 4, 256}};
 }
 
 }  // namespace

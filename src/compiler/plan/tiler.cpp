@@ -22,7 +22,8 @@ class Tiler {
       : graph_(graph), kernel_(kernel), space_(space), schedule_(schedule), names_(names), frame_(space) {
     // Innermost first: where Triton can prove no axis contiguous, it gives neighbouring threads the first.
     placements_.resize(schedule.tilings.size());
-    for (size_t i = placements_.size(); i-- > 0;) placements_[i].tile_axis = schedule.tilings[i].block > 1 ? rank_++ : -1;
+    for (size_t i = placements_.size(); i-- > 0;)
+      placements_[i].tile_axis = schedule.tilings[i].block > 1 ? rank_++ : -1;
     parts_.resize(placements_.size());
   }
 

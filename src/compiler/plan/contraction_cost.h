@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+
+#include "compiler/plan/schedule.h"
+
+namespace kw {
+
+inline constexpr int64_t kSmallestDot = 16;
+
+/// A dot's shape, and the warps that share it.
+struct DotShape {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int warps = 4;
+};
+
+/// Estimates how long a contraction's kernel takes, from its matrix units' work, its loads and its epilogue, and from
+/// how many programs share a core and so hide each other's waits. It only has to rank schedules well enough to prune.
+class ContractionCost {
+ public:
+  ContractionCost(const Graph& graph, const Kernel& kernel, const Space& space, const Sides& sides, const Chip& chip);
+
+  /// It multiplies float32 tiles, which pass through registers.
+  bool is_wide() const { return is_wide_; }
+  /// Nothing for a schedule that does not fit in a core's shared memory or, unless it may spill, its registers.
+  std::optional<double> seconds(const Schedule& schedule, const DotShape& shape, bool may_spill) const;
+
+ private:
+  double depth_run(const Schedule& schedule) const;
+  double addressing_instructions(const Schedule& schedule) const;
+
+  const Space& space_;
+  const Sides& sides_;
+  const Chip& chip_;
+  bool is_wide_ = false;
+  bool is_gathered_ = false;  ///< loads one element at a time
+  int64_t vector_ = 8;        ///< elements in one load of a packed operand
+  int terms_ = 1;
+  int element_bytes_ = 2;
+  double bytes_ = 0;
+  double instructions_ = 4;  ///< for each result
+  int pair_reductions_ = 0;
+};
+
+}  // namespace kw
