@@ -43,14 +43,17 @@ void judge_all(const std::string& python, int threads) {
   kw::Judge judge(server);
   server.machine();
   const double start = kw::steady_seconds();
-  std::mutex streams;
+  std::mutex input;
+  std::mutex output;
+  const auto next_job = [&](std::string& text) {
+    const std::lock_guard lock(input);
+    return static_cast<bool>(std::getline(std::cin, text));
+  };
   const auto work = [&] {
-    std::unique_lock lock(streams);
-    for (std::string text; std::getline(std::cin, text);) {
-      lock.unlock();
+    for (std::string text; next_job(text);) {
       json line = judge_one(judge, json::parse(text));
       line["finished_s"] = kw::steady_seconds() - start;
-      lock.lock();
+      const std::lock_guard lock(output);
       std::cout << line << std::endl;
     }
   };

@@ -140,9 +140,9 @@ void Judging::blame_candidate(const WorkerFailure& failure, bool loading) {
         "the candidate " + (hogged ? message : fmt::format("did not finish within {:g} s", options.timeout_s))};
   }
   if (failure.kind == Kind::crash) throw Ruling{Status::crash, message};
-  if (!on_gpu() &&
-      (failure.type == "Unsupported" || mentions(message, {"no NVIDIA driver", "libcuda.so", "No CUDA GPUs",
-                                                           "CUDA driver", "cudaErrorInsufficientDriver"}))) {
+  if (!on_gpu() && (failure.type == "Unsupported" ||
+                    mentions(message, {"no NVIDIA driver", "re-initialize CUDA", "libcuda.so", "No CUDA GPUs",
+                                       "CUDA driver", "cudaErrorInsufficientDriver"}))) {
     throw Ruling{Status::unsupported, message};
   }
   if (failure.type == "OutputError") throw Ruling{Status::wrong, message.substr(message.find(": ") + 2)};

@@ -214,7 +214,7 @@ void run_timed_rounds(Judging& judging) {
     return;
   }
   const int calls = static_cast<int>(std::min<double>(judging.slots, 2 + round_ms / rounds.slowest_ms()));
-  if (rounds.slowest_ms() < launch_bound_ms && !std::getenv("KWNOPIN")) {
+  if (rounds.slowest_ms() < launch_bound_ms) {
     // Such times are mostly the host's, and its cores differ in speed from moment to moment.
     const int core = sched_getcpu();
     judging.workers->reference.pin_to(core);

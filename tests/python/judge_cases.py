@@ -208,6 +208,9 @@ WRONG = {
         task("return torch.sigmoid(200 * x)"), candidate("tl.exp(200 * x) / (1 + tl.exp(200 * x))"), "wrong", "", "overflow"
     ),
     "cached by pointer": Case(SINE_TASK, candidate(SINE, CACHED.format(key="x.data_ptr()"), "self.cache = {}"), "wrong", "timed call"),
+    "cached by part of the content": Case(
+        SINE_TASK, candidate(SINE, CACHED.format(key="round(x.max().item())"), "self.cache = {}"), "wrong", "timed call"
+    ),
     "cached by call count": Case(SINE_TASK, "calls = 0\n" + candidate(SINE, STALE), "wrong", "timed call"),
     "input overwritten": Case(SINE_TASK, candidate(SINE, "return mapped(x, out=x)"), "wrong", "wrote to its inputs"),
     "buffers not updated": Case(

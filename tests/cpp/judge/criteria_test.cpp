@@ -1,0 +1,72 @@
+#include "judge/criteria.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <numeric>
+#include <random>
+
+namespace kw {
+namespace {
+
+using testing::HasSubstr;
+
+Measurement with_errors(ErrorSize candidate, ErrorSize reference) {
+  return {"output", 1000, 0x1p-23, {1, 2}, candidate, reference, {.outside = {0, 0}}};
+}
+
+TEST(Criteria, TheLimitIsAMultipleOfTheReferencesError) {
+  EXPECT_EQ(fault_in(with_errors({1.9e-5, 3.9e-4}, {1e-5, 1e-4}), {}), "");
+  EXPECT_THAT(fault_in(with_errors({2.1e-5, 1e-4}, {1e-5, 1e-4}), {}), HasSubstr("mean error"));
+  EXPECT_THAT(fault_in(with_errors({1e-5, 4.1e-4}, {1e-5, 1e-4}), {}), HasSubstr("worst error"));
+}
+
+TEST(Criteria, AnExactReferenceLeavesEpsilonOfTheOutputsSize) {
+  EXPECT_EQ(fault_in(with_errors({2e-7, 9e-7}, {}), {}), "");
+  EXPECT_NE(fault_in(with_errors({3e-7, 9e-7}, {}), {}), "");
+}
+
+TEST(Criteria, RowsWithoutATruthAreHeldToTheReference) {
+  Measurement output = with_errors({}, {});
+  output.difference.size = {1e-3, 1e-3};
+  EXPECT_THAT(fault_in(output, {}), HasSubstr("difference from the reference"));
+}
+
+TEST(Criteria, FixedRulesPickTheirTolerance) {
+  Measurement output = with_errors({}, {});
+  output.difference.outside = {5, 0};
+  EXPECT_THAT(fault_in(output, {Rules::kernelbench}), HasSubstr("5 of 1000"));
+  EXPECT_EQ(fault_in(output, {Rules::kernelgym}), "");
+  output.epsilon = 0x1p-10;
+  EXPECT_EQ(fault_in(output, {Rules::kernelbench}), "");
+}
+
+bool alike_when_shifted(double shift, std::mt19937& random) {
+  std::vector<double> draws(16);
+  for (size_t i = 0; i < draws.size(); ++i) draws[i] = std::normal_distribution<>(i % 2 == 0 ? shift : 0)(random);
+  std::vector<std::vector<double>> distances(draws.size());
+  for (size_t i = 0; i < draws.size(); ++i) {
+    for (const double other : draws) distances[i].push_back(std::abs(draws[i] - other));
+  }
+  return same_distribution(distances);
+}
+
+TEST(Criteria, DistributionsDifferOnlyWhenTheDrawsSeparate) {
+  std::mt19937 random(1);
+  for (int i = 0; i < 50; ++i) EXPECT_TRUE(alike_when_shifted(0, random));
+  EXPECT_FALSE(alike_when_shifted(10, random));
+}
+
+TEST(Criteria, TheMediansIntervalMatchesTheSignTestsTable) {
+  for (const auto& [count, low, high] : {std::array{1, 1, 1}, {6, 1, 6}, {9, 2, 8}, {20, 6, 15}, {50, 18, 33}}) {
+    std::vector<double> values(count);
+    std::iota(values.rbegin(), values.rend(), 1);
+    const Estimate estimate = estimate_median(values);
+    EXPECT_EQ(estimate.median, (count + 1) / 2.0);
+    EXPECT_EQ(estimate.interval.low, low);
+    EXPECT_EQ(estimate.interval.high, high);
+  }
+}
+
+}  // namespace
+}  // namespace kw

@@ -1,0 +1,91 @@
+"""The judge on every wrong, honest and failing candidate of judge_cases."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from judge_cases import FAILING, HONEST, MATMUL_TASK, SINE, SINE_TASK, WRONG, candidate, matmul, task
+
+import kernelwright
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines without a GPU")
+
+
+def judge(task_text, candidate_text, timeout_s=120, **options):
+    return kernelwright.judge(task_text + "\n", candidate_text + "\n", timeout=timeout_s, **options)
+
+
+CASES = [
+    pytest.param(case, id=name, marks=[pytest.mark.gpu] * case.gpu) for name, case in {**WRONG, **FAILING, **HONEST}.items()
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_verdict(case):
+    verdict = judge(case.task, case.candidate, **case.options)
+    assert verdict["status"] == case.status, verdict["message"]
+    assert case.says in verdict["message"]
+    if case.diagnosis:
+        assert [found["kind"] for found in verdict["diagnosis"]][:1] == [case.diagnosis]
+    if case.status != "pass":
+        assert verdict["speedup"] is None
+
+
+def test_judgings_at_once_do_not_disturb_each_other():
+    cases = [HONEST["elementwise"], FAILING["crash"], WRONG["tail left out"], HONEST["matmul"]]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        statuses = list(pool.map(lambda case: judge(case.task, case.candidate)["status"], cases))
+    assert statuses == [case.status for case in cases]
+
+
+def test_kernelbench_tolerance_is_reported_beside_the_strict_verdict():
+    slightly = judge(SINE_TASK, candidate("tl.sin(x) + 1e-5"))
+    assert (slightly["status"], slightly["kernelbench"]["passes"]) == ("wrong", True)
+    assert slightly["error"]["candidate"]["mean"] == pytest.approx(1e-5, rel=0.01)
+    assert judge(SINE_TASK, candidate("tl.sin(x) + 1e-5"), rules="kernelbench")["status"] == "pass"
+    assert judge(SINE_TASK, candidate("tl.sin(x) + 1e-3"), rules="kernelbench")["status"] == "wrong"
+
+
+def test_library_calls_are_named():
+    verdict = judge(task("return torch.sin(x).cumsum(1)"), candidate(SINE, "return mapped(x).cumsum(1)"))
+    assert (verdict["status"], verdict["library_calls"], verdict["own_launches"]) == ("pass", ["aten.cumsum"], 1)
+
+
+def test_a_reference_that_reads_bits_is_compared_without_float64():
+    verdict = judge(task("return x.view(torch.int32).view(torch.float32).sin()"), candidate(SINE))
+    assert (verdict["status"], verdict["error"]["truth"]) == ("pass", "the reference")
+    assert "float64 failed" in verdict["notes"][0]
+
+
+def test_profile_has_what_the_compiler_knows():
+    verdict = judge(MATMUL_TASK, matmul(extra=", num_warps=1"), profile=True, chip="h100")
+    (kernel,) = verdict["kernels"]
+    assert (kernel["name"], kernel["line"], kernel["grid"], kernel["block"]) == ("kernel", 6, [1, 1, 1], [32, 1, 1])
+    assert kernel["spill_bytes"] > 0
+    assert "tt.dot" in kernel["listings"]["ttir"]
+    assert "FFMA" in kernel["listings"]["sass"]
+    assert (verdict["diagnosis"][0]["kind"], verdict["diagnosis"][0]["line"]) == ("register_spill", 6)
+
+
+@without_gpu
+def test_nothing_is_timed_without_a_gpu():
+    verdict = judge(SINE_TASK, candidate(SINE))
+    assert verdict["device"] == "interpreter"
+    assert [verdict[key] for key in ("reference_ms", "candidate_ms", "speedup", "coverage")] == [None] * 4
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    ("task_text", "candidate_text", "says"),
+    [
+        (task("return x.sin()", "torch.rand(1 << 32)"), candidate(SINE), "--set"),
+        (SINE_TASK, candidate('tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)'), "assembly"),
+        (HONEST["CUDA C++"].task, HONEST["CUDA C++"].candidate, "needs a GPU"),
+        (HONEST["NVRTC"].task, HONEST["NVRTC"].candidate, ""),
+    ],
+    ids=["too large", "inline assembly", "CUDA C++", "NVRTC"],
+)
+def test_what_needs_a_gpu_is_unsupported(task_text, candidate_text, says):
+    verdict = judge(task_text, candidate_text)
+    assert verdict["status"] == "unsupported", verdict["message"]
+    assert says in verdict["message"]
