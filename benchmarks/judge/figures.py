@@ -120,15 +120,14 @@ def soak(batch: Batch, count: int = 500) -> None:
 
 
 def compare_rules(batch: Batch, jobs: list[Json]) -> None:
-    """A strict verdict also says whether the outputs on the task's own inputs are within KernelBench's tolerance."""
-    verdicts = batch.judge({**job, "timeout_s": 120} for job in jobs)
+    """A strict verdict also says whether the task's own inputs pass KernelBench's tolerance."""
+    verdicts = batch.judge({**job, "timeout_s": 45} for job in jobs)
     within = [(verdict["kernelbench"] or {}).get("passes") for verdict in verdicts]
     for verdict, passes in zip(verdicts, within, strict=True):
         if passes is not None and passes != (verdict["status"] == "pass"):
             say(f"{verdict['id']}: {verdict['status']}: {verdict['message']}")
-    say(
-        f"status and KernelBench's tolerance: {dict(Counter(zip((v['status'] for v in verdicts), within, strict=True)))}"
-    )
+    counts = Counter((verdict["status"], passes) for verdict, passes in zip(verdicts, within, strict=True))
+    say(f"status and KernelBench's tolerance: {dict(counts)}")
 
 
 def dlblas(batch: Batch, solutions: str, kernelbench: str) -> None:

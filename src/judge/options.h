@@ -60,7 +60,7 @@ struct JudgeOptions {
   bool profile = false;
   std::string chip;  ///< without a GPU: compile the kernels for this chip too
   std::vector<Peer> peers;
-  double timing_s = 0.4;         ///< timing ends after this long even if its interval is still wide
+  double timing_s = 0.3;         ///< timing ends after this long even if its interval is still wide
   std::optional<uint64_t> seed;  ///< of the inputs; by default a new one that no candidate can know
   std::function<void(std::string_view)> progress;
 };

@@ -17,7 +17,7 @@ constexpr size_t min_rounds = 5;
 constexpr size_t min_slow_rounds = 3;
 constexpr size_t max_rounds = 60;
 constexpr double tight_share = 0.01;  // of the median, on either side
-constexpr double tight_ms = 3e-4;
+constexpr double tight_ms = 5e-4;
 constexpr double launch_bound_ms = 0.3;
 constexpr double round_ms = 10;
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import random
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,19 +65,18 @@ class Reference:
 
     def run_rows_in_float64(
         self, arguments: Any, expected: list[torch.Tensor], share: float, needed: set[int]
-    ) -> tuple[list[int], list[torch.Tensor]] | None:
+    ) -> tuple[torch.Tensor, list[torch.Tensor]] | None:
         """The truth for about `share` of the batch, `needed` included, if rows prove to be independent."""
         tensors = tensors_in(arguments)
         batch = len(tensors[0]) if tensors and tensors[0].dim() else 0
         count = max(_MIN_ROWS, math.ceil(share * batch))
         if self.updated or 2 * count > batch or any(output.shape[:1] != (batch,) for output in expected):
             return None
-        rows = [*({0, batch - 1} | needed)]
-        rows += [row for row in random.SystemRandom().sample(range(batch), count) if row not in rows]
-        rows = sorted(rows[: max(count, len(needed) + 2)])
+        drawn = torch.randint(batch, (count - 2,), generator=torch.Generator().manual_seed(secrets.randbits(60)))
+        rows = torch.cat([torch.tensor([0, batch - 1, *needed]), drawn]).unique().to(self.device)
         batched = [index for index, tensor in enumerate(tensors) if tensor.shape[:1] == (batch,)]
 
-        def run_on(chosen: list[int], sliced: list[int]) -> list[torch.Tensor]:
+        def run_on(chosen: torch.Tensor, sliced: list[int]) -> list[torch.Tensor]:
             parts = [tensor[chosen] if index in sliced else tensor for index, tensor in enumerate(tensors)]
             return self.run_in_float64(with_tensors(arguments, parts), 0)
 
