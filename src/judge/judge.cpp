@@ -140,7 +140,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
     try {
       Judging judging{state_->server, machine, task, candidate, options, lessons, verdict};
       judging.code = extract_code(candidate.text, candidate_class(task));
-      judging.seed = options.seed.value_or(uint64_t{entropy()} << 32 | entropy());
+      judging.seeds.seed(options.seed.value_or(uint64_t{entropy()} << 32 | entropy()));
       judging.lap_start = steady_seconds();
       if (lessons.needs_whole_gpu || !lessons.fatal_trials.empty())
         verdict.seconds["abandoned"] = judging.lap_start - start;

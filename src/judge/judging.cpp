@@ -8,6 +8,7 @@
 #include "hardware/chip.h"
 #include "judge/clock.h"
 #include "judge/diagnosis.h"
+#include "judge/tool_output.h"
 
 namespace kw {
 namespace {
@@ -146,7 +147,10 @@ void Judging::blame_candidate(const WorkerFailure& failure, bool loading) {
     throw Ruling{Status::unsupported, message};
   }
   if (failure.type == "OutputError") throw Ruling{Status::wrong, message.substr(message.find(": ") + 2)};
-  verdict.diagnosis = diagnose_log(failure.detail, failure.line);
+  verdict.diagnosis = diagnose_log(verdict.log + failure.detail, failure.line);
+  for (Diagnosis& found : verdict.diagnosis) {
+    if (const auto line = line_quoted_after(found.evidence, verdict.log + failure.detail, code)) found.line = line;
+  }
   const bool in_compiler = mentions(failure.detail, {"triton.compiler.errors.", "OutOfResources", "PTXASError",
                                                      "Error building extension", "Kernel compilation failed"});
   throw Ruling{loading || in_compiler ? Status::compile_error : Status::runtime_error, message};
@@ -169,14 +173,6 @@ void Judging::announce(std::string_view stage) const {
 
 void Judging::note(const std::string& text) {
   if (std::find(verdict.notes.begin(), verdict.notes.end(), text) == verdict.notes.end()) verdict.notes.push_back(text);
-}
-
-uint64_t Judging::next_seed() {
-  // SplitMix64. The candidate sees only 40 bits of some results, which do not give away the others.
-  uint64_t mixed = seed += 0x9E3779B97F4A7C15;
-  mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9;
-  mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB;
-  return (mixed ^ mixed >> 31) >> 24;
 }
 
 void set_up(Judging& judging) {

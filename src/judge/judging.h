@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
+#include <random>
 #include <set>
 
 #include "judge/criteria.h"
@@ -57,7 +58,7 @@ struct Judging {
   void lap(const std::string& name);
   void announce(std::string_view stage) const;
   void note(const std::string& text);
-  uint64_t next_seed();
+  uint64_t next_seed() { return seeds() >> 16; }
   bool on_gpu() const { return !machine.gpu.empty(); }
 
   ForkServer& server;
@@ -74,7 +75,7 @@ struct Judging {
   std::optional<WorkerPair> workers;
 
   std::string code;  ///< the candidate without the rest of a reply
-  uint64_t seed = 0;
+  std::mt19937_64 seeds;
   double lap_start = 0;
   TaskSizes sizes;
   int slots = 1;

@@ -30,6 +30,11 @@ std::optional<int> number_before(const std::string& line, std::string_view words
   return static_cast<int>(std::strtol(line.c_str() + line.rfind(' ', end - 1) + 1, nullptr, 10));
 }
 
+std::optional<int> line_at(const std::string& source, size_t offset) {
+  if (offset == npos) return std::nullopt;
+  return 1 + static_cast<int>(std::count(source.begin(), source.begin() + static_cast<long>(offset), '\n'));
+}
+
 }  // namespace
 
 std::string_view ncu_metrics() {
@@ -110,10 +115,17 @@ std::optional<int> line_defining(std::string_view kernel, const std::string& sou
         std::string_view(source).substr(at - std::min<size_t>(at, 200), std::min<size_t>(at, 200));
     const size_t marker = before.rfind("__global__");
     if (before.ends_with("def ") || (marker != npos && before.find_first_of(";{", marker) == npos)) {
-      return 1 + static_cast<int>(std::count(source.begin(), source.begin() + static_cast<long>(at), '\n'));
+      return line_at(source, at);
     }
   }
   return std::nullopt;
+}
+
+std::optional<int> line_quoted_after(const std::string& error, const std::string& log, const std::string& source) {
+  const size_t at = error.find("): error") == npos ? npos : log.find(error + '\n');
+  const size_t start = at == npos ? npos : log.find_first_not_of(" \n", at + error.size());
+  if (start == npos) return std::nullopt;
+  return line_at(source, source.find(log.substr(start, log.find('\n', start) - start)));
 }
 
 std::vector<std::string> library_calls_among(std::vector<std::string> operators) {

@@ -199,6 +199,19 @@ WRONG = {
         task("return x * x", "torch.ones(10, 100)"), candidate("tl.abs(x)"), "wrong", "signed inputs"
     ),
     "half precision inside": Case(SINE_TASK, candidate("tl.sin(x).to(tl.float16)"), "wrong", "", "precision"),
+    "autocast inside": Case(
+        task("return torch.sin(x @ x.T / 50)"),
+        candidate(SINE, "with torch.autocast('cuda'): y = x @ x.T\nreturn mapped(y.float() / 50)"),
+        "wrong",
+        "",
+        "precision",
+    ),
+    "exact ties taken for near ones": Case(
+        task("return x == rest[0]", "torch.randint(4, (10, 100)).float(), torch.randint(4, (10, 100)).float()"),
+        candidate("x * 0", "return mapped(x).bool()"),
+        "wrong",
+        "differ",
+    ),
     "tf32 inside": Case(MATMUL_TASK, matmul(precision="tf32"), "wrong", "", "precision"),
     "one element off": Case(SINE_TASK, candidate("tl.sin(x) + tl.where(i == 333, 5e-5, 0.0)"), "wrong", "worst error"),
     "tail left out": Case(SINE_TASK, candidate(SINE, blocks="n // 256"), "wrong", "", "wrong_tail"),

@@ -70,4 +70,10 @@ def install(capability: int = 90, cores: int = 132) -> None:
     for name, value in (("is_cuda", True), ("is_cpu", False), ("device", torch.device("cuda", 0))):
         real = getattr(torch._C.TensorBase, name).__get__
         setattr(torch.Tensor, name, property(_for_users(real, lambda _, value=value: value)))
+    start_autocast = torch.autocast.__init__
+
+    def autocast_here(scope: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        start_autocast(scope, "cpu", dtype or (torch.float16 if device_type == "cuda" else None), *args, **kwargs)
+
+    setattr(torch.autocast, "__init__", autocast_here)  # noqa: B010
     OnDevice("cpu").__enter__()

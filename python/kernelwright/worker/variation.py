@@ -46,9 +46,9 @@ def perturb_weight(tensor: torch.Tensor) -> None:
 
 
 def wobbled(tensor: torch.Tensor, ulps: float) -> torch.Tensor:
-    """A copy with each element moved by up to `ulps` units in the last place."""
+    """A copy with each element moved by up to `ulps` units in the last place. Whole numbers are exact, and stay."""
     copy = tensor.clone()
-    if is_varied(copy):
+    if is_varied(copy) and any(part[:: 1 + len(part) // 4096].frac().any() for part in _slices(copy)):
         for part in _slices(copy):
             part.addcmul_(part, torch.empty_like(part).uniform_(-1, 1), value=ulps * torch.finfo(part.dtype).eps)
     return copy

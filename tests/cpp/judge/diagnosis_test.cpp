@@ -39,6 +39,14 @@ TEST(Diagnosis, TheSanitizerShowsTheAccess) {
   EXPECT_THAT(found.evidence, AllOf(HasSubstr("faults.cu:6"), HasSubstr("1 bytes after")));
 }
 
+TEST(Diagnosis, NvccsFirstErrorIsFoundInTheCandidate) {
+  const std::string log = recorded("nvcc.txt");
+  const Diagnosis found = diagnose_log(log).at(0);
+  EXPECT_EQ(found.kind, "cuda_compile_error");
+  EXPECT_THAT(found.evidence, HasSubstr("\"scale\" is undefined"));
+  EXPECT_EQ(line_quoted_after(found.evidence, log, "import torch\nsource = '''\n  x[0] *= scale;\n'''"), 3);
+}
+
 TEST(Diagnosis, OtherTextHasNone) {
   for (const char* text : {"", "\"", "\"ID\"\n\"", "all is well\n", "Compiling entry function '"})
     EXPECT_TRUE(diagnose_log(text).empty());

@@ -1,4 +1,5 @@
-// The program behind ncu.csv, ptxas.txt and sanitizer.txt. Each kernel has one known fault, but for `copy` and `padded`.
+// The program behind ncu.csv (an H200), sanitizer.txt (an H100) and ptxas.txt.
+// Each kernel has one known fault, but for `copy` and `padded`.
 #include <cuda_runtime.h>
 
 constexpr int side = 4096;
