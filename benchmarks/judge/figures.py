@@ -121,6 +121,9 @@ def soak(batch: Batch, count: int = 500) -> None:
 
 def compare_rules(batch: Batch, jobs: list[Json]) -> None:
     """A strict verdict also says whether the task's own inputs pass KernelBench's tolerance."""
+    for job in jobs if not Path("/dev/nvidiactl").exists() else []:
+        if "\nbatch_size = " in job["task"]:
+            job["overrides"] = {"batch_size": "2"}  # so that more of them can be interpreted
     verdicts = batch.judge({**job, "timeout_s": 45} for job in jobs)
     within = [(verdict["kernelbench"] or {}).get("passes") for verdict in verdicts]
     for verdict, passes in zip(verdicts, within, strict=True):

@@ -109,6 +109,16 @@ def test_loop_with_a_run_time_bound():
     assert out.item() == 42
 
 
+def test_annotated_arguments_have_their_type():
+    @triton.jit
+    def square(out: tl.pointer_type(tl.int64), n: tl.int64):
+        tl.store(out, n * n)
+
+    out = torch.zeros(1, dtype=torch.int64)
+    square[(1,)](out.data_ptr(), 1 << 20)
+    assert out.item() == 1 << 40
+
+
 @triton.jit
 def welford(mean_a, m2_a, n_a, mean_b, m2_b, n_b):
     delta = mean_b - mean_a

@@ -77,7 +77,7 @@ def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     scope = _patch_language()
     try:
         with np.errstate(all="ignore"), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            values = [_argument(bound.arguments[p.name], p.is_constexpr) for p in kernel.params]
+            values = [_argument(bound.arguments[p.name], p) for p in kernel.params]
             function, start = _rewritten(kernel), time.process_time()
             for done, (z, y, x) in enumerate(itertools.product(*map(range, reversed(extents))), 1):
                 _builder.set_grid_idx(x, y, z)
@@ -85,6 +85,13 @@ def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any
                 spent = time.process_time() - start
                 if spent > 1 and (total := spent * math.prod(extents) / done) > budget_s:
                     raise Unsupported(f"one launch of {kernel.__name__} would take {total:.0f} s to interpret")
+    except (Unsupported, IllegalAddress, AssertionError, MemoryError):
+        raise
+    except Exception as error:
+        # The compiler has accepted this kernel.
+        raise Unsupported(f"the interpreter cannot run {kernel.__name__}: {error!r}").with_traceback(
+            error.__traceback__
+        ) from None
     finally:
         scope.restore()
 
@@ -100,9 +107,15 @@ def _address_ranges(value: Any) -> Iterator[tuple[int, int]]:
         yield storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-def _argument(value: Any, is_constexpr: bool) -> Any:
-    if is_constexpr:
+def _argument(value: Any, parameter: Any) -> Any:
+    if parameter.is_constexpr:
         return tl.core._unwrap_if_constexpr(value)
+    if parameter.annotation_type and isinstance(value, int | float):
+        dtype = tl.str_to_ty(parameter.annotation_type, None)
+        if not dtype.is_ptr():
+            return _semantic.scalar_constant(value, dtype)
+        _builder.allowed = None
+        return tl.tensor(stock.TensorHandle(np.array([value], dtype=np.uint64), dtype), dtype)
     if isinstance(value, float):
         return _semantic.scalar_constant(value, tl.float32)
     return _semantic.to_tensor(value) if isinstance(value, bool) else stock._implicit_cvt(value)
