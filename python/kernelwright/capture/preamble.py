@@ -4,7 +4,7 @@ import ast
 import copy
 import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from kernelwright.capture.spelling import CaptureError, Guard, guard, literal, sequence
 from kernelwright.worker.task import Task
@@ -131,7 +131,7 @@ def write_preamble(task: Task, model_class: type[Any]) -> tuple[str, list[Guard]
         raise CaptureError(f"{task.entry_point} must be a subclass of torch.nn.Module")
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == task.entry_point]
     if not classes:
-        classes = [ast.ClassDef(task.entry_point, [ast.Name(task.entry_point, ast.Load())], [], [], [])]
+        classes = [cast(ast.ClassDef, ast.parse(f"class {task.entry_point}({task.entry_point}): pass").body[0])]
         tree.body.append(classes[0])
     _drop_forward(classes[-1])
     guards = _record_arguments(classes[-1], model_class, task)
