@@ -1,11 +1,11 @@
-"""Sorting has no lowering, so it stays a library call between two kernels."""
+"""Sorting long rows has no lowering, so it stays a library call between two kernels."""
 
 import torch
 from torch import nn
 
 batch_size = 20
 in_features = 32
-out_features = 40
+out_features = 80
 
 
 class Model(nn.Module):

@@ -105,6 +105,7 @@ GROUPS = {
         lines("""
             x.addcmul(y, z, value=2); x.addcdiv(y, z); x.lerp(y, 0.3); x.lerp(y, z); F.prelu(x, y[:, 0])
             F.prelu(z, z[:1]); F.glu(x, 1); x.masked_fill(y > 0, z[0]); x.clamp(max=y); F.cosine_similarity(x, y)
+            x.dist(y, 3); (x + 1).as_strided((3, 3), (2, 5), 1)
         """),
     ),
     "reductions": (normal(x=(3, 5, 4)), REDUCTIONS),
@@ -140,6 +141,16 @@ GROUPS = {
         lines("""
             x[i]; x[:, j]; x[i, j]; x[:, i, j]; x[j, :, i]; F.embedding(i, x[0]); x.index_select(2, i[0])
             x.gather(1, i[:, :, None].expand(3, 2, 4)); F.one_hot(i, 4); x.take_along_dim(x.argmax(1, True), 1)
+            x[:3, :, 0].scatter(1, i, -inf); x[:3, :, 0].scatter(1, i, x[1]); x[0, :, :2].scatter_add(0, i, x[1])
+        """),
+    ),
+    "orderings": (
+        {"x": f"torch.cat([{SPECIAL}, torch.randint(3, (47,))]).roll(3).view(3, 5, 4)", "edges": "torch.arange(3.0)"},
+        lines("""
+            x.sort(1).values; x.sort(stable=True); x.sort(dim=0, descending=True, stable=True); x.topk(2, 1).values
+            x.topk(1, largest=False).values; x.median(1).values; x[2].median(); x.kthvalue(2).values
+            torch.bucketize(x, edges); torch.bucketize(x, edges, right=True); torch.searchsorted(edges, x, side="right")
+            (x > 1).int().sort(stable=True)
         """),
     ),
     "resampling": (

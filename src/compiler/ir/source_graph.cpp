@@ -56,12 +56,9 @@ SourceOperator parse_operator(const Json& json) {
 
 SourceInput parse_input(const Json& json) {
   const SourceResult type = parse_result(json);
-  const std::string expression = json.at("expression");
-  if (type.is_opaque) {
-    throw UserError(expression + " has the dtype " + json.at("dtype").get<std::string>() +
-                    "; inputs and parameters must be bool, integer or float tensors of 8 to 64 bits");
-  }
-  return {{json.at("name"), type.shape, type.dtype}, expression};
+  return {{json.at("name"), json.at("shape").get<Shape>(), type.dtype},
+          json.at("expression"),
+          type.is_opaque ? json.at("dtype") : ""};
 }
 
 }  // namespace

@@ -22,6 +22,8 @@ struct SourceInput {
   /// Python that yields it inside `forward`: "x", "pair[0]", "self.conv.weight". It may use the local `device`,
   /// except in the first input, whose device that is.
   std::string expression;
+  /// PyTorch's name for a dtype that kernels cannot hold, else empty. Only library calls read such a tensor.
+  std::string opaque_dtype;
 };
 
 /// A tensor of the captured graph. The inputs come first, then each operator's results in order.

@@ -13,6 +13,7 @@ void add_indexing(Lowerings& table);
 void add_losses(Lowerings& table);
 void add_matmuls(Lowerings& table);
 void add_norms(Lowerings& table);
+void add_orderings(Lowerings& table);
 void add_pools(Lowerings& table);
 void add_reductions(Lowerings& table);
 void add_resampling(Lowerings& table);
@@ -34,6 +35,10 @@ Value log_softmax(Value x, int axis);
 Value per_channel(Value values, int rank);
 /// Positions 0, 1, ... along one axis, shaped to broadcast against `shape`.
 Value positions_along(Builder& builder, const Shape& shape, int axis);
+/// As torch.gather.
+Value gather(Value source, int axis, Value positions);
+/// `x` with an axis of extent one inserted at `axis`.
+Value unsqueezed(Value x, int axis);
 /// source[..., p0, p1, ..., :] with the first of the broadcast positions, none of them negative, on `axis`.
 Value take(Value source, int axis, const std::vector<Value>& positions);
 

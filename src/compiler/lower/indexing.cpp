@@ -6,10 +6,8 @@ namespace kw {
 
 namespace {
 
-Value gather(Value source, int axis, Value positions) {
-  return source.sibling(
-      source.builder().add({Gather{axis}, {source.id(), positions.id()}, positions.shape(), source.dtype()}));
-}
+/// Each element of a scatter's result tests every update of its row.
+constexpr int64_t kMostScattered = 32;
 
 Results lower_gather(const Call& call) {
   const Value x = call.tensor();
@@ -40,7 +38,34 @@ Results lower_index(const Call& call) {
   return {take(x.permuted(order), 0, positions)};
 }
 
+/// Each element looks for the updates that name it. Of several, the last wins, as on the CPU.
+Results lower_scatter(const Call& call, bool adds) {
+  const Value x = call.tensor();
+  const Value index = call.tensor("index");
+  if (x.rank() == 0 || index.rank() != x.rank() || (adds && x.dtype() == DType::Bool)) return {};
+  const int axis = call.axis("dim", x.rank());
+  Shape shape = x.shape();
+  shape[axis] = index.extent(axis);
+  if (index.shape() != shape || shape[axis] > kMostScattered) return {};
+  const Value named = unsqueezed(index.to(DType::Int64), axis);
+  const Value hits = equal(named, positions_along(call.builder(), unsqueezed(x, axis + 1).shape(), axis));
+  if (!call.has("src")) {
+    return {where(hits.reduced(Reducer::Max, {axis + 1}).reshaped(x.shape()), call.scalar("value"), x)};
+  }
+  const Value updates = call.tensor("src").viewed(shape, {axes_of(shape)});
+  if (adds)
+    return {x.widened() + where(hits, unsqueezed(updates.widened(), axis), 0).sum({axis + 1}).reshaped(x.shape())};
+  const Value order = positions_along(call.builder(), named.shape(), axis + 1).to(DType::Int32);
+  const Value last = where(hits, order, -1).reduced(Reducer::Max, {axis + 1}).reshaped(x.shape());
+  return {where(less(last, 0), x, gather(updates, axis, map(Op::Max, last, 0)))};
+}
+
 }  // namespace
+
+Value gather(Value source, int axis, Value positions) {
+  return source.sibling(
+      source.builder().add({Gather{axis}, {source.id(), positions.id()}, positions.shape(), source.dtype()}));
+}
 
 Value take(Value source, int axis, const std::vector<Value>& positions) {
   const Shape shape = source.shape();
@@ -63,6 +88,8 @@ Value take(Value source, int axis, const std::vector<Value>& positions) {
 
 void add_indexing(Lowerings& table) {
   table.add("gather", lower_gather);
+  table.add("scatter.src scatter.value", [](const Call& call) { return lower_scatter(call, false); });
+  table.add("scatter_add", [](const Call& call) { return lower_scatter(call, true); });
   table.add("index.Tensor _unsafe_index.Tensor", lower_index);
   table.add("embedding",
             [](const Call& call) { return Results{take(call.tensor("weight"), 0, {call.tensor("indices")})}; });

@@ -88,9 +88,7 @@ Results lower_class_loss(const Call& call, bool of_logits) {
   const Value target = call.operand("target", DType::Int64).reshaped(shape);
   const Value counts = unequal(target, call.integer("ignore_index"));
   const Value chosen = where(counts, target, 0);
-  const Value logits = call.tensor();
-  Value loss =
-      -x.sibling(call.builder().add({Gather{axis}, {logits.id(), chosen.id()}, shape, logits.dtype()})).widened();
+  Value loss = -gather(call.tensor(), axis, chosen).widened();
   if (of_logits) {
     const Value pair = x.reduced(Reducer::Softmax, {axis});
     loss = pair.part(0) + loss + map(Op::Log, pair.part(1));

@@ -11,8 +11,9 @@ namespace {
 const std::map<std::string, Lowering, std::less<>>& lowerings() {
   static const Lowerings table = [] {
     Lowerings all;
-    for (const auto add : {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses,
-                           add_matmuls, add_norms, add_pools, add_reductions, add_resampling, add_views}) {
+    for (const auto add :
+         {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses, add_matmuls,
+          add_norms, add_orderings, add_pools, add_reductions, add_resampling, add_views}) {
       add(all);
     }
     all.add(
@@ -38,7 +39,8 @@ std::vector<TensorId> tensors_read_by(const SourceOperator& op) {
 }
 
 std::vector<LoweredTensor> survey(const SourceGraph& source) {
-  std::vector<LoweredTensor> tensors(source.inputs.size());
+  std::vector<LoweredTensor> tensors;
+  for (const SourceInput& input : source.inputs) tensors.push_back({.is_opaque = !input.opaque_dtype.empty()});
   for (const SourceOperator& op : source.operators) {
     for (const TensorId id : tensors_read_by(op)) ++tensors.at(id.number).readers;
     for (const SourceResult& result : op.results) tensors.push_back({.is_opaque = result.is_opaque});

@@ -109,6 +109,10 @@ void add_reductions(Lowerings& table) {
   });
   table.add("linalg_vector_norm",
             [](const Call& call) { return Results{vector_norm(call.operand(), call.real("ord"), axes_of(call))}; });
+  table.add("dist", [](const Call& call) {
+    const Value apart = call.operand() - call.operand("other");
+    return Results{vector_norm(apart, call.real("p"), axis_range(0, apart.rank()))};
+  });
   table.add("norm.Scalar norm.ScalarOpt_dim",
             [](const Call& call) { return Results{vector_norm(call.operand(), call.real("p", 2), axes_of(call))}; });
 }

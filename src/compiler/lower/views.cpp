@@ -223,7 +223,22 @@ Results lower_pad(const Call& call) {
   return {x.viewed(call.shape(), {wrapped})};
 }
 
+/// Capture has checked that the operand is contiguous.
+Results lower_as_strided(const Call& call) {
+  const Shape strides = call.integers("stride");
+  const Coordinates axes = axes_of(call.shape());
+  Index offset = call.integer("storage_offset");
+  for (size_t axis = 0; axis < axes.size(); ++axis) offset = offset + axes[axis] * strides[axis];
+  return {call.tensor().viewed(call.shape(), {unflatten(offset, call.tensor().shape())})};
+}
+
 }  // namespace
+
+Value unsqueezed(Value x, int axis) {
+  Shape shape = x.shape();
+  shape.insert(shape.begin() + axis, 1);
+  return x.reshaped(shape);
+}
 
 void add_views(Lowerings& table) {
   // The captured result's shape and dtype say all that these do.
@@ -236,6 +251,7 @@ void add_views(Lowerings& table) {
     if (byte_size(x.dtype()) != byte_size(call.dtype()) || std::min(x.dtype(), call.dtype()) == DType::Bool) return {};
     return {x.sibling(call.builder().bitcast(x.id(), call.dtype()))};
   });
+  table.add("as_strided", lower_as_strided);
   table.add("permute", lower_permute);
   table.add("transpose.int t", lower_transpose);
   table.add("slice.Tensor", lower_slice);
