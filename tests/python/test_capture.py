@@ -112,7 +112,7 @@ def test_plain_tensor_attributes_are_read_at_each_call():
                 super().__init__()
                 self.gain = torch.tensor(2.0)
                 self.tables = {"a b": [torch.randn(3)]}
-            def forward(self, x): return x * self.gain + self.tables["a b"][0]
+            def forward(self, x): return x * self.gain.exp() + self.tables["a b"][0].diag().sum()
     """)
     expressions = [entry["expression"] for entry in captured["inputs"]]
     assert expressions == ["x", "self.gain.to(device)", "self.tables['a b'][0].to(device)"]
@@ -143,9 +143,10 @@ def test_capture_leaves_a_live_module_unchanged():
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("x = x if x.sum() > 0 else -x", r"task.py:10: .*data-dependent"),
+        ("x = x if x.sum() > 0 else -x", r"task.py:10: .*depends on a tensor's values"),
+        ("x = x.T.exp().as_strided([2], [1])", r"as_strided of a tensor that is not contiguous"),
         ("x = x.no_such_method()", r"task.py:10: AttributeError"),
-        ("self.state = x = self.state + x", r"reads and assigns self.state"),
+        ("self.state = x = self.state + x", r"reads self.state and assigns it a tensor of another shape"),
         ("self.calls += 1", r"changes self.calls"),
         ("x = x * __import__('random').random()", r"generator"),
         ("x = object()", r"returns a object"),

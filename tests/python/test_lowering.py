@@ -63,6 +63,15 @@ def test_running_statistics_and_overwritten_inputs_are_updated():
     check(normal(x=(4, 3, 5), y=(3,)), ["self.batch(self.batch(x) + 1)", "self.instance(x)", "y.mul_(2) + 1"], layers)
 
 
+def test_state_in_a_plain_attribute_carries_over_to_the_next_call():
+    step = "setattr(self, 'hidden', (self.hidden + x).tanh()) or self.hidden * 2"
+    task = load_task({"name": "state.py", "text": task_text(normal(x=(3,)), [step], ["self.hidden = torch.randn(3)"])})
+    (_, update), model, inputs, (old,) = evaluate(task, capture_task(task))
+    assert old is model.hidden
+    model(*inputs)
+    assert update == pytest.approx(model.hidden.tolist(), rel=1e-5)
+
+
 def shapes_of(kind, graph):
     return [json.loads(shape) for shape in re.findall(rf"(\[[\d, ]*\]) = {kind}", graph)]
 

@@ -8,7 +8,6 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.spelling import CaptureError, Names, attribute, literal
@@ -23,22 +22,15 @@ def _type_of(value: Any) -> dict[str, Any] | None:
     return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
 
 
-def _plain_tensors(module: torch.nn.Module) -> dict[int, tuple[str, str]]:
-    """By identity, a name and an expression for each tensor attribute that is neither a parameter nor a buffer."""
-    found = {}
-    for path, owner in module.named_modules():
-        for name, value in vars(owner).items():
-            for keys, leaf in tree_flatten_with_path(value)[0] if name not in ("_parameters", "_buffers") else ():
-                if isinstance(leaf, torch.Tensor):
-                    found[id(leaf)] = (f"{path}.{name}", attribute(module, f"{path}.{name}") + keystr(keys))
-    return found
+def _is_all_of_its_memory(tensor: torch.Tensor) -> bool:
+    """Kernels write contiguous tensors, so only there do strides mean the same to them as to eager."""
+    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
 
 
 class _Writer:
     def __init__(self, module: torch.nn.Module, traced: Trace, signature: Signature) -> None:
         self.module, self.traced = module, traced
         self.names = Names(signature.names)
-        self.plain_tensors = _plain_tensors(module)
         self.inputs: list[dict[str, Any]] = []
         self.operators: list[dict[str, Any]] = []
         self.numbers: dict[Node, int] = {}
@@ -50,24 +42,18 @@ class _Writer:
         self.count += 1
 
     def add_state(self, node: Node, spec: InputSpec) -> float | None:
-        """Adds a parameter, buffer or constant, unless it is one number that no attribute holds: that is returned."""
+        """Adds a parameter, buffer or constant, unless it is a constant of one number: that is returned."""
         path = str(spec.target).removeprefix("model.")
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
             self.add_input(node, self.names.fresh(path), attribute(self.module, path))
             return None
         tensor = self.traced.program.constants[str(spec.target)]
-        if id(tensor) in self.plain_tensors:
-            name, expression = self.plain_tensors[id(tensor)]
-            if any(tensor is old for old in self.traced.reassigned):
-                raise CaptureError(f"forward reads and assigns {expression}; keep such state in a buffer")
-            self.add_input(node, self.names.fresh(name), f"{expression}.to(device)")
-        elif not isinstance(tensor, torch.Tensor) or is_fake(tensor) or tensor.numel() > _LARGEST_SPELLED_CONSTANT:
+        if not isinstance(tensor, torch.Tensor) or is_fake(tensor) or tensor.numel() > _LARGEST_SPELLED_CONSTANT:
             raise CaptureError("forward reads a tensor that the module does not own; register it as a buffer")
-        elif tensor.numel() == 1:
+        if tensor.numel() == 1:
             return tensor.item()
-        else:
-            values = f"torch.tensor({literal(tensor.tolist())}, dtype={tensor.dtype}, device=device)"
-            self.add_input(node, self.names.fresh("constant"), values)
+        values = f"torch.tensor({literal(tensor.tolist())}, dtype={tensor.dtype}, device=device)"
+        self.add_input(node, self.names.fresh("constant"), values)
         return None
 
     def value(self, value: Any) -> Any:
@@ -100,6 +86,8 @@ class _Writer:
         is_aten = isinstance(target, torch._ops.OpOverload)
         if not is_aten and getattr(target, "__module__", "") != "_operator":
             raise CaptureError(f"forward uses {getattr(target, '__name__', target)}, which is not a PyTorch operator")
+        if is_aten and target.__name__.startswith("as_strided") and not _is_all_of_its_memory(args[0].meta["val"]):
+            raise CaptureError("forward takes as_strided of a tensor that is not contiguous; call .contiguous() first")
         value = node.meta.get("val")
         results = list(value) if isinstance(value, list | tuple) else [value]
         path, class_name = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
@@ -125,11 +113,18 @@ def describe_graph(module: torch.nn.Module, traced: Trace, signature: Signature)
     specs = program.graph_signature.input_specs
     placeholders = list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True))
     arguments = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
-    for node, expression in zip(arguments, signature.tensors, strict=True):
+    for node, expression in zip(arguments, signature.tensors, strict=False):
         is_usable = expression.isascii() and expression.isidentifier()
         writer.add_input(node, expression if is_usable else writer.names.fresh(expression), expression)
 
     overwritten = {spec.target for spec in program.graph_signature.output_specs}
+    for node, expression in zip(arguments[len(signature.tensors) :], traced.attributes, strict=True):
+        if node.users and expression in traced.replaced:
+            raise CaptureError(f"forward reads {expression} and assigns it a tensor of another shape or dtype")
+        if node.users or node.name in overwritten:
+            # Moving a module leaves its plain attributes behind.
+            moved = expression if node.name in overwritten else f"{expression}.to(device)"
+            writer.add_input(node, writer.names.fresh(expression.removeprefix("self.")), moved)
     state = [(n, s) for n, s in placeholders if s.kind != InputKind.USER_INPUT and (n.users or s.target in overwritten)]
     numbers = [(node, number) for node, spec in state if (number := writer.add_state(node, spec)) is not None]
     for node, number in numbers:

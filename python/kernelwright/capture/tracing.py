@@ -2,16 +2,19 @@
 
 import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright import _core
+from kernelwright.capture.attributes import TensorAttributes
 from kernelwright.capture.spelling import CaptureError, Guard, attribute, guard, literal, sequence
 from kernelwright.worker.task import OnDevice
 
@@ -23,24 +26,19 @@ class Trace:
     program: torch.export.ExportedProgram
     result: str  # Python for what `forward` returns, with {0}, {1}, ... for the program's outputs
     guards: list[Guard]
-    reassigned: list[Any]  # the former values of the attributes that `forward` assigns
+    attributes: list[str]  # the plain tensor attributes, which are the program's last inputs
+    replaced: list[str]  # those of them that `forward` replaces with something of another shape or dtype
 
 
 class _Flattened(torch.nn.Module):
     """The module as a function from tensors to tensors. Exported names start with "model."."""
 
-    def __init__(self, model: torch.nn.Module, inputs: Sequence[Any], seen: dict[str, Any]) -> None:
+    def __init__(self, model: torch.nn.Module, run: Callable[..., list[torch.Tensor]]) -> None:
         super().__init__()
-        self.model = model
-        self.run = lambda tensors: _observe(model, _with_tensors(inputs, tensors), seen)
+        self.model, self.run = model, run
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return self.run(tensors)
-
-
-def _with_tensors(inputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
-    remaining = iter(tensors)
-    return list(tree_map_only(torch.Tensor, lambda _: next(remaining), list(inputs)))
+        return self.run(iter(tensors))
 
 
 def _generator_states() -> tuple[Any, ...]:
@@ -60,7 +58,11 @@ def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any]) ->
 
     generators = _generator_states()
     with mock.patch.object(torch.nn.Module, "__getattribute__", spy), OnDevice("cpu"):
-        output = model(*inputs)
+        try:
+            output = model(*inputs)
+        except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
+            refusal = CaptureError("what forward does next depends on a tensor's values; choose with torch.where")
+            raise refusal.with_traceback(error.__traceback__) from None
     if generators != _generator_states():
         raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
 
@@ -75,7 +77,6 @@ def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any]) ->
     seen.update(
         result=_spell_result(output, outputs),
         guards=_guards(model, {key: value for key, value in settings.items() if key not in changed}),
-        reassigned=list(changed.values()),
     )
     return outputs
 
@@ -129,9 +130,17 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def trace(model: torch.nn.Module, inputs: Sequence[Any]) -> Trace:
+    attributes = TensorAttributes(model)
     leaves = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
+    leaves += attributes.tensors.values()
     tensors = tuple(leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves)
-    seen: dict[str, Any] = {}
+    seen: dict[str, Any] = {"attributes": list(attributes.tensors), "replaced": attributes.replaced}
+
+    def run(remaining: Iterator[torch.Tensor]) -> list[torch.Tensor]:
+        arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(inputs))
+        with attributes.standing_in(list(remaining)):
+            return _observe(model, arguments, seen)
+
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        program = torch.export.export(_Flattened(model, inputs, seen), tensors, strict=False)
+        program = torch.export.export(_Flattened(model, run), tensors, strict=False)
         return Trace(program.run_decompositions(_decompositions()), **seen)
