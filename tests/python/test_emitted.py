@@ -25,7 +25,7 @@ def test_random_modules(seed):
     check_seed(seed, most_elements=5000)
 
 
-@pytest.mark.parametrize("group", ["activations", "float pairs", "integer pairs", "promotion", "indexing"])
+@pytest.mark.parametrize("group", ["activations", "float pairs", "integer pairs", "promotion", "indexing", "orderings"])
 def test_operators_keep_nan_floor_division_and_dtypes(group):
     compiled = compiled_from(*GROUPS[group])
     assert compiled.faults(compiled.compile(), elementwise=True) == []
@@ -70,6 +70,18 @@ def test_other_shapes_dtypes_and_modes_are_refused():
     for call in [lambda: model(x[:2]), lambda: model(x.half()), lambda: model.eval()(x)]:
         with pytest.raises(ValueError, match="were built for"):
             call()
+
+
+def test_asking_for_gradients_is_an_error():
+    compiled = compiled_from(normal(x=(4, 3)), ["x * self.gain", "x > 0"], ["self.gain = nn.Parameter(torch.ones(3))"])
+    result, _ = compiled.load(compiled.compile())(*compiled.inputs)
+    with pytest.raises(RuntimeError, match="no gradients"):
+        (result.relu_() + torch.ones(1, device=DEVICE, requires_grad=True)).sum().backward()
+
+
+def test_complex_inputs_reach_kernels_through_the_library():
+    compiled = compiled_from({"z": "torch.randn(5, dtype=torch.complex64)"}, ["(z * z).abs().sqrt() + 1"])
+    assert compiled.faults(compiled.compile()) == []
 
 
 def only_the_last_programs():

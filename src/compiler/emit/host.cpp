@@ -33,6 +33,33 @@ def checked(name, tensor, shape, dtype):
     return tensor
 )";
 
+constexpr std::string_view kInferenceOnly = R"(
+
+class NoGradients(torch.autograd.Function):
+    """Ties a result to its sources, so that a backward pass fails here instead of leaving them out."""
+
+    @staticmethod
+    def forward(context, result, *sources):
+        return result.detach()
+
+    @staticmethod
+    def backward(context, gradient):
+        raise RuntimeError("these kernels are for inference and compute no gradients")
+
+
+def inference_only(forward):
+    def call(self, *args, **kwargs):
+        if not torch.is_grad_enabled():
+            return forward(self, *args, **kwargs)
+        with torch.no_grad():
+            results = forward(self, *args, **kwargs)
+        tree = torch.utils._pytree
+        sources = tree.tree_leaves([args, kwargs, *self.parameters()])
+        return tree.tree_map_only(torch.Tensor, lambda result: NoGradients.apply(result, *sources), results)
+
+    return call
+)";
+
 /// Memory is given back early only where there is enough of it to matter.
 constexpr int64_t kSmallestFreed = int64_t{1} << 20;
 
@@ -97,9 +124,9 @@ class Forward {
 
   void write_input(NodeId id, const SourceInput& input) {
     const SourceTensor& tensor = input.tensor;
-    code_ += call_lines(
-        indent_, names_[id] + " = checked",
-        {python_string(tensor.name), input.expression, python_tuple(tensor.shape), torch_type(tensor.dtype)});
+    const std::string dtype = input.opaque_dtype.empty() ? torch_type(tensor.dtype) : "torch." + input.opaque_dtype;
+    code_ += call_lines(indent_, names_[id] + " = checked",
+                        {python_string(tensor.name), input.expression, python_tuple(tensor.shape), dtype});
   }
 
   std::string contiguous(NodeId tensor) const {
@@ -225,7 +252,8 @@ std::string module_file(const SourceGraph& source, const Graph& graph, const Pla
   text += triton_imports(kernels) + source.preamble + kernels;
   if (!source.guards.empty()) text += kExpect;
   text += kChecked;
-  text += fmt::format("\n\nclass {0}New({0}):\n    @torch.no_grad()\n    def forward(self{1}{2}):\n", source.base_class,
+  text += kInferenceOnly;
+  text += fmt::format("\n\nclass {0}New({0}):\n    @inference_only\n    def forward(self{1}{2}):\n", source.base_class,
                       source.parameters.empty() ? "" : ", ", source.parameters);
   return text + Forward(source, graph, plan, names).write(functions);
 }
