@@ -114,15 +114,16 @@ class Bench {
     try {
       const Task task = read_task(settings_, file.path);
       const JudgeOptions& judging = settings_.optimize.judge;
-      const Json inputs = {task.source.text,
-                           task.entry_point,
-                           task.overrides,
-                           name_of(task.precision),
-                           judging.peers,
-                           name_of(judging.rules),
-                           optimizes(),
-                           judging.allow_library,
-                           candidate_for(file).value_or(Source{}).text};
+      Json inputs = {task.source.text,
+                     task.entry_point,
+                     task.overrides,
+                     name_of(task.precision),
+                     judging.peers,
+                     name_of(judging.rules),
+                     optimizes(),
+                     judging.allow_library,
+                     candidate_for(file).value_or(Source{}).text};
+      if (task.is_eval) inputs.push_back("eval");
       return digest(json_line(inputs));
     } catch (const UserError&) {
       return "unreadable";

@@ -63,6 +63,7 @@ void add_task_options(CLI::App& command, Settings& settings) {
   add_pairs(command, "--set", settings.task.overrides, "Override one of the task's constants");
   command.add_option("--entry-point", settings.task.entry_point, "The task's class, if it is not Model")
       ->type_name("CLASS");
+  command.add_flag("--eval", settings.task.is_eval, "Put the model in eval mode: running statistics, no dropout");
   add_text(command, "--precision", "P", "fp32 (the task as written), or tf32, bf16 or fp16 to lower both sides",
            [&](const std::string& name) { settings.task.precision = precision_named(name); });
   add_text(command, "--chip", "CHIP", "The GPU to compile for, which need not be present: h100, a100, ...",

@@ -40,8 +40,10 @@ Archived<Verdict> Session::judge(const Task& task, const Source& candidate, cons
 
 std::optional<int64_t> Session::keep(const Task& task, const std::string& candidate, const Verdict& verdict,
                                      const Provenance& provenance) {
-  const nlohmann::ordered_json settings = {
-      {"entry_point", task.entry_point}, {"overrides", task.overrides}, {"precision", name_of(task.precision)}};
+  const nlohmann::ordered_json settings = {{"entry_point", task.entry_point},
+                                           {"overrides", task.overrides},
+                                           {"precision", name_of(task.precision)},
+                                           {"eval", task.is_eval}};
   try {
     return archive_.add({task.source.name, task.source.text, json_line(settings), candidate,
                          json_line(verdict_json(verdict)), provenance.author, provenance.parent,

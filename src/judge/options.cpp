@@ -91,11 +91,9 @@ std::string candidate_class(const Task& task) {
 }
 
 void to_json(nlohmann::json& json, const Task& task) {
-  json = {{"name", task.source.name},
-          {"text", with_plain_newlines(task.source.text)},
-          {"entry_point", task.entry_point},
-          {"overrides", task.overrides},
-          {"precision", name_of(task.precision)}};
+  json = {
+      {"name", task.source.name},    {"text", with_plain_newlines(task.source.text)}, {"entry_point", task.entry_point},
+      {"overrides", task.overrides}, {"precision", name_of(task.precision)},          {"eval", task.is_eval}};
 }
 
 std::string_view name_of(TaskPrecision precision) { return precision_names.at(static_cast<size_t>(precision)); }

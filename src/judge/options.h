@@ -31,6 +31,7 @@ struct Task {
   std::string entry_point;                       ///< empty: `Model`, or else the file's last module class
   std::map<std::string, std::string> overrides;  ///< `--set`: constant to Python literal
   TaskPrecision precision = TaskPrecision::fp32;
+  bool is_eval = false;  ///< `--eval`: the model and the candidate are put in eval mode
 };
 
 /// The name of the class that a candidate defines.

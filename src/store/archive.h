@@ -13,7 +13,7 @@ namespace kw {
 struct Attempt {
   std::string task_name;
   std::string task_source;
-  std::string task_settings;  ///< JSON: entry point, overrides and precision
+  std::string task_settings;  ///< JSON: entry point, overrides, precision and mode
   std::string candidate;
   std::string verdict;            ///< JSON
   std::string author;             ///< "compiler", or whom the user named

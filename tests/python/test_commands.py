@@ -160,6 +160,14 @@ def test_a_bad_task_leaves_the_output_alone(task, tmp_path, command):
     assert (tmp_path / "kept.py").read_text() == "precious"
 
 
+def test_eval_builds_for_inference(examples, tmp_path):
+    output = tmp_path / "new.py"
+    run = kernelwright("optimize", examples / "linear_batch_norm.py", "--eval", "--no-gpu", "-o", output)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "self.norm.training, False" in output.read_text()
+    assert "num_batches_tracked" not in output.read_text()
+
+
 def test_a_task_too_large_to_interpret_is_written_unverified(task, tmp_path):
     run = kernelwright("optimize", task, "--set", f"width={2**30}", "--no-gpu", cwd=tmp_path)
     assert run.returncode == 1

@@ -66,6 +66,7 @@ class Task:
     entry_point: str
     precision: str
     tree: ast.Module  # the source, with the overrides in it
+    is_eval: bool = False
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -94,6 +95,8 @@ class Task:
             for tensor in (*model.parameters(), *model.buffers()):
                 if (placed := self._place(tensor, device)) is not tensor:
                     tensor.data = placed.detach()
+            if self.is_eval:
+                model.eval()
         return model
 
     def build_model(self, device: str = "cpu", seed: int = MODEL_SEED) -> torch.nn.Module:
@@ -172,7 +175,7 @@ def _find_entry_point(module: ModuleType, wanted: str, name: str) -> str:
 
 
 def load_task(spec: Mapping[str, Any]) -> Task:
-    """`spec` has `name` and `text`, and may have `entry_point`, `overrides` and `precision`. Raises TaskError."""
+    """`spec` has `name` and `text`, and may have `entry_point`, `overrides`, `precision`, `eval`. Raises TaskError."""
     name, text = spec["name"], spec["text"]
     precision = spec.get("precision", "fp32")
     sys.modules.setdefault("_paritybench_helpers", paritybench)
@@ -187,4 +190,4 @@ def load_task(spec: Mapping[str, Any]) -> Task:
         raise TaskError(f"{name}:1: the task defines no function get_inputs")
     if precision == "tf32":
         torch.backends.cuda.matmul.allow_tf32 = True
-    return Task(name, module, entry_point, precision, tree)
+    return Task(name, module, entry_point, precision, tree, spec.get("eval", False))
