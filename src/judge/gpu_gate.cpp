@@ -1,7 +1,12 @@
 #include "judge/gpu_gate.h"
 
+#include "judge/clock.h"
+
 namespace kw {
 namespace {
+
+// Latecomers may join a batch of sharers for this long, such as one that got the memory which another has just freed.
+constexpr double joining_s = 0.6;
 
 // Small reservations may pass a large one that does not fit yet, but not for ever.
 constexpr int max_times_overtaken = 12;
@@ -30,8 +35,9 @@ void GpuGate::enter(GpuUse use) {
     const int64_t ticket = next_ticket_++;
     changed_.wait(lock, [&] { return sharing_ == 0 && serving_ticket_ == ticket; });
     if (ticket >= batch_end_) batch_end_ = next_ticket_;
-  } else if (use == GpuUse::shared && serving_ticket_ == next_ticket_) {
-    ++sharing_;
+  } else if (use == GpuUse::shared &&
+             (serving_ticket_ == next_ticket_ || (sharing_ > 0 && steady_seconds() < shared_since_ + joining_s))) {
+    if (sharing_++ == 0) shared_since_ = steady_seconds();
   } else if (use == GpuUse::shared) {
     ++waiting_to_share_;
     changed_.wait(lock, [&, batch = shared_batch_] { return shared_batch_ != batch; });
@@ -45,6 +51,7 @@ void GpuGate::leave(GpuUse use) {
     sharing_ = waiting_to_share_;
     waiting_to_share_ = 0;
     ++shared_batch_;
+    shared_since_ = steady_seconds();
   }
   changed_.notify_all();
 }

@@ -65,6 +65,7 @@ class GpuGate {
   std::condition_variable changed_;
 
   // Sharers and timers alternate in batches: all who waited for one batch make up the next.
+  double shared_since_ = 0;
   int sharing_ = 0;
   int waiting_to_share_ = 0;
   int64_t shared_batch_ = 0;

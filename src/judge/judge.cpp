@@ -6,6 +6,7 @@
 #include <future>
 #include <mutex>
 #include <random>
+#include <thread>
 
 #include "base/error.h"
 #include "hardware/chip.h"
@@ -22,7 +23,12 @@ constexpr int64_t unhurried_bytes = int64_t{1} << 30;
 
 Worker start_worker(ForkServer& server, const char* module) {
   Worker worker = server.spawn({.module = module});
-  worker.call("start", {}, start_timeout_s);
+  {
+    // Making a context stalls the whole device for milliseconds at a time.
+    const GpuGate::Lease lease(server.gpu(), GpuUse::shared);
+    worker.call("start", {}, start_timeout_s);
+  }
+  worker.call("warm_up", {}, start_timeout_s);
   worker.reset_busy_time();
   return worker;
 }
@@ -30,6 +36,11 @@ Worker start_worker(ForkServer& server, const char* module) {
 WorkerPair start_pair(ForkServer& server) {
   auto candidate = std::async(std::launch::async, start_worker, std::ref(server), "kernelwright.worker.candidate");
   return {start_worker(server, "kernelwright.worker.reference"), candidate.get()};
+}
+
+void end_both(WorkerPair& pair) {
+  const std::jthread beside([&] { const Worker doomed = std::move(pair.candidate); });
+  const Worker doomed = std::move(pair.reference);
 }
 
 Ruling run_stages(Judging& judging) {
@@ -106,13 +117,27 @@ struct Judge::State {
     return taken.valid() ? taken.get() : start_pair(server);
   }
 
-  /// Ending a context is slow too. Nobody need wait for it, unless it holds much memory.
+  /// Ending a context is slow too, and also stalls the device. Nobody need wait for it, unless it holds much memory.
   void end_pair(Judging& judging) {
-    std::optional<WorkerPair> pair = std::exchange(judging.workers, std::nullopt);
-    if (!judging.reservation || judging.reservation->bytes() > unhurried_bytes) return;
-    auto next = std::async(std::launch::async, [doomed = std::move(pair)]() mutable { doomed.reset(); });
-    const std::lock_guard lock(mutex);
-    std::swap(ending, next);
+    if (judging.reservation && judging.reservation->bytes() > unhurried_bytes) {
+      judging.take_gpu(GpuUse::shared);
+      end_both(*judging.workers);
+      judging.reservation.reset();
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));  // for the memory's next user to join this batch
+      judging.lease.reset();
+    } else if (judging.on_gpu()) {
+      judging.lease.reset();
+      auto next = std::async(std::launch::async, [this, pair = std::move(*judging.workers)]() mutable {
+        const GpuGate::Lease lease(server.gpu(), GpuUse::shared);
+        end_both(pair);
+      });
+      const std::lock_guard lock(mutex);
+      std::erase_if(
+          ending, [](const auto& done) { return done.wait_for(std::chrono::seconds(0)) == std::future_status::ready; });
+      ending.push_back(std::move(next));
+    } else {
+      end_both(*judging.workers);
+    }
   }
 
   ForkServer& server;
@@ -120,7 +145,7 @@ struct Judge::State {
   std::mutex mutex;
   bool has_judged = false;
   std::deque<std::future<WorkerPair>> spares;
-  std::future<void> ending;
+  std::vector<std::future<void>> ending;
 };
 
 Judge::Judge(ForkServer& server) : state_(new State{server}) {}

@@ -18,6 +18,9 @@ constexpr size_t min_slow_rounds = 3;
 constexpr size_t max_rounds = 60;
 constexpr double tight_share = 0.01;  // of the median, on either side
 constexpr double tight_ms = 5e-4;
+constexpr double disturbed_share = 0.03;
+constexpr double disturbed_ms = 0.01;
+constexpr double disturbed_budgets = 3;
 constexpr double launch_bound_ms = 0.3;
 constexpr double round_ms = 10;
 
@@ -38,6 +41,12 @@ struct Record {
   bool is_tight() const {
     const Estimate estimate = estimate_median(medians);
     return estimate.interval.high - estimate.interval.low <= 2 * std::max(tight_share * estimate.median, tight_ms);
+  }
+
+  /// Other work only ever adds time, so a median far above the least is not the kernel's own.
+  bool is_disturbed() const {
+    const double least = *std::min_element(medians.begin(), medians.end());
+    return estimate_median(medians).median > (1 + disturbed_share) * least + disturbed_ms;
   }
 
   std::vector<double> medians;
@@ -73,9 +82,10 @@ class Rounds {
 
   double slowest_ms() const { return std::max(reference.medians.back(), candidate.medians.back()); }
 
-  bool is_tight() const {
-    return reference.is_tight() && candidate.is_tight() &&
-           std::all_of(peers.begin(), peers.end(), [](const auto& peer) { return peer.second.is_tight(); });
+  template <typename Test>
+  bool any_side(Test test) const {
+    return test(reference) || test(candidate) ||
+           std::any_of(peers.begin(), peers.end(), [&](const auto& peer) { return test(peer.second); });
   }
 
   Record reference;
@@ -225,7 +235,10 @@ void run_timed_rounds(Judging& judging) {
   for (size_t done = 1; done <= max_rounds; ++done) {
     rounds.run(calls);
     const double spent = (steady_seconds() - start) / judging.options.timing_s;
-    if (done >= min_rounds ? spent > 1 || rounds.is_tight() : done >= min_slow_rounds && spent > 1) break;
+    const double budget =
+        rounds.any_side([](const Record& side) { return side.is_disturbed(); }) ? disturbed_budgets : 1;
+    const bool is_wide = rounds.any_side([](const Record& side) { return !side.is_tight(); });
+    if ((done >= min_rounds && !is_wide) || (done >= min_slow_rounds && spent > budget)) break;
   }
   check_clocks(judging, rounds, calls);
   report(judging, rounds);

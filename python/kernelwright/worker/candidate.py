@@ -39,11 +39,14 @@ class MissingClass(Exception):
 
 def start() -> None:
     _own.device = calls.start_device()
+
+
+def warm_up() -> None:
     if _own.device == "cuda":
         stopwatch.stopwatch()
         target = triton.runtime.driver.active.get_current_target()
         triton.compiler.make_backend(target).hash()  # asks ptxas for its version
-        rehearsal.build_launchers_alongside()
+        channel.beside_compiler.append(rehearsal.build_launcher)
 
 
 def simulate(capability: int, cores: int, shared_bytes: int | None, launch_budget_s: float) -> None:

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,7 @@ _leased = False
 
 received: list[int] = []  # descriptors that came with requests
 attached: list[int] = []  # descriptors to go with the next reply
+beside_compiler: list[Callable[[Any], None]] = []  # run on each kernel that Triton compiles; they may fail
 
 
 def _finite(value: float) -> float:
@@ -77,6 +79,28 @@ def releasing_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return released
 
 
+def _release_gpu_while_triton_compiles() -> None:
+    """Only past a miss in the cache: getting the GPU back can take seconds."""
+    compile_kernel, make_ir = triton.compiler.compile, triton.compiler.ASTSource.make_ir
+    scopes: list[contextlib.ExitStack] = []
+
+    def compile_in_scope(*args: Any, **kwargs: Any) -> Any:
+        scopes.append(contextlib.ExitStack())
+        try:
+            return compile_kernel(*args, **kwargs)
+        finally:
+            scopes.pop().close()
+
+    def make_ir_released(source: Any, *args: Any, **kwargs: Any) -> Any:
+        if scopes:
+            scopes[-1].enter_context(gpu_released())
+            for work in beside_compiler:
+                scopes[-1].enter_context(ThreadPoolExecutor(1)).submit(work, source)
+        return make_ir(source, *args, **kwargs)
+
+    triton.compiler.compile, triton.compiler.ASTSource.make_ir = compile_in_scope, make_ir_released
+
+
 def _report(error: BaseException) -> dict[str, Any]:
     place = sources.locate(error)
     is_task_error = type(error).__name__ == "TaskError"
@@ -91,7 +115,7 @@ def _report(error: BaseException) -> dict[str, Any]:
 def serve(module: ModuleType, connection: socket.socket) -> None:
     global _socket, _leased
     _socket = connection
-    triton.compiler.compile = releasing_gpu(triton.compiler.compile)
+    _release_gpu_while_triton_compiles()
     for name in ("run", "call"):  # gcc, nvcc and ninja
         setattr(subprocess, name, releasing_gpu(getattr(subprocess, name)))
     with contextlib.suppress(SystemExit):

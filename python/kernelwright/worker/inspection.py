@@ -35,6 +35,7 @@ def _be_target() -> None:
     job = json.load(sys.stdin)
     confinement.move_into(os.path.abspath("target"), "", "")
     candidate.start()
+    candidate.warm_up()
     torch.cuda.profiler.start()  # Nsight Compute opens the counters at the first kernel that it profiles
     torch.zeros(1, device="cuda")
     torch.cuda.profiler.stop()

@@ -17,6 +17,9 @@ _GUARD_WORD = 0x7FF5_A5A5_7FF5_A5A5
 
 def start() -> None:
     _own.device = calls.start_device()
+
+
+def warm_up() -> None:
     if _own.device == "cpu":
         pretend_cuda.install()
     else:

@@ -2,17 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import triton.compiler
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, MockTensor
-
-from kernelwright.worker import channel
 
 
 class _Address(MockTensor):
@@ -30,19 +26,11 @@ def _mocked(value: Any) -> Any:
     return _Address(value) if isinstance(value, torch.Tensor) else value
 
 
-def build_launchers_alongside() -> None:
-    """Triton runs gcc for a kernel's launcher after compiling the kernel, and the two take about as long."""
-    compile_kernel = triton.compiler.compile
-    plain = SimpleNamespace(launch_cooperative_grid=False, launch_pdl=False)
-    for name in ("global_scratch_size", "global_scratch_align", "profile_scratch_size", "profile_scratch_align"):
-        setattr(plain, name, 0)
-
-    def compile_both(source: Any, *args: Any, **kwargs: Any) -> Any:
-        with channel.gpu_released(), ThreadPoolExecutor(1) as beside:
-            beside.submit(driver.active.launcher_cls, source, plain)  # this only fills the cache, so it may fail
-            return compile_kernel(source, *args, **kwargs)
-
-    triton.compiler.compile = compile_both
+def build_launcher(source: Any) -> None:
+    """Caches a kernel's launcher. Triton would run gcc for it after compiling the kernel, which takes about as long."""
+    scratch = ("global_scratch_size", "global_scratch_align", "profile_scratch_size", "profile_scratch_align")
+    plain = SimpleNamespace(launch_cooperative_grid=False, launch_pdl=False, **dict.fromkeys(scratch, 0))
+    driver.active.launcher_cls(source, plain)
 
 
 @contextlib.contextmanager
