@@ -80,7 +80,7 @@ class Program:
 
     def append(self, expression):
         value = eval(expression, self.values)
-        if not 0 < value.numel() <= 4 * self.most_elements:
+        if self.names and not 0 < value.numel() <= 4 * self.most_elements:
             raise ValueError("a value has no elements or too many")
         self.names.append(f"v{len(self.names)}")
         self.values[self.names[-1]] = value
@@ -134,7 +134,9 @@ def random_task(rng, most_elements):
     program = Program(rng, dtype, most_elements)
     program.start()
     length = rng.randint(1, 6)
-    while len(program.names) < length:
+    for _ in range(100):
+        if len(program.names) >= length:
+            break
         program.extend()
     results = [program.names[-1]]
     if rng.random() < 0.25:

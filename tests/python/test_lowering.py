@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from operator_cases import GROUPS, normal, task_text
+from operator_cases import GROUPS, lines, normal, task_text
 from torch.utils._pytree import tree_leaves
 
 from kernelwright import _core
@@ -105,6 +105,12 @@ def test_a_max_pool_goes_ahead_of_a_norm_whose_weights_have_both_signs():
 
 def test_an_offset_that_cancels_stays_ahead_of_its_sum():
     check({"x": "torch.randn(64) + 1e6"}, ["(x - 1e6).mean()"])
+
+
+def test_mish_is_recognized_only_with_its_own_settings():
+    alike = "F.softplus(x).tanh() * x; y * torch.tanh(torch.log(1 + y.exp())); x * F.softplus(y).tanh()"
+    cases = lines(alike + "; x * F.softplus(x, 2).tanh(); x * F.softplus(x, 1, 0.5).tanh()")
+    assert len(shapes_of("mish", check(normal(x=(9,), y=(9,)), cases))) == 2
 
 
 def test_adjacent_pools_merge():

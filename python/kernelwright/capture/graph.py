@@ -83,6 +83,7 @@ class _Writer:
         ]
 
     def add_operator(self, node: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        target = operator.not_ if target is torch.sym_not else target
         is_aten = isinstance(target, torch._ops.OpOverload)
         if not is_aten and getattr(target, "__module__", "") != "_operator":
             raise CaptureError(f"forward uses {getattr(target, '__name__', target)}, which is not a PyTorch operator")

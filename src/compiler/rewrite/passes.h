@@ -4,6 +4,9 @@
 
 namespace kw {
 
+/// x * tanh(softplus(x)) becomes Mish, which takes one exponential instead of three transcendental functions.
+Graph recognize_mish(const Graph& graph);
+
 /// A reduction or scan of one element is elementwise, and would otherwise cut a fused group in two.
 Graph drop_unit_reductions(const Graph& graph);
 
