@@ -26,7 +26,11 @@ DeviceSession::~DeviceSession() {
 Json DeviceSession::call(std::string_view handler, const Json& arguments, GpuUse use) {
   try {
     if (!has_task_) {
-      loan_.worker().call("begin", {{"task", task_}}, kUntimedTimeoutS);
+      if (loan_.worker().call("begin", {{"task", task_}}, kUntimedTimeoutS).at("is_new")) {
+        // Making a CUDA context disturbs whoever is timing.
+        const GpuGate::Lease lease(gate_, lease_ ? GpuUse::none : GpuUse::shared);
+        loan_.worker().call("start_device", Json::object(), kUntimedTimeoutS);
+      }
       has_task_ = true;
     }
     if (use != GpuUse::none && !reservation_) reservation_.emplace(gate_, bytes_);

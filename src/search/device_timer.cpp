@@ -9,6 +9,7 @@
 
 #include "base/parallel.h"
 #include "search/device_session.h"
+#include "search/race.h"
 
 namespace kw {
 
@@ -17,13 +18,13 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr double kBuildTimeoutS = 60;
-/// A contestant is repeated for about this long, within these counts, unless it is this many times behind the best.
-constexpr double kRepeatMs = 6;
-constexpr int kFewestRepeats = 2;
-constexpr int kMostRepeats = 15;
-constexpr double kHopeless = 1.6;
-/// A first run may also pay this much for the allocator and cold host code.
+/// A contestant this many times behind the best on its first run, past what a first run may add, is not run again.
+constexpr double kHopeless = 3;
 constexpr double kFirstRunMs = 100;
+/// A forward's time holds the host's work, which strays by tenths of a millisecond. Its race comes first in a turn on
+/// the device, so it must also outlast the scrubbing of the memory that the turn before freed.
+constexpr RaceRules kForwardRace{.slack_ms = 0.4, .fewest_rounds = 2, .shortest_s = 0.05};
+constexpr RaceRules kStepRace{.slack_ms = 0.005, .fewest_rounds = 1};
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
 int64_t bytes_of(const Shape& shape, DType dtype) {
@@ -60,16 +61,6 @@ Fingerprint fingerprint_in(const Json& json) {
   return fingerprint;
 }
 
-int repeats_for(double ms) {
-  return static_cast<int>(std::clamp<double>(kRepeatMs / ms, kFewestRepeats, kMostRepeats));
-}
-
-/// Interference only ever adds time, so of two middle values this takes the lower.
-double low_median(std::vector<double> times) {
-  std::sort(times.begin(), times.end());
-  return times.at((times.size() - 1) / 2);
-}
-
 /// Runs `work` unless the reading has failed already, and puts a worker's failure in the reading.
 void attempt(Reading& reading, const std::function<void()>& work) {
   try {
@@ -81,26 +72,36 @@ void attempt(Reading& reading, const std::function<void()>& work) {
 }
 
 void load(DeviceSession& session, const Json& program, Reading& reading) {
-  attempt(reading, [&] {
-    for (const Json& kernel : session.call("load", {{"program", program}}, GpuUse::none)) {
-      reading.registers = std::max(reading.registers.value_or(0), kernel.at("registers").get<int>());
-      reading.spills = std::max(reading.spills.value_or(0), kernel.at("spills").get<int>());
-    }
-  });
+  attempt(reading, [&] { session.call("load", {{"program", program}}, GpuUse::none); });
 }
 
-void time_forward(DeviceSession& session, const Json& program, double best_ms, Reading& reading) {
-  Json request = {{"program", program}};
-  const auto profile = [&] {
-    const Json profiled = session.call("profile_forward", request, GpuUse::exclusive);
-    reading.step_ms = profiled.at("step_ms");
-    return *(reading.ms = profiled.at("ms").get<double>());
-  };
-  // A plan is at untuned schedules, so it may be further behind than a schedule and still win.
-  const double hopeless_ms = 2 * kHopeless * best_ms;
-  if (profile() > hopeless_ms + kFirstRunMs || profile() > hopeless_ms) return;
-  request["repeats"] = repeats_for(*reading.ms);
-  reading.ms = low_median(session.call("time_forward", request, GpuUse::exclusive));
+void note_resources(const Json& kernels, Reading& reading) {
+  for (const Json& kernel : kernels) {
+    reading.registers = std::max(reading.registers.value_or(0), kernel.at("registers").get<int>());
+    reading.spills = std::max(reading.spills.value_or(0), kernel.at("spills").get<int>());
+  }
+}
+
+/// `handler` runs `program` a number of times, and gives each time.
+Contestant contestant(DeviceSession& session, const char* handler, const Json& program, Reading& reading) {
+  return {&reading.ms, [&session, handler, program, &reading](int repeats) {
+            attempt(reading, [&] {
+              const Json request = {{"program", program}, {"repeats", repeats}};
+              for (const double ms : session.call(handler, request, GpuUse::exclusive)) {
+                reading.ms = std::min(ms, reading.ms.value_or(kNever));
+              }
+            });
+          }};
+}
+
+void profile_forward(DeviceSession& session, const Json& program, Reading& reading) {
+  const Json profiled = session.call("profile_forward", {{"program", program}}, GpuUse::exclusive);
+  note_resources(profiled.at("kernels"), reading);
+  reading.ms = std::min(profiled.at("ms").get<double>(), reading.ms.value_or(kNever));
+  for (const auto& step : profiled.at("step_ms").items()) {
+    double& ms = reading.step_ms.try_emplace(step.key(), kNever).first->second;
+    ms = std::min(ms, step.value().get<double>());
+  }
 }
 
 /// A whole file may hold kernels that its trials lack, such as the fallback for extreme values. They are compiled here,
@@ -183,12 +184,17 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
     attempt(readings[i], [&] { session.call("profile_forward", {{"program", programs[i]}}, GpuUse::shared); });
   }
   double best_ms = kNever;
+  std::vector<Contestant> field;
   for (size_t i = 0; i < programs.size(); ++i) {
     attempt(readings[i], [&] {
-      time_forward(session, programs[i], best_ms, readings[i]);
+      profile_forward(session, programs[i], readings[i]);
+      if (readings[i].ms > kHopeless * best_ms + kFirstRunMs) return;
+      profile_forward(session, programs[i], readings[i]);
       best_ms = std::min(best_ms, *readings[i].ms);
+      field.push_back(contestant(session, "time_forward", programs[i], readings[i]));
     });
   }
+  race(field, kForwardRace);
   return readings;
 }
 
@@ -201,24 +207,32 @@ std::vector<TrialResult> DeviceTimer::time_trials(const Compilation& compilation
   load(session, whole, whole_reading);
   for (size_t i = 0; i < trials.size(); ++i) load(session, program_of(trials[i]), results[i].reading);
 
-  std::map<std::string, double> best_ms;
-  for (size_t i = 0; i < trials.size(); ++i) {
-    TrialResult& result = results[i];
-    attempt(result.reading, [&] {
-      Json request = {{"program", whole}, {"step", trials[i].step.name}};
-      result.expected = fingerprint_in(session.call("catch_arguments", request, GpuUse::exclusive));
-      request = {{"program", program_of(trials[i])}};
-      const Json first = session.call("try_step", request, GpuUse::exclusive);
-      result.fingerprint = fingerprint_in(first.at("fingerprint"));
-      double ms = first.at("ms");
-      double& best = best_ms.try_emplace(trials[i].step.key, kNever).first->second;
-      if (ms <= kHopeless * best + kFirstRunMs) {
-        request["repeats"] = ms <= kHopeless * best ? repeats_for(ms) : 1;
-        ms = low_median(session.call("time_step", request, GpuUse::exclusive));
-      }
-      best = std::min(best, ms);
-      result.reading.ms = ms;
-    });
+  for (size_t i = 0; i < trials.size();) {
+    const Json place = {{"program", whole}, {"step", trials[i].step.name}};
+    // Each call catches them anew only if a fault has cost the worker.
+    const auto catch_arguments = [&] { return session.call("catch_arguments", place, GpuUse::exclusive); };
+    double best_ms = kNever;
+    std::vector<Contestant> field;
+    for (; i < trials.size() && trials[i].step.name == place.at("step"); ++i) {
+      TrialResult& result = results[i];
+      const Json program = program_of(trials[i]);
+      attempt(result.reading, [&] {
+        result.expected = fingerprint_in(catch_arguments());
+        const Json first = session.call("try_step", {{"program", program}}, GpuUse::exclusive);
+        result.fingerprint = fingerprint_in(first.at("fingerprint"));
+        note_resources(first.at("kernels"), result.reading);
+        result.reading.ms = first.at("ms").get<double>();
+        if (result.reading.ms > kHopeless * best_ms + kFirstRunMs) return;
+        Contestant entry = contestant(session, "time_step", program, result.reading);
+        entry.run(1);
+        best_ms = std::min(best_ms, result.reading.ms.value_or(kNever));
+        field.push_back({entry.ms, [catch_arguments, run = entry.run, &reading = result.reading](int repeats) {
+                           attempt(reading, catch_arguments);
+                           run(repeats);
+                         }});
+      });
+    }
+    race(field, kStepRace);
   }
   return results;
 }

@@ -84,7 +84,8 @@ Edits edit_launches(const Tokens& tokens, const SettingChange& change) {
       const size_t start = tokens[keyword + 2].offset;
       const std::string old_text(tokens[keyword + 2].text.data(), end - start);
       const bool rounds_up = change.to > change.from && change.to < 2 * change.from && !change.name.starts_with("num_");
-      edits[start] = {end - start, rounds_up ? fmt::format("triton.next_power_of_2({})", old_text) : std::to_string(change.to)};
+      edits[start] = {end - start,
+                      rounds_up ? fmt::format("triton.next_power_of_2({})", old_text) : std::to_string(change.to)};
     } else if (change.name.starts_with("num_")) {
       edits[end] = {0, fmt::format("{} {}={}", tokens[close - 1].text == "," ? "" : ",", change.name, change.to)};
     }
@@ -93,7 +94,8 @@ Edits edit_launches(const Tokens& tokens, const SettingChange& change) {
 }
 
 std::string applied(std::string source, const Edits& edits) {
-  for (auto edit = edits.rbegin(); edit != edits.rend(); ++edit) source.replace(edit->first, edit->second.first, edit->second.second);
+  for (auto edit = edits.rbegin(); edit != edits.rend(); ++edit)
+    source.replace(edit->first, edit->second.first, edit->second.second);
   return source;
 }
 

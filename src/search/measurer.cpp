@@ -114,14 +114,22 @@ void Measurer::time_variants(std::vector<Variant>& variants) {
       return true;
     });
   }
-  if (untimed.empty()) return;
+  if (!untimed.empty()) time_forwards(untimed);
+}
 
+void Measurer::run_off(const std::vector<Variant*>& finalists) {
+  if (has_timed_a_forward_ && finalists.size() > 1) time_forwards(finalists);
+}
+
+void Measurer::time_forwards(const std::vector<Variant*>& variants) {
+  has_timed_a_forward_ = true;
   std::vector<Compilation> compilations;
-  compilations.reserve(untimed.size());
-  for (const Variant* variant : untimed) compilations.push_back(variant->compilation);
+  compilations.reserve(variants.size());
+  for (const Variant* variant : variants) compilations.push_back(variant->compilation);
   const std::vector<Reading> readings = timer_.time_forwards(compilations);
-  for (size_t i = 0; i < untimed.size(); ++i) {
-    Variant& variant = *untimed[i];
+  for (size_t i = 0; i < variants.size(); ++i) {
+    Variant& variant = *variants[i];
+    if (variant.reading.ms && !(readings.at(i).ms && readings[i].ms < variant.reading.ms)) continue;
     variant.reading = readings.at(i);
     double estimated_ms = 0;
     for (const Step& step : variant.compilation.steps) estimated_ms += step.estimated_ms;

@@ -22,6 +22,10 @@ class Measurer {
   /// Fills in each variant's reading. A step whose schedule does not compile moves on to its next.
   void time_variants(std::vector<Variant>& variants);
 
+  /// Times the variants again, side by side, and keeps the faster reading of each. If every time so far came from the
+  /// cache, so did an earlier run's run-off, and this does nothing.
+  void run_off(const std::vector<Variant*>& finalists);
+
   /// The fastest schedule of each of `steps` of the variant, by Step::key. Steps with no time are left out.
   std::map<std::string, std::string> best_schedules(const Variant& variant, const std::vector<Step>& steps);
 
@@ -33,6 +37,7 @@ class Measurer {
   void record(const Trial& trial, const Reading& reading);
   void build(const std::vector<Trial>& trials, bool bounded);
   bool replace_broken_schedules(Variant& variant);
+  void time_forwards(const std::vector<Variant*>& variants);
   void time_trials(const Compilation& compilation, const std::vector<Trial>& trials);
 
   const SearchSpace& space_;
@@ -40,6 +45,7 @@ class Measurer {
   TuningCache& cache_;
   const TuningJob& job_;
   WallClock clock_;
+  bool has_timed_a_forward_ = false;
   std::map<TrialKey, std::string> build_errors_;  ///< of every trial built so far: empty if it compiled
 };
 

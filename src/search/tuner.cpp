@@ -19,6 +19,11 @@ constexpr double kTie = 1.02;
 constexpr double kReach = 0.45;
 /// A step with less than this share of the forward keeps the cost model's schedule.
 constexpr double kNegligibleShare = 0.03;
+/// Plans within this factor of the fastest were timed at different moments, and meet again before one is chosen. The
+/// library gets a wider field, as a wrong win of its own costs the most.
+constexpr double kCloseRun = 1.25;
+constexpr double kCloseToLibrary = 1.6;
+constexpr size_t kMostFinalists = 3;
 constexpr int kMostRounds = 3;
 constexpr int kMostPlansTuned = 3;
 /// Plans are compiled and timed this many at a time, with a look at the budget in between.
@@ -55,6 +60,7 @@ class Tuner {
   std::vector<Variant> run() {
     search_plans();
     search_schedules();
+    if (!measurer_.out_of_time()) measurer_.run_off(finalists());
     size_t fewest_calls = std::numeric_limits<size_t>::max();
     const auto calls = [](const Variant& variant) {
       return variant.compilation.library_calls.size() + (left_to_library(variant.compilation) ? 1 : 0);
@@ -136,6 +142,19 @@ class Tuner {
     return std::min_element(variants_.begin(), variants_.end(),
                             [&](const Variant& left, const Variant& right) { return own_ms(left) < own_ms(right); }) -
            variants_.begin();
+  }
+
+  std::vector<Variant*> finalists() {
+    std::vector<Variant*> field;
+    for (Variant& variant : variants_) {
+      if (variant.reading.ms) field.push_back(&variant);
+    }
+    if (field.empty()) return field;
+    std::sort(field.begin(), field.end(), [](auto* left, auto* right) { return ms_of(*left) < ms_of(*right); });
+    const double bar_ms = ms_of(*field[0]) * (left_to_library(field[0]->compilation) ? kCloseToLibrary : kCloseRun);
+    std::erase_if(field, [&](const Variant* variant) { return ms_of(*variant) > bar_ms; });
+    field.resize(std::min(field.size(), kMostFinalists));
+    return field;
   }
 
   void search_plans() {

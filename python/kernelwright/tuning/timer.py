@@ -27,8 +27,8 @@ class _Turn:
 
     task: Task
     files: dict[str, ModuleType] = field(default_factory=dict)
-    inputs: list[Any] | None = None
-    model: tuple[ModuleType, torch.nn.Module] | None = None  # only the latest, as weights can be large
+    inputs: list[Any] = field(default_factory=list)
+    model: Any = None
     caught_step: str | None = None
     arguments: tuple[Any, ...] = ()
     expected: fingerprint.Fingerprint = field(default_factory=list)
@@ -42,15 +42,14 @@ _turns: list[_Turn] = []
 
 
 @functools.cache
-def _start_device() -> None:
+def start_device() -> None:
     if _DEVICE == "cuda":
         stopwatch()
     else:
         interpreter.install()
 
 
-def begin(task: dict[str, Any]) -> None:
-    _start_device()
+def begin(task: dict[str, Any]) -> dict[str, bool]:
     # The task before may have changed these.
     torch.set_default_dtype(torch.float32)
     torch.backends.cuda.matmul.allow_tf32 = False
@@ -58,6 +57,7 @@ def begin(task: dict[str, Any]) -> None:
     torch.backends.cudnn.benchmark = False
     torch.set_grad_enabled(False)
     _turns[:] = [_Turn(load_task(task))]
+    return {"is_new": start_device.cache_info().currsize == 0}
 
 
 def finish() -> None:
@@ -74,29 +74,33 @@ def synchronize() -> None:
 
 
 def _file(program: Program) -> ModuleType:
-    """The program, with a first launch's host work done, so that no time includes it."""
+    """The program, with its kernels read from the cache. They reach the device at their first launch."""
     files = _turns[0].files
     if program["source"] not in files:
         file = load_file(program)
         if _DEVICE == "cuda":
-            for kernel in compile_steps(file, program):
-                kernel._init_handles()
+            compile_steps(file, program)
         files[program["source"]] = file
     return files[program["source"]]
 
 
-def load(program: Program) -> list[dict[str, int]]:
-    return [{"registers": kernel.n_regs, "spills": kernel.n_spills} for kernel in compiled_kernels(_file(program))]
+def load(program: Program) -> None:
+    _file(program)
+
+
+def _resources(program: Program) -> list[dict[str, int]]:
+    launched = [kernel for kernel in compiled_kernels(_file(program)) if kernel.module is not None]
+    return [{"registers": kernel.n_regs, "spills": kernel.n_spills} for kernel in launched]
 
 
 def _forward(program: Program) -> Callable[[], Any]:
-    turn, file = _turns[0], _file(program)
-    if turn.inputs is None:
+    turn = _turns[0]
+    model_class = getattr(_file(program), f"{turn.task.entry_point}New")
+    if turn.model is None:
         turn.inputs = turn.task.draw_inputs(_DEVICE)
-    if turn.model is None or turn.model[0] is not file:
-        turn.model = None
-        turn.model = file, turn.task.construct(getattr(file, f"{turn.task.entry_point}New"), _DEVICE)
-    return functools.partial(turn.model[1], *turn.inputs)
+        turn.model = turn.task.construct(model_class, _DEVICE)
+    turn.model.__class__ = model_class  # a task's files differ only in their forward, so they share the weights
+    return functools.partial(turn.model, *turn.inputs)
 
 
 def _whole_ms(call: Callable[[], Any]) -> tuple[float, Any]:
@@ -150,7 +154,8 @@ def profile_forward(program: Program) -> dict[str, Any]:
     forward = _forward(program)
     with _wrapping(_file(program), list(spans), timed):
         ms = _whole_ms(forward)[0]
-    return {"ms": ms, "step_ms": {name: sum(a.elapsed_time(b) for a, b in calls) for name, calls in spans.items()}}
+    step_ms = {name: sum(start.elapsed_time(end) for start, end in calls) for name, calls in spans.items()}
+    return {"ms": ms, "step_ms": step_ms, "kernels": _resources(program)}
 
 
 def time_forward(program: Program, repeats: int) -> list[float]:
@@ -193,7 +198,7 @@ def _step(program: Program) -> Callable[[], Any]:
 def try_step(program: Program) -> dict[str, Any]:
     """Runs the program's one step once on the caught arguments."""
     ms, result = _whole_ms(_step(program))
-    return {"ms": ms, "fingerprint": _spend(result)}
+    return {"ms": ms, "fingerprint": _spend(result), "kernels": _resources(program)}
 
 
 def time_step(program: Program, repeats: int) -> list[float]:

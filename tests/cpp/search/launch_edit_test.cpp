@@ -11,7 +11,8 @@ TEST(LaunchEdit, FindsWhereAValueIsBound) {
   const SettingChange change{"k", "BLOCK", 100, 128};
   EXPECT_THAT(ways_to_change("k[g](x, BLOCK=100)  # 100", change), ElementsAre("k[g](x, BLOCK=128)  # 100"));
   EXPECT_THAT(ways_to_change("Config({'BLOCK': 100})", change), ElementsAre("Config({'BLOCK': 128})"));
-  EXPECT_THAT(ways_to_change("def k(BLOCK: tl.constexpr = 100)", change), ElementsAre("def k(BLOCK: tl.constexpr = 128)"));
+  EXPECT_THAT(ways_to_change("def k(BLOCK: tl.constexpr = 100)", change),
+              ElementsAre("def k(BLOCK: tl.constexpr = 128)"));
   EXPECT_THAT(ways_to_change("self.b = 100\nk[g](BLOCK=self.b, n=100)", change),
               ElementsAre("self.b = 128\nk[g](BLOCK=self.b, n=100)", "self.b = 128\nk[g](BLOCK=self.b, n=128)"));
 }

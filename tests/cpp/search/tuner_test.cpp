@@ -4,9 +4,11 @@
 #include <unistd.h>
 
 #include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "search/agreement.h"
+#include "search/race.h"
 
 namespace kw {
 namespace {
@@ -28,6 +30,7 @@ class World : public Timer {
   std::set<std::string> broken, wrong, crashing, unplannable;  // of "layer.plan/schedule", or "layer.plan"
   std::vector<std::string> built, timed;
   int forwards = 0;
+  double disturbance = 1;  // of the next forward alone
 
   Compilation compile(const Choices& choices) const {
     const auto chosen = [](const auto& map, const std::string& name, const std::string& favourite) {
@@ -74,6 +77,7 @@ class World : public Timer {
       for (const Step& step : compilation.steps) {
         if (crashing.contains(step.key + "/" + step.chosen)) reading = {.error = "illegal address"};
       }
+      if (reading.ms) *reading.ms *= std::exchange(disturbance, 1);
       readings.push_back(reading);
     }
     return readings;
@@ -151,6 +155,14 @@ TEST_F(TunerTest, TheLibraryWinsOnlyByMoreThanATie) {
   EXPECT_EQ(winner(), "library");
 }
 
+TEST_F(TunerTest, OneDisturbedReadingDoesNotHandTheLibraryTheWin) {
+  world.layers = {{"sum", {{"row", {9}}}}};
+  world.disturbance = 1.5;
+  EXPECT_EQ(run().front().reading.ms, 9);
+  EXPECT_EQ(run().front().reading.ms, 9);
+  EXPECT_EQ(world.forwards, 0);
+}
+
 TEST_F(TunerTest, DropsSchedulesThatBreakCrashOrDisagree) {
   world.layers = {{"mm", {{"split", {1, 5, 2, 3, 4, 6}}}}};
   world.broken = {"mm.split/0"};
@@ -200,6 +212,22 @@ TEST_F(TunerTest, WithNoBudgetOnlyTheFavouriteMeetsTheLibrary) {
   EXPECT_EQ(winner({.budget_s = 0}), "kernels mm.a/0");
   EXPECT_THAT(world.built, ElementsAre("mm.a/0"));
   EXPECT_EQ(world.forwards, 2);
+}
+
+TEST(Race, CloseContestantsRunUntilTheirTimesSettle) {
+  std::vector<std::optional<double>> ms{3.0, 3.6, 9.0, std::nullopt};
+  std::vector<double> settling{2.8, 2.8, 3.0, 3.3};
+  std::vector<int> runs(ms.size());
+  std::vector<Contestant> field;
+  for (size_t i = 0; i < ms.size(); ++i) {
+    field.push_back({&ms[i], [&, i](int /*repeats*/) {
+                       if (i == 1) ms[i] = settling.at(settling.size() - 1 - runs[i]);
+                       ++runs[i];
+                     }});
+  }
+  race(field, {});
+  EXPECT_EQ(ms[1], 2.8);
+  EXPECT_THAT(runs, ElementsAre(4, 4, 0, 0));
 }
 
 TEST(Agreement, ToleratesRoundingButNotAHoleOrAnotherShape) {
