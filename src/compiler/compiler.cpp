@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/emit/host.h"
@@ -16,13 +17,6 @@ namespace kw {
 namespace {
 
 constexpr std::string_view kLibrary = "library";
-
-/// FNV-1a: a key must mean the same on every machine that a cache is moved to.
-std::string fingerprint(std::string_view text) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const char character : text) hash = (hash ^ static_cast<unsigned char>(character)) * 0x100000001b3;
-  return fmt::format("{:016x}", hash);
-}
 
 /// A module taken as far as its kernels, for one set of decisions.
 class Planned {
@@ -60,7 +54,7 @@ class Planned {
     const Launches all = launches_of(graph, plan.kernels[kernel], first, naming.names, chip_, true);
     std::vector<tile::Buffer> arguments = all.inputs;
     arguments.insert(arguments.end(), all.outputs.begin(), all.outputs.end());
-    return fingerprint(join(all.launches, "", [&](const Launch& launch) {
+    return digest(join(all.launches, "", [&](const Launch& launch) {
       return tile::to_string(launch.program) + join(launch.program.buffers, ",", [&](const tile::Buffer& buffer) {
                const auto same = [&](const tile::Buffer& argument) { return argument.name == buffer.name; };
                return std::to_string(std::find_if(arguments.begin(), arguments.end(), same) - arguments.begin());

@@ -140,16 +140,17 @@ class Printer {
     return triton_operation(op, from, operands, rounds_);
   }
 
-  Expression load_text(const Statement& statement, const tile::Load& load) const {
-    std::string text = "tl.load(" + pointer_text(load.buffer, load.offset, statement);
+  std::vector<std::string> load_arguments(const Statement& statement, const tile::Load& load) const {
+    std::vector<std::string> arguments{pointer_text(load.buffer, load.offset, statement)};
     if (!statement.operands.empty()) {
       const Scalar fill = is_float(info(statement.result).dtype) ? Scalar(as_double(load.fill)) : load.fill;
-      text += fmt::format(", {}, {}", texts_[statement.operands[0]].text, python_literal(fill));
+      arguments.insert(arguments.end(), {texts_[statement.operands[0]].text, python_literal(fill)});
     }
     if (load.reuse != tile::Reuse::Unknown) {
-      text += fmt::format(", eviction_policy=\"evict_{}\"", load.reuse == tile::Reuse::Again ? "last" : "first");
+      arguments.push_back(
+          fmt::format("eviction_policy=\"evict_{}\"", load.reuse == tile::Reuse::Again ? "last" : "first"));
     }
-    return {text + ")"};
+    return arguments;
   }
 
   Expression fold_text(const std::string& operand, const tile::Fold& fold, const tile::ValueInfo& result) const {
@@ -169,7 +170,6 @@ class Printer {
     if (statement.as<tile::Lanes>() != nullptr) return lanes_text(result.shape);
     if (const auto* affine = statement.as<tile::Affine>()) return index_text(affine->index);
     if (const auto* apply = statement.as<tile::Apply>()) return apply_text(statement, apply->op);
-    if (const auto* load = statement.as<tile::Load>()) return load_text(statement, *load);
     const std::string operands = join(statement.operands, ", ", [&](tile::Value value) { return texts_[value].text; });
     if (const auto* dot = statement.as<tile::Dot>()) {
       if (info(statement.operands[0]).dtype != DType::Float32) return {"tl.dot(" + operands + ")"};
@@ -230,6 +230,9 @@ class Printer {
         std::vector<std::string> arguments{pointer_text(store->buffer, store->offset, statement)};
         for (const tile::Value operand : statement.operands) arguments.push_back(texts_[operand].text);
         code_ += call_lines(indent, "tl.store", arguments);
+      } else if (const auto* load = statement.as<tile::Load>()) {
+        const std::vector<std::string> arguments = load_arguments(statement, *load);
+        code_ += call_lines(indent, define(result) + " = tl.load", arguments);
       } else if (const auto* constant = statement.as<tile::Constant>()) {
         texts_[result] = {filled(result, constant->value)};
         // Triton makes a bare number that is too small for a normal float32 a float64.

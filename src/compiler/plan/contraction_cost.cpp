@@ -13,13 +13,30 @@ namespace {
 constexpr int64_t kRegistersPerCore = 65536;
 constexpr int64_t kMostRegisters = 255;
 
-// What one core does in a cycle.
+// What one core does in a cycle, and how many cycles it waits: fitted to 1,460 timed schedules on an H100.
 constexpr double kCyclesPerSecond = 1.7e9;
-constexpr double kCacheBytes = 40;
-constexpr double kGatheredElements = 12;
-constexpr double kInstructions = 100;
+constexpr double kMatrixShare = 0.75;
+constexpr double kMemoryShare = 0.93;
+constexpr double kCacheBytes = 59;
+constexpr double kGatheredElements = 2.9;
+constexpr double kInstructions = 67;
 constexpr double kDivisionInstructions = 8;
-constexpr double kTileLatency = 2500;
+constexpr double kShuffleInstructions = 0.3;
+constexpr double kTileLatency = 1700;
+constexpr double kPrefetchedTileLatency = 780;
+constexpr double kStepLatency = 62;
+constexpr double kExposedShare = 1.57;
+/// Waits shrink with this power of the number of programs on a core.
+constexpr double kHiding = 0.64;
+
+/// The rounds of shuffles that reducing along a dot's rows takes: unlike its columns, they lie in different threads.
+double shuffle_rounds(const Schedule& schedule) {
+  int64_t longest = 1;
+  for (const Tiling& tiling : schedule.tilings) {
+    if (tiling.group.is_reduced && schedule.gives_rows(tiling.group.side)) longest = std::max(longest, tiling.block);
+  }
+  return std::log2(static_cast<double>(longest));
+}
 
 }  // namespace
 
@@ -72,48 +89,73 @@ double ContractionCost::addressing_instructions(const Schedule& schedule) const 
   return static_cast<double>(divisions * (is_gathered_ ? 1 : schedule.depth_block / vector_)) * kDivisionInstructions;
 }
 
-std::optional<double> ContractionCost::seconds(const Schedule& schedule, const DotShape& shape, bool may_spill) const {
+ContractionCost::Footprint ContractionCost::footprint(const Schedule& schedule, const DotShape& shape) const {
   const int64_t threads = int64_t{32} * shape.warps;
-  const int64_t tiles_each = schedule.tiles_in_a_program();
+  const bool loops = schedule.tiles_in_a_program() > 1;
+  const int64_t buffered = schedule.is_unrolled ? static_cast<int64_t>(depth_run(schedule)) : schedule.depth_block;
+  const int64_t invariant = schedule.gives_rows(schedule.fastest) ? shape.rows : shape.columns;
+  const int64_t held = schedule.is_unrolled && loops ? invariant : 0;
+  const int64_t halves = terms_ > 1 ? 2 : 1;
+
+  Footprint needs{shape.rows + shape.columns - held};
+  const int64_t tiles = needs.streamed * schedule.stages + held + (is_wide_ ? shape.columns * halves : 0);
+  needs.shared_bytes =
+      tiles * buffered * element_bytes_ + (loops ? std::min<int64_t>(shape.rows * shape.columns * 4, 16384) : 0);
+
   const int64_t accumulator = shape.rows * shape.columns / threads;
   const bool carries_tile = std::any_of(schedule.tilings.begin(), schedule.tilings.end(), [](const Tiling& it) {
     return it.group.is_reduced && it.steps > 1 && it.block == 1;
   });
-  const bool holds_invariant = schedule.is_unrolled && tiles_each > 1;
-  const double depth = depth_run(schedule);
-  const int64_t buffered = schedule.is_unrolled ? static_cast<int64_t>(depth) : schedule.depth_block;
-  const int64_t invariant = (schedule.fastest == Side::Rhs) == schedule.is_swapped ? shape.rows : shape.columns;
-  const int64_t streamed = shape.rows + shape.columns - (holds_invariant ? invariant : 0);
-  const int64_t in_registers = is_wide_ || is_gathered_ ? streamed * buffered * (terms_ > 1 ? 2 : 1) / threads : 0;
-  const int64_t registers = accumulator * (1 + (terms_ > 1 ? 1 : 0) + (carries_tile ? 1 : 0)) + in_registers + 56;
-  const int64_t shared = (streamed * schedule.stages + (holds_invariant ? invariant : 0) +
-                          (is_wide_ ? shape.columns * (terms_ > 1 ? 2 : 1) : 0)) *
-                             buffered * element_bytes_ +
-                         (tiles_each > 1 ? std::min<int64_t>(shape.rows * shape.columns * 4, 16384) : 0);
-  if ((registers > kMostRegisters && !may_spill) || shared > chip_.shared_bytes_per_block) return std::nullopt;
-  const auto resident = static_cast<double>(std::clamp<int64_t>(
-      std::min(chip_.shared_bytes_per_block / shared, kRegistersPerCore / (registers * threads)), 1, 6));
+  const int64_t loaded = needs.streamed * buffered / threads;
+  const int64_t passing = is_wide_ || is_gathered_ ? loaded * halves : 0;
+  const int64_t whole_tiles = accumulator * (halves + (carries_tile ? 1 : 0));
+  needs.least_registers = whole_tiles + passing + 56;
+  const double extra_tiles = (pair_reductions_ > 0 ? 0.5 : 0) + (loops ? 0.8 : 0);
+  needs.likely_registers = static_cast<double>(whole_tiles + 40) + static_cast<double>(accumulator) * extra_tiles +
+                           0.6 * static_cast<double>(passing) +
+                           (is_wide_ || schedule.is_unrolled ? 0 : 0.3 * static_cast<double>(loaded));
+  return needs;
+}
 
+std::optional<double> ContractionCost::seconds(const Schedule& schedule, const DotShape& shape, bool may_spill) const {
+  const Footprint needs = footprint(schedule, shape);
+  if ((needs.least_registers > kMostRegisters && !may_spill) || needs.shared_bytes > chip_.shared_bytes_per_block) {
+    return std::nullopt;
+  }
+  const int64_t registers = std::min(static_cast<int64_t>(needs.likely_registers), kMostRegisters) * 32 * shape.warps;
+  const auto resident = static_cast<double>(std::clamp<int64_t>(
+      std::min(chip_.shared_bytes_per_block / needs.shared_bytes, kRegistersPerCore / registers), 1, 6));
+  const double core_cycles = chip_.cores * kCyclesPerSecond;
   const auto area = static_cast<double>(shape.rows * shape.columns);
-  const double rate = (is_wide_ ? chip_.tf32_flops : chip_.half_flops) / 2 / chip_.cores / kCyclesPerSecond * 0.8;
+  const double depth = depth_run(schedule);
+  const auto tiles_each = static_cast<double>(schedule.tiles_in_a_program());
+
+  const double rate = (is_wide_ ? chip_.tf32_flops : chip_.half_flops) / 2 * kMatrixShare / core_cycles;
   // A narrow dot waits for shared memory, which has to supply its rows however few columns there are.
-  const double narrow =
-      std::max(1.0, static_cast<double>(64 + shape.columns) / static_cast<double>(2 * shape.columns) * 1.2);
-  const double multiplying = terms_ * area * depth / rate * narrow;
-  const double loading =
-      static_cast<double>(streamed) * depth * (is_gathered_ ? 1 / kGatheredElements : element_bytes_ / kCacheBytes);
-  const auto tiles = static_cast<double>(schedule.programs() * tiles_each);
-  const double storing = bytes_ / tiles / (chip_.memory_bytes_per_s / chip_.cores / kCyclesPerSecond);
-  const double steps = schedule.is_unrolled ? 1 : depth / static_cast<double>(schedule.depth_block);
-  const double pipelining = schedule.stages >= 3 || (schedule.is_unrolled && schedule.stages == 2) ? 1 : 1.15;
-  const double looping = std::max(multiplying, loading) * pipelining + steps * 60 / resident;
-  const double finishing =
-      std::max(storing, (area * instructions_ + addressing_instructions(schedule)) / kInstructions);
-  const double latency = holds_invariant && schedule.stages > 1 ? kTileLatency / 3 : kTileLatency;
-  const double cycles = std::max(looping, finishing) + (std::min(looping, finishing) + latency) / resident;
-  const double rounds =
-      std::ceil(static_cast<double>(schedule.programs()) / chip_.cores) * static_cast<double>(tiles_each);
-  return rounds * cycles / kCyclesPerSecond;
+  const double narrowness =
+      std::max(1.0, 0.74 * static_cast<double>(64 + shape.columns) / static_cast<double>(shape.columns));
+  const double multiplying = terms_ * area * depth / rate * narrowness;
+  // Short runs of memory take more requests for the same bytes.
+  const double shortness =
+      1 + 170.0 / static_cast<double>(vector_ * (schedule.is_unrolled ? 64 : schedule.depth_block));
+  const double loading = static_cast<double>(needs.streamed) * depth *
+                         (is_gathered_ ? 1 / kGatheredElements : element_bytes_ * shortness / kCacheBytes);
+  const bool prefetches = schedule.stages >= (schedule.is_unrolled ? 2 : 3);
+  const double looping = std::max(multiplying, loading) * (prefetches ? 1 : 1.16) +
+                         depth / static_cast<double>(schedule.depth_block) * kStepLatency / resident;
+
+  const double storing = bytes_ / (static_cast<double>(schedule.programs()) * tiles_each) /
+                         (chip_.memory_bytes_per_s * kMemoryShare / core_cycles);
+  const double instructions =
+      area * (instructions_ + kShuffleInstructions * shuffle_rounds(schedule)) + addressing_instructions(schedule);
+  const double finishing = std::max(storing, instructions / kInstructions);
+
+  const double latency = schedule.is_unrolled && prefetches ? kPrefetchedTileLatency : kTileLatency;
+  const double cycles = std::max(looping, finishing) +
+                        (std::min(looping, finishing) * kExposedShare + latency) / std::pow(resident, kHiding);
+  const double spilling = 1 + std::max(needs.likely_registers - 230, 0.0) / 400;
+  const double rounds = std::ceil(static_cast<double>(schedule.programs()) / chip_.cores) * tiles_each;
+  return rounds * cycles * spilling / kCyclesPerSecond;
 }
 
 }  // namespace kw

@@ -27,6 +27,15 @@ class ContractionCost {
   std::optional<double> seconds(const Schedule& schedule, const DotShape& shape, bool may_spill) const;
 
  private:
+  /// What one program takes of a core.
+  struct Footprint {
+    int64_t streamed = 0;  ///< rows and columns that are loaded anew for each tile
+    int64_t shared_bytes = 0;
+    int64_t least_registers = 0;
+    double likely_registers = 0;
+  };
+
+  Footprint footprint(const Schedule& schedule, const DotShape& shape) const;
   double depth_run(const Schedule& schedule) const;
   double addressing_instructions(const Schedule& schedule) const;
 

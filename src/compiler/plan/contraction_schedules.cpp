@@ -14,7 +14,7 @@ namespace kw {
 namespace {
 
 constexpr int64_t kFallbackArea = 4096;
-constexpr size_t kMostSchedules = 150;
+constexpr size_t kMostSchedules = 24;
 constexpr int64_t kLongestUnrolled = 320;
 /// Phases and pooling windows are no longer than this.
 constexpr int64_t kShortGroup = 8;
@@ -173,8 +173,11 @@ class Scheduler {
     lengthen_programs(schedule);
     for (int64_t depth_block = deepest; depth_block >= kSmallestDot; depth_block /= 2) {
       if (depth_block < deepest && (depth_block >= sides_.depth || cost_.is_wide())) continue;
-      for (const int stages : {2, 3, 1}) {
-        if (stages == 1 || schedule.tiles_in_a_program() > 1) add(depth_block, stages);
+      // Triton 3.6 makes illegal accesses of some unpipelined dots in which a warp group has more than 64 rows.
+      if (schedule.tiles_in_a_program() > 1) {
+        for (const int stages : {2, 3}) add(depth_block, stages);
+      } else if (shape.rows <= int64_t{16} * shape.warps || is_last_resort) {
+        add(depth_block, 1);
       }
     }
   }

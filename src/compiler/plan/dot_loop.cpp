@@ -39,7 +39,7 @@ class DotWriter {
         evaluate_(evaluate) {
     for (size_t i = 0; i < schedule.tilings.size(); ++i) {
       const Tiling& tiling = schedule.tilings[i];
-      if (tiling.block > 1) tilings_[(tiling.group.side == Side::Rhs) == schedule.is_swapped ? 0 : 1].push_back(i);
+      if (tiling.block > 1) tilings_[schedule.gives_rows(tiling.group.side) ? 0 : 1].push_back(i);
     }
     // A thread holds few of a dot's rows and many of its columns. Short reduced groups go where reducing them is
     // cheapest: among the lanes of a warp, or among a thread's own registers.
@@ -128,14 +128,14 @@ class DotWriter {
     const auto& [start, size] = slice;
     const int instance = instance_.operands[(schedule_.is_swapped ? 1 - operand : operand) + (is_correction ? 2 : 0)];
     const Shape blocks = blocks_of(operand);
-    const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 0, 2, "lane"), blocks);
+    const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 0, 2, "dot_lane"), blocks);
     frame.values.clear();
     for (size_t i = 0; i < blocks.size(); ++i) {
       const size_t tiling = tilings_[operand][i];
       frame.bind(schedule_.tilings[tiling].group.axes, placements_[tiling].origin + lanes[i]);
     }
     // A slice that straddles taps is one value, so that neighbouring taps are still seen to be contiguous.
-    const Index position = start + b_.lanes(size, 1, 2, "k");
+    const Index position = start + b_.lanes(size, 1, 2, "k_lane");
     const bool straddles = !summed.empty() && space_.axes[summed.back()].extent < size;
     frame.bind(summed, straddles ? b_.named(position, "k") : position);
     tile::Value value = evaluate_(frame, instance);

@@ -3,15 +3,29 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "compiler/plan/axis_names.h"
 
 namespace kw {
+
+Frame::Frame(tile::Builder& builder, const Graph& graph, const Space& space)
+    : builder_(&builder),
+      space_(&space),
+      names_(axis_names(graph, space)),
+      axes_(space.axes.size()),
+      inside_(space.axes.size()) {}
+
+std::string Frame::name_of(const std::vector<int>& axes) const {
+  return axes.size() == 1 ? names_[axes[0]] : names_[axes[0]] + "_" + names_[axes.back()];
+}
 
 void Frame::bind(const std::vector<int>& axes, const Index& position) {
   Shape extents;
   for (const int axis : axes) extents.push_back(space_->axes[axis].extent);
   const Coordinates each = unflatten(position, extents);
+  if (axes.size() > 1) builder_->named(position, name_of(axes));
   for (size_t i = 0; i < axes.size(); ++i) {
     axes_[axes[i]] = each[i];
+    if (each[i].terms().size() == 1 && each[i].terms()[0].dividend) builder_->named(each[i], names_[axes[i]]);
     inside_[axes[i]] = {position, element_count(extents)};
     std::erase_if(values, [&](const auto& entry) { return (*space_)[entry.first].depends_on(axes[i]); });
   }

@@ -10,7 +10,10 @@ namespace kw {
 /// Where in a space a tile program stands: the positions that its axes have here, and what it has computed there.
 class Frame {
  public:
-  explicit Frame(const Space& space) : space_(&space), axes_(space.axes.size()), inside_(space.axes.size()) {}
+  Frame(tile::Builder& builder, const Graph& graph, const Space& space);
+
+  /// What to call a run of axes: by the first and the last of them.
+  std::string name_of(const std::vector<int>& axes) const;
 
   /// Puts `axes`, taken together in row-major order, at `position`, which may run past their end. What was computed
   /// from their former position is forgotten.
@@ -32,7 +35,9 @@ class Frame {
   std::map<int, State> values;
 
  private:
+  tile::Builder* builder_;
   const Space* space_;
+  std::vector<std::string> names_;
   std::vector<std::optional<Index>> axes_;
   std::vector<Bound> inside_;
 };

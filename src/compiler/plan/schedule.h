@@ -32,6 +32,8 @@ struct Schedule {
 
   double estimated_seconds = 0;
 
+  /// Whether this side's groups make up the dot's rows, not its columns.
+  bool gives_rows(Side side) const { return (side == Side::Rhs) == is_swapped; }
   int64_t programs() const;
   int64_t tiles_in_a_program() const;
   /// How many partial results each result is merged from.

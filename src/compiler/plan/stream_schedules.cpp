@@ -101,7 +101,7 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
   return schedule;
 }
 
-std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Chip& chip) {
+std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, const Chip& chip) {
   int64_t window = 1;
   int64_t parallel = 1;
   int contiguous = 0;
@@ -115,26 +115,31 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Chip& ch
                        !(ends_reduced && !groups.back().is_reused && groups.back().extent >= kWarp) && contiguous < 2;
   if (is_slid && held <= kLargestWindow) {
     const Windows loop = Windows::Looped;
-    return {{512, 4, 0, loop},   {256, 2, 64, loop}, {2048, 16, 0, Windows::InnerTiled}, {1024, 8, 0, loop},
-            {512, 4, 128, loop}, {256, 2, 0, loop},  {1024, 8, 0, Windows::InnerTiled},  {512, 4, 0, loop, true, true}};
+    return {{256, 2, 64, loop},  {512, 4, 0, loop}, {2048, 16, 0, Windows::InnerTiled}, {1024, 8, 0, loop},
+            {512, 4, 128, loop}, {256, 2, 0, loop}, {1024, 8, 0, Windows::InnerTiled},  {512, 4, 0, loop, true, true}};
   }
   if (held > 1) {
-    const bool is_outer = !groups.back().is_reused && groups.back().is_stored_innermost;
+    const bool is_outer = !groups.back().is_reduced && groups.back().is_stored_innermost;
     const int64_t width = is_outer ? kWarp : 0;
     const int64_t smallest_tile = held * std::max<int64_t>(width, 1);
     const auto looped = [&](int64_t tile, int per_thread) {
       return Recipe{tile, per_thread, width, Windows::InTile, false};
     };
+    if (scans && held > kLargestHeldRow) return {looped(2048, 8), looped(4096, 16), looped(8192, 16)};
+    if (is_outer && smallest_tile > kLargestHeldRow / 2)
+      return {looped(8192, 16), looped(16384, 16), looped(4096, 16), {16384, 16}};
     if (smallest_tile > 4 * kLargestHeldRow)
       return {looped(16384, 16), looped(8192, 16), looped(32768, 32), looped(4096, 8)};
-    if (smallest_tile > kLargestHeldRow) return {looped(32768, 32), looped(16384, 16), looped(8192, 16), {16384, 16}};
+    if (smallest_tile > kLargestHeldRow) return {looped(32768, 32), looped(16384, 16), looped(8192, 16)};
     std::vector<Recipe> recipes{{2048, 8}, {4096, 16}, {1024, 8}, {4096, 32}, {16384, 32}};
-    if (is_outer) recipes = {{smallest_tile * 2, 32}, {smallest_tile, 16}, {smallest_tile * 4, 32}, {2048, 8}};
+    if (is_outer) recipes = {{smallest_tile, 16}, {smallest_tile * 4, 32}, {smallest_tile * 2, 16}, {2048, 8}};
     std::erase_if(recipes, [](const Recipe& recipe) { return recipe.tile > kLargestHeldRow; });
     if (window > 1 && window <= kWarp) {
       recipes.insert(recipes.begin(), {{2048, 8, 0, Windows::Looped, true, true}, {2048, 16, 0, Windows::Looped}});
     }
-    if (smallest_tile > 4096) recipes.insert(recipes.end(), {looped(2048, 8), looped(8192, 16)});
+    // A scan passes over its row only once, so it has no reason to hold a long one.
+    if (smallest_tile > 4096)
+      recipes.insert(scans ? recipes.begin() : recipes.end(), {looped(2048, 8), looped(8192, 16)});
     return recipes;
   }
   if (contiguous > 1)
@@ -142,7 +147,7 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Chip& ch
   if (window == 1)
     return {{1024, 8}, {512, 4}, {2048, 8, 512}, {1024, 8, 0, Windows::InTile, true, true}, {4096, 16, 256}};
   if (ends_reduced) return {{4096, 16}, {2048, 8}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
-  return {{1024, 4, 64}, {2048, 8, 128}, {512, 4, 64}, {2048, 4, 128}, {2048, 16, 32}, {4096, 4, 256}};
+  return {{2048, 4, 128}, {4096, 4, 256}, {1024, 4, 64}, {2048, 8, 128}, {512, 4, 64}, {2048, 16, 32}};
 }
 
 }  // namespace
@@ -154,7 +159,7 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
   const double seconds = std::max(bytes / (chip.memory_bytes_per_s * kMemoryShare), operations / chip.float32_flops);
   const std::vector<Group> groups = groups_of(graph, kernel, space, false);
   std::vector<Schedule> schedules;
-  for (const Recipe& recipe : recipes_for(groups, chip)) {
+  for (const Recipe& recipe : recipes_for(groups, !computed<Scan>(graph, space).empty(), chip)) {
     schedules.push_back(cook(recipe.flat ? groups_of(graph, kernel, space, true) : groups, recipe, chip));
     schedules.back().estimated_seconds = kLaunchSeconds + seconds;
   }

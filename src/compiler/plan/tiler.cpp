@@ -19,7 +19,7 @@ constexpr int64_t kLongestUnrolledLoop = 32;
 class Tiler {
  public:
   Tiler(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule, const Names& names)
-      : graph_(graph), kernel_(kernel), space_(space), schedule_(schedule), names_(names), frame_(space) {
+      : graph_(graph), kernel_(kernel), space_(space), schedule_(schedule), names_(names), frame_(b_, graph, space) {
     // Innermost first: where Triton can prove no axis contiguous, it gives neighbouring threads the first.
     placements_.resize(schedule.tilings.size());
     for (size_t i = placements_.size(); i-- > 0;)
@@ -93,7 +93,8 @@ class Tiler {
     for (const NodeId misfit : misfits) {
       const Shape& shape = graph_[misfit].shape;
       const Index lane = b_.lanes(round_up_to_power_of_two(element_count(shape)), 0, 1, "row");
-      const tile::Value tally = b_.load(buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}});
+      const tile::Value tally =
+          b_.name(b_.load(buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}}), "tally");
       worst = b_.apply(Op::Max, {worst, lane.is_constant() ? tally : b_.fold(Reducer::Max, tally, 0)});
     }
     const tile::Value is_needed = b_.apply(Op::Lt, {b_.constant(0.0, DType::Float32), b_.name(worst, "misfit")});
@@ -120,15 +121,18 @@ class Tiler {
     Coordinates parts = unflatten(program, counts);
     parts.back() = parts.back() + parts[batch] * counts.back();
     parts.erase(parts.begin() + static_cast<int>(batch));
-    for (size_t i = 0; i < order.size(); ++i) parts_[order[i]] = b_.named(parts[i], "part");
+    for (size_t i = 0; i < order.size(); ++i) {
+      parts_[order[i]] = b_.named(parts[i], frame_.name_of(schedule_.tilings[order[i]].group.axes) + "_part");
+    }
     for (const size_t i : tilings_where([](const Tiling& it) { return it.steps == 1; })) place(i, 0);
   }
 
   void place(size_t i, const Index& step) {
     const Tiling& tiling = schedule_.tilings[i];
     Placement& placement = placements_[i];
-    placement.origin = b_.named(parts_[i] * tiling.steps + step, "block") * tiling.block;
-    const Index lane = tiling.block > 1 ? b_.lanes(tiling.block, placement.tile_axis, rank_, "lane") : Index();
+    const std::string name = frame_.name_of(tiling.group.axes);
+    placement.origin = b_.named(parts_[i] * tiling.steps + step, name + "_block") * tiling.block;
+    const Index lane = tiling.block > 1 ? b_.lanes(tiling.block, placement.tile_axis, rank_, name + "_lane") : Index();
     frame_.bind(tiling.group.axes, placement.origin + lane);
   }
 
