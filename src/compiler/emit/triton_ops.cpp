@@ -66,11 +66,12 @@ constexpr std::array<DeviceFunction, 10> kDeviceFunctions{{
     return tl.where(s < 0.36, near, 1.0 - libdevice.fast_dividef(2.0, tl.exp2(x * 2.8853900817779268) + 1.0))
 )"},
     {"gelu_f32", R"((x):
-    """max(x, 0) - |x| * P(Z > |x|). The polynomial is the tail's logarithm, fitted to 2e-8 of the result."""
-    t = tl.minimum(tl.abs(x), 16.0)
+    """x * P(Z < x) for a normal Z. The polynomial is log2 P(Z > |x|), fitted to within 2e-8 of the probability."""
+    t = tl.abs(x)
     p = ((-2.357492e-06 * t + 3.3898395e-05) * t - 1.6142036e-04) * t - 1.9326093e-04
     p = ((((p * t + 7.1317847e-03) * t - 5.253927e-02) * t - 0.45919567) * t - 1.1511064) * t - 1.0
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - t * tl.exp2(p)
+    tail = tl.exp2(p)
+    return x * tl.where(x < 0.0, tail, 1.0 - tail)
 )"},
     {"mish_f32", R"((x):
     """x * tanh(log(1 + exp(x))), with one exponential."""
