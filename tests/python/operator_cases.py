@@ -150,7 +150,7 @@ GROUPS = {
             x.sort(1).values; x.sort(stable=True); x.sort(dim=0, descending=True, stable=True); x.topk(2, 1).values
             x.topk(1, largest=False).values; x.median(1).values; x[2].median(); x.kthvalue(2).values
             torch.bucketize(x, edges); torch.bucketize(x, edges, right=True); torch.searchsorted(edges, x, side="right")
-            (x > 1).int().sort(stable=True)
+            (x > 1).int().sort(stable=True); torch.bucketize(x, x[2].flatten()); torch.bucketize(x, edges[:1])
         """),
     ),
     "resampling": (

@@ -14,8 +14,6 @@ Value is_smaller(Value a, Value b) {
   return is_float(a.dtype()) ? map(Op::Not, at_most(b, a)) & equal(a, a) : less(a, b);
 }
 
-Value count_along(Value condition, int axis) { return condition.to(DType::Int32).sum({axis}); }
-
 /// The positions of the elements that a stable sort puts at `first` and the `count - 1` places after it.
 Value sorted_positions(Value x, int axis, bool descending, int64_t first, int64_t count) {
   Builder& builder = x.builder();
@@ -25,7 +23,7 @@ Value sorted_positions(Value x, int axis, bool descending, int64_t first, int64_
   const auto precedes = [&](Value a, Value b) { return descending ? is_smaller(b, a) : is_smaller(a, b); };
   const Value is_earlier = less(position, positions_along(builder, own.shape(), axis).to(DType::Int32));
   const Value is_ahead = where(is_earlier, map(Op::Not, precedes(own, other)), precedes(other, own));
-  const Value rank = count_along(is_ahead, axis + 1).reshaped(other.shape());
+  const Value rank = is_ahead.to(DType::Int32).sum({axis + 1}).reshaped(other.shape());
 
   Shape shape = x.shape();
   shape[axis] = count;
@@ -60,15 +58,23 @@ Results lower_median(const Call& call) {
   return {where(equal(largest, largest), results[0].widened(), largest)};
 }
 
+/// PyTorch's own binary search, step for step, so that even boundaries out of order give its answer.
 Results lower_search(const Call& call, std::string_view edges_name) {
-  if (call.tensor(edges_name).rank() != 1 || call.tensor(edges_name).extent(0) > kLongestRow || call.has("sorter")) {
-    return {};
-  }
+  if (call.tensor(edges_name).rank() != 1 || call.has("sorter")) return {};
   const DType common = call.promoted("self", edges_name);
   const Value edges = comparable(call.operand(edges_name, common));
-  const Value x = unsqueezed(comparable(call.operand("self", common)), call.tensor().rank());
+  const Value x = comparable(call.operand("self", common)).reshaped({element_count(call.shape())});
   const bool after_equal = call.flag("right") || call.text("side") == "right";
-  return {count_along(map(Op::Not, after_equal ? less(x, edges) : at_most(x, edges)), x.rank() - 1)};
+  Value start = x.sibling(call.builder().fill(int64_t{0}, x.shape(), DType::Int64));
+  Value end = start + edges.extent(0);
+  for (int64_t left = edges.extent(0); left > 0; left /= 2) {
+    const Value middle = map(Op::ShiftRight, start + end, 1);
+    const Value edge = gather(edges, 0, map(Op::Min, middle, edges.extent(0) - 1));
+    const Value is_before = (after_equal ? less(x, edge) : at_most(x, edge)) | equal(start, end);
+    start = where(is_before, start, middle + 1);
+    end = where(is_before, middle, end);
+  }
+  return {start};
 }
 
 }  // namespace
