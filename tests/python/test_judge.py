@@ -67,6 +67,13 @@ def test_profile_has_what_the_compiler_knows():
     assert (verdict["diagnosis"][0]["kind"], verdict["diagnosis"][0]["line"]) == ("register_spill", 6)
 
 
+@pytest.mark.gpu
+def test_work_on_a_side_stream_is_timed():
+    spin = "with torch.cuda.stream(self.stream): torch.cuda._sleep(5_000_000)\nreturn mapped(x)"
+    verdict = judge(SINE_TASK, candidate(SINE, spin, "self.stream = torch.cuda.Stream()"))
+    assert verdict["candidate_ms"] > 1
+
+
 @without_gpu
 def test_nothing_is_timed_without_a_gpu():
     verdict = judge(SINE_TASK, candidate(SINE))

@@ -71,7 +71,7 @@ def outputs_of(result: Any, name: str = "output") -> Named:
     if type(result) in (bool, int, float):
         return [(name, torch.tensor(result))]
     if isinstance(result, tuple | list):
-        items = list((tuple if isinstance(result, tuple) else list).__iter__(result))
+        items = list(tuple.__iter__(result) if isinstance(result, tuple) else list.__iter__(result))
         if len(items) == 1:
             return outputs_of(items[0], name)
         return [pair for index, item in enumerate(items) for pair in outputs_of(item, f"{name}[{index}]")]

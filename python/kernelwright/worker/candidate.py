@@ -177,7 +177,7 @@ def run(seed: int, replay: bool) -> dict[str, Any]:
     outputs = calls.outputs_of(result)
     calls.publish(outputs, _own.exchange.layout["outputs"], _own.exchange, 0)
     _publish_buffers()
-    found = {
+    found: dict[str, Any] = {
         "outputs": [spec_of(*output) for output in outputs],
         "written_bytes": sum(min(tensor.untyped_storage().nbytes(), tensor.nbytes) for _, tensor in outputs),
         "overrun_bytes": watch.overrun_bytes(),

@@ -63,12 +63,12 @@ class Peers:
         for module in model.modules():
             if any(isinstance(value, torch.Tensor) for value in vars(module).values()):
                 return
-            for table in (module._parameters, module._buffers):
-                for name, tensor in table.items():
-                    if tensor is not None and table is module._parameters:
-                        table[name] = torch.nn.Parameter(self._hollowed(tensor), tensor.requires_grad)
-                    elif tensor is not None:
-                        table[name] = self._hollowed(tensor)
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    module._parameters[name] = torch.nn.Parameter(self._hollowed(parameter), parameter.requires_grad)
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    module._buffers[name] = self._hollowed(buffer)
         # Only a whole graph is sure not to run anything on the hollow tensors.
         compiled = torch.compile(model, backend=self._inductor, fullgraph=True, dynamic=False)
         with contextlib.suppress(_Compiled):

@@ -76,7 +76,7 @@ class Task:
 
     def init_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         with self.blamed():
-            values = getattr(self.module, "get_init_inputs", list)()
+            values: Any = getattr(self.module, "get_init_inputs", list)()
             values = [] if values is None else list(values)
         if len(values) == 2 and isinstance(values[0], list | tuple) and isinstance(values[1], dict):
             return list(values[0]), values[1]

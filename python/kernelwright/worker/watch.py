@@ -4,6 +4,7 @@ Fresh memory is poisoned and guarded. Every operator is recorded, so that the ca
 PyTorch's operators: that is what the answer would be if the candidate's own kernels, of whatever make, never ran.
 """
 
+import functools
 import math
 import weakref
 from dataclasses import dataclass
@@ -92,7 +93,7 @@ class Watch(TorchDispatchMode):
     def _with_guard(self, tensor: torch.Tensor, poisoned: bool) -> torch.Tensor:
         size, shape, strides = tensor.untyped_storage().nbytes(), tensor.shape, tensor.stride()
         if poisoned:
-            tensor.set_()
+            tensor.set_()  # type: ignore[call-overload]
         memory = torch.empty(size + _GUARD_BYTES, dtype=torch.uint8, device=tensor.device)
         if poisoned:
             memory.fill_(1 if tensor.dtype == torch.bool else _POISON)
@@ -139,9 +140,8 @@ class Watch(TorchDispatchMode):
 
         for step in self._steps:
             name = step.operator.overloadpacket.__name__
-            args, kwargs = tree_map_only(
-                (_Value, torch.Tensor), lambda x, n=name: resolve(x, n == "lift_fresh"), step.arguments
-            )
+            lookup = functools.partial(resolve, is_constant=name == "lift_fresh")
+            args, kwargs = tree_map_only((_Value, torch.Tensor), lookup, step.arguments)
             result = step.operator(*args, **kwargs)
             if name in _ALLOCATORS and self._is_plain(result):
                 # A poisoned index would fault the device.

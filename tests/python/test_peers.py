@@ -1,0 +1,27 @@
+"""torch.compile as a peer: compiled before the task has any memory, and not again once it has."""
+
+import torch
+from judge_cases import task
+
+from kernelwright.worker.peers import Peers
+from kernelwright.worker.task import load_task
+
+
+def test_code_compiled_on_hollow_tensors_runs_on_real_ones(monkeypatch):
+    graphs, results = [], []
+
+    def inductor(graph, _):
+        graphs.append(graph)
+        return lambda *values: results.append(graph(*values)) or results[-1]
+
+    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *_: inductor)
+    text = task("return self.layers(x)", "torch.rand(512, 512)", "self.layers = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512))")
+    loaded = load_task({"name": "task.py", "text": text})
+    with torch.no_grad():
+        peers = Peers(loaded, "cpu")
+        assert (len(graphs), len(results)) == (1, 0)
+        model, inputs = loaded.build_model(), tuple(loaded.draw_inputs())
+        peers.time_round("compile", model, [inputs])
+        assert len(graphs) == 1
+        assert model.layers[1].num_batches_tracked == 0
+        assert torch.equal(results[0][0], model(*inputs))
