@@ -257,8 +257,8 @@ std::vector<Diagnosis> diagnose_output(const Measurement& output, const std::opt
              "Make the grid and the masks cover the whole output, and zero any buffer that is added to.", example}};
   }
   return {{"wrong_values", "The values are wrong, in no pattern that points to indexing.",
-           "Compare the formula with the reference step by step, for negative inputs and for weights away from their "
-           "defaults too.",
+           "Compare the formula with the reference step by step, for negative inputs too. Read the weights in forward: "
+           "they change after __init__.",
            example}};
 }
 

@@ -109,12 +109,17 @@ json Judging::ask_reference(std::string_view handler, const json& arguments) {
 
 json Judging::ask_candidate(std::string_view handler, const json& arguments) {
   Worker& worker = workers->candidate;
+  const bool is_slow_to_interpret = !on_gpu() && verdict.kernelbench && worker.busy_s() > options.timeout_s / 2;
   try {
     worker.thaw();
     json reply = worker.call(handler, arguments, options.timeout_s - worker.busy_s(), held_lease());
     worker.freeze();
     return reply;
   } catch (const WorkerFailure& failure) {
+    if (failure.kind == Kind::timeout && is_slow_to_interpret) {
+      throw Ruling{Status::unsupported,
+                   "interpreting all the trials takes longer than --timeout: shrink the task with --set"};
+    }
     blame_candidate(failure, false);
   }
 }

@@ -109,6 +109,18 @@ def test_loop_with_a_run_time_bound():
     assert out.item() == 42
 
 
+def test_block_pointers_and_descriptors():
+    @triton.jit
+    def double(x, out):
+        block = tl.make_block_ptr(x, (3, 8), (8, 1), (0, 0), (4, 4), (1, 0))
+        right = tl.load(tl.advance(block, (0, 4)), boundary_check=(0, 1))
+        tl.make_tensor_descriptor(out, [3, 4], [4, 1], [4, 4]).store([0, 0], 2 * right)
+
+    x, out = torch.rand(3, 8), torch.empty(3, 4)
+    double[(1,)](x, out)
+    assert torch.equal(out, 2 * x[:, 4:])
+
+
 def test_annotated_arguments_have_their_type():
     @triton.jit
     def square(out: tl.pointer_type(tl.int64), n: tl.int64):

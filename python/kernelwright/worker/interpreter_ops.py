@@ -200,7 +200,7 @@ class Builder(stock.InterpreterBuilder):
     def _check(self, access: str, ptrs: Any, mask: Any) -> None:
         if self.allowed is None:
             return
-        stray = ptrs.data[np.broadcast_to(mask.data.astype(bool, copy=False), ptrs.data.shape)]
+        stray = ptrs.data[np.broadcast_to(np.asarray(mask.data, dtype=bool), ptrs.data.shape)]
         if stray.size == 0:
             return
         low, high = int(stray.min()), int(stray.max())
