@@ -120,6 +120,10 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   const int64_t results = element_count(graph[node].shape);
   const int64_t length = inputs / results;
   const double work = evaluations(space, node, true);
+  const int64_t points = space.points(space.tiled_axes());
+  if (4 * inputs < points && static_cast<double>(points) > kTrivialWork && length > kLongestTileSide) {
+    return "it reads too little for the kernel to wait for it";
+  }
   const auto is_large = [&](const Node& earlier) {
     const Node& read = earlier.is<Reduce>() ? graph[earlier.operands[0]] : earlier;
     return (earlier.is<Reduce>() || is_contraction(earlier)) &&
@@ -129,9 +133,6 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
     return std::nullopt;
   if (work > kMostRecomputation * static_cast<double>(inputs)) return "it would be computed several times";
 
-  if (4 * inputs < space.points(space.tiled_axes()) && length > kLongestTileSide) {
-    return "it reads too little for the kernel to wait for it";
-  }
 
   const std::vector<int>& own = space[space.instances_of(node)[0]].own_axes;
   const Index largest = traffic_of(graph, kernel, space)[0].offset;
