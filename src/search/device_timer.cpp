@@ -23,7 +23,7 @@ constexpr double kHopeless = 3;
 constexpr double kFirstRunMs = 100;
 /// A forward's time holds the host's work, which strays by tenths of a millisecond. Its race comes first in a turn on
 /// the device, so it must also outlast the scrubbing of the memory that the turn before freed.
-constexpr RaceRules kForwardRace{.slack_ms = 0.4, .fewest_rounds = 2, .shortest_s = 0.05};
+constexpr RaceRules kForwardRace{.slack_ms = 0.4, .fewest_rounds = 2, .shortest_s = 0.05, .stall_ms = 8};
 constexpr RaceRules kStepRace{.slack_ms = 0.005, .fewest_rounds = 1};
 constexpr double kNever = std::numeric_limits<double>::infinity();
 

@@ -15,6 +15,7 @@ struct RaceRules {
   double slack_ms = 0;  ///< a contestant this much further behind still counts as close
   int fewest_rounds = 1;
   double shortest_s = 0;
+  double stall_ms = 0;  ///< the slack of the first rounds, for a first reading that the host held up
 };
 
 /// Runs those close to the best in turn, round after round, until none improves. Interference only ever adds time and
