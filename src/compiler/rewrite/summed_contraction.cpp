@@ -309,7 +309,7 @@ class Product {
 
 std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, double worthwhile) {
   Builder& builder = contraction.builder();
-  const Node node = contraction.node();
+  const Node& node = contraction.node();
   // Sums of half-precision operands would have to be rounded again.
   if (!node.is<Contract>() || builder[node.operands[0]].dtype != node.dtype) return std::nullopt;
   builder.set_source(node.source);
