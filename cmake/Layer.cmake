@@ -26,3 +26,12 @@ function(add_layer name)
     set_tests_properties(${name} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1")
   endif()
 endfunction()
+
+# use_workers_in(TESTS) lets a layer's tests start Python workers, through tests/cpp/judge/server.h.
+function(use_workers_in tests)
+  if(TARGET ${tests})
+    add_dependencies(${tests} _native _core)
+    target_compile_definitions(${tests} PRIVATE KERNELWRIGHT_PYTHON="${Python_EXECUTABLE}"
+                                                KERNELWRIGHT_ROOT="${PROJECT_SOURCE_DIR}")
+  endif()
+endfunction()

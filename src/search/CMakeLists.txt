@@ -1,1 +1,2 @@
 add_layer(search kw_compiler kw_judge kw_store nlohmann_json::nlohmann_json)
+use_workers_in(search_tests)
