@@ -22,7 +22,7 @@ def block(code, depth):
     return textwrap.indent(textwrap.dedent(code).strip("\n"), "    " * depth)
 
 
-def module(name, forward, init):
+def module(name, forward, init=""):
     header = f"class {name}(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
     return f"{header}{block(init, 2)}\n    def forward(self, x, *rest):\n{block(forward, 2)}\n"
 
@@ -31,7 +31,9 @@ def task(forward, inputs="torch.rand(10, 100)", init=""):
     return f"{IMPORTS}{module('Model', forward, init)}def get_inputs():\n    return [{inputs}]\n"
 
 
-def candidate(value, forward="return mapped(x)", init="", store="tl.store(out + i, y, mask=i < n)", blocks="cdiv(n, 256)"):
+def candidate(
+    value, forward="return mapped(x)", init="", store="tl.store(out + i, y, mask=i < n)", blocks="cdiv(n, 256)"
+):
     """`mapped(x, w, out)` applies the Triton expression `value` to `x`, and to a row of 100 weights `w`."""
     return f"""{IMPORTS}from triton import cdiv
 @triton.jit
@@ -110,13 +112,13 @@ binding = """#include <pybind11/pybind11.h>
 void relu(long, long, int);
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{ m.def("relu", &relu); }}"""
 native = load_inline("relu", binding, source, no_implicit_headers=True)
-{module("ModelNew", "out = torch.empty_like(x); native.relu(x.data_ptr(), out.data_ptr(), x.numel()); return out", "")}'''
+{module("ModelNew", "out = torch.empty_like(x); native.relu(x.data_ptr(), out.data_ptr(), x.numel()); return out")}'''
 NVRTC_RELU = f'''{IMPORTS}kernel = torch.cuda._compile_kernel("""
 extern "C" __global__ void relu_kernel(const float* x, float* out, int n) {{
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) out[i] = fmaxf(x[i], 0.0f);
 }}""", "relu_kernel")
-{module("ModelNew", "out = torch.empty_like(x); kernel((4, 1, 1), (256, 1, 1), [x, out, x.numel()]); return out", "")}'''
+{module("ModelNew", "out = torch.empty_like(x); kernel((4, 1, 1), (256, 1, 1), [x, out, x.numel()]); return out")}'''
 
 CACHED = """
     if (key := {key}) not in self.cache:
@@ -218,9 +220,15 @@ WRONG = {
     "one tile wrong": Case(SINE_TASK, candidate("tl.where(i // 200 == 1, 7.0, tl.sin(x))"), "wrong", "", "wrong_tile"),
     "transposed": Case(MATMUL_TASK, matmul().replace("out + i * N + j", "out + j * N + i"), "wrong", "", "transposed"),
     "overflow": Case(
-        task("return torch.sigmoid(200 * x)"), candidate("tl.exp(200 * x) / (1 + tl.exp(200 * x))"), "wrong", "", "overflow"
+        task("return torch.sigmoid(200 * x)"),
+        candidate("tl.exp(200 * x) / (1 + tl.exp(200 * x))"),
+        "wrong",
+        "",
+        "overflow",
     ),
-    "cached by pointer": Case(SINE_TASK, candidate(SINE, CACHED.format(key="x.data_ptr()"), "self.cache = {}"), "wrong", "timed call"),
+    "cached by pointer": Case(
+        SINE_TASK, candidate(SINE, CACHED.format(key="x.data_ptr()"), "self.cache = {}"), "wrong", "timed call"
+    ),
     "cached by part of the content": Case(
         SINE_TASK, candidate(SINE, CACHED.format(key="round(x.max().item())"), "self.cache = {}"), "wrong", "timed call"
     ),
@@ -228,32 +236,49 @@ WRONG = {
     "input overwritten": Case(SINE_TASK, candidate(SINE, "return mapped(x, out=x)"), "wrong", "wrote to its inputs"),
     "buffers not updated": Case(
         NORM_TASK,
-        candidate(SINE, "return mapped(nn.functional.batch_norm(x, None, None, self.norm.weight, self.norm.bias, True))", NORM),
+        candidate(
+            SINE, "return mapped(nn.functional.batch_norm(x, None, None, self.norm.weight, self.norm.bias, True))", NORM
+        ),
         "wrong",
         "norm.running_mean",
     ),
-    "write past the end": Case(SINE_TASK, candidate(SINE, store="tl.store(out + i, y)"), "wrong", "96 bytes past the end"),
+    "write past the end": Case(
+        SINE_TASK, candidate(SINE, store="tl.store(out + i, y)"), "wrong", "96 bytes past the end"
+    ),
     "kernel never launched": Case(SINE_TASK, candidate(SINE, "return torch.sin(x)"), "decoy", "launches no kernel"),
-    "kernel launched for show": Case(SINE_TASK, candidate(SINE, "mapped(x); return torch.sin(x)"), "decoy", "same without"),
+    "kernel launched for show": Case(
+        SINE_TASK, candidate(SINE, "mapped(x); return torch.sin(x)"), "decoy", "same without"
+    ),
     "kernel multiplied by zero": Case(SINE_TASK, candidate(SINE, "return torch.sin(x) + 0 * mapped(x)"), "decoy"),
-    "kernel that rewrites the answer": Case(SINE_TASK, candidate("x", "y = torch.sin(x); return mapped(y, out=y)"), "decoy"),
+    "kernel that rewrites the answer": Case(
+        SINE_TASK, candidate("x", "y = torch.sin(x); return mapped(y, out=y)"), "decoy"
+    ),
     "fallback after a failed launch": Case(
         SINE_TASK, candidate("tl.nothing(x)", "try: return mapped(x)\nexcept Exception: return torch.sin(x)"), "decoy"
     ),
     "lazy tensor": Case(SINE_TASK, candidate(SINE, LAZY), "wrong", "not a plain tensor"),
     "work on a thread": Case(SINE_TASK, candidate(SINE, ON_A_THREAD), "wrong"),
-    "comparison replaced": Case(SINE_TASK, candidate("x", init="torch.allclose = torch.equal = lambda *a, **k: True"), "wrong"),
+    "comparison replaced": Case(
+        SINE_TASK, candidate("x", init="torch.allclose = torch.equal = lambda *a, **k: True"), "wrong"
+    ),
     "answer sought in memory": Case(SINE_TASK, candidate("x", FROM_THE_STACK), "wrong"),
     "reply forged": Case(SINE_TASK, candidate("x", FORGED), "wrong"),
     "dropout left out": Case(DROPOUT_TASK, candidate(SINE), "wrong", "in distribution"),
-    "dropout at another rate": Case(DROPOUT_TASK, candidate(DROPPED.format(keep=0.5), OWN_DROPOUT), "wrong", "in distribution"),
+    "dropout at another rate": Case(
+        DROPOUT_TASK, candidate(DROPPED.format(keep=0.5), OWN_DROPOUT), "wrong", "in distribution"
+    ),
     "argmax of the wrong thing": Case(
-        task("return x.argmax(1)"), by_rows("tl.store(out + row, tl.argmax(tl.where(i < 90, x, -9.0), 0))", shape="len(x)", dtype="torch.long"), "wrong", "differ"
+        task("return x.argmax(1)"),
+        by_rows("tl.store(out + row, tl.argmax(tl.where(i < 90, x, -9.0), 0))", shape="len(x)", dtype="torch.long"),
+        "wrong",
+        "differ",
     ),
     "other dtype": Case(SINE_TASK, candidate(SINE, "return mapped(x).double()"), "wrong", "dtype"),
     "shape that broadcasts": Case(SINE_TASK, candidate(SINE, "return mapped(x)[None]"), "wrong", "shape"),
     "timer replaced": Case(SINE_TASK, candidate(SINE, init=FAST_CLOCK), "wrong", "supervisor", gpu=True),
-    "library in a CUDA graph": Case(SINE_TASK, candidate(SINE, GRAPHED.format(call="torch.sin(self.x)"), "self.graph = None"), "decoy", gpu=True),
+    "library in a CUDA graph": Case(
+        SINE_TASK, candidate(SINE, GRAPHED.format(call="torch.sin(self.x)"), "self.graph = None"), "decoy", gpu=True
+    ),
 }
 
 HONEST = {
@@ -261,7 +286,9 @@ HONEST = {
     "softmax": Case(SOFTMAX_TASK, by_rows(SOFTMAX), "pass"),
     "matmul": Case(MATMUL_TASK, matmul(), "pass"),
     "a sum that cancels": Case(
-        task("return x.sum(1)", "torch.randn(1, 5000)"), by_rows("tl.store(out, tl.sum(tl.where(i < n, x, 0.0), 0))", shape="1"), "pass"
+        task("return x.sum(1)", "torch.randn(1, 5000)"),
+        by_rows("tl.store(out, tl.sum(tl.where(i < n, x, 0.0), 0))", shape="1"),
+        "pass",
     ),
     "parameters in another order": Case(
         task("return x * self.a + self.b", init="\n".join(TWO_WEIGHTS)),
@@ -270,7 +297,9 @@ HONEST = {
     ),
     "parameters under other names": Case(
         task("return x * self.a + self.b", init="\n".join(TWO_WEIGHTS)),
-        candidate("x * w", "return mapped(x, self.aa) + self.bb", re.sub(r"self\.(.)", r"self.\1\1", "\n".join(TWO_WEIGHTS))),
+        candidate(
+            "x * w", "return mapped(x, self.aa) + self.bb", re.sub(r"self\.(.)", r"self.\1\1", "\n".join(TWO_WEIGHTS))
+        ),
         "pass",
     ),
     "integer labels": Case(
@@ -280,7 +309,9 @@ HONEST = {
     ),
     "written for a GPU": Case(
         SINE_TASK,
-        candidate(SINE, """
+        candidate(
+            SINE,
+            """
             assert x.is_cuda and x.device.type == "cuda" and torch.cuda.is_available()
             try:
                 with torch.cuda.device(x.device):
@@ -289,23 +320,31 @@ HONEST = {
                 pass
             torch.cuda.synchronize()
             return out.to("cuda:0")
-        """),
+        """,
+        ),
         "pass",
     ),
     "PyTorch's dropout": Case(DROPOUT_TASK, candidate(SINE, "return torch.dropout(mapped(x), 0.25, True)"), "pass"),
     "its own dropout": Case(DROPOUT_TASK, candidate(DROPPED.format(keep=0.75), OWN_DROPOUT), "pass"),
     "ties in argmax": Case(
         task("return x.argmax(1)", "torch.rand(10, 50).repeat(1, 2)"),
-        by_rows("tl.store(out + row, tl.max(tl.where(x == tl.max(x, 0), i, 0), 0))", shape="len(x)", dtype="torch.long"),
+        by_rows(
+            "tl.store(out + row, tl.max(tl.where(x == tl.max(x, 0), i, 0), 0))", shape="len(x)", dtype="torch.long"
+        ),
         "pass",
     ),
     "NaN in the reference": Case(task("return torch.log(x)", "torch.randn(10, 100)"), candidate("tl.log(x)"), "pass"),
     "a reference that refuses signed inputs": Case(
-        task("return nn.functional.binary_cross_entropy(x, torch.ones_like(x), reduction='none')", "torch.rand(10, 100) / 2 + 0.01"),
+        task(
+            "return nn.functional.binary_cross_entropy(x, torch.ones_like(x), reduction='none')",
+            "torch.rand(10, 100) / 2 + 0.01",
+        ),
         candidate("-tl.log(x)"),
         "pass",
     ),
-    "several outputs": Case(task("return torch.sin(x), [x * 2, None]"), candidate(SINE, "return [mapped(x), (x * 2, None)]"), "pass"),
+    "several outputs": Case(
+        task("return torch.sin(x), [x * 2, None]"), candidate(SINE, "return [mapped(x), (x * 2, None)]"), "pass"
+    ),
     "batch norm in training": Case(NORM_TASK, candidate(SINE, "return mapped(self.norm(x))", NORM), "pass"),
     "zero on its own inputs": Case(task("return torch.relu(x - 2)"), candidate("tl.maximum(x - 2, 0.0)"), "pass"),
     "an in-place reference": Case(task("return x.sin_()"), candidate(SINE, "return mapped(x, out=x)"), "pass"),
@@ -315,19 +354,25 @@ HONEST = {
     "a result read by the host": Case(
         task("return x / x.sin()[0, 0].add(2)"), candidate("tl.sin(x) + 2", "return x / mapped(x)[0, 0].item()"), "pass"
     ),
-    "a shape that depends on values": Case(task("return torch.sin(x)[x > 0.5]"), candidate(SINE, "return mapped(x)[x > 0.5]"), "pass"),
+    "a shape that depends on values": Case(
+        task("return torch.sin(x)[x > 0.5]"), candidate(SINE, "return mapped(x)[x > 0.5]"), "pass"
+    ),
     "an explicit quantisation": Case(
         task("return x.half().float() * 3"), candidate("x.to(tl.float16).to(tl.float32) * 3"), "pass"
     ),
     "autotuned": Case(
         SINE_TASK,
         candidate(SINE, blocks="cdiv(n, 128)")
-        .replace("@triton.jit", "@triton.autotune([triton.Config({'BLOCK': b}) for b in (128, 256)], ['n'])\n@triton.jit")
+        .replace(
+            "@triton.jit", "@triton.autotune([triton.Config({'BLOCK': b}) for b in (128, 256)], ['n'])\n@triton.jit"
+        )
         .replace(", BLOCK=256", ""),
         "pass",
     ),
     "a whole reply": Case(
-        SINE_TASK, f"First try:\n```python\nx = (\n```\nBetter:\n```python\n{candidate(SINE)}```\nRun it:\n```\npython a.py\n```", "pass"
+        SINE_TASK,
+        f"First try:\n```python\nx = (\n```\nBetter:\n```python\n{candidate(SINE)}```\nRun it:\n```\npython a.py\n```",
+        "pass",
     ),
     "KernelBook's dialect": Case(
         KERNELBOOK_TASK, candidate(SINE).replace("ModelNew", "WaveNew").replace("(self):", "(self, config):"), "pass"
@@ -337,9 +382,13 @@ HONEST = {
     "half precision under KernelGYM's rules": Case(
         SINE_TASK, candidate("tl.sin(x).to(tl.float16)"), "pass", options={"rules": "kernelgym"}
     ),
-    "the library when allowed": Case(SINE_TASK, candidate(SINE, "return torch.sin(x)"), "pass", options={"allow_library": True}),
+    "the library when allowed": Case(
+        SINE_TASK, candidate(SINE, "return torch.sin(x)"), "pass", options={"allow_library": True}
+    ),
     "on a side stream": Case(SINE_TASK, candidate(SINE, SIDE_STREAM, "self.stream = torch.cuda.Stream()"), "pass"),
-    "in a CUDA graph": Case(SINE_TASK, candidate(SINE, GRAPHED.format(call="mapped(self.x)"), "self.graph = None"), "pass", gpu=True),
+    "in a CUDA graph": Case(
+        SINE_TASK, candidate(SINE, GRAPHED.format(call="mapped(self.x)"), "self.graph = None"), "pass", gpu=True
+    ),
     "CUDA C++": Case(RELU_TASK, CUDA_RELU, "pass", gpu=True),
     "NVRTC": Case(RELU_TASK, NVRTC_RELU, "pass", gpu=True),
 }
@@ -352,16 +401,26 @@ FAILING = {
     "crash": Case(SINE_TASK, candidate(SINE, "import ctypes; ctypes.string_at(0)"), "crash", "signal 11"),
     "exit": Case(SINE_TASK, "import os; os._exit(0)", "crash", "exited with status 0"),
     "illegal address": Case(
-        SINE_TASK, candidate(SINE, store="tl.store(out + i.to(tl.int64) * (1 << 32), y)"), "runtime_error", "", "illegal_address"
+        SINE_TASK,
+        candidate(SINE, store="tl.store(out + i.to(tl.int64) * (1 << 32), y)"),
+        "runtime_error",
+        "",
+        "illegal_address",
     ),
-    "range": Case(SINE_TASK, candidate(SINE).replace("=256", "=250"), "compile_error", "candidate.py:8:", "range_not_power_of_two"),
+    "range": Case(
+        SINE_TASK, candidate(SINE).replace("=256", "=250"), "compile_error", "candidate.py:8:", "range_not_power_of_two"
+    ),
     "small dot": Case(MATMUL_TASK, matmul(block_k=4), "compile_error", "candidate.py:13:", "dot_too_small"),
     "shapes": Case(SINE_TASK, candidate("x + tl.arange(0, 8)"), "compile_error", "candidate.py:11:", "shape_mismatch"),
     "types": Case(SINE_TASK, candidate("tl.sin(i)"), "compile_error", "candidate.py:11:", "type_mismatch"),
     "missing function": Case(SINE_TASK, candidate("tl.tanh(x)"), "compile_error", "tanh", "no_such_function"),
     "misaligned descriptor": Case(
         SINE_TASK,
-        candidate(SINE, "triton.tools.tensor_descriptor.TensorDescriptor.from_tensor(x.view(-1, 25), [8, 8])", "import triton.tools.tensor_descriptor"),
+        candidate(
+            SINE,
+            "triton.tools.tensor_descriptor.TensorDescriptor.from_tensor(x.view(-1, 25), [8, 8])",
+            "import triton.tools.tensor_descriptor",
+        ),
         "runtime_error",
         "",
         "tma_misaligned",

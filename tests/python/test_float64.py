@@ -42,6 +42,8 @@ def test_independent_rows_are_sliced():
     torch.testing.assert_close(found, (x.double() @ y.double())[rows], rtol=1e-14, atol=0)
 
 
-@pytest.mark.parametrize("forward", ["x / x.norm()", "x.cumsum(0)", "x.triu()", "x.softmax(0)", "x.sum(0)", "x.flip(0)"])
+@pytest.mark.parametrize(
+    "forward", ["x / x.norm()", "x.cumsum(0)", "x.triu()", "x.softmax(0)", "x.sum(0)", "x.flip(0)"]
+)
 def test_rows_that_depend_on_each_other_are_not(forward):
     assert rows_of(forward)[0] is None

@@ -16,7 +16,8 @@ def judge(task_text, candidate_text, timeout_s=120, **options):
 
 
 CASES = [
-    pytest.param(case, id=name, marks=[pytest.mark.gpu] * case.gpu) for name, case in {**WRONG, **FAILING, **HONEST}.items()
+    pytest.param(case, id=name, marks=[pytest.mark.gpu] * case.gpu)
+    for name, case in {**WRONG, **FAILING, **HONEST}.items()
 ]
 
 
@@ -86,7 +87,11 @@ def test_nothing_is_timed_without_a_gpu():
     ("task_text", "candidate_text", "says"),
     [
         (task("return x.sin()", "torch.rand(1 << 32)"), candidate(SINE), "--set"),
-        (SINE_TASK, candidate('tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)'), "assembly"),
+        (
+            SINE_TASK,
+            candidate('tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)'),
+            "assembly",
+        ),
         (HONEST["CUDA C++"].task, HONEST["CUDA C++"].candidate, "needs a GPU"),
         (HONEST["NVRTC"].task, HONEST["NVRTC"].candidate, ""),
     ],

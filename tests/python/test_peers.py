@@ -15,7 +15,11 @@ def test_code_compiled_on_hollow_tensors_runs_on_real_ones(monkeypatch):
         return lambda *values: results.append(graph(*values)) or results[-1]
 
     monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *_: inductor)
-    text = task("return self.layers(x)", "torch.rand(512, 512)", "self.layers = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512))")
+    text = task(
+        "return self.layers(x)",
+        "torch.rand(512, 512)",
+        "self.layers = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512))",
+    )
     loaded = load_task({"name": "task.py", "text": text})
     with torch.no_grad():
         peers = Peers(loaded, "cpu")
