@@ -4,8 +4,8 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
 SYSTEM_PACKAGES := g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libseccomp-dev libsqlite3-dev \
-                   python3-dev python3-venv
-TEST_PACKAGES := libgtest-dev libgmock-dev librapidcheck-dev
+                   libcpp-httplib-dev libssl-dev zlib1g-dev libbrotli-dev pkg-config python3-dev python3-venv
+TEST_PACKAGES := libgtest-dev libgmock-dev librapidcheck-dev iproute2
 LINT_PACKAGES := clang-format clang-tidy
 CPP_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
 

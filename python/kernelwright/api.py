@@ -23,6 +23,11 @@ def _session(use_gpu: bool) -> _core.Session:
 atexit.register(_session.cache_clear)
 
 
+def run_request(use_gpu: bool = True, **request: Any) -> dict[str, Any]:
+    """The outcome of a request with the fields of the server's `/v1/jobs`: its `report`, and the `source` judged."""
+    return dict(json.loads(_session(use_gpu).run(json.dumps(request))))
+
+
 def _named_text(source: str | os.PathLike[str], name: str) -> tuple[str, str]:
     if isinstance(source, str) and "\n" in source:
         return name, source.removeprefix("\ufeff").replace("\r\n", "\n")
@@ -50,12 +55,25 @@ def judge(
     task's constants. `author` and `parent`, an earlier verdict's `attempt`, go into the archive. Calls share their
     workers, and may come from several threads at once.
     """
-    sources = _named_text(task, "task.py"), _named_text(candidate, "candidate.py")
-    literals = {name: repr(value) for name, value in (overrides or {}).items()}
-    verdict = _session(True).judge(
-        *sources, rules, precision, literals, timeout, allow_library, profile, chip, entry_point, author, parent
+    task_name, task_text = _named_text(task, "task.py")
+    candidate_name, candidate_text = _named_text(candidate, "candidate.py")
+    outcome = run_request(
+        task_name=task_name,
+        task=task_text,
+        candidate_name=candidate_name,
+        candidate=candidate_text,
+        rules=rules,
+        precision=precision,
+        overrides={name: repr(value) for name, value in (overrides or {}).items()},
+        timeout=timeout,
+        allow_library=allow_library,
+        profile=profile,
+        chip=chip,
+        entry_point=entry_point,
+        author=author,
+        parent=parent,
     )
-    return dict(json.loads(verdict))
+    return dict(outcome["report"])
 
 
 def optimize(
@@ -77,10 +95,14 @@ def optimize(
     inputs = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
     task = live_module.task_source(module, inputs)
     on_gpu = live_module.is_on_gpu(module, inputs)
-    result = json.loads(_session(on_gpu).optimize((type(module).__name__, task), budget, verbose))
+    name = type(module).__name__
+    outcome = run_request(
+        on_gpu, action="optimize", task_name=name, task=task, budget=budget, explain=True, verbose=verbose
+    )
+    result = {**outcome["report"], "source": outcome["source"]}
     for warning in result["warnings"]:
         warnings.warn(warning, stacklevel=2)
-    if "source" not in result:
+    if not outcome["usable"]:
         raise _core.UserError(f"{result['status']}: {result['message']}")
     if result["status"] != "pass":
         warnings.warn(f"the kernels are unverified: {result['message']}", stacklevel=2)

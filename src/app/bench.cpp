@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "app/assistant.h"
 #include "app/commands.h"
 #include "app/output.h"
 #include "app/scores.h"
@@ -25,9 +26,6 @@ namespace kw {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-/// One times while the others load code or wait their turn; more would only hold device memory.
-constexpr int kMostTimingWorkers = 5;
 
 std::vector<TaskFile> selected_tasks(const Settings& settings) {
   std::vector<TaskFile> tasks = find_tasks(settings.task_path, {settings.output, settings.candidate_path});
@@ -69,7 +67,9 @@ class Bench {
         tasks_(selected_tasks(settings)),
         results_path_(settings.output + "/results.jsonl"),
         earlier_(read_json_lines(results_path_)),
-        session_(settings, std::min(settings.jobs, kMostTimingWorkers)) {}
+        assistant_(settings.model),
+        session_(settings, Session::Reach::every_gpu),
+        jobs_(session_.stations() * jobs_per_station(settings)) {}
 
   int run() {
     std::vector<TaskFile> pending;
@@ -77,14 +77,14 @@ class Bench {
       const Json* row = finished_row(task);
       row != nullptr ? show(*row) : pending.push_back(task);
     }
-    print_progress(fmt::format("{} tasks to do, {} at a time; {} done before", pending.size(), settings_.jobs,
+    print_progress(fmt::format("{} tasks to do, {} at a time; {} done before", pending.size(), jobs_,
                                tasks_.size() - pending.size()));
     if (pending.empty() || settings_.time_limit_s == 0) return conclude();
 
     // Neighbours are alike, all heavy on the GPU or all on the compiler. Mixed, they keep both busy.
     std::shuffle(pending.begin(), pending.end(), std::mt19937());
     std::future<void> work = std::async(std::launch::async, [&] {
-      parallel_for(pending.size(), settings_.jobs, [&](size_t i) { record(row_for(pending[i])); });
+      parallel_for(pending.size(), jobs_, [&](size_t i) { record(row_for(pending[i])); });
     });
     if (settings_.time_limit_s) {
       const std::chrono::duration<double> left(*settings_.time_limit_s - clock_.seconds());
@@ -112,8 +112,8 @@ class Bench {
   /// Of all that a row depends on but the machine and the tuning effort. It holds no path.
   std::string inputs_digest(const TaskFile& file) const {
     try {
-      const Task task = read_task(settings_, file.path);
-      const JudgeOptions& judging = settings_.optimize.judge;
+      const Task task = read_request(settings_, Action::optimize, file.path).task;
+      const JudgeOptions& judging = settings_.request.options.judge;
       Json inputs = {task.source.text,
                      task.entry_point,
                      task.overrides,
@@ -124,6 +124,9 @@ class Bench {
                      judging.allow_library,
                      candidate_for(file).value_or(Source{}).text};
       if (task.is_eval) inputs.push_back("eval");
+      if (const ModelSettings& model = settings_.model; !model.endpoint.url.empty()) {
+        inputs.push_back({model.endpoint.model, model.from_scratch, model.limits.samples, model.limits.turns});
+      }
       return digest(json_line(inputs));
     } catch (const UserError&) {
       return "unreadable";
@@ -135,8 +138,8 @@ class Bench {
     const std::string inputs = inputs_digest(file);
     const auto row = std::find_if(earlier_.rbegin(), earlier_.rend(), [&](const Json& earlier) {
       if (earlier.value("task", "") != file.name || earlier.value("inputs", "") != inputs) return false;
-      const std::string& gpu = session_.machine().gpu;
-      return gpu.empty() || earlier.at("machine").at("gpu") == gpu;
+      const Json gpu = session_.machine().at("gpu");
+      return gpu.is_null() || earlier.at("machine").at("gpu") == gpu;
     });
     if (row == earlier_.rend() || settings_.redo == "all") return nullptr;
     const Score score = score_of(*row);
@@ -144,60 +147,51 @@ class Bench {
     return settings_.redo == "failed" && failed ? nullptr : &*row;
   }
 
-  Json optimize(const TaskFile& file, const Task& task, Verdict& verdict) {
-    OptimizeOptions options = settings_.optimize;
-    options.progress = [&](const std::string& line) {
+  Outcome outcome_for(const TaskFile& file) {
+    Request request = read_request(settings_, Action::optimize, file.path);
+    request.options.progress = [&](const std::string& line) {
       if (settings_.verbose || line.starts_with("warning")) print_progress(fmt::format("{}: {}", file.name, line));
     };
-    const Archived<Optimized> archived = session_.optimize(task, options);
-    const Optimized& optimized = archived.result;
-    verdict = optimized.verdict;
-    Json row = optimized_json(archived, settings_.explain);
-    const auto keep = [&](Json& entry, const std::string& name, const Compilation& compilation) {
-      write_file(settings_.output + "/" + name, compilation.source);
-      entry["output"] = name;
-    };
-    if (optimized.compilation) keep(row, fmt::format("kernels/{}.py", file.name), *optimized.compilation);
-    for (size_t i = 0; i < optimized.rejections.size(); ++i) {
-      keep(row["rejected"][i], fmt::format("rejected/{}.{}.py", file.name, i + 1), optimized.rejections[i].compilation);
-    }
-    return row;
-  }
-
-  Json judge(const TaskFile& file, const Task& task, Verdict& verdict) {
+    if (optimizes()) return keep_files(file, assistant_.run(session_, request));
     const std::optional<Source> candidate = candidate_for(file);
     if (!candidate) {
-      verdict = {.status = Status::compile_error,
-                 .message = fmt::format("there is no candidate {}/{}.py", settings_.candidate_path, file.name)};
-      return judged_json({verdict});
+      return outcome_of(
+          {.status = Status::compile_error,
+           .message = fmt::format("there is no candidate {}/{}.py", settings_.candidate_path, file.name)});
     }
-    JudgeOptions options = settings_.optimize.judge;
-    options.chip = settings_.optimize.chip;
-    const Archived<Verdict> judged = session_.judge(task, *candidate, options, settings_.provenance);
-    verdict = judged.result;
-    return judged_json(judged);
+    request.action = Action::judge;
+    request.candidate = *candidate;
+    return session_.run(request);
+  }
+
+  Outcome keep_files(const TaskFile& file, Outcome outcome) const {
+    const auto keep = [&](Json& entry, const std::string& name, const std::string& source) {
+      write_file(settings_.output + "/" + name, source);
+      entry["output"] = name;
+    };
+    if (!outcome.source.empty()) keep(outcome.report, fmt::format("kernels/{}.py", file.name), outcome.source);
+    for (size_t i = 0; i < outcome.rejected_sources.size(); ++i) {
+      keep(outcome.report["rejected"][i], fmt::format("rejected/{}.{}.py", file.name, i + 1),
+           outcome.rejected_sources[i]);
+    }
+    return outcome;
   }
 
   Json row_for(const TaskFile& file) {
     const WallClock clock;
-    Verdict verdict;
-    Json details;
+    Json row = {{"task", file.name}};
     try {
-      const Task task = read_task(settings_, file.path);
-      details = optimizes() ? optimize(file, task, verdict) : judge(file, task, verdict);
+      row.update(outcome_for(file).report);
     } catch (const std::exception& error) {
       // Kernelwright's own failure, or an unreadable file: the task's row says so, and the run goes on.
-      verdict = {.status = Status::unsupported, .message = error.what()};
-      details = judged_json({verdict});
+      row.update(verdict_json({.status = Status::unsupported, .message = error.what()}));
     }
-    Json row = {{"task", file.name}};
-    row.update(details);
-    row["library_only"] = verdict.own_launches == 0;
+    row["library_only"] = row.at("own_launches") == 0;
     row["peer_ms"] = Json::object();
-    for (const auto& [peer, timing] : verdict.peers) row["peer_ms"][peer] = timing.ms;
+    for (const auto& peer : row.at("peers").items()) row.at("peer_ms")[peer.key()] = peer.value().at("ms");
     row["speedups"] = speedups_of(score_of(row));
     row["wall_seconds"] = clock.seconds();
-    row["machine"] = machine_json(session_.machine());
+    if (!row.contains("machine")) row["machine"] = session_.machine();
     row["inputs"] = inputs_digest(file);
     return row;
   }
@@ -226,8 +220,8 @@ class Bench {
     const size_t remaining = tasks_.size() - scores_.size();
     Json summary = summary_json(summarise(scores_));
     summary["remaining"] = remaining;
-    summary["precision"] = name_of(settings_.task.precision);
-    summary["rules"] = name_of(settings_.optimize.judge.rules);
+    summary["precision"] = name_of(settings_.request.task.precision);
+    summary["rules"] = name_of(settings_.request.options.judge.rules);
     summary["machines"] = machines_;
     std::string text;
     for (const auto& [folder, scores] : folders) {
@@ -254,7 +248,9 @@ class Bench {
   std::vector<TaskFile> tasks_;
   std::string results_path_;
   std::vector<Json> earlier_;
+  Assistant assistant_;
   Session session_;
+  int jobs_;
 
   std::mutex mutex_;
   std::vector<Score> scores_;

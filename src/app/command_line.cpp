@@ -9,7 +9,6 @@
 #include "app/commands.h"
 #include "app/output.h"
 #include "base/error.h"
-#include "base/parallel.h"
 
 namespace kw {
 
@@ -18,6 +17,7 @@ namespace {
 /// Under `bench` a task's budget also runs while it waits for cores and the GPU.
 constexpr double kBenchBudgetS = 120;
 constexpr const char* kDefaultFile = "model_new.py";
+constexpr const char* kDefaultRepair = "repaired.py";
 constexpr const char* kDefaultFolder = "bench-results";
 
 /// Accepts a finite number from `least` to `most`.
@@ -59,16 +59,22 @@ CLI::App& add_command(CLI::App& app, const std::string& name, const std::string&
   return command;
 }
 
-void add_task_options(CLI::App& command, Settings& settings) {
-  add_pairs(command, "--set", settings.task.overrides, "Override one of the task's constants");
-  command.add_option("--entry-point", settings.task.entry_point, "The task's class, if it is not Model")
-      ->type_name("CLASS");
-  command.add_flag("--eval", settings.task.is_eval, "Put the model in eval mode: running statistics, no dropout");
-  add_text(command, "--precision", "P", "fp32 (the task as written), or tf32, bf16 or fp16 to lower both sides",
-           [&](const std::string& name) { settings.task.precision = precision_named(name); });
+void add_chip_option(CLI::App& command, Settings& settings) {
   add_text(command, "--chip", "CHIP", "The GPU to compile for, which need not be present: h100, a100, ...",
-           [&](const std::string& name) { settings.optimize.chip = chip_named(name).name; });
-  command.add_option("--timeout", settings.optimize.judge.timeout_s, "The longest that a task or candidate may run")
+           [&](const std::string& name) { settings.request.options.chip = chip_named(name).name; });
+}
+
+void add_task_options(CLI::App& command, Settings& settings) {
+  add_pairs(command, "--set", settings.request.task.overrides, "Override one of the task's constants");
+  command.add_option("--entry-point", settings.request.task.entry_point, "The task's class, if it is not Model")
+      ->type_name("CLASS");
+  command.add_flag("--eval", settings.request.task.is_eval,
+                   "Put the model in eval mode: running statistics, no dropout");
+  add_text(command, "--precision", "P", "fp32 (the task as written), or tf32, bf16 or fp16 to lower both sides",
+           [&](const std::string& name) { settings.request.task.precision = precision_named(name); });
+  add_chip_option(command, settings);
+  command
+      .add_option("--timeout", settings.request.options.judge.timeout_s, "The longest that a task or candidate may run")
       ->type_name("SECONDS")
       ->check(between(0.001, kMostSeconds))
       ->capture_default_str();
@@ -78,11 +84,11 @@ void add_compiler_options(CLI::App& command, Settings& settings) {
   add_text(command, "--target", "T", "The language to emit: triton", [](const std::string& target) {
     if (target != "triton") throw UserError(fmt::format("unknown target '{}'; the one target is triton", target));
   });
-  command.add_flag("--explain", settings.explain, "Say what was fused, what was not, and why");
+  command.add_flag("--explain", settings.request.explain, "Say what was fused, what was not, and why");
 }
 
 void add_judge_options(CLI::App& command, Settings& settings) {
-  JudgeOptions& judge = settings.optimize.judge;
+  JudgeOptions& judge = settings.request.options.judge;
   add_text(command, "--rules", "R", "strict (the default), kernelbench or kernelgym",
            [&](const std::string& name) { judge.rules = rules_named(name); });
   command.add_flag("--profile", judge.profile, "Report each kernel's time, registers, spills and listings");
@@ -95,14 +101,14 @@ void add_judge_options(CLI::App& command, Settings& settings) {
 }
 
 void add_candidate_options(CLI::App& command, Settings& settings) {
-  command.add_flag("--allow-library", settings.optimize.judge.allow_library,
+  command.add_flag("--allow-library", settings.request.options.judge.allow_library,
                    "Pass a right candidate that has no kernel of its own");
-  command.add_option("--author", settings.provenance.author, "Who wrote the candidate, for the archive")
+  command.add_option("--author", settings.request.author, "Who wrote the candidate, for the archive")
       ->type_name("NAME");
 }
 
 void add_tuner_options(CLI::App& command, Settings& settings, double budget_s) {
-  TuningLimits& limits = settings.optimize.limits;
+  TuningLimits& limits = settings.request.options.limits;
   command.add_option("--budget", limits.budget_s, "Start no more of a task's trials after this long")
       ->type_name("SECONDS")
       ->check(between(0, kMostSeconds))
@@ -113,11 +119,81 @@ void add_tuner_options(CLI::App& command, Settings& settings, double budget_s) {
       ->capture_default_str();
   command.add_option("--cache", settings.cache_path, "The tuning cache; by default in the state folder")
       ->type_name("FILE");
-  command.add_flag("--tune-in-interpreter", settings.optimize.tune_in_interpreter)->group("");
+  command.add_flag("--tune-in-interpreter", settings.request.options.tune_in_interpreter)->group("");
+}
+
+template <typename T>
+CLI::Option* add_number(CLI::App& command, const std::string& flag, T& value, double least, double most,
+                        const std::string& help) {
+  return command.add_option(flag, value, help)->type_name("N")->check(between(least, most))->capture_default_str();
+}
+
+void add_fleet_options(CLI::App& command, Settings& settings) {
+  command
+      .add_option_function<int>(
+          "-j,--jobs", [&](int jobs) { settings.jobs = jobs; },
+          "Jobs in progress at once for each GPU; by default as the cores allow")
+      ->type_name("N")
+      ->check(between(1, 256));
+  command.add_option("--ray", settings.ray_address, "Do the work on this Ray cluster")->type_name("ADDRESS");
+}
+
+void add_model_options(CLI::App& command, ModelSettings& model) {
+  CLI::Option* url =
+      command.add_option("--llm", model.endpoint.url, "An OpenAI-compatible endpoint, as in https://host/v1")
+          ->type_name("URL");
+  CLI::Option* name =
+      command.add_option("--model", model.endpoint.model, "The model that writes kernels")->type_name("NAME");
+  url->needs(name)->group("Language model");
+  std::vector<CLI::Option*> options{
+      name,
+      command.add_option("--key-variable", model.key_variable, "The environment variable with the key")
+          ->type_name("NAME")
+          ->capture_default_str(),
+      command.add_option("--prompt", model.prompt_path, "Replaces the built-in prompt")->type_name("FILE"),
+      add_number(command, "--samples", model.limits.samples, 1, 256, "Independent conversations"),
+      add_number(command, "--turns", model.limits.turns, 1, 100, "Replies in each"),
+      add_number(command, "--token-budget", model.limits.token_budget, 1, 1e12,
+                 "Tokens for one task, prompts included"),
+      add_number(command, "--reply-tokens", model.limits.reply_tokens, 1, 1e7, "Tokens for one reply"),
+      add_number(command, "--feedback-bytes", model.limits.feedback_bytes, 1, 1e6, "Of a verdict in the next prompt"),
+      command
+          .add_option_function<double>(
+              "--temperature", [&](double value) { model.endpoint.temperature = value; }, "By default the endpoint's")
+          ->check(between(0, 2))};
+  if (command.get_name() != "repair") {
+    options.push_back(
+        command.add_flag("--from-scratch", model.from_scratch, "Leave the compiler out, to measure the model"));
+  }
+  for (CLI::Option* option : options) option->needs(url)->group("Language model");
+}
+
+void add_serve_options(CLI::App& command, Settings& settings) {
+  ServeSettings& serve = settings.serve;
+  JudgeOptions& judge = settings.request.options.judge;
+  command.add_option("--host", serve.host, "Any but loopback needs a token in KERNELWRIGHT_TOKEN")
+      ->type_name("ADDRESS")
+      ->capture_default_str();
+  add_number(command, "--port", serve.port, 0, 65535, "0 takes any free one");
+  command.add_flag("--no-token", serve.no_token, "Serve without a token, for clients that cannot send one");
+  add_fleet_options(command, settings);
+  add_text(command, "--rules", "R", "For KernelGYM's routes: kernelgym (the default), kernelbench or strict",
+           [&](const std::string& name) { judge.rules = rules_named(name); });
+  add_chip_option(command, settings);
+  add_number(command, "--timing", judge.timing_s, 0, 10, "Seconds that timing may go on to narrow its interval");
+  add_number(command, "--wait", serve.wait_s, 0, 3600, "Seconds that a submission waits for its result");
+  command.add_option("--queue", serve.queue_path, "The file of jobs; by default in the state folder")
+      ->type_name("FILE");
+  add_number(command, "--capacity", serve.capacity, 1, 1e12, "Waiting jobs, past which the answer is 429");
+  add_number(command, "--keep-days", serve.keep_days, 1, 1e5, "That a result can be fetched for");
+  add_number(command, "--correct-weight", serve.weights.correct, 0, 1e6, "Of the reward under /v1");
+  add_number(command, "--speed-weight", serve.weights.speed, 0, 1e6, "Likewise");
+  add_number(command, "--coverage-weight", serve.weights.coverage, 0, 1e6, "Likewise");
+  add_number(command, "--speedup-clip", serve.weights.clip, 0, 1e6, "The most speedup that earns reward");
 }
 
 void add_bench_options(CLI::App& command, Settings& settings) {
-  JudgeOptions& judge = settings.optimize.judge;
+  JudgeOptions& judge = settings.request.options.judge;
   command.add_option("--candidates", settings.candidate_path, "Judge this folder's files, named as the tasks are")
       ->type_name("DIR");
   command.add_option("--only", settings.only, "Tasks to run: numbers, ranges, words or globs, as in level2/1-20,conv")
@@ -128,10 +204,7 @@ void add_bench_options(CLI::App& command, Settings& settings) {
       ->type_name("LIST")
       ->delimiter(',')
       ->allow_extra_args(false);
-  command.add_option("-j,--jobs", settings.jobs = core_count(), "Tasks in progress at once")
-      ->type_name("N")
-      ->check(between(1, 256))
-      ->capture_default_str();
+  add_fleet_options(command, settings);
   command
       .add_option_function<double>(
           "--time-limit", [&](double seconds) { settings.time_limit_s = seconds; },
@@ -186,7 +259,7 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
   add_candidate_options(judge, settings);
   judge
       .add_option_function<int64_t>(
-          "--parent", [&](int64_t id) { settings.provenance.parent = id; },
+          "--parent", [&](int64_t id) { settings.request.parent = id; },
           "The archived attempt that this one follows from")
       ->type_name("ATTEMPT");
 
@@ -195,17 +268,40 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
   add_output(bench, settings, "DIR", "Where results and kernels go, and a run resumes from", kDefaultFolder);
   bench.preparse_callback([&](size_t /*arguments*/) {
     settings.output = kDefaultFolder;
-    settings.optimize.limits.budget_s = kBenchBudgetS;
-    settings.optimize.judge.peers = {Peer::compile};
+    settings.jobs.reset();
+    settings.request.options.limits.budget_s = kBenchBudgetS;
+    settings.request.options.judge.peers = {Peer::compile};
   });
   add_bench_options(bench, settings);
   add_compiler_options(bench, settings);
   add_tuner_options(bench, settings, kBenchBudgetS);
 
+  CLI::App& repair = add_command(app, "repair", "Mend a candidate's block sizes, warps and stages", settings);
+  repair.add_option("TASK", settings.task_path, task_help)->required()->type_name("");
+  repair.add_option("CANDIDATE", settings.candidate_path, "A Python file with ModelNew")->required()->type_name("");
+  add_output(repair, settings, "FILE", "Where to write it, if it changes", kDefaultRepair);
+  repair.preparse_callback([&](size_t /*arguments*/) { settings.output = kDefaultRepair; });
+
+  CLI::App& diagnose = add_command(app, "diagnose", "Find causes and fixes in a profile or a compiler's log", settings);
+  diagnose
+      .add_option("FILE", settings.task_path, "The output of ncu --csv, ptxas -v, compute-sanitizer, Triton or nvcc")
+      ->required()
+      ->type_name("");
+
+  CLI::App& serve = add_command(app, "serve", "Judge candidates over HTTP, as rewards for training", settings);
+  serve.preparse_callback([&](size_t /*arguments*/) {
+    settings.jobs.reset();
+    settings.request.options.judge.rules = Rules::kernelgym;
+  });
+  add_serve_options(serve, settings);
+
   CLI::App& doctor = add_command(app, "doctor", "Say what is installed, what can run here and what to do", settings);
 
-  for (CLI::App* command : {&optimize, &compile, &judge, &bench}) add_task_options(*command, settings);
-  for (CLI::App* command : {&optimize, &judge, &bench}) add_judge_options(*command, settings);
+  for (CLI::App* command : {&optimize, &compile, &judge, &repair, &bench}) add_task_options(*command, settings);
+  for (CLI::App* command : {&optimize, &judge, &repair, &bench}) add_judge_options(*command, settings);
+
+  for (CLI::App* command : {&optimize, &repair, &bench}) add_model_options(*command, settings.model);
+  bench.get_option("--llm")->excludes("--candidates");
 
   try {
     std::reverse(arguments.begin(), arguments.end());
@@ -219,6 +315,9 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
   if (optimize) return run_optimize(settings);
   if (compile) return run_compile(settings);
   if (judge) return run_judge(settings);
+  if (repair) return run_repair(settings);
+  if (diagnose) return run_diagnose(settings);
+  if (serve) return run_serve(settings);
   if (bench) return run_bench(settings);
   if (doctor) return run_doctor(settings);
   fmt::print(stderr, "{}", app.help());
@@ -227,8 +326,8 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
 
 }  // namespace
 
-int run_command_line(const std::string& python, std::vector<std::string> arguments) {
-  Settings settings{.python = python};
+int run_command_line(const std::string& python, const JoinCluster& join_cluster, std::vector<std::string> arguments) {
+  Settings settings{.python = python, .join_cluster = join_cluster};
   const bool json = std::find(arguments.begin(), arguments.end(), "--json") != arguments.end();
   try {
     return parse_and_run(settings, std::move(arguments));

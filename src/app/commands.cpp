@@ -6,11 +6,12 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "app/assistant.h"
 #include "app/output.h"
 #include "app/session.h"
 #include "base/error.h"
 #include "base/files.h"
-#include "judge/judge.h"
+#include "judge/diagnosis.h"
 #include "search/capture.h"
 
 namespace kw {
@@ -18,8 +19,6 @@ namespace kw {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-int exit_status(const Verdict& verdict) { return verdict.status == Status::pass ? kExitPass : kExitOtherVerdict; }
 
 /// Refuses, before any long work, an output that could not be written or would replace the task.
 void check_output(const Settings& settings) {
@@ -45,50 +44,60 @@ void check_choices(const Choices& choices, const Compilation& compilation) {
                               unmet.begin()->second, known));
 }
 
-std::string closing_words(const Settings& settings, const Optimized& optimized) {
-  if (!optimized.usable()) return "Nothing was written.\n";
-  if (optimized.verdict.status == Status::unsupported) {
+std::string explanation_in(const Json& plan) {
+  std::string text;
+  for (const std::string line : plan.value("explanation", Json::array())) text += line + "\n";
+  return text;
+}
+
+std::string closing_words(const Settings& settings, const Outcome& outcome) {
+  if (!outcome.usable()) return "Nothing was written.\n";
+  if (outcome.is(Status::unsupported)) {
     return fmt::format(
-        "Wrote {}, UNVERIFIED. To check the same plan at a smaller size, shrink the task's constants with --set, as in "
+        "Wrote {}, UNVERIFIED. To check it at a smaller size, shrink the task's constants with --set, as in "
         "--set batch_size=2.\n",
         settings.output);
   }
-  const size_t steps = optimized.compilation->steps.size();
+  if (!outcome.report.contains("plan")) return fmt::format("Wrote {}, by the model.\n", settings.output);
+  const size_t steps = outcome.report["plan"].at("steps").size();
   if (steps == 0) return fmt::format("Wrote {}, which leaves every operator to the library.\n", settings.output);
   return fmt::format("Wrote {}: {} fused step{}, {}.\n", settings.output, steps, steps == 1 ? "" : "s",
-                     optimized.variants.empty() ? "scheduled by the cost model" : "tuned on this machine");
+                     outcome.report.at("variants").empty() ? "scheduled by the cost model" : "tuned on this machine");
+}
+
+Outcome run_one(const Settings& settings, Request request) {
+  check_output(settings);
+  const Assistant assistant(settings.model);
+  request.options.progress = print_progress;
+  if (request.action != Action::optimize) request.options.judge.progress = print_progress;
+  Session session(settings, Session::Reach::one_gpu);
+  return assistant.run(session, request);
+}
+
+int conclude(const Settings& settings, const Outcome& outcome, const std::string& before, const std::string& after) {
+  settings.json ? print_json(outcome.report) : print(before + outcome.description + after);
+  return outcome.is(Status::pass) ? kExitPass : kExitOtherVerdict;
 }
 
 }  // namespace
 
 int run_optimize(const Settings& settings) {
-  const Task task = read_task(settings, settings.task_path);
-  check_output(settings);
-  OptimizeOptions options = settings.optimize;
-  options.progress = print_progress;
-  const Archived<Optimized> archived = Session(settings).optimize(task, options);
-  const Optimized& optimized = archived.result;
-  if (optimized.usable()) write_file(settings.output, optimized.compilation->source);
-
-  if (settings.json) {
-    Json json = optimized_json(archived, settings.explain);
-    json["output"] = optimized.usable() ? Json(settings.output) : Json();
-    print_json(json);
-    if (optimized.verdict.status != Status::pass) print_progress(closing_words(settings, optimized));
-  } else {
-    if (settings.explain && optimized.compilation) print(explain(*optimized.compilation) + "\n");
-    print(describe(optimized.verdict) + closing_words(settings, optimized));
-  }
-  return exit_status(optimized.verdict);
+  Outcome outcome = run_one(settings, read_request(settings, Action::optimize, settings.task_path));
+  if (outcome.usable()) write_file(settings.output, outcome.source);
+  outcome.report["output"] = outcome.usable() ? Json(settings.output) : Json();
+  const std::string closing = closing_words(settings, outcome);
+  if (settings.json && !outcome.is(Status::pass)) print_progress(closing.substr(0, closing.size() - 1));
+  const Json plan = outcome.report.value("plan", Json());
+  return conclude(settings, outcome, plan.contains("explanation") ? explanation_in(plan) + "\n" : "", closing);
 }
 
 int run_compile(const Settings& settings) {
-  const Task task = read_task(settings, settings.task_path);
+  const Task task = read_request(settings, Action::optimize, settings.task_path).task;
   check_output(settings);
   ForkServer server(server_config(settings));
   Capture captured;
   try {
-    captured = capture(server, task, settings.optimize.judge.timeout_s);
+    captured = capture(server, task, settings.request.options.judge.timeout_s);
   } catch (const WorkerFailure& failure) {
     const Verdict verdict = capture_verdict(task, failure);
     if (settings.json) print_json(verdict_json(verdict));
@@ -96,7 +105,8 @@ int run_compile(const Settings& settings) {
     return kExitOtherVerdict;
   }
   if (task.precision == TaskPrecision::tf32) assume_tf32(captured.graph);
-  const Chip& chip = settings.optimize.chip.empty() ? chip_of(server.machine()) : chip_named(settings.optimize.chip);
+  const Chip& chip =
+      settings.request.options.chip.empty() ? chip_of(server.machine()) : chip_named(settings.request.options.chip);
   const Compilation compilation = compile(captured.graph, chip, settings.choices);
   check_choices(settings.choices, compilation);
 
@@ -105,25 +115,50 @@ int run_compile(const Settings& settings) {
   if (settings.json) {
     print_json({{"chip", chip.name},
                 {"library_calls", compilation.library_calls},
-                {"plan", plan_json(compilation, settings.explain)},
+                {"plan", plan_json(compilation, settings.request.explain)},
                 {to_file ? "output" : "source", to_file ? settings.output : compilation.source}});
     return kExitPass;
   }
-  if (settings.explain) fmt::print(to_file ? stdout : stderr, "{}", explain(compilation));
+  if (settings.request.explain)
+    fmt::print(to_file ? stdout : stderr, "{}", explanation_in(plan_json(compilation, true)));
   print(to_file ? fmt::format("Wrote {} for the {}, neither tuned nor judged.\n", settings.output, chip.name)
                 : compilation.source);
   return kExitPass;
 }
 
 int run_judge(const Settings& settings) {
-  const Task task = read_task(settings, settings.task_path);
-  const Source candidate = read_source(settings.candidate_path);
-  JudgeOptions options = settings.optimize.judge;
-  options.chip = settings.optimize.chip;
-  options.progress = print_progress;
-  const Archived<Verdict> judged = Session(settings).judge(task, candidate, options, settings.provenance);
-  settings.json ? print_json(judged_json(judged)) : print(describe(judged.result));
-  return exit_status(judged.result);
+  const Request request = read_request(settings, Action::judge, settings.task_path, settings.candidate_path);
+  return conclude(settings, run_one(settings, request), "", "");
+}
+
+int run_repair(const Settings& settings) {
+  Outcome outcome =
+      run_one(settings, read_request(settings, Action::repair, settings.task_path, settings.candidate_path));
+  std::string changes;
+  for (const std::string change : outcome.report.value("changes", Json::array())) changes += change + "\n";
+  // A model's draft has no list of changes.
+  const bool changed = !changes.empty() || !outcome.report.contains("changes");
+  if (changed) write_file(settings.output, outcome.source);
+  outcome.report["output"] = changed ? Json(settings.output) : Json();
+  return conclude(
+      settings, outcome, changes,
+      changed ? fmt::format("Wrote {}.\n", settings.output) : "Nothing was changed, so nothing was written.\n");
+}
+
+int run_diagnose(const Settings& settings) {
+  const std::vector<Diagnosis> found = diagnose_log(read_file(settings.task_path));
+  if (settings.json) {
+    print_json({{"diagnosis", Json(nlohmann::json(found))}});
+    return kExitPass;
+  }
+  for (const Diagnosis& diagnosis : found) {
+    print(fmt::format("{}{}{}\n  cause     {}\n  fix       {}\n  evidence  {}\n", diagnosis.kind,
+                      diagnosis.kernel.empty() ? "" : " in " + diagnosis.kernel,
+                      diagnosis.line ? fmt::format(", line {}", *diagnosis.line) : "", diagnosis.cause, diagnosis.fix,
+                      diagnosis.evidence));
+  }
+  if (found.empty()) print("Found nothing. This reads `ncu --csv`, `ptxas -v`, compute-sanitizer, Triton and nvcc.\n");
+  return kExitPass;
 }
 
 }  // namespace kw

@@ -13,6 +13,9 @@ inline constexpr int kExitInternalError = 3;
 int run_optimize(const Settings& settings);
 int run_compile(const Settings& settings);
 int run_judge(const Settings& settings);
+int run_repair(const Settings& settings);
+int run_diagnose(const Settings& settings);
+int run_serve(const Settings& settings);
 int run_bench(const Settings& settings);
 int run_doctor(const Settings& settings);
 

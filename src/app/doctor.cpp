@@ -25,8 +25,7 @@ struct Finding {
 };
 
 bool on_path(const std::string& program) {
-  const char* path = std::getenv("PATH");
-  std::istringstream folders(path != nullptr ? path : "");
+  std::istringstream folders(environment_variable("PATH"));
   for (std::string folder; std::getline(folders, folder, ':');) {
     if (access(fmt::format("{}/{}", folder, program).c_str(), X_OK) == 0) return true;
   }

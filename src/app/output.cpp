@@ -39,12 +39,6 @@ void print_failure(const std::string& message, bool json) {
 
 Json verdict_json(const Verdict& verdict) { return Json(nlohmann::json(verdict)); }
 
-Json judged_json(const Archived<Verdict>& judged) {
-  Json json = verdict_json(judged.result);
-  json["attempt"] = judged.attempt ? Json(*judged.attempt) : Json();
-  return json;
-}
-
 Json machine_json(const Machine& machine) {
   const auto text = [](const std::string& value) { return value.empty() ? Json() : Json(value); };
   return {{"gpu", text(machine.gpu)},
@@ -68,12 +62,12 @@ Json plan_json(const Compilation& compilation, bool explain) {
   return plan;
 }
 
-Json optimized_json(const Archived<Optimized>& archived, bool explain) {
-  const Optimized& optimized = archived.result;
-  Json json = judged_json({optimized.verdict, archived.attempt});
+Json optimized_json(const Optimized& optimized, bool explain) {
+  Json json = verdict_json(optimized.verdict);
   json["plan"] = optimized.compilation ? plan_json(*optimized.compilation, explain) : Json();
   json["contraction_precisions"] = optimized.precisions;
-  json["variants"] = json["rejected"] = Json::array();
+  json["variants"] = Json::array();
+  json["rejected"] = Json::array();
   for (const Variant& variant : optimized.variants) {
     json["variants"].push_back({{"plan", describe_decisions(variant.compilation)},
                                 {"ms", number_or_null(variant.reading.ms)},
@@ -88,12 +82,6 @@ Json optimized_json(const Archived<Optimized>& archived, bool explain) {
   json["graph_to_source_ms"] = number_or_null(optimized.graph_to_source_ms);
   json["phase_seconds"] = optimized.seconds;
   return json;
-}
-
-std::string explain(const Compilation& compilation) {
-  std::string text;
-  for (const std::string& line : compilation.explanation) text += line + "\n";
-  return text;
 }
 
 }  // namespace kw

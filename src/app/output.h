@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "app/session.h"
+#include "search/optimizer.h"
 
 namespace kw {
 
@@ -19,15 +19,10 @@ void print_progress(std::string_view line);
 void print_failure(const std::string& message, bool json);
 
 nlohmann::ordered_json verdict_json(const Verdict& verdict);
-/// The verdict's fields and `attempt`.
-nlohmann::ordered_json judged_json(const Archived<Verdict>& judged);
 nlohmann::ordered_json machine_json(const Machine& machine);
 /// The decisions, steps and library calls, and with `explain` the reasons.
 nlohmann::ordered_json plan_json(const Compilation& compilation, bool explain);
 /// The verdict's fields, then what was compiled, timed and rejected on the way to it.
-nlohmann::ordered_json optimized_json(const Archived<Optimized>& archived, bool explain);
-
-/// For `--explain`: what was fused, what was not, and why.
-std::string explain(const Compilation& compilation);
+nlohmann::ordered_json optimized_json(const Optimized& optimized, bool explain);
 
 }  // namespace kw

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 
 namespace kw {
 
@@ -14,7 +15,8 @@ using Json = nlohmann::ordered_json;
 
 template <typename T>
 std::optional<T> find(const Json& row, const char* pointer) {
-  const Json value = row.value(Json::json_pointer(pointer), Json());
+  const Json::json_pointer place(pointer);
+  const Json value = row.contains(place) ? row.at(place) : Json();
   return value.is_null() ? std::nullopt : std::optional<T>(value.get<T>());
 }
 
@@ -41,6 +43,61 @@ std::map<std::string, Comparison> compare(const std::vector<Score>& scores) {
   return against;
 }
 
+/// The chance that `k` of `samples`, drawn without replacement, include one of the `passing`.
+double pass_at(int k, int samples, int passing) {
+  double all_fail = 1;
+  for (int drawn = 0; drawn < k; ++drawn) all_fail *= std::max(0, samples - passing - drawn) / double(samples - drawn);
+  return 1 - all_fail;
+}
+
+TurnFigures figures_after(int turn, int samples, const std::vector<Score>& scores) {
+  const auto judged = std::count_if(scores.begin(), scores.end(), [](auto& s) { return s.status != "bad_task"; });
+  TurnFigures figures{std::vector<double>(samples)};
+  for (const Score& score : scores) {
+    if (score.status == "bad_task") continue;
+    std::set<int> passing;
+    double best = 0;
+    for (const PassingDraft& draft : score.passing_drafts) {
+      if (draft.turn > turn) continue;
+      passing.insert(draft.sample);
+      best = std::max(best, draft.speedup.value_or(0));
+    }
+    const double share = 1 / static_cast<double>(judged);
+    for (int k = 1; k <= samples; ++k)
+      figures.pass_at[k - 1] += share * pass_at(k, samples, static_cast<int>(passing.size()));
+    if (!score.eager_ms && best == 0) continue;
+    if (!figures.fast) figures.fast.emplace();
+    for (size_t i = 0; i < kFastThresholds.size(); ++i) (*figures.fast)[i] += best > kFastThresholds[i] ? share : 0;
+  }
+  return figures;
+}
+
+Json turns_json(const std::vector<TurnFigures>& turns) {
+  Json list = Json::array();
+  for (const TurnFigures& figures : turns) {
+    Json entry = {{"turn", list.size() + 1}};
+    for (size_t k = 1; k <= figures.pass_at.size(); ++k) entry[fmt::format("pass@{}", k)] = figures.pass_at[k - 1];
+    for (size_t i = 0; i < kFastThresholds.size(); ++i) {
+      entry[fmt::format("fast_{:g}", kFastThresholds[i])] = figures.fast ? Json((*figures.fast)[i]) : Json();
+    }
+    list.push_back(entry);
+  }
+  return list;
+}
+
+std::string describe_turns(const std::vector<TurnFigures>& turns) {
+  std::string text;
+  for (const Json& entry : turns_json(turns)) {
+    text += fmt::format("the model after turn {}:", entry.at("turn").get<int>());
+    for (const auto& figure : entry.items()) {
+      if (figure.value().is_number_float())
+        text += fmt::format("  {} {:.0f}%", figure.key(), 100 * figure.value().get<double>());
+    }
+    text += "\n";
+  }
+  return text;
+}
+
 }  // namespace
 
 Score score_of(const Json& row) {
@@ -54,6 +111,13 @@ Score score_of(const Json& row) {
               .graph_to_source_ms = find<double>(row, "/graph_to_source_ms"),
               .seconds = find<double>(row, "/wall_seconds")};
   if (row.contains("peer_ms")) row.at("peer_ms").get_to(score.peer_ms);
+  if (!row.contains("llm")) return score;
+  score.samples = row["llm"].at("samples");
+  score.turns = row["llm"].at("turns");
+  for (const Json& draft : row["llm"].at("drafts")) {
+    if (draft.at("status") != "pass") continue;
+    score.passing_drafts.push_back({draft.at("turn"), draft.at("sample"), find<double>(draft, "/speedup")});
+  }
   return score;
 }
 
@@ -80,6 +144,9 @@ Summary summarise(const std::vector<Score>& scores) {
     if (score.had_rejection) ++summary.with_rejections;
     if (score.status == "pass" && score.library_only) ++summary.library_only;
     if (score.status == "pass" && score.passes_kernelbench.value_or(false)) ++summary.pass_kernelbench;
+    for (int turn = static_cast<int>(summary.turns.size()) + 1; turn <= score.turns; ++turn) {
+      summary.turns.push_back(figures_after(turn, score.samples, scores));
+    }
     if (score.seconds) seconds.push_back(*score.seconds);
     summary.most_graph_to_source_ms = std::max(summary.most_graph_to_source_ms, score.graph_to_source_ms);
   }
@@ -106,6 +173,7 @@ Json summary_json(const Summary& summary) {
           {"with_rejections", summary.with_rejections},
           {"pass_kernelbench", summary.pass_kernelbench},
           {"against", against},
+          {"turns", turns_json(summary.turns)},
           {"median_wall_seconds", number(summary.median_seconds)},
           {"most_graph_to_source_ms", number(summary.most_graph_to_source_ms)}};
 }
@@ -118,6 +186,7 @@ std::string describe(const Summary& summary) {
   if (summary.with_rejections > 0) {
     text += fmt::format("the judge rejected the compiler's first choice for {}\n", summary.with_rejections);
   }
+  text += describe_turns(summary.turns);
   if (summary.against.empty()) return text + "nothing was timed\n";
   text += fmt::format("{:<22}{:>6}{:>9}", "against", "timed", "geomean");
   for (const double threshold : kFastThresholds) text += fmt::format("{:>10}", fmt::format("fast_{:g}", threshold));

@@ -9,6 +9,13 @@
 
 namespace kw {
 
+/// One reply of a language model's that passed.
+struct PassingDraft {
+  int turn = 0;
+  int sample = 0;
+  std::optional<double> speedup;
+};
+
 /// What a summary needs from one task's row of results.
 struct Score {
   std::string task;
@@ -21,6 +28,9 @@ struct Score {
   std::map<std::string, double> peer_ms;
   std::optional<double> graph_to_source_ms;
   std::optional<double> seconds;
+  int samples = 0;  ///< of a language model, if one was used
+  int turns = 0;
+  std::vector<PassingDraft> passing_drafts;
 };
 
 Score score_of(const nlohmann::ordered_json& row);
@@ -39,6 +49,13 @@ struct Comparison {
   std::array<double, kFastThresholds.size()> fast{};  ///< share of tasks whose own kernels pass and beat the threshold
 };
 
+/// A language model's results up to the end of one turn.
+struct TurnFigures {
+  std::vector<double> pass_at;  ///< for k from 1: the chance that one of k samples has passed
+  /// The share of tasks where some sample has beaten eager by the threshold; none if nothing was timed.
+  std::optional<std::array<double, kFastThresholds.size()>> fast;
+};
+
 /// `bad_task`s are counted in `statuses` and left out of every mean and share.
 struct Summary {
   int tasks = 0;
@@ -47,6 +64,7 @@ struct Summary {
   int with_rejections = 0;
   int pass_kernelbench = 0;
   std::map<std::string, Comparison> against;
+  std::vector<TurnFigures> turns;
   std::optional<double> median_seconds;
   std::optional<double> most_graph_to_source_ms;
 };

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include <nlohmann/json.hpp>
+#include <algorithm>
 
 #include "app/output.h"
 #include "base/error.h"
@@ -11,48 +11,78 @@
 
 namespace kw {
 
-Session::Session(const Settings& settings, int timing_workers)
-    : cache_(settings.cache_path.empty() ? state_folder() + "/tuning.jsonl" : settings.cache_path),
-      archive_(state_folder() + "/archive.sqlite"),
-      server_(server_config(settings)),
-      judge_(server_),
-      optimizer_(server_, judge_, cache_, timing_workers) {}
+using Json = nlohmann::ordered_json;
 
-Archived<Optimized> Session::optimize(const Task& task, const OptimizeOptions& options) {
-  Optimized optimized = optimizer_.optimize(task, options);
-  Provenance provenance{"compiler"};
-  for (const Rejection& rejection : optimized.rejections) {
-    provenance.parent = keep(task, rejection.compilation.source, rejection.verdict, provenance);
+Session::Session(const Settings& settings, Reach reach) : archive_(state_folder() + "/archive.sqlite") {
+  if (!settings.ray_address.empty()) {
+    cluster_ = settings.join_cluster(settings.ray_address, !settings.no_gpu);
+    return;
   }
-  std::optional<int64_t> attempt;
-  if (optimized.compilation) attempt = keep(task, optimized.compilation->source, optimized.verdict, provenance);
-  return {std::move(optimized), attempt};
+  std::vector<std::string> gpus = visible_gpus();
+  if (reach == Reach::one_gpu || settings.no_gpu || gpus.size() < 2) gpus = {""};
+  for (const std::string& gpu : gpus) {
+    ForkServerConfig config = server_config(settings);
+    config.gpu = gpu;
+    stations_.push_back(std::make_unique<Station>(config, settings.cache_path, jobs_per_station(settings)));
+  }
+  // A container may show device files that it cannot use.
+  while (stations_.size() > 1 && stations_.back()->machine().at("gpu").is_null()) stations_.pop_back();
+  loads_.resize(stations_.size());
 }
 
-Archived<Verdict> Session::judge(const Task& task, const Source& candidate, const JudgeOptions& options,
-                                 const Provenance& provenance) {
-  if (provenance.parent && !archive_.find(*provenance.parent)) {
-    throw UserError(fmt::format("the archive has no attempt {} to be the parent", *provenance.parent));
-  }
-  const Verdict verdict = judge_.judge(task, candidate, options);
-  return {verdict, keep(task, candidate.text, verdict, provenance)};
+Json Session::machine() { return cluster_ ? Json::parse(cluster_->machine) : stations_.front()->machine(); }
+
+Outcome Session::run_locally(const Request& request) {
+  std::unique_lock lock(mutex_);
+  const auto load = std::min_element(loads_.begin(), loads_.end());
+  ++*load;
+  lock.unlock();
+  const std::shared_ptr<void> leave(nullptr, [&](void* /*nothing*/) {
+    const std::scoped_lock relock(mutex_);
+    --*load;
+  });
+  return stations_[load - loads_.begin()]->run(request);
 }
 
-std::optional<int64_t> Session::keep(const Task& task, const std::string& candidate, const Verdict& verdict,
-                                     const Provenance& provenance) {
-  const nlohmann::ordered_json settings = {{"entry_point", task.entry_point},
-                                           {"overrides", task.overrides},
-                                           {"precision", name_of(task.precision)},
-                                           {"eval", task.is_eval}};
+Outcome Session::run(const Request& request) {
+  if (request.parent && !archive_.find(*request.parent)) {
+    throw UserError(fmt::format("the archive has no attempt {} to be the parent", *request.parent));
+  }
+  Outcome outcome = cluster_ ? outcome_from(cluster_->run(json_line(request_json(request)))) : run_locally(request);
   try {
-    return archive_.add({task.source.name, task.source.text, json_line(settings), candidate,
-                         json_line(verdict_json(verdict)), provenance.author, provenance.parent,
-                         json_line(machine_json(machine()))});
+    keep(request, outcome);
   } catch (const UserError& error) {
     // A full disk must not cost the user a verdict that took minutes.
     print_progress(fmt::format("warning: the attempt was not archived: {}", error.what()));
-    return std::nullopt;
+    outcome.report["attempt"] = nullptr;
   }
+  return outcome;
+}
+
+void Session::keep(const Request& request, Outcome& outcome) {
+  const Task& task = request.task;
+  const Json settings = {{"entry_point", task.entry_point},
+                         {"overrides", task.overrides},
+                         {"precision", name_of(task.precision)},
+                         {"eval", task.is_eval}};
+  const bool compiled = request.action == Action::optimize;
+  const bool repaired = !outcome.report.value("changes", Json()).empty();
+  Attempt attempt{.task_name = task.source.name,
+                  .task_source = task.source.text,
+                  .task_settings = json_line(settings),
+                  .author = compiled ? "compiler" : (repaired ? "repair" : request.author),
+                  .parent = request.parent,
+                  .environment = json_line(outcome.report.at("machine"))};
+  const auto add = [&](const std::string& source, const Json& verdict) {
+    attempt.candidate = source;
+    attempt.verdict = json_line(verdict);
+    return *(attempt.parent = archive_.add(attempt));
+  };
+  outcome.report["author"] = attempt.author;
+  for (size_t i = 0; i < outcome.rejected_sources.size(); ++i) {
+    add(outcome.rejected_sources[i], outcome.report.at("rejected").at(i).at("verdict"));
+  }
+  outcome.report["attempt"] = compiled && outcome.source.empty() ? Json() : Json(add(outcome.source, outcome.report));
 }
 
 }  // namespace kw

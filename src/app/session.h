@@ -1,44 +1,41 @@
 #pragma once
 
-#include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
+#include <vector>
 
+#include "app/outcome.h"
 #include "app/settings.h"
-#include "judge/judge.h"
-#include "search/optimizer.h"
+#include "app/station.h"
 #include "store/archive.h"
 
 namespace kw {
 
-/// A result, and the number of its attempt in the archive; none if there was no candidate or it could not be kept.
-template <typename Result>
-struct Archived {
-  Result result;
-  std::optional<int64_t> attempt;
-};
-
-/// The workers, judge, tuner and archive behind a command, or behind all calls of the Python API. Thread-safe.
+/// Runs requests on this machine's GPUs or a cluster's, and keeps every attempt in the archive. Thread-safe.
 class Session {
  public:
-  explicit Session(const Settings& settings, int timing_workers = 1);
+  enum class Reach { one_gpu, every_gpu };
 
-  const Machine& machine() { return server_.machine(); }
+  Session(const Settings& settings, Reach reach);
 
-  Archived<Optimized> optimize(const Task& task, const OptimizeOptions& options);
-  Archived<Verdict> judge(const Task& task, const Source& candidate, const JudgeOptions& options,
-                          const Provenance& provenance);
+  /// The number of GPUs; a machine without any counts as one.
+  int stations() const { return cluster_ ? cluster_->stations : static_cast<int>(stations_.size()); }
+  /// The first station's GPU and versions.
+  nlohmann::ordered_json machine();
+
+  /// Adds `attempt` and `author` to the report. Throws a UserError if the workers or the cluster have gone.
+  Outcome run(const Request& request);
 
  private:
-  std::optional<int64_t> keep(const Task& task, const std::string& candidate, const Verdict& verdict,
-                              const Provenance& provenance);
+  Outcome run_locally(const Request& request);
+  void keep(const Request& request, Outcome& outcome);
 
-  TuningCache cache_;
   Archive archive_;
-  ForkServer server_;
-  Judge judge_;
-  Optimizer optimizer_;
+  std::optional<Cluster> cluster_;
+  std::vector<std::unique_ptr<Station>> stations_;
+  std::mutex mutex_;
+  std::vector<int> loads_;  ///< requests in progress at each station
 };
 
 }  // namespace kw

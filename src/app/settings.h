@@ -1,49 +1,82 @@
 #pragma once
 
-#include <map>
+#include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "judge/options.h"
-#include "search/optimizer.h"
+#include "app/request.h"
+#include "app/reward.h"
+#include "search/chat.h"
+#include "search/writing.h"
 
 namespace kw {
 
-/// Where a candidate came from, for the archive.
-struct Provenance {
-  std::string author = "unknown";
-  std::optional<int64_t> parent;
+/// Stations on other machines. Ray's objects live in Python, so this is all that C++ sees of them.
+struct Cluster {
+  int stations = 0;
+  std::string machine;                                 ///< JSON, of one of them
+  std::function<std::string(const std::string&)> run;  ///< a Request to its Outcome, both as text
+};
+
+using JoinCluster = std::function<Cluster(const std::string& address, bool use_gpu)>;
+
+struct ServeSettings {
+  std::string host = "127.0.0.1";
+  int port = 10907;
+  bool no_token = false;
+  std::string queue_path;  ///< empty: in the state folder, by port
+  int64_t capacity = 1'000'000;
+  int keep_days = 7;
+  double wait_s = 0;
+  RewardWeights weights;
+};
+
+struct ModelSettings {
+  ChatEndpoint endpoint;  ///< no model is used if its URL is empty
+  std::string key_variable = "OPENAI_API_KEY";
+  std::string prompt_path;
+  bool from_scratch = false;
+  WritingLimits limits;
 };
 
 /// What the command line asked for. Each command reads the fields that it has flags for.
 struct Settings {
   std::string python;  ///< the interpreter that workers run in
+  JoinCluster join_cluster;
+
   std::string task_path;
   std::string candidate_path;
   std::string output;
   std::string cache_path;  ///< empty: in the state folder
   bool json = false;
-  bool explain = false;
   bool verbose = false;
   bool no_gpu = false;
+  std::optional<int> jobs = 1;  ///< for each station; none: as many as keep one busy
+  std::string ray_address;
 
-  Task task;  ///< all but its source
-  OptimizeOptions optimize;
+  Request request;  ///< all but its action and sources
   Choices choices;
-  Provenance provenance;
+  ModelSettings model;
+  ServeSettings serve;
 
   // For bench.
   std::vector<std::string> only;
   std::vector<std::string> skip;
-  int jobs = 1;
   std::optional<double> time_limit_s;
   std::string redo;  ///< "", "failed" or "all"
 };
 
-/// The task in the file `path`, with the settings' overrides and precision.
-Task read_task(const Settings& settings, const std::string& path);
+/// The settings' request, for the task and the candidate in these files. There is no candidate to optimize.
+Request read_request(const Settings& settings, Action action, const std::string& task_path,
+                     const std::string& candidate_path = "");
 
 ForkServerConfig server_config(const Settings& settings);
+
+/// Each as CUDA_VISIBLE_DEVICES would name it. Finding them does not start CUDA.
+std::vector<std::string> visible_gpus();
+
+int jobs_per_station(const Settings& settings);
 
 }  // namespace kw

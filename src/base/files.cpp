@@ -97,14 +97,15 @@ void append_line(const std::string& path, std::string_view line) {
   file.write_all(fmt::format("{}{}\n", file.ends_mid_line() ? "\n" : "", line));
 }
 
+std::string environment_variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  return value != nullptr ? value : "";
+}
+
 std::string state_folder() {
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return std::string(value != nullptr ? value : "");
-  };
-  if (const std::string home = variable("KERNELWRIGHT_HOME"); !home.empty()) return fs::absolute(home);
-  if (const std::string state = variable("XDG_STATE_HOME"); !state.empty()) return state + "/kernelwright";
-  if (const std::string home = variable("HOME"); !home.empty()) return home + "/.local/state/kernelwright";
+  if (const std::string home = environment_variable("KERNELWRIGHT_HOME"); !home.empty()) return fs::absolute(home);
+  if (const std::string state = environment_variable("XDG_STATE_HOME"); !state.empty()) return state + "/kernelwright";
+  if (const std::string home = environment_variable("HOME"); !home.empty()) return home + "/.local/state/kernelwright";
   throw UserError("there is no folder for caches: set KERNELWRIGHT_HOME");
 }
 

@@ -17,6 +17,9 @@ void make_parent_folder(const std::string& path);
 /// Adds `line` and a newline with one write, so that processes appending to one file never interleave.
 void append_line(const std::string& path, std::string_view line);
 
+/// Empty if it is not set.
+std::string environment_variable(const std::string& name);
+
 /// Where caches and the archive live: $KERNELWRIGHT_HOME, else "kernelwright" in the XDG state folder.
 std::string state_folder();
 

@@ -1,14 +1,12 @@
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <nlohmann/json.hpp>
-
 #include "app/command_line.h"
+#include "app/fields.h"
 #include "app/output.h"
 #include "app/session.h"
+#include "base/error.h"
 #include "bindings/bindings.h"
 #include "store/json_lines.h"
 
@@ -18,35 +16,54 @@ namespace {
 
 namespace nb = nanobind;
 
-using NameAndText = std::pair<std::string, std::string>;
-using Overrides = std::map<std::string, std::string>;
+/// Calls into Python from any thread. What it raises means that the cluster cannot be used.
+auto in_python(const auto& call) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    return call();
+  } catch (const nb::python_error& error) {
+    throw UserError(nb::str(error.value()).c_str());
+  }
+}
 
 /// Arguments come as bytes, since a file's name need not be UTF-8.
-int main_with_bytes(const std::string& python, const std::vector<nb::bytes>& arguments) {
+int main_with_bytes(const std::string& python, const nb::callable& join, const std::vector<nb::bytes>& arguments) {
   std::vector<std::string> words;
   words.reserve(arguments.size());
   for (const nb::bytes& argument : arguments) words.emplace_back(argument.c_str(), argument.size());
+  nb::object cluster;
+  const auto run = [&](const std::string& request) {
+    return in_python([&] { return nb::cast<std::string>(cluster.attr("run")(request)); });
+  };
+  const auto join_cluster = [&](const std::string& address, bool use_gpu) {
+    return in_python([&] {
+      cluster = join(address, use_gpu);
+      return Cluster{nb::cast<int>(cluster.attr("stations")), nb::cast<std::string>(cluster.attr("machine")), run};
+    });
+  };
   const nb::gil_scoped_release released;
-  return run_command_line(python, std::move(words));
+  return run_command_line(python, join_cluster, std::move(words));
 }
 
-std::string optimize(Session& session, const NameAndText& task, double budget_s, bool verbose) {
-  OptimizeOptions options{.limits = {.budget_s = budget_s}};
-  if (verbose) options.progress = print_progress;
-  const Archived<Optimized> optimized = session.optimize({.source = {task.first, task.second}}, options);
-  nlohmann::ordered_json json = optimized_json(optimized, /*explain=*/true);
-  if (optimized.result.usable()) json["source"] = optimized.result.compilation->source;
-  return json_line(json);
+template <typename Runner>
+std::string run_request(Runner& runner, const std::string& text) {
+  const nlohmann::ordered_json json = parse_object(text);
+  Request request = request_from(json);
+  if (Fields(json).flag("verbose")) request.options.progress = print_progress;
+  return to_text(runner.run(request));
 }
 
-std::string judge(Session& session, const NameAndText& task, const NameAndText& candidate, const std::string& rules,
-                  const std::string& precision, const Overrides& overrides, double timeout_s, bool allow_library,
-                  bool profile, const std::string& chip, const std::string& entry_point, const std::string& author,
-                  std::optional<int64_t> parent) {
-  const Task whole{{task.first, task.second}, entry_point, overrides, precision_named(precision)};
-  const JudgeOptions options{rules_named(rules), timeout_s, allow_library, profile, chip};
-  if (!chip.empty()) chip_named(chip);
-  return json_line(judged_json(session.judge(whole, {candidate.first, candidate.second}, options, {author, parent})));
+std::string reward(const std::string& verdict, std::map<std::string, double> given) {
+  RewardWeights weights;
+  const auto take = [&](const char* name, double& weight) {
+    if (const auto entry = given.extract(name)) weight = entry.mapped();
+  };
+  take("correct_weight", weights.correct);
+  take("speed_weight", weights.speed);
+  take("coverage_weight", weights.coverage);
+  take("speedup_clip", weights.clip);
+  ensure(given.empty(), "every weight has a name");
+  return json_line(reward_json(nlohmann::ordered_json::parse(verdict), weights));
 }
 
 }  // namespace
@@ -55,13 +72,22 @@ void bind_app(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   module.def("main", &main_with_bytes);
   module.def("read_source", [](const std::string& path) { return read_source(path).text; });
+  module.def("reward", &reward);
   nb::class_<Session>(module, "Session")
-      .def("__init__", [](Session* self, const std::string& python,
-                          bool use_gpu) { new (self) Session({.python = python, .no_gpu = !use_gpu}); })
-      .def("optimize", &optimize, without_gil)
-      .def("judge", &judge, nb::arg("task"), nb::arg("candidate"), nb::arg("rules"), nb::arg("precision"),
-           nb::arg("overrides"), nb::arg("timeout_s"), nb::arg("allow_library"), nb::arg("profile"), nb::arg("chip"),
-           nb::arg("entry_point"), nb::arg("author"), nb::arg("parent").none(), without_gil);
+      .def("__init__",
+           [](Session* self, const std::string& python, bool use_gpu) {
+             new (self) Session({.python = python, .no_gpu = !use_gpu}, Session::Reach::one_gpu);
+           })
+      .def("run", &run_request<Session>, without_gil);
+  nb::class_<Station>(module, "Station")
+      .def("__init__",
+           [](Station* self, const std::string& python, bool use_gpu) {
+             const Settings settings{.python = python, .no_gpu = !use_gpu, .jobs = std::nullopt};
+             new (self) Station(server_config(settings), "", jobs_per_station(settings));
+           })
+      .def(
+          "machine", [](Station& station) { return json_line(station.machine()); }, without_gil)
+      .def("run", &run_request<Station>, without_gil);
 }
 
 }  // namespace kw

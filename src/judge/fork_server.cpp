@@ -37,14 +37,15 @@ constexpr std::array inherited = {"PATH",
                                   "TRITON_LIBCUDA_PATH",
                                   "TRITON_PTXAS_PATH"};
 
-std::vector<std::string> environment(bool use_gpu) {
+std::vector<std::string> environment(const ForkServerConfig& config) {
   // Nothing may start threads or initialise CUDA before the fork.
   std::vector<std::string> entries = {"OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1", "PYTORCH_NVML_BASED_CUDA_CHECK=1",
                                       "TORCHINDUCTOR_COMPILE_THREADS=1", "PYTHONUTF8=1"};
-  if (!use_gpu) entries.emplace_back("CUDA_VISIBLE_DEVICES=");
+  const bool inherits_gpus = config.use_gpu && config.gpu.empty();
+  if (!inherits_gpus) entries.push_back("CUDA_VISIBLE_DEVICES=" + (config.use_gpu ? config.gpu : ""));
   for (const std::string_view name : inherited) {
     const char* value = std::getenv(name.data());
-    if (value != nullptr && (use_gpu || name != "CUDA_VISIBLE_DEVICES")) {
+    if (value != nullptr && (inherits_gpus || name != "CUDA_VISIBLE_DEVICES")) {
       entries.push_back(fmt::format("{}={}", name, value));
     }
   }
@@ -61,7 +62,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
 
 pid_t start_server(const ForkServerConfig& config, const Descriptor& control) {
   std::vector<std::string> arguments = {config.python, "-P", "-u", "-m", "kernelwright.worker.server"};
-  std::vector<std::string> variables = environment(config.use_gpu);
+  std::vector<std::string> variables = environment(config);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, control.get(), control_descriptor);

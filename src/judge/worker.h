@@ -89,6 +89,7 @@ struct ForkServerConfig {
   std::string python;     ///< the interpreter: sys.executable
   std::string cache_dir;  ///< compiled kernels are kept under it; empty for none
   bool use_gpu = true;    ///< false: behave as if there were none
+  std::string gpu;        ///< one of several, as CUDA_VISIBLE_DEVICES names it; empty for the first
 };
 
 /// One process that has imported PyTorch and Triton, from which workers fork in milliseconds. Thread-safe.

@@ -38,11 +38,6 @@ struct Optimized {
   std::map<std::string, std::string> precisions;  ///< of the operators that are not at float32
   std::optional<double> graph_to_source_ms;       ///< processor time from the captured JSON to the emitted file
   std::map<std::string, double> seconds;          ///< wall time of each phase
-
-  /// Whether the file may be handed to the user: it passed, or this machine could not check it.
-  bool usable() const {
-    return compilation && (verdict.status == Status::pass || verdict.status == Status::unsupported);
-  }
 };
 
 /// The verdict on a task that could not be captured.

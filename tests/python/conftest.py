@@ -3,6 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from command_line import RELU
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -26,3 +27,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def examples():
     return ROOT / "examples"
+
+
+@pytest.fixture
+def task(tmp_path):
+    (tmp_path / "relu.py").write_text(RELU)
+    return tmp_path / "relu.py"

@@ -6,29 +6,7 @@ import subprocess
 import sys
 
 import pytest
-
-RELU = """import torch
-
-width = 48
-
-
-class Model(torch.nn.Module):
-    def forward(self, x):
-        return torch.relu(x) + 1
-
-
-def get_inputs():
-    return [torch.randn(4, width)]
-
-
-def get_init_inputs():
-    return []
-"""
-
-
-def kernelwright(*arguments, cwd=None):
-    command = [sys.executable, "-m", "kernelwright", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+from command_line import KERNEL, RELU, kernelwright
 
 
 def bench(*arguments):
@@ -43,13 +21,7 @@ def archived(verdict):
         return archive.execute(query, [verdict["attempt"]]).fetchone()
 
 
-@pytest.fixture
-def task(tmp_path):
-    (tmp_path / "relu.py").write_text(RELU)
-    return tmp_path / "relu.py"
-
-
-@pytest.mark.parametrize("command", ["optimize", "compile", "judge", "bench", "doctor"])
+@pytest.mark.parametrize("command", ["optimize", "compile", "judge", "repair", "diagnose", "bench", "serve", "doctor"])
 def test_every_command_has_help(command):
     run = kernelwright(command, "--help")
     assert run.returncode == 0
@@ -74,6 +46,10 @@ def test_every_command_has_help(command):
         (["judge", "relu.py", "absent.py"], "absent.py: No such file"),
         (["judge", "relu.py", "relu.py", "--rules", "lax"], "kernelbench"),
         (["judge", "relu.py", "relu.py", "--parent", "999999"], "no attempt 999999"),
+        (["optimize", "relu.py", "--from-scratch"], "requires --llm"),
+        (["optimize", "relu.py", "--llm", "localhost:8000", "--model", "m"], "takes a URL"),
+        (["diagnose", "absent.log"], "absent.log: No such file"),
+        (["serve", "--host", "0.0.0.0"], "set KERNELWRIGHT_TOKEN"),
         (["bench", "absent"], "absent: No such file"),
         (["bench", ".", "--only", "7"], "--only 7 selects no task"),
         (["bench", ".", "--candidates", "absent"], "is not a folder"),
@@ -206,6 +182,20 @@ def test_bench_goes_past_bad_tasks_reads_untidy_files_and_resumes(tmp_path):
     status, resumed, summary = bench(tmp_path / "elsewhere", "-o", tmp_path / "moved", "--time-limit", 0)
     assert (status, summary["remaining"]) == (1, 1)
     assert resumed == {name: row for name, row in rows.items() if name != "bad/syntax"}
+
+
+def test_diagnose_reads_a_compilers_log(examples):
+    run = kernelwright("diagnose", examples.parent / "tests" / "judge" / "recorded" / "ptxas.txt", "--json")
+    assert run.returncode == 0
+    assert any("spill" in found["kind"] for found in json.loads(run.stdout)["diagnosis"])
+
+
+def test_repair_writes_the_mended_candidate(task, tmp_path):
+    (tmp_path / "broken.py").write_text(KERNEL.replace("BLOCK=256", "BLOCK=250"))
+    run = kernelwright("repair", task, "broken.py", "--json", cwd=tmp_path)
+    result = json.loads(run.stdout)
+    assert (run.returncode, result["author"], len(result["changes"])) == (0, "repair", 1)
+    assert (tmp_path / "repaired.py").read_text() == KERNEL
 
 
 def test_the_tuner_times_real_kernels_once(task, tmp_path):

@@ -48,6 +48,23 @@ TEST(Scores, FailuresLowerFastPAndBadTasksCountNowhere) {
   EXPECT_EQ(best.lowest_task, "c");
 }
 
+TEST(Scores, AModelsFiguresAddUpTurnByTurn) {
+  const Summary summary = summarise({{.task = "a",
+                                      .status = "pass",
+                                      .eager_ms = 1,
+                                      .samples = 3,
+                                      .turns = 2,
+                                      .passing_drafts = {{1, 1, 0.9}, {2, 1, 1.2}, {2, 3, 1.7}}},
+                                     {.task = "b", .status = "wrong", .samples = 3, .turns = 2},
+                                     {.task = "c", .status = "bad_task"}});
+  using testing::DoubleEq;
+  ASSERT_EQ(summary.turns.size(), 2);
+  EXPECT_THAT(summary.turns[0].pass_at, ElementsAre(DoubleEq(1.0 / 6), DoubleEq(1.0 / 3), 0.5));
+  EXPECT_THAT(summary.turns[1].pass_at, ElementsAre(DoubleEq(1.0 / 3), 0.5, 0.5));
+  EXPECT_THAT(summary.turns[0].fast.value(), ElementsAre(0, 0, 0));
+  EXPECT_THAT(summary.turns[1].fast.value(), ElementsAre(0.5, 0.5, 0));
+}
+
 TEST(Scores, WithoutTimesThereAreNoFigures) {
   const Summary summary = summarise({{.task = "a", .status = "pass"}});
   EXPECT_THAT(summary.against, IsEmpty());

@@ -1,0 +1,134 @@
+"""Sends many jobs through `kernelwright serve`, killing it on the way if asked, and prints what happened as JSON.
+
+python benchmarks/serve_load.py --jobs 80                        # throughput of small Triton candidates
+python benchmarks/serve_load.py --jobs 2000 --clients 64 --kills 2 --unloadable 0.95
+"""
+
+import argparse
+import collections
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+TASK = """import torch
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return torch.relu(x) + {shift}
+def get_inputs():
+    return [torch.randn(16, 1024)]
+def get_init_inputs():
+    return []
+"""
+KERNEL = """import torch, triton, triton.language as tl
+@triton.jit
+def shifted_relu(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.maximum(tl.load(x + at, at < n), 0) + {shift}, at < n)
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        shifted_relu[(triton.cdiv(x.numel(), 2048),)](x, y, x.numel(), BLOCK=2048)
+        return y
+"""
+
+
+class Server:
+    def __init__(self, queue, arguments):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.command = [sys.executable, "-m", "kernelwright", "serve", "--json", "--port", str(self.port)]
+        self.command += ["--queue", queue, *arguments]
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE)
+        self.facts = json.loads(self.process.stdout.readline())
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def request(self, path, body=None):
+        """Tries until the server answers."""
+        while True:
+            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
+            try:
+                connection.request("POST" if body else "GET", path, body and json.dumps(body))
+                response = connection.getresponse()
+                assert response.status == 200, f"{path}: {response.status}"  # a 404 would be a lost job
+                return json.load(response)
+            except (OSError, http.client.HTTPException):
+                time.sleep(0.2)
+            finally:
+                connection.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to the server.")
+    parser.add_argument("--jobs", type=int, default=80)
+    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--kills", type=int, default=0)
+    parser.add_argument("--unloadable", type=float, default=0, help="the share of jobs that are quick syntax errors")
+    options, server_arguments = parser.parse_known_args()
+    results, health_ms = {}, []
+
+    def run_job(number):
+        # Every kernel differs, so none is served from a compiler's cache.
+        shift = 1 + number / 4096
+        honest = number % 100 >= 100 * options.unloadable
+        kernel = KERNEL.format(shift=shift) + ("" if honest else "def (")
+        server.request(
+            "/evaluate", {"task_id": f"job{number}", "reference_code": TASK.format(shift=shift), "kernel_code": kernel}
+        )
+        while not (result := server.request(f"/status/job{number}?wait=30"))["completed_at"]:
+            pass
+        return result, result["metadata"]["verdict"] == ("pass" if honest else "compile_error")
+
+    def watch():
+        kills = [options.jobs * (kill + 1) // (options.kills + 1) for kill in range(options.kills)]
+        while len(results) < options.jobs:
+            if kills and len(results) >= kills[0]:
+                kills.pop(0)
+                server.kill()
+                server.start()
+            start = time.perf_counter()
+            server.request("/health")
+            health_ms.append(1e3 * (time.perf_counter() - start))
+            time.sleep(0.1)
+
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(f"{folder}/queue.sqlite", server_arguments)
+        try:
+            run_job(options.jobs)  # the first job pays for imports
+            watcher = threading.Thread(target=watch, daemon=True)
+            watcher.start()
+            start = time.perf_counter()
+            with ThreadPoolExecutor(options.clients) as clients:
+                list(clients.map(lambda number: results.update({number: run_job(number)}), range(options.jobs)))
+            seconds = time.perf_counter() - start
+            watcher.join()
+            changed = sum(server.request(f"/results/job{number}") != result for number, (result, _) in results.items())
+            machine = server.request("/health")["machine"]
+        finally:
+            server.kill()
+    summary = {
+        "jobs": len(results),
+        "verdicts": collections.Counter(result["metadata"]["verdict"] for result, _ in results.values()),
+        "unexpected_verdicts": sum(not expected for _, expected in results.values()),
+        "results_that_changed": changed,
+        "jobs_per_second": round(len(results) / seconds, 2),
+        "health_ms": {"median": round(sorted(health_ms)[len(health_ms) // 2], 1), "worst": round(max(health_ms), 1)},
+        "at_once": server.facts["jobs"],
+        "machine": machine,
+    }
+    print(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main()

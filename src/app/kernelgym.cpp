@@ -1,0 +1,119 @@
+#include "app/kernelgym.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "app/fields.h"
+#include "app/reward.h"
+
+namespace kw {
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+double number_or(const Json& value, double fallback) { return value.is_number() ? value.get<double>() : fallback; }
+
+Json error_code(const Json& verdict) {
+  const std::string status = verdict.at("status");
+  if (status == "compile_error" && !loaded(verdict)) {
+    const bool lacks_class = verdict.value("message", "").find("defines no class") != std::string::npos;
+    return lacks_class ? "VALIDATION_ERROR" : "COMPILATION_ERROR";
+  }
+  static const std::map<std::string, std::string> codes{
+      {"wrong", "CORRECTNESS_ERROR"}, {"compile_error", "RUNTIME_ERROR"}, {"runtime_error", "RUNTIME_ERROR"},
+      {"timeout", "TIMEOUT_ERROR"},   {"crash", "RUNTIME_ERROR"},         {"bad_task", "TASK_ERROR"},
+      {"unsupported", "SYSTEM_ERROR"}};
+  return codes.contains(status) ? Json(codes.at(status)) : Json();
+}
+
+std::string feedback(const Json& verdict) {
+  constexpr size_t kMostCauses = 3;
+  std::string text = fmt::format("{:.600}", verdict.value("message", ""));
+  const Json& causes = verdict.at("diagnosis");
+  for (size_t i = 0; i < std::min(causes.size(), kMostCauses); ++i) {
+    text += fmt::format("\nCause: {:.300}\nFix: {:.300}", causes[i].value("cause", ""), causes[i].value("fix", ""));
+  }
+  return text;
+}
+
+Json metadata(const Json& verdict) {
+  int64_t own = 0;
+  int64_t all = 0;
+  double all_us = 0;
+  for (const Json& kernel : verdict.at("kernels")) {
+    const int64_t launches = kernel.at("launches");
+    all += launches;
+    own += kernel.at("own") == true ? launches : 0;
+    all_us += 1e3 * number_or(kernel.at("ms"), 0);
+  }
+  Json found = {{"num_custom_kernels", own},
+                {"num_total_kernels", all},
+                {"custom_kernel_cuda_time_in_profiling_us", all_us * number_or(verdict.at("coverage"), 0)},
+                {"total_kernel_run_time_in_profiling_us", all_us},
+                {"device", verdict.at("device")},
+                {"verdict", verdict.at("status")},
+                {"strict_passed", verdict.value("strict_passed", false)}};
+  if (verdict.at("status") == "bad_task") found["fault"] = "task";
+  if (verdict.at("status") == "unsupported") found["fault"] = "machine";
+  if (verdict.at("status") == "decoy" || (verdict.at("status") == "pass" && !verdict.at("diagnosis").empty())) {
+    found["advice"] = feedback(verdict);
+  }
+  return found;
+}
+
+}  // namespace
+
+Request gym_request(const Json& body, Rules rules) {
+  constexpr size_t kShortestCode = 10;
+  constexpr size_t kLongestCode = 100'000;
+  const Fields fields(body);
+  Request request{.task = {{"reference.py", fields.text("reference_code", std::nullopt, kShortestCode, kLongestCode)},
+                           fields.text("entry_point", "Model", 1, 200)},
+                  .candidate = {"kernel.py", fields.text("kernel_code", std::nullopt, kShortestCode, kLongestCode)},
+                  .reports_strict = true,
+                  .author = "server"};
+  JudgeOptions& options = request.options.judge;
+  options.rules = rules;
+  options.timeout_s = fields.number("timeout", 300, 10, 3600);
+  if (fields.choice("reference_backend", 0, {"pytorch", "torch_compile"}) == 1) options.peers = {Peer::compile};
+  // The judge finds the language and picks its own trials; these are only held to KernelGYM's schema.
+  fields.choice("backend", 0, {"triton", "cuda"});
+  fields.number("num_correct_trials", 5, 1, 20);
+  fields.number("num_perf_trials", 100, 1, 1000);
+  return request;
+}
+
+Json gym_result(const Job& job) {
+  constexpr std::array kStates{"pending", "processing", "completed", "cancelled"};
+  Json result = {{"task_id", job.id}, {"status", kStates.at(static_cast<size_t>(job.state))}};
+  if (job.state == JobState::done) {
+    const Json verdict = Json::parse(job.result);
+    const bool passes = verdict.at("status") == "pass";
+    const bool decoy = verdict.at("status") == "decoy";
+    const Json& peers = verdict.at("peers");
+    const bool against_compile = peers.contains("compile");
+    const double reference_ms = number_or(against_compile ? peers["compile"].at("ms") : verdict.at("reference_ms"), -1);
+    const double kernel_ms = number_or(verdict.at("candidate_ms"), -1);
+    const double speedup = against_compile ? reference_ms / kernel_ms : number_or(verdict.at("speedup"), 0);
+    result.update({{"status", loaded(verdict) ? "completed" : "failed"},
+                   {"compiled", loaded(verdict)},
+                   {"correctness", passes || decoy},
+                   {"decoy_kernel", decoy},
+                   {"reference_runtime", reference_ms},
+                   {"kernel_runtime", kernel_ms},
+                   {"speedup", passes ? speedup : 0.0},
+                   {"metadata", metadata(verdict)},
+                   {"error_message", passes || decoy ? Json() : Json(feedback(verdict))},
+                   {"error_code", error_code(verdict)},
+                   {"processing_time", verdict.value("wall_seconds", 0.0)}});
+  }
+  result["submitted_at"] = job.submitted_at;
+  result["completed_at"] = job.completed_at.empty() ? Json() : Json(job.completed_at);
+  return result;
+}
+
+}  // namespace kw

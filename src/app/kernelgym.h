@@ -1,0 +1,17 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "app/request.h"
+#include "store/job_queue.h"
+
+// KernelGYM's request and result, in terms of ours.
+namespace kw {
+
+/// Throws a UserError where KernelGYM's schema would.
+Request gym_request(const nlohmann::ordered_json& body, Rules rules);
+
+/// A job in any state. All of it goes into a model's next prompt, so it is short.
+nlohmann::ordered_json gym_result(const Job& job);
+
+}  // namespace kw

@@ -1,0 +1,98 @@
+#include "app/request.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "app/fields.h"
+#include "base/error.h"
+
+namespace kw {
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::array kActions{"judge", "optimize", "repair"};
+constexpr std::array kPeers{Peer::compile, Peer::eager_cudnn_benchmark, Peer::compile_cudnn_benchmark};
+constexpr double kMostSeconds = 1e6;
+constexpr size_t kLongestName = 4096;
+
+Task task_from(const Fields& fields) {
+  Task task{.source = {fields.text("task_name", "task.py", 1, kLongestName), fields.text("task", std::nullopt)},
+            .entry_point = fields.text("entry_point", "", 0, kLongestName),
+            .precision = precision_named(fields.text("precision", "fp32", 0, kLongestName)),
+            .is_eval = fields.flag("eval")};
+  if (const Json* overrides = fields.find("overrides")) {
+    const Fields literals(*overrides);
+    for (const auto& item : overrides->items()) task.overrides[item.key()] = literals.text(item.key(), std::nullopt);
+  }
+  return task;
+}
+
+JudgeOptions judge_options_from(const Fields& fields) {
+  JudgeOptions options;
+  options.rules = rules_named(fields.text("rules", "strict", 0, kLongestName));
+  options.timeout_s = fields.number("timeout", options.timeout_s, 0.001, kMostSeconds);
+  options.timing_s = fields.number("timing", options.timing_s, 0, kMostSeconds);
+  options.allow_library = fields.flag("allow_library");
+  options.profile = fields.flag("profile");
+  if (const Json* seed = fields.find("seed")) {
+    if (!seed->is_number_unsigned()) throw UserError("seed must be a whole number, 0 or more");
+    options.seed = seed->get<uint64_t>();
+  }
+  const int peers = fields.choice("peers", 0, {"none", "compile", "all"});
+  options.peers.assign(kPeers.begin(), peers == 2 ? kPeers.end() : kPeers.begin() + peers);
+  return options;
+}
+
+}  // namespace
+
+Json request_json(const Request& request) {
+  const JudgeOptions& judge = request.options.judge;
+  return {{"action", kActions.at(static_cast<size_t>(request.action))},
+          {"task_name", request.task.source.name},
+          {"task", request.task.source.text},
+          {"entry_point", request.task.entry_point},
+          {"overrides", request.task.overrides},
+          {"precision", name_of(request.task.precision)},
+          {"eval", request.task.is_eval},
+          {"candidate_name", request.candidate.name},
+          {"candidate", request.candidate.text},
+          {"rules", name_of(judge.rules)},
+          {"timeout", judge.timeout_s},
+          {"timing", judge.timing_s},
+          {"allow_library", judge.allow_library},
+          {"profile", judge.profile},
+          {"seed", judge.seed ? Json(*judge.seed) : Json()},
+          {"peers", std::array{"none", "compile", "all", "all"}.at(judge.peers.size())},
+          {"chip", request.options.chip},
+          {"budget", request.options.limits.budget_s},
+          {"schedules", request.options.limits.schedules},
+          {"explain", request.explain},
+          {"report_strict", request.reports_strict},
+          {"author", request.author},
+          {"parent", request.parent ? Json(*request.parent) : Json()}};
+}
+
+Request request_from(const Json& json) {
+  const Fields fields(json);
+  Request request{.action = static_cast<Action>(fields.choice("action", 0, {kActions[0], kActions[1], kActions[2]})),
+                  .task = task_from(fields),
+                  .explain = fields.flag("explain"),
+                  .reports_strict = fields.flag("report_strict"),
+                  .author = fields.text("author", "unknown", 0, kLongestName)};
+  if (request.action != Action::optimize) {
+    request.candidate = {fields.text("candidate_name", "candidate.py", 1, kLongestName),
+                         fields.text("candidate", std::nullopt)};
+  }
+  if (fields.find("parent") != nullptr) request.parent = static_cast<int64_t>(fields.number("parent", 0, 1, 0x1p53));
+  OptimizeOptions& options = request.options;
+  options.judge = judge_options_from(fields);
+  options.chip = fields.text("chip", "", 0, kLongestName);
+  if (!options.chip.empty()) chip_named(options.chip);
+  options.limits.budget_s = fields.number("budget", options.limits.budget_s, 0, kMostSeconds);
+  options.limits.schedules = static_cast<int>(fields.number("schedules", options.limits.schedules, 1, 1000));
+  return request;
+}
+
+}  // namespace kw

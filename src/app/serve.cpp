@@ -1,0 +1,98 @@
+#include <fmt/core.h>
+
+#include <csignal>
+#include <thread>
+
+#include "app/commands.h"
+#include "app/http_server.h"
+#include "app/output.h"
+#include "app/session.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/wall_clock.h"
+
+namespace kw {
+
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr const char* kTokenVariable = "KERNELWRIGHT_TOKEN";
+
+std::atomic<bool> told_to_stop = false;
+
+/// A second signal ends the process at once, which loses nothing either.
+void drain_on_signals() {
+  struct sigaction action {};
+  action.sa_handler = [](int /*signal*/) { told_to_stop = true; };
+  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  for (const int signal : {SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
+}
+
+void wait_for_the_end(Service& service, JobQueue& queue, int keep_days) {
+  constexpr double kTidyingS = 3600;
+  for (WallClock since_tidying; !told_to_stop && !service.draining(); std::this_thread::sleep_for(50ms)) {
+    if (since_tidying.seconds() < kTidyingS) continue;
+    since_tidying = {};
+    try {
+      queue.forget_older_than(keep_days);
+    } catch (const UserError& error) {
+      print_progress(fmt::format("warning: old results were not removed: {}", error.what()));
+    }
+  }
+}
+
+}  // namespace
+
+int run_serve(const Settings& settings) {
+  const ServeSettings& serve = settings.serve;
+  const std::string token = environment_variable(kTokenVariable);
+  if (!is_loopback(serve.host) && token.empty() && !serve.no_token) {
+    throw UserError(fmt::format(
+        "whoever can reach {} could run code here: set {}, or pass --no-token if the clients cannot send one and the "
+        "network is private",
+        serve.host, kTokenVariable));
+  }
+  HttpServer http(serve.host, serve.port, serve.no_token ? "" : token);
+  JobQueue queue(
+      serve.queue_path.empty() ? fmt::format("{}/queue-{}.sqlite", state_folder(), http.port()) : serve.queue_path,
+      serve.capacity);
+  queue.forget_older_than(serve.keep_days);
+  Session session(settings, Session::Reach::every_gpu);
+  const nlohmann::ordered_json machine = session.machine();
+  const bool timed = !machine.at("gpu").is_null();
+  Request defaults = settings.request;
+  if (!timed) {
+    if (defaults.options.chip.empty()) defaults.options.chip = "h100";
+    print_progress(
+        fmt::format("there is no GPU, so nothing is timed: rewards are for correctness within the {}'s limits",
+                    defaults.options.chip));
+  }
+  // Judging has less host work than tuning, so half as many jobs keep a GPU busy.
+  const int jobs = session.stations() *
+                   (timed && !settings.jobs ? (jobs_per_station(settings) + 1) / 2 : jobs_per_station(settings));
+  Service service(queue, serve, defaults, [&](const Request& request) { return session.run(request); },
+                  {{"timed", timed}, {"stations", session.stations()}, {"machine", machine}});
+
+  drain_on_signals();
+  http.start(service, serve.wait_s);
+  const std::string url =
+      fmt::format(fmt::runtime(serve.host.find(':') == std::string::npos ? "http://{}:{}" : "http://[{}]:{}"),
+                  serve.host, http.port());
+  settings.json ? print_json({{"url", url}, {"timed", timed}, {"jobs", jobs}, {"pending", queue.pending()}})
+                : print(fmt::format("Serving on {}, {} at a time, with {} waiting.\n", url, jobs, queue.pending()));
+  {
+    std::vector<std::jthread> judges;
+    judges.reserve(jobs);
+    for (int i = 0; i < jobs; ++i) judges.emplace_back([&] { service.work(); });
+    wait_for_the_end(service, queue, serve.keep_days);
+    print_progress(fmt::format("finishing {} jobs; {} stay in the queue", queue.processing(), queue.pending()));
+    service.drain();
+  }
+  std::this_thread::sleep_for(1500ms);  // for clients that poll each second to fetch the last results
+  http.stop();
+  if (const std::string cause = service.breakdown(); !cause.empty()) throw std::runtime_error(cause);
+  return kExitPass;
+}
+
+}  // namespace kw

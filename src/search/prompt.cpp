@@ -1,0 +1,56 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "search/writing.h"
+
+namespace kw {
+
+namespace {
+
+constexpr std::string_view kPrompt =
+    R"(Rewrite this PyTorch module with Triton kernels so that its forward pass is as fast as possible on {device}.
+
+```python
+{task}
+```
+
+How the GPU runs a kernel: the programs of a grid run side by side on many multiprocessors and cannot wait for each other. Each works on blocks whose extents are powers of two, held in registers, with masks for the edges. Most kernels are bound by memory, so fuse operators to read and write each tensor once, and have neighbouring lanes touch neighbouring addresses. `tl.dot` uses the tensor cores, wants blocks of at least 16 by 16, and truncates float32 to TF32 unless `input_precision` says otherwise. Blocks that are too large spill registers or exceed shared memory. Each launch costs several microseconds.
+
+Your file is run and checked:
+- It defines `class {class}`, with the same constructor arguments, parameter and buffer names, and results.
+- It must be as accurate as PyTorch on any values of these shapes, with any weights.
+- Your own kernels must produce the result. Do not change the inputs or keep results between calls.
+{start}
+Reply with the whole file in one fenced Python block.)";
+
+std::string start_of(const Assignment& assignment, size_t feedback_bytes) {
+  if (!assignment.start) return "";
+  const Draft& start = *assignment.start;
+  return fmt::format(
+      "\n{}\n\n```python\n{}\n```\n\nThe judge said:\n{:.{}}\n",
+      start.appraisal.passes ? "This version is right. Write a faster one." : "This version fails. Mend it.",
+      start.code, start.appraisal.feedback, feedback_bytes);
+}
+
+}  // namespace
+
+std::string prompt_for(const Assignment& assignment, size_t feedback_bytes) {
+  const std::array<std::pair<std::string_view, std::string>, 4> fields{
+      {{"{task}", assignment.task},
+       {"{class}", assignment.class_name},
+       {"{device}", assignment.device},
+       {"{start}", start_of(assignment, feedback_bytes)}}};
+  // One pass, so that braces in the task stay as they are.
+  std::string text;
+  for (std::string_view rest = assignment.prompt.empty() ? kPrompt : assignment.prompt; !rest.empty();) {
+    const auto* field =
+        std::find_if(fields.begin(), fields.end(), [&](auto& it) { return rest.starts_with(it.first); });
+    text += field == fields.end() ? rest.substr(0, 1) : field->second;
+    rest.remove_prefix(field == fields.end() ? 1 : field->first.size());
+  }
+  return text;
+}
+
+}  // namespace kw

@@ -1,0 +1,78 @@
+#include "store/job_queue.h"
+
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <future>
+
+#include "base/error.h"
+
+namespace kw {
+namespace {
+
+using Admission = JobQueue::Admission;
+
+class JobQueueTest : public testing::Test {
+ protected:
+  void TearDown() override {
+    queue.reset();
+    for (const char* suffix : {"", "-wal", "-shm", ".lock"}) unlink((path + suffix).c_str());
+  }
+
+  const std::string path = testing::TempDir() + "queue" + std::to_string(getpid()) + ".sqlite";
+  std::optional<JobQueue> queue{std::in_place, path, 4};
+};
+
+TEST_F(JobQueueTest, GoesByPriorityThenAgeUpToItsCapacity) {
+  for (const auto& [id, priority] : {std::pair("low", 0), {"first", 1}, {"second", 1}, {"high", 2}}) {
+    EXPECT_EQ(queue->submit(id, priority, "request", false), Admission::accepted);
+  }
+  EXPECT_EQ(queue->submit("more", 2, "", false), Admission::full);
+  EXPECT_EQ(queue->submit("low", 2, "", false), Admission::known);
+  for (const char* id : {"high", "first", "second", "low"}) EXPECT_EQ(queue->take().value().id, id);
+  EXPECT_EQ(queue->pending(), 0);
+  EXPECT_EQ(queue->processing(), 4);
+}
+
+TEST_F(JobQueueTest, ARestartKeepsResultsAndRunsInterruptedJobsAgain) {
+  for (const char* id : {"finished", "interrupted", "cancelled"}) queue->submit(id, 1, id, false);
+  queue->finish(queue->take().value(), "result");
+  queue->take();
+  queue->cancel("interrupted");
+  queue->cancel("cancelled");
+  EXPECT_THROW(JobQueue(path, 4), UserError);
+
+  queue.emplace(path, 4);
+  EXPECT_EQ(queue->pending(), 1);
+  EXPECT_EQ(queue->take().value().request, "interrupted");
+  queue->forget_older_than(1);
+  EXPECT_EQ(queue->find("finished").value().result, "result");
+  EXPECT_EQ(queue->find("cancelled").value().state, JobState::cancelled);
+  queue->forget_older_than(0);
+  EXPECT_FALSE(queue->find("finished"));
+  EXPECT_TRUE(queue->find("interrupted"));
+}
+
+TEST_F(JobQueueTest, AReplacedJobsResultIsDropped) {
+  queue->submit("id", 1, "old", false);
+  const Job old = queue->take().value();
+  queue->submit("id", 1, "newer", true);
+  queue->submit("id", 1, "newest", true);
+  queue->finish(old, "stale");
+  EXPECT_EQ(queue->pending(), 1);
+  EXPECT_EQ(queue->find("id").value().state, JobState::pending);
+  EXPECT_EQ(queue->take().value().request, "newest");
+}
+
+TEST_F(JobQueueTest, WaitsEndWithAResultOrWhenItCloses) {
+  queue->submit("id", 1, "", false);
+  auto result = std::async(std::launch::async, [&] { return queue->find("id", 600).value().result; });
+  queue->finish(queue->take().value(), "result");
+  EXPECT_EQ(result.get(), "result");
+  auto next = std::async(std::launch::async, [&] { return queue->take(); });
+  queue->close();
+  EXPECT_FALSE(next.get());
+}
+
+}  // namespace
+}  // namespace kw
