@@ -18,6 +18,19 @@ namespace {
 
 constexpr std::string_view kLibrary = "library";
 
+/// Tile programs have no names in them, so equal ones on the same arguments are the same work.
+std::string key_of(const Launches& all) {
+  std::vector<tile::Buffer> arguments = all.inputs;
+  arguments.insert(arguments.end(), all.outputs.begin(), all.outputs.end());
+  const auto position = [&](const tile::Buffer& buffer) {
+    const auto same = [&](const tile::Buffer& argument) { return argument.name == buffer.name; };
+    return std::to_string(std::find_if(arguments.begin(), arguments.end(), same) - arguments.begin());
+  };
+  return digest(join(all.launches, "", [&](const Launch& launch) {
+    return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);
+  }));
+}
+
 /// A module taken as far as its kernels, for one set of decisions.
 class Planned {
  public:
@@ -44,22 +57,12 @@ class Planned {
     naming = name_plan(source, graph, plan);
   }
 
-  std::string code(size_t kernel, const Schedule& schedule, bool with_fallback) const {
-    return step_code(launches_of(graph, plan.kernels[kernel], schedule, naming.names, chip_, with_fallback),
-                     naming.steps[kernel], naming.purposes[kernel]);
+  Launches launches(size_t kernel, const Schedule& schedule, bool with_fallback) const {
+    return launches_of(graph, plan.kernels[kernel], schedule, naming.names, chip_, with_fallback);
   }
 
-  /// Tile programs have no names in them, so equal ones are the same work.
-  std::string key(size_t kernel, const Schedule& first) const {
-    const Launches all = launches_of(graph, plan.kernels[kernel], first, naming.names, chip_, true);
-    std::vector<tile::Buffer> arguments = all.inputs;
-    arguments.insert(arguments.end(), all.outputs.begin(), all.outputs.end());
-    return digest(join(all.launches, "", [&](const Launch& launch) {
-      return tile::to_string(launch.program) + join(launch.program.buffers, ",", [&](const tile::Buffer& buffer) {
-               const auto same = [&](const tile::Buffer& argument) { return argument.name == buffer.name; };
-               return std::to_string(std::find_if(arguments.begin(), arguments.end(), same) - arguments.begin());
-             });
-    }));
+  std::string code(size_t kernel, const Launches& all) const {
+    return step_code(all, naming.steps[kernel], naming.purposes[kernel]);
   }
 
   std::vector<Schedule> schedules(size_t kernel) const {
@@ -135,18 +138,17 @@ Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& 
   std::string code;
   for (size_t kernel = 0; kernel < planned.plan.kernels.size(); ++kernel) {
     const std::vector<Schedule> schedules = planned.schedules(kernel);
-    Step step{planned.naming.steps[kernel], planned.key(kernel, schedules[0])};
+    Launches launches = planned.launches(kernel, schedules[0], true);
+    Step step{planned.naming.steps[kernel], key_of(launches)};
     const auto [function, is_new] = function_by_key.try_emplace(step.key, step.name);
     functions.push_back(function->second);
     if (!is_new) continue;
     const auto given = choices.schedules.find(step.key);
     auto chosen = given == choices.schedules.end() ? schedules.end() : find_schedule(schedules, given->second);
     if (chosen == schedules.end()) chosen = schedules.begin();
-    code += planned.code(kernel, *chosen, true);
-    for (const NodeId tensor : tensors_read(planned.graph, planned.plan.kernels[kernel])) {
-      step.arguments.push_back(
-          {planned.naming.names.tensors[tensor], planned.graph[tensor].shape, planned.graph[tensor].dtype});
-    }
+    if (chosen != schedules.begin()) launches = planned.launches(kernel, *chosen, true);
+    code += planned.code(kernel, launches);
+    for (const tile::Buffer& input : launches.inputs) step.arguments.push_back({input.name, input.shape, input.dtype});
     if (step.arguments.empty()) step.arguments.push_back({"like", {0}});
     for (const Schedule& schedule : schedules) step.schedules.push_back(to_string(schedule));
     step.chosen = to_string(*chosen);
@@ -169,7 +171,7 @@ std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chi
   for (const std::string& name : schedules) {
     const auto schedule = find_schedule(known, name);
     ensure(schedule != known.end(), "a schedule is asked for by a name that compile gave it");
-    files.push_back(step_file(planned.code(kernel, *schedule, false)));
+    files.push_back(step_file(planned.code(kernel, planned.launches(kernel, *schedule, false))));
   }
   return files;
 }

@@ -233,7 +233,6 @@ std::string step_code(const Launches& launches, const std::string& name, const s
     std::vector<std::string> arguments = names_of(program.buffers);
     arguments.push_back(fmt::format("num_warps={}", program.warps));
     arguments.push_back(fmt::format("num_stages={}", program.stages));
-    if (program.registers > 0) arguments.push_back(fmt::format("maxnreg={}", program.registers));
     host += call_lines("    ", fmt::format("{}_{}[({},)]", name, role, program.grid), arguments);
   }
   return kernels + "\n\n" + host + "    return " + join(names_of(launches.outputs), ", ") + "\n";

@@ -208,9 +208,8 @@ class Printer {
     const std::optional<Scalar>& fixed = literals_[statement.operands[0]];
     std::string range = fixed ? python_literal(*fixed) : texts_[statement.operands[0]].text;
     if (loop.unroll > 1) range += fmt::format(", loop_unroll_factor={}", loop.unroll);
-    if (loop.stages > 0) range += fmt::format(", num_stages={}", loop.stages);
-    const bool is_plain = loop.unroll == 1 && loop.stages == 0;
-    code_ += fmt::format("{}for {} in {}range({}):\n", indent, define(statement.result), is_plain ? "" : "tl.", range);
+    code_ += fmt::format("{}for {} in {}range({}):\n", indent, define(statement.result), loop.unroll > 1 ? "tl." : "",
+                         range);
     // With one carried value that is computed last, the loop can assign to it directly.
     const bool assigns_last = loop.carried.size() == 1 && loop.body.back().result == loop.carried[0].next;
     if (assigns_last) assigned_[loop.carried[0].next] = texts_[loop.carried[0].current].text;

@@ -90,7 +90,6 @@ struct Loop {
   std::vector<Statement> body;
   std::vector<Carried> carried;
   int unroll = 1;
-  int stages = 0;  ///< iterations whose loads are in flight at once; 0 leaves it to Program::stages
 };
 
 using Instruction = std::variant<ProgramId, Lanes, Constant, Affine, Apply, Load, Store, Dot, RoundedAdd, Fold, Prefix,
@@ -114,7 +113,6 @@ struct Program {
   int64_t grid = 1;
   int warps = 4;
   int stages = 1;
-  int registers = 0;  ///< a cap for each thread; 0 for none
 };
 
 /// Everything that a statement reads, index variables included, but for what is read inside a loop's body.

@@ -279,7 +279,7 @@ Value Builder::broadcast(Value value, const Shape& shape) {
 
 Index Builder::open_loop(Value count, int64_t extent, const std::string& name, LoopOptions options) {
   const Value counter = new_value({DType::Int32, {}, name}, scopes_.size());
-  scopes_.push_back({{Loop{{}, {}, options.unroll, options.stages}, {count}, counter}, {}, options.may_not_run});
+  scopes_.push_back({{Loop{{}, {}, options.unroll}, {count}, counter}, {}, options.may_not_run});
   return as_index(counter, extent);
 }
 

@@ -49,7 +49,6 @@ class Builder {
 
   struct LoopOptions {
     int unroll = 1;
-    int stages = 0;
     bool may_not_run = false;  ///< nothing is moved out of it
   };
   /// Opens a loop of `count` iterations, at most `extent`, and returns its counter.

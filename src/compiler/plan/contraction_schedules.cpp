@@ -101,7 +101,7 @@ class Scheduler {
  private:
   /// Shares `size` lanes out among one side's groups. Fails if a row that must be whole does not fit, or if the side
   /// is so short that a smaller dot would do.
-  bool share_out(Schedule& schedule, Side side, int64_t size, int64_t smallest, bool windows_in_tile) const {
+  bool share_out(Schedule& schedule, Side side, int64_t size, bool may_pad, bool windows_in_tile) const {
     std::vector<Tiling*> tilings;
     for (auto it = schedule.tilings.rbegin(); it != schedule.tilings.rend(); ++it) {
       if (it->group.side == side) tilings.push_back(&*it);
@@ -127,7 +127,7 @@ class Scheduler {
       size /= tiling->block;
     }
     if (size == 1) return true;
-    if (smallest == 0 || tilings.empty()) return false;
+    if (!may_pad || tilings.empty()) return false;
     tilings[0]->block *= size;
     return true;
   }
@@ -139,8 +139,8 @@ class Scheduler {
     schedule.warps = shape.warps;
     schedule.is_swapped = swapped;
     schedule.fastest = lhs_is_smaller_ ? Side::Lhs : Side::Rhs;
-    const int64_t pads_rows = shape.rows == 64 || is_last_resort ? 1 : 0;
-    const int64_t pads_columns = shape.columns == kSmallestDot || is_last_resort ? 1 : 0;
+    const bool pads_rows = shape.rows == 64 || is_last_resort;
+    const bool pads_columns = shape.columns == kSmallestDot || is_last_resort;
     if (!share_out(schedule, swapped ? Side::Rhs : Side::Lhs, shape.rows, pads_rows, windows_in_tile) ||
         !share_out(schedule, swapped ? Side::Lhs : Side::Rhs, shape.columns, pads_columns, windows_in_tile)) {
       return;

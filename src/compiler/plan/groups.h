@@ -18,7 +18,7 @@ struct Group {
 };
 
 /// The groups of a space, outermost in memory first. Axes join where that needs no division to find an element;
-/// `flat` joins all that can be tiled alike.
+/// `flat` joins all that can be tiled alike. Around a contraction, only an image's rows are ever kept apart.
 std::vector<Group> groups_of(const Graph& graph, const Kernel& kernel, const Space& space, bool flat);
 
 }  // namespace kw

@@ -40,7 +40,6 @@ std::string to_string(const Schedule& schedule) {
   if (schedule.depth_block > 0) text += fmt::format(" k={}", schedule.depth_block);
   text += fmt::format(" warps={}", schedule.warps);
   if (schedule.stages > 1) text += fmt::format(" stages={}", schedule.stages);
-  if (schedule.registers > 0) text += fmt::format(" registers={}", schedule.registers);
   return text + (schedule.is_unrolled ? " unrolled" : "") + (schedule.is_swapped ? " swapped" : "");
 }
 

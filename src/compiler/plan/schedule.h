@@ -22,7 +22,6 @@ struct Schedule {
   std::vector<Tiling> tilings;
   int warps = 4;
   int stages = 1;
-  int registers = 0;  ///< a cap for each thread; 0 for none
 
   // Of a contraction.
   int64_t depth_block = 0;    ///< summed positions in one dot

@@ -43,7 +43,6 @@ class Tiler {
     TiledKernel tiled{std::move(b_).finish(), std::move(partials_)};
     tiled.program.warps = schedule_.warps;
     tiled.program.stages = schedule_.stages;
-    tiled.program.registers = schedule_.registers;
     tile::verify(tiled.program);
     return tiled;
   }
