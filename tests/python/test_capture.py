@@ -105,6 +105,11 @@ def test_nested_arguments_and_results():
     assert broken_guards(captured, None, **arguments) == ["pair[1]", "mask"]
 
 
+def test_a_module_without_a_constructor_needs_no_guard_after_dynamo_has_patched_it():
+    torch._dynamo.mutation_guard.install_generation_tagging_init()
+    assert capture("class Model(nn.Module):\n    def forward(self, x): return x + 1")["guards"] == []
+
+
 def test_plain_tensor_attributes_are_read_at_each_call():
     captured = capture("""
         class Model(nn.Module):

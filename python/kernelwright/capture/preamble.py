@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Iterable
 from typing import Any, cast
 
+import torch
+
 from kernelwright.capture.spelling import CaptureError, Guard, guard, literal, sequence
 from kernelwright.worker.task import Task
 
@@ -93,7 +95,7 @@ def _record_arguments(model: ast.ClassDef, model_class: type[Any], task: Task) -
     """Has the constructor note its arguments: others may build a module that the graph does not describe."""
     args, kwargs = task.init_arguments()
     if not any(isinstance(node, ast.FunctionDef) and node.name == "__init__" for node in model.body):
-        if not args and not kwargs and model_class.__init__.__qualname__ == "Module.__init__":
+        if not args and not kwargs and model_class.__init__ is torch.nn.Module.__init__:
             return []
         model.body.append(ast.parse(_FORWARDING_INIT).body[0])
         owner, values = "self", {"args": tuple(args), "kwargs": kwargs}
