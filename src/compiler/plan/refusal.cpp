@@ -121,7 +121,7 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   const int64_t length = inputs / results;
   const double work = evaluations(space, node, true);
   const int64_t points = space.points(space.tiled_axes());
-  if (4 * inputs < points && static_cast<double>(points) > kTrivialWork && length > kLongestTileSide) {
+  if (points > 4 * inputs && static_cast<double>(points) > kTrivialWork && length > kLongestTileSide) {
     return "it reads too little for the kernel to wait for it";
   }
   const auto is_large = [&](const Node& earlier) {
@@ -132,7 +132,6 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   if (work <= kTrivialWork && length <= kLargestHeldRow && (length <= 8 || !follows(graph, node, true, is_large)))
     return std::nullopt;
   if (work > kMostRecomputation * static_cast<double>(inputs)) return "it would be computed several times";
-
 
   const std::vector<int>& own = space[space.instances_of(node)[0]].own_axes;
   const Index largest = traffic_of(graph, kernel, space)[0].offset;
