@@ -81,9 +81,9 @@ void add_task_options(CLI::App& command, Settings& settings) {
 }
 
 void add_compiler_options(CLI::App& command, Settings& settings) {
-  add_text(command, "--target", "T", "The language to emit: triton", [](const std::string& target) {
-    if (target != "triton") throw UserError(fmt::format("unknown target '{}'; the one target is triton", target));
-  });
+  add_text(
+      command, "--target", "T", "The language to emit: triton, cuda, pallas or ascend; by default the fastest",
+      [&](const std::string& name) { settings.choices.target = settings.request.options.target = target_named(name); });
   command.add_flag("--explain", settings.request.explain, "Say what was fused, what was not, and why");
 }
 

@@ -66,6 +66,7 @@ Json request_json(const Request& request) {
           {"seed", judge.seed ? Json(*judge.seed) : Json()},
           {"peers", std::array{"none", "compile", "all", "all"}.at(judge.peers.size())},
           {"chip", request.options.chip},
+          {"target", name_of(request.options.target)},
           {"budget", request.options.limits.budget_s},
           {"schedules", request.options.limits.schedules},
           {"explain", request.explain},
@@ -90,6 +91,7 @@ Request request_from(const Json& json) {
   options.judge = judge_options_from(fields);
   options.chip = fields.text("chip", "", 0, kLongestName);
   if (!options.chip.empty()) chip_named(options.chip);
+  options.target = target_named(fields.text("target", "fastest", 0, kLongestName));
   options.limits.budget_s = fields.number("budget", options.limits.budget_s, 0, kMostSeconds);
   options.limits.schedules = static_cast<int>(fields.number("schedules", options.limits.schedules, 1, 1000));
   return request;

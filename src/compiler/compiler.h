@@ -6,6 +6,7 @@
 
 #include "compiler/ir/source_graph.h"
 #include "hardware/chip.h"
+#include "hardware/target.h"
 
 namespace kw {
 
@@ -13,6 +14,7 @@ namespace kw {
 struct Choices {
   std::map<std::string, std::string> decisions;  ///< Decision::name to one of its options
   std::map<std::string, std::string> schedules;  ///< Step::key to one of its schedules
+  Target target = Target::Fastest;
 };
 
 /// A choice that changes which kernels there are, such as whether a contraction is left to the library.

@@ -81,6 +81,11 @@ class Optimizer::Run {
     options_.progress("warning: " + message);
   }
 
+  Choices targeted(Choices choices) const {
+    choices.target = options_.target;
+    return choices;
+  }
+
   void settle_precision() {
     if (!device_.empty()) {
       phase("precision", [&] {
@@ -97,9 +102,9 @@ class Optimizer::Run {
   /// The plans of our own that beat the library, the best first.
   std::vector<Choices> rank() {
     const SourceGraph& graph = captured_.graph;
-    const SearchSpace space{[&](const Choices& choices) { return compile(graph, *chip_, choices); },
+    const SearchSpace space{[&](const Choices& choices) { return compile(graph, *chip_, targeted(choices)); },
                             [&](const Choices& choices, const std::string& step, const auto& schedules) {
-                              return step_sources(graph, *chip_, choices, step, schedules);
+                              return step_sources(graph, *chip_, targeted(choices), step, schedules);
                             }};
     if (device_.empty()) {
       space.compile({});
@@ -122,7 +127,7 @@ class Optimizer::Run {
   void judge(const Choices& choices) {
     const double start_ms = thread_ms();
     parse_source_graph(captured_.json);
-    result_.compilation = compile(captured_.graph, *chip_, choices);
+    result_.compilation = compile(captured_.graph, *chip_, targeted(choices));
     if (!result_.graph_to_source_ms) result_.graph_to_source_ms = thread_ms() - start_ms;
     JudgeOptions options = options_.judge;
     options.allow_library = true;

@@ -16,6 +16,7 @@ namespace kw {
 
 struct OptimizeOptions {
   std::string chip;  ///< empty: this machine's
+  Target target = Target::Fastest;
   TuningLimits limits;
   JudgeOptions judge;
   /// Times the schedules in Triton's interpreter where there is no GPU. Its times mean nothing; it tests the tuner.
