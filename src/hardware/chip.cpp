@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <string>
 
 #include "base/error.h"
@@ -14,25 +16,75 @@ namespace {
 constexpr int64_t kKiB = 1024;
 constexpr int64_t kMiB = kKiB * kKiB;
 
+/// The 910B and 910_93 series differ only in their cores. Limits are from AscendNPU-IR's target table. Rates are
+/// those of a core at 1.8 GHz, and serve only to rank plans.
+constexpr Chip ascend(std::string_view name, std::string_view soc, int cube_cores) {
+  const double half_flops = cube_cores * 2 * 4096 * 1.8e9;
+  return {name,
+          0,
+          2 * cube_cores,
+          0,
+          192 * kMiB,
+          1.8e12,
+          2 * cube_cores * 128 * 1.8e9,
+          half_flops / 2,
+          half_flops,
+          NpuLimits{soc, cube_cores, 192 * kKiB, 512 * kKiB, 128 * kKiB, 65535, 32, 512, false}};
+}
+
 constexpr std::array kChips{
     Chip{"a100", 80, 108, 163 * kKiB, 40 * kMiB, 2.04e12, 19.5e12, 156e12, 312e12},
     Chip{"l40s", 89, 142, 99 * kKiB, 96 * kMiB, 0.864e12, 91.6e12, 183e12, 362e12},
     Chip{"h100", 90, 132, 227 * kKiB, 50 * kMiB, 3.35e12, 67e12, 495e12, 989e12},
     Chip{"h200", 90, 132, 227 * kKiB, 60 * kMiB, 4.8e12, 67e12, 495e12, 989e12},
     Chip{"b200", 100, 148, 227 * kKiB, 126 * kMiB, 8e12, 75e12, 1125e12, 2250e12},
+    ascend("910b1", "Ascend910B1", 24),
+    ascend("910b2", "Ascend910B2", 24),
+    ascend("910b2c", "Ascend910B2C", 24),
+    ascend("910b3", "Ascend910B3", 20),
+    ascend("910b4", "Ascend910B4", 20),
+    ascend("910_9362", "Ascend910_9362", 20),
+    ascend("910_9372", "Ascend910_9372", 20),
+    ascend("910_9381", "Ascend910_9381", 24),
+    ascend("910_9382", "Ascend910_9382", 24),
+    ascend("910_9391", "Ascend910_9391", 24),
+    ascend("910_9392", "Ascend910_9392", 24),
 };
+
+bool same_word(std::string_view a, std::string_view b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); });
+}
+
+bool runs_on(Target target, const Chip& chip) {
+  if (target == Target::Ascend) return chip.npu.has_value();
+  if (target == Target::Pallas) return !chip.npu;
+  return target == Target::Fastest || chip.is_gpu();
+}
+
+std::string chips_for(Target target) {
+  std::string names;
+  for (const Chip& chip : kChips) {
+    if (runs_on(target, chip)) names += fmt::format("{}{}", names.empty() ? "" : ", ", chip.name);
+  }
+  return names;
+}
 
 }  // namespace
 
 std::span<const Chip> chips() { return kChips; }
 
 const Chip& chip_named(std::string_view name) {
-  std::string known;
   for (const Chip& chip : kChips) {
-    if (chip.name == name) return chip;
-    known += fmt::format("{}{}", known.empty() ? "" : ", ", chip.name);
+    if (same_word(chip.name, name) || (chip.npu && same_word(chip.npu->soc, name))) return chip;
   }
-  throw UserError(fmt::format("unknown chip '{}'; choose one of {}", name, known));
+  throw UserError(fmt::format("unknown chip '{}'; choose one of {}", name, chips_for(Target::Fastest)));
+}
+
+void check_runs_on(Target target, const Chip& chip) {
+  if (runs_on(target, chip)) return;
+  throw UserError(fmt::format("the target {} does not run on the {}; its chips are {}", name_of(target), chip.name,
+                              chips_for(target)));
 }
 
 }  // namespace kw

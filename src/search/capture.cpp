@@ -20,7 +20,8 @@ const Chip& chip_of(const Machine& machine) {
   const auto likeness = [&](const Chip& chip) {
     const bool same_kind = chip.capability == machine.capability;
     // Kernels planned for the least shared memory fit an unknown GPU best.
-    return std::tuple(same_kind, same_kind && name.find(chip.name) != std::string::npos, -chip.shared_bytes_per_block);
+    return std::tuple(chip.is_gpu(), same_kind, same_kind && name.find(chip.name) != std::string::npos,
+                      -chip.shared_bytes_per_block);
   };
   return *std::max_element(chips().begin(), chips().end(),
                            [&](const Chip& left, const Chip& right) { return likeness(left) < likeness(right); });
