@@ -25,7 +25,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, TensorWrapper, get_jit_fn_file_line
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kernelwright.worker import interpreter_ops, offline
+from kernelwright.worker import interpreter_ops, interpreter_types, offline
 from kernelwright.worker.interpreter_ops import IllegalAddress, Unsupported
 
 __all__ = ["IllegalAddress", "Unsupported", "install"]
@@ -42,6 +42,7 @@ def install(capability: int = 90, shared_bytes: int | None = None, launch_budget
     that is on course to outlast `launch_budget_s` raises Unsupported.
     """
     offline.install(capability)
+    _patches.cache_clear()
     _builder.__class__ = interpreter_ops.Builder
     _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 
@@ -74,8 +75,10 @@ def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         raise RuntimeError(f"Triton Error [CUDA]: invalid argument: the grid {extents} is past {_GRID_LIMITS}")
     _builder.allowed = [span for value in bound.arguments.values() for span in _address_ranges(value)]
     _builder.set_grid_dim(*extents)
-    scope = _patch_language()
+    scope = stock._LangPatchScope()
     try:
+        for patch in _patches():
+            scope.set_attr(*patch)
         with np.errstate(all="ignore"), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             values = [_argument(bound.arguments[p.name], p) for p in kernel.params]
             function, start = _rewritten(kernel), time.process_time()
@@ -121,8 +124,10 @@ def _argument(value: Any, parameter: Any) -> Any:
     return _semantic.to_tensor(value) if isinstance(value, bool) else stock._implicit_cvt(value)
 
 
-def _patch_language() -> Any:
-    scope = stock._patch_lang(_patch_language)  # it looks for `tl` among a function's globals
+@functools.cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    """The attributes that a launch replaces, with their new values."""
+    scope = stock._patch_lang(install)  # it looks for `tl` among a function's globals
     stock._patch_builtin(tl.core, _builder, scope)
     stock._patch_builtin(cuda_libdevice, _builder, scope)
     for name, function in vars(cuda_libdevice).items():
@@ -138,7 +143,10 @@ def _patch_language() -> Any:
         if isinstance(member, JITFunction):
             scope.set_attr(tl.tensor, name, functools.partialmethod(member))
     scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
-    return scope
+    interpreter_types.remember_within(scope)
+    patches = [(owner, name, vars(owner)[name]) for owner, name, _ in scope._changes]
+    scope.restore()
+    return patches
 
 
 def _run_time_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[Any]:

@@ -212,6 +212,10 @@ class Builder(stock.InterpreterBuilder):
             raise IllegalAddress(f"illegal memory access: a {access} of {stray.size} element(s) outside every tensor")
 
 
+# By identity: hashing a kernel parses it.
+_EXTREMES = {id(tl.standard._elementwise_max): np.fmax, id(tl.standard._elementwise_min): np.fmin}
+
+
 def _tensors(arrays: list[Array], like: tuple[Any, ...]) -> list[Any]:
     return [
         tl.core.tensor(
@@ -237,6 +241,8 @@ def reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: 
     if combine_fn is tl.standard._sum_combine and inputs[0].dtype not in _PACKED:
         rows = np.ascontiguousarray(np.moveaxis(arrays[0], 0, -1))  # NumPy sums pairwise only along a contiguous axis
         arrays = [rows.sum(-1, dtype=rows.dtype)[None]]
+    elif id(combine_fn) in _EXTREMES and inputs[0].dtype not in _PACKED:
+        arrays = [_EXTREMES[id(combine_fn)].reduce(arrays[0], keepdims=True)]
     while len(arrays[0]) > 1:
         arrays = _combine(combine_fn, [a[0::2] for a in arrays], [a[1::2] for a in arrays], inputs)
     arrays = [np.asarray(array[0]) for array in arrays]

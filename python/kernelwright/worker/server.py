@@ -1,6 +1,8 @@
 """The fork server. It imports the frameworks once, and forks a warden and its worker for each request."""
 
 import contextlib
+import ctypes
+import functools
 import gc
 import importlib
 import json
@@ -10,6 +12,7 @@ import socket
 import tempfile
 import traceback
 import warnings
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -21,6 +24,8 @@ from kernelwright.worker import _native, channel, confinement
 
 _CONTROL_DESCRIPTOR = 3
 _BACKGROUND_NICENESS = 15
+_MADV_COLLAPSE = 25
+_IMPORTED_AT_FIRST_USE = ("triton.compiler.code_generator", "triton.experimental.gluon", "torch.utils.serialization")
 
 
 def _announce(supervisor: int, **facts: Any) -> None:
@@ -69,10 +74,25 @@ def _reap_wardens() -> None:
             pass
 
 
+@functools.cache
+def _imported(name: str) -> ModuleType:
+    module = importlib.import_module(name)
+    gc.freeze()  # a collection in a worker would copy every page of ours
+    # Forking and exiting cost by the page, so the heap is gathered into huge ones. Linux refuses before 6.1.
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, rights, _, _, inode, *_ = line.split()
+        if rights == "rw-p" and inode == "0":
+            start, end = (int(address, 16) for address in span.split("-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
+    return module
+
+
 def main() -> None:
     control = socket.socket(fileno=_CONTROL_DESCRIPTOR)
     control.set_inheritable(False)
     # Each of these is slow once in a process.
+    for name in _IMPORTED_AT_FIRST_USE:
+        importlib.import_module(name)
     triton_key()
     platform_key()
     torch.cuda.is_available()
@@ -86,8 +106,7 @@ def main() -> None:
         request = json.loads(message)
         _reap_wardens()
         try:
-            module = importlib.import_module(request["module"])
-            gc.freeze()  # a collection in a worker would copy every page of ours
+            module = _imported(request["module"])
             if os.fork() == 0:
                 control.close()
                 _ward(module, request, *descriptors)
