@@ -32,12 +32,21 @@ constexpr Chip ascend(std::string_view name, std::string_view soc, int cube_core
           NpuLimits{soc, cube_cores, 192 * kKiB, 512 * kKiB, 128 * kKiB, 65535, 32, 512, false}};
 }
 
+/// From JAX's own table. A float32 product takes six bfloat16 ones. VMEM stands where a GPU has its L2.
+constexpr Chip tpu(std::string_view name, int cores, int64_t vmem_bytes, double bytes_per_s, double flops) {
+  return {name, 0, cores, 0, vmem_bytes, bytes_per_s, flops / 6, flops, flops, {}, TpuLimits{vmem_bytes, 8, 128}};
+}
+
 constexpr std::array kChips{
     Chip{"a100", 80, 108, 163 * kKiB, 40 * kMiB, 2.04e12, 19.5e12, 156e12, 312e12},
     Chip{"l40s", 89, 142, 99 * kKiB, 96 * kMiB, 0.864e12, 91.6e12, 183e12, 362e12},
     Chip{"h100", 90, 132, 227 * kKiB, 50 * kMiB, 3.35e12, 67e12, 495e12, 989e12},
     Chip{"h200", 90, 132, 227 * kKiB, 60 * kMiB, 4.8e12, 67e12, 495e12, 989e12},
     Chip{"b200", 100, 148, 227 * kKiB, 126 * kMiB, 8e12, 75e12, 1125e12, 2250e12},
+    tpu("v4", 2, 16 * kMiB, 1.23e12, 275e12),
+    tpu("v5e", 1, 128 * kMiB, 0.82e12, 197e12),
+    tpu("v5p", 2, 64 * kMiB, 2.46e12, 459e12),
+    tpu("v6e", 1, 128 * kMiB, 1.64e12, 920e12),
     ascend("910b1", "Ascend910B1", 24),
     ascend("910b2", "Ascend910B2", 24),
     ascend("910b2c", "Ascend910B2C", 24),
@@ -75,6 +84,10 @@ std::string chips_for(Target target) {
 std::span<const Chip> chips() { return kChips; }
 
 const Chip& chip_named(std::string_view name) {
+  for (const std::string_view prefix : {"tpu-", "tpu_", "tpu ", "tpu"}) {
+    if (name.size() > prefix.size() && same_word(name.substr(0, prefix.size()), prefix))
+      name.remove_prefix(prefix.size());
+  }
   for (const Chip& chip : kChips) {
     if (same_word(chip.name, name) || (chip.npu && same_word(chip.npu->soc, name))) return chip;
   }

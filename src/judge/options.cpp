@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -86,6 +87,25 @@ std::string extract_code(std::string_view reply, std::string_view class_name) {
   return blocks.empty() || defined_outside ? text : blocks.back();
 }
 
+bool is_jax(const Task& task) {
+  std::istringstream lines(with_plain_newlines(task.source.text));
+  bool found = false;
+  for (std::string line; std::getline(lines, line);) {
+    found = found || line.starts_with("input_shapes");
+    line.erase(std::min(line.find('#'), line.size()));
+    std::replace(line.begin(), line.end(), ',', ' ');
+    std::istringstream words(line);
+    std::string keyword;
+    words >> keyword;
+    for (std::string word; (keyword == "import" || keyword == "from") && words >> word && word != "import";) {
+      const std::string package = word.substr(0, word.find_first_of(".;"));
+      if (package == "torch") return false;
+      found = found || package == "jax";
+    }
+  }
+  return found;
+}
+
 std::string candidate_class(const Task& task) {
   return (task.entry_point.empty() ? "Model" : task.entry_point) + "New";
 }
@@ -94,6 +114,7 @@ void to_json(nlohmann::json& json, const Task& task) {
   json = {
       {"name", task.source.name},    {"text", with_plain_newlines(task.source.text)}, {"entry_point", task.entry_point},
       {"overrides", task.overrides}, {"precision", name_of(task.precision)},          {"eval", task.is_eval}};
+  if (is_jax(task)) json["jax"] = true;
 }
 
 std::string_view name_of(TaskPrecision precision) { return precision_names.at(static_cast<size_t>(precision)); }

@@ -34,6 +34,9 @@ struct Task {
   bool is_eval = false;  ///< `--eval`: the model and the candidate are put in eval mode
 };
 
+/// Whether it is a JAX task: it imports JAX or names its `input_shapes`, and does not import PyTorch.
+bool is_jax(const Task& task);
+
 /// The name of the class that a candidate defines.
 std::string candidate_class(const Task& task);
 

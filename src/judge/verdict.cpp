@@ -5,6 +5,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
+
 namespace kw {
 namespace {
 
@@ -35,6 +37,8 @@ std::string describe(const KernelProfile& kernel) {
   if (kernel.ms) facts.push_back(fmt::format("{:.4g} ms", *kernel.ms));
   if (kernel.grid.size() == 3)
     facts.push_back(fmt::format("grid {}×{}×{}", kernel.grid[0], kernel.grid[1], kernel.grid[2]));
+  for (const std::vector<int64_t>& shape : kernel.block_shapes)
+    facts.push_back(fmt::format("block ({})", join_numbers(shape)));
   if (kernel.block.size() == 3)
     facts.push_back(fmt::format("{} threads", kernel.block[0] * kernel.block[1] * kernel.block[2]));
   if (kernel.registers) facts.push_back(fmt::format("{} registers", *kernel.registers));
@@ -77,6 +81,7 @@ static void to_json(json& out, const KernelProfile& kernel) {
          {"ms", or_null(kernel.ms)},
          {"grid", kernel.grid},
          {"block", kernel.block},
+         {"block_shapes", kernel.block_shapes},
          {"registers", or_null(kernel.registers)},
          {"spill_bytes", or_null(kernel.spill_bytes)},
          {"shared_bytes", or_null(kernel.shared_bytes)},
@@ -84,6 +89,13 @@ static void to_json(json& out, const KernelProfile& kernel) {
          {"settings", kernel.settings},
          {"listings", kernel.listings},
          {"counters", kernel.counters}};
+}
+
+static void to_json(json& out, const JaxRecord& record) {
+  const auto text = [](const std::string& value) { return value.empty() ? json() : as_text(value); };
+  out = {{"version", record.version},           {"input_shapes", record.input_shapes},
+         {"input_dtypes", record.input_dtypes}, {"backend", text(record.backend)},
+         {"jaxpr", text(record.jaxpr)},         {"stablehlo", text(record.stablehlo)}};
 }
 
 std::string_view name_of(Status status) {
@@ -122,6 +134,7 @@ void to_json(json& out, const Verdict& verdict) {
          {"own_launches", or_null(verdict.own_launches)},
          {"library_calls", verdict.library_calls},
          {"kernels", verdict.kernels},
+         {"jax", or_null(verdict.jax)},
          {"diagnosis", verdict.diagnosis},
          {"notes", notes},
          {"log", as_text(verdict.log)},
@@ -138,7 +151,7 @@ std::string describe(const Verdict& verdict) {
     const auto size = [](const ErrorSize& of) { return fmt::format("mean {:.2g}, worst {:.2g}", of.mean, of.worst); };
     row("error",
         fmt::format("{} against {} ({}, {})", size(error->candidate), error->truth, error->output, error->trial));
-    if (error->reference) row("PyTorch's", size(*error->reference));
+    if (error->reference) row(verdict.jax ? "JAX's" : "PyTorch's", size(*error->reference));
     row("limit", size(error->limit));
   }
   if (verdict.reference && verdict.candidate && verdict.speedup && verdict.speedup_interval) {
@@ -151,7 +164,7 @@ std::string describe(const Verdict& verdict) {
     row("coverage", fmt::format("{:.0f}% of device time in its own kernels", 100 * *verdict.coverage));
   if (!verdict.library_calls.empty()) row("library", joined(verdict.library_calls));
   for (const KernelProfile& kernel : verdict.kernels) {
-    if (kernel.registers) row("kernel", describe(kernel));
+    if (kernel.registers || !kernel.block_shapes.empty()) row("kernel", describe(kernel));
   }
   for (const Diagnosis& found : verdict.diagnosis) {
     row("cause", (found.line ? fmt::format("line {}: ", *found.line) : "") + found.cause);

@@ -67,6 +67,7 @@ struct KernelProfile {
   std::optional<double> ms;  ///< all launches of one call together
   std::vector<int64_t> grid;
   std::vector<int64_t> block;
+  std::vector<std::vector<int64_t>> block_shapes;  ///< of a Pallas kernel's operands, then its results
   std::optional<int> registers;
   std::optional<int> spill_bytes;
   std::optional<int64_t> shared_bytes;
@@ -75,6 +76,16 @@ struct KernelProfile {
   std::map<std::string, int64_t> settings;      ///< integer constexpr arguments, num_warps and num_stages
   std::map<std::string, std::string> listings;  ///< ttir, ttgir, ptx, sass, ptxas
   std::map<std::string, double> counters;       ///< Nsight Compute's
+};
+
+/// What is recorded of a JAX task and its candidate.
+struct JaxRecord {
+  std::string version;
+  std::vector<std::vector<int64_t>> input_shapes;
+  std::vector<std::string> input_dtypes;
+  std::string backend;    ///< that the kernels were lowered for: "triton", "mosaic_gpu" or "mosaic_tpu"; else empty
+  std::string jaxpr;      ///< the candidate's
+  std::string stablehlo;  ///< likewise, for that back end
 };
 
 /// What the judge found. What was not measured is empty, and `null` in JSON.
@@ -86,7 +97,7 @@ struct Verdict {
   std::string precision;
   std::optional<ErrorReport> error;
   std::optional<ToleranceReport> kernelbench;
-  std::optional<Timing> reference;  ///< eager PyTorch
+  std::optional<Timing> reference;  ///< eager PyTorch, or JAX without jit
   std::optional<Timing> candidate;
   std::map<std::string, Timing> peers;  ///< by name_of(Peer); one that failed is absent, and a note says why
   std::optional<double> speedup;        ///< over eager
@@ -95,6 +106,7 @@ struct Verdict {
   std::optional<int> own_launches;
   std::vector<std::string> library_calls;
   std::vector<KernelProfile> kernels;
+  std::optional<JaxRecord> jax;
   std::vector<Diagnosis> diagnosis;
   std::vector<std::string> notes;         ///< what limits this verdict: a skipped trial, a gap in the sandbox
   std::string log;                        ///< the end of what the candidate printed, when it failed

@@ -83,6 +83,8 @@ struct Machine {
   std::string triton;
   std::string cuda;
   std::vector<std::string> sandbox_gaps;  ///< protections that this kernel cannot give
+  std::string jax;                        ///< its version; empty if it is not installed
+  bool jax_has_cuda = false;              ///< its plug-in for NVIDIA's GPUs is installed
 };
 
 struct ForkServerConfig {

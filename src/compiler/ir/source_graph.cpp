@@ -73,6 +73,9 @@ SourceGraph parse_source_graph(std::string_view json) {
     for (const Json& output : root.at("outputs")) graph.outputs.push_back({output.get<int>()});
     graph.result = root.at("result");
     graph.updates = root.at("updates").get<std::vector<int>>();
+    if (const auto jax = root.find("jax"); jax != root.end()) {
+      graph.jax = {jax->at("is_class"), jax->at("has_64_bits"), jax->at("reference"), jax->at("unspelled")};
+    }
     return graph;
   } catch (const Json::exception& error) {
     throw UserError(std::string("the captured graph is malformed: ") + error.what());

@@ -82,6 +82,15 @@ struct Guard {
   std::string literal;
 };
 
+/// What only a JAX task has. Its `base_class` may be a function's name.
+struct JaxInterface {
+  bool is_class = false;
+  bool has_64_bits = false;  ///< the task turns JAX's 64-bit types on
+  std::string reference;     ///< Python that defines `base_class` as the task does
+  /// The primitives that have neither a lowering nor a spelling as a call. With any, the whole task is left to JAX.
+  std::vector<std::string> unspelled;
+};
+
 /// A captured module: its operators, and what is needed to write a module with the same interface.
 struct SourceGraph {
   /// Python that follows the file's imports and defines `base_class` with the reference's constructor and no forward.
@@ -97,6 +106,7 @@ struct SourceGraph {
   std::vector<int> updates;
   /// The results, then the new value of each of `updates`.
   std::vector<TensorId> outputs;
+  std::optional<JaxInterface> jax;
 };
 
 /// Reads the JSON that `kernelwright.capture` writes.

@@ -29,6 +29,7 @@ struct Schedule {
   bool is_swapped = false;    ///< the right operand gives the dot's rows
   Side fastest = Side::None;  ///< the side that neighbouring programs differ in
 
+  bool is_row_major = false;  ///< a tile's axes are in the groups' order, as a block's are, and not in reverse
   double estimated_seconds = 0;
 
   /// Whether this side's groups make up the dot's rows, not its columns.

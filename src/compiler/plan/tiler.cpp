@@ -24,6 +24,9 @@ class Tiler {
     placements_.resize(schedule.tilings.size());
     for (size_t i = placements_.size(); i-- > 0;)
       placements_[i].tile_axis = schedule.tilings[i].block > 1 ? rank_++ : -1;
+    for (Placement& placement : placements_) {
+      if (schedule.is_row_major && placement.tile_axis >= 0) placement.tile_axis = rank_ - 1 - placement.tile_axis;
+    }
     parts_.resize(placements_.size());
   }
 
