@@ -16,7 +16,7 @@ constexpr std::string_view kPrompt =
 {task}
 ```
 
-How the GPU runs a kernel: the programs of a grid run side by side on many multiprocessors and cannot wait for each other. Each works on blocks whose extents are powers of two, held in registers, with masks for the edges. Most kernels are bound by memory, so fuse operators to read and write each tensor once, and have neighbouring lanes touch neighbouring addresses. `tl.dot` uses the tensor cores, wants blocks of at least 16 by 16, and truncates float32 to TF32 unless `input_precision` says otherwise. Blocks that are too large spill registers or exceed shared memory. Each launch costs several microseconds.
+{execution}
 
 Your file is run and checked:
 - It defines `class {class}`, with the same constructor arguments, parameter and buffer names, and results.
@@ -24,6 +24,14 @@ Your file is run and checked:
 - Your own kernels must produce the result. Do not change the inputs or keep results between calls.
 {start}
 Reply with the whole file in one fenced Python block.)";
+
+constexpr std::string_view kOnGpu =
+    R"(How the GPU runs a kernel: the programs of a grid run side by side on many multiprocessors and cannot wait for each other. Each works on blocks whose extents are powers of two, held in registers, with masks for the edges. Most kernels are bound by memory, so fuse operators to read and write each tensor once, and have neighbouring lanes touch neighbouring addresses. `tl.dot` uses the tensor cores, wants blocks of at least 16 by 16, and truncates float32 to TF32 unless `input_precision` says otherwise. Blocks that are too large spill registers or exceed shared memory. Each launch costs several microseconds.)";
+
+constexpr std::string_view kOnNpu =
+    R"(How the NPU runs a kernel: it is written in Triton and compiled by Triton-Ascend; import `torch_npu`, and tensors are on the device `npu`. There are no threads or warps. The chip has 40 or 48 vector cores and half as many cube cores, and each runs one program at a time, so launch at most one program for each vector core, or for each cube core if the kernel has a `tl.dot`, and loop inside it: `for block in range(tl.program_id(0), blocks, tl.num_programs(0))`. A grid of more than 65,535 programs is refused. All that a vector core works on must fit in its 192 KB unified buffer, where every block that is loaded or stored in a loop is held twice, so that transfers overlap arithmetic. Use the largest `tl.constexpr` blocks that fit, about 4,096 to 8,192 float32 elements; they need not be powers of two. Make a block's last axis the contiguous one, and a multiple of 32 bytes, or of 512 beside a `tl.dot`. Addresses that are not a start plus strides, and integer comparisons outside masks, run one element at a time. There is no float64, FP8 or unsigned type past 8 bits, and `input_precision` is "ieee" or "hf32".
+
+If the feedback has a profile from msprof, it names the busiest pipe: mte2 loads, mte3 stores, vec is vector arithmetic, mac is the cube, and scalar is addressing and whatever could not be vectorised. Change what that pipe waits for.)";
 
 std::string start_of(const Assignment& assignment, size_t feedback_bytes) {
   if (!assignment.start) return "";
@@ -37,10 +45,11 @@ std::string start_of(const Assignment& assignment, size_t feedback_bytes) {
 }  // namespace
 
 std::string prompt_for(const Assignment& assignment, size_t feedback_bytes) {
-  const std::array<std::pair<std::string_view, std::string>, 4> fields{
+  const std::array<std::pair<std::string_view, std::string>, 5> fields{
       {{"{task}", assignment.task},
        {"{class}", assignment.class_name},
        {"{device}", assignment.device},
+       {"{execution}", std::string(assignment.target == Target::Ascend ? kOnNpu : kOnGpu)},
        {"{start}", start_of(assignment, feedback_bytes)}}};
   // One pass, so that braces in the task stay as they are.
   std::string text;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "hardware/target.h"
 #include "search/chat.h"
 
 // The loop in which a language model writes kernels and reads the judge's verdicts.
@@ -36,12 +37,13 @@ struct Draft {
 };
 
 struct Assignment {
-  std::string prompt;  ///< with {task}, {class}, {device} and {start}; empty for the built-in one
+  std::string prompt;  ///< with {task}, {class}, {device}, {execution} and {start}; empty for the built-in one
   std::string task;
   std::string class_name;  ///< "ModelNew"
   std::string device;
   std::optional<Draft> start;  ///< a kernel to beat or, if it does not pass, to mend
   bool stops_at_a_pass = false;
+  Target target = Target::Triton;  ///< whose execution model the prompt teaches
 };
 
 struct Writing {
