@@ -61,7 +61,7 @@ int Fields::choice(const std::string& name, int fallback, std::initializer_list<
 Json parse_object(const std::string& text) {
   // Deep values would overflow the stack when copied, and an ordered object takes quadratic time in its keys.
   constexpr int kMostDepth = 16;
-  constexpr int kMostKeys = 2000;
+  constexpr int kMostKeys = 4000;  // a batch of 100 with all of KernelGYM's fields
   int keys = 0;
   const auto guard = [&](int depth, Json::parse_event_t event, Json& /*value*/) {
     if (depth > kMostDepth) throw UserError("the JSON is nested too deeply");

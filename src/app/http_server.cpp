@@ -107,17 +107,18 @@ void HttpServer::start(Service& service, double wait_s) {
       answer(request, response, token_, [&] { return reply(request); });
     };
   };
-  const auto submit = [this, &service, wait_s](Dialect dialect) {
-    return
-        [=, this, &service](const HttpRequest& request, HttpResponse& response, const httplib::ContentReader& reader) {
-          const std::optional<std::string> body = body_of(request, reader);
-          if (!body) response.set_header("Connection", "close");
-          answer(request, response, token_, [&] {
-            if (!body)
-              return error_reply(413, fmt::format("the body must be whole, and {} bytes at most", kMostBodyBytes));
-            return service.submit(dialect, *body, wait_of(request, wait_s));
-          });
-        };
+  const auto post = [this](double usual_wait_s, const std::function<Reply(const std::string&, double)>& reply) {
+    return [=, this](const HttpRequest& request, HttpResponse& response, const httplib::ContentReader& reader) {
+      const std::optional<std::string> body = body_of(request, reader);
+      if (!body) response.set_header("Connection", "close");
+      answer(request, response, token_, [&] {
+        if (!body) return error_reply(413, fmt::format("the body must be whole, and {} bytes at most", kMostBodyBytes));
+        return reply(*body, wait_of(request, usual_wait_s));
+      });
+    };
+  };
+  const auto submit = [&](Dialect dialect, double usual_wait_s) {
+    return post(usual_wait_s, std::bind_front(&Service::submit, &service, dialect));
   };
   const auto look_up = [&](Dialect dialect, bool needs_result) {
     return route([=, &service](const HttpRequest& request) {
@@ -129,11 +130,17 @@ void HttpServer::start(Service& service, double wait_s) {
   };
   server_->Get("/health", route([&service](const HttpRequest& /*request*/) { return service.health(); }))
       .Get("/metrics", route([&service](const HttpRequest& /*request*/) { return service.metrics(); }))
-      .Post("/evaluate", submit(Dialect::kernelgym))
+      .Post("/evaluate", submit(Dialect::kernelgym, wait_s))
+      // Whoever uses these two reads the reply.
+      .Post("/evaluate/batch", post(kMostWaitS, std::bind_front(&Service::submit_batch, &service)))
+      .Post("/workflow/submit", submit(Dialect::workflow, kMostWaitS))
+      .Get("/workflow/results/(.+)", look_up(Dialect::workflow, true))
+      .Get("/queue/status", route([&service](const HttpRequest& /*request*/) { return service.queue_status(); }))
+      .Get("/workers/status", route([&service](const HttpRequest& /*request*/) { return service.workers_status(); }))
       .Get("/status/(.+)", look_up(Dialect::kernelgym, false))
       .Get("/results/(.+)", look_up(Dialect::kernelgym, true))
       .Delete("/tasks/(.+)", cancel(Dialect::kernelgym))
-      .Post("/v1/jobs", submit(Dialect::v1))
+      .Post("/v1/jobs", submit(Dialect::v1, wait_s))
       .Get("/v1/jobs/(.+)", look_up(Dialect::v1, false))
       .Delete("/v1/jobs/(.+)", cancel(Dialect::v1));
   listener_ = std::thread([this] { server_->listen_after_bind(); });

@@ -8,6 +8,7 @@
 
 #include "app/fields.h"
 #include "app/reward.h"
+#include "base/error.h"
 
 namespace kw {
 
@@ -80,11 +81,46 @@ Request gym_request(const Json& body, Rules rules) {
   options.rules = rules;
   options.timeout_s = fields.number("timeout", 300, 10, 3600);
   if (fields.choice("reference_backend", 0, {"pytorch", "torch_compile"}) == 1) options.peers = {Peer::compile};
+  fields.choice("workflow", 0, {"kernelbench"});
   // The judge finds the language and picks its own trials; these are only held to KernelGYM's schema.
   fields.choice("backend", 0, {"triton", "cuda"});
   fields.number("num_correct_trials", 5, 1, 20);
   fields.number("num_perf_trials", 100, 1, 1000);
   return request;
+}
+
+Json gym_workflow_job(const Json& body) {
+  const Fields fields(body);
+  const Json* payload = fields.find("payload");
+  if (payload == nullptr || !payload->is_object()) throw UserError("payload must be an object");
+  Json job = *payload;
+  for (const char* name : {"workflow", "task_id", "force_refresh"}) {
+    if (const Json* value = fields.find(name)) job[name] = *value;
+  }
+  return job;
+}
+
+Json gym_workflow_result(const Job& job) {
+  Json result = gym_result(job);
+  Json reply;
+  for (const char* name : {"task_id", "status", "error_message", "error_code", "submitted_at", "completed_at"}) {
+    reply[name] = result.value(name, Json());
+  }
+  result.erase("status");
+  reply["result"] = job.state == JobState::done ? result : Json();
+  return reply;
+}
+
+Json gym_batch_result(const std::string& id, const std::vector<Job>& jobs) {
+  Json results = Json::array();
+  std::map<std::string, size_t> counts;
+  for (const Job& job : jobs) ++counts[results.emplace_back(gym_result(job)).at("status")];
+  return {{"batch_id", id},
+          {"total_tasks", jobs.size()},
+          {"completed_tasks", counts["completed"]},
+          {"failed_tasks", counts["failed"] + counts["cancelled"]},
+          {"results", results},
+          {"batch_status", counts["pending"] + counts["processing"] == 0 ? "completed" : "processing"}};
 }
 
 Json gym_result(const Job& job) {

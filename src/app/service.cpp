@@ -18,6 +18,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr size_t kLongestId = 100;
+constexpr size_t kLargestBatch = 100;
 
 std::string new_id() {
   std::random_device entropy;
@@ -92,38 +93,81 @@ std::string Service::breakdown() const {
   return breakdown_;
 }
 
-Reply Service::submit(Dialect dialect, const std::string& body, double wait_s) {
-  const Json json = parse_object(body);
+struct Service::Submission {
+  std::string id;
+  int priority = 0;
+  bool replaces = false;
+  std::string request;
+};
+
+Service::Submission Service::submission_from(Dialect dialect, const Json& json) const {
   const Fields fields(json);
-  const bool gym = dialect == Dialect::kernelgym;
+  const bool gym = dialect != Dialect::v1;
   const std::string id =
       gym ? fields.text("task_id", std::nullopt, 1, kLongestId) : fields.text("id", new_id(), 1, kLongestId);
-  const int priority = fields.choice("priority", 1, {"low", "normal", "high"});
-  const bool replace = fields.flag("force_refresh");
   Request request = gym ? gym_request(json, defaults_.options.judge.rules) : v1_request(json);
   if (request.options.chip.empty()) request.options.chip = defaults_.options.chip;
   if (fields.find("timing") == nullptr) request.options.judge.timing_s = defaults_.options.judge.timing_s;
-  if (draining_) return error_reply(503, "the server is shutting down");
+  return {id, fields.choice("priority", 1, {"low", "normal", "high"}), fields.flag("force_refresh"),
+          json_line(request_json(request))};
+}
 
+std::optional<Reply> Service::admit(const Submission& submission) {
+  if (draining_) return error_reply(503, "the server is shutting down");
   JobQueue::Admission admission{};
   try {
-    admission = queue_.submit(id, priority, json_line(request_json(request)), replace);
+    admission = queue_.submit(submission.id, submission.priority, submission.request, submission.replaces);
   } catch (const UserError& error) {
     return error_reply(503, error.what());
   }
-  {
-    const std::scoped_lock lock(mutex_);
-    if (admission == JobQueue::Admission::accepted) ++accepted_;
-    if (admission == JobQueue::Admission::full) ++refused_;
+  const std::scoped_lock lock(mutex_);
+  if (admission == JobQueue::Admission::accepted) ++accepted_;
+  if (admission != JobQueue::Admission::full) return std::nullopt;
+  ++refused_;
+  return error_reply(429, "the queue is full");
+}
+
+Reply Service::submit(Dialect dialect, const std::string& body, double wait_s) {
+  const Json json = parse_object(body);
+  const Submission submission = submission_from(dialect, dialect == Dialect::workflow ? gym_workflow_job(json) : json);
+  const std::optional<Reply> refusal = admit(submission);
+  return refusal ? *refusal : look_up(dialect, submission.id, wait_s);
+}
+
+Reply Service::submit_batch(const std::string& body, double wait_s) {
+  const Json json = parse_object(body);
+  const Fields fields(json);
+  const std::string id = fields.text("batch_id", std::nullopt, 0, kLongestId);
+  const Json* tasks = fields.find("tasks");
+  if (tasks == nullptr || !tasks->is_array() || tasks->empty() || tasks->size() > kLargestBatch) {
+    throw UserError(fmt::format("tasks must be a list of 1 to {}", kLargestBatch));
   }
-  if (admission == JobQueue::Admission::full) return error_reply(429, "the queue is full");
-  return look_up(dialect, id, wait_s);
+  std::vector<Submission> submissions;
+  for (const Json& task : *tasks) {
+    try {
+      submissions.push_back(submission_from(Dialect::kernelgym, task));
+    } catch (const UserError& error) {
+      throw UserError(fmt::format("tasks[{}]: {}", submissions.size(), error.what()));
+    }
+  }
+  for (const Submission& submission : submissions) {
+    if (const std::optional<Reply> refusal = admit(submission)) return *refusal;
+  }
+  const WallClock clock;
+  std::vector<Job> jobs;
+  for (const Submission& submission : submissions) {
+    const std::optional<Job> job = queue_.find(submission.id, std::max(0.0, wait_s - clock.seconds()));
+    if (!job) return error_reply(404, fmt::format("the result of {} has expired", submission.id));
+    jobs.push_back(*job);
+  }
+  return {200, json_line(gym_batch_result(id, jobs))};
 }
 
 Reply Service::look_up(Dialect dialect, const std::string& id, double wait_s, bool needs_result) {
   const std::optional<Job> job = queue_.find(id, wait_s);
   if (!job) return error_reply(404, "there is no such job");
   if (needs_result && job->state != JobState::done) return error_reply(404, "the job has no result");
+  if (dialect == Dialect::workflow) return {200, json_line(gym_workflow_result(*job))};
   return {200, json_line(dialect == Dialect::kernelgym ? gym_result(*job) : v1_result(*job, settings_.weights))};
 }
 
@@ -138,6 +182,19 @@ Reply Service::health() const {
                {"processing", queue_.processing()}};
   json.update(facts_);
   return {draining_ ? 503 : 200, json_line(json)};
+}
+
+Reply Service::queue_status() const {
+  return {200, json_line({{"pending", queue_.pending()}, {"processing", queue_.processing()}})};
+}
+
+Reply Service::workers_status() const {
+  Json workers = Json::object();
+  for (int station = 0; station < facts_.value("stations", 0); ++station) {
+    workers[fmt::format("station_{}", station)] = {{"device", facts_.at("machine").at("gpu")},
+                                                   {"status", draining_ ? "draining" : "online"}};
+  }
+  return {200, json_line(workers)};
 }
 
 Reply Service::metrics() const {

@@ -22,7 +22,7 @@ struct Reply {
 class Service {
  public:
   using Judging = std::function<Outcome(const Request&)>;
-  enum class Dialect { kernelgym, v1 };
+  enum class Dialect { kernelgym, workflow, v1 };
 
   /// `defaults` gives KernelGYM's routes their rules, and every request that names none its chip.
   Service(JobQueue& queue, ServeSettings settings, Request defaults, Judging judging, nlohmann::ordered_json facts);
@@ -36,12 +36,20 @@ class Service {
   std::string breakdown() const;
 
   Reply submit(Dialect dialect, const std::string& body, double wait_s);
+  /// KernelGYM's batch. One task that breaks the schema refuses them all.
+  Reply submit_batch(const std::string& body, double wait_s);
   Reply look_up(Dialect dialect, const std::string& id, double wait_s, bool needs_result = false);
   Reply cancel(Dialect dialect, const std::string& id);
   Reply health() const;
+  Reply queue_status() const;
+  Reply workers_status() const;
   Reply metrics() const;
 
  private:
+  struct Submission;
+  Submission submission_from(Dialect dialect, const nlohmann::ordered_json& json) const;
+  /// The refusal, if the job is not in the queue afterwards.
+  std::optional<Reply> admit(const Submission& submission);
   std::string result_of(const Job& job);
 
   JobQueue& queue_;

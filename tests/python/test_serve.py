@@ -93,6 +93,30 @@ def test_kernelgym_results(server):
     assert 'kernelwright_verdicts_total{status="decoy"} 1\n' in server.request("GET", "/metrics")[1]
 
 
+def test_batch_workflow_and_status_routes(server):
+    def job(name, kernel):
+        return {"task_id": name, "reference_code": RELU, "kernel_code": kernel}
+
+    def batch(*tasks):
+        return server.request("POST", "/evaluate/batch", {"batch_id": "both", "tasks": tasks})
+
+    status, refused = batch(job("first", WRONG), job("second", ""))
+    assert (status, server.request("GET", "/status/first")[0]) == (400, 404)
+    assert refused["detail"].startswith("tasks[1]: kernel_code")
+    assert batch()[0] == batch(*[job("first", WRONG)] * 101)[0] == 400
+    reply = batch(job("first", WRONG), job("second", "import torch"))[1]
+    assert [reply[key] for key in ("batch_status", "completed_tasks", "failed_tasks")] == ["completed", 1, 1]
+    assert reply["results"] == [server.status("first"), server.status("second")]
+
+    reply = server.request("POST", "/workflow/submit", {"task_id": "flow", "payload": job("", "import torch")})[1]
+    assert (reply["status"], reply["error_code"], reply["result"]["compiled"]) == ("failed", "VALIDATION_ERROR", False)
+    assert server.request("GET", "/workflow/results/flow") == (200, reply)
+    other = {"workflow": "kernel_simple", "payload": job("other", KERNEL)}
+    assert server.request("POST", "/workflow/submit", other)[0] == 400
+    assert server.request("GET", "/queue/status")[1] == {"pending": 0, "processing": 0}
+    assert [worker["status"] for worker in server.request("GET", "/workers/status")[1].values()] == ["online"]
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
