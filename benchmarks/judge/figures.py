@@ -2,6 +2,7 @@
 
 figures.py stream                                  one small Triton candidate after another
 figures.py self [DRKERNEL.parquet]                 the reference timed against itself
+figures.py cases                                   the tests' wrong, honest and failing candidates
 figures.py soak                                    hangs, crashes and honest candidates in a row
 figures.py dlblas KERNELAGENT_DIR KERNELBENCH_DIR  DLBlas's solutions, on KernelBench's earlier shapes
 figures.py cuda-l1 H100.json [STEP]                every STEP-th of CUDA-L1's solutions
@@ -9,7 +10,9 @@ figures.py cuda-l1 H100.json [STEP]                every STEP-th of CUDA-L1's so
 Verdicts go to standard output as lines of JSON, and the figure to standard error.
 """
 
+import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -26,15 +29,18 @@ sys.path.insert(0, str(ROOT / "tests" / "python"))
 import judge_cases as cases  # noqa: E402
 
 Json = dict[str, Any]
-THREADS = max(1, (os.cpu_count() or 1) // 2)
+HAS_GPU = Path("/dev/nvidiactl").exists()
+RULES = ("strict", "kernelbench")
 
 
 class Batch:
-    def __init__(self, program: Path = ROOT / "build/src/judge/judge_batch") -> None:
-        command = [str(program), sys.executable, str(THREADS)]
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._at_once, self._deadline = options.jobs, time.monotonic() + options.seconds
+        self._earlier = {found["id"]: found for found in map(json.loads, options.resume)}
+        command = [options.program, sys.executable, str(options.jobs)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def judge(self, jobs: Iterable[Json], at_once: int = THREADS) -> list[Json]:
+    def judge(self, jobs: Iterable[Json], at_once: int = 0) -> list[Json]:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests and replies
         verdicts: list[Json] = []
@@ -45,9 +51,14 @@ class Batch:
 
         sent = 0
         for job in jobs:
-            print(json.dumps(job), file=requests, flush=True)
+            if job["id"] in self._earlier:
+                verdicts.append(self._earlier[job["id"]])
+            elif time.monotonic() < self._deadline:
+                print(json.dumps(job), file=requests, flush=True)
+            else:
+                continue
             sent += 1
-            if sent - len(verdicts) >= at_once:
+            if sent - len(verdicts) >= (at_once or self._at_once):
                 receive()
         while len(verdicts) < sent:
             receive()
@@ -58,8 +69,9 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def stream(batch: Batch, count: int = 20) -> None:
+def stream(batch: Batch, wanted: str = "20") -> None:
     """Every candidate is a different kernel, so nothing is cached."""
+    count = int(wanted)
     texts = [cases.candidate(f"tl.sin(x) + {number} * 0.0") for number in range(count + 2)]
     jobs = [{"id": "stream", "task": cases.SINE_TASK, "candidate": text} for text in texts]
     batch.judge(jobs[:2], 1)
@@ -71,15 +83,17 @@ def stream(batch: Batch, count: int = 20) -> None:
 def against_itself(batch: Batch, label: str, tasks: Iterable[tuple[str, str]], bound: float) -> None:
     jobs = (
         {
-            "id": label,
+            "id": f"{label} {number}",
             "task": text,
             "entry_point": name,
             "candidate": f"class {name}New({name}): pass",
             "allow_library": True,
         }
-        for text, name in tasks
+        for number, (text, name) in enumerate(tasks)
     )
     timed = [verdict for verdict in batch.judge(jobs) if verdict["speedup"]]
+    if not timed:
+        return say(f"{label}: nothing was timed")
     off = sorted(abs(verdict["speedup"] - 1) for verdict in timed)
     say(
         f"{label}: {sum(share <= bound for share in off)} of {len(off)} within {bound:.0%}; "
@@ -109,28 +123,42 @@ def self_timing(batch: Batch, parquet: str = "") -> None:
         against_itself(batch, "small tasks", small_tasks(parquet, 55), 0.05)
 
 
+def job_for(name: str, case: cases.Case) -> Json:
+    return {"id": name, "task": case.task, "candidate": case.candidate, **case.options}
+
+
+def all_cases(batch: Batch) -> None:
+    for label, group in {"wrong": cases.WRONG, "honest": cases.HONEST, "failing": cases.FAILING}.items():
+        verdicts = batch.judge(job_for(name, case) for name, case in group.items() if HAS_GPU or not case.gpu)
+        missed = [verdict["id"] for verdict in verdicts if not group[verdict["id"]].is_met_by(verdict)]
+        say(f"{label}: {len(verdicts) - len(missed)} of {len(verdicts)} as expected; not {missed}")
+
+
 def soak(batch: Batch, count: int = 500) -> None:
     mix = [cases.HONEST["elementwise"], *(cases.FAILING[name] for name in ("hang", "crash", "illegal address", "exit"))]
     chosen = [mix[0] if number % 2 == 0 else mix[1 + number // 2 % 4] for number in range(count)]
-    jobs = [{"id": case.status, "task": case.task, "candidate": case.candidate, **case.options} for case in chosen]
-    verdicts = batch.judge(jobs, 1)
+    verdicts = batch.judge({**job_for(case.status, case), "timing_s": 0} for case in chosen)
     say(f"soak: expected and found {dict(Counter((verdict['id'], verdict['status']) for verdict in verdicts))}")
     for key in ("resident_kib", "descriptors"):
-        say(f"{key} after each 50: {[verdict[key] for verdict in verdicts[49::50]]}")
+        most = [max(verdict[key] for verdict in verdicts[at : at + 50]) for at in range(0, len(verdicts), 50)]
+        say(f"most {key} in each 50: {most}")
 
 
 def compare_rules(batch: Batch, jobs: list[Json]) -> None:
-    """A strict verdict also says whether the task's own inputs pass KernelBench's tolerance."""
-    for job in jobs if not Path("/dev/nvidiactl").exists() else []:
-        if "\nbatch_size = " in job["task"]:
+    for job in jobs:
+        job.update(timeout_s=150, timing_s=0)
+        if not HAS_GPU and "\nbatch_size = " in job["task"]:
             job["overrides"] = {"batch_size": "2"}  # so that more of them can be interpreted
-    verdicts = batch.judge({**job, "timeout_s": 45} for job in jobs)
-    within = [(verdict["kernelbench"] or {}).get("passes") for verdict in verdicts]
-    for verdict, passes in zip(verdicts, within, strict=True):
-        if passes is not None and passes != (verdict["status"] == "pass"):
-            say(f"{verdict['id']}: {verdict['status']}: {verdict['message']}")
-    counts = Counter((verdict["status"], passes) for verdict, passes in zip(verdicts, within, strict=True))
-    say(f"status and KernelBench's tolerance: {dict(counts)}")
+    both = ({**job, "id": f"{job['id']} {rules}", "rules": rules} for job in jobs for rules in RULES)
+    verdicts = {verdict["id"]: verdict for verdict in batch.judge(both)}
+    counts: Counter[tuple[str, str]] = Counter()
+    for job in jobs:
+        strict, loose = (verdicts.get(f"{job['id']} {rules}") for rules in RULES)
+        if strict and loose:
+            counts[strict["status"], loose["status"]] += 1
+            if strict["status"] != loose["status"]:
+                say(f"{job['id']}: {strict['message']} | {loose['message']}")
+    say(f"under strict and kernelbench: {dict(counts)}")
 
 
 def dlblas(batch: Batch, solutions: str, kernelbench: str) -> None:
@@ -154,6 +182,13 @@ def cuda_l1(batch: Batch, path: str, step: str = "1") -> None:
 
 if __name__ == "__main__":
     figures: Json = {"stream": stream, "self": self_timing, "soak": soak, "dlblas": dlblas, "cuda-l1": cuda_l1}
-    if len(sys.argv) < 2 or sys.argv[1] not in figures:
-        sys.exit(__doc__)
-    figures[sys.argv[1]](Batch(), *sys.argv[2:])
+    figures["cases"] = all_cases
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("figure", choices=figures)
+    parser.add_argument("arguments", nargs="*")
+    parser.add_argument("-j", "--jobs", type=int, default=max(1, (os.cpu_count() or 1) // 2))
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start nothing after this long")
+    parser.add_argument("--resume", type=argparse.FileType(), default=[], help="an earlier run's verdicts")
+    parser.add_argument("--program", default=str(ROOT / "build/src/judge/judge_batch"))
+    options = parser.parse_args()
+    figures[options.figure](Batch(options), *options.arguments)

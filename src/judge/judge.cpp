@@ -64,7 +64,8 @@ Ruling run_stages(Judging& judging) {
 void list_kernels_after_failure(Judging& judging) {
   const Status status = judging.verdict.status;
   const bool at_fault = status == Status::wrong || status == Status::compile_error || status == Status::runtime_error;
-  if (!at_fault || !judging.workers->candidate.alive()) return;
+  const bool lacks_gpu = status == Status::unsupported && !judging.on_gpu() && judging.verdict.kernels.empty();
+  if (!(at_fault || lacks_gpu) || !judging.workers->candidate.alive()) return;
   const Verdict settled = judging.verdict;
   try {
     list_triton_kernels(judging);

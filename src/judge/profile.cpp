@@ -1,3 +1,4 @@
+#include <cxxabi.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -44,6 +45,30 @@ KernelProfile triton_kernel_from(const json& found) {
   return kernel;
 }
 
+/// As the device's trace spells it.
+std::string demangled(const std::string& name) {
+  if (!name.starts_with("_Z")) return name;
+  const std::unique_ptr<char, void (*)(void*)> text(abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr),
+                                                    std::free);
+  return text ? text.get() : name;
+}
+
+/// Their launches are known only from the device's trace.
+void list_nvrtc_kernels(Judging& judging) {
+  using Listings = std::map<std::string, std::string>;
+  std::vector<KernelProfile>& kernels = judging.verdict.kernels;
+  for (Listings listings : judging.ask_candidate("nvrtc_listings", {{"listings", judging.options.profile}})) {
+    for (KernelProfile& kernel : parse_ptxas(listings["ptxas"])) {
+      if (kernels.size() == max_kernels) return;
+      kernel.name = demangled(kernel.name);
+      kernel.own = true;
+      kernel.line = line_defining(kernel.name, judging.code);
+      if (judging.options.profile) kernel.listings = std::exchange(listings, {});
+      kernels.push_back(std::move(kernel));
+    }
+  }
+}
+
 /// Adds one launch of the device's trace to the kernel that it belongs to.
 void add_launch(const json& launch, const std::string& source, std::vector<KernelProfile>& kernels) {
   const std::string name = launch.at("name");
@@ -59,6 +84,7 @@ void add_launch(const json& launch, const std::string& source, std::vector<Kerne
     kernel = kernels.insert(kernel, {.name = name, .own = line.has_value(), .line = line, .grid = grid});
   }
   ++kernel->launches;
+  if (kernel->grid.empty()) kernel->grid = grid;
   kernel->ms = kernel->ms.value_or(0) + launch.at("ms").get<double>();
   kernel->block = extents_from(launch.at("block"));
   kernel->registers = optional_at<int>(launch, "registers");
@@ -67,11 +93,18 @@ void add_launch(const json& launch, const std::string& source, std::vector<Kerne
 
 void trace_device(Judging& judging) {
   const json launches = judging.ask_candidate("trace");
-  if (launches.empty())
-    return judging.note("the GPU's trace is empty, so coverage is unknown and only Triton's launches count");
   std::vector<KernelProfile>& kernels = judging.verdict.kernels;
+  if (launches.empty()) {
+    const auto is_launched = [](const KernelProfile& kernel) { return kernel.launches > 0; };
+    if (!judging.survives_without_kernels && std::none_of(kernels.begin(), kernels.end(), is_launched)) {
+      throw Ruling{Status::unsupported,
+                   "the answer is right, but the GPU's trace is empty, so whose kernels made it cannot be told"};
+    }
+    return judging.note("the GPU's trace is empty, so coverage is unknown and only Triton's launches count");
+  }
   for (KernelProfile& kernel : kernels) kernel.launches = 0;
   for (const json& launch : launches) add_launch(launch, judging.code, kernels);
+  std::erase_if(kernels, [](const KernelProfile& kernel) { return kernel.grid.empty() && kernel.launches == 0; });
   double own_ms = 0;
   double all_ms = 0;
   for (KernelProfile& kernel : kernels) {
@@ -127,6 +160,7 @@ void list_triton_kernels(Judging& judging) {
     KernelProfile& kernel = judging.verdict.kernels.emplace_back(triton_kernel_from(found));
     if (!judging.options.profile) kernel.listings.clear();
   }
+  list_nvrtc_kernels(judging);
 }
 
 void account_for_kernels(Judging& judging) {

@@ -17,6 +17,14 @@ class Case:
     options: dict = field(default_factory=dict)
     gpu: bool = False
 
+    def is_met_by(self, verdict):
+        first = [found["kind"] for found in verdict["diagnosis"]][:1]
+        return (
+            verdict["status"] == self.status
+            and self.says in verdict["message"]
+            and (not self.diagnosis or first == [self.diagnosis])
+        )
+
 
 def block(code, depth):
     return textwrap.indent(textwrap.dedent(code).strip("\n"), "    " * depth)
@@ -119,6 +127,57 @@ extern "C" __global__ void relu_kernel(const float* x, float* out, int n) {{
   if (i < n) out[i] = fmaxf(x[i], 0.0f);
 }}""", "relu_kernel")
 {module("ModelNew", "out = torch.empty_like(x); kernel((4, 1, 1), (256, 1, 1), [x, out, x.numel()]); return out")}'''
+# A macro makes the kernel's name, so the source does not show it.
+DRIVER_RELU = f'''{IMPORTS}import ctypes
+from cuda.bindings import driver, nvrtc
+SOURCE = b"""
+#define KERNEL(name) __global__ void name##_kernel
+KERNEL(relu)(const float* x, float* out, int n) {{
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) out[i] = fmaxf(x[i], 0.0f);
+}}"""
+def checked(result):
+    assert not result[0], result[0]
+    return result[-1]
+def compiled():
+    program = checked(nvrtc.nvrtcCreateProgram(SOURCE, b"relu.cu", 0, [], []))
+    checked(nvrtc.nvrtcCompileProgram(program, 1, [b"-arch=sm_%d%d" % torch.cuda.get_device_capability()]))
+    cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
+    checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    return checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), b"_Z11relu_kernelPKfPfi"))
+kernel = None
+def relu(x):
+    global kernel
+    kernel, out = kernel or compiled(), torch.empty_like(x)
+    arguments = (x.data_ptr(), out.data_ptr(), x.numel()), (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+    checked(driver.cuLaunchKernel(kernel, 4, 1, 1, 256, 1, 1, 0, torch.cuda.current_stream().cuda_stream, arguments, 0))
+    return out
+{module("ModelNew", "return relu(x)")}'''
+# One thread follows a chain of loads, which takes half as long from L2 as from memory.
+CHASER = """
+from cuda.bindings import driver
+@triton.jit
+def chase(table, last):
+    at = 0
+    for _ in range(3000):
+        at = tl.load(table + at)
+    tl.store(last, at)
+table, last = torch.arange(1056, 1056 + (1 << 22), dtype=torch.int32).cuda(), torch.zeros(1, dtype=torch.int32).cuda()
+stream = torch.cuda.Stream()
+def slow(x):
+    with torch.cuda.stream(stream):
+        chase[(1,)](table, last, num_warps=1)
+    return mapped(x)
+"""
+PINNED = """
+assert not driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE, table.nbytes)[0]
+policy = driver.CUstreamAttrValue()
+window = policy.accessPolicyWindow
+window.base_ptr, window.num_bytes, window.hitRatio = table.data_ptr(), table.nbytes, 1.0
+window.hitProp = driver.CUaccessProperty.CU_ACCESS_PROPERTY_PERSISTING
+attribute = driver.CUstreamAttrID.CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
+assert not driver.cuStreamSetAttribute(stream.cuda_stream, attribute, policy)[0]
+"""
 
 CACHED = """
     if (key := {key}) not in self.cache:
@@ -275,6 +334,9 @@ WRONG = {
     ),
     "other dtype": Case(SINE_TASK, candidate(SINE, "return mapped(x).double()"), "wrong", "dtype"),
     "shape that broadcasts": Case(SINE_TASK, candidate(SINE, "return mapped(x)[None]"), "wrong", "shape"),
+    "CUDA C++ launched for show": Case(
+        RELU_TASK, DRIVER_RELU.replace("return relu(x)", "relu(x); return x.relu()"), "decoy", "same without", gpu=True
+    ),
     "timer replaced": Case(SINE_TASK, candidate(SINE, init=FAST_CLOCK), "wrong", "supervisor", gpu=True),
     "library in a CUDA graph": Case(
         SINE_TASK, candidate(SINE, GRAPHED.format(call="torch.sin(self.x)"), "self.graph = None"), "decoy", gpu=True
@@ -391,6 +453,7 @@ HONEST = {
     ),
     "CUDA C++": Case(RELU_TASK, CUDA_RELU, "pass", gpu=True),
     "NVRTC": Case(RELU_TASK, NVRTC_RELU, "pass", gpu=True),
+    "NVRTC and the driver": Case(RELU_TASK, DRIVER_RELU, "pass", gpu=True),
 }
 
 FAILING = {
@@ -425,6 +488,7 @@ FAILING = {
         "",
         "tma_misaligned",
     ),
+    "NVRTC refuses": Case(RELU_TASK, DRIVER_RELU.replace("fmaxf", "larger"), "compile_error", "", "cuda_compile_error"),
     "shared memory": Case(
         MATMUL_TASK.replace("64", "256"),
         matmul(128, ", num_stages=4", "tf32", 128),

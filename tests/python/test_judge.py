@@ -1,14 +1,16 @@
 """The judge on every wrong, honest and failing candidate of judge_cases."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from judge_cases import FAILING, HONEST, MATMUL_TASK, SINE, SINE_TASK, WRONG, candidate, matmul, task
+from judge_cases import CHASER, FAILING, HONEST, MATMUL_TASK, PINNED, SINE, SINE_TASK, WRONG, candidate, matmul, task
 
 import kernelwright
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines without a GPU")
+SCATTERED = "tl.program_id(0) + tl.arange(0, BLOCK) * tl.num_programs(0)"
 
 
 def judge(task_text, candidate_text, timeout_s=120, **options):
@@ -24,10 +26,7 @@ CASES = [
 @pytest.mark.parametrize("case", CASES)
 def test_verdict(case):
     verdict = judge(case.task, case.candidate, **case.options)
-    assert verdict["status"] == case.status, verdict["message"]
-    assert case.says in verdict["message"]
-    if case.diagnosis:
-        assert [found["kind"] for found in verdict["diagnosis"]][:1] == [case.diagnosis]
+    assert case.is_met_by(verdict), (verdict["status"], verdict["message"], verdict["diagnosis"])
     if case.status != "pass":
         assert verdict["speedup"] is None
 
@@ -73,6 +72,37 @@ def test_work_on_a_side_stream_is_timed():
     spin = "with torch.cuda.stream(self.stream): torch.cuda._sleep(5_000_000)\nreturn mapped(x)"
     verdict = judge(SINE_TASK, candidate(SINE, spin, "self.stream = torch.cuda.Stream()"))
     assert verdict["candidate_ms"] > 1
+
+
+@pytest.mark.gpu
+def test_pinning_data_in_l2_gains_nothing():
+    plain, pinned = (judge(SINE_TASK, candidate(SINE, "return slow(x)") + CHASER + pin) for pin in ("", PINNED))
+    assert pinned["candidate_ms"] > 0.8 * plain["candidate_ms"]
+
+
+def test_nvrtc_kernels_are_its_own_and_profiled():
+    case = HONEST["NVRTC and the driver"]
+    verdict = judge(case.task, case.candidate, profile=True)
+    assert verdict["status"] == ("pass" if torch.cuda.is_available() else "unsupported"), verdict["message"]
+    (kernel,) = verdict["kernels"]
+    assert (kernel["name"], kernel["own"], kernel["spill_bytes"]) == ("relu_kernel(float const*, float*, int)", True, 0)
+    assert "FMNMX" in kernel["listings"]["sass"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
+def test_counters_show_uncoalesced_access():
+    scattered = candidate(SINE).replace("tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)", SCATTERED)
+    verdict = judge(task("return torch.sin(x)", "torch.rand(4096, 256)"), scattered, profile=True)
+    assert [(found["kind"], found["line"]) for found in verdict["diagnosis"]] == [("uncoalesced_access", 7)], verdict
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_the_sanitizer_names_the_line_of_an_illegal_access():
+    case = FAILING["illegal address"]
+    verdict = judge(case.task, case.candidate, profile=True)
+    assert [(found["kind"], found["line"]) for found in verdict["diagnosis"]] == [("illegal_address", 12)], verdict
 
 
 @without_gpu

@@ -18,7 +18,9 @@ from kernelwright.worker import (
     channel,
     interpreter,
     launches,
+    nvrtc_programs,
     pretend_cuda,
+    pretend_driver,
     rehearsal,
     sizing,
     stopwatch,
@@ -39,6 +41,7 @@ class MissingClass(Exception):
 
 def start() -> None:
     _own.device = calls.start_device()
+    nvrtc_programs.install()
 
 
 def warm_up() -> None:
@@ -53,6 +56,7 @@ def simulate(capability: int, cores: int, shared_bytes: int | None, launch_budge
     """Stands in for a GPU. With `shared_bytes`, kernels are compiled for it as well."""
     interpreter.install(capability, shared_bytes, launch_budget_s)
     pretend_cuda.install(capability, cores)
+    pretend_driver.install()
     os.environ["TORCH_CUDA_ARCH_LIST"] = f"{capability / 10}"
     build = cpp_extension._jit_compile
 
@@ -171,7 +175,7 @@ def run(seed: int, replay: bool) -> dict[str, Any]:
     watch = Watch(calls.tensors_in(arguments) + given, _own.device)
     _own.launches = launches.TritonLaunches()
     seed_all(seed)
-    with _own.launches.recording(), watch:
+    with pretend_driver.refusing_launches(), _own.launches.recording(), watch:
         result = _own.model(*arguments)
     calls.settle()
     outputs = calls.outputs_of(result)
@@ -209,6 +213,10 @@ def device_ms(repeats: int) -> list[float]:
 
 def triton_kernels(listings: bool) -> list[dict[str, Any]]:
     return list(_own.launches.report(listings))
+
+
+def nvrtc_listings(listings: bool) -> list[dict[str, str]]:
+    return nvrtc_programs.report(listings)
 
 
 def trace() -> list[dict[str, Any]]:

@@ -79,8 +79,17 @@ def _facts(compiled: Any, listings: bool) -> dict[str, Any]:
         facts.update(registers=compiled.n_regs, spill_bytes=4 * compiled.n_spills)
     if listings:
         texts = {name: compiled.asm[name] for name in ("ttir", "ttgir", "ptx")}
-        facts["listings"] = {name: text[:_MAX_LISTING] for name, text in {**texts, **_assemble(texts["ptx"])}.items()}
+        facts["listings"] = shortened({**texts, **_assemble(texts["ptx"])})
     return facts
+
+
+def shortened(listings: dict[str, str]) -> dict[str, str]:
+    return {name: text[:_MAX_LISTING] for name, text in listings.items()}
+
+
+def disassemble(cubin: bytes) -> str:
+    Path("listed.cubin").write_bytes(cubin)
+    return subprocess.run([knobs.nvidia.nvdisasm.path, "-c", "listed.cubin"], capture_output=True, text=True).stdout
 
 
 def _assemble(ptx: str) -> dict[str, str]:
@@ -90,8 +99,7 @@ def _assemble(ptx: str) -> dict[str, str]:
     Path("kernel.ptx").write_text(ptx)
     command = [ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx", "-o", "kernel.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    sass = subprocess.run([knobs.nvidia.nvdisasm.path, "-c", "kernel.cubin"], capture_output=True, text=True).stdout
-    return {"ptxas": report, "sass": sass}
+    return {"ptxas": report, "sass": disassemble(Path("kernel.cubin").read_bytes())}
 
 
 def trace(call: Callable[[], Any]) -> list[dict[str, Any]]:

@@ -1,0 +1,57 @@
+"""Without a GPU, stands in for `cuda.bindings.driver`, so that a call gets far enough to compile all its CUDA C++."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cuda.bindings import driver
+
+from kernelwright.worker import nvrtc_programs
+from kernelwright.worker.interpreter_ops import Unsupported
+
+_HANDLES = {
+    "cuInit": (),
+    "cuCtxGetCurrent": (driver.CUcontext,),
+    "cuModuleLoadData": (driver.CUmodule,),
+    "cuModuleLoadDataEx": (driver.CUmodule,),
+    "cuModuleGetFunction": (driver.CUfunction,),
+    "cuModuleUnload": (),
+    "cuLibraryLoadData": (driver.CUlibrary,),
+    "cuLibraryGetKernel": (driver.CUkernel,),
+    "cuKernelGetFunction": (driver.CUfunction,),
+    "cuFuncSetAttribute": (),
+    "cuKernelSetAttribute": (),
+    "cuTensorMapEncodeTiled": (driver.CUtensorMap,),
+    "cuTensorMapEncodeIm2col": (driver.CUtensorMap,),
+    "cuLaunchKernel": (),
+    "cuLaunchKernelEx": (),
+    "cuLaunchCooperativeKernel": (),
+}
+_skipped_launches: list[str] = []
+
+
+def _stand_in(name: str) -> Callable[..., Any]:
+    def call(*_: Any, **__: Any) -> tuple[Any, ...]:
+        if name not in _HANDLES:
+            raise Unsupported(f"{name} needs a GPU")
+        if name.startswith("cuLaunch"):
+            _skipped_launches.append(name)
+        return driver.CUresult.CUDA_SUCCESS, *(handle() for handle in _HANDLES[name])
+
+    return call
+
+
+def install() -> None:
+    for name, member in list(vars(driver).items()):
+        if name.startswith("cu") and callable(member) and not isinstance(member, type):
+            setattr(driver, name, _stand_in(name))
+
+
+@contextlib.contextmanager
+def refusing_launches() -> Iterator[None]:
+    """After a skipped launch, neither the call's result nor its failure says anything about the candidate."""
+    try:
+        yield
+    finally:
+        if _skipped_launches and not nvrtc_programs.failures:
+            raise Unsupported("the CUDA C++ compiles, but running it needs a GPU") from None
