@@ -19,6 +19,8 @@
 #include "base/files.h"
 #include "base/parallel.h"
 #include "base/wall_clock.h"
+#include "data/claim.h"
+#include "data/table.h"
 #include "store/json_lines.h"
 
 namespace kw {
@@ -27,8 +29,16 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+mode_t kind_of(const std::string& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 ? status.st_mode & S_IFMT : 0;
+}
+
 std::vector<TaskFile> selected_tasks(const Settings& settings) {
-  std::vector<TaskFile> tasks = find_tasks(settings.task_path, {settings.output, settings.candidate_path});
+  const std::string& path = settings.task_path;
+  std::vector<TaskFile> tasks = kind_of(path) == S_IFREG && is_table(path)
+                                    ? tasks_in_table(settings.parquet, path)
+                                    : find_tasks(path, {settings.output, settings.candidate_path});
   if (tasks.empty())
     throw UserError(fmt::format("{} holds no task files: none defines get_inputs", settings.task_path));
   for (const std::string& pattern : settings.only) {
@@ -44,11 +54,6 @@ std::vector<TaskFile> selected_tasks(const Settings& settings) {
   });
   if (tasks.empty()) throw UserError("--skip leaves no task");
   return tasks;
-}
-
-mode_t kind_of(const std::string& path) {
-  struct stat status {};
-  return stat(path.c_str(), &status) == 0 ? status.st_mode & S_IFMT : 0;
 }
 
 std::string describe_row(const Json& row) {
@@ -101,6 +106,14 @@ class Bench {
  private:
   bool optimizes() const { return settings_.candidate_path.empty(); }
 
+  Request request_for(const TaskFile& file) const {
+    if (!file.row) return read_request(settings_, Action::optimize, file.path);
+    Request request = settings_.request;
+    request.action = Action::optimize;
+    request.task = task_with_flags(*file.row, request.task);
+    return request;
+  }
+
   std::optional<Source> candidate_for(const TaskFile& file) const {
     for (const char* extension : {".py", ""}) {
       const std::string path = fmt::format("{}/{}{}", settings_.candidate_path, file.name, extension);
@@ -112,7 +125,7 @@ class Bench {
   /// Of all that a row depends on but the machine and the tuning effort. It holds no path.
   std::string inputs_digest(const TaskFile& file) const {
     try {
-      const Task task = read_request(settings_, Action::optimize, file.path).task;
+      const Task task = request_for(file).task;
       const JudgeOptions& judging = settings_.request.options.judge;
       Json inputs = {task.source.text,
                      task.entry_point,
@@ -148,7 +161,7 @@ class Bench {
   }
 
   Outcome outcome_for(const TaskFile& file) {
-    Request request = read_request(settings_, Action::optimize, file.path);
+    Request request = request_for(file);
     request.options.progress = [&](const std::string& line) {
       if (settings_.verbose || line.starts_with("warning")) print_progress(fmt::format("{}: {}", file.name, line));
     };

@@ -264,7 +264,9 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
       ->type_name("ATTEMPT");
 
   CLI::App& bench = add_command(app, "bench", "Optimize many tasks, or judge candidates, against peers", settings);
-  bench.add_option("TASKS", settings.task_path, "A folder of task files")->required()->type_name("");
+  bench.add_option("TASKS", settings.task_path, "A folder of task files, or a dataset in Parquet or JSON Lines")
+      ->required()
+      ->type_name("");
   add_output(bench, settings, "DIR", "Where results and kernels go, and a run resumes from", kDefaultFolder);
   bench.preparse_callback([&](size_t /*arguments*/) {
     settings.output = kDefaultFolder;
@@ -326,8 +328,7 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
 
 }  // namespace
 
-int run_command_line(const std::string& python, const JoinCluster& join_cluster, std::vector<std::string> arguments) {
-  Settings settings{.python = python, .join_cluster = join_cluster};
+int run_command_line(Settings settings, std::vector<std::string> arguments) {
   const bool json = std::find(arguments.begin(), arguments.end(), "--json") != arguments.end();
   try {
     return parse_and_run(settings, std::move(arguments));

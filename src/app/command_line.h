@@ -7,7 +7,7 @@
 
 namespace kw {
 
-/// Runs `kernelwright ARGUMENTS...`, with workers in the interpreter `python`, and gives its exit status.
-int run_command_line(const std::string& python, const JoinCluster& join_cluster, std::vector<std::string> arguments);
+/// Runs `kernelwright ARGUMENTS...`, and gives its exit status. `settings` has only what Python provides.
+int run_command_line(Settings settings, std::vector<std::string> arguments);
 
 }  // namespace kw

@@ -8,6 +8,7 @@
 
 #include "app/request.h"
 #include "app/reward.h"
+#include "data/parquet.h"
 #include "search/chat.h"
 #include "search/writing.h"
 
@@ -45,6 +46,7 @@ struct ModelSettings {
 struct Settings {
   std::string python;  ///< the interpreter that workers run in
   JoinCluster join_cluster;
+  Parquet parquet;
 
   std::string task_path;
   std::string candidate_path;

@@ -7,10 +7,13 @@
 #include <charconv>
 #include <cstring>
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <optional>
 
+#include "app/output.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "data/claim.h"
 
 namespace kw {
 
@@ -79,6 +82,22 @@ std::vector<TaskFile> find_tasks(const std::string& path, const std::vector<std:
   });
   const auto twin = std::adjacent_find(tasks.begin(), tasks.end(), [](auto& a, auto& b) { return a.name == b.name; });
   if (twin != tasks.end()) throw UserError(fmt::format("{} and {} have the same name", twin->path, (twin + 1)->path));
+  return tasks;
+}
+
+std::vector<TaskFile> tasks_in_table(const Parquet& parquet, const std::string& path) {
+  std::vector<TaskFile> tasks;
+  const auto skip = [&](int64_t number, const std::string& fault) {
+    print_progress(fmt::format("warning: {}: row {} is skipped: {}", path, number, fault));
+  };
+  const auto take = [&](int64_t number, DatasetFormat /*format*/, const auto& /*row*/, Claim claim) {
+    Source& source = claim.task.source;
+    if (source.text.empty()) return skip(number, "it has no task that could run");
+    const std::string name = fmt::format("{}_{}", number, source.name);
+    source.name = name + ".py";
+    tasks.push_back({name, path, std::move(claim.task)});
+  };
+  read_claims(parquet, path, {take, skip});
   return tasks;
 }
 

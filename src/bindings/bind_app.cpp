@@ -16,16 +16,6 @@ namespace {
 
 namespace nb = nanobind;
 
-/// Calls into Python from any thread. What it raises means that the cluster cannot be used.
-auto in_python(const auto& call) {
-  const nb::gil_scoped_acquire gil;
-  try {
-    return call();
-  } catch (const nb::python_error& error) {
-    throw UserError(nb::str(error.value()).c_str());
-  }
-}
-
 /// Arguments come as bytes, since a file's name need not be UTF-8.
 int main_with_bytes(const std::string& python, const nb::callable& join, const std::vector<nb::bytes>& arguments) {
   std::vector<std::string> words;
@@ -42,7 +32,8 @@ int main_with_bytes(const std::string& python, const nb::callable& join, const s
     });
   };
   const nb::gil_scoped_release released;
-  return run_command_line(python, join_cluster, std::move(words));
+  return run_command_line({.python = python, .join_cluster = join_cluster, .parquet = parquet_in_python()},
+                          std::move(words));
 }
 
 template <typename Runner>
