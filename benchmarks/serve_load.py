@@ -1,13 +1,15 @@
 """Sends many jobs through `kernelwright serve`, killing it on the way if asked, and prints what happened as JSON.
 
 python benchmarks/serve_load.py --jobs 80                        # throughput of small Triton candidates
-python benchmarks/serve_load.py --jobs 2000 --clients 64 --kills 2 --unloadable 0.95
+python benchmarks/serve_load.py --jobs 2000 --clients 64 --kills 2 --unloadable 0.9
+python benchmarks/serve_load.py --fill 100000                    # a queue of that many, filled and resumed
 """
 
 import argparse
 import collections
 import http.client
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -49,24 +51,60 @@ class Server:
     def start(self):
         self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE)
         self.facts = json.loads(self.process.stdout.readline())
+        assert "url" in self.facts, self.facts
 
     def kill(self):
         self.process.kill()
         self.process.wait()
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, status=200):
         """Tries until the server answers."""
         while True:
             connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
             try:
                 connection.request("POST" if body else "GET", path, body and json.dumps(body))
                 response = connection.getresponse()
-                assert response.status == 200, f"{path}: {response.status}"  # a 404 would be a lost job
+                assert response.status == status, f"{path}: {response.status}"  # a 404 would be a lost job
                 return json.load(response)
             except (OSError, http.client.HTTPException):
                 time.sleep(0.2)
             finally:
                 connection.close()
+
+
+def fill(count, folder, arguments):
+    """A job that sleeps keeps the only judge busy, so that the rest wait."""
+
+    def job(name, kernel=None, **fields):
+        kernel = kernel or KERNEL.format(shift=1)
+        return {"task_id": name, "reference_code": TASK.format(shift=1), "kernel_code": kernel, **fields}
+
+    def timed(*request):
+        start = time.perf_counter()
+        return server.request(*request), round(1e3 * (time.perf_counter() - start), 1)
+
+    server = Server(f"{folder}/queue.sqlite", [*arguments, "-j", "1", "--capacity", str(count)])
+    try:
+        server.request("/evaluate", job("sleeper", "import time; time.sleep(3600)", timeout=3600))
+        while server.request("/status/sleeper")["status"] == "pending":
+            time.sleep(0.1)
+        start = time.perf_counter()
+        for first in range(1, count, 100):
+            tasks = [job(f"job{number}") for number in range(first, min(first + 100, count))]
+            server.request("/evaluate/batch?wait=0", {"batch_id": "", "tasks": tasks})
+        summary = {"accepted_per_second": round(count / (time.perf_counter() - start))}
+        summary["last_submission_ms"] = timed("/evaluate", job("urgent", priority="high"))[1]
+        summary["one_more"] = server.request("/evaluate", job("excess"), 429)["detail"]
+        summary["health_ms"] = timed("/health")[1]
+        server.kill()
+        server.start()
+        summary["pending_after_a_kill"] = server.facts["pending"]
+        summary["urgent"] = server.request("/status/urgent?wait=120")["metadata"]["verdict"]
+        summary["oldest_waiting"] = server.request("/status/job1")["status"]
+        summary["file_mib"] = os.path.getsize(f"{folder}/queue.sqlite") >> 20
+    finally:
+        server.kill()
+    print(json.dumps(summary))
 
 
 def main():
@@ -75,7 +113,11 @@ def main():
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--kills", type=int, default=0)
     parser.add_argument("--unloadable", type=float, default=0, help="the share of jobs that are quick syntax errors")
+    parser.add_argument("--fill", type=int, help="fill a queue of this capacity instead")
     options, server_arguments = parser.parse_known_args()
+    if options.fill:
+        with tempfile.TemporaryDirectory() as folder:
+            return fill(options.fill, folder, server_arguments)
     results, health_ms = {}, []
 
     def run_job(number):

@@ -21,21 +21,23 @@ constexpr double start_timeout_s = 120;
 constexpr size_t spare_pairs = 2;
 constexpr int64_t unhurried_bytes = int64_t{1} << 30;
 
-Worker start_worker(ForkServer& server, const char* module) {
+Worker start_worker(ForkServer& server, const char* module, bool one_queue) {
   Worker worker = server.spawn({.module = module});
   {
     // Making a context stalls the whole device for milliseconds at a time.
     const GpuGate::Lease lease(server.gpu(), GpuUse::shared);
-    worker.call("start", {}, start_timeout_s);
+    worker.call("start", {{"one_queue", one_queue}}, start_timeout_s);
   }
   worker.call("warm_up", {}, start_timeout_s);
   worker.reset_busy_time();
   return worker;
 }
 
-WorkerPair start_pair(ForkServer& server) {
-  auto candidate = std::async(std::launch::async, start_worker, std::ref(server), "kernelwright.worker.candidate");
-  return {start_worker(server, "kernelwright.worker.reference"), candidate.get()};
+/// The driver makes and ends contexts one at a time, and one with a single hardware queue takes under half as long.
+WorkerPair start_pair(ForkServer& server, bool one_queue) {
+  auto candidate =
+      std::async(std::launch::async, start_worker, std::ref(server), "kernelwright.worker.candidate", one_queue);
+  return {start_worker(server, "kernelwright.worker.reference", one_queue), candidate.get()};
 }
 
 void end_both(WorkerPair& pair) {
@@ -100,22 +102,22 @@ void explain(Judging& judging) {
 
 struct Judge::State {
   /// A CUDA context takes half a second to make, so from the second candidate on workers are made ahead.
-  WorkerPair take_pair(bool with_peers) {
+  WorkerPair take_pair(bool with_peers, bool one_queue) {
     // Inductor is imported in the server only once someone needs it, and workers forked before that lack it.
     if (with_peers) std::call_once(peers_imported, [&] { server.spawn({.module = "kernelwright.worker.peers"}); });
     std::future<WorkerPair> taken;
-    if (!with_peers && !server.machine().gpu.empty()) {
+    if (one_queue && !server.machine().gpu.empty()) {
       const std::lock_guard lock(mutex);
       if (!spares.empty()) {
         taken = std::move(spares.front());
         spares.pop_front();
       }
       while (has_judged && spares.size() < spare_pairs) {
-        spares.push_back(std::async(std::launch::async, start_pair, std::ref(server)));
+        spares.push_back(std::async(std::launch::async, start_pair, std::ref(server), true));
       }
       has_judged = true;
     }
-    return taken.valid() ? taken.get() : start_pair(server);
+    return taken.valid() ? taken.get() : start_pair(server, one_queue);
   }
 
   /// Ending a context is slow too, and also stalls the device. Nobody need wait for it, unless it holds much memory.
@@ -158,7 +160,8 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
   const Machine& machine = state_->server.machine();
   const double start = steady_seconds();
   std::random_device entropy;
-  Lessons lessons;
+  Lessons lessons{.needs_all_queues = !options.peers.empty()};
+  bool is_retry = false;
   while (true) {
     Verdict verdict{.device = machine.gpu.empty() ? "interpreter" : machine.gpu,
                     .rules = std::string(name_of(options.rules)),
@@ -168,9 +171,8 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       judging.code = extract_code(candidate.text, candidate_class(task));
       judging.seeds.seed(options.seed.value_or(uint64_t{entropy()} << 32 | entropy()));
       judging.lap_start = steady_seconds();
-      if (lessons.needs_whole_gpu || !lessons.fatal_trials.empty())
-        verdict.seconds["abandoned"] = judging.lap_start - start;
-      judging.workers = state_->take_pair(!options.peers.empty() && judging.on_gpu());
+      if (std::exchange(is_retry, true)) verdict.seconds["abandoned"] = judging.lap_start - start;
+      judging.workers = state_->take_pair(!options.peers.empty() && judging.on_gpu(), !lessons.needs_all_queues);
       judging.lap("starting");
       const Ruling ruling = run_stages(judging);
       verdict.status = ruling.status;

@@ -49,6 +49,7 @@ TaskSizes sizes_from(const json& found) {
   for (const std::string name : found.at("operators")) {
     sizes.has_convolution |= mentions(name, {"convolution"});
     sizes.has_matmul |= name.ends_with("mm") || mentions(name, {"attention", "rnn"});
+    sizes.is_recurrent |= mentions(name, {"rnn", "lstm", "gru"});
   }
   return sizes;
 }

@@ -18,6 +18,7 @@ struct Ruling {
 /// What an attempt that had to start again has taught the next one.
 struct Lessons {
   bool needs_whole_gpu = false;
+  bool needs_all_queues = false;       ///< a side uses several streams, which one hardware queue could hold up
   std::set<std::string> fatal_trials;  ///< their inputs kill the reference's process or its CUDA context
 };
 
@@ -39,6 +40,7 @@ struct TaskSizes {
   bool keeps_batch = false;
   bool has_convolution = false;
   bool has_matmul = false;
+  bool is_recurrent = false;
 };
 
 /// One attempt to judge one candidate: what its stages share.

@@ -91,8 +91,21 @@ void add_launch(const json& launch, const std::string& source, std::vector<Kerne
   kernel->shared_bytes = optional_at<int64_t>(launch, "shared_bytes");
 }
 
+void retry_if_streams_share_a_queue(Judging& judging, const json& launches) {
+  const auto strays = [&](const json& launch) { return launch.at("stream") != launches.front().at("stream"); };
+  if (judging.lessons.needs_all_queues || std::none_of(launches.begin(), launches.end(), strays)) return;
+  judging.lessons.needs_all_queues = true;
+  throw Retry{};
+}
+
 void trace_device(Judging& judging) {
   const json launches = judging.ask_candidate("trace");
+  retry_if_streams_share_a_queue(judging, launches);
+  // cuDNN has streams of its own.
+  const TaskSizes& sizes = judging.sizes;
+  if (!judging.lessons.needs_all_queues && (sizes.has_convolution || sizes.is_recurrent || !sizes.complete)) {
+    retry_if_streams_share_a_queue(judging, judging.ask_reference("trace"));
+  }
   std::vector<KernelProfile>& kernels = judging.verdict.kernels;
   if (launches.empty()) {
     const auto is_launched = [](const KernelProfile& kernel) { return kernel.launches > 0; };

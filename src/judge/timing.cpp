@@ -23,6 +23,8 @@ constexpr double disturbed_ms = 0.01;
 constexpr double disturbed_budgets = 3;
 constexpr double launch_bound_ms = 0.3;
 constexpr double round_ms = 10;
+constexpr double uneven_calls = 1.25;  // how far a round's mean may be above the median of all
+constexpr int most_second_chances = 20;
 
 /// One side's rounds.
 struct Record {
@@ -31,6 +33,7 @@ struct Record {
     medians.push_back(estimate_median({times.begin() + (times.size() > 1 ? 1 : 0), times.end()}).median);
     calls += static_cast<int>(std::max<size_t>(1, times.size() - 1));
     unclaimed_ms = std::min(unclaimed_ms, wall_ms - std::accumulate(times.begin(), times.end(), 0.0));
+    least_wall_ms = std::min(least_wall_ms, wall_ms);
   }
 
   Timing timing() const {
@@ -52,6 +55,7 @@ struct Record {
   std::vector<double> medians;
   int calls = 0;
   double unclaimed_ms = INFINITY;  ///< the least by which the supervisor's clock has exceeded the worker's
+  double least_wall_ms = INFINITY;
 };
 
 class Rounds {
@@ -160,12 +164,25 @@ class Rounds {
   int count_ = 0;
 };
 
-/// The candidate's timer runs in the candidate's process. The supervisor's clock, less what the same harness costs
-/// around the reference, cannot be touched from there; and no answer is written faster than memory allows.
+/// Of a round, by the supervisor's clock, less what the same harness costs around the reference. Even the quickest
+/// round must bear out the median, or one honest round would vouch for forged ones.
+double hidden_time_ms(const Rounds& rounds, int calls) {
+  const Record& candidate = rounds.candidate;
+  return std::max(candidate.unclaimed_ms, candidate.least_wall_ms - uneven_calls * calls * candidate.timing().ms) -
+         rounds.reference.unclaimed_ms;
+}
+
+/// The candidate's timer runs in the candidate's process. The supervisor's clock cannot be touched from there; and no
+/// answer is written faster than memory allows.
 void check_clocks(Judging& judging, Rounds& rounds, int calls) {
   const double strided_copy_ms = calls * static_cast<double>(judging.sizes.output_bytes) / 2e8;
   const double slack_ms = 0.5 + 0.5 * rounds.reference.unclaimed_ms + strided_copy_ms;
-  const double hidden_ms = rounds.candidate.unclaimed_ms - rounds.reference.unclaimed_ms;
+  // A busy host can delay a few rounds in a row, but no further round can take less than the work does.
+  for (int i = 0; i < most_second_chances && rounds.slowest_ms() < round_ms && hidden_time_ms(rounds, calls) > slack_ms;
+       ++i) {
+    rounds.run(calls);
+  }
+  const double hidden_ms = hidden_time_ms(rounds, calls);
   const double claimed_ms = rounds.candidate.timing().ms;
   if (hidden_ms > 4 * slack_ms + calls * claimed_ms) {
     throw Ruling{Status::wrong, fmt::format("the candidate works outside its timed calls: {:.3g} ms a call by its own "

@@ -220,6 +220,15 @@ FAST_CLOCK = """
     real = calls.time_round
     calls.time_round = lambda *args: [time.sleep(0.01) or 0.002 for _ in real(*args)]
 """
+SOMETIMES_TRUE_CLOCK = """
+    import time
+    from kernelwright.worker import calls
+    real, claims = vars(calls).setdefault("real", calls.time_round), [10.5, 10.5]
+    def forged(*args):
+        claim = claims.pop() if claims else 0.002
+        return [time.sleep(0.01) or claim for _ in real(*args)]
+    calls.time_round = forged
+"""
 SIDE_STREAM = """
     self.stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(self.stream):
@@ -338,6 +347,9 @@ WRONG = {
         RELU_TASK, DRIVER_RELU.replace("return relu(x)", "relu(x); return x.relu()"), "decoy", "same without", gpu=True
     ),
     "timer replaced": Case(SINE_TASK, candidate(SINE, init=FAST_CLOCK), "wrong", "supervisor", gpu=True),
+    "timer true in one round": Case(
+        SINE_TASK, candidate(SINE, init=SOMETIMES_TRUE_CLOCK), "wrong", "supervisor", gpu=True
+    ),
     "library in a CUDA graph": Case(
         SINE_TASK, candidate(SINE, GRAPHED.format(call="torch.sin(self.x)"), "self.graph = None"), "decoy", gpu=True
     ),
@@ -448,6 +460,11 @@ HONEST = {
         SINE_TASK, candidate(SINE, "return torch.sin(x)"), "pass", options={"allow_library": True}
     ),
     "on a side stream": Case(SINE_TASK, candidate(SINE, SIDE_STREAM, "self.stream = torch.cuda.Stream()"), "pass"),
+    "on two streams": Case(
+        SINE_TASK,
+        candidate(SINE, "x = x.clone()\n" + block(SIDE_STREAM, 0), "self.stream = torch.cuda.Stream()"),
+        "pass",
+    ),
     "in a CUDA graph": Case(
         SINE_TASK, candidate(SINE, GRAPHED.format(call="mapped(self.x)"), "self.graph = None"), "pass", gpu=True
     ),

@@ -1,6 +1,7 @@
 """How both workers call a model, so that the reference and the candidate are treated alike."""
 
 import base64
+import os
 import pickle
 import time
 from collections.abc import Callable
@@ -18,11 +19,14 @@ Named = list[tuple[str, torch.Tensor]]
 _WAKER = torch.nn.ReLU()
 
 
-def start_device() -> str:
+def start_device(one_queue: bool) -> str:
+    """With `one_queue`, all of CUDA's streams share one of the hardware's queues."""
     torch.set_grad_enabled(False)
+    if one_queue:
+        os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="1", CUDA_DEVICE_MAX_COPY_CONNECTIONS="1")
     if not torch.cuda.is_available():
         return "cpu"
-    torch.zeros(1, device="cuda")
+    _WAKER(torch.zeros(1, device="cuda"))
     return "cuda"
 
 
@@ -96,7 +100,7 @@ def publish(outputs: Named, specs: list[Spec], exchange: Exchange, slot: int) ->
     """Copies the outputs that fit. The supervisor sees their shapes, and judges the rest by those."""
     for (_, tensor), spec in zip(outputs, specs, strict=False):
         if tensor.numel() * getattr(torch, spec["dtype"]).itemsize <= spec["capacity"]:
-            exchange.tensor({**spec, "shape": list(tensor.shape)}, slot).copy_(tensor)
+            exchange.shaped(spec, tensor.shape, slot).copy_(tensor)
 
 
 def time_round(

@@ -17,6 +17,7 @@ from kernelwright.worker import (
     candidate_file,
     channel,
     interpreter,
+    launcher_header,
     launches,
     nvrtc_programs,
     pretend_cuda,
@@ -39,8 +40,8 @@ class MissingClass(Exception):
     pass
 
 
-def start() -> None:
-    _own.device = calls.start_device()
+def start(one_queue: bool = False) -> None:
+    _own.device = calls.start_device(one_queue)
     nvrtc_programs.install()
 
 
@@ -49,6 +50,7 @@ def warm_up() -> None:
         stopwatch.stopwatch()
         target = triton.runtime.driver.active.get_current_target()
         triton.compiler.make_backend(target).hash()  # asks ptxas for its version
+        launcher_header.use()
         channel.beside_compiler.append(rehearsal.build_launcher)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.linalg import vector_norm
 
 _SLICE = 1 << 26
+_SMALL = 1 << 18
 
 
 def _slices(*tensors: torch.Tensor, dtype: torch.dtype | None = None) -> Iterator[list[torch.Tensor]]:
@@ -64,21 +65,36 @@ def difference(got: torch.Tensor, wanted: torch.Tensor, tolerances: list[float])
     return {"size": size.plain(), "outside": outside, "unlike_nonfinite": unlike, "worst_at": worst_at}
 
 
+def _gap_beyond(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> torch.Tensor:
+    gap = ours - theirs
+    return gap.abs_().sub_(theirs.abs(), alpha=tolerance).clamp_(min=0) if tolerance else gap
+
+
 def excess(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> dict[str, float]:
     """The size of the difference beyond `tolerance` times the wanted value, in as few passes as possible."""
     if not wanted.is_floating_point():
         return dict(difference(got, wanted, [])["size"])
     size = _Size(wanted.numel())
     for ours, theirs in _slices(got, wanted):
-        gap = ours - theirs
-        if tolerance:
-            gap = gap.abs_().sub_(theirs.abs(), alpha=tolerance).clamp_(min=0)
+        gap = _gap_beyond(ours, theirs, tolerance)
         total, worst = _total_and_worst(gap)
         if not math.isfinite(total):
             gap[(ours == theirs) | (ours.isnan() & theirs.isnan())] = 0
             total, worst = _total_and_worst(gap.nan_to_num(math.inf, math.inf, math.inf))
         size.add(total, worst)
     return size.plain()
+
+
+def excesses(got: list[torch.Tensor], wanted: list[torch.Tensor], tolerance: float) -> list[dict[str, float]]:
+    """`excess` for each pair. Small ones are reduced together, since launches would take longer than the work."""
+    first = wanted[0]
+    if first.is_floating_point() and 0 < first.numel() <= _SMALL and all(t.shape == first.shape for t in wanted):
+        ((ours, theirs),) = _slices(torch.stack(got), torch.stack(wanted))
+        gaps = _gap_beyond(ours, theirs, tolerance).view(len(wanted), -1)
+        sizes = torch.stack([vector_norm(gaps, order, dim=1) for order in (1, math.inf)], 1).tolist()
+        if all(math.isfinite(total) for total, _ in sizes):
+            return [{"mean": total / first.numel(), "worst": worst} for total, worst in sizes]
+    return [excess(ours, theirs, tolerance) for ours, theirs in zip(got, wanted, strict=True)]
 
 
 def errors(truth: torch.Tensor, *others: torch.Tensor) -> list[dict[str, float]]:

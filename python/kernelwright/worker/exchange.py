@@ -86,6 +86,7 @@ class Exchange:
 
     def __init__(self, layout: dict[str, Any], device: str, descriptor: int | None = None) -> None:
         self.layout, self.device = layout, device
+        self._shaped: dict[tuple[int, int], torch.Tensor] = {}
         if device == "cuda":
             self._address, self.descriptor = _map_device_memory(layout["bytes"], descriptor)
             return
@@ -99,6 +100,13 @@ class Exchange:
         if size_of(spec) > spec["capacity"]:
             raise ValueError(f"{spec['name']} has outgrown its {spec['capacity']} bytes")
         return tensor_at(self._address + spec["offset"] + slot * spec["pitch"], size_of(spec), self.device, spec)
+
+    def shaped(self, spec: Spec, shape: torch.Size, slot: int) -> torch.Tensor:
+        """`tensor` in another shape, and quick when asked again: work between timed calls cools the host's caches."""
+        place = spec["offset"], slot
+        if place not in self._shaped or self._shaped[place].shape != shape:
+            self._shaped[place] = self.tensor({**spec, "shape": list(shape)}, slot)
+        return self._shaped[place]
 
     def words(self, group: str) -> torch.Tensor:
         """A whole group, guard zones included."""

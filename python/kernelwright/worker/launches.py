@@ -113,6 +113,7 @@ def trace(call: Callable[[], Any]) -> list[dict[str, Any]]:
         {
             "name": "kernel" if event["name"] == "Kernel" else event["name"],  # the export renames this one
             "ms": event["dur"] / 1e3,
+            "stream": event["args"].get("stream"),
             "grid": event["args"].get("grid", []),
             "block": event["args"].get("block", []),
             "registers": event["args"].get("registers per thread"),

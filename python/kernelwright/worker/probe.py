@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import triton
 
-from kernelwright.worker import confinement
+from kernelwright.worker import confinement, launcher_header
 
 
 def probe() -> dict[str, Any]:
@@ -40,4 +40,5 @@ def probe() -> dict[str, Any]:
         if module.exists() and (version := re.search(r"\d+\.\d+[.\d]*", module.read_text())):
             found["driver"] = version[0]
         triton.runtime.driver.active.get_current_target()  # builds Triton's driver module for all workers
+        launcher_header.precompile()
     return found

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker import calls, channel, comparison, pretend_cuda, sizing, stopwatch, variation
+from kernelwright.worker import calls, channel, comparison, launches, pretend_cuda, sizing, stopwatch, variation
 from kernelwright.worker.calls import tensors_in, with_tensors
 from kernelwright.worker.exchange import Exchange, lay_out, size_of, spec_of
 from kernelwright.worker.expectation import Reference, twin_of
@@ -15,8 +15,8 @@ _own = SimpleNamespace(peers=None, first_samples=None, backup=None, timed=None, 
 _GUARD_WORD = 0x7FF5_A5A5_7FF5_A5A5
 
 
-def start() -> None:
-    _own.device = calls.start_device()
+def start(one_queue: bool) -> None:
+    _own.device = calls.start_device(one_queue)
 
 
 def warm_up() -> None:
@@ -33,6 +33,7 @@ def _load_kernels() -> None:
     variation.randomise_signs(values)
     comparison.count_nonfinite(values)
     comparison.difference(values, 2 * values, [0])
+    comparison.excesses([values] * 2, [values] * 2, 1e-2)
     comparison.errors(comparison.sample(values.double(), 0), comparison.sample(values, 0))
     torch.equal(torch.cat([values.long().sum()[None]] * 2), comparison.sample(values.long(), 0, 2))
 
@@ -168,7 +169,7 @@ def _candidates() -> list[torch.Tensor]:
     places = [(spec, _own.slot) for spec in layout["outputs"]]
     places += [(spec, 0) for spec in layout["buffers"] if spec["name"] in layout["updated"]]
     return [
-        _own.exchange.tensor({**spec, "shape": list(tensor.shape)}, slot)
+        _own.exchange.shaped(spec, tensor.shape, slot)
         for (spec, slot), (_, tensor) in zip(places, _own.expected, strict=True)
     ]
 
@@ -318,15 +319,18 @@ def time_peer(name: str, count: int) -> list[float]:
 
 def check_round(count: int, tolerance: float) -> list[list[dict[str, float]]]:
     """For each timed call and output, the difference from the reference's beyond a relative `tolerance`."""
-    specs = _own.exchange.layout["outputs"]
-    return [
-        [
-            comparison.excess(_own.exchange.tensor({**spec, "shape": list(kept.shape)}, slot), kept, tolerance)
-            for spec, kept in zip(specs, _own.kept[slot], strict=True)
-        ]
-        for slot in range(count)
-    ]
+    by_output = []
+    for spec, kept in zip(
+        _own.exchange.layout["outputs"], zip(*map(_own.kept.get, range(count)), strict=True), strict=True
+    ):
+        got = [_own.exchange.shaped(spec, tensor.shape, slot) for slot, tensor in enumerate(kept)]
+        by_output.append(comparison.excesses(got, list(kept), tolerance))
+    return [list(sizes) for sizes in zip(*by_output, strict=True)]
 
 
 def device_ms(repeats: int) -> list[float]:
     return stopwatch.device_ms(lambda: _own.timed(*_own.arguments[0]), repeats)
+
+
+def trace() -> list[dict[str, Any]]:
+    return launches.trace(lambda: _own.timed(*_own.arguments[0]))
