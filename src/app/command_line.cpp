@@ -294,7 +294,7 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
   serve.preparse_callback([&](size_t /*arguments*/) {
     settings.jobs.reset();
     settings.request.options.judge.rules = Rules::kernelgym;
-    settings.request.options.judge.timing_s = 0.15;  // timing has the GPU alone, so it bounds the throughput
+    settings.request.options.judge.timing_s = 0.12;  // timing has the GPU alone, so it bounds the throughput
   });
   add_serve_options(serve, settings);
 

@@ -107,7 +107,7 @@ Service::Submission Service::submission_from(Dialect dialect, const Json& json) 
       gym ? fields.text("task_id", std::nullopt, 1, kLongestId) : fields.text("id", new_id(), 1, kLongestId);
   Request request = gym ? gym_request(json, defaults_.options.judge.rules) : v1_request(json);
   if (request.options.chip.empty()) request.options.chip = defaults_.options.chip;
-  if (fields.find("timing") == nullptr) request.options.judge.timing_s = defaults_.options.judge.timing_s;
+  if (gym || fields.find("timing") == nullptr) request.options.judge.timing_s = defaults_.options.judge.timing_s;
   return {id, fields.choice("priority", 1, {"low", "normal", "high"}), fields.flag("force_refresh"),
           json_line(request_json(request))};
 }

@@ -21,23 +21,23 @@ constexpr double start_timeout_s = 120;
 constexpr size_t spare_pairs = 2;
 constexpr int64_t unhurried_bytes = int64_t{1} << 30;
 
-Worker start_worker(ForkServer& server, const char* module, bool one_queue) {
-  Worker worker = server.spawn({.module = module});
-  {
-    // Making a context stalls the whole device for milliseconds at a time.
-    const GpuGate::Lease lease(server.gpu(), GpuUse::shared);
-    worker.call("start", {{"one_queue", one_queue}}, start_timeout_s);
-  }
-  worker.call("warm_up", {}, start_timeout_s);
-  worker.reset_busy_time();
-  return worker;
-}
-
 /// The driver makes and ends contexts one at a time, and one with a single hardware queue takes under half as long.
 WorkerPair start_pair(ForkServer& server, bool one_queue) {
-  auto candidate =
-      std::async(std::launch::async, start_worker, std::ref(server), "kernelwright.worker.candidate", one_queue);
-  return {start_worker(server, "kernelwright.worker.reference", one_queue), candidate.get()};
+  WorkerPair pair{server.spawn({.module = "kernelwright.worker.reference"}),
+                  server.spawn({.module = "kernelwright.worker.candidate"})};
+  const auto start = [&](Worker& worker) { worker.call("start", {{"one_queue", one_queue}}, start_timeout_s); };
+  const auto warm_up = [](Worker& worker) {
+    worker.call("warm_up", {}, start_timeout_s);
+    worker.reset_busy_time();
+  };
+  // Making a context stalls the whole device, and loading kernels slows other processes' launches by a third.
+  const GpuGate::Lease lease(server.gpu(), GpuUse::shared);
+  start(pair.reference);
+  auto loading = std::async(std::launch::async, warm_up, std::ref(pair.reference));
+  start(pair.candidate);
+  warm_up(pair.candidate);
+  loading.get();
+  return pair;
 }
 
 void end_both(WorkerPair& pair) {

@@ -96,6 +96,14 @@ def named_state(model: Any) -> Named:
     return [*model.named_parameters(), *model.named_buffers()]
 
 
+def store_attributes_as_a_copy_does(model: Any) -> None:
+    """The timed reference is a copy, and CPython reads a copy's attributes faster than a constructed object's."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else []:
+        attributes = dict(vars(module))
+        vars(module).clear()
+        vars(module).update(attributes)
+
+
 def publish(outputs: Named, specs: list[Spec], exchange: Exchange, slot: int) -> None:
     """Copies the outputs that fit. The supervisor sees their shapes, and judges the rest by those."""
     for (_, tensor), spec in zip(outputs, specs, strict=False):

@@ -151,6 +151,7 @@ def build() -> list[str]:
     """A new model with the reference's state. Returns the names in that state for which it has a place."""
     _own.model = None
     model = _own.model = _own.task.construct(_own.model_class, _own.device)
+    calls.store_attributes_as_a_copy_does(model)
     state = dict(calls.named_state(model))
     if _own.counterparts is None:
         _own.counterparts = _find_counterparts(state)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from cuda.bindings import driver
 
 from kernelwright.worker import nvrtc_programs
@@ -11,6 +12,9 @@ from kernelwright.worker.interpreter_ops import Unsupported
 
 _HANDLES = {
     "cuInit": (),
+    "cuDeviceGet": (driver.CUdevice,),
+    "cuDevicePrimaryCtxRetain": (driver.CUcontext,),
+    "cuCtxSetCurrent": (),
     "cuCtxGetCurrent": (driver.CUcontext,),
     "cuModuleLoadData": (driver.CUmodule,),
     "cuModuleLoadDataEx": (driver.CUmodule,),
@@ -42,6 +46,7 @@ def _stand_in(name: str) -> Callable[..., Any]:
 
 
 def install() -> None:
+    torch._C._cuda_getCurrentRawStream = lambda device: 0
     for name, member in list(vars(driver).items()):
         if name.startswith("cu") and callable(member) and not isinstance(member, type):
             setattr(driver, name, _stand_in(name))

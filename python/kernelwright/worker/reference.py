@@ -41,8 +41,6 @@ def _load_kernels() -> None:
 def prepare(task: dict[str, Any]) -> dict[str, Any]:
     sizes = sizing.measure(load_task(task), _own.device)
     _own.task = load_task(task)  # the first may now hold fake tensors
-    if _own.device == "cuda" and any("convolution" in name for name in sizes["operators"]):
-        torch.conv2d(*torch.ones(2, 8, 8, 8, 8, device="cuda"))  # loading cuDNN takes long
     return sizes
 
 
