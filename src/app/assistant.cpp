@@ -49,6 +49,15 @@ Outcome Assistant::run(Session& session, const Request& request) const {
       .class_name = (request.task.entry_point.empty() ? "Model" : request.task.entry_point) + "New",
       .device = session.machine().at("gpu").is_null() ? "an NVIDIA GPU" : session.machine().value("gpu", ""),
       .stops_at_a_pass = repairs};
+  if (is_jax(request.task)) {
+    assignment.target = Target::Pallas;
+    if (assignment.task.find("class " + assignment.class_name.substr(0, assignment.class_name.size() - 3)) ==
+        std::string::npos) {
+      assignment.class_name = "pallas_kernel";
+    }
+    const std::string& chip = request.options.chip;
+    if (!chip.empty() && chip_named(chip).tpu) assignment.device = fmt::format("a TPU {}", chip_named(chip).name);
+  }
   for (const auto& [name, value] : request.task.overrides)
     assignment.task += fmt::format("# It is run with {} = {}\n", name, value);
 

@@ -40,7 +40,7 @@ std::vector<TaskFile> selected_tasks(const Settings& settings) {
                                     ? tasks_in_table(settings.parquet, path)
                                     : find_tasks(path, {settings.output, settings.candidate_path});
   if (tasks.empty())
-    throw UserError(fmt::format("{} holds no task files: none defines get_inputs", settings.task_path));
+    throw UserError(fmt::format("{} holds no task files: none defines get_inputs or input_shapes", settings.task_path));
   for (const std::string& pattern : settings.only) {
     if (std::none_of(tasks.begin(), tasks.end(), [&](const TaskFile& task) { return selects(pattern, task.name); })) {
       throw UserError(fmt::format("--only {} selects no task in {}", pattern, settings.task_path));

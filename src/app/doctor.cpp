@@ -47,6 +47,17 @@ Finding state_finding() {
   return {"state folder", state_folder()};
 }
 
+Finding pallas_finding(const Machine& machine) {
+  if (machine.jax.empty())
+    return {"target pallas", "JAX is not installed", "for JAX tasks: pip install 'kernelwright[jax]'"};
+  const bool has_gpu = !machine.gpu.empty();
+  return {"target pallas",
+          fmt::format("JAX {}; {}; for a TPU it is lowered and interpreted, never run", machine.jax,
+                      has_gpu && machine.jax_has_cuda ? "compiles, runs and is timed"
+                                                      : "judged in interpret mode, so nothing is timed"),
+          has_gpu && !machine.jax_has_cuda ? "to use the GPU: pip install 'jax[cuda13]'" : ""};
+}
+
 std::vector<Finding> examine(const Machine& machine) {
   const bool gpu = !machine.gpu.empty();
   std::vector<Finding> findings{{"kernelwright", KERNELWRIGHT_VERSION},
@@ -68,6 +79,7 @@ std::vector<Finding> examine(const Machine& machine) {
         {"gpu", "none", "to tune and time, use an NVIDIA GPU with its driver and a CUDA build of torch"});
     findings.push_back({"target triton", "compiles, and is judged in Triton's interpreter; nothing is timed"});
   }
+  findings.push_back(pallas_finding(machine));
   findings.push_back(tool("nvcc", on_path("nvcc"), "install the CUDA toolkit to judge load_inline candidates"));
   if (machine.sandbox_gaps.empty()) findings.push_back({"sandbox", "complete"});
   for (const std::string& gap : machine.sandbox_gaps) {

@@ -21,6 +21,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
+bool draws_inputs(const std::string& text) {
+  return text.find("get_inputs") != std::string::npos || text.find("input_shapes") != std::string::npos;
+}
+
 std::string task_name(fs::path relative) {
   return relative.extension() == ".py" ? relative.replace_extension() : relative;
 }
@@ -70,7 +74,7 @@ std::vector<TaskFile> find_tasks(const std::string& path, const std::vector<std:
       if (file.filename().string().starts_with('.') || std::any_of(excluded.begin(), excluded.end(), is_this)) {
         entry.disable_recursion_pending();
       } else if (entry->is_regular_file() && (file.extension() == ".py" || !file.has_extension()) &&
-                 read_file(file).find("get_inputs") != std::string::npos) {
+                 draws_inputs(read_file(file))) {
         tasks.push_back({task_name(file.lexically_relative(path)), file});
       }
     }

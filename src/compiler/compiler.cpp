@@ -8,7 +8,10 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/emit/host.h"
+#include "compiler/emit/pallas_file.h"
+#include "compiler/emit/pallas_step.h"
 #include "compiler/lower/lower.h"
+#include "compiler/pallas.h"
 #include "compiler/plan/strategy.h"
 #include "compiler/rewrite/rewrite.h"
 
@@ -55,6 +58,7 @@ class Planned {
       return decide(operator_name(source, graph[choice.node]) + ".output", options) == "recompute";
     });
     naming = name_plan(source, graph, plan);
+    if (source.jax) pallas = dialect_of(source, chip);
   }
 
   Launches launches(size_t kernel, const Schedule& schedule, bool with_fallback) const {
@@ -62,17 +66,21 @@ class Planned {
   }
 
   std::string code(size_t kernel, const Launches& all) const {
+    if (pallas) return pallas_step_code(all, naming.steps[kernel], naming.purposes[kernel], *pallas);
     return step_code(all, naming.steps[kernel], naming.purposes[kernel]);
   }
 
   std::vector<Schedule> schedules(size_t kernel) const {
-    return schedules_for(graph, plan.kernels[kernel], plan.kernels[kernel].space, chip_);
+    std::vector<Schedule> all = schedules_for(graph, plan.kernels[kernel], plan.kernels[kernel].space, chip_);
+    for (Schedule& schedule : all) schedule.is_row_major |= pallas.has_value();
+    return all;
   }
 
   Graph graph;
   Plan plan;
   Naming naming;
   std::vector<Decision> decisions;
+  std::optional<PallasDialect> pallas;
 
  private:
   std::string decide(const std::string& name, const std::vector<std::string>& options) {
@@ -121,7 +129,8 @@ void explain(const SourceGraph& source, const Planned& planned, Compilation& res
   for (const Node& node : planned.graph.nodes) {
     const Library* library = node.as<Library>();
     if (library == nullptr) continue;
-    result.explanation.push_back(fmt::format("{}: left to PyTorch as {}", operator_name(source, node), library->name));
+    result.explanation.push_back(fmt::format("{}: left to {} as {}", operator_name(source, node),
+                                             source.jax ? "JAX" : "PyTorch", library->name));
     if (std::count(result.library_calls.begin(), result.library_calls.end(), library->name) == 0) {
       result.library_calls.push_back(library->name);
     }
@@ -131,6 +140,8 @@ void explain(const SourceGraph& source, const Planned& planned, Compilation& res
 }  // namespace
 
 Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& choices) {
+  check_framework(source, choices.target, chip);
+  if (std::optional<Compilation> whole = compile_without_schedules(source, chip, choices)) return std::move(*whole);
   const Planned planned(source, chip, choices);
   Compilation result{.decisions = planned.decisions};
   std::map<std::string, std::string> function_by_key;
@@ -149,13 +160,14 @@ Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& 
     if (chosen != schedules.begin()) launches = planned.launches(kernel, *chosen, true);
     code += planned.code(kernel, launches);
     for (const tile::Buffer& input : launches.inputs) step.arguments.push_back({input.name, input.shape, input.dtype});
-    if (step.arguments.empty()) step.arguments.push_back({"like", {0}});
+    if (step.arguments.empty() && !source.jax) step.arguments.push_back({"like", {0}});
     for (const Schedule& schedule : schedules) step.schedules.push_back(to_string(schedule));
     step.chosen = to_string(*chosen);
     step.estimated_ms = chosen->estimated_seconds * 1e3;
     result.steps.push_back(std::move(step));
   }
-  result.source = module_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip);
+  const auto write_file = source.jax ? pallas_module_file : module_file;
+  result.source = write_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip);
   explain(source, planned, result);
   return result;
 }
@@ -171,7 +183,8 @@ std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chi
   for (const std::string& name : schedules) {
     const auto schedule = find_schedule(known, name);
     ensure(schedule != known.end(), "a schedule is asked for by a name that compile gave it");
-    files.push_back(step_file(planned.code(kernel, planned.launches(kernel, *schedule, false))));
+    const std::string code = planned.code(kernel, planned.launches(kernel, *schedule, false));
+    files.push_back(planned.pallas ? pallas_step_file(code, *planned.pallas) : step_file(code));
   }
   return files;
 }

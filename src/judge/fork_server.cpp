@@ -38,9 +38,14 @@ constexpr std::array inherited = {"PATH",
                                   "TRITON_PTXAS_PATH"};
 
 std::vector<std::string> environment(const ForkServerConfig& config) {
-  // Nothing may start threads or initialise CUDA before the fork.
-  std::vector<std::string> entries = {"OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1", "PYTORCH_NVML_BASED_CUDA_CHECK=1",
-                                      "TORCHINDUCTOR_COMPILE_THREADS=1", "PYTHONUTF8=1"};
+  // Nothing may start threads or initialise CUDA before the fork. Left to choose, JAX would look for a TPU on the
+  // network.
+  std::vector<std::string> entries = {"OMP_NUM_THREADS=1",
+                                      "OPENBLAS_NUM_THREADS=1",
+                                      "PYTORCH_NVML_BASED_CUDA_CHECK=1",
+                                      "TORCHINDUCTOR_COMPILE_THREADS=1",
+                                      "PYTHONUTF8=1",
+                                      "JAX_PLATFORMS=cpu"};
   const bool inherits_gpus = config.use_gpu && config.gpu.empty();
   if (!inherits_gpus) entries.push_back("CUDA_VISIBLE_DEVICES=" + (config.use_gpu ? config.gpu : ""));
   for (const std::string_view name : inherited) {
@@ -151,7 +156,9 @@ const Machine& ForkServer::machine() {
                               found.at("torch"),
                               found.at("triton"),
                               found.at("cuda"),
-                              found.at("sandbox_gaps")};
+                              found.at("sandbox_gaps"),
+                              found.at("jax"),
+                              found.at("jax_has_cuda")};
     state_->gate.add_capacity(found.at("free_bytes"));
   }
   return *state_->machine;

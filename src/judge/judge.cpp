@@ -13,6 +13,8 @@
 #include "judge/clock.h"
 #include "judge/diagnosis.h"
 #include "judge/judging.h"
+#include "judge/pallas.h"
+#include "judge/pallas_diagnosis.h"
 
 namespace kw {
 namespace {
@@ -47,6 +49,7 @@ void end_both(WorkerPair& pair) {
 
 Ruling run_stages(Judging& judging) {
   try {
+    if (judging.verdict.jax) check_pallas_candidate(judging);
     set_up(judging);
     run_trials(judging);
     run_timed_rounds(judging);
@@ -56,6 +59,7 @@ Ruling run_stages(Judging& judging) {
   } catch (const nlohmann::json::exception& error) {
     return {Status::crash, fmt::format("a worker's reply makes no sense: {:.200}", error.what())};
   }
+  if (judging.verdict.jax) return {Status::pass, jax_pass_message(judging)};
   if (!judging.on_gpu())
     return {Status::pass, "correct in Triton's interpreter; there is no GPU, so nothing was timed"};
   return {Status::pass,
@@ -91,6 +95,7 @@ void explain(Judging& judging) {
     for (Diagnosis& found : kernel.own ? diagnose_kernel(kernel) : std::vector<Diagnosis>{})
       verdict.diagnosis.push_back(std::move(found));
   }
+  if (verdict.jax) std::for_each(verdict.diagnosis.begin(), verdict.diagnosis.end(), reword_for_pallas);
   if (verdict.status != Status::pass) {
     verdict.speedup.reset();
     verdict.speedup_interval.reset();
@@ -154,25 +159,34 @@ struct Judge::State {
 Judge::Judge(ForkServer& server) : state_(new State{server}) {}
 Judge::~Judge() = default;
 
-Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptions& options) {
-  if (!options.chip.empty()) chip_named(options.chip);
+Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptions& given) {
+  JudgeOptions options = given;
+  const bool is_for_jax = is_jax(task);
+  if (!options.chip.empty() && chip_named(options.chip).tpu && !is_for_jax) {
+    throw UserError("a TPU runs JAX tasks, and this is a PyTorch task");
+  }
   if (!(options.timeout_s > 0)) throw UserError("the timeout must be more than 0 seconds");
-  const Machine& machine = state_->server.machine();
+  Machine machine = state_->server.machine();
+  if (is_for_jax && machine.jax.empty()) return {.message = std::string(kInstallJax)};
   const double start = steady_seconds();
   std::random_device entropy;
-  Lessons lessons{.needs_all_queues = !options.peers.empty()};
+  Lessons lessons{.needs_all_queues = !options.peers.empty() || is_for_jax};
   bool is_retry = false;
   while (true) {
+    if (is_for_jax) adapt_to_jax(machine, options, lessons);
     Verdict verdict{.device = machine.gpu.empty() ? "interpreter" : machine.gpu,
                     .rules = std::string(name_of(options.rules)),
                     .precision = std::string(name_of(task.precision))};
+    if (is_for_jax) verdict.jax = JaxRecord{machine.jax};
     try {
       Judging judging{state_->server, machine, task, candidate, options, lessons, verdict};
       judging.code = extract_code(candidate.text, candidate_class(task));
       judging.seeds.seed(options.seed.value_or(uint64_t{entropy()} << 32 | entropy()));
       judging.lap_start = steady_seconds();
       if (std::exchange(is_retry, true)) verdict.seconds["abandoned"] = judging.lap_start - start;
-      judging.workers = state_->take_pair(!options.peers.empty() && judging.on_gpu(), !lessons.needs_all_queues);
+      judging.workers = is_for_jax
+                            ? start_jax_workers(judging)
+                            : state_->take_pair(!options.peers.empty() && judging.on_gpu(), !lessons.needs_all_queues);
       judging.lap("starting");
       const Ruling ruling = run_stages(judging);
       verdict.status = ruling.status;

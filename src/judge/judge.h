@@ -8,6 +8,9 @@
 
 namespace kw {
 
+inline constexpr std::string_view kInstallJax =
+    "this is a JAX task, and JAX is not installed: pip install 'kernelwright[jax]'";
+
 /// Judges candidates, any number at once from different threads. Keep one for many: it has workers ready.
 class Judge {
  public:

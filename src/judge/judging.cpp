@@ -158,8 +158,9 @@ void Judging::blame_candidate(const WorkerFailure& failure, bool loading) {
     if (const auto line = line_quoted_after(found.evidence, verdict.log + failure.detail, code)) found.line = line;
   }
   const bool in_compiler =
-      mentions(verdict.log + failure.detail, {"triton.compiler.errors.", "OutOfResources", "PTXASError",
-                                              "Error building extension", "Kernel compilation failed"});
+      mentions(verdict.log + failure.detail,
+               {"triton.compiler.errors.", "OutOfResources", "PTXASError", "Shared memory size limit",
+                "Error building extension", "Kernel compilation failed"});
   throw Ruling{loading || in_compiler ? Status::compile_error : Status::runtime_error, message};
 }
 

@@ -19,6 +19,7 @@ struct Ruling {
 struct Lessons {
   bool needs_whole_gpu = false;
   bool needs_all_queues = false;       ///< a side uses several streams, which one hardware queue could hold up
+  bool must_interpret = false;         ///< a Pallas candidate asks for that, or is written for a TPU
   std::set<std::string> fatal_trials;  ///< their inputs kill the reference's process or its CUDA context
 };
 

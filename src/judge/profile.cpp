@@ -6,6 +6,7 @@
 
 #include "judge/diagnosis.h"
 #include "judge/judging.h"
+#include "judge/pallas.h"
 #include "judge/tool_output.h"
 
 namespace kw {
@@ -166,6 +167,7 @@ void add_counters(Judging& judging) {
 }  // namespace
 
 void list_triton_kernels(Judging& judging) {
+  if (judging.verdict.jax) return list_pallas_kernels(judging);
   const bool listings = judging.options.profile || (!judging.on_gpu() && !judging.options.chip.empty());
   judging.verdict.kernels.clear();
   for (const json& found : judging.ask_candidate("triton_kernels", {{"listings", listings}})) {

@@ -264,7 +264,7 @@ void run_candidate(Judging& judging, const json& expected, uint64_t seed) {
       std::any_of(gaps.begin(), gaps.end(), [](double gap) { return gap <= max_replay_gap; });
   if (is_first) {
     judging.written_bytes = ran.at("written_bytes");
-    judging.verdict.library_calls = library_calls_among(ran.at("operators"));
+    if (!judging.verdict.jax) judging.verdict.library_calls = library_calls_among(ran.at("operators"));
   }
   check_forms(judging, expected, ran.at("outputs"));
   check_inputs_intact(judging);

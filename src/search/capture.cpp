@@ -4,11 +4,16 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "judge/judge.h"
+
 namespace kw {
 
 Capture capture(ForkServer& server, const Task& task, double timeout_s) {
-  const nlohmann::json reply = server.spawn({.module = "kernelwright.tuning.tracer", .uses_gpu = false})
-                                   .call("trace", {{"task", task}}, timeout_s);
+  if (is_jax(task) && server.machine().jax.empty())
+    throw WorkerFailure(WorkerFailure::Kind::raised, std::string(kInstallJax));
+  const char* module = is_jax(task) ? "kernelwright.pallas.capture" : "kernelwright.tuning.tracer";
+  const nlohmann::json reply =
+      server.spawn({.module = module, .uses_gpu = false}).call("trace", {{"task", task}}, timeout_s);
   const std::string json = reply.at("graph");
   return {parse_source_graph(json), {reply.at("tf32_matmul"), reply.at("tf32_convolution")}, json};
 }

@@ -130,7 +130,8 @@ Workshop::Workshop(ForkServer& fork_server, int timing_workers)
     : server(fork_server),
       builders(server, {.module = "kernelwright.tuning.builder", .fills_kernel_cache = true, .uses_gpu = false},
                core_count()),
-      timers(server, {.module = "kernelwright.tuning.timer", .fills_kernel_cache = true}, timing_workers) {}
+      timers(server, {.module = "kernelwright.tuning.timer", .fills_kernel_cache = true}, timing_workers),
+      jax_timers(server, {.module = "kernelwright.pallas.timer"}, timing_workers) {}
 
 int64_t working_bytes(const SourceGraph& graph) {
   constexpr int64_t kWorkspace = int64_t{1} << 30;
@@ -147,6 +148,8 @@ int64_t working_bytes(const SourceGraph& graph) {
 std::vector<std::string> DeviceTimer::build(const std::vector<Trial>& trials,
                                             const std::function<bool()>& out_of_time) {
   std::vector<std::string> errors(trials.size());
+  // XLA compiles only beside the device, so the timing worker does that, on all its cores.
+  if (graph_.jax) return out_of_time() ? std::vector<std::string>{} : errors;
   std::mutex mutex;
   size_t started = 0;
   parallel_for(trials.size(), workshop_.builders.size(), [&](size_t /*turn*/) {
@@ -175,8 +178,9 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
   std::vector<Json> programs;
   programs.reserve(compilations.size());
   for (const Compilation& compilation : compilations) programs.push_back(program_of(compilation));
-  build_whole(workshop_.builders, programs, chip_.capability);
-  DeviceSession session(workshop_.timers, workshop_.server.gpu(), task_, working_bytes(graph_));
+  if (!graph_.jax) build_whole(workshop_.builders, programs, chip_.capability);
+  DeviceSession session(graph_.jax ? workshop_.jax_timers : workshop_.timers, workshop_.server.gpu(), task_,
+                        working_bytes(graph_));
   for (size_t i = 0; i < programs.size(); ++i) load(session, programs[i], readings[i]);
   // A library's first call picks its algorithm, which takes long on the host: others may use the device meanwhile.
   for (size_t i = 0; i < compilations.size(); ++i) {
@@ -201,8 +205,9 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
 std::vector<TrialResult> DeviceTimer::time_trials(const Compilation& compilation, const std::vector<Trial>& trials) {
   std::vector<TrialResult> results(trials.size());
   const Json whole = program_of(compilation);
-  build_whole(workshop_.builders, std::vector<Json>(1, whole), chip_.capability);
-  DeviceSession session(workshop_.timers, workshop_.server.gpu(), task_, working_bytes(graph_));
+  if (!graph_.jax) build_whole(workshop_.builders, std::vector<Json>(1, whole), chip_.capability);
+  DeviceSession session(graph_.jax ? workshop_.jax_timers : workshop_.timers, workshop_.server.gpu(), task_,
+                        working_bytes(graph_));
   Reading whole_reading;
   load(session, whole, whole_reading);
   for (size_t i = 0; i < trials.size(); ++i) load(session, program_of(trials[i]), results[i].reading);

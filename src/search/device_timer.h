@@ -15,7 +15,8 @@ struct Workshop {
 
   ForkServer& server;
   WorkerPool builders;  ///< one for each core
-  WorkerPool timers;    ///< they find what the builders compiled in a cache that the judge never reads
+  WorkerPool timers;
+  WorkerPool jax_timers;  ///< they find what the builders compiled in a cache that the judge never reads
 };
 
 /// A generous guess at the device memory that running the graph takes, eagerly or fused.

@@ -57,6 +57,10 @@ class Optimizer::Run {
           fmt::format("{}, torch {}, triton {}{}", machine.gpu.empty() ? "interpreter" : machine.gpu, machine.torch,
                       machine.triton, task_.precision == TaskPrecision::tf32 ? ", tf32 allowed" : "");
     }
+    if (captured_.graph.jax && !device_.empty()) {
+      const bool can_time = !chip_->tpu && (machine.jax_has_cuda || machine.gpu.empty());
+      device_ = can_time ? device_ + ", jax " + machine.jax : "";
+    }
     settle_precision();
     std::vector<Choices> ranking;
     try {

@@ -68,6 +68,7 @@ Json probe_of(const SourceOperator& op, const std::vector<Json>& types) {
 
 void observe_precision(SourceGraph& graph, Tf32Permission permission, const Task& task, Workshop& workshop,
                        TuningCache& cache, const std::string& device) {
+  if (graph.jax) return;  // a jaxpr states its precisions
   const std::vector<Json> types = tensor_types(graph);
   std::optional<DeviceSession> session;
   for (const size_t position : float32_contractions(graph)) {
@@ -94,6 +95,7 @@ void observe_precision(SourceGraph& graph, Tf32Permission permission, const Task
 }
 
 void assume_tf32(SourceGraph& graph) {
+  if (graph.jax) return;
   for (const size_t position : float32_contractions(graph)) graph.operators[position].precision = Precision::Tf32;
 }
 

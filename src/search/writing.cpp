@@ -80,11 +80,14 @@ class Writer {
   Draft read(const ChatReply& reply, int turn, const Conversation& conversation) const {
     Draft draft{turn, conversation.sample};
     const std::string code = extract_code(reply.text, assignment_.class_name);
-    const bool has_class = code.find("class " + assignment_.class_name) != std::string::npos;
+    // A Pallas candidate may be a function, which the judge looks for under several names.
+    const bool is_function = assignment_.class_name == "pallas_kernel";
+    const std::string definition = (is_function ? "def " : "class ") + assignment_.class_name;
+    const bool has_class = code.find(is_function ? "def " : definition) != std::string::npos;
     if (reply.cut_off && (!has_class || ends_inside_a_block(reply.text))) {
       draft.appraisal.feedback = "Your reply was cut off at the length limit. Explain less, and write shorter code.";
     } else if (!has_class) {
-      draft.appraisal.feedback = fmt::format("Your reply has no code that defines `class {}`.", assignment_.class_name);
+      draft.appraisal.feedback = fmt::format("Your reply has no code that defines `{}`.", definition);
     } else {
       draft.code = code;
       draft.appraisal = appraise_(draft, conversation.attempt);

@@ -63,8 +63,8 @@ def _root(target: ast.expr) -> set[str]:
     return {target.id} if isinstance(target, ast.Name) else set()
 
 
-def _needed_statements(body: list[ast.stmt], entry_point: str) -> list[ast.stmt]:
-    needed = {entry_point, "*", "torch"}
+def needed_statements(body: list[ast.stmt], roots: set[str]) -> list[ast.stmt]:
+    needed = {*roots, "*", "torch"}
     kept: list[ast.stmt] = []
     while found := [statement for statement in body if statement not in kept and _names_set(statement) & needed]:
         kept += found
@@ -76,8 +76,8 @@ def _needed_statements(body: list[ast.stmt], entry_point: str) -> list[ast.stmt]
     return [statement for statement in body if statement in kept and getattr(statement, "names", True)]
 
 
-def _drop_forward(model: ast.ClassDef) -> None:
-    """Removes `forward` and the methods that only it calls."""
+def drop_method(model: ast.ClassDef, forward: str) -> None:
+    """Removes the method `forward` and the methods that only it calls."""
     methods = {node.name: node for node in model.body if isinstance(node, ast.FunctionDef)}
 
     def reached(roots: set[str]) -> set[str]:
@@ -85,7 +85,7 @@ def _drop_forward(model: ast.ClassDef) -> None:
         more = mentioned & methods.keys() - roots
         return reached(roots | more) if more else roots
 
-    of_forward = reached({"forward"} & methods.keys())
+    of_forward = reached({forward} & methods.keys())
     unused = of_forward - reached(methods.keys() - of_forward)
     model.body = [node for node in model.body if not (isinstance(node, ast.FunctionDef) and node.name in unused)]
     model.body = model.body or [ast.Pass()]
@@ -123,25 +123,32 @@ def _quote_annotations(tree: ast.Module) -> None:
                 setattr(node, field, ast.Constant(ast.unparse(annotation)))
 
 
-def write_preamble(task: Task, model_class: type[Any]) -> tuple[str, list[Guard]]:
-    tree = copy.deepcopy(task.tree)
+def drop_future_import(tree: ast.Module) -> None:
     futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     if futures:
         tree.body = [node for node in tree.body if node not in futures]
         _quote_annotations(tree)
+
+
+def write_preamble(task: Task, model_class: type[Any]) -> tuple[str, list[Guard]]:
+    tree = copy.deepcopy(task.tree)
+    drop_future_import(tree)
     if getattr(task.module, task.entry_point) is not model_class:
         raise CaptureError(f"{task.entry_point} must be a subclass of torch.nn.Module")
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == task.entry_point]
     if not classes:
         classes = [cast(ast.ClassDef, ast.parse(f"class {task.entry_point}({task.entry_point}): pass").body[0])]
         tree.body.append(classes[0])
-    _drop_forward(classes[-1])
+    drop_method(classes[-1], "forward")
     guards = _record_arguments(classes[-1], model_class, task)
+    return unparsed(needed_statements(tree.body, {task.entry_point})), guards
 
+
+def unparsed(statements: list[ast.stmt]) -> str:
     text = ""
     spaced = False
-    for statement in _needed_statements(tree.body, task.entry_point):
+    for statement in statements:
         is_block = isinstance(statement, ast.FunctionDef | ast.ClassDef)
         text += ("\n\n" if text and (is_block or spaced) else "") + ast.unparse(statement) + "\n"
         spaced = is_block
-    return text, guards
+    return text

@@ -199,15 +199,15 @@ def run(seed: int, replay: bool) -> dict[str, Any]:
     return found
 
 
-def time_round(count: int, seed: int | None) -> list[float]:
-    def keep(slot: int, result: Any) -> None:
-        outputs = calls.outputs_of(result)
-        if len(outputs) != len(specs):
-            raise calls.OutputError(f"a timed call returned {len(outputs)} outputs instead of {len(specs)}")
-        calls.publish(outputs, specs, _own.exchange, slot)
+def publish_timed(slot: int, result: Any) -> None:
+    outputs, specs = calls.outputs_of(result), _own.exchange.layout["outputs"]
+    if len(outputs) != len(specs):
+        raise calls.OutputError(f"a timed call returned {len(outputs)} outputs instead of {len(specs)}")
+    calls.publish(outputs, specs, _own.exchange, slot)
 
-    specs = _own.exchange.layout["outputs"]
-    return calls.time_round(_own.model, _own.arguments[:count], seed, keep)
+
+def time_round(count: int, seed: int | None) -> list[float]:
+    return calls.time_round(_own.model, _own.arguments[:count], seed, publish_timed)
 
 
 def device_ms(repeats: int) -> list[float]:

@@ -79,7 +79,7 @@ def _facts(compiled: Any, listings: bool) -> dict[str, Any]:
         facts.update(registers=compiled.n_regs, spill_bytes=4 * compiled.n_spills)
     if listings:
         texts = {name: compiled.asm[name] for name in ("ttir", "ttgir", "ptx")}
-        facts["listings"] = shortened({**texts, **_assemble(texts["ptx"])})
+        facts["listings"] = shortened({**texts, **assemble(texts["ptx"])})
     return facts
 
 
@@ -92,12 +92,12 @@ def disassemble(cubin: bytes) -> str:
     return subprocess.run([knobs.nvidia.nvdisasm.path, "-c", "listed.cubin"], capture_output=True, text=True).stdout
 
 
-def _assemble(ptx: str) -> dict[str, str]:
+def assemble(ptx: str, assembler: str | None = None) -> dict[str, str]:
     """Triton throws away ptxas's report, so the kernel is assembled once more."""
     target = re.findall(r"\.target\s+(\w+)", ptx)[0]
     ptxas = knobs.nvidia.ptxas_blackwell if int(re.findall(r"\d+", target)[0]) >= 100 else knobs.nvidia.ptxas
     Path("kernel.ptx").write_text(ptx)
-    command = [ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx", "-o", "kernel.cubin"]
+    command = [assembler or ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx", "-o", "kernel.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return {"ptxas": report, "sass": disassemble(Path("kernel.cubin").read_bytes())}
 

@@ -1,5 +1,7 @@
 """Finds out what this machine has."""
 
+import importlib.metadata
+import importlib.util
 import platform
 import re
 from pathlib import Path
@@ -25,6 +27,8 @@ def probe() -> dict[str, Any]:
         "triton": triton.__version__,
         "cuda": torch.version.cuda or "",
         "sandbox_gaps": confinement.gaps,
+        "jax": importlib.metadata.version("jax") if importlib.util.find_spec("jax") else "",
+        "jax_has_cuda": any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
     }
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability()

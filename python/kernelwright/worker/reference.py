@@ -296,18 +296,19 @@ def stage_round(count: int, seed: int, shuffle: bool) -> None:
     calls.settle()
 
 
-def time_round(count: int, seed: int | None) -> list[float]:
-    def keep(slot: int, result: Any) -> None:
-        outputs = [tensor for _, tensor in calls.outputs_of(result)]
-        if [tensor.shape for tensor in _own.kept.get(slot, [])] != [tensor.shape for tensor in outputs]:
-            _own.kept[slot] = [torch.empty(t.shape, dtype=t.dtype, device=_own.device) for t in outputs]
-        for kept, tensor in zip(_own.kept[slot], outputs, strict=True):
-            kept.copy_(tensor)
+def keep_outputs(slot: int, result: Any) -> None:
+    outputs = [tensor for _, tensor in calls.outputs_of(result)]
+    if [tensor.shape for tensor in _own.kept.get(slot, [])] != [tensor.shape for tensor in outputs]:
+        _own.kept[slot] = [torch.empty(t.shape, dtype=t.dtype, device=_own.device) for t in outputs]
+    for kept, tensor in zip(_own.kept[slot], outputs, strict=True):
+        kept.copy_(tensor)
 
+
+def time_round(count: int, seed: int | None) -> list[float]:
     with _own.task.blamed():
         if _own.timed is None:
             _own.timed = twin_of(_own.reference.model)
-        return calls.time_round(_own.timed, _own.arguments[:count], seed, keep)
+        return calls.time_round(_own.timed, _own.arguments[:count], seed, keep_outputs)
 
 
 def time_peer(name: str, count: int) -> list[float]:

@@ -71,7 +71,7 @@ class Task:
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
         """Turns what the task's code raises into a TaskError."""
-        with _blamed(self.name):
+        with blamed(self.name):
             yield
 
     def init_arguments(self) -> tuple[list[Any], dict[str, Any]]:
@@ -129,7 +129,7 @@ def _make_on(device: str, seed: int, make: Callable[[], Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _blamed(name: str) -> Iterator[None]:
+def blamed(name: str) -> Iterator[None]:
     try:
         yield
     except (TaskError, torch.OutOfMemoryError):
@@ -139,7 +139,7 @@ def _blamed(name: str) -> Iterator[None]:
         raise TaskError(message if sources.locate(error) else f"{name}: {message}") from error
 
 
-def _override(tree: ast.Module, overrides: Mapping[str, str], name: str) -> None:
+def override(tree: ast.Module, overrides: Mapping[str, str], name: str) -> None:
     """Assigns each override right after the task does, so that constants derived from it follow."""
     constants: set[str] = set()
     body: list[ast.stmt] = []
@@ -179,9 +179,9 @@ def load_task(spec: Mapping[str, Any]) -> Task:
     name, text = spec["name"], spec["text"]
     precision = spec.get("precision", "fp32")
     sys.modules.setdefault("_paritybench_helpers", paritybench)
-    with _blamed(name):
+    with blamed(name):
         tree = sources.parse(text, name)
-        _override(tree, spec.get("overrides", {}), name)
+        override(tree, spec.get("overrides", {}), name)
         seed_all(MODEL_SEED)
         with contextlib.nullcontext() if torch.cuda.is_available() else OnDevice("cpu"):
             module = sources.execute(tree, text, name, name, "kernelwright_task", {})

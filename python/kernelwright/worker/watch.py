@@ -118,7 +118,7 @@ class Watch(TorchDispatchMode):
             replayed = self._replay([self._values.get(tensor, tensor) for tensor in outputs], 0 if zeroed else _POISON)
         except (_Diverged, RuntimeError, IndexError):
             return math.inf
-        return max(map(_relative_gap, replayed, outputs), default=0.0)
+        return max(map(relative_gap, replayed, outputs), default=0.0)
 
     def _replay(self, wanted: list[Any], byte: int) -> list[torch.Tensor]:
         values: dict[_Value, torch.Tensor] = {}
@@ -159,7 +159,7 @@ def _equal(first: Any, second: Any) -> bool:
     return torch.equal(first, second) if isinstance(first, torch.Tensor) else bool(first == second)
 
 
-def _relative_gap(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+def relative_gap(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     if ours.shape != theirs.shape:
         return math.inf
     gap = comparison.excess(ours, theirs, 0)["worst"]

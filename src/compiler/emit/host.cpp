@@ -15,13 +15,6 @@ namespace kw {
 
 namespace {
 
-constexpr std::string_view kExpect = R"(
-
-def expect(name, value, built_for):
-    if value != built_for:
-        raise ValueError(f"these kernels were built for {name} = {built_for!r}, not {value!r}: compile them again")
-)";
-
 constexpr std::string_view kChecked = R"(
 
 def checked(name, tensor, shape, dtype):
@@ -69,13 +62,6 @@ std::vector<std::string> names_of(const std::vector<tile::Buffer>& buffers) {
   std::vector<std::string> names;
   for (const tile::Buffer& buffer : buffers) names.push_back(buffer.name);
   return names;
-}
-
-std::string filled_in(const std::string& pattern, const std::vector<std::string>& values) {
-  fmt::dynamic_format_arg_store<fmt::format_context> arguments;
-  for (const std::string& value : values) arguments.push_back(value);
-  arguments.push_back(fmt::arg("device", "device"));
-  return fmt::vformat(pattern, arguments);
 }
 
 /// Writes the body of `forward`.
@@ -217,6 +203,13 @@ class Forward {
 
 }  // namespace
 
+std::string filled_in(const std::string& pattern, const std::vector<std::string>& values) {
+  fmt::dynamic_format_arg_store<fmt::format_context> arguments;
+  for (const std::string& value : values) arguments.push_back(value);
+  arguments.push_back(fmt::arg("device", "device"));
+  return fmt::vformat(pattern, arguments);
+}
+
 std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose) {
   const std::vector<std::string> parameters =
       launches.inputs.empty() ? std::vector<std::string>{"like"} : names_of(launches.inputs);
@@ -249,7 +242,7 @@ std::string module_file(const SourceGraph& source, const Graph& graph, const Pla
                                  source.base_class, chip.name);
   const std::string kernels = triton_functions(code) + code;
   text += triton_imports(kernels) + source.preamble + kernels;
-  if (!source.guards.empty()) text += kExpect;
+  if (!source.guards.empty()) text += kExpectFunction;
   text += kChecked;
   text += kInferenceOnly;
   text += fmt::format("\n\nclass {0}New({0}):\n    @inference_only\n    def forward(self{1}{2}):\n", source.base_class,

@@ -5,6 +5,17 @@
 
 namespace kw {
 
+/// Checks a Guard.
+inline constexpr std::string_view kExpectFunction = R"(
+
+def expect(name, value, built_for):
+    if value != built_for:
+        raise ValueError(f"these kernels were built for {name} = {built_for!r}, not {value!r}: compile them again")
+)";
+
+/// A library call or a result, with `values` for its {0}, {1}, ...
+std::string filled_in(const std::string& pattern, const std::vector<std::string>& values);
+
 /// A step's kernels, and the function that allocates its results and launches them.
 /// A step that reads no tensor takes one argument, `like`, for its device.
 std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose);

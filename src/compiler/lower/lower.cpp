@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/lower/families.h"
+#include "compiler/lower/jax.h"
 
 namespace kw {
 
@@ -65,10 +66,16 @@ bool has_plain_tensors(const Call& call) {
   return !op.results.empty();
 }
 
+const Lowering* lowering_of(const std::string& target) {
+  if (target.starts_with("jax.")) return primitive_lowering(target);
+  const auto entry = lowerings().find(target);
+  return entry != lowerings().end() && entry->second ? &entry->second : nullptr;
+}
+
 Results lower_natively(const Call& call) {
-  const auto entry = lowerings().find(call.op().target);
-  if (entry == lowerings().end() || !entry->second || !has_plain_tensors(call)) return {};
-  Results results = entry->second(call);
+  const Lowering* lowering = lowering_of(call.op().target);
+  if (lowering == nullptr || !has_plain_tensors(call)) return {};
+  Results results = (*lowering)(call);
   for (size_t i = 0; i < call.op().results.size(); ++i) {
     if (!call.wants(i)) continue;
     if (i >= results.size()) return {};
@@ -95,7 +102,7 @@ Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library) {
     builder.set_source(position);
     const Call call(builder, op, tensors, next);
     Results results = keep_in_library.contains(position) ? Results() : lower_natively(call);
-    if (results.empty()) results = call_library(call);
+    if (results.empty()) results = source.jax ? call_primitive(call) : call_library(call);
     for (size_t i = 0; i < std::min(results.size(), op.results.size()); ++i) tensors[next + i].node = results[i].id();
     next += static_cast<int>(op.results.size());
   }

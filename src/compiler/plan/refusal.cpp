@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "compiler/plan/sides.h"
+#include "compiler/plan/tpu_blocks.h"
 
 namespace kw {
 
@@ -179,6 +180,10 @@ Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chi
     } else if (sides && graph[node].is<Reduce>()) {
       return "the kernel's tiles are already set by a contraction";
     }
+  }
+  if (chip.tpu) {
+    auto blocks = tpu_blocks(graph, kernel, *chip.tpu);
+    if (auto* reason = std::get_if<std::string>(&blocks)) return std::move(*reason);
   }
   if (graph[node].is<Reduce>()) return reduction_refusal(graph, kernel, node, chip);
   const double work = evaluations(kernel.space, node, graph[node].is<Scan>());

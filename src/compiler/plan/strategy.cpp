@@ -51,7 +51,7 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
   int64_t slices = 1;
   while (tiles * slices <= chip.cores && how.summed.size() == 1 && how.summed[0] / slices >= 2 * kShortestSlice)
     slices *= 2;
-  if (slices < 4) return builder.add(node);
+  if (slices < 4 || chip.tpu) return builder.add(node);
   const int64_t length = ceil_div(how.summed[0], slices * 64) * 64;
   Shape shape{ceil_div(how.summed[0], length)};
   shape.insert(shape.end(), node.shape.begin(), node.shape.end());
@@ -74,6 +74,7 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const Sides sides = sides_alone(graph, contraction);
   const DType given = graph[node.operands[0]].dtype;
   if (std::min(sides.rows, sides.columns) < 4 || sides.depth < 4 || given == DType::Float64) return {"fma"};
+  if (chip.tpu) return {"direct"};
 
   const bool is_wide = given == DType::Float32;
   const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());

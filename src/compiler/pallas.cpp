@@ -1,0 +1,146 @@
+#include "compiler/pallas.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "compiler/emit/pallas_file.h"
+#include "compiler/emit/pallas_tpu.h"
+#include "compiler/lower/lower.h"
+#include "compiler/plan/strategy.h"
+#include "compiler/rewrite/rewrite.h"
+#include "compiler/rewrite/select_gathers.h"
+
+namespace kw {
+
+namespace {
+
+Decision whole_module(const std::string& chosen) { return {std::string(kWholeModule), {"kernels", "library"}, chosen}; }
+
+void add_library_call(Compilation& result, const std::string& name) {
+  if (std::count(result.library_calls.begin(), result.library_calls.end(), name) == 0)
+    result.library_calls.push_back(name);
+}
+
+Compilation left_to_jax(const SourceGraph& source, const JaxInterface& jax) {
+  Compilation result{.source = unchanged_task_file(source), .decisions = {whole_module("library")}};
+  for (const SourceOperator& op : source.operators) {
+    if (op.target != "jax.literal") add_library_call(result, op.target);
+  }
+  result.explanation.push_back("the whole task is left to JAX" +
+                               (jax.unspelled.empty() ? "" : ", for its " + join(jax.unspelled, ", ")));
+  return result;
+}
+
+/// Why a TPU's kernel cannot compute the node, whatever it is fused with.
+std::optional<std::string> never_on_tpu(const Graph& graph, const Node& node, bool has_64_bits) {
+  if (node.is<Input>() || node.is<Library>() || node.is<Fill>() ||
+      (node.is<Part>() && graph[node.operands[0]].is<Library>()))
+    return {};
+  const auto is_unheld = [&](DType dtype) { return dtype == DType::Float16 || (has_64_bits && byte_size(dtype) == 8); };
+  if (is_unheld(node.dtype) ||
+      std::any_of(node.operands.begin(), node.operands.end(), [&](NodeId id) { return is_unheld(graph[id].dtype); })) {
+    return "a TPU has no float16 and no 64-bit types";
+  }
+  if (const Map* map = node.as<Map>()) {
+    const bool is_missing = map->op == Op::Expm1 || (map->op >= Op::Asin && map->op <= Op::Cosh) ||
+                            (map->op == Op::Fmod && is_float(node.dtype));
+    if (is_missing) return fmt::format("Mosaic has no {}", name_of(map->op));
+  }
+  if (const View* view = node.as<View>()) {
+    const Coordinates& at = view->access.coordinates;
+    const auto runs_back = [](const Index& index) {
+      return std::any_of(index.terms().begin(), index.terms().end(), [](const auto& term) { return term.factor < 0; });
+    };
+    if (!view->access.bounds.empty() || std::any_of(at.begin(), at.end(), runs_back)) return "it is not read in blocks";
+  }
+  return {};
+}
+
+/// Leaves to XLA whatever cannot be done in a TPU's blocks, one operator at a time.
+Compilation compile_for_tpu(const SourceGraph& source, const Chip& chip, const TpuLimits& limits, bool has_64_bits) {
+  Compilation result{.decisions = {whole_module("kernels")}};
+  std::set<int> kept;
+  const auto keep = [&](int position, const std::string& reason) {
+    if (!kept.insert(position).second) return;
+    const SourceOperator& op = source.operators.at(position);
+    result.explanation.push_back(fmt::format("{}: left to JAX as {}: {}", op.name, op.target, reason));
+  };
+  while (true) {
+    const size_t kept_before = kept.size();
+    const Graph lowered = lower(source, kept);
+    for (const Node& node : lowered.nodes) {
+      if (const auto reason = never_on_tpu(lowered, node, has_64_bits)) keep(node.source, *reason);
+    }
+    if (kept.size() > kept_before) continue;
+    const Graph graph = apply_strategies(rewrite(select_gathers(lowered)), chip, {});
+    verify(graph);
+    const Plan plan = fuse(graph, chip, [](const Recomputable& /*choice*/) { return false; });
+    const Naming naming = name_plan(source, graph, plan);
+    std::string code;
+    std::vector<std::string> explanation;
+    result.steps.clear();
+    for (size_t i = 0; i < plan.kernels.size(); ++i) {
+      const Kernel& kernel = plan.kernels[i];
+      const auto planned = tpu_blocks(graph, kernel, limits);
+      const TpuBlocks* blocks = std::get_if<TpuBlocks>(&planned);
+      if (blocks == nullptr) {
+        const std::vector<int> gathers = computed<Gather>(graph, kernel.space);
+        keep(graph[gathers.empty() ? kernel.root : kernel.space[gathers[0]].node].source,
+             std::get<std::string>(planned));
+        ensure(kept.size() > kept_before, "an operator that is left to JAX needs no kernel");
+        continue;
+      }
+      const std::string step =
+          tpu_step_code(graph, kernel, *blocks, naming.names, naming.steps[i], naming.purposes[i], limits);
+      code += step;
+      result.steps.push_back({naming.steps[i], digest(step), {}, {to_string(*blocks)}, to_string(*blocks)});
+      explanation.push_back(fmt::format("{}: {} It takes {:.1f} of {} MiB of VMEM.", naming.steps[i],
+                                        naming.purposes[i], static_cast<double>(blocks->vmem_bytes) / (1 << 20),
+                                        limits.vmem_bytes >> 20));
+      for (const TpuArray& array : blocks->arrays) {
+        if (!array.access.cuts.empty()) add_library_call(result, "jax.slice");
+        if (array.order != array.access.variables) add_library_call(result, "jax.transpose");
+      }
+    }
+    if (kept.size() > kept_before) {
+      result.library_calls.clear();
+      continue;
+    }
+    for (const Node& node : graph.nodes) {
+      if (const Library* library = node.as<Library>()) add_library_call(result, library->name);
+    }
+    result.explanation.insert(result.explanation.begin(), explanation.begin(), explanation.end());
+    result.source = pallas_module_file(source, graph, plan, naming.names, naming.steps, code, chip);
+    return result;
+  }
+}
+
+}  // namespace
+
+void check_framework(const SourceGraph& source, Target target, const Chip& chip) {
+  if (!source.jax && (target == Target::Pallas || chip.tpu)) {
+    throw UserError("Pallas kernels are written for JAX tasks, and this is a PyTorch task");
+  }
+  if (!source.jax) return;
+  if (target != Target::Pallas && target != Target::Fastest) {
+    throw UserError(fmt::format("the target {} is for PyTorch tasks; a JAX task's is pallas", name_of(target)));
+  }
+  check_runs_on(Target::Pallas, chip);
+}
+
+std::optional<Compilation> compile_without_schedules(const SourceGraph& source, const Chip& chip,
+                                                     const Choices& choices) {
+  if (!source.jax) return std::nullopt;
+  const auto whole = choices.decisions.find(std::string(kWholeModule));
+  if (!source.jax->unspelled.empty() || (whole != choices.decisions.end() && whole->second == "library")) {
+    return left_to_jax(source, *source.jax);
+  }
+  if (chip.tpu) return compile_for_tpu(source, chip, *chip.tpu, source.jax->has_64_bits);
+  return std::nullopt;
+}
+
+}  // namespace kw
