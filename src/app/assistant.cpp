@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/turnstile.h"
+#include "search/ascend_chip.h"
 
 namespace kw {
 
@@ -57,6 +58,14 @@ Outcome Assistant::run(Session& session, const Request& request) const {
     }
     const std::string& chip = request.options.chip;
     if (!chip.empty() && chip_named(chip).tpu) assignment.device = fmt::format("a TPU {}", chip_named(chip).name);
+  }
+  const Json npu = session.machine().at("npu");
+  const Machine machine{.gpu = session.machine().at("gpu").is_null() ? "" : assignment.device,
+                        .npu = npu.is_null() ? "" : npu.get<std::string>()};
+  const std::string chip = settled_chip(request.options.target, request.options.chip, machine, request.candidate.text);
+  if (!chip.empty() && chip_named(chip).npu) {
+    assignment.target = Target::Ascend;
+    assignment.device = fmt::format("an Ascend {} NPU with {} vector cores", chip, chip_named(chip).cores);
   }
   for (const auto& [name, value] : request.task.overrides)
     assignment.task += fmt::format("# It is run with {} = {}\n", name, value);

@@ -60,7 +60,7 @@ CLI::App& add_command(CLI::App& app, const std::string& name, const std::string&
 }
 
 void add_chip_option(CLI::App& command, Settings& settings) {
-  add_text(command, "--chip", "CHIP", "The GPU to compile for, which need not be present: h100, a100, ...",
+  add_text(command, "--chip", "CHIP", "The chip to work for, which need not be present: h100, a100, 910b1, ...",
            [&](const std::string& name) { settings.request.options.chip = chip_named(name).name; });
 }
 
@@ -80,10 +80,14 @@ void add_task_options(CLI::App& command, Settings& settings) {
       ->capture_default_str();
 }
 
-void add_compiler_options(CLI::App& command, Settings& settings) {
+void add_target_option(CLI::App& command, Settings& settings) {
   add_text(
-      command, "--target", "T", "The language to emit: triton, cuda, pallas or ascend; by default the fastest",
+      command, "--target", "T", "The kernels' language: triton, cuda, pallas or ascend; by default the fastest",
       [&](const std::string& name) { settings.choices.target = settings.request.options.target = target_named(name); });
+}
+
+void add_compiler_options(CLI::App& command, Settings& settings) {
+  add_target_option(command, settings);
   command.add_flag("--explain", settings.request.explain, "Say what was fused, what was not, and why");
 }
 
@@ -286,9 +290,11 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
 
   CLI::App& diagnose = add_command(app, "diagnose", "Find causes and fixes in a profile or a compiler's log", settings);
   diagnose
-      .add_option("FILE", settings.task_path, "The output of ncu --csv, ptxas -v, compute-sanitizer, Triton or nvcc")
+      .add_option("FILE", settings.task_path,
+                  "The output of ncu --csv, msprof, ptxas -v, compute-sanitizer, Triton or nvcc")
       ->required()
       ->type_name("");
+  add_chip_option(diagnose, settings);
 
   CLI::App& serve = add_command(app, "serve", "Judge candidates over HTTP, as rewards for training", settings);
   serve.preparse_callback([&](size_t /*arguments*/) {
@@ -302,6 +308,7 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
 
   for (CLI::App* command : {&optimize, &compile, &judge, &repair, &bench}) add_task_options(*command, settings);
   for (CLI::App* command : {&optimize, &judge, &repair, &bench}) add_judge_options(*command, settings);
+  for (CLI::App* command : {&judge, &repair, &serve}) add_target_option(*command, settings);
 
   for (CLI::App* command : {&optimize, &repair, &bench}) add_model_options(*command, settings.model);
   bench.get_option("--llm")->excludes("--candidates");
@@ -315,6 +322,8 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
     const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ";
     throw UserError(fmt::format("{}; see `kernelwright {}--help`", error.what(), command));
   }
+  if (!settings.request.options.chip.empty())
+    check_runs_on(settings.choices.target, chip_named(settings.request.options.chip));
   if (optimize) return run_optimize(settings);
   if (compile) return run_compile(settings);
   if (judge) return run_judge(settings);

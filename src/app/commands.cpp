@@ -12,6 +12,8 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "judge/diagnosis.h"
+#include "judge/msprof.h"
+#include "search/ascend_chip.h"
 #include "search/capture.h"
 
 namespace kw {
@@ -105,8 +107,8 @@ int run_compile(const Settings& settings) {
     return kExitOtherVerdict;
   }
   if (task.precision == TaskPrecision::tf32) assume_tf32(captured.graph);
-  const Chip& chip =
-      settings.request.options.chip.empty() ? chip_of(server.machine()) : chip_named(settings.request.options.chip);
+  const std::string named = settled_chip(settings.choices.target, settings.request.options.chip, server.machine());
+  const Chip& chip = named.empty() ? chip_of(server.machine()) : chip_named(named);
   const Compilation compilation = compile(captured.graph, chip, settings.choices);
   check_choices(settings.choices, compilation);
 
@@ -146,7 +148,11 @@ int run_repair(const Settings& settings) {
 }
 
 int run_diagnose(const Settings& settings) {
-  const std::vector<Diagnosis> found = diagnose_log(read_file(settings.task_path));
+  const std::string text = read_file(settings.task_path);
+  const std::string& chip = settings.request.options.chip;
+  const auto tasks = parse_msprof(text);
+  const std::vector<Diagnosis> found =
+      tasks ? diagnose_msprof(*tasks, chip.empty() ? nullptr : &chip_named(chip)) : diagnose_log(text);
   if (settings.json) {
     print_json({{"diagnosis", Json(nlohmann::json(found))}});
     return kExitPass;
@@ -157,7 +163,10 @@ int run_diagnose(const Settings& settings) {
                       diagnosis.line ? fmt::format(", line {}", *diagnosis.line) : "", diagnosis.cause, diagnosis.fix,
                       diagnosis.evidence));
   }
-  if (found.empty()) print("Found nothing. This reads `ncu --csv`, `ptxas -v`, compute-sanitizer, Triton and nvcc.\n");
+  if (found.empty())
+    print(
+        "Found nothing. This reads `ncu --csv`, msprof's CSV files, `ptxas -v`, compute-sanitizer, Triton, "
+        "Triton-Ascend and nvcc.\n");
   return kExitPass;
 }
 

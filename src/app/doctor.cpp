@@ -58,6 +58,28 @@ Finding pallas_finding(const Machine& machine) {
           has_gpu && !machine.jax_has_cuda ? "to use the GPU: pip install 'jax[cuda13]'" : ""};
 }
 
+void add_ascend_findings(const Machine& machine, std::vector<Finding>& findings) {
+  const std::string install =
+      "pip install triton-ascend ascendnpu-ir in another environment, and name its python in "
+      "KERNELWRIGHT_ASCEND_PYTHON";
+  if (!machine.ascend_failure.empty()) findings.push_back({"triton-ascend", machine.ascend_failure, install});
+  if (!machine.triton_ascend.empty()) findings.push_back({"triton-ascend", machine.triton_ascend});
+  if (!machine.npu.empty()) {
+    findings.push_back({"npu", machine.npu});
+    findings.push_back({"target ascend", "compiles and runs; this has never been tried on a real NPU"});
+    findings.push_back(tool("msprof", on_path("msprof"), "source CANN's set_env.sh: without msprof nothing is timed"));
+    return;
+  }
+  if (!visible_npus().empty()) {
+    findings.push_back({"npu", "present, but not in use",
+                        "name a Python with torch_npu and triton-ascend in KERNELWRIGHT_ASCEND_PYTHON"});
+  }
+  findings.push_back({"target ascend",
+                      fmt::format("compiles, and is judged in Triton's interpreter and {}; nothing is timed",
+                                  machine.has_ascend_compiler ? "by the makers' compiler" : "against estimated limits"),
+                      machine.has_ascend_compiler ? "" : "to have the makers' compiler check it, " + install});
+}
+
 std::vector<Finding> examine(const Machine& machine) {
   const bool gpu = !machine.gpu.empty();
   std::vector<Finding> findings{{"kernelwright", KERNELWRIGHT_VERSION},
@@ -80,6 +102,7 @@ std::vector<Finding> examine(const Machine& machine) {
     findings.push_back({"target triton", "compiles, and is judged in Triton's interpreter; nothing is timed"});
   }
   findings.push_back(pallas_finding(machine));
+  add_ascend_findings(machine, findings);
   findings.push_back(tool("nvcc", on_path("nvcc"), "install the CUDA toolkit to judge load_inline candidates"));
   if (machine.sandbox_gaps.empty()) findings.push_back({"sandbox", "complete"});
   for (const std::string& gap : machine.sandbox_gaps) {
@@ -95,7 +118,8 @@ int run_doctor(const Settings& settings) {
   Machine machine;
   std::vector<Finding> findings;
   try {
-    machine = ForkServer({.python = settings.python, .use_gpu = !settings.no_gpu}).machine();
+    const std::string npu = settings.no_gpu || visible_npus().empty() ? "" : visible_npus()[0];
+    machine = ForkServer({.python = settings.python, .use_gpu = !settings.no_gpu, .npu = npu}).machine();
     findings = examine(machine);
   } catch (const std::runtime_error& error) {
     findings = {{"workers", error.what(), "pip install 'torch>=2.11' 'triton>=3.6' numpy", true}};

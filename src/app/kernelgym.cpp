@@ -57,7 +57,8 @@ Json metadata(const Json& verdict) {
                 {"total_kernel_run_time_in_profiling_us", all_us},
                 {"device", verdict.at("device")},
                 {"verdict", verdict.at("status")},
-                {"strict_passed", verdict.value("strict_passed", false)}};
+                {"strict_passed", verdict.value("strict_passed", false)},
+                {"diagnosis", verdict.at("diagnosis")}};
   if (verdict.at("status") == "bad_task") found["fault"] = "task";
   if (verdict.at("status") == "unsupported") found["fault"] = "machine";
   if (verdict.at("status") == "decoy" || (verdict.at("status") == "pass" && !verdict.at("diagnosis").empty())) {

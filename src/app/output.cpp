@@ -41,10 +41,16 @@ Json verdict_json(const Verdict& verdict) { return Json(nlohmann::json(verdict))
 
 Json machine_json(const Machine& machine) {
   const auto text = [](const std::string& value) { return value.empty() ? Json() : Json(value); };
-  return {{"gpu", text(machine.gpu)},   {"driver", text(machine.driver)},
-          {"cuda", text(machine.cuda)}, {"python", machine.python},
-          {"torch", machine.torch},     {"triton", machine.triton},
-          {"jax", text(machine.jax)},   {"kernelwright", KERNELWRIGHT_VERSION}};
+  return {{"gpu", text(machine.gpu)},
+          {"npu", text(machine.npu)},
+          {"triton_ascend", text(machine.triton_ascend)},
+          {"driver", text(machine.driver)},
+          {"cuda", text(machine.cuda)},
+          {"python", machine.python},
+          {"torch", machine.torch},
+          {"triton", machine.triton},
+          {"jax", text(machine.jax)},
+          {"kernelwright", KERNELWRIGHT_VERSION}};
 }
 
 Json plan_json(const Compilation& compilation, bool explain) {

@@ -92,6 +92,7 @@ Request request_from(const Json& json) {
   options.chip = fields.text("chip", "", 0, kLongestName);
   if (!options.chip.empty()) chip_named(options.chip);
   options.target = target_named(fields.text("target", "fastest", 0, kLongestName));
+  if (!options.chip.empty()) check_runs_on(options.target, chip_named(options.chip));
   options.limits.budget_s = fields.number("budget", options.limits.budget_s, 0, kMostSeconds);
   options.limits.schedules = static_cast<int>(fields.number("schedules", options.limits.schedules, 1, 1000));
   return request;

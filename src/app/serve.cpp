@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/wall_clock.h"
+#include "search/ascend_chip.h"
 
 namespace kw {
 
@@ -60,13 +61,20 @@ int run_serve(const Settings& settings) {
   queue.forget_older_than(serve.keep_days);
   Session session(settings, Session::Reach::every_gpu);
   const nlohmann::ordered_json machine = session.machine();
-  const bool timed = !machine.at("gpu").is_null();
+  const bool is_ascend = is_for_ascend(settings);
+  const bool timed = !machine.at(is_ascend ? "npu" : "gpu").is_null();
   Request defaults = settings.request;
+  if (is_ascend) {
+    const Machine found{.npu = timed ? machine.value("npu", "") : ""};
+    defaults.options.chip = settled_chip(defaults.options.chip.empty() ? Target::Ascend : defaults.options.target,
+                                         defaults.options.chip, found);
+    defaults.options.target = Target::Ascend;
+  }
   if (!timed) {
     if (defaults.options.chip.empty()) defaults.options.chip = "h100";
     print_progress(
-        fmt::format("there is no GPU, so nothing is timed: rewards are for correctness within the {}'s limits",
-                    defaults.options.chip));
+        fmt::format("there is no {}, so nothing is timed: rewards are for correctness within the {}'s limits",
+                    is_ascend ? "NPU" : "GPU", defaults.options.chip));
   }
   // Judging has less host work than tuning, so half as many jobs keep a GPU busy.
   const int jobs = session.stations() *

@@ -106,7 +106,10 @@ Service::Submission Service::submission_from(Dialect dialect, const Json& json) 
   const std::string id =
       gym ? fields.text("task_id", std::nullopt, 1, kLongestId) : fields.text("id", new_id(), 1, kLongestId);
   Request request = gym ? gym_request(json, defaults_.options.judge.rules) : v1_request(json);
-  if (request.options.chip.empty()) request.options.chip = defaults_.options.chip;
+  const bool is_for_another_kind =
+      request.options.target == Target::Ascend && defaults_.options.target != Target::Ascend;
+  if (request.options.chip.empty() && !is_for_another_kind) request.options.chip = defaults_.options.chip;
+  if (!request.options.chip.empty()) check_runs_on(request.options.target, chip_named(request.options.chip));
   if (gym || fields.find("timing") == nullptr) request.options.judge.timing_s = defaults_.options.judge.timing_s;
   return {id, fields.choice("priority", 1, {"low", "normal", "high"}), fields.flag("force_refresh"),
           json_line(request_json(request))};

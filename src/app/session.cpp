@@ -15,18 +15,20 @@ using Json = nlohmann::ordered_json;
 
 Session::Session(const Settings& settings, Reach reach) : archive_(state_folder() + "/archive.sqlite") {
   if (!settings.ray_address.empty()) {
-    cluster_ = settings.join_cluster(settings.ray_address, !settings.no_gpu);
+    cluster_ = settings.join_cluster(settings.ray_address, server_config(settings).use_gpu);
     return;
   }
-  std::vector<std::string> gpus = visible_gpus();
+  const bool is_ascend = is_for_ascend(settings);
+  std::vector<std::string> gpus = is_ascend ? visible_npus() : visible_gpus();
   if (reach == Reach::one_gpu || settings.no_gpu || gpus.size() < 2) gpus = {""};
   for (const std::string& gpu : gpus) {
     ForkServerConfig config = server_config(settings);
-    config.gpu = gpu;
+    if (!gpu.empty()) (is_ascend ? config.npu : config.gpu) = gpu;
     stations_.push_back(std::make_unique<Station>(config, settings.cache_path, jobs_per_station(settings)));
   }
   // A container may show device files that it cannot use.
-  while (stations_.size() > 1 && stations_.back()->machine().at("gpu").is_null()) stations_.pop_back();
+  while (stations_.size() > 1 && stations_.back()->machine().at(is_ascend ? "npu" : "gpu").is_null())
+    stations_.pop_back();
   loads_.resize(stations_.size());
 }
 

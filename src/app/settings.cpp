@@ -11,6 +11,24 @@
 
 namespace kw {
 
+namespace {
+
+std::vector<std::string> visible_devices(const char* variable, const char* files) {
+  std::vector<std::string> found;
+  if (const char* listed = std::getenv(variable)) {
+    std::istringstream names(listed);
+    for (std::string name; std::getline(names, name, ',');) found.push_back(name);
+    return found;
+  }
+  glob_t devices{};
+  glob(files, 0, nullptr, &devices);
+  while (found.size() < devices.gl_pathc) found.push_back(std::to_string(found.size()));
+  globfree(&devices);
+  return found;
+}
+
+}  // namespace
+
 Request read_request(const Settings& settings, Action action, const std::string& task_path,
                      const std::string& candidate_path) {
   Request request = settings.request;
@@ -20,27 +38,29 @@ Request read_request(const Settings& settings, Action action, const std::string&
   return request;
 }
 
-ForkServerConfig server_config(const Settings& settings) {
-  return {.python = settings.python, .cache_dir = state_folder() + "/kernels", .use_gpu = !settings.no_gpu};
+bool is_for_ascend(const Settings& settings) {
+  const OptimizeOptions& options = settings.request.options;
+  if (!options.chip.empty()) return chip_named(options.chip).npu.has_value();
+  const bool has_only_npus = !settings.no_gpu && visible_gpus().empty() && !visible_npus().empty();
+  return options.target == Target::Ascend || (options.target == Target::Fastest && has_only_npus);
 }
 
-std::vector<std::string> visible_gpus() {
-  std::vector<std::string> gpus;
-  if (const char* listed = std::getenv("CUDA_VISIBLE_DEVICES")) {
-    std::istringstream names(listed);
-    for (std::string name; std::getline(names, name, ',');) gpus.push_back(name);
-    return gpus;
-  }
-  glob_t devices{};
-  glob("/dev/nvidia[0-9]*", 0, nullptr, &devices);
-  while (gpus.size() < devices.gl_pathc) gpus.push_back(std::to_string(gpus.size()));
-  globfree(&devices);
-  return gpus;
+ForkServerConfig server_config(const Settings& settings) {
+  const bool is_ascend = is_for_ascend(settings);
+  const bool has_npu = is_ascend && !settings.no_gpu && !visible_npus().empty();
+  return {.python = settings.python,
+          .cache_dir = state_folder() + "/kernels",
+          .use_gpu = !settings.no_gpu && !is_ascend,
+          .npu = has_npu ? visible_npus()[0] : ""};
 }
+
+std::vector<std::string> visible_gpus() { return visible_devices("CUDA_VISIBLE_DEVICES", "/dev/nvidia[0-9]*"); }
+std::vector<std::string> visible_npus() { return visible_devices("ASCEND_RT_VISIBLE_DEVICES", "/dev/davinci[0-9]*"); }
 
 int jobs_per_station(const Settings& settings) {
   constexpr int kMost = 16;  // each job's CUDA contexts take device memory
-  const int gpus = std::max<int>(1, settings.no_gpu ? 1 : visible_gpus().size());
+  const int gpus =
+      std::max<int>(1, settings.no_gpu ? 1 : (is_for_ascend(settings) ? visible_npus() : visible_gpus()).size());
   return settings.jobs.value_or(std::clamp(core_count() / gpus, 1, kMost));
 }
 

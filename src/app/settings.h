@@ -74,10 +74,15 @@ struct Settings {
 Request read_request(const Settings& settings, Action action, const std::string& task_path,
                      const std::string& candidate_path = "");
 
+/// By the chip, the target, or else a machine that has NPUs and no GPU.
+bool is_for_ascend(const Settings& settings);
+
 ForkServerConfig server_config(const Settings& settings);
 
 /// Each as CUDA_VISIBLE_DEVICES would name it. Finding them does not start CUDA.
 std::vector<std::string> visible_gpus();
+/// Likewise, for ASCEND_RT_VISIBLE_DEVICES.
+std::vector<std::string> visible_npus();
 
 int jobs_per_station(const Settings& settings);
 

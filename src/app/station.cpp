@@ -4,6 +4,7 @@
 
 #include "app/output.h"
 #include "base/files.h"
+#include "search/ascend_chip.h"
 #include "search/repair.h"
 #include "store/json_lines.h"
 
@@ -60,7 +61,9 @@ Outcome Station::judge(const Request& request, JudgeOptions options) {
   return outcome;
 }
 
-Outcome Station::run(const Request& request) {
+Outcome Station::run(Request request) {
+  request.options.chip =
+      settled_chip(request.options.target, request.options.chip, server_.machine(), request.candidate.text);
   JudgeOptions options = request.options.judge;
   options.chip = request.options.chip;
   Outcome outcome;

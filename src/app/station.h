@@ -16,7 +16,7 @@ class Station {
   Station(const ForkServerConfig& config, const std::string& cache_path, int jobs);
 
   nlohmann::ordered_json machine();
-  Outcome run(const Request& request);
+  Outcome run(Request request);
 
  private:
   Outcome judge(const Request& request, JudgeOptions options);

@@ -12,6 +12,7 @@
 #include "compiler/emit/pallas_step.h"
 #include "compiler/lower/lower.h"
 #include "compiler/pallas.h"
+#include "compiler/plan/npu_schedules.h"
 #include "compiler/plan/strategy.h"
 #include "compiler/rewrite/rewrite.h"
 
@@ -45,6 +46,7 @@ class Planned {
     } else {
       graph = rewrite(lower(source));
       const std::map<int, std::string> strategies = decide_strategies(source);
+      if (chip.npu) kept = operators_beyond(*chip.npu, lower(source));
       for (const auto& [position, strategy] : strategies) {
         if (strategy == kLibrary) kept.insert(position);
       }
@@ -67,7 +69,7 @@ class Planned {
 
   std::string code(size_t kernel, const Launches& all) const {
     if (pallas) return pallas_step_code(all, naming.steps[kernel], naming.purposes[kernel], *pallas);
-    return step_code(all, naming.steps[kernel], naming.purposes[kernel]);
+    return step_code(all, naming.steps[kernel], naming.purposes[kernel], chip_);
   }
 
   std::vector<Schedule> schedules(size_t kernel) const {

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "judge/msprof.h"
 #include "judge/pallas_diagnosis.h"
 #include "judge/tool_output.h"
 
@@ -157,6 +158,9 @@ std::vector<Diagnosis> diagnose_log(const std::string& text, std::optional<int> 
   for (const KernelProfile& kernel : parse_ncu(text)) append(found, diagnose_kernel(kernel));
   if (!found.empty()) return found;
   if (const std::optional<Diagnosis> pallas = diagnose_pallas(text, line)) return {*pallas};
+  found = diagnose_ascend_log(text);
+  for (Diagnosis& one : found) one.line = line;
+  if (!found.empty()) return found;
   for (const Symptom& symptom : symptoms()) {
     for (const std::string_view phrase : symptom.phrases) {
       const std::string evidence = line_with(text, phrase, symptom.kind != "cuda_compile_error");

@@ -35,7 +35,12 @@ constexpr std::array inherited = {"PATH",
                                   "CUDA_DEVICE_ORDER",
                                   "CUDA_VISIBLE_DEVICES",
                                   "TRITON_LIBCUDA_PATH",
-                                  "TRITON_PTXAS_PATH"};
+                                  "TRITON_PTXAS_PATH",
+                                  "KERNELWRIGHT_ASCEND_PYTHON",
+                                  "ASCEND_HOME_PATH",
+                                  "ASCEND_TOOLKIT_HOME",
+                                  "ASCEND_OPP_PATH",
+                                  "ASCEND_AICPU_PATH"};
 
 std::vector<std::string> environment(const ForkServerConfig& config) {
   // Nothing may start threads or initialise CUDA before the fork. Left to choose, JAX would look for a TPU on the
@@ -48,6 +53,7 @@ std::vector<std::string> environment(const ForkServerConfig& config) {
                                       "JAX_PLATFORMS=cpu"};
   const bool inherits_gpus = config.use_gpu && config.gpu.empty();
   if (!inherits_gpus) entries.push_back("CUDA_VISIBLE_DEVICES=" + (config.use_gpu ? config.gpu : ""));
+  if (!config.npu.empty()) entries.push_back("ASCEND_RT_VISIBLE_DEVICES=" + config.npu);
   for (const std::string_view name : inherited) {
     const char* value = std::getenv(name.data());
     if (value != nullptr && (inherits_gpus || name != "CUDA_VISIBLE_DEVICES")) {
@@ -159,6 +165,11 @@ const Machine& ForkServer::machine() {
                               found.at("sandbox_gaps"),
                               found.at("jax"),
                               found.at("jax_has_cuda")};
+    const json& ascend = found.at("ascend");
+    state_->machine->npu = ascend.value("npu", "");
+    state_->machine->triton_ascend = ascend.value("version", "");
+    state_->machine->has_ascend_compiler = ascend.value("has_compiler", false);
+    state_->machine->ascend_failure = ascend.value("failure", "");
     state_->gate.add_capacity(found.at("free_bytes"));
   }
   return *state_->machine;

@@ -13,6 +13,7 @@
 #include "judge/clock.h"
 #include "judge/diagnosis.h"
 #include "judge/judging.h"
+#include "judge/npu_judging.h"
 #include "judge/pallas.h"
 #include "judge/pallas_diagnosis.h"
 
@@ -53,7 +54,9 @@ Ruling run_stages(Judging& judging) {
     set_up(judging);
     run_trials(judging);
     run_timed_rounds(judging);
+    check_npu_limits(judging);
     account_for_kernels(judging);
+    if (npu_of(judging) != nullptr) return conclude_for_npu(judging);
   } catch (const Ruling& ruling) {
     return ruling;
   } catch (const nlohmann::json::exception& error) {
@@ -72,6 +75,7 @@ void list_kernels_after_failure(Judging& judging) {
   const bool at_fault = status == Status::wrong || status == Status::compile_error || status == Status::runtime_error;
   const bool lacks_gpu = status == Status::unsupported && !judging.on_gpu() && judging.verdict.kernels.empty();
   if (!(at_fault || lacks_gpu) || !judging.workers->candidate.alive()) return;
+  if (npu_of(judging) != nullptr && !judging.verdict.kernels.empty()) return;
   const Verdict settled = judging.verdict;
   try {
     list_triton_kernels(judging);

@@ -8,6 +8,7 @@
 #include "hardware/chip.h"
 #include "judge/clock.h"
 #include "judge/diagnosis.h"
+#include "judge/npu_judging.h"
 #include "judge/tool_output.h"
 
 namespace kw {
@@ -69,7 +70,9 @@ int64_t memory_needed(const TaskSizes& sizes, int slots) {
 void load_candidate(Judging& judging) {
   Worker& worker = judging.workers->candidate;
   const JudgeOptions& options = judging.options;
-  if (!judging.on_gpu()) {
+  if (npu_of(judging) != nullptr) {
+    prepare_for_npu(judging);
+  } else if (!judging.on_gpu()) {
     const Chip& chip = chip_named(options.chip.empty() ? "h100" : options.chip);
     const bool compiles = options.profile || !options.chip.empty();
     worker.call("simulate",
@@ -110,7 +113,8 @@ json Judging::ask_reference(std::string_view handler, const json& arguments) {
 
 json Judging::ask_candidate(std::string_view handler, const json& arguments) {
   Worker& worker = workers->candidate;
-  const bool is_slow_to_interpret = !on_gpu() && verdict.kernelbench && worker.busy_s() > options.timeout_s / 2;
+  const bool is_slow_to_interpret =
+      !on_gpu() && !runs_on_npu(*this) && verdict.kernelbench && worker.busy_s() > options.timeout_s / 2;
   try {
     worker.thaw();
     json reply = worker.call(handler, arguments, options.timeout_s - worker.busy_s(), held_lease());
@@ -166,7 +170,7 @@ void Judging::blame_candidate(const WorkerFailure& failure, bool loading) {
 
 void Judging::take_gpu(GpuUse use) {
   lease.reset();
-  if (on_gpu()) lease.emplace(server.gpu(), use, gpu_patience_s);
+  if (on_gpu() || runs_on_npu(*this)) lease.emplace(server.gpu(), use, gpu_patience_s);
   lap("waiting");
 }
 
@@ -184,20 +188,24 @@ void Judging::note(const std::string& text) {
 }
 
 void set_up(Judging& judging) {
+  if (npu_of(judging) != nullptr && judging.on_gpu())
+    throw Ruling{Status::unsupported, "these workers hold a GPU: to judge for an NPU, start with --target ascend"};
   judging.announce("loading");
   const TaskSizes& sizes = judging.sizes;
   side_by_side(
       judging, [&] { load_candidate(judging); },
       [&] {
         judging.sizes = sizes_from(judging.ask_reference("prepare", {{"task", judging.task}}));
-        const int64_t largest = std::max({sizes.input_bytes, sizes.state_bytes, sizes.complete ? sizes.peak_bytes : 0});
-        if (!judging.on_gpu() && largest > max_interpreted_bytes) {
-          throw Ruling{Status::unsupported, fmt::format("there is no GPU, and the task is too large to interpret ({} "
-                                                        "MiB of tensors; the limit is {}): shrink it with --set",
-                                                        largest / mebibyte, max_interpreted_bytes / mebibyte)};
-        }
       });
   judging.lap("loading");
+  check_npu_limits(judging);
+  const int64_t largest = std::max({sizes.input_bytes, sizes.state_bytes, sizes.complete ? sizes.peak_bytes : 0});
+  if (!judging.on_gpu() && !runs_on_npu(judging) && largest > max_interpreted_bytes) {
+    throw Ruling{Status::unsupported, fmt::format("there is no {}, and the task is too large to interpret ({} "
+                                                  "MiB of tensors; the limit is {}): shrink it with --set",
+                                                  npu_of(judging) != nullptr ? "NPU" : "GPU", largest / mebibyte,
+                                                  max_interpreted_bytes / mebibyte)};
+  }
 
   const int64_t call_bytes = std::max<int64_t>(1, sizes.input_bytes + sizes.output_bytes);
   if (judging.on_gpu()) judging.slots = static_cast<int>(std::clamp<int64_t>(round_bytes / call_bytes, 1, max_slots));

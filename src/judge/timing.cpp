@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "judge/clock.h"
-#include "judge/judging.h"
+#include "judge/npu_judging.h"
 
 namespace kw {
 namespace {
@@ -236,7 +236,7 @@ void run_timed_rounds(Judging& judging) {
   rounds.run(std::min(judging.slots, 3));
   judging.lap("warming up");
   if (!judging.on_gpu()) {
-    rounds.run(1);
+    for (int call = 0; call < (runs_on_npu(judging) ? npu_timed_calls : 1); ++call) rounds.run(1);
     judging.lap("checking");
     return;
   }

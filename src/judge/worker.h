@@ -85,6 +85,10 @@ struct Machine {
   std::vector<std::string> sandbox_gaps;  ///< protections that this kernel cannot give
   std::string jax;                        ///< its version; empty if it is not installed
   bool jax_has_cuda = false;              ///< its plug-in for NVIDIA's GPUs is installed
+  std::string npu;                        ///< "Ascend910B3"; empty when there is none
+  std::string triton_ascend;              ///< its version in KERNELWRIGHT_ASCEND_PYTHON; empty if there is none
+  bool has_ascend_compiler = false;       ///< that Python also finds bishengir-compile
+  std::string ascend_failure;             ///< why that Python cannot be used
 };
 
 struct ForkServerConfig {
@@ -92,6 +96,7 @@ struct ForkServerConfig {
   std::string cache_dir;  ///< compiled kernels are kept under it; empty for none
   bool use_gpu = true;    ///< false: behave as if there were none
   std::string gpu;        ///< one of several, as CUDA_VISIBLE_DEVICES names it; empty for the first
+  std::string npu;        ///< the NPU to run on, as ASCEND_RT_VISIBLE_DEVICES names it; empty for none
 };
 
 /// One process that has imported PyTorch and Triton, from which workers fork in milliseconds. Thread-safe.

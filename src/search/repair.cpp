@@ -42,7 +42,8 @@ std::vector<SettingChange> remedies(const std::string& kind, const KernelProfile
 
   if (kind == "shared_memory") propose("num_stages", [](int64_t stages) { return stages - 1; });
   if (kind == "register_spill") propose("num_warps", [](int64_t warps) { return std::min(2 * warps, max_warps); });
-  if (kind == "shared_memory" || kind == "register_spill" || kind == "block_too_large") propose_blocks(halved);
+  if (kind == "shared_memory" || kind == "register_spill" || kind == "block_too_large" || kind.ends_with("_overflow"))
+    propose_blocks(halved);
   if (kind == "too_many_threads") propose("num_warps", halved);
   if (kind == "warps_not_power_of_two") propose("num_warps", [](uint64_t warps) { return std::bit_floor(warps); });
   if (kind == "range_not_power_of_two") propose_blocks([](uint64_t extent) { return std::bit_ceil(extent); });

@@ -47,7 +47,7 @@ def inspect(task: dict[str, Any], text: str, name: str, chip: lowering.Chip | No
             wish = (
                 f"class {loaded.entry_point}New" if isinstance(loaded.entry, type) else f"function {loaded.entry_point}"
             )
-            raise shared.MissingClass(f"{name} defines no {wish} and no pallas_kernel")
+            raise candidate_file.MissingClass(f"{name} defines no {wish} and no pallas_kernel")
         _session.model_class = own[0]
         _own.outline = loaded.outline(own[0])
     _trace(chip)

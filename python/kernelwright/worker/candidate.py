@@ -19,11 +19,14 @@ from kernelwright.worker import (
     interpreter,
     launcher_header,
     launches,
+    npu_trace,
     nvrtc_programs,
     pretend_cuda,
     pretend_driver,
+    pretend_npu,
     rehearsal,
     sizing,
+    sources,
     stopwatch,
 )
 from kernelwright.worker.exchange import Exchange, spec_of
@@ -34,10 +37,6 @@ logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # withou
 cpp_extension: Any = importlib.import_module("torch.utils.cpp_extension")
 
 _own = SimpleNamespace(launches=launches.TritonLaunches(), counterparts=None, model=None)
-
-
-class MissingClass(Exception):
-    pass
 
 
 def start(one_queue: bool = False) -> None:
@@ -75,14 +74,11 @@ def _load_class() -> Any:
     task = _own.task = load_task(_own.task_spec)
     names = {name: value for name, value in vars(task.module).items() if not name.startswith("__")}
     module = candidate_file.load(_own.text, _own.name, names)
-    for name in (f"{task.entry_point}New", "ModelNew"):
-        if callable(found := getattr(module, name, None)) and found is not names.get(name):
-            _own.tunes = any(
-                isinstance(value, triton.runtime.KernelInterface) and hasattr(value, "configs")
-                for value in vars(module).values()
-            )
-            return found
-    raise MissingClass(f"{_own.name} defines no class {task.entry_point}New")
+    _own.tunes = any(
+        isinstance(value, triton.runtime.KernelInterface) and hasattr(value, "configs")
+        for value in vars(module).values()
+    )
+    return candidate_file.find_class(module, task.entry_point, names, _own.name)
 
 
 def load(task: dict[str, Any], text: str, name: str) -> dict[str, bool]:
@@ -102,6 +98,21 @@ def rehearse() -> None:
     with contextlib.suppress(Exception), sizing.fake_mode(), rehearsal.compiling_only():
         _own.task.construct(_own.model_class, _own.device)(*_own.task.draw_inputs(_own.device))
     _own.model_class = _load_class()
+
+
+simulate_npu, npu_launches = pretend_npu.install, npu_trace.new_launches
+
+
+def trace_for_npu(task: dict[str, Any], text: str, name: str) -> str | None:
+    """Records the launches that a call on fake tensors reaches; says why, if it does not reach its end."""
+    try:
+        with sizing.fake_mode(), npu_trace.tracing_only():
+            load_alone(task, text, name)()
+    except triton.CompilationError:
+        raise
+    except Exception as error:
+        return sources.describe(error)
+    return None
 
 
 def attach(layout: dict[str, Any], most_bytes: int, free_memory: bool) -> None:

@@ -15,6 +15,7 @@ from kernelwright.worker import _native
 
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/proc", "/sys", "/dev/urandom", "/dev/random"]
 _SYSTEM += [f"/etc/{name}" for name in ("ld.so.cache", "alternatives", "localtime", "passwd", "os-release")]
+_SYSTEM += ["/etc/ascend_install.info", "/etc/hdcBasic.cfg"]
 _HOME = Path(os.path.expanduser("~"))
 
 gaps: list[str] = []
@@ -54,6 +55,9 @@ def _toolchain() -> list[str]:
     tools = [shutil.which(os.environ.get(name, tool)) for name, tool in (("CC", "gcc"), ("CXX", "c++"))]
     roots = [str(Path(tool).resolve().parents[1]) for tool in (*tools, shutil.which("nvcc")) if tool]
     roots += [sys.prefix, sys.base_prefix, *sys.path, str(Path(__file__).parents[1]), os.environ.get("CUDA_HOME", "")]
+    for tool in filter(None, (os.environ.get("KERNELWRIGHT_ASCEND_PYTHON"), shutil.which("msprof"))):
+        roots += [str(path.parent.parent) for path in (Path(tool), Path(tool).resolve())]
+    roots += [os.environ.get("ASCEND_HOME_PATH", "")]
     roots += os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     return [root for root in roots if os.path.isabs(root) and not _HOME.is_relative_to(root)]
 
@@ -61,6 +65,8 @@ def _toolchain() -> list[str]:
 def enter(readable: list[str], writable: list[str]) -> None:
     # CUDA's driver names its threads through /proc/self, and fails if it cannot.
     open_anyway = ["/dev/null", "/dev/zero", "/dev/dxg", *glob.glob("/dev/nvidia*"), f"/proc/{os.getpid()}/task"]
+    if os.environ.get("ASCEND_RT_VISIBLE_DEVICES"):
+        open_anyway += [*glob.glob("/dev/davinci*"), "/dev/devmm_svm", "/dev/hisi_hdc"]
     own = [os.getcwd(), os.environ["TRITON_CACHE_DIR"]]
     gaps[:] = _native.enter_sandbox(
         [*_SYSTEM, *_toolchain(), _Cache.trusted, *readable], [*open_anyway, *own, *writable]

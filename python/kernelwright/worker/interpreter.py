@@ -12,7 +12,7 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -35,11 +35,16 @@ _semantic = stock.interpreter_semantic
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
-def install(capability: int = 90, shared_bytes: int | None = None, launch_budget_s: float = math.inf) -> None:
+def install(
+    capability: int = 90,
+    shared_bytes: int | None = None,
+    launch_budget_s: float = math.inf,
+    front_end: Callable[..., None] | None = None,
+) -> None:
     """From now on every `@triton.jit` kernel of this process runs on CPU tensors. TRITON_INTERPRET must not be set.
 
     With `shared_bytes`, kernels are also compiled to machine code and must fit in that much shared memory. A launch
-    that is on course to outlast `launch_budget_s` raises Unsupported.
+    that is on course to outlast `launch_budget_s` raises Unsupported. `front_end` replaces the GPU's compiler.
     """
     offline.install(capability)
     _patches.cache_clear()
@@ -47,7 +52,9 @@ def install(capability: int = 90, shared_bytes: int | None = None, launch_budget
     _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        compiled = offline.compile_kernel(kernel, args, kwargs, shared_bytes)
+        if front_end:
+            front_end(kernel, grid, args, kwargs)
+        compiled = None if front_end else offline.compile_kernel(kernel, args, kwargs, shared_bytes)
         if not warmup:
             _launch(kernel, grid, args, kwargs, launch_budget_s)
         return compiled

@@ -244,7 +244,10 @@ def reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: 
     elif id(combine_fn) in _EXTREMES and inputs[0].dtype not in _PACKED:
         arrays = [_EXTREMES[id(combine_fn)].reduce(arrays[0], keepdims=True)]
     while len(arrays[0]) > 1:
-        arrays = _combine(combine_fn, [a[0::2] for a in arrays], [a[1::2] for a in arrays], inputs)
+        even = len(arrays[0]) // 2 * 2  # an NPU's blocks may have any length
+        pairs = _combine(combine_fn, [a[0:even:2] for a in arrays], [a[1::2] for a in arrays], inputs)
+        is_odd = even < len(arrays[0])
+        arrays = [np.concatenate([p, a[even:]]) for p, a in zip(pairs, arrays, strict=True)] if is_odd else pairs
     arrays = [np.asarray(array[0]) for array in arrays]
     if keep_dims:
         arrays = [np.expand_dims(a, tuple(range(len(inputs[0].shape))) if axis is None else axis) for a in arrays]

@@ -17,6 +17,12 @@ from triton.runtime.jit import JITFunction
 _MAX_LISTING = 400_000
 
 
+def line_of(kernel: Any) -> int:
+    """That of its `def`, below the decorators."""
+    decorators = re.split(r"(?m)^\s*def ", "".join(kernel.raw_src))[0]
+    return int(kernel.fn.__code__.co_firstlineno) + len(decorators.splitlines())
+
+
 class TritonLaunches:
     def __init__(self) -> None:
         self._kernels: dict[Any, dict[str, Any]] = {}
@@ -37,9 +43,7 @@ class TritonLaunches:
                 {name: v for name, v in given.items() if name in tunable and type(v) is int and abs(v) < 2**62}
             )
             key = (kernel, *settings.items())
-            line = kernel.fn.__code__.co_firstlineno + len(
-                re.split(r"(?m)^\s*def ", "".join(kernel.raw_src))[0].splitlines()
-            )
+            line = line_of(kernel)
             entry = self._kernels.setdefault(key, {"name": kernel.__name__, "line": line, "launches": 0, "grid": []})
             tensors = {v.data_ptr(): v.nbytes for v in given.values() if isinstance(v, torch.Tensor)}
             entry.update(settings=settings, argument_bytes=entry.get("argument_bytes", 0) + sum(tensors.values()))

@@ -38,13 +38,14 @@ def _refuse_graphs(*_: Any, **__: Any) -> None:
     raise Unsupported("CUDA graphs need a GPU")
 
 
-def install(capability: int = 90, cores: int = 132) -> None:
+def install(capability: int = 90, cores: int = 132, name: str = "interpreter", **more: int) -> None:
     properties = SimpleNamespace(
-        name="interpreter",
+        name=name,
         major=capability // 10,
         minor=capability % 10,
         multi_processor_count=cores,
         total_memory=80 << 30,
+        **more,
     )
     answers = {
         "is_available": True,

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import re
 from pathlib import Path
@@ -10,7 +11,16 @@ from typing import Any
 import torch
 import triton
 
-from kernelwright.worker import confinement, launcher_header
+from kernelwright.worker import ascend_python, confinement, launcher_header
+
+
+def _ascend() -> dict[str, Any]:
+    if not os.environ.get("KERNELWRIGHT_ASCEND_PYTHON"):
+        return {}
+    try:
+        return dict(ascend_python.probe())
+    except (OSError, RuntimeError) as error:
+        return {"failure": str(error)}
 
 
 def probe() -> dict[str, Any]:
@@ -26,6 +36,7 @@ def probe() -> dict[str, Any]:
         "torch": torch.__version__,
         "triton": triton.__version__,
         "cuda": torch.version.cuda or "",
+        "ascend": _ascend(),
         "sandbox_gaps": confinement.gaps,
         "jax": importlib.metadata.version("jax") if importlib.util.find_spec("jax") else "",
         "jax_has_cuda": any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),

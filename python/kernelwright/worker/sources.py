@@ -7,6 +7,8 @@ import traceback
 from types import ModuleType
 from typing import Any
 
+from kernelwright.worker import npu_names
+
 _shown_names: dict[str, str] = {}
 
 
@@ -26,7 +28,7 @@ def execute(tree: ast.Module, text: str, name: str, path: str, module_name: str,
     module = ModuleType(module_name)
     module.__dict__.update(names, __file__=path)
     sys.modules[module_name] = module
-    exec(compile(tree, path, "exec", dont_inherit=True), module.__dict__)
+    exec(compile(npu_names.as_run_here(tree, text), path, "exec", dont_inherit=True), module.__dict__)
     return module
 
 

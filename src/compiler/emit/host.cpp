@@ -76,7 +76,7 @@ class Forward {
     for (const NodeId output : graph.outputs) last_read_.erase(output);
   }
 
-  std::string write(const std::vector<std::string>& functions) && {
+  std::string write(const std::vector<std::string>& functions, const Chip& chip) && {
     for (const Guard& guard : source_.guards) {
       code_ += call_lines(indent_, "expect", {python_string(guard.expression), guard.expression, guard.literal});
     }
@@ -86,7 +86,8 @@ class Forward {
       if (const Input* input = graph_[id].as<Input>()) write_input(id, source_.inputs[input->position]);
     }
     if (!plan_.kernels.empty()) {
-      line(R"(with torch.cuda.device(device.index if device.type == "cuda" else -1):)");
+      line(fmt::format(R"(with torch.{0}.device(device.index if device.type == "{0}" else -1):)",
+                       chip.npu ? "npu" : "cuda"));
       indent_ += "    ";
     }
     for (NodeId id = 0; id < graph_.size(); ++id) {
@@ -210,7 +211,7 @@ std::string filled_in(const std::string& pattern, const std::vector<std::string>
   return fmt::vformat(pattern, arguments);
 }
 
-std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose) {
+std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose, const Chip& chip) {
   const std::vector<std::string> parameters =
       launches.inputs.empty() ? std::vector<std::string>{"like"} : names_of(launches.inputs);
   std::string kernels;
@@ -222,11 +223,8 @@ std::string step_code(const Launches& launches, const std::string& name, const s
     }
   }
   for (const auto& [role, about, program] : launches.launches) {
-    kernels += "\n\n" + triton_kernel(program, name + "_" + role, about);
-    std::vector<std::string> arguments = names_of(program.buffers);
-    arguments.push_back(fmt::format("num_warps={}", program.warps));
-    arguments.push_back(fmt::format("num_stages={}", program.stages));
-    host += call_lines("    ", fmt::format("{}_{}[({},)]", name, role, program.grid), arguments);
+    kernels += "\n\n" + triton_kernel(program, name + "_" + role, about, chip);
+    host += triton_launch(program, name + "_" + role, chip);
   }
   return kernels + "\n\n" + host + "    return " + join(names_of(launches.outputs), ", ") + "\n";
 }
@@ -241,13 +239,14 @@ std::string module_file(const SourceGraph& source, const Graph& graph, const Pla
   std::string text = fmt::format("\"\"\"Kernels for {}, scheduled for the {} by Kernelwright.\"\"\"\n\n",
                                  source.base_class, chip.name);
   const std::string kernels = triton_functions(code) + code;
-  text += triton_imports(kernels) + source.preamble + kernels;
+  text += triton_imports(kernels) + (chip.npu ? "import torch_npu  # registers the npu device\n" : "");
+  text += source.preamble + kernels;
   if (!source.guards.empty()) text += kExpectFunction;
   text += kChecked;
   text += kInferenceOnly;
   text += fmt::format("\n\nclass {0}New({0}):\n    @inference_only\n    def forward(self{1}{2}):\n", source.base_class,
                       source.parameters.empty() ? "" : ", ", source.parameters);
-  return text + Forward(source, graph, plan, names).write(functions);
+  return text + Forward(source, graph, plan, names).write(functions, chip);
 }
 
 }  // namespace kw

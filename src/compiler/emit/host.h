@@ -18,7 +18,7 @@ std::string filled_in(const std::string& pattern, const std::vector<std::string>
 
 /// A step's kernels, and the function that allocates its results and launches them.
 /// A step that reads no tensor takes one argument, `like`, for its device.
-std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose);
+std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose, const Chip& chip);
 
 /// A file of `code` with the imports and device functions that it needs.
 std::string step_file(const std::string& code);

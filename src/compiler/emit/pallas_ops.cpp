@@ -127,7 +127,7 @@ Expression PallasDialect::operation(Op op, DType from, DType to, std::vector<Exp
   if (op == Op::Cast)
     return type(from) == type(to) ? operands[0] : Expression{fmt::format("{}.astype({})", x, type(to))};
   if (op == Op::Bitcast) return {fmt::format("lax.bitcast_convert_type({}, {})", operands[0].text, type(to))};
-  if (function.empty()) return triton_operation(op, from, operands, false);
+  if (function.empty()) return triton_operation(op, from, operands, false, TritonDialect::Gpu);
   return {function + "(" + join(operands, ", ", [](const Expression& it) { return it.text; }) + ")"};
 }
 

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "compiler/emit/python.h"
 #include "compiler/emit/triton_ops.h"
+#include "compiler/plan/npu_footprint.h"
 
 namespace kw {
 
@@ -21,8 +22,9 @@ constexpr size_t kLongestInlined = 56;
 
 class Printer {
  public:
-  explicit Printer(const tile::Program& program)
+  Printer(const tile::Program& program, TritonDialect dialect)
       : program_(program),
+        dialect_(dialect),
         texts_(program.values.size()),
         literals_(program.values.size()),
         uses_(program.values.size()) {
@@ -33,12 +35,18 @@ class Printer {
   std::string print(const std::string& name, const std::string& purpose) {
     code_ = "@triton.jit\n" + call_lines("", "def " + name, pointers_, ":");
     if (!purpose.empty()) code_ += "    \"\"\"" + purpose + "\"\"\"\n";
-    print(program_.body, "    ");
+    if (is_ascend()) {
+      program_id_ = identifiers_.fresh("tile");
+      code_ +=
+          fmt::format("    for {} in range(tl.program_id(0), {}, tl.num_programs(0)):\n", program_id_, program_.grid);
+    }
+    print(program_.body, is_ascend() ? "        " : "    ");
     return std::move(code_);
   }
 
  private:
   const tile::ValueInfo& info(tile::Value value) const { return program_.values[value]; }
+  bool is_ascend() const { return dialect_ == TritonDialect::Ascend; }
 
   /// Counts uses. One from a deeper loop counts twice, which keeps the value out of that loop.
   void survey(const std::vector<Statement>& body) {
@@ -137,7 +145,7 @@ class Printer {
     if (op == Op::Cast && to == DType::Bool)
       return {operands[0].at_least(Expression::BitOr) + " != 0", Expression::Comparison};
     if (op == Op::Cast) return {fmt::format("tl.cast({}, {})", operands[0].text, triton_type(to))};
-    return triton_operation(op, from, operands, rounds_);
+    return triton_operation(op, from, operands, rounds_, dialect_);
   }
 
   std::vector<std::string> load_arguments(const Statement& statement, const tile::Load& load) const {
@@ -146,7 +154,7 @@ class Printer {
       const Scalar fill = is_float(info(statement.result).dtype) ? Scalar(as_double(load.fill)) : load.fill;
       arguments.insert(arguments.end(), {texts_[statement.operands[0]].text, python_literal(fill)});
     }
-    if (load.reuse != tile::Reuse::Unknown) {
+    if (load.reuse != tile::Reuse::Unknown && !is_ascend()) {
       arguments.push_back(
           fmt::format("eviction_policy=\"evict_{}\"", load.reuse == tile::Reuse::Again ? "last" : "first"));
     }
@@ -173,8 +181,10 @@ class Printer {
     const std::string operands = join(statement.operands, ", ", [&](tile::Value value) { return texts_[value].text; });
     if (const auto* dot = statement.as<tile::Dot>()) {
       if (info(statement.operands[0]).dtype != DType::Float32) return {"tl.dot(" + operands + ")"};
+      const char* exact = is_ascend() ? "ieee" : "tf32x3";
+      const char* rounded = is_ascend() ? "hf32" : "tf32";
       return {fmt::format("tl.dot({}, input_precision=\"{}\")", operands,
-                          dot->precision == Precision::Tf32 ? "tf32" : "tf32x3")};
+                          dot->precision == Precision::Tf32 ? rounded : exact)};
     }
     if (statement.as<tile::RoundedAdd>() != nullptr) {
       return {
@@ -207,9 +217,9 @@ class Printer {
     }
     const std::optional<Scalar>& fixed = literals_[statement.operands[0]];
     std::string range = fixed ? python_literal(*fixed) : texts_[statement.operands[0]].text;
-    if (loop.unroll > 1) range += fmt::format(", loop_unroll_factor={}", loop.unroll);
-    code_ += fmt::format("{}for {} in {}range({}):\n", indent, define(statement.result), loop.unroll > 1 ? "tl." : "",
-                         range);
+    const bool unrolls = loop.unroll > 1 && !is_ascend();  // each copy would take buffers of its own
+    if (unrolls) range += fmt::format(", loop_unroll_factor={}", loop.unroll);
+    code_ += fmt::format("{}for {} in {}range({}):\n", indent, define(statement.result), unrolls ? "tl." : "", range);
     // With one carried value that is computed last, the loop can assign to it directly.
     const bool assigns_last = loop.carried.size() == 1 && loop.body.back().result == loop.carried[0].next;
     if (assigns_last) assigned_[loop.carried[0].next] = texts_[loop.carried[0].current].text;
@@ -231,7 +241,11 @@ class Printer {
         code_ += call_lines(indent, "tl.store", arguments);
       } else if (const auto* load = statement.as<tile::Load>()) {
         const std::vector<std::string> arguments = load_arguments(statement, *load);
-        code_ += call_lines(indent, define(result) + " = tl.load", arguments);
+        // Triton-Ascend loads truth values as bytes.
+        const bool is_byte = is_ascend() && info(result).dtype == DType::Bool;
+        code_ += call_lines(indent, define(result) + " = tl.load", arguments, is_byte ? " != 0" : "");
+      } else if (statement.as<tile::ProgramId>() != nullptr && is_ascend()) {
+        texts_[result] = {program_id_};
       } else if (const auto* constant = statement.as<tile::Constant>()) {
         texts_[result] = {filled(result, constant->value)};
         // Triton makes a bare number that is too small for a normal float32 a float64.
@@ -249,7 +263,9 @@ class Printer {
   }
 
   const tile::Program& program_;
+  TritonDialect dialect_;
   Identifiers identifiers_;
+  std::string program_id_;  ///< on an NPU, the counter of the loop over the grid
   std::vector<std::string> pointers_;
   std::vector<Expression> texts_;
   std::vector<std::optional<Scalar>> literals_;
@@ -261,8 +277,23 @@ class Printer {
 
 }  // namespace
 
-std::string triton_kernel(const tile::Program& program, const std::string& name, const std::string& purpose) {
-  return Printer(program).print(name, purpose);
+std::string triton_kernel(const tile::Program& program, const std::string& name, const std::string& purpose,
+                          const Chip& chip) {
+  return Printer(program, chip.npu ? TritonDialect::Ascend : TritonDialect::Gpu).print(name, purpose);
+}
+
+std::string triton_launch(const tile::Program& program, const std::string& name, const Chip& chip) {
+  std::vector<std::string> arguments;
+  for (const tile::Buffer& buffer : program.buffers) arguments.push_back(buffer.name);
+  int64_t grid = program.grid;
+  if (chip.npu) {
+    grid = std::min<int64_t>(grid, has_dot(program) ? chip.npu->cube_cores : chip.cores);
+    arguments.emplace_back("multibuffer=True");
+  } else {
+    arguments.push_back(fmt::format("num_warps={}", program.warps));
+    arguments.push_back(fmt::format("num_stages={}", program.stages));
+  }
+  return call_lines("    ", fmt::format("{}[({},)]", name, grid), arguments);
 }
 
 }  // namespace kw

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "compiler/emit/ascend_ops.h"
 
 namespace kw {
 
@@ -28,7 +29,8 @@ const std::map<Op, Infix>& infix_operators() {
 }
 
 /// Any other operation is libdevice's function of the same name.
-std::string function_for(Op op, DType dtype) {
+std::string function_for(Op op, DType dtype, TritonDialect dialect) {
+  if (dialect == TritonDialect::Ascend && !ascend_function(op).empty()) return ascend_function(op);
   static const std::map<Op, std::string_view> table{
       {Op::Abs, "tl.abs"},         {Op::Floor, "tl.floor"}, {Op::Ceil, "tl.ceil"},         {Op::Exp, "tl.exp"},
       {Op::Log, "tl.log"},         {Op::Sqrt, "tl.sqrt"},   {Op::Rsqrt, "tl.rsqrt"},       {Op::Erf, "tl.erf"},
@@ -87,7 +89,8 @@ constexpr std::array<DeviceFunction, 10> kDeviceFunctions{{
 
 std::string triton_type(DType dtype) { return dtype == DType::Bool ? "tl.int1" : "tl." + std::string(name_of(dtype)); }
 
-Expression triton_operation(Op op, DType dtype, const std::vector<Expression>& operands, bool divides_exactly) {
+Expression triton_operation(Op op, DType dtype, const std::vector<Expression>& operands, bool divides_exactly,
+                            TritonDialect dialect) {
   if (dtype == DType::Bool && (op == Op::Add || op == Op::Max)) op = Op::Or;
   if (dtype == DType::Bool && (op == Op::Mul || op == Op::Min)) op = Op::And;
   if (op == Op::Neg && is_float(dtype))
@@ -101,7 +104,8 @@ Expression triton_operation(Op op, DType dtype, const std::vector<Expression>& o
     const int left = binding == Expression::Comparison ? binding + 1 : binding;
     return {operands[0].at_least(left) + " " + std::string(sign) + " " + operands[1].at_least(binding + 1), binding};
   }
-  return {function_for(op, dtype) + "(" + join(operands, ", ", [](const Expression& it) { return it.text; }) + ")"};
+  return {function_for(op, dtype, dialect) + "(" + join(operands, ", ", [](const Expression& it) { return it.text; }) +
+          ")"};
 }
 
 std::string triton_imports(const std::string& code) {
@@ -116,7 +120,7 @@ std::string triton_functions(const std::string& code) {
   for (const auto& [name, rest] : kDeviceFunctions) {
     if (code.find(name) != std::string::npos) text += "\n\n@triton.jit\ndef " + std::string(name) + std::string(rest);
   }
-  return text;
+  return text + ascend_functions(code);
 }
 
 }  // namespace kw

@@ -105,7 +105,8 @@ Index Builder::program_id(int64_t grid) {
 Index Builder::lanes(int64_t size, int axis, int rank, const std::string& name) {
   Shape shape(rank, 1);
   shape[axis] = size;
-  return size == 1 ? Index() : as_index(this->name(add(Lanes{}, {}, DType::Int32, shape), name), size);
+  if (size == 1) return {};
+  return as_index(*lanes_.insert(this->name(add(Lanes{}, {}, DType::Int32, shape), name)).first, size);
 }
 
 Index Builder::linear(const Index& index) {

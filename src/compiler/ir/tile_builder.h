@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "compiler/ir/tile.h"
 
@@ -19,6 +20,7 @@ class Builder {
   Index program_id(int64_t grid);
   /// 0 to size - 1 along `axis` of a tile of rank `rank`.
   Index lanes(int64_t size, int axis, int rank, const std::string& name);
+  bool is_lanes(Value value) const { return lanes_.contains(value); }
   /// A value known to lie in [0, extent), for use in indices.
   static Index as_index(Value value, int64_t extent) { return Index::variable(value, extent); }
   /// `index`, which is never negative, under a name of its own.
@@ -81,6 +83,7 @@ class Builder {
   std::vector<Scope> scopes_;
   std::vector<size_t> depths_;
   std::map<Value, Scalar> constants_;
+  std::set<Value> lanes_;
 };
 
 }  // namespace kw::tile

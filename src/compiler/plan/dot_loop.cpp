@@ -123,19 +123,28 @@ class DotWriter {
     return b_.close_loop()[0];
   }
 
+  /// An NPU moves a tile quickly only if its last axis is the contiguous one.
+  bool is_depth_last(int operand, const Instance& source) const {
+    if (!schedule_.is_for_npu || !source.is_load) return !schedule_.is_for_npu || operand == 0;
+    const Index offset = flatten(source.at, graph_[source.node].shape);
+    return std::none_of(tilings_[operand].begin(), tilings_[operand].end(),
+                        [&](size_t i) { return offset.factor_of(schedule_.tilings[i].group.axes.back()) == 1; });
+  }
+
   /// Operand 0 of the dot is [rows, size] and operand 1 is [size, columns].
   tile::Value matrix(Frame frame, int operand, bool is_correction, const std::vector<int>& summed, const Slice& slice) {
     const auto& [start, size] = slice;
     const int instance = instance_.operands[(schedule_.is_swapped ? 1 - operand : operand) + (is_correction ? 2 : 0)];
     const Shape blocks = blocks_of(operand);
-    const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 0, 2, "dot_lane"), blocks);
+    const int depth_axis = is_depth_last(operand, space_[instance]) ? 1 : 0;
+    const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 1 - depth_axis, 2, "dot_lane"), blocks);
     frame.values.clear();
     for (size_t i = 0; i < blocks.size(); ++i) {
       const size_t tiling = tilings_[operand][i];
       frame.bind(schedule_.tilings[tiling].group.axes, placements_[tiling].origin + lanes[i]);
     }
     // A slice that straddles taps is one value, so that neighbouring taps are still seen to be contiguous.
-    const Index position = start + b_.lanes(size, 1, 2, "k_lane");
+    const Index position = start + b_.lanes(size, depth_axis, 2, "k_lane");
     const bool straddles = !summed.empty() && space_.axes[summed.back()].extent < size;
     frame.bind(summed, straddles ? b_.named(position, "k") : position);
     tile::Value value = evaluate_(frame, instance);
@@ -145,8 +154,10 @@ class DotWriter {
                                     return std::count(source.uses.begin(), source.uses.end(), axis) > 0;
                                   }));
     if (!is_zero_outside) value = b_.masked(b_.holds(frame.inside(summed)), value, 0.0);
-    value = b_.broadcast(rounded(value), {element_count(blocks), size});
-    return operand == 1 ? b_.permute(value, {1, 0}) : value;
+    Shape shape(2, element_count(blocks));
+    shape[depth_axis] = size;
+    value = b_.broadcast(rounded(value), shape);
+    return operand == depth_axis ? b_.permute(value, {1, 0}) : value;
   }
 
   tile::Value rounded(tile::Value value) {
@@ -165,8 +176,8 @@ class DotWriter {
   tile::Value multiply(const Frame& frame, const std::vector<int>& summed, const std::vector<Slice>& slices,
                        std::optional<tile::Value> total) {
     const bool is_split = instance_.operands.size() == 4;
-    const bool is_exact =
-        is_split || (graph_[node_.operands[0]].dtype == DType::Float32 && how_.precision == Precision::Float32);
+    const bool is_exact = is_split || (!schedule_.is_for_npu && graph_[node_.operands[0]].dtype == DType::Float32 &&
+                                       how_.precision == Precision::Float32);
     std::optional<tile::Value> sum = is_exact ? std::nullopt : total;
     const auto add = [&](const Slice& slice, bool corrects_rows, bool corrects_columns) {
       const tile::Value a = matrix(frame, 0, corrects_rows, summed, slice);

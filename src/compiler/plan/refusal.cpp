@@ -91,7 +91,7 @@ Refusal structure_refusal(const Graph& graph, const Space& space) {
   return std::nullopt;
 }
 
-Refusal contraction_refusal(const Graph& graph, const Space& space, const Sides& sides, NodeId node) {
+Refusal contraction_refusal(const Graph& graph, const Space& space, const Sides& sides, NodeId node, const Chip& chip) {
   const Sides alone = sides_alone(graph, node);
   if (sides.batch > alone.batch) return "its tile would no longer be a matrix product";
   if (evaluations(space, space[sides.instance].node, true) >
@@ -109,7 +109,10 @@ Refusal contraction_refusal(const Graph& graph, const Space& space, const Sides&
       (side == Side::Lhs ? held_rows : held_columns) *= static_cast<int64_t>(std::bit_ceil<uint64_t>(axis.extent));
     }
   }
-  if (std::max(held_rows, held_columns) > kLongestTileSide || held_rows * held_columns > kLargestHeldRow / 4) {
+  // An NPU's buffer holds the tile a dozen times over or so, and a tile's other side is never short.
+  const int64_t largest_tile = chip.npu ? chip.npu->unified_buffer_bytes / 96 : kLargestHeldRow / 4;
+  const int64_t longest_side = std::min(kLongestTileSide, largest_tile / 16);
+  if (std::max(held_rows, held_columns) > longest_side || held_rows * held_columns > largest_tile) {
     return "a row that is passed over twice does not fit in one tile";
   }
   return std::nullopt;
@@ -176,7 +179,7 @@ Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chi
     }
     const std::optional<Sides> sides = find_sides(graph, *space);
     if (sides && is_contraction(graph[node])) {
-      if (Refusal reason = contraction_refusal(graph, *space, *sides, node)) return reason;
+      if (Refusal reason = contraction_refusal(graph, *space, *sides, node, chip)) return reason;
     } else if (sides && graph[node].is<Reduce>()) {
       return "the kernel's tiles are already set by a contraction";
     }

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "compiler/plan/contraction_schedules.h"
+#include "compiler/plan/npu_schedules.h"
 #include "compiler/plan/stream_schedules.h"
 
 namespace kw {
@@ -45,8 +46,9 @@ std::string to_string(const Schedule& schedule) {
 
 std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
   const std::optional<Sides> sides = find_sides(graph, space);
-  std::vector<Schedule> schedules =
-      sides ? contraction_schedules(graph, kernel, space, *sides, chip) : stream_schedules(graph, kernel, space, chip);
+  std::vector<Schedule> schedules = chip.npu ? npu_schedules(graph, kernel, space, chip)
+                                    : sides  ? contraction_schedules(graph, kernel, space, *sides, chip)
+                                             : stream_schedules(graph, kernel, space, chip);
   std::set<std::string> seen;
   std::erase_if(schedules, [&](const Schedule& schedule) { return !seen.insert(to_string(schedule)).second; });
   return schedules;

@@ -30,6 +30,7 @@ struct Schedule {
   Side fastest = Side::None;  ///< the side that neighbouring programs differ in
 
   bool is_row_major = false;  ///< a tile's axes are in the groups' order, as a block's are, and not in reverse
+  bool is_for_npu = false;    ///< accesses are transfers of boxes, and the matrix unit rounds its sums
   double estimated_seconds = 0;
 
   /// Whether this side's groups make up the dot's rows, not its columns.

@@ -74,7 +74,7 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const Sides sides = sides_alone(graph, contraction);
   const DType given = graph[node.operands[0]].dtype;
   if (std::min(sides.rows, sides.columns) < 4 || sides.depth < 4 || given == DType::Float64) return {"fma"};
-  if (chip.tpu) return {"direct"};
+  if (!chip.is_gpu()) return {"direct"};  // their matrix units take float32 as it is
 
   const bool is_wide = given == DType::Float32;
   const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "compiler/plan/dot_loop.h"
+#include "compiler/plan/npu_access.h"
 
 namespace kw {
 
@@ -188,10 +189,15 @@ class Tiler {
     if (!looped.empty()) b_.close_loop();
   }
 
+  void store_in(int target, const Shape& shape, const Coordinates& at, const std::vector<Bound>& bounds,
+                tile::Value value) {
+    schedule_.is_for_npu ? npu_store(b_, target, shape, at, bounds, value) : b_.store(target, at, bounds, value);
+  }
+
   void store(NodeId node, const State& state, const Coordinates& at, const std::vector<Bound>& bounds) {
     for (const NodeId tensor : tensors_of(graph_, node)) {
       const Part* part = graph_[tensor].as<Part>();
-      b_.store(buffer(tensor), at, bounds, state[part != nullptr ? part->position : 0]);
+      store_in(buffer(tensor), graph_[tensor].shape, at, bounds, state[part != nullptr ? part->position : 0]);
     }
   }
 
@@ -209,7 +215,7 @@ class Tiler {
     const std::vector<std::string> names = Accumulator(b_, graph_[kernel_.root].as<Reduce>()->reducer).names();
     for (size_t i = 0; i < state.size(); ++i) {
       partials_.push_back({"partial_" + names[i], shape, b_[state[i]].dtype});
-      b_.store(b_.buffer(partials_.back()), at, bounds, state[i]);
+      store_in(b_.buffer(partials_.back()), shape, at, bounds, state[i]);
     }
   }
 
@@ -237,6 +243,11 @@ class Tiler {
     }
     for (Bound& bound : frame.inside(instance.at, graph_[instance.node].shape)) bounds.push_back(std::move(bound));
     for (Bound& bound : frame.inside(instance.uses)) bounds.push_back(std::move(bound));
+    if (schedule_.is_for_npu) {
+      return b_.name(npu_load(b_, buffer(instance.node), graph_[instance.node].shape, frame.at(instance.at), bounds,
+                              instance.fill),
+                     names_.tensors[instance.node]);
+    }
     const bool is_streamed = element_count(graph_[instance.node].shape) * 2 > space_.points(space_.tiled_axes());
     const tile::Value loaded = b_.load(buffer(instance.node), frame.at(instance.at), bounds, instance.fill,
                                        is_streamed ? reuse_ : tile::Reuse::Unknown);

@@ -1,0 +1,121 @@
+"""Counts the tasks that pass as Ascend, of those that pass in Triton, on a 48-core and a 40-core chip.
+
+    PYTHONPATH=python python benchmarks/ascend_coverage.py judge FILE.parquet OUT [FIRST LAST]
+    PYTHONPATH=python python benchmarks/ascend_coverage.py makers OUT TRITON_ASCEND_PYTHON
+
+`judge` takes examples/ and the rows of a Dr. Kernel file, and resumes from OUT. It captures each task in this process,
+and judges only what can differ: the second chip's file if it is not the first's, and Triton's if an Ascend one fails.
+`makers` hands every kernel of the first chip's files to Triton-Ascend's own compiler.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet
+import torch
+
+from kernelwright import _core
+from kernelwright.api import run_request
+from kernelwright.ascend import toolchain
+from kernelwright.capture import capture_task
+from kernelwright.worker import candidate, npu_trace
+from kernelwright.worker.task import TaskError, load_task
+
+CHIPS = ("910b1", "910b3")
+
+
+def tasks_in(path: str, first: int, last: int) -> dict[str, str]:
+    examples = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+    rows = pyarrow.parquet.read_table(path, columns=["reward_model"]).column(0).to_pylist()
+    return {file.stem: file.read_text() for file in examples} | {
+        str(number): row["ground_truth"] for number, row in enumerate(rows, 1) if first <= number <= last
+    }
+
+
+def judged(task: str, source: str, chip: str) -> dict[str, Any]:
+    verdict = run_request(False, task=task, candidate=source, chip=chip, seed=1, timeout=120, allow_library=True)[
+        "report"
+    ]
+    return {"status": verdict["status"], "message": verdict["message"], "seconds": verdict["seconds"]["total"]}
+
+
+def measure(name: str, task: str, out: Path) -> dict[str, Any]:
+    torch.set_default_dtype(torch.float32)
+    try:
+        capture = capture_task(load_task({"name": name, "text": task}))
+        triton = _core.compile_capture(capture, _core.Chip("h100"), {}, {})
+    except (TaskError, _core.UserError, _core.InternalError) as error:
+        return {"triton": {"status": "not compiled", "message": str(error)}}
+    if not triton["schedules"]:
+        return {"triton": {"status": "no kernel"}}
+    row: dict[str, Any] = {}
+    by_text: dict[str, dict[str, Any]] = {}
+    for chip in CHIPS:
+        try:
+            ascend = _core.compile_capture(capture, _core.Chip(chip), {}, {})
+        except _core.InternalError as error:
+            row[chip] = {"status": "not compiled", "message": str(error)}
+            continue
+        (out / f"{name}.{chip}.json").write_text(json.dumps({"task": task, "source": ascend["source"]}))
+        text = ascend["source"].partition("\n")[2]  # the first line names the chip
+        if left := sorted(set(ascend["library_calls"]) - set(triton["library_calls"])):
+            by_text[text] = {"status": "library", "message": ", ".join(left)}
+        row[chip] = by_text[text] = by_text.get(text) or judged(task, ascend["source"], chip)
+    if any(row[chip]["status"] != "pass" for chip in CHIPS):
+        row["triton"] = judged(task, triton["source"], "")
+    return row
+
+
+def run_judge(path: str, out: Path, first: int = 1, last: int = sys.maxsize) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / "rows.jsonl").open("a+") as file:
+        file.seek(0)
+        rows = {row["task"]: row for row in map(json.loads, file)}
+        for name, task in tasks_in(path, first, last).items():
+            if name not in rows:
+                rows[name] = {"task": name, **measure(name, task, out)}
+                print(json.dumps(rows[name]), file=file, flush=True)
+    for title, is_row in (("examples", False), ("Dr. Kernel", True)):
+        group = [row for name, row in rows.items() if name.isdigit() == is_row]
+        in_triton = Counter(row.get("triton", {}).get("status", "not needed") for row in group)
+        print(f"{title}: {len(group)} tasks; in Triton {dict(in_triton)}")
+        for chip in CHIPS:
+            statuses = [(row[chip]["status"], row.get("triton", {}).get("status")) for row in group if chip in row]
+            counted = Counter(ours for ours, triton in statuses if triton in (None, "pass"))
+            print(f"  {chip}: {counted['pass']} of {counted.total()} pass {dict(counted)}")
+
+
+def run_makers(out: Path, python: str) -> None:
+    os.chdir(out)
+    torch.set_grad_enabled(False)
+    candidate.start()
+    candidate.simulate_npu("Ascend910B1", 24, 48, 0)
+    kernels: dict[str, str] = {}
+    for file in sorted(Path().glob(f"*.{CHIPS[0]}.json")):
+        saved, name = json.loads(file.read_text()), file.name.partition(".")[0]
+        torch.set_default_dtype(torch.float32)
+        candidate.trace_for_npu({"name": name, "text": saved["task"]}, saved["source"], "model_new.py")
+        for number, launch in enumerate(npu_trace.new_launches()):
+            path = Path(f"kernel_{name}_{number}.py").absolute()
+            path.write_text(launch["standalone"] + "MULTIBUFFER = True\n")
+            kernels[str(path)] = name
+    subprocess.run([python, toolchain.__file__, "makers.json", "compile", "Ascend910B1", *kernels], check=True)
+    results = json.loads(Path("makers.json").read_text())
+    refused = [path for path, result in zip(kernels, results, strict=True) if not result["is_planned"]]
+    retried = sum(result["is_planned"] and "overflow" in result["log"] for result in results)
+    print(f"{len(kernels) - len(refused)} of {len(kernels)} different kernels compile, {retried} only on a retry")
+    print("refused:", *(Path(path).name for path in refused))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if sys.argv[1] == "judge":
+        run_judge(sys.argv[2], Path(sys.argv[3]), *map(int, sys.argv[4:]))
+    else:
+        run_makers(Path(sys.argv[2]), sys.argv[3])
