@@ -1,0 +1,120 @@
+"""Compiles CUDA C++ with NVRTC and launches it on PyTorch's current stream. Emitted files hold a copy of this."""
+
+import ctypes
+import functools
+import hashlib
+import struct
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver, nvrtc
+from triton.runtime.cache import get_cache_manager
+
+
+def cuda_result(results: tuple[Any, ...]) -> Any:
+    if results[0]:
+        raise RuntimeError(f"CUDA failed with {results[0].name}")
+    return results[-1]
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Vector loads and TMA start on 16 bytes."""
+    return tensor.clone() if not tensor.is_meta and tensor.data_ptr() % 16 else tensor
+
+
+class Tiles(NamedTuple):
+    """A tensor as TMA reads it, `rows` rows of 128 bytes at a time. It has four axes, innermost first."""
+
+    tensor: torch.Tensor
+    rows: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # of the outer three
+    start: int = 0
+
+
+@functools.lru_cache(4096)
+def tensor_map(address: int, width: int, rows: int, sizes: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
+    encoded = cuda_result(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType(width // 2),  # unsigned integers of that width
+            4,
+            address,
+            [driver.cuuint64_t(size) for size in sizes],
+            [driver.cuuint64_t(stride * width) for stride in strides],
+            [driver.cuuint32_t(size) for size in (128 // width, rows, 1, 1)],
+            [driver.cuuint32_t(1)] * 4,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), 128)
+
+
+def argument_bytes(argument: Any) -> bytes:
+    """Tensors and None are pointers, integers are i64 and floats are float."""
+    if isinstance(argument, Tiles):
+        tensor, rows, sizes, strides, start = argument
+        return tensor_map(tensor.data_ptr() + start * tensor.itemsize, tensor.itemsize, rows, sizes, strides)
+    if isinstance(argument, float):
+        return struct.pack("f", argument)
+    return struct.pack("q", argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0)
+
+
+class CudaKernel:
+    """`kernel(blocks, *arguments)` runs on the current device. On meta tensors it is only compiled."""
+
+    def __init__(self, name: str, threads: int, shared_bytes: int, headers: dict[str, str], source: str) -> None:
+        self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
+        self.headers, self.source = headers, source
+        self.loaded: dict[int, tuple[Any, Any]] = {}
+
+    def compile(self) -> tuple[bytes, str]:
+        """Machine code for Hopper, and the compiler's report."""
+        names, texts = [name.encode() for name in self.headers], [text.encode() for text in self.headers.values()]
+        program = cuda_result(nvrtc.nvrtcCreateProgram(self.source.encode(), b"kernel.cu", len(names), texts, names))
+        options = [b"-arch=sm_90a", b"-std=c++20", b"-default-device", b"-prec-div=false", b"-Xptxas=-v", b"-no-cache"]
+        failed = nvrtc.nvrtcCompileProgram(program, len(options), options)[0]
+        log = b" " * cuda_result(nvrtc.nvrtcGetProgramLogSize(program))
+        nvrtc.nvrtcGetProgramLog(program, log)
+        code = b" " * cuda_result(nvrtc.nvrtcGetCUBINSize(program))
+        nvrtc.nvrtcGetCUBIN(program, code)
+        nvrtc.nvrtcDestroyProgram(program)
+        if failed:
+            raise RuntimeError(f"{self.name} does not compile:\n{log.decode()}")
+        return code, log.decode()
+
+    @functools.cached_property
+    def machine_code(self) -> bytes:
+        """Cached on disk, beside Triton's kernels."""
+        key = repr((nvrtc.nvrtcVersion(), self.source, self.headers))
+        cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+        with open(cache.get_file("kernel.cubin") or cache.put(self.compile()[0], "kernel.cubin"), "rb") as file:
+            return file.read()
+
+    def load(self, device: int) -> tuple[Any, Any]:
+        if torch.cuda.get_device_capability(device) != (9, 0):
+            raise RuntimeError(f"{self.name} needs a Hopper GPU, such as an H100: compile again with --target triton")
+        context = cuda_result(driver.cuDevicePrimaryCtxRetain(device))
+        cuda_result(driver.cuCtxSetCurrent(context))
+        module = cuda_result(driver.cuModuleLoadData(self.machine_code))
+        function = cuda_result(driver.cuModuleGetFunction(module, self.name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        cuda_result(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
+        return context, function
+
+    def __call__(self, blocks: int, *arguments: Any) -> None:
+        first = arguments[0].tensor if isinstance(arguments[0], Tiles) else arguments[0]
+        if first.is_meta:
+            self.machine_code  # noqa: B018
+            return
+        if not first.is_cuda:
+            raise ValueError(f"{self.name} needs tensors on a GPU, not on {first.device}")
+        device = first.get_device()
+        context, function = self.loaded.get(device) or self.loaded.setdefault(device, self.load(device))
+        driver.cuCtxSetCurrent(context)  # a new thread has none
+        values = (ctypes.c_char_p * len(arguments))(*map(argument_bytes, arguments))
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        shape = (blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
+        cuda_result(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(values), 0))

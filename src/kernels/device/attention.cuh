@@ -1,0 +1,263 @@
+// Attention's forward pass. One thread loads tiles, and two warpgroups take 64 queries each. A warpgroup computes one
+// block's softmax while the tensor cores apply the block before to the values, and then give the other warpgroup its
+// turn. A persistent block runs all its tiles through that one pipeline, which therefore never drains between them.
+//
+// A Form has: Element, kHead, kKeys (in a block), kQueryBuffers, kStages, kCausal, and the products `scores` (both
+// operands in shared memory) and `weigh` (the weights in registers).
+#pragma once
+
+#include "hopper.cuh"
+
+constexpr int kQueries = 128;
+
+struct AttentionSizes {
+  int batches, heads, queries, keys;
+  int heads_per_key;
+  int diagonal;  // causal: query i sees the keys up to i + diagonal, which is not negative
+  float scale;   // positive
+  i64 batch_stride, head_stride, query_stride;  // of the output
+};
+
+struct QueryTile {
+  int batch, head, first;
+  int blocks;  // of keys
+};
+
+// This block's tile for a turn. Causal tiles go out in pairs, a long and a short one, so all blocks get equal work.
+template <class Form>
+DEVICE bool find_tile(const AttentionSizes& sizes, u32 turn, QueryTile& tile) {
+  const u32 per_head = (sizes.queries + kQueries - 1) / kQueries;
+  const u32 tiles = per_head * sizes.heads * sizes.batches;
+  const bool in_pairs = Form::kCausal && tiles > gridDim.x;
+  const u32 index = in_pairs ? (turn / 2 * gridDim.x + blockIdx.x) * 2 + turn % 2 : turn * gridDim.x + blockIdx.x;
+  if (index >= tiles) return false;
+  const u32 head = index / per_head, rank = index % per_head;
+  tile.batch = head / sizes.heads;
+  tile.head = head % sizes.heads;
+  tile.first = (rank % 2 ? rank / 2 : per_head - 1 - rank / 2) * kQueries;
+  const int seen = Form::kCausal ? min(sizes.keys, tile.first + kQueries + sizes.diagonal) : sizes.keys;
+  tile.blocks = (seen + Form::kKeys - 1) / Form::kKeys;
+  return true;
+}
+
+template <class Form>
+struct AttentionMemory {
+  static constexpr int kSlabs = Form::kHead / 64;
+  u8 queries[Form::kQueryBuffers][kSlabs][kQueries][128];
+  u8 blocks[Form::kStages][kSlabs][Form::kKeys][128];  // keys 0, keys 1, values 0, keys 2, values 1, ...
+  Ring<Form::kQueryBuffers> query_ring;
+  Ring<Form::kStages> ring;
+};
+
+template <class Form>
+DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorMap& v, const AttentionSizes& sizes) {
+  auto& memory = block_memory<AttentionMemory<Form>>();
+  Cursor<Form::kQueryBuffers> query_at;
+  Cursor<Form::kStages> at;
+  const auto load_block = [&](const TensorMap& map, int key, int head, int batch) {
+    Barrier& landed = memory.ring.claim(at, sizeof(memory.blocks[0]));
+    for (int slab = 0; slab < memory.kSlabs; ++slab) {
+      load_tile(memory.blocks[at.slot][slab], landed, map, 64 * slab, key, head, batch);
+    }
+    at.advance();
+  };
+  int owed_key = -1, owed_head = 0, owed_batch = 0;
+  QueryTile tile;
+  for (u32 turn = 0; find_tile<Form>(sizes, turn, tile); ++turn) {
+    Barrier& landed = memory.query_ring.claim(query_at, sizeof(memory.queries[0]));
+    for (int slab = 0; slab < memory.kSlabs; ++slab) {
+      load_tile(memory.queries[query_at.slot][slab], landed, q, 64 * slab, tile.first, tile.head, tile.batch);
+    }
+    query_at.advance();
+    const int head = tile.head / sizes.heads_per_key;
+    for (int key = 0; key < tile.blocks * Form::kKeys; key += Form::kKeys) {
+      load_block(k, key, head, tile.batch);
+      if (owed_key >= 0) load_block(v, owed_key, owed_head, owed_batch);
+      owed_key = key, owed_head = head, owed_batch = tile.batch;
+    }
+  }
+  if (owed_key >= 0) load_block(v, owed_key, owed_head, owed_batch);
+}
+
+// The running softmax of a thread's two rows, in powers of two. Element i of a fragment is in row i / 2 % 2.
+struct Softmax {
+  float peak[2] = {-infinity(), -infinity()};
+  float sum[2] = {0, 0};  // of this thread's columns
+
+  // Turns scores into weights, and gives what the earlier blocks' results must be multiplied by.
+  template <int N>
+  DEVICE Pack<float, 2> absorb(float (&scores)[N], float scale) {
+    Pack<float, 2> fade;
+    float shift[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float even = scores[2 * row], odd = scores[2 * row + 1];
+#pragma unroll
+      for (int i = 4 + 2 * row; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      const float top = fmaxf(peak[row], lanes_max<4>(fmaxf(even, odd)) * scale);
+      shift[row] = top == -infinity() ? 0 : top;
+      fade[row] = fast_exp2(peak[row] - shift[row]);
+      peak[row] = top;
+      sum[row] *= fade[row];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * scale - shift[i / 2 % 2]);
+    return fade;
+  }
+};
+
+template <class Form>
+DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_exp, const AttentionSizes& sizes) {
+  using Element = typename Form::Element;
+  constexpr int kKeys = Form::kKeys, kHead = Form::kHead;
+  auto& memory = block_memory<AttentionMemory<Form>>();
+  const int lane = threadIdx.x % 32;
+  const int first_row = warpgroup * 64 + threadIdx.x / 32 % 4 * 16 + lane / 4;
+  const float scale = sizes.scale * 1.44269504f;
+  const Turns turns(warpgroup);
+  Cursor<Form::kQueryBuffers> query_at;
+  Cursor<Form::kStages> at, freed;
+  float scores[kKeys / 2], result[kHead / 2];
+  u32 weights[kKeys / 4];
+  Softmax softmax;
+  QueryTile tile;
+  u32 turn = 0;
+  int block = 0;
+
+  const auto start_scores = [&] {
+    const u64 q = tile_at(memory.queries[query_at.slot][0][warpgroup * 64]), k = tile_at(memory.blocks[at.slot]);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kHead / 16; ++step) {
+      Form::scores(scores, q + step / 4 * kQueries * 8 + step % 4 * 2, k + step / 4 * kKeys * 8 + step % 4 * 2, step > 0);
+    }
+    commit_products();
+    at.advance();
+  };
+  const auto start_weighing = [&](bool adds) {
+    memory.ring.wait_until_full(at);
+    const u64 v = tile_at(memory.blocks[at.slot], kKeys * 128);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) Form::weigh(result, weights + 4 * step, v + step * 128, adds || step > 0);
+    commit_products();
+    at.advance();
+  };
+  const auto free_block = [&] {
+    if (lane == 0) arrive(memory.ring.empty[freed.slot]);
+    freed.advance();
+  };
+  const auto absorb_scores = [&] {
+    pin(scores);
+    free_block();
+    if (block + 1 == tile.blocks) {
+      if (lane == 0) arrive(memory.query_ring.empty[query_at.slot]);
+      query_at.advance();
+    }
+    const auto end_for = [&](int row) {
+      return (Form::kCausal ? min(sizes.keys, tile.first + row + sizes.diagonal + 1) : sizes.keys) - block * kKeys;
+    };
+    if (end_for(warpgroup * 64) < kKeys) {
+      const int ends[2] = {end_for(first_row) - lane % 4 * 2, end_for(first_row + 8) - lane % 4 * 2};
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) scores[i] = i / 4 * 8 + i % 2 < ends[i / 2 % 2] ? scores[i] : -infinity();
+    }
+    const Pack<float, 2> fade = softmax.absorb(scores, scale);
+    pin(scores);
+    return fade;
+  };
+  const auto round_weights = [&] {
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) weights[i] = narrow_pair(Element{}, scores[2 * i], scores[2 * i + 1]);
+    pin(weights);
+  };
+  const auto write = [&](const QueryTile& done, const Softmax& last) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = done.first + first_row + 8 * row;
+      const float sum = lanes_sum<4>(last.sum[row]), inverse = fast_inverse(sum);
+      Element* to = out + done.batch * sizes.batch_stride + done.head * sizes.head_stride + query * sizes.query_stride;
+#pragma unroll
+      for (int column = 0; column < kHead; column += 32) {
+        Pack<u32, 4> pairs;
+#pragma unroll
+        for (int j = 0, i = column / 2 + 2 * row; j < 4; ++j, i += 4) {
+          pairs[j] = narrow_pair(Element{}, result[i] * inverse, result[i + 1] * inverse);
+        }
+        pairs = gather_columns(pairs);
+        if (query < sizes.queries) store(reinterpret_cast<u32*>(to + column + lane % 4 * 8), pairs);
+      }
+      if (log_sum_exp != nullptr && lane % 4 == 0 && query < sizes.queries) {
+        log_sum_exp[(i64(done.batch) * sizes.heads + done.head) * sizes.queries + query] =
+            (last.peak[row] + __log2f(sum)) * 0.693147181f;
+      }
+    }
+  };
+
+  if (!find_tile<Form>(sizes, turn, tile)) return;
+  memory.query_ring.wait_until_full(query_at);
+  memory.ring.wait_until_full(at);
+  turns.take();
+  start_scores();
+  turns.pass();
+  wait_for_products<0>();
+  absorb_scores();
+  round_weights();
+  // One step scores the next block and weighs the last one. Those within a tile get a loop of their own.
+  const auto step = [&](bool adds) {
+    memory.ring.wait_until_full(at);
+    turns.take();
+    start_scores();
+    start_weighing(adds);
+    turns.pass();
+    wait_for_products<1>();
+    const Pack<float, 2> fade = absorb_scores();
+    wait_for_products<0>();
+    pin(result);
+    free_block();
+    round_weights();
+    return fade;
+  };
+  while (true) {
+    for (block = 1; block < tile.blocks; ++block) {
+      const Pack<float, 2> fade = step(block > 1);
+#pragma unroll
+      for (int i = 0; i < kHead / 2; ++i) result[i] *= fade[i / 2 % 2];
+      pin(result);
+    }
+    const QueryTile done = tile;
+    const Softmax last = softmax;
+    if (!find_tile<Form>(sizes, ++turn, tile)) break;
+    block = 0;
+    softmax = {};
+    memory.query_ring.wait_until_full(query_at);
+    step(done.blocks > 1);
+    write(done, last);
+  }
+  start_weighing(tile.blocks > 1);
+  wait_for_products<0>();
+  pin(result);
+  write(tile, softmax);
+}
+
+// 384 threads. `log_sum_exp` may be null.
+template <class Form>
+DEVICE void attention(const TensorMap& q, const TensorMap& k, const TensorMap& v, typename Form::Element* out,
+                      float* log_sum_exp, const AttentionSizes& sizes) {
+  auto& memory = block_memory<AttentionMemory<Form>>();
+  static_assert(sizeof(memory) <= Form::kSharedBytes);
+  if (threadIdx.x == 0) {
+    memory.query_ring.open(1, 8);
+    memory.ring.open(1, 8);
+    publish_barriers();
+  }
+  __syncthreads();
+  const int warpgroup = warp_number() / 4;
+  if (warpgroup == 2) {
+    give_up_registers<40>();
+    if (threadIdx.x == 2 * kWarpgroup) load_attention<Form>(q, k, v, sizes);
+  } else {
+    claim_registers<232>();
+    attend<Form>(warpgroup, out, log_sum_exp, sizes);
+  }
+}
