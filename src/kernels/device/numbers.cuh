@@ -148,3 +148,16 @@ template <int kWidth, class T>
 DEVICE T lanes_max(T value) {
   return across_lanes<kWidth>(value, [](T a, T b) { return max(a, b); });
 }
+
+// Of a dividend that is not negative.
+DEVICE int quotient(int x, u32 by) { return int(u32(x) / by); }
+DEVICE i64 quotient(i64 x, u64 by) { return i64(u64(x) / by); }
+DEVICE int rest(int x, u32 by) { return int(u32(x) % by); }
+DEVICE i64 rest(i64 x, u64 by) { return i64(u64(x) % by); }
+
+template <class To, class From>
+DEVICE To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
