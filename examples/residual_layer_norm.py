@@ -1,26 +1,25 @@
-"""A residual connection and a layer norm, with both as outputs."""
+"""A LayerNorm of a scaled residual sum, which is returned too."""
 
 import torch
 from torch import nn
 
-batch_size = 3
-tokens = 7
-width = 200
+tokens = 24
+features = 1536
 
 
 class Model(nn.Module):
-    def __init__(self, width):
+    def __init__(self, features):
         super().__init__()
-        self.norm = nn.LayerNorm(width)
+        self.norm = nn.LayerNorm(features, dtype=torch.bfloat16)
 
     def forward(self, x, residual):
-        total = x + residual
+        total = residual + 0.5 * x
         return self.norm(total), total
 
 
 def get_inputs():
-    return [torch.randn(batch_size, tokens, width), torch.randn(batch_size, tokens, width) + 3]
+    return [torch.randn(tokens, features, dtype=torch.bfloat16) for _ in range(2)]
 
 
 def get_init_inputs():
-    return [width]
+    return [features]

@@ -1,29 +1,28 @@
-"""Rotary position embedding: slices, a concatenation and a transpose."""
+"""Rotary position embedding of queries and keys, each split in halves."""
 
 import torch
 from torch import nn
 
 batch_size = 2
-tokens = 19
-heads = 3
-head_size = 32
+length = 48
+head_size = 64
+
+
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
 
 
 class Model(nn.Module):
-    def __init__(self, tokens, head_size):
-        super().__init__()
-        angles = torch.outer(torch.arange(tokens), 10000 ** -torch.linspace(0, 1, head_size // 2))
-        self.register_buffer("angles", angles)
-
-    def forward(self, x):
-        first, second = x.transpose(1, 2).chunk(2, dim=-1)
-        cos, sin = self.angles.cos(), self.angles.sin()
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    def forward(self, q, k, cos, sin):
+        return rotated(q, cos, sin), rotated(k, cos, sin)
 
 
 def get_inputs():
-    return [torch.randn(batch_size, tokens, heads, head_size)]
+    angles = torch.rand(length, head_size // 2).repeat(1, 2) * 6
+    q, k = (torch.randn(batch_size, heads, length, head_size) for heads in (4, 2))
+    return [tensor.bfloat16() for tensor in (q, k, angles.cos(), angles.sin())]
 
 
 def get_init_inputs():
-    return [tokens, head_size]
+    return []

@@ -17,12 +17,12 @@ def cuda_result(results: tuple[Any, ...]) -> Any:
     return results[-1]
 
 
-def aligned(tensor: torch.Tensor) -> torch.Tensor:
+def cuda_aligned(*tensors: torch.Tensor) -> list[torch.Tensor]:
     """Vector loads and TMA start on 16 bytes."""
-    return tensor.clone() if not tensor.is_meta and tensor.data_ptr() % 16 else tensor
+    return [tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in tensors]
 
 
-class Tiles(NamedTuple):
+class CudaTiles(NamedTuple):
     """A tensor as TMA reads it, `rows` rows of 128 bytes at a time. It has four axes, innermost first."""
 
     tensor: torch.Tensor
@@ -54,7 +54,7 @@ def tensor_map(address: int, width: int, rows: int, sizes: tuple[int, ...], stri
 
 def argument_bytes(argument: Any) -> bytes:
     """Tensors and None are pointers, integers are i64 and floats are float."""
-    if isinstance(argument, Tiles):
+    if isinstance(argument, CudaTiles):
         tensor, rows, sizes, strides, start = argument
         return tensor_map(tensor.data_ptr() + start * tensor.itemsize, tensor.itemsize, rows, sizes, strides)
     if isinstance(argument, float):
@@ -105,7 +105,7 @@ class CudaKernel:
         return context, function
 
     def __call__(self, blocks: int, *arguments: Any) -> None:
-        first = arguments[0].tensor if isinstance(arguments[0], Tiles) else arguments[0]
+        first = arguments[0].tensor if isinstance(arguments[0], CudaTiles) else arguments[0]
         if first.is_meta:
             self.machine_code  # noqa: B018
             return

@@ -65,7 +65,7 @@ def is_on_gpu(module: torch.nn.Module, inputs: tuple[Any, ...]) -> bool:
 
 
 @contextlib.contextmanager
-def _interpreting() -> Iterator[None]:
+def interpreting() -> Iterator[None]:
     """The interpreter is made for a worker that it owns; here Triton is put back as it was."""
     from triton.runtime import Autotuner, JITFunction, driver
 
@@ -87,15 +87,18 @@ class _Forward:
         self.on_gpu = on_gpu
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if self.on_gpu else _interpreting():
+        with contextlib.nullcontext() if self.on_gpu else interpreting():
             return self.emitted.forward(*args, **kwargs)
 
 
-def with_kernels(module: torch.nn.Module, result: dict[str, Any], on_gpu: bool) -> torch.nn.Module:
-    source = result["source"]
+def load(source: str) -> Any:
     name = f"kernelwright_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     path = f"{name}.py"
-    file = sources.execute(sources.parse(source, path), source, path, path, name, {})
+    return sources.execute(sources.parse(source, path), source, path, path, name, {})
+
+
+def with_kernels(module: torch.nn.Module, result: dict[str, Any], on_gpu: bool) -> torch.nn.Module:
+    file = load(result["source"])
     optimized = copy.copy(module)
     vars(optimized).update(forward=_Forward(file.ModelNew(optimized), on_gpu), kernelwright=result)
     return optimized

@@ -24,8 +24,9 @@ Graph graph_of(const std::string& capture, bool rewritten) {
 using Chosen = std::map<std::string, std::string>;
 
 nanobind::dict compile_capture(const std::string& capture, const Chip& chip, const Chosen& decisions,
-                               const Chosen& schedules) {
-  const Compilation compilation = compile(parse_source_graph(capture), chip, {decisions, schedules});
+                               const Chosen& schedules, const std::string& target) {
+  const Compilation compilation =
+      compile(parse_source_graph(capture), chip, {decisions, schedules, target_named(target), true});
   std::map<std::string, std::vector<std::string>> options;
   std::map<std::string, std::vector<std::string>> steps;
   for (const Decision& decision : compilation.decisions) options[decision.name] = decision.options;
@@ -50,7 +51,8 @@ void bind_graph(nanobind::module_& module) {
       .def_rw("float32_flops", &Chip::float32_flops)
       .def_rw("tf32_flops", &Chip::tf32_flops)
       .def_rw("half_flops", &Chip::half_flops);
-  module.def("compile_capture", compile_capture, arg("capture"), arg("chip"), arg("decisions"), arg("schedules"));
+  module.def("compile_capture", compile_capture, arg("capture"), arg("chip"), arg("decisions"), arg("schedules"),
+             arg("target") = "triton");
   module.def(
       "graph_text", [](const std::string& capture, bool rewritten) { return to_string(graph_of(capture, rewritten)); },
       arg("capture"), arg("rewritten") = true);

@@ -10,6 +10,7 @@ namespace kw {
 // Each adds one area's functions to `kernelwright._core`, from the file of its own name.
 void bind_app(nanobind::module_& module);
 void bind_graph(nanobind::module_& module);
+void bind_kernels(nanobind::module_& module);
 
 Parquet parquet_in_python();
 

@@ -6,4 +6,5 @@ NB_MODULE(_core, module) {
   const nanobind::exception<kw::InternalError> internal_error(module, "InternalError");
   kw::bind_app(module);
   kw::bind_graph(module);
+  kw::bind_kernels(module);
 }

@@ -1,4 +1,4 @@
-add_layer(compiler kw_hardware nlohmann_json::nlohmann_json)
+add_layer(compiler kw_hardware kw_kernels nlohmann_json::nlohmann_json)
 
 # The one layer whose speed users feel. The others wait on Python, and build twice as fast unoptimised.
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CXX_FLAGS MATCHES "-O")

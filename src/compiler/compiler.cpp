@@ -7,11 +7,14 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "compiler/emit/cuda.h"
 #include "compiler/emit/host.h"
 #include "compiler/emit/pallas_file.h"
 #include "compiler/emit/pallas_step.h"
 #include "compiler/lower/lower.h"
 #include "compiler/pallas.h"
+#include "compiler/plan/attention.h"
+#include "compiler/plan/hopper.h"
 #include "compiler/plan/npu_schedules.h"
 #include "compiler/plan/strategy.h"
 #include "compiler/rewrite/rewrite.h"
@@ -21,6 +24,10 @@ namespace kw {
 namespace {
 
 constexpr std::string_view kLibrary = "library";
+constexpr int kHopper = 90;
+constexpr int kFirstWithFp8 = 89;
+/// A contraction that a template finishes sooner than this is left to Triton unless a tuner finds otherwise.
+constexpr double kShortestFavouredTemplate = 20e-6;
 
 /// Tile programs have no names in them, so equal ones on the same arguments are the same work.
 std::string key_of(const Launches& all) {
@@ -30,27 +37,52 @@ std::string key_of(const Launches& all) {
     const auto same = [&](const tile::Buffer& argument) { return argument.name == buffer.name; };
     return std::to_string(std::find_if(arguments.begin(), arguments.end(), same) - arguments.begin());
   };
-  return digest(join(all.launches, "", [&](const Launch& launch) {
-    return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);
-  }));
+  const std::string cuda = all.cuda ? all.cuda->kernel.source + join(all.cuda->arguments, ",") : "";
+  return digest(cuda + join(all.launches, "", [&](const Launch& launch) {
+                  return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);
+                }));
 }
+
+/// The operators that touch FP8, which GPUs before Ada, and other chips, have no instructions for.
+std::set<int> fp8_operators(const Graph& graph) {
+  std::set<int> found;
+  const auto is_fp8 = [&](NodeId id) { return graph[id].dtype == DType::Float8; };
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.source >= 0 && (is_fp8(id) || std::any_of(node.operands.begin(), node.operands.end(), is_fp8)))
+      found.insert(node.source);
+  }
+  return found;
+}
+
+/// One of a kernel's schedules, in any language.
+struct Way {
+  std::string name;
+  double estimated_seconds = 0;
+  std::function<Launches(bool with_fallback)> launches;
+};
 
 /// A module taken as far as its kernels, for one set of decisions.
 class Planned {
  public:
   Planned(const SourceGraph& source, const Chip& chip, const Choices& choices) : chip_(chip), choices_(choices) {
+    if (source.jax) pallas = dialect_of(source, chip);
+    if (choices.target == Target::Cuda && chip.capability != kHopper)
+      throw UserError(fmt::format(
+          "the cuda target is for Hopper GPUs, and not the {}: add --chip h100, or use --target triton", chip.name));
     std::set<int> kept;
     if (decide(std::string(kWholeModule), {"kernels", std::string(kLibrary)}) == kLibrary) {
       for (size_t i = 0; i < source.operators.size(); ++i) kept.insert(static_cast<int>(i));
       graph = lower(source, kept);
     } else {
-      graph = rewrite(lower(source));
+      if (chip.capability < kFirstWithFp8) kept.merge(fp8_operators(lower(source)));
+      graph = rewritten(source, kept);
       const std::map<int, std::string> strategies = decide_strategies(source);
-      if (chip.npu) kept = operators_beyond(*chip.npu, lower(source));
+      if (chip.npu) kept.merge(operators_beyond(*chip.npu, lower(source)));
       for (const auto& [position, strategy] : strategies) {
         if (strategy == kLibrary) kept.insert(position);
       }
-      if (!kept.empty()) graph = rewrite(lower(source, kept));
+      if (!kept.empty()) graph = rewritten(source, kept);
       graph = apply_strategies(graph, chip, strategies);
     }
     verify(graph);
@@ -60,11 +92,6 @@ class Planned {
       return decide(operator_name(source, graph[choice.node]) + ".output", options) == "recompute";
     });
     naming = name_plan(source, graph, plan);
-    if (source.jax) pallas = dialect_of(source, chip);
-  }
-
-  Launches launches(size_t kernel, const Schedule& schedule, bool with_fallback) const {
-    return launches_of(graph, plan.kernels[kernel], schedule, naming.names, chip_, with_fallback);
   }
 
   std::string code(size_t kernel, const Launches& all) const {
@@ -72,10 +99,42 @@ class Planned {
     return step_code(all, naming.steps[kernel], naming.purposes[kernel], chip_);
   }
 
-  std::vector<Schedule> schedules(size_t kernel) const {
-    std::vector<Schedule> all = schedules_for(graph, plan.kernels[kernel], plan.kernels[kernel].space, chip_);
-    for (Schedule& schedule : all) schedule.is_row_major |= pallas.has_value();
+  /// The favourite first.
+  std::vector<Way> ways(size_t position) const {
+    const Kernel& kernel = plan.kernels[position];
+    std::vector<Way> cuda;
+    const bool wants_cuda = choices_.target == Target::Cuda;
+    if (may_use_cuda()) {
+      for (const CudaSchedule& schedule : cuda_schedules(graph, kernel, naming.names, chip_, wants_cuda)) {
+        cuda.push_back({schedule.name, schedule.estimated_seconds, [=, this, &kernel](bool with_fallback) {
+                          return launches_of(graph, kernel, schedule.write(naming.steps[position] + "_kernel"),
+                                             naming.names, chip_, with_fallback);
+                        }});
+      }
+    }
+    if (!cuda.empty() && (wants_cuda || hopper_anchor(graph, kernel.space) != Anchor::Tiles)) return cuda;
+    std::vector<Way> all;
+    for (Schedule& schedule : schedules_for(graph, kernel, kernel.space, chip_)) {
+      schedule.is_row_major |= pallas.has_value();
+      all.push_back({to_string(schedule), schedule.estimated_seconds, [=, this, &kernel](bool with_fallback) {
+                       return launches_of(graph, kernel, schedule, naming.names, chip_, with_fallback);
+                     }});
+    }
+    all.insert(all.begin() + (find_attention(graph, kernel.space) ? 0 : 1), cuda.begin(), cuda.end());
     return all;
+  }
+
+  /// CUDA C++ has names in it, so the key of a step that starts with it comes from writing it under plain ones.
+  std::string key(size_t position, const Launches& favourite) const {
+    if (!favourite.cuda) return key_of(favourite);
+    const Kernel& kernel = plan.kernels[position];
+    Names plain{std::vector<std::string>(graph.size()), std::vector<std::string>(graph.size())};
+    int count = 0;
+    for (const std::vector<NodeId>& tensors : {tensors_read(graph, kernel), tensors_written(graph, kernel)}) {
+      for (const NodeId tensor : tensors) plain.tensors[tensor] = fmt::format("tensor_{}", count++);
+    }
+    return key_of(launches_of(graph, kernel, cuda_schedules(graph, kernel, plain, chip_, true)[0].write("kernel"),
+                              plain, chip_, true));
   }
 
   Graph graph;
@@ -85,6 +144,31 @@ class Planned {
   std::optional<PallasDialect> pallas;
 
  private:
+  bool may_use_cuda() const {
+    return chip_.capability == kHopper && !pallas &&
+           (choices_.target == Target::Cuda || (choices_.target == Target::Fastest && choices_.is_timed));
+  }
+
+  Graph rewritten(const SourceGraph& source, const std::set<int>& kept) {
+    Graph plain = rewrite(lower(source, kept));
+    if (pallas || !chip_.is_gpu()) return plain;
+    return with_attention(plain, [&](const Node& node) {
+      return decide(operator_name(source, node) + ".scores", {"fused", "stored"}) == "fused";
+    });
+  }
+
+  std::vector<std::string> own_strategies(NodeId id) const {
+    if (graph[id].as<Contract>()->anchor == Anchor::Attention) return {"fused"};
+    std::vector<std::string> options = strategies_for(graph, id, chip_);
+    const std::optional<HopperChoice> choice = may_use_cuda() ? hopper_choice(graph, id, chip_) : std::nullopt;
+    if (!choice) return options;
+    if (choices_.target == Target::Cuda) options.clear();
+    const bool is_favourite =
+        options.empty() || (choice->anchor == Anchor::HopperMatmul && choice->seconds > kShortestFavouredTemplate);
+    options.emplace(options.begin() + (is_favourite ? 0 : 1), kCudaStrategy);
+    return options;
+  }
+
   std::string decide(const std::string& name, const std::vector<std::string>& options) {
     const auto known =
         std::find_if(decisions.begin(), decisions.end(), [&](const Decision& it) { return it.name == name; });
@@ -98,8 +182,8 @@ class Planned {
   std::map<int, std::string> decide_strategies(const SourceGraph& source) {
     std::map<int, std::string> strategies;
     for (NodeId id = 0; id < graph.size(); ++id) {
-      if (!graph[id].is<Contract>()) continue;
-      std::vector<std::string> options = strategies_for(graph, id, chip_);
+      if (!graph[id].is<Contract>() || graph[id].as<Contract>()->anchor == Anchor::Scores) continue;
+      std::vector<std::string> options = own_strategies(id);
       options.emplace_back(kLibrary);
       strategies[graph[id].source] = decide(operator_name(source, graph[id]), options);
     }
@@ -110,8 +194,8 @@ class Planned {
   const Choices& choices_;
 };
 
-std::vector<Schedule>::const_iterator find_schedule(const std::vector<Schedule>& schedules, const std::string& name) {
-  return std::find_if(schedules.begin(), schedules.end(), [&](const Schedule& it) { return to_string(it) == name; });
+std::vector<Way>::const_iterator find_schedule(const std::vector<Way>& schedules, const std::string& name) {
+  return std::find_if(schedules.begin(), schedules.end(), [&](const Way& it) { return it.name == name; });
 }
 
 void explain(const SourceGraph& source, const Planned& planned, Compilation& result) {
@@ -150,21 +234,21 @@ Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& 
   std::vector<std::string> functions;
   std::string code;
   for (size_t kernel = 0; kernel < planned.plan.kernels.size(); ++kernel) {
-    const std::vector<Schedule> schedules = planned.schedules(kernel);
-    Launches launches = planned.launches(kernel, schedules[0], true);
-    Step step{planned.naming.steps[kernel], key_of(launches)};
+    const std::vector<Way> schedules = planned.ways(kernel);
+    Launches launches = schedules[0].launches(true);
+    Step step{planned.naming.steps[kernel], planned.key(kernel, launches)};
     const auto [function, is_new] = function_by_key.try_emplace(step.key, step.name);
     functions.push_back(function->second);
     if (!is_new) continue;
     const auto given = choices.schedules.find(step.key);
     auto chosen = given == choices.schedules.end() ? schedules.end() : find_schedule(schedules, given->second);
     if (chosen == schedules.end()) chosen = schedules.begin();
-    if (chosen != schedules.begin()) launches = planned.launches(kernel, *chosen, true);
+    if (chosen != schedules.begin()) launches = chosen->launches(true);
     code += planned.code(kernel, launches);
     for (const tile::Buffer& input : launches.inputs) step.arguments.push_back({input.name, input.shape, input.dtype});
     if (step.arguments.empty() && !source.jax) step.arguments.push_back({"like", {0}});
-    for (const Schedule& schedule : schedules) step.schedules.push_back(to_string(schedule));
-    step.chosen = to_string(*chosen);
+    for (const Way& schedule : schedules) step.schedules.push_back(schedule.name);
+    step.chosen = chosen->name;
     step.estimated_ms = chosen->estimated_seconds * 1e3;
     result.steps.push_back(std::move(step));
   }
@@ -180,12 +264,12 @@ std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chi
   const std::vector<std::string>& steps = planned.naming.steps;
   const auto kernel = static_cast<size_t>(std::find(steps.begin(), steps.end(), step) - steps.begin());
   ensure(kernel < steps.size(), "a step is asked for by a name that compile gave it");
-  const std::vector<Schedule> known = planned.schedules(kernel);
+  const std::vector<Way> known = planned.ways(kernel);
   std::vector<std::string> files;
   for (const std::string& name : schedules) {
     const auto schedule = find_schedule(known, name);
     ensure(schedule != known.end(), "a schedule is asked for by a name that compile gave it");
-    const std::string code = planned.code(kernel, planned.launches(kernel, *schedule, false));
+    const std::string code = planned.code(kernel, schedule->launches(false));
     files.push_back(planned.pallas ? pallas_step_file(code, *planned.pallas) : step_file(code));
   }
   return files;

@@ -15,6 +15,7 @@ struct Choices {
   std::map<std::string, std::string> decisions;  ///< Decision::name to one of its options
   std::map<std::string, std::string> schedules;  ///< Step::key to one of its schedules
   Target target = Target::Fastest;
+  bool is_timed = false;  ///< `Fastest` can mean more than one language only where a tuner compares them
 };
 
 /// A choice that changes which kernels there are, such as whether a contraction is left to the library.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 #include "base/text.h"
@@ -84,14 +85,15 @@ CudaLaunch attention_launch(const std::string& name, const std::string& element,
       3 * kWarpgroup,
       int64_t{2} * head * (128 * query_buffers + keys * stages) + kBarrierBytes};
   const std::string map = "const __grid_constant__ TensorMap ";
-  return {kernel_of(name, instantiation, "",
-                    {map + "q", map + "k", map + "v", element + "* out", "float* log_sum_exp", "i64 batches",
-                     "i64 heads", "i64 queries", "i64 keys", "i64 heads_per_key", "i64 diagonal", "float scale",
-                     "i64 batch_stride", "i64 head_stride", "i64 query_stride"},
-                    "const AttentionSizes sizes{int(batches), int(heads), int(queries), int(keys), int(heads_per_key),\n"
-                    "                             int(diagonal), scale, batch_stride, head_stride, query_stride};\n"
-                    "  attention<Form>(q, k, v, out, log_sum_exp, sizes);"),
-          std::min<int64_t>(heads_in_all * parts(queries, 128), cores), keys};
+  return {
+      kernel_of(name, instantiation, "",
+                {map + "q", map + "k", map + "v", element + "* out", "float* log_sum_exp", "i64 batches", "i64 heads",
+                 "i64 queries", "i64 keys", "i64 heads_per_key", "i64 diagonal", "float scale", "i64 batch_stride",
+                 "i64 head_stride", "i64 query_stride"},
+                "const AttentionSizes sizes{int(batches), int(heads), int(queries), int(keys), int(heads_per_key),\n"
+                "                             int(diagonal), scale, batch_stride, head_stride, query_stride};\n"
+                "  attention<Form>(q, k, v, out, log_sum_exp, sizes);"),
+      std::min<int64_t>(heads_in_all * parts(queries, 128), cores), keys};
 }
 
 std::vector<MatmulForm> matmul_forms(const MatmulShape& shape, int cores) {
@@ -122,10 +124,10 @@ std::vector<RowForm> row_forms(const std::string& reduction, int64_t rows, int64
     const int per_core = 1024 / threads;
     const int64_t clusters = std::min(parts(rows, threads / row_threads), parts(rounds * cores * per_core, cluster));
     RowForm form{{"rows.cuh",
-                  {"static constexpr Reduction kReduction = Reduction::" + reduction + ";", form_number("kLanes", lanes),
-                   form_number("kPacks", std::min<int64_t>(packs, most_packs)), form_number("kRowThreads", row_threads),
-                   form_number("kThreads", threads), form_number("kCluster", cluster),
-                   form_flag("kStreams", packs > most_packs)},
+                  {"static constexpr Reduction kReduction = Reduction::" + reduction + ";",
+                   form_number("kLanes", lanes), form_number("kPacks", std::min<int64_t>(packs, most_packs)),
+                   form_number("kRowThreads", row_threads), form_number("kThreads", threads),
+                   form_number("kCluster", cluster), form_flag("kStreams", packs > most_packs)},
                   threads,
                   row_threads > 32 ? threads * cluster + 16 : 0,
                   cluster,
@@ -135,10 +137,12 @@ std::vector<RowForm> row_forms(const std::string& reduction, int64_t rows, int64
     if (std::none_of(forms.begin(), forms.end(), [&](const RowForm& it) { return it.name == form.name; }))
       forms.push_back(std::move(form));
   };
-  for (const int64_t rounds : {8, 1, 1024}) {
-    for (const int packs : {4, 2}) {
-      for (const int threads : {256, 512, 128}) add(packs, threads, rounds);
-    }
+  // A cluster is slow to start, so it takes several rows. A lone block is fastest with one.
+  const bool needs_cluster = columns / lanes > int64_t{4} * 512;
+  for (const int64_t rounds :
+       needs_cluster ? std::array<int64_t, 3>{8, 4, 16} : std::array<int64_t, 3>{1024, 16, 1024}) {
+    add(4, needs_cluster ? 256 : 512, rounds);
+    add(needs_cluster ? 4 : 2, 512, rounds);
   }
   return forms;
 }
@@ -173,8 +177,10 @@ std::vector<LineForm> line_forms(const LineShape& shape, int cores) {
       if (shape.columns % chunk != 0 || slots < std::max<int64_t>(halo + consumers, int64_t{2} * producers)) continue;
       // Each role also waits: a producer for memory, a consumer for its products and its barriers.
       const double filling = (static_cast<double>(parts(planes, 4)) * 1100 + producing) / (2 * producers);
-      const double draining = (products * std::max(columns / 2, 24.0) + consuming / 2 + 150 * columns / chunk) / consumers;
-      const double cycles = std::max({products * columns / 2, shared_cycles, memory_cycles, (producing + consuming) / 3});
+      const double draining =
+          (products * std::max(columns / 2, 24.0) + consuming / 2 + 150 * columns / chunk) / consumers;
+      const double cycles =
+          std::max({products * columns / 2, shared_cycles, memory_cycles, (producing + consuming) / 3});
       const double crowding = slots < halo + consumers + 2 ? 1.15 : 1;
       const double each = std::max({cycles, filling, draining}) * crowding + 0.1 * (filling + draining);
       const double setup = 6000 + static_cast<double>(weight_bytes) / 6;

@@ -50,13 +50,13 @@ std::vector<CudaLaunch> swiglu_launches(const std::string& out, int64_t tokens, 
 
 std::vector<CudaLaunch> add_norm_launches(const std::string& element, const std::string& weight, bool centres,
                                           int64_t rows, int64_t columns, int cores) {
-  return row_launches(
-      "add_norm_kernel", row_forms(centres ? "kMoments" : "kSum", rows, columns, lanes_for(element, columns), cores),
-      {"using Element = " + element + ";", "using Weight = " + weight + ";"},
-      {"const " + element + "* x", "const " + element + "* residual", "const " + weight + "* weight",
-       "const " + weight + "* bias", element + "* out", element + "* sum", "i64 rows", "i64 columns", "float alpha",
-       "float epsilon"},
-      "AddNorm<Form>{x, residual, weight, bias, out, sum, int(columns), alpha, epsilon}");
+  return row_launches("add_norm_kernel",
+                      row_forms(centres ? "kMoments" : "kSum", rows, columns, lanes_for(element, columns), cores),
+                      {"using Element = " + element + ";", "using Weight = " + weight + ";"},
+                      {"const " + element + "* x", "const " + element + "* residual", "const " + weight + "* weight",
+                       "const " + weight + "* bias", element + "* out", element + "* sum", "i64 rows", "i64 columns",
+                       "float alpha", "float epsilon"},
+                      "AddNorm<Form>{x, residual, weight, bias, out, sum, int(columns), alpha, epsilon}");
 }
 
 std::vector<CudaLaunch> quantize_launches(const std::string& element, int64_t rows, int64_t columns, int cores) {
@@ -89,11 +89,12 @@ CudaLaunch rope_launch(const std::string& element, const std::string& angle, boo
                                        "i64 batches", "i64 length", "i64 head_size", "i64 pairs"});
   const int64_t groups = (shape.query_heads + 3) / 4 + (shape.key_heads + 3) / 4;
   const int64_t items = shape.length * (shape.head_size - shape.pairs) / lanes;
-  return {kernel_of("rope_kernel", instantiation, "", parameters,
-                    "rope<Form>(" + body +
-                        "\n             {cos, sin, positions, rows, cos_stride, sin_stride, positions_stride}, batches, "
-                        "length, head_size, pairs);"),
-          shape.batches * groups * ((items + kThreads - 1) / kThreads)};
+  return {
+      kernel_of("rope_kernel", instantiation, "", parameters,
+                "rope<Form>(" + body +
+                    "\n             {cos, sin, positions, rows, cos_stride, sin_stride, positions_stride}, batches, "
+                    "length, head_size, pairs);"),
+      shape.batches * groups * ((items + kThreads - 1) / kThreads)};
 }
 
 }  // namespace kw

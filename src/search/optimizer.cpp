@@ -87,6 +87,7 @@ class Optimizer::Run {
 
   Choices targeted(Choices choices) const {
     choices.target = options_.target;
+    choices.is_timed = !owner_.server_.machine().gpu.empty();
     return choices;
   }
 

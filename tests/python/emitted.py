@@ -7,6 +7,7 @@ import itertools
 import json
 import warnings
 
+import hopper_model
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -16,7 +17,7 @@ from kernelwright.worker import interpreter, sources
 from kernelwright.worker.task import load_task
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0}
 _numbers = itertools.count()
 
 
@@ -76,8 +77,8 @@ class Compiled:
             self.truth = _run(copy.deepcopy(self.model).double(), tree_map_only(torch.Tensor, _widened, inputs))
         return self
 
-    def compile(self, decisions=None, schedules=None, chip=None):
-        return _core.compile_capture(self.capture, chip or _core.Chip("h100"), decisions or {}, schedules or {})
+    def compile(self, decisions=None, schedules=None, chip=None, target="triton"):
+        return _core.compile_capture(self.capture, chip or _core.Chip("h100"), decisions or {}, schedules or {}, target)
 
     def random_variant(self, rng):
         """With any option for each decision but the whole module's, and any schedule for each step."""
@@ -96,6 +97,8 @@ class Compiled:
         self.source = compilation["source"]
         name = f"emitted_{next(_numbers)}"
         module = sources.execute(ast.parse(self.source), self.source, name + ".py", name + ".py", name, {})
+        if DEVICE == "cpu" and hasattr(module, "CudaKernel"):
+            hopper_model.install(module)
         model = self.task.construct(module.ModelNew, DEVICE)
         model.load_state_dict(self.model.state_dict())
         return model
@@ -118,9 +121,10 @@ class Compiled:
     def _wrong(self, got, eager, truth, elementwise):
         if not got.is_floating_point() or got.numel() == 0:
             return (got != eager) & (got != truth)
+        truth = truth.double()
         tolerance = max(TOLERANCES[got.dtype], self.least_tolerance)
-        finite = truth.double().nan_to_num(0, 0, 0).abs()
+        finite = truth.nan_to_num(0, 0, 0).abs()
         own_error = (eager.double() - truth).nan_to_num(0, 0, 0).abs().max()
         limit = tolerance * ((finite if elementwise else finite.max()) + 0.1) + 4 * own_error
-        same = (got == eager) | (got.isnan() & eager.isnan())
+        same = (got.double() == eager.double()) | (got.isnan() & eager.isnan())
         return ~(same | ((got.double() - truth).abs() <= limit))

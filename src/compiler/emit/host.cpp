@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "compiler/emit/cuda.h"
 #include "compiler/emit/triton.h"
 #include "compiler/emit/triton_ops.h"
 
@@ -216,11 +217,19 @@ std::string step_code(const Launches& launches, const std::string& name, const s
       launches.inputs.empty() ? std::vector<std::string>{"like"} : names_of(launches.inputs);
   std::string kernels;
   std::string host = call_lines("", "def " + name, parameters, ":") + "    \"\"\"" + purpose + "\"\"\"\n";
+  if (launches.cuda && !launches.inputs.empty())
+    host += call_lines("    ", "[" + join(parameters, ", ") + "] = cuda_aligned", parameters);
   for (const std::vector<tile::Buffer>* buffers : {&launches.outputs, &launches.scratch}) {
     for (const tile::Buffer& buffer : *buffers) {
       host += call_lines("    ", buffer.name + " = " + parameters[0] + ".new_empty",
                          {python_tuple(buffer.shape), "dtype=" + torch_type(buffer.dtype)});
     }
+  }
+  if (launches.cuda) {
+    kernels += "\n\n" + cuda_definition(launches.cuda->kernel);
+    std::vector<std::string> arguments = launches.cuda->arguments;
+    arguments.insert(arguments.begin(), std::to_string(launches.cuda->blocks));
+    host += call_lines("    ", launches.cuda->kernel.name, arguments);
   }
   for (const auto& [role, about, program] : launches.launches) {
     kernels += "\n\n" + triton_kernel(program, name + "_" + role, about, chip);
@@ -231,15 +240,16 @@ std::string step_code(const Launches& launches, const std::string& name, const s
 
 std::string step_file(const std::string& code) {
   const std::string functions = triton_functions(code) + code;
-  return triton_imports(functions) + functions;
+  return cuda_imports(code) + triton_imports(functions) + cuda_support(code) + functions;
 }
 
 std::string module_file(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
                         const std::vector<std::string>& functions, const std::string& code, const Chip& chip) {
   std::string text = fmt::format("\"\"\"Kernels for {}, scheduled for the {} by Kernelwright.\"\"\"\n\n",
                                  source.base_class, chip.name);
-  const std::string kernels = triton_functions(code) + code;
-  text += triton_imports(kernels) + (chip.npu ? "import torch_npu  # registers the npu device\n" : "");
+  const std::string kernels = cuda_support(code) + triton_functions(code) + code;
+  text +=
+      cuda_imports(code) + triton_imports(kernels) + (chip.npu ? "import torch_npu  # registers the npu device\n" : "");
   text += source.preamble + kernels;
   if (!source.guards.empty()) text += kExpectFunction;
   text += kChecked;

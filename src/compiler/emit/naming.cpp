@@ -43,17 +43,26 @@ std::map<NodeId, Role> packing_roles(const SourceGraph& source, const Graph& gra
   };
   for (const Node& node : graph.nodes) {
     if (const Contract* contract = node.as<Contract>(); contract != nullptr && contract->is_packed) {
-      for (const NodeId operand : node.operands) roles[operand] = {origin(operand), "packed"};
+      for (const NodeId operand : node.operands) {
+        const Node& given = graph[operand];
+        const bool is_copy = given.is<View>() || (given.is<Map>() && given.source == node.source);
+        if (is_copy) roles[operand] = {origin(operand), "packed"};
+      }
     }
     if (!node.is<Guarded>()) continue;
     const Node& scaled = graph[node.operands[0]];
-    const std::vector<NodeId> scales{graph[scaled.operands[0]].operands[1], scaled.operands[1]};
-    const std::vector<NodeId>& halves = graph[graph[scaled.operands[0]].operands[0]].operands;
-    for (size_t side = 0; side < 2; ++side) {
-      const std::string operand = origin(graph[node.operands[1]].operands[side]);
-      roles[halves[side]] = {operand, halves.size() == 4 ? "high" : "half"};
-      if (halves.size() == 4) roles[halves[side + 2]] = {operand, "low"};
-      for (NodeId tally = node.operands[2 + side]; graph[tally].is<Reduce>(); tally = graph[tally].operands[0]) {
+    const Node& inner = graph[scaled.operands[0]];
+    const bool packs_both = !inner.is<Contract>();
+    const std::vector<NodeId> scales{inner.operands[1], scaled.operands[1]};
+    const std::vector<NodeId>& halves = (packs_both ? graph[inner.operands[0]] : inner).operands;
+    const std::vector<NodeId>& originals = graph[node.operands[1]].operands;
+    for (size_t side = packs_both ? 0 : 1; side < 2; ++side) {
+      const bool is_swapped = !packs_both && origin(halves[0]) == origin(originals[1]);
+      const std::string operand = origin(originals[is_swapped ? 0 : side]);
+      roles[halves[side]] = {operand, halves.size() > 2 ? "high" : "half"};
+      if (halves.size() > 2) roles[halves[halves.size() - 2 + side]] = {operand, "low"};
+      for (NodeId tally = node.operands[node.operands.size() - 2 + side]; graph[tally].is<Reduce>();
+           tally = graph[tally].operands[0]) {
         roles[tally] = {operand, "misfit"};
       }
       NodeId scale = scales[side];
@@ -136,9 +145,8 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
     const auto& [operand, suffix] = role->second;
     const bool packs = suffix != "peak" && (suffix != "misfit" || !kernel.side_outputs.empty());
     naming.steps.push_back(locals.fresh((packs ? "pack_" : "measure_") + operand));
-    naming.purposes.push_back(
-        (packs ? "Lays out " + operand + " in half precision for " : "Measures " + operand + "'s range for ") +
-        operators.back() + ".");
+    naming.purposes.push_back((packs ? "Lays out " + operand + " for " : "Measures " + operand + "'s range for ") +
+                              operators.back() + ".");
   }
   return naming;
 }

@@ -15,13 +15,15 @@ constexpr size_t kLineWidth = 120;
 }  // namespace
 
 Identifiers::Identifiers()
-    : taken_{"False",   "None",     "True",        "and",      "as",       "assert",   "async",   "await",
-             "break",   "class",    "continue",    "def",      "del",      "elif",     "else",    "except",
-             "finally", "for",      "from",        "global",   "if",       "import",   "in",      "is",
-             "lambda",  "nonlocal", "not",         "or",       "pass",     "raise",    "return",  "try",
-             "while",   "with",     "yield",       "float",    "range",    "self",     "torch",   "triton",
-             "tl",      "device",   "libdevice",   "expect",   "checked",  "nan_max",  "nan_min", "times",
-             "exp_f32", "tanh_f32", "sigmoid_f32", "gelu_f32", "mish_f32", "gelu_f64", "mish_f64"} {}
+    : taken_{"False",     "None",         "True",         "and",         "as",       "assert",   "async",
+             "await",     "break",        "class",        "continue",    "def",      "del",      "elif",
+             "else",      "except",       "finally",      "for",         "from",     "global",   "if",
+             "import",    "in",           "is",           "lambda",      "nonlocal", "not",      "or",
+             "pass",      "raise",        "return",       "try",         "while",    "with",     "yield",
+             "float",     "range",        "self",         "torch",       "triton",   "tl",       "device",
+             "libdevice", "expect",       "checked",      "nan_max",     "nan_min",  "times",    "exp_f32",
+             "tanh_f32",  "sigmoid_f32",  "gelu_f32",     "mish_f32",    "gelu_f64", "mish_f64", "CudaKernel",
+             "CudaTiles", "cuda_aligned", "cuda_misfits", "CUDA_HEADERS"} {}
 
 std::string Identifiers::fresh(const std::string& wanted) {
   std::string name = wanted;

@@ -87,7 +87,10 @@ constexpr std::array<DeviceFunction, 10> kDeviceFunctions{{
 
 }  // namespace
 
-std::string triton_type(DType dtype) { return dtype == DType::Bool ? "tl.int1" : "tl." + std::string(name_of(dtype)); }
+std::string triton_type(DType dtype) {
+  if (dtype == DType::Float8) return "tl.float8e4nv";
+  return dtype == DType::Bool ? "tl.int1" : "tl." + std::string(name_of(dtype));
+}
 
 Expression triton_operation(Op op, DType dtype, const std::vector<Expression>& operands, bool divides_exactly,
                             TritonDialect dialect) {

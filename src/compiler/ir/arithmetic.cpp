@@ -139,6 +139,9 @@ Scalar convert(const Scalar& value, DType dtype) {
   if (dtype == DType::Float32) return round_to(real, 24, 127);
   if (dtype == DType::BFloat16) return round_to(real, 8, 127);
   if (dtype == DType::Float16) return round_to(real, 11, 15);
+  // Its exponents are those of a format with a largest of 7, and one more.
+  if (dtype == DType::Float8)
+    return std::abs(real) < 1 ? round_to(real, 4, 7) : round_to(std::clamp(real, -448.0, 448.0), 4, 8);
   int64_t whole = std::numeric_limits<int64_t>::min();
   if (const auto* exact = std::get_if<int64_t>(&value)) {
     whole = *exact;

@@ -11,12 +11,13 @@ struct Description {
   int bytes;
 };
 
-constexpr std::array<Description, 10> kTypes{{{"bool", 1},
+constexpr std::array<Description, 11> kTypes{{{"bool", 1},
                                               {"uint8", 1},
                                               {"int8", 1},
                                               {"int16", 2},
                                               {"int32", 4},
                                               {"int64", 8},
+                                              {"float8_e4m3fn", 1},
                                               {"float16", 2},
                                               {"bfloat16", 2},
                                               {"float32", 4},
@@ -35,9 +36,9 @@ std::optional<DType> dtype_named(std::string_view name) {
 
 int byte_size(DType type) { return kTypes.at(static_cast<size_t>(type)).bytes; }
 
-bool is_float(DType type) { return type >= DType::Float16; }
+bool is_float(DType type) { return type >= DType::Float8; }
 
-DType compute_type(DType type) { return type == DType::Float16 || type == DType::BFloat16 ? DType::Float32 : type; }
+DType compute_type(DType type) { return is_float(type) && type < DType::Float32 ? DType::Float32 : type; }
 
 DType promote(DType a, DType b) {
   if (a > b) return promote(b, a);

@@ -127,7 +127,27 @@ class Step {
     return result;
   }
 
+  Elements attend(const Contract& contract) const {
+    return tabulate([&](Point point) {
+      const auto at = [&](size_t operand, int64_t key) {
+        point.resize(node_.shape.size());
+        point.push_back(key);
+        return as_double(read(operand, operand == 0 ? contract.lhs : contract.rhs, point, 0.0));
+      };
+      double peak = std::numeric_limits<double>::lowest();
+      for (int64_t key = 0; key < contract.summed[0]; ++key) peak = std::max(peak, at(0, key));
+      double weights = 0;
+      double total = 0;
+      for (int64_t key = 0; key < contract.summed[0]; ++key) {
+        weights += std::exp(at(0, key) - peak);
+        total += std::exp(at(0, key) - peak) * at(1, key);
+      }
+      return Scalar(weights == 0 && contract.zeroes_masked_rows ? 0 : total / weights);
+    });
+  }
+
   Elements operator()(const Contract& contract) const {
+    if (contract.anchor == Anchor::Attention) return attend(contract);
     return tabulate([&](Point point) {
       double total = 0;
       for_each_point(contract.summed, [&](const Point& inner) {
@@ -137,6 +157,7 @@ class Step {
           return as_double(read(left, contract.lhs, point, 0.0)) * as_double(read(right, contract.rhs, point, 0.0));
         };
         total += product(0, 1);
+        if (node_.operands.size() == 3) total += product(0, 2);
         if (node_.operands.size() == 4) total += product(0, 3) + product(2, 1);
       });
       return Scalar(total);
@@ -148,7 +169,7 @@ class Step {
       return std::any_of(value(operand).begin(), value(operand).end(),
                          [](const Scalar& x) { return as_double(x) > 0; });
     };
-    return value(misfits(2) || misfits(3) ? 1 : 0);
+    return value(misfits(2) || misfits(node_.operands.size() - 1) ? 1 : 0);
   }
 
   Elements operator()(const Gather& gather) const {

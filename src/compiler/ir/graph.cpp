@@ -41,7 +41,10 @@ std::string describe(const Reduce& reduce) {
 }
 std::string describe(const Scan& scan) { return fmt::format("scan {} {}", name_of(scan.reducer), scan.axis); }
 std::string describe(const Contract& contract) {
-  return fmt::format("contract {}{} over {} of {} times {}", contract.is_packed ? "packed " : "",
+  constexpr std::array<std::string_view, 5> kAnchors{"contract", "hopper matmul", "hopper convolution", "scores",
+                                                     "attention"};
+  return fmt::format("{} {}{}{} over {} of {} times {}", kAnchors.at(static_cast<size_t>(contract.anchor)),
+                     contract.is_packed ? "packed " : "", contract.zeroes_masked_rows ? "or zero " : "",
                      name_of(contract.precision), numbers(contract.summed), text_of(contract.lhs),
                      text_of(contract.rhs));
 }

@@ -68,20 +68,34 @@ struct Scan {
 /// How exactly a contraction of float32 operands must multiply. Sums are always float32.
 enum class Precision { Float32, Tf32, Float16, BFloat16 };
 
+/// What a contraction's kernel is built around.
+enum class Anchor {
+  Tiles,
+  HopperMatmul,       ///< kernels/device/matmul.cuh
+  HopperConvolution,  ///< kernels/device/convolution.cuh
+  Scores,             ///< the kernel of the Attention that reads it
+  /// Its left operand is float32, and first passes through a softmax along the one summed axis. Its dtype is the right
+  /// operand's.
+  Attention,
+};
+
 /// Every matmul and convolution: the sum, over the `summed` axes, of lhs times rhs. The accesses' variables are the
 /// node's own axes followed by the summed axes; an operand is zero where one of its bounds fails.
 /// The operands share a float dtype and the node's dtype is its compute_type. With four operands, the last two are
-/// small corrections to the first two, and the product of the two corrections is left out.
+/// small corrections to the first two, and the product of the two corrections is left out. With three, the
+/// first is float32, and the last is a correction to the second.
 struct Contract {
   Shape summed;
   Access lhs;
   Access rhs;
   Precision precision = Precision::Float32;
   bool is_packed = false;  ///< its operands must be in memory just as they are
+  Anchor anchor = Anchor::Tiles;
+  bool zeroes_masked_rows = false;  ///< of an Attention: a row with no weight gives 0, and not NaN
 };
 
 /// Operands (fast, exact, misfits...): `fast`, unless any element of a misfit is positive, and then `exact`.
-/// `exact` is a Contract, and `fast` is one times its scales.
+/// `exact` is a Contract, and `fast` is one times its scales. An operand that its kernel splits has no misfit here.
 struct Guarded {};
 
 /// Operands (source, positions): the source with its coordinate on `axis` replaced by `positions`, an integer tensor

@@ -119,9 +119,12 @@ class Checker {
   }
 
   void check(const Contract& contract) const {
-    takes(contract.is_packed && node_.operands.size() == 4 ? 4 : 2);
-    require(operand(0).dtype == operand(1).dtype && is_float(operand(0).dtype), "factors share a float dtype");
-    require(node_.dtype == compute_type(operand(0).dtype), "a contraction has its factors' compute type");
+    takes(contract.is_packed ? std::clamp<size_t>(node_.operands.size(), 2, 4) : 2);
+    const bool attends = contract.anchor == Anchor::Attention;
+    const DType right = operand(1).dtype;
+    require(is_float(right) && operand(0).dtype == (attends || node_.operands.size() == 3 ? DType::Float32 : right),
+            "factors share a float dtype");
+    require(node_.dtype == (attends ? right : compute_type(right)), "a contraction has its factors' compute type");
     Shape space = node_.shape;
     space.insert(space.end(), contract.summed.begin(), contract.summed.end());
     check_access(contract.lhs, space, operand(0));
@@ -129,7 +132,7 @@ class Checker {
   }
 
   void check(const Guarded& /*guarded*/) const {
-    takes(4);
+    takes(std::clamp<size_t>(node_.operands.size(), 3, 4));
     require(operand(0).shape == node_.shape && operand(1).shape == node_.shape && operand(1).is<Contract>(),
             "a guarded node chooses between two results of one contraction");
   }

@@ -1,5 +1,7 @@
 #include "compiler/lower/lower.h"
 
+#include <limits>
+
 #include <algorithm>
 
 #include "compiler/lower/families.h"
@@ -72,6 +74,15 @@ const Lowering* lowering_of(const std::string& target) {
   return entry != lowerings().end() && entry->second ? &entry->second : nullptr;
 }
 
+/// PyTorch makes NaN of what is too large for FP8, where a kernel's cast saturates.
+Value converted(Value value, DType dtype) {
+  constexpr double kLargestRoundedDown = 464;
+  if (dtype != DType::Float8 || value.dtype() == dtype) return value.to(dtype);
+  const Value wide = value.to(DType::Float32);
+  return where(at_most(map(Op::Abs, wide), kLargestRoundedDown), wide, std::numeric_limits<double>::quiet_NaN())
+      .to(dtype);
+}
+
 Results lower_natively(const Call& call) {
   const Lowering* lowering = lowering_of(call.op().target);
   if (lowering == nullptr || !has_plain_tensors(call)) return {};
@@ -80,7 +91,7 @@ Results lower_natively(const Call& call) {
     if (!call.wants(i)) continue;
     if (i >= results.size()) return {};
     const SourceResult& captured = call.op().results[i];
-    const Value value = results[i].to(captured.dtype);
+    const Value value = converted(results[i], captured.dtype);
     const bool is_whole = element_count(value.shape()) == element_count(captured.shape);
     results[i] = is_whole ? value.reshaped(captured.shape) : value.broadcast(captured.shape);
   }

@@ -129,6 +129,20 @@ Value lower_bilinear(const Call& call) {
   return call.has("bias") ? product + call.operand("bias") : product;
 }
 
+/// With a scale for each tensor, or for each row and column. Others, and a scaled result, are left to the library.
+Results lower_scaled_matmul(const Call& call) {
+  const Value rows = call.tensor("scale_a");
+  const Value columns = call.tensor("scale_b");
+  const auto fits = [](Value scale, const Shape& full) {
+    return scale.dtype() == DType::Float32 && (element_count(scale.shape()) == 1 || scale.shape() == full);
+  };
+  if (call.has("scale_result") || call.dtype() == DType::Float8 || !fits(rows, {call.shape()[0], 1}) ||
+      !fits(columns, {1, call.shape()[1]}))
+    return {};
+  const Value result = matmul(call.tensor("self"), call.tensor("mat2"), Precision::Float32) * rows * columns;
+  return {call.has("bias") ? result + call.tensor("bias").to(DType::Float32) : result};
+}
+
 /// Each head of the keys or values, once for each query head that shares it.
 Value shared_heads(Value x, int64_t heads) {
   Shape shape = x.shape();
@@ -192,6 +206,7 @@ void add_matmuls(Lowerings& table) {
                                 call.op().precision, true);
     return call.has("bias") ? result + call.operand("bias") : result;
   });
+  table.add("_scaled_mm", lower_scaled_matmul);
   add("bilinear", lower_bilinear);
   add("einsum", lower_einsum);
   table.add("scaled_dot_product_attention", lower_attention);

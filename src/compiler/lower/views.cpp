@@ -248,7 +248,9 @@ void add_views(Lowerings& table) {
   table.add("copy", [](const Call& call) { return Results{call.tensor("src")}; });
   table.add("view.dtype", [](const Call& call) -> Results {
     const Value x = call.tensor();
-    if (byte_size(x.dtype()) != byte_size(call.dtype()) || std::min(x.dtype(), call.dtype()) == DType::Bool) return {};
+    if (byte_size(x.dtype()) != byte_size(call.dtype()) || std::min(x.dtype(), call.dtype()) == DType::Bool ||
+        std::max(x.dtype(), call.dtype()) == DType::Float8)
+      return {};
     return {x.sibling(call.builder().bitcast(x.id(), call.dtype()))};
   });
   table.add("as_strided", lower_as_strided);

@@ -49,6 +49,8 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
   is_wide_ = graph[node.operands[0]].dtype == DType::Float32 && how.precision <= Precision::Tf32;
   terms_ = is_split || (is_wide_ && how.precision == Precision::Float32) ? 3 : 1;
   element_bytes_ = byte_size(graph[node.operands[0]].dtype) * (is_split ? 2 : 1);
+  twins_ = kw::has_twins(graph, space) ? 2 : 1;
+  is_promoted_ = terms_ > 1 || element_bytes_ == 1;
   vector_ = how.summed.back() % 8 == 0 ? 8 : 4;
   is_gathered_ = !how.is_packed && is_windowed(how.lhs, node.shape.size());
   for (const Traffic& access : traffic_of(graph, kernel, space)) bytes_ += access.bytes;
@@ -97,7 +99,8 @@ ContractionCost::Footprint ContractionCost::footprint(const Schedule& schedule, 
   const int64_t held = schedule.is_unrolled && loops ? invariant : 0;
   const int64_t halves = terms_ > 1 ? 2 : 1;
 
-  Footprint needs{shape.rows + shape.columns - held};
+  Footprint needs{shape.rows + shape.columns + (twins_ - 1) * (schedule.is_swapped ? shape.rows : shape.columns) -
+                  held};
   const int64_t tiles = needs.streamed * schedule.stages + held + (is_wide_ ? shape.columns * halves : 0);
   needs.shared_bytes =
       tiles * buffered * element_bytes_ + (loops ? std::min<int64_t>(shape.rows * shape.columns * 4, 16384) : 0);
@@ -108,7 +111,7 @@ ContractionCost::Footprint ContractionCost::footprint(const Schedule& schedule, 
   });
   const int64_t loaded = needs.streamed * buffered / threads;
   const int64_t passing = is_wide_ || is_gathered_ ? loaded * halves : 0;
-  const int64_t whole_tiles = accumulator * (halves + (carries_tile ? 1 : 0));
+  const int64_t whole_tiles = accumulator * (twins_ + (is_promoted_ ? 1 : 0) + (carries_tile ? 1 : 0));
   needs.least_registers = whole_tiles + passing + 56;
   const double extra_tiles = (pair_reductions_ > 0 ? 0.5 : 0) + (loops ? 0.8 : 0);
   needs.likely_registers = static_cast<double>(whole_tiles + 40) + static_cast<double>(accumulator) * extra_tiles +
@@ -134,7 +137,7 @@ std::optional<double> ContractionCost::seconds(const Schedule& schedule, const D
   // A narrow dot waits for shared memory, which has to supply its rows however few columns there are.
   const double narrowness =
       std::max(1.0, 0.74 * static_cast<double>(64 + shape.columns) / static_cast<double>(shape.columns));
-  const double multiplying = terms_ * area * depth / rate * narrowness;
+  const double multiplying = terms_ * twins_ * area * depth / rate * narrowness;
   // Short runs of memory take more requests for the same bytes.
   const double shortness =
       1 + 170.0 / static_cast<double>(vector_ * (schedule.is_unrolled ? 64 : schedule.depth_block));

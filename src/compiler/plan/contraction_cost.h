@@ -23,6 +23,9 @@ class ContractionCost {
 
   /// It multiplies float32 tiles, which pass through registers.
   bool is_wide() const { return is_wide_; }
+  bool is_fp8() const { return element_bytes_ == 1; }
+  bool has_twins() const { return twins_ > 1; }
+
   /// Nothing for a schedule that does not fit in a core's shared memory or, unless it may spill, its registers.
   std::optional<double> seconds(const Schedule& schedule, const DotShape& shape, bool may_spill) const;
 
@@ -45,7 +48,9 @@ class ContractionCost {
   bool is_wide_ = false;
   bool is_gathered_ = false;  ///< loads one element at a time
   int64_t vector_ = 8;        ///< elements in one load of a packed operand
+  bool is_promoted_ = false;  ///< each dot is added to the sum outside the matrix unit
   int terms_ = 1;
+  int twins_ = 1;
   int element_bytes_ = 2;
   double bytes_ = 0;
   double instructions_ = 4;  ///< for each result

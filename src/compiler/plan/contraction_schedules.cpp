@@ -164,11 +164,14 @@ class Scheduler {
       const std::optional<double> seconds = cost_.seconds(schedule, shape, is_last_resort);
       if (seconds) found.emplace_back(schedule).estimated_seconds = *seconds;
     };
-    const int64_t deepest = cost_.is_wide() ? 32 : 64;
-    for (int64_t depth_block = kSmallestDot; depth_block <= deepest && depth_block < sides_.depth; depth_block *= 2) {
+    const int64_t deepest = cost_.is_wide() ? 32 : (cost_.is_fp8() ? 128 : 64);
+    const int64_t shallowest = cost_.is_fp8() ? 2 * kSmallestDot : kSmallestDot;
+    const bool always_loops = cost_.is_fp8() || cost_.has_twins();
+    for (int64_t depth_block = shallowest; depth_block <= deepest; depth_block *= 2) {
+      if (depth_block >= sides_.depth && !(always_loops && depth_block == shallowest)) break;
       for (const int stages : {3, 4, 2}) add(depth_block, stages);
     }
-    if (sides_.depth > kLongestUnrolled * deepest / 64) return;
+    if (always_loops || sides_.depth > kLongestUnrolled * deepest / 64) return;
     schedule.is_unrolled = true;
     lengthen_programs(schedule);
     for (int64_t depth_block = deepest; depth_block >= kSmallestDot; depth_block /= 2) {

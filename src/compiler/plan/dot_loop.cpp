@@ -55,6 +55,20 @@ class DotWriter {
     return in_tile_axes(schedule_.is_unrolled ? unrolled(frame) : looped(frame));
   }
 
+  State write_with_twin(DotWriter& twin, const Frame& frame) {
+    const int64_t blocks = ceil_div(space_.points(instance_.own_axes), schedule_.depth_block);
+    const Shape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
+    const Slice slice{b_.open_loop(integer(blocks), blocks, "k_step", {}) * schedule_.depth_block,
+                      schedule_.depth_block};
+    for (DotWriter* each : {this, &twin}) {
+      const tile::Value total = b_.carry(b_.constant(0.0, node_.dtype, shape), "acc");
+      b_.set_next(total, each->multiply(frame, each->instance_.own_axes, {slice}, total));
+    }
+    State sums = b_.close_loop();
+    for (tile::Value& sum : sums) sum = in_tile_axes(sum);
+    return sums;
+  }
+
  private:
   Shape blocks_of(int operand) const {
     Shape blocks;
@@ -156,28 +170,18 @@ class DotWriter {
     if (!is_zero_outside) value = b_.masked(b_.holds(frame.inside(summed)), value, 0.0);
     Shape shape(2, element_count(blocks));
     shape[depth_axis] = size;
-    value = b_.broadcast(rounded(value), shape);
+    value = b_.broadcast(dot_operand(b_, value, graph_[node_.operands[0]].dtype, how_.precision), shape);
     return operand == depth_axis ? b_.permute(value, {1, 0}) : value;
-  }
-
-  tile::Value rounded(tile::Value value) {
-    const DType given = graph_[node_.operands[0]].dtype;
-    if (given != DType::Float32 || how_.precision == Precision::Float32) return b_.cast(value, given);
-    if (how_.precision != Precision::Tf32) {
-      return b_.cast(value, how_.precision == Precision::Float16 ? DType::Float16 : DType::BFloat16);
-    }
-    // The matrix unit would truncate. Rounding NaN's bits could carry into the sign, so it is passed through.
-    const tile::Value bits = b_.apply(Op::Add, {b_.bitcast(value, DType::Int32), integer(kTf32Half)});
-    const tile::Value nearest = b_.bitcast(b_.apply(Op::And, {bits, integer(kTf32Mask)}), DType::Float32);
-    return b_.name(b_.apply(Op::Where, {b_.apply(Op::Eq, {value, value}), nearest, value}), "rounded");
   }
 
   /// `total` plus the products at these summed positions.
   tile::Value multiply(const Frame& frame, const std::vector<int>& summed, const std::vector<Slice>& slices,
                        std::optional<tile::Value> total) {
     const bool is_split = instance_.operands.size() == 4;
-    const bool is_exact = is_split || (!schedule_.is_for_npu && graph_[node_.operands[0]].dtype == DType::Float32 &&
-                                       how_.precision == Precision::Float32);
+    const DType given = graph_[node_.operands[0]].dtype;
+    // Sums of FP8 keep only about 14 bits.
+    const bool is_exact = is_split || given == DType::Float8 ||
+                          (!schedule_.is_for_npu && given == DType::Float32 && how_.precision == Precision::Float32);
     std::optional<tile::Value> sum = is_exact ? std::nullopt : total;
     const auto add = [&](const Slice& slice, bool corrects_rows, bool corrects_columns) {
       const tile::Value a = matrix(frame, 0, corrects_rows, summed, slice);
@@ -220,10 +224,26 @@ class DotWriter {
 
 }  // namespace
 
-tile::Value write_dot_loop(tile::Builder& builder, const Graph& graph, const Space& space, int contraction,
-                           const Schedule& schedule, const std::vector<Placement>& placements, const Frame& frame,
-                           const std::function<tile::Value(Frame&, int instance)>& evaluate) {
-  return DotWriter(builder, graph, space, contraction, schedule, placements, evaluate).write(frame);
+tile::Value dot_operand(tile::Builder& builder, tile::Value value, DType given, Precision precision) {
+  if (given != DType::Float32 || precision == Precision::Float32) return builder.cast(value, given);
+  if (precision != Precision::Tf32)
+    return builder.cast(value, precision == Precision::Float16 ? DType::Float16 : DType::BFloat16);
+  // The matrix unit would truncate. Rounding NaN's bits could carry into the sign, so it is passed through.
+  const tile::Value bits =
+      builder.apply(Op::Add, {builder.bitcast(value, DType::Int32), builder.constant(kTf32Half, DType::Int32)});
+  const tile::Value nearest =
+      builder.bitcast(builder.apply(Op::And, {bits, builder.constant(kTf32Mask, DType::Int32)}), DType::Float32);
+  return builder.name(builder.apply(Op::Where, {builder.apply(Op::Eq, {value, value}), nearest, value}), "rounded");
+}
+
+State write_dot_loop(tile::Builder& builder, const Graph& graph, const Space& space,
+                     const std::vector<int>& contractions, const Schedule& schedule,
+                     const std::vector<Placement>& placements, const Frame& frame,
+                     const std::function<tile::Value(Frame&, int instance)>& evaluate) {
+  DotWriter first(builder, graph, space, contractions[0], schedule, placements, evaluate);
+  if (contractions.size() == 1) return {first.write(frame)};
+  DotWriter second(builder, graph, space, contractions[1], schedule, placements, evaluate);
+  return first.write_with_twin(second, frame);
 }
 
 }  // namespace kw

@@ -13,10 +13,14 @@ struct Placement {
   int tile_axis = -1;  ///< none for a block of one
 };
 
-/// Writes a contraction's sum for one tile, and returns it with the kernel's tile axes. The operands are computed by
-/// `evaluate`, as matrices whose rows and columns run over the blocks of their side's groups.
-tile::Value write_dot_loop(tile::Builder& builder, const Graph& graph, const Space& space, int contraction,
-                           const Schedule& schedule, const std::vector<Placement>& placements, const Frame& frame,
-                           const std::function<tile::Value(Frame&, int instance)>& evaluate);
+/// An operand of the dtype `given`, rounded as the matrix unit should get it for `precision`.
+tile::Value dot_operand(tile::Builder& builder, tile::Value value, DType given, Precision precision);
+
+/// Writes the sum of a contraction, or of twins, for one tile, and returns each with the kernel's tile axes. The
+/// operands are computed by `evaluate`, as matrices whose rows and columns run over the blocks of their side's groups.
+State write_dot_loop(tile::Builder& builder, const Graph& graph, const Space& space,
+                     const std::vector<int>& contractions, const Schedule& schedule,
+                     const std::vector<Placement>& placements, const Frame& frame,
+                     const std::function<tile::Value(Frame&, int instance)>& evaluate);
 
 }  // namespace kw

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "compiler/plan/attention.h"
 #include "compiler/plan/refusal.h"
 #include "compiler/plan/sides.h"
 
@@ -36,7 +37,8 @@ std::set<NodeId> guarded_contractions(const Graph& graph) {
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, const Chip& chip) : graph_(graph), chip_(chip), in_memory_(graph.size()) {}
+  Fuser(const Graph& graph, const Chip& chip)
+      : graph_(graph), chip_(chip), scores_(score_nodes(graph)), in_memory_(graph.size()) {}
 
   Plan run(const std::function<bool(const Recomputable&)>& recomputes) {
     mark_required();
@@ -72,21 +74,35 @@ class Fuser {
     first = std::min(first, position);
   }
 
+  /// How many tensors of about its own size a node is computed from.
+  int large_reads(NodeId id) const {
+    int count = 0;
+    for (std::set<NodeId> waiting{id}; !waiting.empty();) {
+      const NodeId next = waiting.extract(*waiting.rbegin()).value();
+      if (!in_memory_[owner_of(graph_, next)]) {
+        waiting.insert(graph_[next].operands.begin(), graph_[next].operands.end());
+      } else if (2 * element_count(graph_[next].shape) > element_count(graph_[id].shape)) {
+        ++count;
+      }
+    }
+    return count;
+  }
+
   void mark_required() {
     const std::set<NodeId> guarded = guarded_contractions(graph_);
     for (const NodeId output : graph_.outputs) use_on_host(output, graph_.size());
     for (NodeId id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
       const bool is_anchor = node.is<Reduce>() || node.is<Scan>() || (is_contraction(node) && !guarded.contains(id));
-      if (is_anchor || node.is<Input>() || node.is<Library>()) in_memory_[id] = true;
+      if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || node.is<Library>()) in_memory_[id] = true;
       const Contract* contract = node.as<Contract>();
       for (const NodeId operand : node.operands) {
         if (node.is<Library>()) use_on_host(operand, id);
         if (contract != nullptr && contract->is_packed) in_memory_[owner_of(graph_, operand)] = true;
         const NodeId source = behind_views(graph_, operand);
-        if (contract != nullptr && !guarded.contains(id) && (graph_[source].is<Map>() || graph_[source].is<Gather>())) {
-          in_memory_[source] = true;
-        }
+        if (contract == nullptr || guarded.contains(id) || scores_.contains(source)) continue;
+        const bool is_prologue = contract->anchor == Anchor::HopperConvolution && large_reads(source) <= 1;
+        if (!is_prologue && (graph_[source].is<Map>() || graph_[source].is<Gather>())) in_memory_[source] = true;
       }
     }
   }
@@ -98,7 +114,7 @@ class Fuser {
     for (NodeId id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
       behind[id] = {id};
-      if (in_memory_[owner_of(graph_, id)] || node.is<Contract>()) continue;
+      if (in_memory_[owner_of(graph_, id)] || node.is<Contract>() || scores_.contains(id)) continue;
       for (const NodeId operand : node.operands) behind[id].insert(behind[operand].begin(), behind[operand].end());
       if (!node.is<Map>() && !node.is<Gather>()) continue;
       int instructions = 0;
@@ -193,6 +209,7 @@ class Fuser {
       if (objection(groups.back(), id)) return false;
     }
     const Contract& how = *graph_[node.is<Guarded>() ? node.operands[1] : id].as<Contract>();
+    if (how.anchor != Anchor::Tiles) return false;
     const double flops = 2 * sides_alone(graph_, id).products() * (how.precision == Precision::Float32 ? 3 : 1);
     const double computing = flops / (chip_.half_flops * kContractionShare);
     const double storing =
@@ -208,6 +225,7 @@ class Fuser {
 
   const Graph& graph_;
   const Chip& chip_;
+  std::set<NodeId> scores_;
   std::vector<bool> in_memory_;  ///< unless a kernel takes the node in
   std::map<NodeId, NodeId> first_host_use_;
   std::map<NodeId, std::set<NodeId>> readers_;  ///< the roots of the kernels that load a node

@@ -10,7 +10,7 @@ namespace {
 
 /// The program that merges a split reduction's partial states into the root's tensors.
 tile::Program merging(const Graph& graph, NodeId root, const std::vector<tile::Buffer>& partials, const Names& names,
-                      const std::vector<NodeId>& misfits, const Chip& chip) {
+                      const std::vector<tile::Buffer>& misfits, const Chip& chip) {
   Graph small;
   Names small_names;
   const auto add = [&](Node node, const std::string& name) {
@@ -19,8 +19,6 @@ tile::Program merging(const Graph& graph, NodeId root, const std::vector<tile::B
     small_names.values.emplace_back();
     return small.size() - 1;
   };
-  std::vector<NodeId> tallies;
-  for (const NodeId misfit : misfits) tallies.push_back(add({Input{}, {}, graph[misfit].shape}, names.tensors[misfit]));
   Node merged{Reduce{graph[root].as<Reduce>()->reducer, {0}}, {}, partials[0].shape, graph[root].dtype};
   merged.shape[0] = 1;
   for (const tile::Buffer& partial : partials)
@@ -35,21 +33,24 @@ tile::Program merging(const Graph& graph, NodeId root, const std::vector<tile::B
   for (Tiling& tiling : schedule.tilings) {
     if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
   }
-  return tile_kernel(small, kernel, kernel.space, schedule, small_names, tallies, chip).program;
+  return tile_kernel(small, kernel, kernel.space, schedule, small_names, misfits, chip).program;
 }
 
-}  // namespace
+tile::Buffer buffer_of(const Graph& graph, const Names& names, NodeId id) {
+  return {names.tensors[id], graph[id].shape, graph[id].dtype};
+}
 
-Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
-                     const Chip& chip, bool with_fallback) {
-  Launches all;
-  const auto buffer = [&](NodeId id) { return tile::Buffer{names.tensors[id], graph[id].shape, graph[id].dtype}; };
-  for (const NodeId tensor : tensors_read(graph, kernel)) all.inputs.push_back(buffer(tensor));
-  for (const NodeId tensor : tensors_written(graph, kernel)) all.outputs.push_back(buffer(tensor));
+class Launcher {
+ public:
+  Launcher(const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip)
+      : graph_(graph), kernel_(kernel), names_(names), chip_(chip) {
+    for (const NodeId tensor : tensors_read(graph, kernel)) all.inputs.push_back(buffer_of(graph, names, tensor));
+    for (const NodeId tensor : tensors_written(graph, kernel)) all.outputs.push_back(buffer_of(graph, names, tensor));
+  }
 
-  const auto add = [&](const Space& space, const Schedule& how, const std::vector<NodeId>& misfits) {
+  void add(const Space& space, const Schedule& how, const std::vector<tile::Buffer>& misfits) {
     const bool is_exact = !misfits.empty();
-    TiledKernel tiled = tile_kernel(graph, kernel, space, how, names, misfits, chip);
+    TiledKernel tiled = tile_kernel(graph_, kernel_, space, how, names_, misfits, chip_);
     for (tile::Buffer& partial : tiled.partials) {
       for (tile::Buffer& used : tiled.program.buffers) {
         if (is_exact && used.name == partial.name) used.name += "_exact";
@@ -63,13 +64,43 @@ Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& s
          std::move(tiled.program)});
     if (tiled.partials.empty()) return;
     all.launches.push_back({is_exact ? "exact_merge" : "merge", "Merges the programs' partial results.",
-                            merging(graph, kernel.root, tiled.partials, names, misfits, chip)});
-  };
-  add(kernel.space, schedule, {});
-  if (with_fallback && kernel.exact_space) {
-    add(*kernel.exact_space, fallback_schedule(graph, kernel, *kernel.exact_space, chip), misfits_of(graph, kernel));
+                            merging(graph_, kernel_.root, tiled.partials, names_, misfits, chip_)});
   }
-  return all;
+
+  void add_fallback() {
+    std::vector<tile::Buffer> misfits;
+    for (const NodeId misfit : misfits_of(graph_, kernel_)) misfits.push_back(buffer_of(graph_, names_, misfit));
+    if (all.cuda && all.cuda->misfits) misfits.push_back(*all.cuda->misfits);
+    const Space& space = kernel_.exact_space ? *kernel_.exact_space : kernel_.space;
+    if (!misfits.empty()) add(space, fallback_schedule(graph_, kernel_, space, chip_), misfits);
+  }
+
+  Launches all;
+
+ private:
+  const Graph& graph_;
+  const Kernel& kernel_;
+  const Names& names_;
+  const Chip& chip_;
+};
+
+}  // namespace
+
+Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
+                     const Chip& chip, bool with_fallback) {
+  Launcher launcher(graph, kernel, names, chip);
+  launcher.add(kernel.space, schedule, {});
+  if (with_fallback) launcher.add_fallback();
+  return std::move(launcher.all);
+}
+
+Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names, const Chip& chip,
+                     bool with_fallback) {
+  Launcher launcher(graph, kernel, names, chip);
+  if (call.misfits) launcher.all.scratch.push_back(*call.misfits);
+  launcher.all.cuda = std::move(call);
+  if (with_fallback) launcher.add_fallback();
+  return std::move(launcher.all);
 }
 
 }  // namespace kw

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compiler/plan/tiler.h"
+#include "kernels/source.h"
 
 namespace kw {
 
@@ -10,11 +11,20 @@ struct Launch {
   tile::Program program;
 };
 
+/// A launch of CUDA C++.
+struct CudaCall {
+  CudaKernel kernel;
+  int64_t blocks = 0;
+  std::vector<std::string> arguments;   ///< in Python
+  std::optional<tile::Buffer> misfits;  ///< where it reports that a float32 operand did not fit float16
+};
+
 /// All that runs for one kernel, in order.
 struct Launches {
   std::vector<tile::Buffer> inputs;
   std::vector<tile::Buffer> outputs;
   std::vector<tile::Buffer> scratch;
+  std::optional<CudaCall> cuda;
   std::vector<Launch> launches;
 };
 
@@ -22,5 +32,9 @@ struct Launches {
 /// again from the original operands, which runs only when they did not fit.
 Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
                      const Chip& chip, bool with_fallback);
+
+/// The same, with `call` in place of the kernel itself.
+Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names, const Chip& chip,
+                     bool with_fallback);
 
 }  // namespace kw

@@ -162,7 +162,8 @@ NodeId packed_contraction(Builder& builder, const Node& contraction, const Node&
 
   // Zeros round the innermost summed axis up to a whole vector load.
   if (spans_last_axis(left, innermost, how.summed[last]) && spans_last_axis(right, innermost, how.summed[last])) {
-    const int64_t vector = how.summed[last] <= 4 ? 4 : 8;
+    const bool is_short = how.summed[last] <= 4 && how.anchor == Anchor::Tiles;
+    const int64_t vector = lhs.dtype() == DType::Float8 ? 16 : (is_short ? 4 : 8);
     how.summed[last] = ceil_div(how.summed[last], vector) * vector;
     for (Layout* layout : {&left, &right}) {
       layout->shape.back() = how.summed[last];
@@ -182,6 +183,19 @@ NodeId packed_contraction(Builder& builder, const Node& contraction, const Node&
     return contract({laid_out(lhs, left).to(dtype).id(), laid_out(rhs, right).to(dtype).id()}).id();
   }
   const bool splits = how.precision == Precision::Float32;
+  if (splits && how.anchor == Anchor::HopperMatmul) {
+    // The larger operand stays float32, unless it would have to be copied for that.
+    const auto saved = [](Value operand, const Layout& layout) {
+      return laid_out(operand, layout).id() == operand.id() ? element_count(operand.shape()) : 0;
+    };
+    const bool swaps = saved(rhs, right) > saved(lhs, left);
+    if (swaps) std::swap(how.lhs, how.rhs);
+    const Packed b = pack(swaps ? lhs : rhs, swaps ? left : right, contraction.shape, splits);
+    const Value fast =
+        contract({laid_out(swaps ? rhs : lhs, swaps ? right : left).id(), b.halves[0], b.halves[1]}) * b.scale;
+    return builder.add(
+        {Guarded{}, {fast.id(), builder.add(exact), b.misfit.id()}, contraction.shape, contraction.dtype});
+  }
   const Packed a = pack(lhs, left, contraction.shape, splits);
   const Packed b = pack(rhs, right, contraction.shape, splits);
   std::vector<NodeId> operands;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "compiler/plan/attention.h"
+#include "compiler/plan/hopper.h"
 #include "compiler/plan/sides.h"
 #include "compiler/plan/tpu_blocks.h"
 
@@ -67,10 +69,29 @@ int64_t independent_points(const Space& space) {
   return space.points(axes);
 }
 
-Refusal structure_refusal(const Graph& graph, const Space& space) {
+/// What a template or attention's loop cannot hold.
+Refusal anchor_refusal(const Graph& graph, const Space& space) {
+  const Anchor anchor = hopper_anchor(graph, space);
+  const std::vector<int> contractions = computed<Contract>(graph, space);
+  const bool attends = std::any_of(contractions.begin(), contractions.end(), [&](int id) {
+    return graph[space[id].node].as<Contract>()->anchor == Anchor::Attention;
+  });
+  if (anchor == Anchor::Tiles && !attends) return std::nullopt;
+  if (!computed<Reduce>(graph, space).empty()) return "its epilogue cannot reduce";
+  if (attends) {
+    const std::optional<AttentionParts> parts = find_attention(graph, space);
+    return parts && parts->result == space.root ? Refusal() : "only a change of layout can follow attention";
+  }
+  const bool fits =
+      anchor == Anchor::HopperMatmul ? matmul_layout(graph, space).has_value() : line_layout(graph, space).has_value();
+  return fits ? Refusal() : "its template could no longer read its operands";
+}
+
+Refusal structure_refusal(const Graph& graph, const Space& space, const Chip& chip) {
   const std::vector<int> scans = computed<Scan>(graph, space);
   std::vector<int> anchors = computed<Contract>(graph, space);
-  if (anchors.size() > 1) return "the kernel would hold two contractions";
+  if (anchors.size() > 1 && !(chip.is_gpu() && has_twins(graph, space)) && !find_attention(graph, space))
+    return "the kernel would hold two contractions";
   for (const int id : computed<Reduce>(graph, space)) anchors.push_back(id);
   anchors.insert(anchors.end(), scans.begin(), scans.end());
   if (!scans.empty() && anchors.size() > 1) return "a scan shares a kernel only with elementwise work";
@@ -88,7 +109,7 @@ Refusal structure_refusal(const Graph& graph, const Space& space) {
       return "the scan would not be read in order from its start";
     }
   }
-  return std::nullopt;
+  return anchor_refusal(graph, space);
 }
 
 Refusal contraction_refusal(const Graph& graph, const Space& space, const Sides& sides, NodeId node, const Chip& chip) {
@@ -173,7 +194,7 @@ int64_t positions_covered(const Index& index) {
 Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chip& chip) {
   for (const Space* space : {&kernel.space, kernel.exact_space ? &*kernel.exact_space : &kernel.space}) {
     if (space->instances_of(node).empty()) return "only the fallback reads it";
-    if (Refusal reason = structure_refusal(graph, *space)) return reason;
+    if (Refusal reason = structure_refusal(graph, *space, chip)) return reason;
     for (const int id : operand_instances(graph, *space)) {
       if ((*space)[id].node == node && (*space)[id].is_computed()) return "a contraction reads it many times";
     }
@@ -187,6 +208,10 @@ Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chi
   if (chip.tpu) {
     auto blocks = tpu_blocks(graph, kernel, *chip.tpu);
     if (auto* reason = std::get_if<std::string>(&blocks)) return std::move(*reason);
+  }
+  if (hopper_anchor(graph, kernel.space) == Anchor::HopperConvolution &&
+      line_cuts(graph, kernel.space, line_layout(graph, kernel.space).value_or(LineLayout{}), chip).empty()) {
+    return "its template would no longer fit in shared memory";
   }
   if (graph[node].is<Reduce>()) return reduction_refusal(graph, kernel, node, chip);
   const double work = evaluations(kernel.space, node, graph[node].is<Scan>());

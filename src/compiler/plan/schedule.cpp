@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "base/text.h"
+#include "compiler/plan/attention_loop.h"
 #include "compiler/plan/contraction_schedules.h"
 #include "compiler/plan/npu_schedules.h"
 #include "compiler/plan/stream_schedules.h"
@@ -46,9 +47,11 @@ std::string to_string(const Schedule& schedule) {
 
 std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
   const std::optional<Sides> sides = find_sides(graph, space);
-  std::vector<Schedule> schedules = chip.npu ? npu_schedules(graph, kernel, space, chip)
-                                    : sides  ? contraction_schedules(graph, kernel, space, *sides, chip)
-                                             : stream_schedules(graph, kernel, space, chip);
+  const std::optional<AttentionParts> attention = find_attention(graph, space);
+  std::vector<Schedule> schedules = chip.npu    ? npu_schedules(graph, kernel, space, chip)
+                                    : attention ? attention_schedules(graph, space, *attention, chip)
+                                    : sides     ? contraction_schedules(graph, kernel, space, *sides, chip)
+                                                : stream_schedules(graph, kernel, space, chip);
   std::set<std::string> seen;
   std::erase_if(schedules, [&](const Schedule& schedule) { return !seen.insert(to_string(schedule)).second; });
   return schedules;

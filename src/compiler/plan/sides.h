@@ -27,6 +27,10 @@ std::optional<Sides> find_sides(const Graph& graph, const Space& space);
 /// Of a Contract or Guarded node that has a kernel to itself.
 Sides sides_alone(const Graph& graph, NodeId node);
 
+/// Whether a space has two narrow contractions of one left operand, with right operands that are read alike, as a gated
+/// unit has. They share a loop.
+bool has_twins(const Graph& graph, const Space& space);
+
 /// Whether a coordinate slides a window: it adds a summed axis to one of the result's `rank` axes.
 bool is_windowed(const Access& access, size_t rank);
 

@@ -232,7 +232,7 @@ class SpaceFinder {
     Instance instance{id, at};
     const std::vector<NodeId>& operands = graph_[id].operands;
     for (size_t i = 0; i < operands.size(); ++i)
-      instance.operands.push_back(read(id, operands[i], accesses[i % 2], 0.0));
+      instance.operands.push_back(read(id, operands[i], accesses[operands.size() == 3 && i == 2 ? 1 : i % 2], 0.0));
     instance.own_axes = variables_of(summed);
     return add(std::move(instance));
   }

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "compiler/ir/builder.h"
+#include "compiler/plan/hopper.h"
 #include "compiler/plan/pack.h"
 #include "compiler/plan/sides.h"
 #include "compiler/plan/widen.h"
@@ -97,7 +98,8 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   };
   const std::optional<Slide> slide = find_slide(node);
   const int64_t channels = std::max<int64_t>(how.summed.back(), 4);
-  if (is_wide || windowed) ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
+  if (is_wide || (windowed && given != DType::Float8))
+    ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
   for (const int64_t width : kWidths) {
     if (!slide || !is_guarded_when_packed(given, how.precision) || node.shape.back() < 4 * width) break;
     if (sides.columns * width > 128 || (sides.columns * width < 32 && width < kWidths.back())) continue;
@@ -114,9 +116,12 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
 
 Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int, std::string>& by_operator) {
   return rebuild(graph, [&](Builder& builder, const Node& node, NodeId old) {
-    if (!node.is<Contract>()) return builder.add(node);
+    if (!node.is<Contract>() || node.as<Contract>()->anchor != Anchor::Tiles) return builder.add(node);
     const std::vector<std::string> possible = strategies_for(graph, old, chip);
     const auto given = by_operator.find(node.source);
+    if (given != by_operator.end() && given->second == kCudaStrategy) {
+      if (const auto choice = hopper_choice(graph, old, chip)) return on_hopper(builder, node, choice->anchor);
+    }
     const bool applies = given != by_operator.end() && std::count(possible.begin(), possible.end(), given->second) > 0;
     const std::string& strategy = applies ? given->second : possible[0];
     if (strategy == "fma") return as_products(builder, node);

@@ -16,6 +16,9 @@ namespace kw {
 ///   "fma"     as products and a sum, for depthwise convolutions, matrix-vector products and other thin shapes
 std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const Chip& chip);
 
+/// The further strategy of a template for Hopper, where `hopper_choice` finds one.
+inline constexpr std::string_view kCudaStrategy = "cuda";
+
 /// Rewrites each contraction for the strategy given for its source operator, or else for its first.
 Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int, std::string>& by_operator);
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "compiler/plan/attention_loop.h"
 #include "compiler/plan/dot_loop.h"
 #include "compiler/plan/npu_access.h"
 
@@ -31,7 +32,7 @@ class Tiler {
     parts_.resize(placements_.size());
   }
 
-  TiledKernel write(const std::vector<NodeId>& misfits, const Chip& chip) && {
+  TiledKernel write(const std::vector<tile::Buffer>& misfits, const Chip& chip) && {
     for (const NodeId tensor : tensors_read(graph_, kernel_)) {
       const auto loads = [&](const Instance& instance) { return instance.is_load && instance.node == tensor; };
       if (std::any_of(space_.instances.begin(), space_.instances.end(), loads)) buffer(tensor);
@@ -89,15 +90,15 @@ class Tiler {
   }
 
   /// A few programs look at the tallies, and share all the tiles if there is anything to do.
-  Index open_fallback_loop(const std::vector<NodeId>& misfits, int64_t programs, const Chip& chip) {
+  Index open_fallback_loop(const std::vector<tile::Buffer>& misfits, int64_t programs, const Chip& chip) {
     const int64_t grid = std::min<int64_t>(programs, int64_t{2} * chip.cores);
     const Index first = b_.program_id(grid);
     tile::Value worst = b_.constant(0.0, DType::Float32);
-    for (const NodeId misfit : misfits) {
-      const Shape& shape = graph_[misfit].shape;
+    for (const tile::Buffer& misfit : misfits) {
+      const Shape& shape = misfit.shape;
       const Index lane = b_.lanes(round_up_to_power_of_two(element_count(shape)), 0, 1, "row");
       const tile::Value tally =
-          b_.name(b_.load(buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}}), "tally");
+          b_.name(b_.load(b_.buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}}), "tally");
       worst = b_.apply(Op::Max, {worst, lane.is_constant() ? tally : b_.fold(Reducer::Max, tally, 0)});
     }
     const tile::Value is_needed = b_.apply(Op::Lt, {b_.constant(0.0, DType::Float32), b_.name(worst, "misfit")});
@@ -222,7 +223,12 @@ class Tiler {
   State evaluate(Frame& frame, int id) {
     if (const auto found = frame.values.find(id); found != frame.values.end()) return found->second;
     const Instance& instance = space_[id];
-    const State state = instance.is_computed() ? compute(frame, id) : State{read(frame, instance)};
+    return keep(frame, id, instance.is_computed() ? compute(frame, id) : State{read(frame, instance)});
+  }
+
+  /// Names and remembers an instance's value, and stores it if it is a side output.
+  State keep(Frame& frame, int id, const State& state) {
+    const Instance& instance = space_[id];
     if (instance.is_computed() && !names_.values[instance.node].empty())
       b_.name(state[0], names_.values[instance.node]);
     const std::vector<NodeId>& stored = kernel_.side_outputs;
@@ -264,15 +270,22 @@ class Tiler {
     if (const Reduce* reduce = node.as<Reduce>()) return write_reduce(id, reduce->reducer);
     if (const Scan* scan = node.as<Scan>()) return {write_scan(instance, scan->reducer)};
     if (const Gather* gather = node.as<Gather>()) return {write_gather(frame, instance, gather->axis)};
-    if (node.is<Contract>()) {
-      return {write_dot_loop(b_, graph_, space_, id, schedule_, placements_, frame,
-                             [&](Frame& inner, int operand) { return value(inner, operand); })};
-    }
+    if (node.is<Contract>()) return {write_contraction(frame, id)};
     const Op op = std::get<Map>(node.operation).op;
     std::vector<tile::Value> operands;
     for (const int operand : instance.operands) operands.push_back(value(frame, operand));
     if (op == Op::Bitcast) return {b_.bitcast(b_.cast(operands[0], graph_[node.operands[0]].dtype), node.dtype)};
     return {op == Op::Cast ? b_.cast(operands[0], node.dtype) : b_.apply(op, operands)};
+  }
+
+  tile::Value write_contraction(Frame& frame, int id) {
+    const auto operand = [&](Frame& inner, int instance) { return value(inner, instance); };
+    if (const std::optional<AttentionParts> parts = find_attention(graph_, space_))
+      return write_attention_loop(b_, graph_, space_, *parts, schedule_, placements_.back(), frame, operand);
+    const std::vector<int> all = computed<Contract>(graph_, space_);
+    const State sums = write_dot_loop(b_, graph_, space_, all, schedule_, placements_, frame, operand);
+    for (size_t i = 0; i < all.size(); ++i) keep(frame, all[i], {sums[i]});
+    return frame.values[id][0];
   }
 
   /// The tile's extents along these tilings, and one along the others.
@@ -384,7 +397,7 @@ class Tiler {
 }  // namespace
 
 TiledKernel tile_kernel(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule,
-                        const Names& names, const std::vector<NodeId>& misfits, const Chip& chip) {
+                        const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip) {
   return Tiler(graph, kernel, space, schedule, names).write(misfits, chip);
 }
 

@@ -22,6 +22,6 @@ struct TiledKernel {
 /// Writes the tile program of one of a kernel's spaces. A Reduce with several operands merges states.
 /// If `misfits` are given, the program does nothing unless one of their elements is positive.
 TiledKernel tile_kernel(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule,
-                        const Names& names, const std::vector<NodeId>& misfits, const Chip& chip);
+                        const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip);
 
 }  // namespace kw

@@ -26,6 +26,9 @@ Graph share_moments(const Graph& graph);
 /// need not wait for its statistics, so the tensor that is normalized need not be stored.
 Graph hoist_extremes(const Graph& graph);
 
+/// A half-precision contraction of values that were FP8 reads them as they were: half the bytes, at twice the rate.
+Graph keep_fp8(const Graph& graph);
+
 /// A pool or reduction of another of its kind becomes one, with nothing stored between.
 Graph merge_reductions(const Graph& graph);
 

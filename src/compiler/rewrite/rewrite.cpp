@@ -5,8 +5,9 @@
 namespace kw {
 
 Graph rewrite(Graph graph) {
-  for (const auto pass : {recognize_mish, drop_unit_reductions, fold_constants, hoist_sums, fold_constants,
-                          share_moments, hoist_extremes, merge_reductions, drop_unit_reductions, fold_constants}) {
+  for (const auto pass :
+       {recognize_mish, drop_unit_reductions, fold_constants, hoist_sums, fold_constants, share_moments, hoist_extremes,
+        merge_reductions, drop_unit_reductions, fold_constants, keep_fp8}) {
     graph = pass(graph);
   }
   return graph;

@@ -51,13 +51,14 @@ struct AttentionMemory {
 
 template <class Form>
 DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorMap& v, const AttentionSizes& sizes) {
-  auto& memory = block_memory<AttentionMemory<Form>>();
+  using Memory = AttentionMemory<Form>;
+  auto& memory = block_memory<Memory>();
   Cursor<Form::kQueryBuffers> query_at;
   Cursor<Form::kStages> at;
   const auto load_block = [&](const TensorMap& map, int key, int head, int batch) {
     Barrier& landed = memory.ring.claim(at, sizeof(memory.blocks[0]));
-    for (int slab = 0; slab < memory.kSlabs; ++slab) {
-      load_tile(memory.blocks[at.slot][slab], landed, map, 64 * slab, key, head, batch);
+    for (int slab = 0; slab < Memory::kSlabs; ++slab) {
+      load_tile(memory.blocks[at.slot][slab], landed, map, 64 * slab, key, head, batch, cache_policy(false));
     }
     at.advance();
   };
@@ -65,8 +66,8 @@ DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorM
   QueryTile tile;
   for (u32 turn = 0; find_tile<Form>(sizes, turn, tile); ++turn) {
     Barrier& landed = memory.query_ring.claim(query_at, sizeof(memory.queries[0]));
-    for (int slab = 0; slab < memory.kSlabs; ++slab) {
-      load_tile(memory.queries[query_at.slot][slab], landed, q, 64 * slab, tile.first, tile.head, tile.batch);
+    for (int slab = 0; slab < Memory::kSlabs; ++slab) {
+      load_tile(memory.queries[query_at.slot][slab], landed, q, 64 * slab, tile.first, tile.head, tile.batch, cache_policy(true));
     }
     query_at.advance();
     const int head = tile.head / sizes.heads_per_key;
@@ -124,6 +125,11 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
   u32 turn = 0;
   int block = 0;
 
+  const auto next_tile = [&] {
+    if (!uniform(find_tile<Form>(sizes, turn++, tile))) return false;
+    tile.first = uniform(tile.first), tile.blocks = uniform(tile.blocks);
+    return true;
+  };
   const auto start_scores = [&] {
     const u64 q = tile_at(memory.queries[query_at.slot][0][warpgroup * 64]), k = tile_at(memory.blocks[at.slot]);
     begin_products();
@@ -194,7 +200,7 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
     }
   };
 
-  if (!find_tile<Form>(sizes, turn, tile)) return;
+  if (!next_tile()) return;
   memory.query_ring.wait_until_full(query_at);
   memory.ring.wait_until_full(at);
   turns.take();
@@ -203,15 +209,16 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
   wait_for_products<0>();
   absorb_scores();
   round_weights();
+  memory.ring.wait_until_full(at);
   // One step scores the next block and weighs the last one. Those within a tile get a loop of their own.
   const auto step = [&](bool adds) {
-    memory.ring.wait_until_full(at);
     turns.take();
     start_scores();
     start_weighing(adds);
     turns.pass();
     wait_for_products<1>();
     const Pack<float, 2> fade = absorb_scores();
+    memory.ring.wait_until_full(at);  // as a loop, it also keeps ptxas from moving the next wait above the softmax
     wait_for_products<0>();
     pin(result);
     free_block();
@@ -221,13 +228,15 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
   while (true) {
     for (block = 1; block < tile.blocks; ++block) {
       const Pack<float, 2> fade = step(block > 1);
+      // Far along a row its peak seldom grows.
+      if (!__any_sync(kAllLanes, fade[0] != 1 || fade[1] != 1)) continue;
 #pragma unroll
       for (int i = 0; i < kHead / 2; ++i) result[i] *= fade[i / 2 % 2];
       pin(result);
     }
     const QueryTile done = tile;
     const Softmax last = softmax;
-    if (!find_tile<Form>(sizes, ++turn, tile)) break;
+    if (!next_tile()) break;
     block = 0;
     softmax = {};
     memory.query_ring.wait_until_full(query_at);

@@ -27,7 +27,7 @@ struct ConvolutionMemory {
   Piece weights[kHalves][2 * kSteps][Form::kColumns];
   Piece inputs[kHalves][Form::kPlanes][kPositions];
   float results[Form::kConsumers][Form::kChunk][68];
-  float scales[Form::kColumns];
+  alignas(8) float scales[Form::kColumns];
   u32 peaks[32];
   Ring<Form::kSlots> ring;
 };
@@ -65,8 +65,9 @@ DEVICE int sample_inputs(const Problem& problem, int variant, int first_position
 // A warp takes one column at a time, with a scale of its own. Gives whether any did not fit.
 template <class Form, class Problem>
 DEVICE bool stage_weights(const Problem& problem, int variant, int input_scale) {
-  auto& memory = block_memory<ConvolutionMemory<Form>>();
-  constexpr int kPieces = memory.kPieces, kPadded = 2 * memory.kSteps;
+  using Memory = ConvolutionMemory<Form>;
+  auto& memory = block_memory<Memory>();
+  constexpr int kPieces = Memory::kPieces, kPadded = 2 * Memory::kSteps;
   const int lane = threadIdx.x % 32;
   bool is_misfit = false;
 #pragma unroll 1
@@ -93,7 +94,7 @@ DEVICE bool stage_weights(const Problem& problem, int variant, int input_scale) 
       Piece high, low;
       round_piece<Form>(values, scale, high, low);
       memory.weights[0][piece][column] = high;
-      if (Form::kSplits) memory.weights[memory.kHalves - 1][piece][column] = low;
+      if (Form::kSplits) memory.weights[Memory::kHalves - 1][piece][column] = low;
     }
     if (Form::kScales) is_misfit |= (lanes_sum<32>(misfits) > 0) | spread.overflows(scale);
     if (lane == 0) memory.scales[column] = power_of_two(scale + input_scale);
@@ -106,7 +107,8 @@ template <class Form, class Problem>
 DEVICE bool fill_ring(const Problem& problem, int variant, int first_unit, int units, int scale) {
   constexpr int kTeams = 2 * Form::kProducers;
   constexpr int kBatches = (Form::kPlanes + 3) / 4, kBatch = (Form::kPlanes + kBatches - 1) / kBatches;
-  auto& memory = block_memory<ConvolutionMemory<Form>>();
+  using Memory = ConvolutionMemory<Form>;
+  auto& memory = block_memory<Memory>();
   const int team = warp_number() / 2 - 2 * Form::kConsumers, row = threadIdx.x % 64;
   bool is_misfit = false;
   int debt = 0;  // of misfits; values that fit pay it off, and only so much in advance
@@ -128,7 +130,7 @@ DEVICE bool fill_ring(const Problem& problem, int variant, int first_unit, int u
         Piece halves[2];
         round_piece<Form>(values + (plane - first) * 8, scale, halves[0], halves[1]);
 #pragma unroll
-        for (int half = 0; half < memory.kHalves; ++half) {
+        for (int half = 0; half < Memory::kHalves; ++half) {
           Piece* to = &memory.inputs[half][plane][at.slot * 64 + row];
           *to = halves[half];
           if (at.slot < Form::kHalo) to[Form::kSlots * 64] = halves[half];
@@ -157,12 +159,13 @@ DEVICE bool fill_ring(const Problem& problem, int variant, int first_unit, int u
 // The sums for the 64 positions in a slot.
 template <class Form>
 DEVICE void multiply_unit(int slot, float (&sums)[Form::kColumns / 2]) {
-  auto& memory = block_memory<ConvolutionMemory<Form>>();
-  constexpr int kSteps = memory.kSteps, kPieces = memory.kPieces, kPositions = memory.kPositions, kColumns = Form::kColumns;
+  using Memory = ConvolutionMemory<Form>;
+  auto& memory = block_memory<Memory>();
+  constexpr int kSteps = Memory::kSteps, kPieces = Memory::kPieces, kPositions = Memory::kPositions, kColumns = Form::kColumns;
   const u64 inputs = matrix_at(offset_of(memory.inputs[0][0] + slot * 64), 0, 128, false);
   const u64 weights = matrix_at(offset_of(memory.weights), kColumns * 16, 128, false);
   const auto multiply = [&](float(&into)[kColumns / 2], int step, int input_half, int weight_half, bool adds) {
-    const auto place = [](int piece) { return piece / Form::kTaps * kPositions + Form::reach(piece % Form::kTaps); };
+    const auto place = [&](int piece) { return piece / Form::kTaps * kPositions + Form::reach(piece % Form::kTaps); };
     const int first = place(2 * step), second = place(min(2 * step + 1, kPieces - 1));
     Form::multiply(into, inputs + (input_half * Form::kPlanes * kPositions + first + (second - first) * 65536),
                    weights + (weight_half * kSteps + step) * 2 * kColumns, adds);
@@ -222,6 +225,9 @@ DEVICE void drain_ring(const Problem& problem, int variant, int first_unit, int 
     const bool is_real = problem.is_real(variant, position);
 #pragma unroll 1
     for (int chunk = 0; chunk < Form::kColumns; chunk += kChunk) {
+      float scales[kChunk / 4];
+#pragma unroll
+      for (int i = 0; i < kChunk / 4; ++i) scales[i] = Form::kScales ? memory.scales[chunk + i / 2 * 8 + lane % 4 * 2 + i % 2] : 1;
       sync_threads(1 + warpgroup, kWarpgroup);
 #pragma unroll
       for (int first = 0; first < Form::kColumns; first += kChunk) {
@@ -230,7 +236,7 @@ DEVICE void drain_ring(const Problem& problem, int variant, int first_unit, int 
         for (int i = 0; i < kChunk / 2; ++i) {
           const int column = i / 4 * 8 + lane % 4 * 2 + i % 2;
           results[column][thread / 32 * 16 + lane / 4 + i / 2 % 2 * 8] =
-              sums[first / 2 + i] * (Form::kScales ? memory.scales[first + column] : 1);
+              sums[first / 2 + i] * scales[i / 4 * 2 + i % 2];
         }
       }
       sync_threads(1 + warpgroup, kWarpgroup);

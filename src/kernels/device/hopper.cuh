@@ -12,8 +12,9 @@ DEVICE T& block_memory() {
 }
 DEVICE u32 address_of(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
 
-// Through a shuffle, so that the compiler knows it to be the same in every lane.
-DEVICE int warp_number() { return __shfl_sync(kAllLanes, int(threadIdx.x) / 32, 0); }
+// Tells the compiler that all lanes have the same value, so that what follows from it can use the warp's own registers.
+DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+DEVICE int warp_number() { return uniform(threadIdx.x / 32); }
 
 // The same place in another block of the cluster.
 DEVICE u32 address_in(int block, const void* shared) {
@@ -108,16 +109,23 @@ struct Ring {
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
-DEVICE void load_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%2, {%3, %4, %5, %6}], [%1];"
-               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+DEVICE u64 cache_policy(bool is_read_once) {
+  u64 first_out, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first_out));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return is_read_once ? first_out : normal;
+}
+DEVICE void load_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
+               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy)
+               : "memory");
 }
 // Into both blocks of a cluster of two.
-DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
-               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
+DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+               " [%0], [%2, {%3, %4, %5, %6}], [%1], %7, %8;"
+               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3)), "l"(policy)
                : "memory");
 }
 DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<float, 4> v) {

@@ -54,21 +54,24 @@ struct MatmulMemory {
 
 template <class Form>
 DEVICE void load_matmul(const TensorMap& a, const TensorMap& b, const TensorMap& second_b, const MatmulSizes& sizes) {
-  auto& memory = block_memory<MatmulMemory<Form>>();
+  using Memory = MatmulMemory<Form>;
+  auto& memory = block_memory<Memory>();
   const int share = blockIdx.x % Form::kCluster * (Form::kColumns / Form::kCluster);
+  const u64 a_policy = cache_policy(sizes.columns <= Form::kColumns);
+  const u64 b_policy = cache_policy(sizes.rows <= kRows * Form::kCluster && sizes.columns > Form::kColumns);
   Cursor<Form::kStages> at;
   MatmulTile tile;
   for (u32 turn = 0; find_tile<Form>(sizes, turn, tile); ++turn) {
-    for (int k = 0; k < sizes.depth; k += memory.kDepth, at.advance()) {
+    for (int k = 0; k < sizes.depth; k += Memory::kDepth, at.advance()) {
       auto& stage = memory.stages[at.slot];
       Barrier& landed = memory.ring.claim(at, sizeof(stage));
-      for (int slab = 0; slab < memory.kSlabs; ++slab) load_tile(stage.a[slab], landed, a, k + 32 * slab, tile.row, tile.batch, 0);
-      for (int i = 0; i < memory.kBs; ++i) {
+      for (int slab = 0; slab < Memory::kSlabs; ++slab) load_tile(stage.a[slab], landed, a, k + 32 * slab, tile.row, tile.batch, 0, a_policy);
+      for (int i = 0; i < Memory::kBs; ++i) {
         const TensorMap& map = i == 0 ? b : second_b;
         if constexpr (Form::kCluster == 1) {
-          load_tile(stage.b[i], landed, map, k, tile.column, tile.batch, 0);
+          load_tile(stage.b[i], landed, map, k, tile.column, tile.batch, 0, b_policy);
         } else {
-          load_tile_twice(stage.b[i][share], landed, map, k, tile.column + share, tile.batch, 0);
+          load_tile_twice(stage.b[i][share], landed, map, k, tile.column + share, tile.batch, 0, b_policy);
         }
       }
     }
@@ -147,10 +150,11 @@ DEVICE void finish_tile(const Problem& problem, const MatmulSizes& sizes, const 
 template <class Form, class Problem>
 DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSizes& sizes, float* misfits) {
   constexpr int N = Form::kColumns / 2, kResults = Form::kTwins ? 2 : 1;
-  auto& memory = block_memory<MatmulMemory<Form>>();
+  using Memory = MatmulMemory<Form>;
+  auto& memory = block_memory<Memory>();
   const int lane = threadIdx.x % 32;
   // Split rows are read in an order that keeps the lanes on different banks.
-  const int first_row = threadIdx.x / 32 * 16 + (memory.kSplits ? lane / 4 % 4 * 2 + lane / 16 : lane / 4);
+  const int first_row = threadIdx.x / 32 * 16 + (Memory::kSplits ? lane / 4 % 4 * 2 + lane / 16 : lane / 4);
   const Turns turns(warpgroup);
   Cursor<Form::kStages> at, freed;
   const auto free_stage = [&] {
@@ -169,12 +173,12 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
   };
   bool is_misfit = false;
   MatmulTile tile;
-  for (u32 turn = 0; find_tile<Form>(sizes, turn, tile); ++turn) {
+  for (u32 turn = 0; uniform(find_tile<Form>(sizes, turn, tile)); ++turn) {
     float sums[kResults][N] = {};
     float part[N];
     SplitRows rows;
 #pragma unroll 1
-    for (int k = 0; k < sizes.depth; k += memory.kDepth, at.advance()) {
+    for (int k = 0; k < sizes.depth; k += Memory::kDepth, at.advance()) {
       memory.ring.wait_until_full(at);
       const auto& stage = memory.stages[at.slot];
       const u64 a = tile_at(stage.a[0][warpgroup * 64]), b = tile_at(stage.b);
@@ -219,14 +223,14 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
       for (auto& each : sums) pin(each);
       free_stage();
     }
-    if constexpr (memory.kSplits) {
+    if constexpr (Memory::kSplits) {
       // An overflow or an infinity in a row of A makes all of that row's sums infinite or NaN.
 #pragma unroll
       for (int row = 0; row < 2; ++row) is_misfit |= lanes_sum<4>(rows.misfits[row]) > 0 || !(fabsf(sums[0][2 * row]) < infinity());
     }
     finish_tile<Form>(problem, sizes, tile, first_row, sums[0], sums[kResults - 1]);
   }
-  if constexpr (memory.kSplits) {
+  if constexpr (Memory::kSplits) {
     is_misfit = __any_sync(kAllLanes, is_misfit);
     if (lane == 0) misfits[blockIdx.x * 8 + threadIdx.x / 32] = is_misfit;
   }
@@ -245,10 +249,10 @@ DEVICE void matmul(const Problem& problem, const TensorMap& a, const TensorMap& 
   Form::kCluster == 1 ? __syncthreads() : sync_cluster();
   const int warpgroup = warp_number() / 4;
   if (warpgroup == 2) {
-    give_up_registers<24>();
+    give_up_registers<40>();
     if (threadIdx.x == 2 * kWarpgroup) load_matmul<Form>(a, b, second_b, sizes);
   } else {
-    claim_registers<240>();
+    claim_registers<232>();
     multiply_tiles<Form>(warpgroup, problem, sizes, misfits);
   }
   // The other block may still arrive at this one's barriers.

@@ -25,7 +25,11 @@ DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
 
 DEVICE float widen(float x) { return x; }
-DEVICE float widen(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(BFloat16 x) {
+  float wide;
+  asm("mov.b32 %0, {%1, %2};" : "=f"(wide) : "h"(u16(0)), "h"(x.bits));
+  return wide;
+}
 DEVICE float widen(Half x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -67,6 +71,10 @@ template <class T>
 DEVICE float rounded(float x) {
   return widen(narrow<T>(x));
 }
+template <>
+DEVICE float rounded<BFloat16>(float x) {
+  return __uint_as_float(narrow_pair(BFloat16{}, 0, x));
+}
 
 // Within a few units in the last place. Results below the normal range are zero.
 DEVICE float fast_exp2(float x) {
@@ -102,12 +110,15 @@ DEVICE uint4 word_for(Pack<u8, 16>);
 template <class P>
 using Word = decltype(word_for(Pack<u8, alignof(P)>{}));
 
-// From memory that this kernel does not write, aligned as the result is.
-template <int N, class T>
+// From memory that this kernel does not write, aligned as the result is. What is read only once is the first to leave
+// the caches.
+template <int N, bool kIsReadOnce = false, class T>
 DEVICE Pack<T, N> load(const T* from) {
   using W = Word<Pack<T, N>>;
   W words[sizeof(T) * N / sizeof(W)];
-  for (int i = 0; i < int(sizeof(words) / sizeof(W)); ++i) words[i] = __ldg(reinterpret_cast<const W*>(from) + i);
+  for (int i = 0; i < int(sizeof(words) / sizeof(W)); ++i) {
+    words[i] = kIsReadOnce ? __ldcs(reinterpret_cast<const W*>(from) + i) : __ldg(reinterpret_cast<const W*>(from) + i);
+  }
   Pack<T, N> pack;
   memcpy(&pack, words, sizeof(pack));
   return pack;

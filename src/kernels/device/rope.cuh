@@ -57,7 +57,7 @@ DEVICE void rope(Heads<typename Form::Element> q, Heads<typename Form::Element> 
   const u32 at[2] = {are_neighbours ? 2 * slot : slot * kLanes, are_neighbours ? 2 * slot + 1 : slot * kLanes + pairs};
   Pack<T, kLanes> x[kHeads][2];
 #pragma unroll
-  for (int i = 0; i < 2 * kHeads; ++i) x[i / 2][i % 2] = load<kLanes>(from + min(i / 2, count - 1) * heads.from_strides.head + at[i % 2]);
+  for (int i = 0; i < 2 * kHeads; ++i) x[i / 2][i % 2] = load<kLanes, true>(from + min(i / 2, count - 1) * heads.from_strides.head + at[i % 2]);
 
   // A position outside the tables gives NaN.
   const i64 position = angles.positions != nullptr ? angles.positions[batch * angles.positions_batch_stride + place] : place;

@@ -69,11 +69,12 @@ struct RowMemory {
 // Merges the summaries of all the warps that share a row.
 template <class Form>
 DEVICE Summary exchange(Summary mine, u32 turn) {
-  auto& memory = block_memory<RowMemory<Form>>();
+  using Memory = RowMemory<Form>;
+  auto& memory = block_memory<Memory>();
   static_assert(sizeof(memory) <= Form::kSharedBytes);
   const int lane = threadIdx.x % 32;
   auto& parts = memory.parts[turn % 2];
-  Pack<float, 4>& place = parts[blockIdx.x % Form::kCluster * memory.kWarps + threadIdx.x / 32];
+  Pack<float, 4>& place = parts[blockIdx.x % Form::kCluster * Memory::kWarps + threadIdx.x / 32];
   if constexpr (Form::kCluster == 1) {
     if (lane == 0) place = {mine.value, mine.squares, mine.count};
     __syncthreads();
@@ -82,10 +83,10 @@ DEVICE Summary exchange(Summary mine, u32 turn) {
     if (lane < Form::kCluster) send_to(lane, place, memory.landed[turn % 2], {mine.value, mine.squares, mine.count});
     wait_for(memory.landed[turn % 2], turn / 2 % 2);
   }
-  constexpr int kWidth = memory.kParts < 32 ? memory.kParts : 32;
+  constexpr int kWidth = Memory::kParts < 32 ? Memory::kParts : 32;
   Summary all;
 #pragma unroll
-  for (int first = 0; first < memory.kParts; first += kWidth) {
+  for (int first = 0; first < Memory::kParts; first += kWidth) {
     const Pack<float, 4> part = parts[first + lane % kWidth];
     all = first == 0 ? Summary{part[0], part[1], part[2]} : merged<Form::kReduction>(all, {part[0], part[1], part[2]});
   }

@@ -31,8 +31,8 @@ constexpr int kLeastExponent = kSplits ? -4 : -14;
 template <bool kSplits>
 DEVICE int misfit_of(float x, int scale) {
   const float size = fabsf(x);
-  if (size >= power_of_two(scale + kLeastExponent<kSplits>)) return -1;
-  return size == 0 ? 0 : (size < power_of_two(scale - 24) ? 255 : 15);
+  return 16 * (size < power_of_two(scale + kLeastExponent<kSplits>)) + 240 * (size < power_of_two(scale - 24)) -
+         255 * (size == 0) - 1;
 }
 
 DEVICE void split_pair(float a, float b, float inverse_scale, u32& high, u32& low) {

@@ -1,0 +1,147 @@
+"""Times the CUDA C++ templates beside their peers on a Hopper GPU, and measures everyone's error against float64.
+
+python benchmarks/hopper.py [attention] [swiglu] [rope] [norm] [matmul]
+"""
+
+import json
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from triton.testing import do_bench
+
+from kernelwright import _core, live_module, ops
+from kernelwright.capture import capture_module
+from kernelwright.ops import definitions
+
+ROUNDS = 3
+Contestants = dict[str, Callable[[], Any]]
+# A name; the contestants, ours first; the part of a result that is checked, and its truth; operations or bytes.
+Race = tuple[str, Contestants, Callable[[Any], Tensor], Tensor, float]
+
+
+def draw(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def peers(function: Callable[..., Any], *arguments: Any) -> Contestants:
+    compiled = torch.compile(function, dynamic=False)
+    return {"eager": lambda: function(*arguments), "compile": lambda: compiled(*arguments)}
+
+
+def copy_of(size: int) -> Contestants:
+    source = draw(size // 4)
+    target = torch.empty_like(source)
+    return {"copy": lambda: target.copy_(source)}
+
+
+def attention(length: int) -> Race:
+    q, k, v = draw(3, 16384 // length, 16, length, 128)
+
+    def by(backend: SDPBackend) -> Tensor:
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    contestants = {
+        "ours": lambda: ops.attention(q, k, v, causal=True),
+        "cudnn": lambda: by(SDPBackend.CUDNN_ATTENTION),
+        "flash2": lambda: by(SDPBackend.FLASH_ATTENTION),
+    }
+    truth = definitions.attention(*(it[-1:, -1:].double() for it in (q, k, v)), True, 128**-0.5)
+    return f"attention {length}", contestants, lambda out: out[-1:, -1:], truth, 2.0 * q.numel() * length
+
+
+def swiglu(tokens: int) -> Race:
+    x, gate, up = (draw(rows, 4096, dtype=torch.float8_e4m3fn) for rows in (tokens, 14336, 14336))
+    scale = torch.tensor(0.125, device="cuda")
+
+    def plain(x: Tensor, gate: Tensor, up: Tensor, scale: Tensor) -> Tensor:
+        a, b = (torch._scaled_mm(x, weight.t(), scale, scale, out_dtype=torch.bfloat16) for weight in (gate, up))
+        return functional.silu(a) * b
+
+    contestants = {"ours": lambda: ops.swiglu_fp8(x, gate, up, scale, scale, scale), **peers(plain, x, gate, up, scale)}
+    a, b = (x[-256:].double() @ weight.double().T / 64 for weight in (gate, up))
+    return f"swiglu {tokens}", contestants, lambda out: out[-256:], functional.silu(a) * b, 4.0 * tokens * gate.numel()
+
+
+def rope(length: int) -> Race:
+    q, k, (cos, sin) = draw(8, 32, length, 128), draw(8, 8, length, 128), draw(2, length, 64)
+
+    def plain(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+        return [x * cos + torch.cat([-x[..., 64:], x[..., :64]], -1) * sin for x in (q, k)]
+
+    size = 2 * (q.nbytes + k.nbytes)
+    contestants = {"ours": lambda: ops.rope(q, k, cos, sin), **peers(plain, q, k, cos.repeat(1, 2), sin.repeat(1, 2))}
+    truth = definitions.rope(k[-1:].double(), cos.double(), sin.double(), None, False)
+    return f"rope {length}", {**contestants, **copy_of(size)}, lambda out: out[1][-1:], truth, size
+
+
+def norm(hidden: int) -> Race:
+    (x, residual), (weight, bias) = draw(2, 2**27 // hidden, hidden), draw(2, hidden)
+
+    def plain(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        total = residual + 0.5 * x
+        return functional.layer_norm(total, total.shape[-1:], weight, bias), total
+
+    contestants = {"ours": lambda: ops.add_layer_norm(x, residual, weight, bias, alpha=0.5)}
+    truth, _ = plain(x[-64:].double(), residual[-64:].double(), weight.double(), bias.double())
+    others = {**peers(plain, x, residual, weight, bias), **copy_of(4 * x.nbytes)}
+    return f"norm {hidden}", {**contestants, **others}, lambda out: out[0][-64:], truth, 4 * x.nbytes
+
+
+class Product(torch.nn.Module):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b.T
+
+
+def matmul(distribution: str) -> Race:
+    a, b = (getattr(torch, distribution)(rows, 8192, device="cuda") for rows in (1024, 8192))
+    capture = {**capture_module(Product(), [a, b]), "preamble": "\nModel = torch.nn.Module\n", "base_class": "Model"}
+
+    def compiled(target: str) -> Callable[[], Tensor]:
+        source = _core.compile_capture(json.dumps(capture), _core.Chip("h100"), {}, {}, target)["source"]
+        model = live_module.load(source).ModelNew()
+        return lambda: model(a, b)
+
+    contestants = {"ours": compiled("cuda"), "cublas": lambda: a @ b.T, "our triton": compiled("triton")}
+    return f"matmul {distribution}", contestants, lambda out: out, a.double() @ b.double().T, 2.0 * len(a) * b.numel()
+
+
+SUITES: dict[Callable[[Any], Race], tuple[Any, ...]] = {
+    attention: (1024, 4096, 16384),
+    swiglu: (16, 512, 8192),
+    rope: (4096,),
+    norm: (1024, 4096, 16384, 65536),
+    matmul: ("rand", "randn"),
+}
+
+
+def run(race: Race) -> Iterator[str]:
+    """Contestants take turns. A time is the median over the rounds of `do_bench`'s median, with a cold L2."""
+    name, contestants, checked, truth, work = race
+    times: dict[str, list[float]] = {who: [] for who in contestants}
+    for _ in range(ROUNDS):
+        for who, call in contestants.items():
+            times[who].append(do_bench(call, warmup=10, rep=50, return_mode="median"))
+    ours = statistics.median(times["ours"])
+    for who, call in contestants.items():
+        ms = statistics.median(times[who])
+        error = "" if who == "copy" else f"  error {(checked(call()).double() - truth).norm() / truth.norm():.2e}"
+        yield f"{name:16}{who:11}{ms:8.4f} ms {work / ms / 1e9:8.2f} T/s  ours is {ms / ours:.3f}x{error}"
+
+
+def main() -> None:
+    torch.set_grad_enabled(False)
+    print(torch.cuda.get_device_name(), "torch", torch.__version__, "cuDNN", torch.backends.cudnn.version())
+    for suite, settings in SUITES.items():
+        for setting in settings if suite.__name__ in sys.argv[1:] or not sys.argv[1:] else ():
+            print(*run(suite(setting)), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

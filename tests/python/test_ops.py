@@ -1,0 +1,226 @@
+"""`kernelwright.ops`: on the GPU if it is a Hopper, and otherwise on the model of one."""
+
+import contextlib
+
+import hopper_model
+import pytest
+import torch
+
+from kernelwright import _core, cuda_launch, ops
+from kernelwright.ops import definitions, running
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FP8 = torch.float8_e4m3fn
+gpu = pytest.mark.gpu
+
+
+def case(*values):
+    return pytest.param(*values, marks=gpu)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    torch.manual_seed(0)
+    if DEVICE == "cpu":
+        hopper_model.install(cuda_launch, monkeypatch.setattr)
+        monkeypatch.setattr(running, "hopper_cores", lambda device: 2)
+        monkeypatch.setattr(running, "on_device_of", lambda tensor: contextlib.nullcontext())
+
+
+@pytest.fixture
+def other_gpu(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(running, "hopper_cores", lambda device: 0)
+
+
+def draw(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_rounded(got, truth, times=1.2):
+    """As close to the truth as its rounding to that dtype, within a factor, in the mean and at the worst."""
+    errors, least = (got.double() - truth).abs(), (truth.to(got.dtype).double() - truth).abs()
+    floor = 3e-7 * truth.abs().max()
+    assert got.shape == truth.shape
+    assert errors.mean() <= times * least.mean() + floor
+    assert errors.max() <= 2 * times * least.max() + 4 * floor
+
+
+def check_attention(dtype, size, causal, batches, heads, key_heads, queries, keys):
+    q = draw(batches, queries, heads, size, dtype=dtype).transpose(1, 2)
+    k, v = draw(2, batches, key_heads, keys, size, dtype=dtype)
+    out, lse = ops.attention(q, k, v, causal=causal, return_lse=True)
+    assert_rounded(out, definitions.attention(q.double(), k.double(), v.double(), causal, size**-0.5), 2)
+    torch.testing.assert_close(lse, definitions.log_sum_exp(q.double(), k.double(), causal, size**-0.5).float())
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        (torch.bfloat16, 64, True, 1, 2, 1, 270, 200),
+        (torch.float16, 128, False, 1, 1, 1, 5, 131),
+        case((torch.bfloat16, 256, True, 1, 2, 2, 130, 141)),
+        *(case((torch.bfloat16, size, causal, 3, 12, 4, 1001, 1234)) for size in (64, 128, 256) for causal in (False, True)),
+        case((torch.float16, 128, True, 1, 1, 1, 1, 1)),
+    ],
+)
+def test_attention(hopper, problem):
+    check_attention(*problem)
+
+
+def check_swiglu(tokens, hidden, size, per_row):
+    quantized = [ops.quantize_fp8(draw(rows, size) * 0.3, per_row=per_row) for rows in (tokens, hidden, hidden)]
+    x, gate, up = (values.double() * scale for values, scale in quantized)
+    out = ops.swiglu_fp8(*(values for values, _ in quantized), *(scale for _, scale in quantized))
+    assert_rounded(out, torch.nn.functional.silu(x @ gate.T) * (x @ up.T), 1.5)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [(130, 40, 272, True), case((1, 37, 16, False)), case((1000, 1336, 1040, True)), case((700, 2049, 4096, False))],
+)
+def test_swiglu(hopper, problem):
+    check_swiglu(*problem)
+
+
+@pytest.mark.parametrize("per_row", [True, False])
+def test_quantize(hopper, per_row):
+    x = draw(40, 272) * torch.logspace(-3, 3, 40, device=DEVICE).bfloat16()[:, None]
+    x[3] = 0
+    (values, scale), (expected, expected_scale) = ops.quantize_fp8(x, per_row=per_row), definitions.quantize_fp8(x, per_row)
+    torch.testing.assert_close(scale, expected_scale, rtol=1e-6, atol=0)
+    assert (values.float() != expected.float()).float().mean() < 0.01
+    assert values.float().abs().max() == 448
+
+
+def check_rope(dtype, size, pairs, interleaved, has_ids):
+    q, k, _ = draw(2, 9, 5 + 2 + 2, size, dtype=dtype).transpose(1, 2).split([5, 2, 2], 1)
+    cos, sin = draw(2, 20, 2 * pairs, dtype=torch.float32)[..., :pairs]
+    ids = torch.randint(20, (2, 9), device=DEVICE) if has_ids else None
+    for x, got in zip((q, k), ops.rope(q, k, cos, sin, ids, interleaved=interleaved), strict=True):
+        assert_rounded(got, definitions.rope(x.double(), cos.double(), sin.double(), ids, interleaved))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        (torch.bfloat16, 64, 32, False, False),
+        (torch.float16, 80, 24, True, True),
+        (torch.float32, 9, 3, True, False),
+        case((torch.bfloat16, 10, 3, False, True)),
+    ],
+)
+def test_rope(hopper, problem):
+    check_rope(*problem)
+
+
+def test_rope_gives_nan_for_a_position_outside_its_tables(hopper):
+    q, table = draw(1, 1, 3, 64), draw(4, 32, dtype=torch.float32)
+    out, _ = ops.rope(q, q, table, table, torch.tensor([-1, 3, 4], device=DEVICE))
+    assert out[0, 0].isnan().all(-1).tolist() == [True, False, True]
+
+
+def check_norm(dtype, rows, size, centres):
+    x, residual, weight, bias = draw(rows, size, dtype=dtype), draw(rows, size, dtype=dtype) + 30, *draw(2, size, dtype=dtype)
+    if centres:
+        out, total = ops.add_layer_norm(x, residual, weight, bias, alpha=0.5, eps=1e-3)
+    else:
+        (out, total), bias = ops.add_rms_norm(x, residual, weight, alpha=0.5, eps=1e-3), None
+    assert_rounded(total, residual.double() + 0.5 * x.double())
+    truth, _ = definitions.add_norm(total.double(), total.double(), weight, bias, 0, 1e-3, centres)
+    assert_rounded(out, truth, 20 if dtype == torch.float32 else 1.2)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        (torch.bfloat16, 37, 24, True),
+        (torch.float16, 3, 3000, False),
+        (torch.float32, 3, 20001, True),
+        *(case((torch.bfloat16, 701, size, True)) for size in (1, 1000, 4097, 16384, 65528, 200000)),
+    ],
+)
+def test_norms(hopper, problem):
+    check_norm(*problem)
+
+
+def test_other_gpus_run_the_compilers_triton(other_gpu):
+    check_attention(torch.bfloat16, 64, True, 1, 2, 1, 70, 50)
+    check_swiglu(20, 48, 64, True)
+    check_rope(torch.bfloat16, 16, 4, True, True)
+    check_norm(torch.bfloat16, 5, 24, True)
+
+
+def block(x, residual, cos, gate):
+    normed, _ = ops.add_rms_norm(x, residual)
+    heads = normed.unflatten(-1, (2, 64)).transpose(1, 2)
+    mixed = ops.attention(*ops.rope(heads, heads, cos, cos), heads, causal=True).transpose(1, 2).flatten(2)
+    (values, scale), (weights, weight_scale) = ops.quantize_fp8(mixed), ops.quantize_fp8(gate, per_row=False)
+    return ops.swiglu_fp8(values, weights, weights, scale, weight_scale, weight_scale)
+
+
+def block_inputs(length=40):
+    return draw(2, length, 128), draw(2, length, 128), draw(64, 32), draw(48, 128)
+
+
+def test_torch_compile_traces_every_operator_whole():
+    exported = torch._dynamo.export(block, aten_graph=True, tracing_mode="symbolic", assume_static_by_default=False)
+    with torch._subclasses.FakeTensorMode():
+        inputs = block_inputs()
+    targets = {str(node.target) for node in exported(*inputs).graph_module.graph.nodes}
+    assert {f"kernelwright.{name}.default" for name in ("add_norm", "rope", "attention", "quantize_fp8", "swiglu_fp8")} <= targets
+
+
+@gpu
+def test_operators_work_compiled_and_in_cuda_graphs_on_a_side_stream(hopper):
+    inputs = block_inputs()
+    assert torch.equal(torch.compile(block, fullgraph=True)(*inputs), block(*inputs))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = block(*inputs)
+    inputs[0].normal_()
+    graph.replay()
+    assert torch.equal(out, block(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ops.attention(*draw(3, 1, 1, 4, 80)), "64, 128 or 256"),
+        (lambda: ops.attention(*draw(3, 1, 1, 4, 64, dtype=torch.float32)), "float16 or bfloat16"),
+        (lambda: ops.attention(draw(1, 3, 4, 64), *draw(2, 1, 2, 4, 64)), "must divide"),
+        (lambda: ops.attention(*draw(3, 1, 1, 4, 64), scale=-1), "positive"),
+        (lambda: ops.swiglu_fp8(*draw(3, 4, 16), *draw(3, 1, dtype=torch.float32)), "float8_e4m3fn"),
+        (lambda: ops.swiglu_fp8(*draw(3, 4, 24, dtype=FP8), *draw(3, 1, dtype=torch.float32)), "multiple of 16"),
+        (lambda: ops.swiglu_fp8(*draw(3, 4, 16, dtype=FP8), *draw(3, 2, dtype=torch.float32)), "x_scale"),
+        (lambda: ops.rope(*draw(2, 1, 1, 4, 8), *draw(2, 4, 8)), "half as many pairs"),
+        (lambda: ops.rope(*draw(2, 1, 1, 4, 8), *draw(2, 3, 4)), "fewer positions"),
+        (lambda: ops.add_layer_norm(draw(2, 4), draw(1, 4)), "same shape"),
+        (lambda: ops.add_rms_norm(draw(2, 4), draw(2, 4), draw(3)), "last size"),
+    ],
+)
+def test_unsupported_arguments_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def compile_report(launch):
+    headers = _core.cuda_headers(launch.source)
+    return cuda_launch.CudaKernel(launch.name, launch.threads, launch.shared_bytes, headers, launch.source).compile()[1]
+
+
+@pytest.mark.parametrize(
+    "launches",
+    [
+        *(("attention", element, size, size != 64, 16, 4096, 132) for element, size in (("Half", 64), ("BFloat16", 128), ("Half", 256))),
+        ("swiglu", "BFloat16", 8192, 14336, 4096, 132),
+        ("add_norm", "BFloat16", "BFloat16", True, 2048, 65536, 132),
+        ("quantize", "BFloat16", 512, 4096, 132),
+        ("rope", "BFloat16", "float", False, 8, 32, 8, 4096, 128, 64, 64),
+    ],
+)
+def test_templates_compile_for_hopper_without_spills(launches):
+    name, *problem = launches
+    report = compile_report(getattr(_core, f"{name}_launches")(*problem)[0])
+    assert "0 bytes stack frame, 0 bytes spill stores" in report
+    assert "Performance Loss" not in report and "ignored" not in report
