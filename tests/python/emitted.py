@@ -17,7 +17,13 @@ from kernelwright.worker import interpreter, sources
 from kernelwright.worker.task import load_task
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float8_e4m3fn: 0}
+TOLERANCES = {
+    torch.float64: 1e-5,
+    torch.float32: 2e-5,
+    torch.float16: 4e-3,
+    torch.bfloat16: 3e-2,
+    torch.float8_e4m3fn: 0,
+}
 _numbers = itertools.count()
 
 

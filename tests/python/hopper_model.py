@@ -34,7 +34,18 @@ def _library(name, source):
         for header, content in _core.cuda_headers(text).items():
             Path(folder, header).write_text(_without_assembly(content))
         Path(folder, "kernel.cpp").write_text(text)
-        flags = ["-std=c++20", "-Og", "-w", "-Wno-psabi", "-fno-gnu-unique", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-mf16c", "-shared", "-fPIC"]
+        flags = [
+            "-std=c++20",
+            "-Og",
+            "-w",
+            "-Wno-psabi",
+            "-fno-gnu-unique",
+            "-fno-strict-aliasing",
+            "-U_FORTIFY_SOURCE",
+            "-mf16c",
+            "-shared",
+            "-fPIC",
+        ]
         subprocess.run(["g++", *flags, f"-I{MODEL}", "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True)
         library = ctypes.CDLL(f"{folder}/kernel.so")
     library.run.restype = ctypes.c_char_p

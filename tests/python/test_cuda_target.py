@@ -38,31 +38,89 @@ def convolution(layer, shape, forward="return self.conv(x)", dtype="float32"):
 HEADS = "q, k, v = (t.transpose(1, 2) for t in x.unflatten(-1, (-1, 64)).split([4, 2, 2], 2)); "
 # By name: the template, the precision of its contractions, and the task. The first of each kind runs without a GPU too.
 CASES = {
-    "linear": ("matmul", "float32", task("return F.gelu(self.fc(x))", (21, 136), layers="self.fc = nn.Linear(136, 150)")),
-    "conv": ("convolution", "float32", convolution("Conv2d(3, 12, 3, padding=1)", (2, 3, 9, 14), "return self.conv(x.tanh()).relu()")),
+    "linear": (
+        "matmul",
+        "float32",
+        task("return F.gelu(self.fc(x))", (21, 136), layers="self.fc = nn.Linear(136, 150)"),
+    ),
+    "conv": (
+        "convolution",
+        "float32",
+        convolution("Conv2d(3, 12, 3, padding=1)", (2, 3, 9, 14), "return self.conv(x.tanh()).relu()"),
+    ),
     "transposed": ("convolution", "tf32", convolution("ConvTranspose2d(10, 6, 3, 2, 1)", (2, 10, 5, 9))),
-    "grouped queries": ("attention", "float32", task(
-        HEADS + "return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)",
-        (2, 20, 512), dtype="float16")),
+    "grouped queries": (
+        "attention",
+        "float32",
+        task(
+            HEADS
+            + "return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)",
+            (2, 20, 512),
+            dtype="float16",
+        ),
+    ),
     "batched": ("matmul", "float32", task("return x @ y", (3, 70, 33), (3, 33, 21))),
     "both transposed": ("matmul", "float32", task("return (x.T @ y.T).tril()", (100, 140), (30, 100))),
     "tf32": ("matmul", "tf32", task("return x @ y.T", (140, 200), (50, 200))),
-    "half": ("matmul", "float32", task("h = self.fc(x); return h.relu(), h", (2, 70, 72), layers="self.fc = nn.Linear(72, 40)", dtype="bfloat16")),
-    "gated": ("matmul", "float32", task("a, b = self.fc(x).chunk(2, -1); return F.silu(a) * b", (30, 72), layers="self.fc = nn.Linear(72, 80)", dtype="float16")),
+    "half": (
+        "matmul",
+        "float32",
+        task("h = self.fc(x); return h.relu(), h", (2, 70, 72), layers="self.fc = nn.Linear(72, 40)", dtype="bfloat16"),
+    ),
+    "gated": (
+        "matmul",
+        "float32",
+        task(
+            "a, b = self.fc(x).chunk(2, -1); return F.silu(a) * b",
+            (30, 72),
+            layers="self.fc = nn.Linear(72, 80)",
+            dtype="float16",
+        ),
+    ),
     "strided": ("convolution", "float32", convolution("Conv2d(4, 9, (5, 3), (2, 3), 2)", (2, 4, 19, 23))),
     "dilated": ("convolution", "tf32", convolution("Conv1d(12, 20, 3, 2, 1, dilation=3)", (3, 12, 101))),
     "groups": ("convolution", "tf32", convolution("Conv2d(16, 12, 3, dilation=2, groups=2)", (2, 16, 9, 70))),
-    "volume": ("convolution", "float32", convolution("Conv3d(5, 16, 3)", (2, 5, 4, 6, 12), "return F.mish(self.conv(x))")),
+    "volume": (
+        "convolution",
+        "float32",
+        convolution("Conv3d(5, 16, 3)", (2, 5, 4, 6, 12), "return F.mish(self.conv(x))"),
+    ),
     "transposed volume": ("convolution", "float32", convolution("ConvTranspose3d(4, 5, 3, 2, 1, 1)", (1, 4, 3, 4, 5))),
     "flipped": ("convolution", "tf32", convolution("ConvTranspose2d(40, 136, (2, 4))", (1, 40, 6, 30))),
     "pointwise": ("convolution", "float32", convolution("Conv2d(24, 16, 1)", (2, 24, 7, 9), dtype="bfloat16")),
-    "rms": ("rows", "float32", task("h = x.float(); return y * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)", (2, 5, 36), (36,), dtype="float16")),
-    "statistics": ("rows", "float32", task("return torch.native_layer_norm(x + y, (9, 1001), None, None, 1e-5)", (3, 9, 1001), (1001,))),
-    "interleaved": ("numbers", "float32", task(
-        "a, b = x[..., ::2], x[..., 1::2]; return torch.stack([a * y - b * z, b * y + a * z], -1).flatten(-2)", (3, 5, 16), (5, 8), (5, 8))),
+    "rms": (
+        "rows",
+        "float32",
+        task(
+            "h = x.float(); return y * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)",
+            (2, 5, 36),
+            (36,),
+            dtype="float16",
+        ),
+    ),
+    "statistics": (
+        "rows",
+        "float32",
+        task("return torch.native_layer_norm(x + y, (9, 1001), None, None, 1e-5)", (3, 9, 1001), (1001,)),
+    ),
+    "interleaved": (
+        "numbers",
+        "float32",
+        task(
+            "a, b = x[..., ::2], x[..., 1::2]; return torch.stack([a * y - b * z, b * y + a * z], -1).flatten(-2)",
+            (3, 5, 16),
+            (5, 8),
+            (5, 8),
+        ),
+    ),
 }
 WITHOUT_GPU = ("linear", "conv", "transposed", "grouped queries")
-EXAMPLES = {"causal_attention": "attention", "fp8_swiglu": "matmul", "rotary_embedding": "numbers", "residual_layer_norm": "rows"}
+EXAMPLES = {
+    "causal_attention": "attention",
+    "fp8_swiglu": "matmul",
+    "rotary_embedding": "numbers",
+    "residual_layer_norm": "rows",
+}
 
 
 def compiled(text, precision="float32"):
@@ -72,7 +130,11 @@ def compiled(text, precision="float32"):
 
 
 def kernels_of(source):
-    return [line.split('"')[1] for line, before in zip(source.splitlines()[1:], source.splitlines(), strict=False) if "= CudaKernel(" in before]
+    return [
+        line.split('"')[1]
+        for line, before in zip(source.splitlines()[1:], source.splitlines(), strict=False)
+        if "= CudaKernel(" in before
+    ]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in WITHOUT_GPU else gpu) for name in CASES])

@@ -109,7 +109,9 @@ def test_offsets_past_32_bits_and_grids_past_16(expression, shapes, dtype):
         tensors[1].zero_()
     for corner in corners:
         corner.copy_(torch.randint(1, 9, corner.shape))
-    with only_the_last_programs():
+    # The programs that are left out write no partial maxima.
+    allocate = torch.Tensor.new_zeros if "amax" in expression else torch.Tensor.new_empty
+    with only_the_last_programs(), mock.patch.object(torch.Tensor, "new_empty", allocate):
         (result,) = compiled.load(compiled.compile())(*tensors)
     (expected,) = compiled.model(*corners)
     last = (*[-1] * (result.dim() - 1), slice(-4, None))

@@ -60,7 +60,11 @@ def check_attention(dtype, size, causal, batches, heads, key_heads, queries, key
         (torch.bfloat16, 64, True, 1, 2, 1, 270, 200),
         (torch.float16, 128, False, 1, 1, 1, 5, 131),
         case((torch.bfloat16, 256, True, 1, 2, 2, 130, 141)),
-        *(case((torch.bfloat16, size, causal, 3, 12, 4, 1001, 1234)) for size in (64, 128, 256) for causal in (False, True)),
+        *(
+            case((torch.bfloat16, size, causal, 3, 12, 4, 1001, 1234))
+            for size in (64, 128, 256)
+            for causal in (False, True)
+        ),
         case((torch.float16, 128, True, 1, 1, 1, 1, 1)),
     ],
 )
@@ -87,7 +91,10 @@ def test_swiglu(hopper, problem):
 def test_quantize(hopper, per_row):
     x = draw(40, 272) * torch.logspace(-3, 3, 40, device=DEVICE).bfloat16()[:, None]
     x[3] = 0
-    (values, scale), (expected, expected_scale) = ops.quantize_fp8(x, per_row=per_row), definitions.quantize_fp8(x, per_row)
+    (values, scale), (expected, expected_scale) = (
+        ops.quantize_fp8(x, per_row=per_row),
+        definitions.quantize_fp8(x, per_row),
+    )
     torch.testing.assert_close(scale, expected_scale, rtol=1e-6, atol=0)
     assert (values.float() != expected.float()).float().mean() < 0.01
     assert values.float().abs().max() == 448
@@ -121,7 +128,11 @@ def test_rope_gives_nan_for_a_position_outside_its_tables(hopper):
 
 
 def check_norm(dtype, rows, size, centres):
-    x, residual, weight, bias = draw(rows, size, dtype=dtype), draw(rows, size, dtype=dtype) + 30, *draw(2, size, dtype=dtype)
+    x, residual, weight, bias = (
+        draw(rows, size, dtype=dtype),
+        draw(rows, size, dtype=dtype) + 30,
+        *draw(2, size, dtype=dtype),
+    )
     if centres:
         out, total = ops.add_layer_norm(x, residual, weight, bias, alpha=0.5, eps=1e-3)
     else:
@@ -168,7 +179,9 @@ def test_torch_compile_traces_every_operator_whole():
     with torch._subclasses.FakeTensorMode():
         inputs = block_inputs()
     targets = {str(node.target) for node in exported(*inputs).graph_module.graph.nodes}
-    assert {f"kernelwright.{name}.default" for name in ("add_norm", "rope", "attention", "quantize_fp8", "swiglu_fp8")} <= targets
+    assert {
+        f"kernelwright.{name}.default" for name in ("add_norm", "rope", "attention", "quantize_fp8", "swiglu_fp8")
+    } <= targets
 
 
 @gpu
@@ -212,7 +225,10 @@ def compile_report(launch):
 @pytest.mark.parametrize(
     "launches",
     [
-        *(("attention", element, size, size != 64, 16, 4096, 132) for element, size in (("Half", 64), ("BFloat16", 128), ("Half", 256))),
+        *(
+            ("attention", element, size, size != 64, 16, 4096, 132)
+            for element, size in (("Half", 64), ("BFloat16", 128), ("Half", 256))
+        ),
         ("swiglu", "BFloat16", 8192, 14336, 4096, 132),
         ("add_norm", "BFloat16", "BFloat16", True, 2048, 65536, 132),
         ("quantize", "BFloat16", 512, 4096, 132),

@@ -58,8 +58,13 @@ def attention(
     bfloat16, with a size of 64, 128 or 256. With `causal`, query i sees keys 0 to i. `return_lse` adds the float32
     log-sum-exp of each query's scores, [batch, heads, queries].
     """
-    shapes = f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}" if not torch.compiler.is_compiling() else "these"
-    require(q.dim() == k.dim() == 4 and k.shape == v.shape, f"attention: q, k and v need four axes, k's as v's, not {shapes}")
+    shapes = (
+        f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}" if not torch.compiler.is_compiling() else "these"
+    )
+    require(
+        q.dim() == k.dim() == 4 and k.shape == v.shape,
+        f"attention: q, k and v need four axes, k's as v's, not {shapes}",
+    )
     require(q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3], f"attention: batch and head size differ in {shapes}")
     require(k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0, f"attention: k's heads must divide q's in {shapes}")
     require(k.shape[2] > 0, "attention: there must be at least one key")

@@ -94,13 +94,19 @@ def swiglu_fp8(
     `x` is [..., size] and the weights are [hidden, size], as `nn.Linear` keeps them: all e4m3, with a size that is a
     multiple of 16. A scale is float32, with one number or one for each row of its operand, as `quantize_fp8` gives it.
     """
-    require(x.dtype == gate.dtype == up.dtype == _FP8, "swiglu_fp8: x and the weights must be float8_e4m3fn; see quantize_fp8")
+    require(
+        x.dtype == gate.dtype == up.dtype == _FP8,
+        "swiglu_fp8: x and the weights must be float8_e4m3fn; see quantize_fp8",
+    )
     require(
         x.dim() > 0 and gate.dim() == 2 and gate.shape == up.shape and x.shape[-1] == gate.shape[1],
         "swiglu_fp8: x must be [..., size], and both weights [hidden, size]",
     )
     require(x.shape[-1] > 0 and x.shape[-1] % 16 == 0, "swiglu_fp8: x's last size must be a positive multiple of 16")
-    require(out_dtype in (torch.float16, torch.bfloat16), f"swiglu_fp8: out_dtype must be float16 or bfloat16, not {out_dtype}")
+    require(
+        out_dtype in (torch.float16, torch.bfloat16),
+        f"swiglu_fp8: out_dtype must be float16 or bfloat16, not {out_dtype}",
+    )
     tokens = x.reshape(-1, x.shape[-1])
     for name, operand, scale in (("x", tokens, x_scale), ("gate", gate, gate_scale), ("up", up, up_scale)):
         require(

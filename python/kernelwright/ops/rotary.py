@@ -38,7 +38,9 @@ def _rope(
     elements = running.ELEMENTS[q.dtype], running.ELEMENTS[cos.dtype]
     problem = (batches, heads, k.shape[1], length, size, cos.shape[1], alignment)
     kernel, _ = running.planned(_core.rope_launches, *elements, interleaved, *problem)
-    tensors = [it for x, out in ((q, q_out), (k, k_out)) for it in (x, out, x.shape[1], *x.stride()[:3], *out.stride()[:3])]
+    tensors = [
+        it for x, out in ((q, q_out), (k, k_out)) for it in (x, out, x.shape[1], *x.stride()[:3], *out.stride()[:3])
+    ]
     ids = None if positions is None else positions.long().contiguous()
     angles = (cos, sin, ids, len(cos), cos.stride(0), sin.stride(0), length if ids is not None and len(ids) > 1 else 0)
     with running.on_device_of(q):
@@ -61,8 +63,13 @@ def rope(
         q.dim() == k.dim() == 4 and q.shape[0] == k.shape[0] and q.shape[2:] == k.shape[2:],
         "rope: q and k must be [batch, heads, length, size], and differ only in their heads",
     )
-    require(q.dtype == k.dtype and q.dtype in running.ELEMENTS, "rope: q and k must both be float16, bfloat16 or float32")
-    require(cos.dtype == sin.dtype and cos.dtype in running.ELEMENTS, "rope: cos and sin must both be float16, bfloat16 or float32")
+    require(
+        q.dtype == k.dtype and q.dtype in running.ELEMENTS, "rope: q and k must both be float16, bfloat16 or float32"
+    )
+    require(
+        cos.dtype == sin.dtype and cos.dtype in running.ELEMENTS,
+        "rope: cos and sin must both be float16, bfloat16 or float32",
+    )
     require(
         cos.dim() == 2 and cos.shape == sin.shape and cos.shape[0] > 0 and 0 < 2 * cos.shape[1] <= q.shape[3],
         "rope: cos and sin must be [positions, pairs], with at most half as many pairs as a head has values",
