@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "base/text.h"
@@ -18,6 +17,8 @@ constexpr double kHertz = 1.6e9;
 /// What one core gets of the memory's and of L2's bandwidth.
 constexpr double kMemoryBytesPerCycle = 13;
 constexpr double kCacheBytesPerCycle = 36;
+/// What it costs a core to leave a 32-byte sector of memory half written for a while.
+constexpr double kRaggedEndCycles = 20;
 
 int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
 
@@ -76,11 +77,13 @@ CudaLaunch attention_launch(const std::string& name, const std::string& element,
   const int keys = head == 256 ? 64 : 128;
   const int query_buffers = head == 256 ? 1 : 2;
   const int stages = head == 64 ? 8 : 5;
+  const bool holds_queries = head < 256;
   const Instantiation instantiation{
       "attention.cuh",
       {element_is(element), form_number("kHead", head), form_number("kKeys", keys),
        form_number("kQueryBuffers", query_buffers), form_number("kStages", stages), form_flag("kCausal", is_causal),
-       form_product("scores", element, keys, Operands::Shared),
+       form_flag("kHoldsQueries", holds_queries),
+       form_product("scores", element, keys, holds_queries ? Operands::AInRegisters : Operands::Shared),
        form_product("weigh", element, head, Operands::AInRegistersBTransposed)},
       3 * kWarpgroup,
       int64_t{2} * head * (128 * query_buffers + keys * stages) + kBarrierBytes};
@@ -138,12 +141,10 @@ std::vector<RowForm> row_forms(const std::string& reduction, int64_t rows, int64
       forms.push_back(std::move(form));
   };
   // A cluster is slow to start, so it takes several rows. A lone block is fastest with one.
-  const bool needs_cluster = columns / lanes > int64_t{4} * 512;
-  for (const int64_t rounds :
-       needs_cluster ? std::array<int64_t, 3>{8, 4, 16} : std::array<int64_t, 3>{1024, 16, 1024}) {
-    add(4, needs_cluster ? 256 : 512, rounds);
-    add(needs_cluster ? 4 : 2, 512, rounds);
-  }
+  const int64_t length = columns / lanes;
+  if (length <= 2048) add(2, 512, length <= 1024 ? 1024 : 16);
+  add(4, length <= 2048 ? 512 : 256, length <= 2048 ? 1024 : 16);
+  add(4, 512, 16);
   return forms;
 }
 
@@ -163,7 +164,8 @@ std::vector<LineForm> line_forms(const LineShape& shape, int cores) {
   const double shared_cycles = products * (16 + columns / 4) + 5 * channels + 8 * columns;
   const double producing = 16 * static_cast<double>(planes) * (shape.splits ? 9 : 7) + 150;
   const double consuming = 2 * columns * (shape.instructions + 6) + 300;
-  const double memory_cycles = 64 * (channels + columns) * (scales ? 4 : 2) / kMemoryBytesPerCycle;
+  const double memory_cycles = 64 * (channels * shape.input_share + columns) * (scales ? 4 : 2) / kMemoryBytesPerCycle +
+                               columns * shape.ragged_ends * kRaggedEndCycles;
 
   std::vector<LineForm> forms;
   for (const auto& [consumers, producers] : {std::pair{2, 2}, {3, 1}, {3, 2}, {4, 1}, {4, 2}, {2, 1}}) {
@@ -199,7 +201,7 @@ std::vector<LineForm> line_forms(const LineShape& shape, int cores) {
              form_product("multiply", element, shape.columns, Operands::Shared)},
             threads,
             fixed + (slots + halo) * slot_bytes + 16 * slots},
-           fmt::format("columns={} warpgroups={}+{} slots={}", shape.columns, consumers, producers, slots),
+           fmt::format("columns={} warpgroups={}+{} chunk={}", shape.columns, consumers, producers, chunk),
            blocks,
            static_cast<double>(parts(blocks, cores)) * (setup + static_cast<double>(taken + halo) * each) / kHertz});
       if (crowding == 1) break;

@@ -59,6 +59,8 @@ struct LineShape {
   int64_t channels = 1;
   std::vector<int64_t> reaches;  ///< of the taps, ascending
   double instructions = 0;       ///< to finish one result
+  double input_share = 1;        ///< of the inputs, what no other variant reads at the same time
+  double ragged_ends = 0;        ///< runs of results that end inside a sector, for each unit and column
 };
 
 struct LineForm {

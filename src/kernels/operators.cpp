@@ -69,12 +69,15 @@ std::vector<CudaLaunch> quantize_launches(const std::string& element, int64_t ro
 
 CudaLaunch rope_launch(const std::string& element, const std::string& angle, bool is_interleaved,
                        const RopeShape& shape) {
-  constexpr int kThreads = 128;
+  constexpr int kThreads = 512;
   const int lanes = lanes_for(element, std::gcd(shape.alignment, std::gcd(shape.pairs, shape.head_size)));
   const Instantiation instantiation{"rope.cuh",
                                     {"using Element = " + element + ";", "using Angle = " + angle + ";",
                                      form_number("kLanes", lanes), form_flag("kInterleaved", is_interleaved)},
-                                    kThreads};
+                                    kThreads,
+                                    0,
+                                    1,
+                                    3};
   std::vector<std::string> parameters;
   std::string body;
   for (const char* tensor : {"q", "k"}) {
@@ -82,19 +85,17 @@ CudaLaunch rope_launch(const std::string& element, const std::string& angle, boo
                                   "i64 {0}3", "i64 {0}4", "i64 {0}5"}) {
       parameters.push_back(fmt::format(fmt::runtime(parameter), tensor, element));
     }
-    body += fmt::format("{{{0}, {0}_out, int({0}_heads), {{{0}0, {0}1, {0}2}}, {{{0}3, {0}4, {0}5}}}}, ", tensor);
+    body += fmt::format("{{{0}, {0}_out, u32({0}_heads), {{{0}0, {0}1, {0}2}}, {{{0}3, {0}4, {0}5}}}}, ", tensor);
   }
   parameters.insert(parameters.end(), {"const " + angle + "* cos", "const " + angle + "* sin", "const i64* positions",
                                        "i64 rows", "i64 cos_stride", "i64 sin_stride", "i64 positions_stride",
-                                       "i64 batches", "i64 length", "i64 head_size", "i64 pairs"});
-  const int64_t groups = (shape.query_heads + 3) / 4 + (shape.key_heads + 3) / 4;
-  const int64_t items = shape.length * (shape.head_size - shape.pairs) / lanes;
-  return {
-      kernel_of("rope_kernel", instantiation, "", parameters,
-                "rope<Form>(" + body +
-                    "\n             {cos, sin, positions, rows, cos_stride, sin_stride, positions_stride}, batches, "
-                    "length, head_size, pairs);"),
-      shape.batches * groups * ((items + kThreads - 1) / kThreads)};
+                                       "i64 length", "i64 head_size", "i64 pairs"});
+  const int64_t items = (shape.query_heads + shape.key_heads) * shape.length * (shape.head_size - shape.pairs) / lanes;
+  return {kernel_of("rope_kernel", instantiation, "", parameters,
+                    "rope<Form>(" + body +
+                        "\n             {cos, sin, positions, rows, cos_stride, sin_stride, positions_stride}, length, "
+                        "head_size, pairs);"),
+          shape.batches * ((items + kThreads - 1) / kThreads)};
 }
 
 }  // namespace kw

@@ -28,7 +28,7 @@ struct RopeShape {
 };
 
 /// Parameters: for q and then k, the tensor, its result, its heads and the strides of both; the fields of Angles;
-/// batches, length, head_size, pairs.
+/// length, head_size, pairs.
 CudaLaunch rope_launch(const std::string& element, const std::string& angle, bool is_interleaved,
                        const RopeShape& shape);
 

@@ -124,11 +124,13 @@ DEVICE void arrive_expecting(Barrier& barrier, int bytes) { model::update(barrie
 DEVICE void wait_for(Barrier& barrier, int parity) {
   model::wait_until([&] { return reinterpret_cast<model::Phase&>(barrier).parity != parity; });
 }
-DEVICE u64 cache_policy(bool) { return 0; }
-DEVICE void load_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w, u64) {
+DEVICE void load_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
   model::copy_tile(model::self->block, to, landed, map, {x, y, z, w});
 }
-DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w, u64) {
+DEVICE void stream_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
+  load_tile(to, landed, map, x, y, z, w);
+}
+DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
   for (const int block : {0, 1}) model::copy_tile(block, to, landed, map, {x, y, z, w});
 }
 DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<float, 4> values) {

@@ -171,7 +171,6 @@ T __ldg(const T* from) {
   model::check_inside(from, sizeof(T));
   return *from;
 }
-#define __ldcs __ldg
 size_t __cvta_generic_to_shared(const void* place) { return static_cast<const unsigned char*>(place) - model::block().shared; }
 template <class T>
 T __shfl_sync(unsigned, T value, int lane) {

@@ -44,7 +44,7 @@ def _rope(
     ids = None if positions is None else positions.long().contiguous()
     angles = (cos, sin, ids, len(cos), cos.stride(0), sin.stride(0), length if ids is not None and len(ids) > 1 else 0)
     with running.on_device_of(q):
-        kernel(*tensors, *angles, batches, length, size, cos.shape[1])
+        kernel(*tensors, *angles, length, size, cos.shape[1])
     return q_out, k_out
 
 
@@ -74,6 +74,7 @@ def rope(
         cos.dim() == 2 and cos.shape == sin.shape and cos.shape[0] > 0 and 0 < 2 * cos.shape[1] <= q.shape[3],
         "rope: cos and sin must be [positions, pairs], with at most half as many pairs as a head has values",
     )
+    require((q.shape[1] + k.shape[1]) * q.shape[2] * q.shape[3] < 2**32 - 512, "rope: a sequence may have up to 2^32 values")
     if position_ids is None:
         require(cos.shape[0] >= q.shape[2], "rope: cos and sin have fewer positions than q")
     else:

@@ -114,7 +114,7 @@ class LineWriter {
   }
 
   void locate(CudaBody& body, Place& place) const {
-    const int64_t pitch = cut_.strip + layout_.across.reach();
+    const int64_t pitch = cut_.pitch;
     const int64_t height = layout_.down.extent + layout_.down.reach();
     const Index position = body.variable("position", cut_.shape.positions + cut_.shape.reaches.back() + 192);
     const Index x = position % pitch;

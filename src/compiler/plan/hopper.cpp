@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "compiler/plan/kernel.h"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr int64_t kLargestIndex = int64_t{1} << 30;
 constexpr int64_t kMostChannels = 512;
+constexpr int64_t kSector = 32;
 constexpr int64_t kNarrowestStrip = 24;
 
 bool is_affine(const Index& index) {
@@ -213,25 +215,35 @@ std::vector<LineCut> line_cuts(const Graph& graph, const Space& space, const Lin
   const LineAxis& across = layout.across;
   const LineAxis& down = layout.down;
   const int64_t columns = space.points(layout.column_axes);
+  // Where the rows of results start on sectors of memory, strips and units can do so too.
+  const Index stored = flatten(space[layout.contraction].at, node.shape);
+  const int64_t step = std::max<int64_t>(stored.factor_of(across.axis), 1);
+  const int64_t grain = kSector / std::gcd(kSector, step * byte_size(dtype));
+  const bool is_aligned = std::all_of(stored.terms().begin(), stored.terms().end(), [&](const Index::Term& term) {
+    return term.factor <= step || term.factor * byte_size(dtype) % kSector == 0;
+  });
+  const auto rounded = [&](int64_t length) { return is_aligned ? ceil_div(length, grain) * grain : length; };
   std::set<int64_t> strips{across.extent};
   for (int64_t count = 2; down.axis >= 0 && across.extent / count >= kNarrowestStrip; count += 1 + count / 4)
-    strips.insert(ceil_div(across.extent, count));
+    strips.insert(std::min(rounded(ceil_div(across.extent, count)), across.extent));
   std::set<int> widths;
   for (const int widest : {128, 64, 32, 16})
     widths.insert(static_cast<int>(ceil_div(columns, ceil_div(columns, widest) * 8) * 8));
 
   std::vector<LineCut> cuts;
   for (const int64_t strip : strips) {
-    const int64_t pitch = strip + across.reach();
+    const int64_t pitch = rounded(strip + across.reach());
+    shape.ragged_ends = is_aligned ? 0 : (0.75 + (strip < across.extent ? 64.0 / pitch : 0)) / step;
     shape.positions = space.points(layout.outer_axes) * (down.extent + down.reach()) * pitch;
     shape.reaches.clear();
     for (int64_t tap = 0; tap < down.shifts * across.shifts; ++tap)
       shape.reaches.push_back(tap / across.shifts * down.spacing * pitch + tap % across.shifts * across.spacing);
     for (const int width : widths) {
       shape.columns = width;
+      shape.input_share = 1.0 / ceil_div(columns, width);
       shape.variants = ceil_div(across.extent, strip) * ceil_div(columns, width) * space.points(layout.group_axes);
       if (std::max(shape.positions, shape.variants) >= kLargestIndex) continue;
-      for (LineForm& form : line_forms(shape, chip.cores)) cuts.push_back({strip, shape, std::move(form)});
+      for (LineForm& form : line_forms(shape, chip.cores)) cuts.push_back({strip, pitch, shape, std::move(form)});
     }
   }
   std::stable_sort(cuts.begin(), cuts.end(),

@@ -77,6 +77,7 @@ std::optional<LineLayout> line_layout(const Graph& graph, const Space& space);
 /// One way to cut a LineLayout into variants.
 struct LineCut {
   int64_t strip = 1;  ///< results across
+  int64_t pitch = 1;  ///< positions in a row of the line
   LineShape shape;
   LineForm form;
 };

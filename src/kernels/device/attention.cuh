@@ -2,8 +2,8 @@
 // block's softmax while the tensor cores apply the block before to the values, and then give the other warpgroup its
 // turn. A persistent block runs all its tiles through that one pipeline, which therefore never drains between them.
 //
-// A Form has: Element, kHead, kKeys (in a block), kQueryBuffers, kStages, kCausal, and the products `scores` (both
-// operands in shared memory) and `weigh` (the weights in registers).
+// A Form has: Element, kHead, kKeys (in a block), kQueryBuffers, kStages, kCausal, kHoldsQueries (in
+// registers), and the products `scores` and `weigh`.
 #pragma once
 
 #include "hopper.cuh"
@@ -58,7 +58,7 @@ DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorM
   const auto load_block = [&](const TensorMap& map, int key, int head, int batch) {
     Barrier& landed = memory.ring.claim(at, sizeof(memory.blocks[0]));
     for (int slab = 0; slab < Memory::kSlabs; ++slab) {
-      load_tile(memory.blocks[at.slot][slab], landed, map, 64 * slab, key, head, batch, cache_policy(false));
+      load_tile(memory.blocks[at.slot][slab], landed, map, 64 * slab, key, head, batch);
     }
     at.advance();
   };
@@ -67,7 +67,7 @@ DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorM
   for (u32 turn = 0; find_tile<Form>(sizes, turn, tile); ++turn) {
     Barrier& landed = memory.query_ring.claim(query_at, sizeof(memory.queries[0]));
     for (int slab = 0; slab < Memory::kSlabs; ++slab) {
-      load_tile(memory.queries[query_at.slot][slab], landed, q, 64 * slab, tile.first, tile.head, tile.batch, cache_policy(true));
+      load_tile(memory.queries[query_at.slot][slab], landed, q, 64 * slab, tile.first, tile.head, tile.batch);
     }
     query_at.advance();
     const int head = tile.head / sizes.heads_per_key;
@@ -119,7 +119,7 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
   Cursor<Form::kQueryBuffers> query_at;
   Cursor<Form::kStages> at, freed;
   float scores[kKeys / 2], result[kHead / 2];
-  u32 weights[kKeys / 4];
+  u32 weights[kKeys / 4], queries[kHead / 4];
   Softmax softmax;
   QueryTile tile;
   u32 turn = 0;
@@ -128,6 +128,15 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
   const auto next_tile = [&] {
     if (!uniform(find_tile<Form>(sizes, turn++, tile))) return false;
     tile.first = uniform(tile.first), tile.blocks = uniform(tile.blocks);
+    memory.query_ring.wait_until_full(query_at);
+    if constexpr (Form::kHoldsQueries) {
+#pragma unroll
+      for (int i = 0; i < kHead / 4; ++i) {
+        const u8* row = memory.queries[query_at.slot][i / 16][first_row + i % 2 * 8];
+        queries[i] = *reinterpret_cast<const u32*>(row + (i / 2 % 8 ^ lane / 4) * 16 + lane % 4 * 4);
+      }
+      pin(queries);
+    }
     return true;
   };
   const auto start_scores = [&] {
@@ -135,7 +144,12 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
     begin_products();
 #pragma unroll
     for (int step = 0; step < kHead / 16; ++step) {
-      Form::scores(scores, q + step / 4 * kQueries * 8 + step % 4 * 2, k + step / 4 * kKeys * 8 + step % 4 * 2, step > 0);
+      const u64 keys = k + step / 4 * kKeys * 8 + step % 4 * 2;
+      if constexpr (Form::kHoldsQueries) {
+        Form::scores(scores, queries + 4 * step, keys, step > 0);
+      } else {
+        Form::scores(scores, q + step / 4 * kQueries * 8 + step % 4 * 2, keys, step > 0);
+      }
     }
     commit_products();
     at.advance();
@@ -150,14 +164,14 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
     at.advance();
   };
   const auto free_block = [&] {
-    if (lane == 0) arrive(memory.ring.empty[freed.slot]);
+    memory.ring.release(freed);
     freed.advance();
   };
   const auto absorb_scores = [&] {
     pin(scores);
     free_block();
     if (block + 1 == tile.blocks) {
-      if (lane == 0) arrive(memory.query_ring.empty[query_at.slot]);
+      memory.query_ring.release(query_at);
       query_at.advance();
     }
     const auto end_for = [&](int row) {
@@ -201,7 +215,6 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
   };
 
   if (!next_tile()) return;
-  memory.query_ring.wait_until_full(query_at);
   memory.ring.wait_until_full(at);
   turns.take();
   start_scores();
@@ -239,7 +252,6 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
     if (!next_tile()) break;
     block = 0;
     softmax = {};
-    memory.query_ring.wait_until_full(query_at);
     step(done.blocks > 1);
     write(done, last);
   }

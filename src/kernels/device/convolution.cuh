@@ -205,9 +205,7 @@ DEVICE void drain_ring(const Problem& problem, int variant, int first_unit, int 
   Cursor<Form::kSlots> seen_at, freed_at;
   int seen = 0, freed = 0;
   const auto free_before = [&](int end) {
-    for (; freed < min(end, seen); ++freed, freed_at.advance()) {
-      if (lane == 0) arrive(memory.ring.empty[freed_at.slot]);
-    }
+    for (; freed < min(end, seen); ++freed, freed_at.advance()) memory.ring.release(freed_at);
   };
 #pragma unroll 1
   for (int unit = warpgroup; unit < units; unit += Form::kConsumers) {

@@ -97,6 +97,11 @@ struct Ring {
   }
   DEVICE void wait_until_full(Cursor<kSlots> at) { wait_for(full[at.slot], at.lap); }
   DEVICE void wait_until_empty(Cursor<kSlots> at) { wait_for(empty[at.slot], at.lap ^ 1); }
+  // Once for a warp, in every block of the cluster.
+  template <int kCluster = 1>
+  DEVICE void release(Cursor<kSlots> at) {
+    if (const int lane = threadIdx.x % 32; lane < kCluster) kCluster == 1 ? arrive(empty[at.slot]) : arrive_in(lane, empty[at.slot]);
+  }
   // For TMA: the barrier on which the slot's bytes must land.
   DEVICE Barrier& claim(Cursor<kSlots> at, int bytes) {
     wait_until_empty(at);
@@ -109,23 +114,23 @@ struct Ring {
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
-DEVICE u64 cache_policy(bool is_read_once) {
-  u64 first_out, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first_out));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return is_read_once ? first_out : normal;
+DEVICE void load_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%2, {%3, %4, %5, %6}], [%1];"
+               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
-DEVICE void load_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
-               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy)
-               : "memory");
+// For what no other block reads: it is the first to leave L2.
+DEVICE void stream_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%2, {%3, %4, %5, %6}], [%1], policy; }"
+               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
 // Into both blocks of a cluster of two.
-DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-               " [%0], [%2, {%3, %4, %5, %6}], [%1], %7, %8;"
-               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3)), "l"(policy)
+DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
+               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
                : "memory");
 }
 DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<float, 4> v) {

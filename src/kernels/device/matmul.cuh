@@ -57,21 +57,21 @@ DEVICE void load_matmul(const TensorMap& a, const TensorMap& b, const TensorMap&
   using Memory = MatmulMemory<Form>;
   auto& memory = block_memory<Memory>();
   const int share = blockIdx.x % Form::kCluster * (Form::kColumns / Form::kCluster);
-  const u64 a_policy = cache_policy(sizes.columns <= Form::kColumns);
-  const u64 b_policy = cache_policy(sizes.rows <= kRows * Form::kCluster && sizes.columns > Form::kColumns);
   Cursor<Form::kStages> at;
   MatmulTile tile;
   for (u32 turn = 0; find_tile<Form>(sizes, turn, tile); ++turn) {
     for (int k = 0; k < sizes.depth; k += Memory::kDepth, at.advance()) {
       auto& stage = memory.stages[at.slot];
       Barrier& landed = memory.ring.claim(at, sizeof(stage));
-      for (int slab = 0; slab < Memory::kSlabs; ++slab) load_tile(stage.a[slab], landed, a, k + 32 * slab, tile.row, tile.batch, 0, a_policy);
+      for (int slab = 0; slab < Memory::kSlabs; ++slab) load_tile(stage.a[slab], landed, a, k + 32 * slab, tile.row, tile.batch, 0);
       for (int i = 0; i < Memory::kBs; ++i) {
         const TensorMap& map = i == 0 ? b : second_b;
-        if constexpr (Form::kCluster == 1) {
-          load_tile(stage.b[i], landed, map, k, tile.column, tile.batch, 0, b_policy);
+        if (Form::kCluster > 1) {
+          load_tile_twice(stage.b[i][share], landed, map, k, tile.column + share, tile.batch, 0);
+        } else if (sizes.rows <= kRows) {
+          stream_tile(stage.b[i], landed, map, k, tile.column, tile.batch, 0);
         } else {
-          load_tile_twice(stage.b[i][share], landed, map, k, tile.column + share, tile.batch, 0, b_policy);
+          load_tile(stage.b[i], landed, map, k, tile.column, tile.batch, 0);
         }
       }
     }
@@ -158,8 +158,7 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
   const Turns turns(warpgroup);
   Cursor<Form::kStages> at, freed;
   const auto free_stage = [&] {
-    if (Form::kCluster == 1 && lane == 0) arrive(memory.ring.empty[freed.slot]);
-    if (Form::kCluster == 2 && lane < 2) arrive_in(lane, memory.ring.empty[freed.slot]);
+    memory.ring.template release<Form::kCluster>(freed);
     freed.advance();
   };
   // Runs some products to their end.

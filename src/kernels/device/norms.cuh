@@ -18,8 +18,8 @@ struct AddNorm {
   float alpha, epsilon;
 
   DEVICE Held read(i64 row, int column, Held& held) const {
-    const auto a = load<kLanes, true>(x + row * columns + column);
-    const auto b = load<kLanes, true>(residual + row * columns + column);
+    const auto a = load<kLanes>(x + row * columns + column);
+    const auto b = load<kLanes>(residual + row * columns + column);
     Held terms;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {

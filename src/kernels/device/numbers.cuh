@@ -110,15 +110,12 @@ DEVICE uint4 word_for(Pack<u8, 16>);
 template <class P>
 using Word = decltype(word_for(Pack<u8, alignof(P)>{}));
 
-// From memory that this kernel does not write, aligned as the result is. What is read only once is the first to leave
-// the caches.
-template <int N, bool kIsReadOnce = false, class T>
+// From memory that this kernel does not write, aligned as the result is.
+template <int N, class T>
 DEVICE Pack<T, N> load(const T* from) {
   using W = Word<Pack<T, N>>;
   W words[sizeof(T) * N / sizeof(W)];
-  for (int i = 0; i < int(sizeof(words) / sizeof(W)); ++i) {
-    words[i] = kIsReadOnce ? __ldcs(reinterpret_cast<const W*>(from) + i) : __ldg(reinterpret_cast<const W*>(from) + i);
-  }
+  for (int i = 0; i < int(sizeof(words) / sizeof(W)); ++i) words[i] = __ldg(reinterpret_cast<const W*>(from) + i);
   Pack<T, N> pack;
   memcpy(&pack, words, sizeof(pack));
   return pack;

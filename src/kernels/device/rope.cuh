@@ -1,12 +1,10 @@
-// Rotary position embedding of queries and keys in one launch. A thread takes two packs of one position, half the
-// rotated part apart, in kHeads heads, and so reads their angles once. What lies beyond the rotated part is copied.
+// Rotary position embedding of queries and keys in one launch. A thread takes two packs of one head and position,
+// half the rotated part apart. What lies beyond the rotated part is copied.
 //
 // A Form has Element, Angle (the tables' type), kLanes and kInterleaved.
 #pragma once
 
 #include "numbers.cuh"
-
-constexpr int kHeads = 4;
 
 struct Strides {
   i64 batch, head, position;
@@ -16,7 +14,7 @@ template <class T>
 struct Heads {
   const T* from;
   T* to;
-  int count;
+  u32 count;
   Strides from_strides, to_strides;
 };
 
@@ -29,35 +27,30 @@ struct Angles {
 
 template <class Form>
 DEVICE void rope(Heads<typename Form::Element> q, Heads<typename Form::Element> k, Angles<typename Form::Angle> angles,
-                 u32 batches, u32 length, u32 head_size, u32 pairs) {
+                 u32 length, u32 head_size, u32 pairs) {
   using T = typename Form::Element;
   constexpr int kLanes = Form::kLanes;
   constexpr bool kPairsInPack = Form::kInterleaved && kLanes > 1;
   const u32 rotating = pairs / kLanes, slots = rotating + (head_size - 2 * pairs) / kLanes;
-  const u32 q_groups = (q.count + kHeads - 1) / kHeads, groups = q_groups + (k.count + kHeads - 1) / kHeads;
-  const u32 blocks_per_group = (length * slots + blockDim.x - 1) / blockDim.x;
-  const u32 item = blockIdx.x % blocks_per_group * blockDim.x + threadIdx.x, slot = item % slots, place = item / slots;
-  const u32 group = blockIdx.x / blocks_per_group % groups, batch = blockIdx.x / blocks_per_group / groups;
-  if (place >= length || batch >= batches) return;
+  const u32 all_heads = q.count + k.count, blocks_per_batch = (all_heads * length * slots + blockDim.x - 1) / blockDim.x;
+  const u32 batch = blockIdx.x / blocks_per_batch, item = blockIdx.x % blocks_per_batch * blockDim.x + threadIdx.x;
+  const u32 slot = item % slots, row = item / slots;
+  if (row >= all_heads * length) return;
 
-  const Heads<T> heads = group < q_groups ? q : k;
-  const int first_head = (group < q_groups ? group : group - q_groups) * kHeads, count = heads.count - first_head;
-  const auto start = [&](Strides strides) { return batch * strides.batch + first_head * strides.head + place * strides.position; };
+  // Neighbouring rows are those that are neighbours in memory.
+  const bool heads_are_inner = q.from_strides.head < q.from_strides.position;
+  const u32 inner_count = heads_are_inner ? all_heads : length, outer = row / inner_count, inner = row % inner_count;
+  const u32 place = heads_are_inner ? outer : inner, number = heads_are_inner ? inner : outer;
+  const Heads<T> heads = number < q.count ? q : k;
+  const u32 head = number < q.count ? number : number - q.count;
+  const auto start = [&](Strides strides) { return batch * strides.batch + head * strides.head + place * strides.position; };
   const T* from = heads.from + start(heads.from_strides);
   T* to = heads.to + start(heads.to_strides);
-  if (slot >= rotating) {
-    const int at = pairs + slot * kLanes;
-    for (int head = 0; head < min(count, kHeads); ++head) {
-      store(to + head * heads.to_strides.head + at, load<kLanes>(from + head * heads.from_strides.head + at));
-    }
-    return;
-  }
+  if (slot >= rotating) return store(to + pairs + slot * kLanes, load<kLanes>(from + pairs + slot * kLanes));
 
   const bool are_neighbours = Form::kInterleaved && !kPairsInPack;
   const u32 at[2] = {are_neighbours ? 2 * slot : slot * kLanes, are_neighbours ? 2 * slot + 1 : slot * kLanes + pairs};
-  Pack<T, kLanes> x[kHeads][2];
-#pragma unroll
-  for (int i = 0; i < 2 * kHeads; ++i) x[i / 2][i % 2] = load<kLanes, true>(from + min(i / 2, count - 1) * heads.from_strides.head + at[i % 2]);
+  const Pack<T, kLanes> x[2] = {load<kLanes>(from + at[0]), load<kLanes>(from + at[1])};
 
   // A position outside the tables gives NaN.
   const i64 position = angles.positions != nullptr ? angles.positions[batch * angles.positions_batch_stride + place] : place;
@@ -74,19 +67,14 @@ DEVICE void rope(Heads<typename Form::Element> q, Heads<typename Form::Element> 
   };
   const Pack<float, kLanes> cos = read(angles.cos, angles.cos_stride), sin = read(angles.sin, angles.sin_stride);
 
+  Pack<float, kLanes> turned[2];
 #pragma unroll
-  for (int head = 0; head < kHeads; ++head) {
-    Pack<float, kLanes> turned[2];
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      // Where the pair's two values are, counting through both packs.
-      const int u = kPairsInPack ? 2 * i : i, v = kPairsInPack ? u + 1 : i + kLanes;
-      const float a = widen(x[head][u / kLanes][u % kLanes]), b = widen(x[head][v / kLanes][v % kLanes]);
-      turned[u / kLanes][u % kLanes] = a * cos[i] - b * sin[i];
-      turned[v / kLanes][v % kLanes] = b * cos[i] + a * sin[i];
-    }
-    if (head < count) {
-      for (int half = 0; half < 2; ++half) store_rounded(to + head * heads.to_strides.head + at[half], turned[half]);
-    }
+  for (int i = 0; i < kLanes; ++i) {
+    // Where the pair's two values are, counting through both packs.
+    const int u = kPairsInPack ? 2 * i : i, v = kPairsInPack ? u + 1 : i + kLanes;
+    const float a = widen(x[u / kLanes][u % kLanes]), b = widen(x[v / kLanes][v % kLanes]);
+    turned[u / kLanes][u % kLanes] = a * cos[i] - b * sin[i];
+    turned[v / kLanes][v % kLanes] = b * cos[i] + a * sin[i];
   }
+  for (int half = 0; half < 2; ++half) store_rounded(to + at[half], turned[half]);
 }
