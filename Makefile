@@ -3,10 +3,12 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
-SYSTEM_PACKAGES := g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libseccomp-dev libsqlite3-dev \
+SYSTEM_PACKAGES := g++ clang cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libseccomp-dev libsqlite3-dev \
                    libcpp-httplib-dev libssl-dev zlib1g-dev libbrotli-dev pkg-config python3-dev python3-venv
 TEST_PACKAGES := libgtest-dev libgmock-dev librapidcheck-dev iproute2
 LINT_PACKAGES := clang-format clang-tidy
+# Clang gains more from precompiled headers, and so builds in less than half the time. The wheel takes the default.
+CONFIGURE := cmake -B build -G Ninja -DCMAKE_CXX_COMPILER=clang++
 CPP_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
 
 # Installs those of the Debian packages $(1) that are missing.
@@ -26,13 +28,13 @@ demo: build
 
 test: .venv/.tools
 	$(call install_packages,$(TEST_PACKAGES))
-	cmake -B build -G Ninja -DKERNELWRIGHT_TESTS=ON
+	$(CONFIGURE) -DKERNELWRIGHT_TESTS=ON
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build -j $(JOBS) --output-on-failure
 	$(VENV)/pytest -n $(JOBS)
 
 build: .venv/.runtime
-	cmake -B build -G Ninja
+	$(CONFIGURE)
 	cmake --build build -j $(JOBS) --target _core
 
 # Needs the compile commands that `make test` leaves.

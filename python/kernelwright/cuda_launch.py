@@ -63,7 +63,7 @@ def argument_bytes(argument: Any) -> bytes:
 
 
 class CudaKernel:
-    """`kernel(blocks, *arguments)` runs on the current device. On meta tensors it is only compiled."""
+    """`kernel(blocks, *arguments)` runs on the current device. On meta or fake tensors it is only compiled."""
 
     def __init__(self, name: str, threads: int, shared_bytes: int, headers: dict[str, str], source: str) -> None:
         self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
@@ -106,7 +106,7 @@ class CudaKernel:
 
     def __call__(self, blocks: int, *arguments: Any) -> None:
         first = arguments[0].tensor if isinstance(arguments[0], CudaTiles) else arguments[0]
-        if first.is_meta:
+        if first.data_ptr() == 0:
             self.machine_code  # noqa: B018
             return
         if not first.is_cuda:

@@ -86,18 +86,22 @@ class Compiled:
     def compile(self, decisions=None, schedules=None, chip=None, target="triton"):
         return _core.compile_capture(self.capture, chip or _core.Chip("h100"), decisions or {}, schedules or {}, target)
 
-    def random_variant(self, rng):
+    def random_variant(self, rng, target="triton"):
         """With any option for each decision but the whole module's, and any schedule for each step."""
-        chip = rng.choice([_core.Chip("h100"), _core.Chip("a100"), *map(small_chip, [1, 2, 8])])
+        chip = rng.choice(
+            [_core.Chip("h100"), _core.Chip("a100" if target == "triton" else "h200"), *map(small_chip, [1, 2, 8])]
+        )
         decisions = {"module": "kernels"}
         while open_ones := [
-            item for item in self.compile(decisions, chip=chip)["decisions"].items() if item[0] not in decisions
+            item
+            for item in self.compile(decisions, None, chip, target)["decisions"].items()
+            if item[0] not in decisions
         ]:
             for name, options in open_ones:
                 own = [option for option in options if option != "library"]
                 decisions[name] = rng.choice(options if rng.random() < 0.2 else own)
-        steps = self.compile(decisions, chip=chip)["schedules"]
-        return self.compile(decisions, {key: rng.choice(names) for key, names in steps.items()}, chip)
+        steps = self.compile(decisions, None, chip, target)["schedules"]
+        return self.compile(decisions, {key: rng.choice(names) for key, names in steps.items()}, chip, target)
 
     def load(self, compilation):
         self.source = compilation["source"]

@@ -1,6 +1,6 @@
 """Builds random modules, and compares their emitted files with PyTorch under random decisions and schedules.
 
-PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT
+PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [TARGET]
 """
 
 import math
@@ -145,7 +145,7 @@ def random_task(rng, most_elements):
     return task_text(program.inputs, [body, *results[1:]]), rng.choice(["float32", "float32", "tf32"])
 
 
-def check_seed(seed, most_elements=20_000, variants=2):
+def check_seed(seed, most_elements=20_000, variants=2, target="triton"):
     """Raises an AssertionError that holds the task and the emitted file, unless they agree."""
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
@@ -157,7 +157,9 @@ def check_seed(seed, most_elements=20_000, variants=2):
         return  # Shapes alone did not show that PyTorch refuses it.
     try:
         for variant in range(variants):
-            faults = compiled.faults(compiled.random_variant(rng) if variant else compiled.compile())
+            faults = compiled.faults(
+                compiled.random_variant(rng, target) if variant else compiled.compile(target=target)
+            )
             assert not faults, faults
     except Exception as error:
         raise AssertionError(f"seed {seed}, {precision}: {summary_of(error)}\n{text}\n{compiled.source}") from error
@@ -167,12 +169,12 @@ def summary_of(error):
     return " ".join("".join(traceback.format_exception_only(error)).split())[-400:]
 
 
-def main(first, count):
+def main(first, count, target="triton"):
     folder = Path(tempfile.mkdtemp(prefix="kernelwright-fuzz-"))
     failures = 0
     for seed in range(first, first + count):
         try:
-            check_seed(seed, most_elements=400_000 if seed % 4 == 0 else 20_000, variants=3)
+            check_seed(seed, most_elements=400_000 if seed % 4 == 0 else 20_000, variants=3, target=target)
         except AssertionError as error:
             failures += 1
             (folder / f"{seed}.txt").write_text(str(error))
@@ -182,4 +184,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]))

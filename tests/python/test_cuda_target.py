@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from emitted import DEVICE, Compiled, small_chip
+from fuzz import check_seed
 
 from kernelwright import _core, live_module
 
@@ -214,6 +215,12 @@ def test_contractions_compile_for_hopper_without_spills(text):
     report = kernel.compile()[1]
     assert "0 bytes stack frame, 0 bytes spill stores" in report
     assert "Performance Loss" not in report and "ignored" not in report
+
+
+@gpu
+@pytest.mark.parametrize("seed", range(40))
+def test_random_modules(seed):
+    check_seed(seed, target="cuda")
 
 
 def test_the_cuda_target_needs_hopper():

@@ -26,7 +26,7 @@ def _rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
     q_out, k_out = _results(q, k, cos, sin, positions, interleaved)
-    if q.numel() + k.numel() == 0:
+    if q.numel() == 0:
         return q_out, k_out
     if not running.hopper_cores(q.device):
         for x, out in ((q, q_out), (k, k_out)):
@@ -74,7 +74,10 @@ def rope(
         cos.dim() == 2 and cos.shape == sin.shape and cos.shape[0] > 0 and 0 < 2 * cos.shape[1] <= q.shape[3],
         "rope: cos and sin must be [positions, pairs], with at most half as many pairs as a head has values",
     )
-    require((q.shape[1] + k.shape[1]) * q.shape[2] * q.shape[3] < 2**32 - 512, "rope: a sequence may have up to 2^32 values")
+    require(
+        (q.shape[1] + k.shape[1]) * q.shape[2] * q.shape[3] < 2**32 - 512, "rope: a sequence may have up to 2^32 values"
+    )
+    require(q.shape[1] > 0 and k.shape[1] > 0, "rope: q and k need at least one head each")
     if position_ids is None:
         require(cos.shape[0] >= q.shape[2], "rope: cos and sin have fewer positions than q")
     else:
