@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +23,7 @@ _session = shared._own
 attach, build = shared.attach, shared.build
 
 
-def start(on_gpu: bool, is_for_tpu: bool) -> None:
+def start(on_gpu: bool = True, is_for_tpu: bool = False) -> None:
     _session.device = device.start(on_gpu, is_for_tpu)
 
 
@@ -93,6 +94,13 @@ def load(**_: Any) -> dict[str, bool]:
     if _session.device == "cuda" and not jaxprs.has_contraction(_own.jaxpr):
         _compiled()
     return {"autotunes": False}
+
+
+def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
+    """A call of the candidate on inputs of its own, for a profiler."""
+    inspect(task, text, name, None)
+    arrays = _session.task.construct(_session.model_class, "cuda").arrays_for(_session.task.draw_inputs("cuda"))
+    return lambda: jax.block_until_ready(_compiled()(*arrays))
 
 
 def rehearse() -> None:

@@ -18,7 +18,7 @@ def start(on_gpu: bool, is_for_tpu: bool = False) -> str:
     if not on_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         interpreter.install(is_for_tpu)
-    jax.config.update("jax_platforms", "cuda" if on_gpu else "cpu")
+    jax.config.update("jax_platforms", "cuda,cpu" if on_gpu else "cpu")
     warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
     name = calls.start_device(one_queue=False)
     jax.devices()

@@ -4,6 +4,7 @@ A tool talks to its target over sockets and shared memory, which the sandbox for
 the target enters it once the tool has attached, before any of the task's or the candidate's code runs.
 """
 
+import importlib
 import json
 import os
 import shutil
@@ -34,13 +35,14 @@ def run_under(command: list[str], **job: Any) -> str | None:
 def _be_target() -> None:
     job = json.load(sys.stdin)
     confinement.move_into(os.path.abspath("target"), "", "")
-    candidate.start()
-    candidate.warm_up()
+    worker = importlib.import_module("kernelwright.pallas.candidate") if job["task"].get("jax") else candidate
+    worker.start()
+    worker.warm_up()
     torch.cuda.profiler.start()  # Nsight Compute opens the counters at the first kernel that it profiles
     torch.zeros(1, device="cuda")
     torch.cuda.profiler.stop()
     confinement.enter([], [])
-    call = candidate.load_alone(**job)
+    call = worker.load_alone(**job)
     call()
     torch.cuda.synchronize()
     torch.cuda.profiler.start()
