@@ -82,7 +82,7 @@ def listings_offline(kernels: list[dict[str, Any]], triton_ir: dict[str, str], c
 def listings(kernels: list[dict[str, Any]], lowered: Any) -> list[dict[str, str]]:
     """Compiles once more, and reads what XLA writes down on the way."""
     with tempfile.TemporaryDirectory() as folder:
-        lowered.compile({"xla_dump_to": folder, "xla_gpu_autotune_level": 0})
+        lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "^ptx$", "xla_gpu_autotune_level": 0})
         modules = [path.read_text() for path in sorted(Path(folder).glob("*.ptx"))]
     found: list[dict[str, str]] = []
     for kernel in kernels:

@@ -119,12 +119,17 @@ Refusal contraction_refusal(const Graph& graph, const Space& space, const Sides&
       kMostRecomputation * static_cast<double>(alone.rows * alone.columns * alone.batch)) {
     return "its results would be computed several times";
   }
+  const Index stored = flatten(space.root_at, graph[space.root].shape);
   int64_t held_rows = 1;
   int64_t held_columns = 1;
   for (const int id : space.tiled_axes()) {
     const Axis& axis = space.axes[id];
     const Side side = sides.of_axis[id];
     if (side == Side::Both && !axis.reducers.empty()) return "the reduction runs across its batch";
+    if (side == Side::Both && stored.factor_of(id) == 1 && axis.extent >= kNarrowestLoad &&
+        static_cast<double>(sides.rows * sides.columns) > kTrivialWork / 8) {
+      return "its batch would be innermost in memory, so no two results of a tile would be neighbours";
+    }
     if (side == Side::None) return "the kernel has an axis that the contraction lacks";
     if (is_reused(axis)) {
       (side == Side::Lhs ? held_rows : held_columns) *= static_cast<int64_t>(std::bit_ceil<uint64_t>(axis.extent));

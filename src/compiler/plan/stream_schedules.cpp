@@ -101,7 +101,7 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
   return schedule;
 }
 
-std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, const Chip& chip) {
+std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bool is_all_pairs, const Chip& chip) {
   int64_t window = 1;
   int64_t parallel = 1;
   int contiguous = 0;
@@ -113,8 +113,10 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, co
   const bool ends_reduced = !groups.empty() && groups.back().is_reduced;
   const bool is_slid = window > 1 && window <= kLargestWindow && parallel >= int64_t{256} * chip.cores &&
                        !(ends_reduced && !groups.back().is_reused && groups.back().extent >= kWarp) && contiguous < 2;
+  const Windows loop = Windows::Looped;
+  if (is_all_pairs && window > 1 && held == 1 && parallel >= int64_t{4096} * chip.cores)
+    return {{8192, 64, 64, loop}, {4096, 32, 64, loop}, {4096, 32, 32, loop}, {1024, 8, 32, loop}};
   if (is_slid && held <= kLargestWindow) {
-    const Windows loop = Windows::Looped;
     return {{256, 2, 64, loop},  {512, 4, 0, loop}, {2048, 16, 0, Windows::InnerTiled}, {1024, 8, 0, loop},
             {512, 4, 128, loop}, {256, 2, 0, loop}, {1024, 8, 0, Windows::InnerTiled},  {512, 4, 0, loop, true, true}};
   }
@@ -154,12 +156,18 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, co
 
 std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
   double bytes = 0;
-  for (const Traffic& access : traffic_of(graph, kernel, space)) bytes += access.bytes;
+  double loaded = 0;
+  for (const Traffic& access : traffic_of(graph, kernel, space)) {
+    bytes += access.bytes;
+    loaded += access.is_store ? 0 : access.bytes;
+  }
+  // As in distances between points: each element loaded goes into many results, so tiles should be large and square.
+  const bool is_all_pairs = loaded * 32 < bytes;
   const double operations = static_cast<double>(space.points(space.tiled_axes())) * 8;
   const double seconds = std::max(bytes / (chip.memory_bytes_per_s * kMemoryShare), operations / chip.float32_flops);
   const std::vector<Group> groups = groups_of(graph, kernel, space, false);
   std::vector<Schedule> schedules;
-  for (const Recipe& recipe : recipes_for(groups, !computed<Scan>(graph, space).empty(), chip)) {
+  for (const Recipe& recipe : recipes_for(groups, !computed<Scan>(graph, space).empty(), is_all_pairs, chip)) {
     schedules.push_back(cook(recipe.flat ? groups_of(graph, kernel, space, true) : groups, recipe, chip));
     schedules.back().estimated_seconds = kLaunchSeconds + seconds;
   }
