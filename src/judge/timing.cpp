@@ -220,6 +220,8 @@ void report(Judging& judging, const Rounds& rounds) {
   verdict.speedup_interval = {reference.interval_ms.low / candidate.interval_ms.high,
                               reference.interval_ms.high / candidate.interval_ms.low};
   for (const auto& [name, record] : rounds.peers) verdict.peers[name] = record.timing();
+  if (verdict.jax && verdict.peers.contains("compile"))
+    verdict.peers["compile"].device_ms = judging.ask_reference("peer_device_ms").get<double>();
 }
 
 }  // namespace

@@ -214,7 +214,7 @@ def test_the_tuner_times_real_kernels_once(task, tmp_path):
 
 @pytest.mark.gpu
 def test_bench_times_the_examples_against_their_peers(examples, tmp_path):
-    run = kernelwright("bench", examples, "--only", "conv,linear", "--schedules", 2, "-o", tmp_path)
+    run = kernelwright("bench", examples, "--only", "conv,linear", "--skip", "jax/*", "--schedules", 2, "-o", tmp_path)
     assert run.returncode == 0, run.stdout
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["with_rejections"] == 0

@@ -64,6 +64,7 @@ class Bridge(torch.nn.Module):
         """Times `bind(arrays)()` until its results are ready. Handing arrays over is not part of that."""
         bound = [(bind(self.arrays_for(each)),) for each in arguments]
         with device.memory_errors():
+            device.wake()
             return calls.time_round(
                 finished, bound, None, lambda slot, result: keep(slot, jax.tree.map(device.to_torch, result))
             )

@@ -30,6 +30,7 @@ def start(on_gpu: bool = True, is_for_tpu: bool = False) -> None:
 def warm_up() -> None:
     if _session.device == "cuda":
         stopwatch.stopwatch()
+        device.wake()
 
 
 def simulate(**_: Any) -> None:
@@ -143,8 +144,7 @@ def time_round(count: int, seed: int | None) -> list[float]:
 
 
 def device_ms(repeats: int) -> list[float]:
-    """Events on PyTorch's stream do not see JAX's."""
-    return []
+    return [device.busy_ms(functools.partial(_compiled(), *_session.model.arrays_for(_session.arguments[0])))]
 
 
 def pallas_kernels(listings: bool) -> dict[str, Any]:

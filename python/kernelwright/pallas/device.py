@@ -1,16 +1,17 @@
 """Starts JAX in a worker, and moves arrays between it and PyTorch, in which the judge holds and compares them."""
 
 import contextlib
+import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import torch
 
 from kernelwright.pallas import interpreter
-from kernelwright.worker import calls
+from kernelwright.worker import calls, launches
 
 
 def start(on_gpu: bool, is_for_tpu: bool = False) -> str:
@@ -23,6 +24,22 @@ def start(on_gpu: bool, is_for_tpu: bool = False) -> str:
     name = calls.start_device(one_queue=False)
     jax.devices()
     return name
+
+
+@functools.cache
+def _trivial_call() -> Callable[[], Any]:
+    return functools.partial(jax.jit(jax.numpy.negative), to_jax(torch.zeros(64, device="cuda")))
+
+
+def wake() -> None:
+    """A JAX call passes through several threads. The side that has just been woken would pay for their sleep."""
+    for _ in range(12 if torch.cuda.is_available() else 0):
+        _trivial_call()().block_until_ready()
+
+
+def busy_ms(call: Callable[[], Any]) -> float:
+    """The sum of one call's kernels, by the profiler: events on PyTorch's stream would not see JAX's."""
+    return sum(event["ms"] for event in launches.trace(lambda: jax.block_until_ready(call())))
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:

@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,5 +91,13 @@ def listings(kernels: list[dict[str, Any]], lowered: Any) -> list[dict[str, str]
         ptx = next(
             (text for text in modules if re.search(rf"\.entry {re.escape(kernel['name'])}(_+\d+)?\(", text)), None
         )
-        found.append({"ptx": ptx, **launches.assemble(ptx, cuda_path and f"{cuda_path}/bin/ptxas")} if ptx else {})
+        found.append({"ptx": ptx, **_assembled(ptx)} if ptx else {})
     return found
+
+
+def _assembled(ptx: str) -> dict[str, str]:
+    """XLA writes for the ptxas that it found, which may be newer than Triton's."""
+    for ptxas in (shutil.which(f"{cuda_path}/bin/ptxas"), shutil.which("ptxas"), None):
+        with contextlib.suppress(subprocess.CalledProcessError):
+            return launches.assemble(ptx, ptxas)
+    return {}

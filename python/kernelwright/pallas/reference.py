@@ -30,6 +30,7 @@ def start(on_gpu: bool, is_for_tpu: bool) -> None:
 def warm_up() -> None:
     if _session.device == "cuda":
         shared.warm_up()
+        device.wake()
 
 
 def describe(task: dict[str, Any]) -> dict[str, Any]:
@@ -121,5 +122,8 @@ def time_peer(name: str, count: int) -> list[float]:
 
 
 def device_ms(repeats: int) -> list[float]:
-    """Events on PyTorch's stream do not see JAX's."""
-    return []
+    return [device.busy_ms(_own.outline.bound(_model().arrays_for(_session.arguments[0])))]
+
+
+def peer_device_ms() -> float:
+    return device.busy_ms(functools.partial(_jitted(), *_model().arrays_for(_session.arguments[0])))
