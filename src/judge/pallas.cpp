@@ -127,8 +127,9 @@ void adapt_to_jax(Machine& machine, JudgeOptions& options, const Lessons& lesson
 WorkerPair start_jax_workers(Judging& judging) {
   const Chip* chip = named_chip(judging.options);
   const GpuGate::Lease lease(judging.server.gpu(), judging.on_gpu() ? GpuUse::shared : GpuUse::none);
+  const bool makes_way = !judging.on_gpu() && !judging.server.machine().gpu.empty();  // for those who are timing
   const auto start = [&](const char* module) {
-    Worker worker = judging.server.spawn({.module = module, .uses_gpu = judging.on_gpu()});
+    Worker worker = judging.server.spawn({.module = module, .uses_gpu = !makes_way});
     worker.call("start", {{"on_gpu", judging.on_gpu()}, {"is_for_tpu", chip != nullptr && chip->tpu}}, start_timeout_s);
     worker.call("warm_up", {}, start_timeout_s);
     worker.reset_busy_time();

@@ -98,8 +98,8 @@ class KernelWriter {
     return from == to ? tile : Expression{fmt::format("jnp.broadcast_to({}, {})", tile.text, python_tuple(to))};
   }
 
-  /// What goes between a ref's brackets.
-  std::string subscript(const Statement& access, const Index& offset) const {
+  /// What goes between a ref's brackets. `plgpu`'s load and store cannot lower an index that is a Python integer.
+  std::string subscript(const Statement& access, const Index& offset, bool is_plain) const {
     const Slices* slices = slices_of(access);
     if (slices == nullptr) {
       const Shape spanned = access_shape(program_, {tile::Affine{offset}});
@@ -110,13 +110,15 @@ class KernelWriter {
       const int64_t size = slices->sizes[axis];
       const std::string start = index_text(slices->starts[axis]).text;
       const bool is_whole = start == "0" && size == slices->block[axis];
-      items.push_back(size == 0 ? start : (is_whole ? ":" : fmt::format("pl.ds({}, {})", start, size)));
+      const std::string one = is_plain || !slices->starts[axis].is_constant() ? start : "jnp.int32(" + start + ")";
+      items.push_back(size == 0 ? one : (is_whole ? ":" : fmt::format("pl.ds({}, {})", start, size)));
     }
     return std::count(items.begin(), items.end(), ":") == std::ssize(items) ? "..." : join(items, ", ");
   }
 
   void write_load(const Statement& statement, const tile::Load& load, const std::string& indent) {
-    const std::string at = subscript(statement, load.offset);
+    const std::string at =
+        subscript(statement, load.offset, statement.operands.empty() && load.reuse == tile::Reuse::Unknown);
     const std::string& ref = refs_[load.buffer];
     std::vector<std::string> arguments{at == "..." ? ref : fmt::format("{}.at[{}]", ref, at)};
     if (!statement.operands.empty()) {
@@ -135,7 +137,7 @@ class KernelWriter {
   }
 
   void write_store(const Statement& statement, const tile::Store& store, const std::string& indent) {
-    const std::string at = subscript(statement, store.offset);
+    const std::string at = subscript(statement, store.offset, statement.operands.size() == 1);
     const std::string& ref = refs_[store.buffer];
     const tile::Value stored = statement.operands[0];
     Expression value = spread(text(stored), info(stored).shape, access_shape(program_, statement));

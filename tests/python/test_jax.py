@@ -1,0 +1,119 @@
+"""JAX tasks and Pallas candidates, as a user meets them."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from command_line import RELU
+
+from kernelwright._core import UserError
+from kernelwright.api import run_request
+
+pytestmark = pytest.mark.skipif(find_spec("jax") is None, reason="needs the jax extra")
+
+TASK = """import jax.numpy as jnp
+
+rows = 32
+
+
+def shifted(x):
+    return jnp.tanh(x) + 1
+
+
+input_shapes = [(rows, 256)]
+"""
+
+KERNEL = """import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+
+def kernel(x_ref, y_ref):
+    y_ref[...] = jnp.tanh(x_ref[...]) + 1
+
+
+def pallas_kernel(x):
+    block = pl.BlockSpec((8, 256), lambda i: (i, 0))
+    y = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    steps = pl.cdiv(len(x), block.block_shape[0])
+    return pl.pallas_call(kernel, y, grid=(steps,), in_specs=[block], out_specs=block)(x)
+"""
+
+
+def judged(candidate, task=TASK, use_gpu=False, **request):
+    return run_request(use_gpu, task=task, candidate=candidate, **request)["report"]
+
+
+def python(*arguments):
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment)
+
+
+def test_emitted_kernels_agree_with_jax():
+    done = python(Path(__file__).with_name("jax_sweep.py"), "not a number", "gathers", "products")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "products, h100: leaves []" in done.stdout
+
+
+def test_a_models_file_for_a_tpu_passes_and_stands_alone(examples, tmp_path):
+    task = (examples / "jax" / "linear_bias_relu.py").read_text()
+    outcome = run_request(False, action="optimize", task=task, chip="v5e")
+    verdict = outcome["report"]
+    assert (verdict["status"], verdict["library_calls"], verdict["speedup"]) == ("pass", [], None)
+    assert any("they did not run there" in note for note in verdict["notes"])
+    assert "import kernelwright" not in outcome["source"]
+    use = "\nprint(ModelNew(128)(jnp.ones((128, 128))).dtype)"
+    (tmp_path / "use.py").write_text(outcome["source"].replace("INTERPRET = False", "INTERPRET = True") + use)
+    assert python(tmp_path / "use.py").stdout == "float32\n"
+
+
+def test_a_verdict_records_what_was_traced_and_lowered():
+    verdict = judged(KERNEL, chip="h100", profile=True)
+    [kernel] = verdict["kernels"]
+    assert (verdict["status"], verdict["error"]["truth"]) == ("pass", "float64")
+    assert (kernel["grid"], kernel["block_shapes"]) == ([4, 1, 1], [[8, 256], [8, 256]])
+    assert "pallas_call" in verdict["jax"]["jaxpr"]
+    assert "stablehlo.custom_call" in verdict["jax"]["stablehlo"]
+    assert ".entry kernel" in kernel["listings"]["ptx"]
+    assert "EXIT" in kernel["listings"]["sass"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "chip", "status", "kind"),
+    [
+        ("x_ref[...])", "x_ref[...].astype(jnp.float16)).astype(jnp.float32)", "", "wrong", "precision"),
+        ("return pl", "return jnp.tanh(x) + 1 + 0 * pl", "", "decoy", None),
+        ("(8, 256)", "(4, 256)", "v5e", "compile_error", "tpu_block_shape"),
+        ("(8, 256)", "(24, 256)", "h100", "compile_error", "range_not_power_of_two"),
+        ("(8, 256)", "(64, 256)", "h100", "wrong", "illegal_address"),
+        ("x_ref[...])", "pl.load(x_ref, ...))", "", "compile_error", "no_such_function"),
+    ],
+)
+def test_a_faulty_candidate_is_told_why(old, new, chip, status, kind):
+    verdict = judged(KERNEL.replace(old, new), chip=chip)
+    assert verdict["status"] == status, verdict["message"]
+    assert kind is None or verdict["diagnosis"][0]["kind"] == kind
+
+
+def test_vmem_is_checked_at_a_size_too_large_to_interpret():
+    verdict = judged(KERNEL.replace("(8, 256)", "(16384, 256)"), TASK.replace("32", "1 << 20"), chip="v4")
+    assert (verdict["status"], verdict["diagnosis"][0]["kind"]) == ("compile_error", "vmem_overflow")
+    assert "at most (4096, 256)" in verdict["diagnosis"][0]["fix"]
+
+
+@pytest.mark.parametrize(("task", "wish"), [(RELU, {"chip": "v5e"}), (TASK, {"target": "triton"})])
+def test_a_task_and_a_target_of_two_frameworks_are_refused(task, wish):
+    with pytest.raises(UserError, match="JAX task"):
+        run_request(False, action="optimize", task=task, **wish)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(find_spec("jax_plugins") is None, reason="needs JAX's CUDA plug-in")
+def test_a_gpu_times_a_candidate_against_plain_and_jitted_jax():
+    verdict = judged(KERNEL, use_gpu=True, profile=True)
+    assert verdict["status"] == "pass", verdict["message"]
+    assert min(verdict["reference_ms"], verdict["peers"]["compile"]["device_ms"], verdict["kernels"][0]["ms"]) > 0
+    assert "EXIT" in verdict["kernels"][0]["listings"]["sass"]
