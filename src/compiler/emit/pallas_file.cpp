@@ -129,7 +129,7 @@ std::string pallas_step_file(const std::string& code, const PallasDialect& diale
 std::string pallas_module_file(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
                                const std::vector<std::string>& functions, const std::string& code, const Chip& chip) {
   const PallasDialect dialect = dialect_of(source, chip);
-  std::string text = source.preamble + pallas_functions(code) + code;
+  std::string text = (source.preamble.empty() ? "" : "\n\n") + source.preamble + pallas_functions(code) + code;
   if (!source.guards.empty()) text += kExpectFunction;
   text += std::string(kChecked) + forward_text(source, graph, plan, names, functions, dialect);
   text += interface_text(source, source.jax && source.jax->is_class);
