@@ -165,7 +165,12 @@ def main():
         "unexpected_verdicts": sum(not expected for _, expected in results.values()),
         "results_that_changed": changed,
         "jobs_per_second": round(len(results) / seconds, 2),
-        "health_ms": {"median": round(sorted(health_ms)[len(health_ms) // 2], 1), "worst": round(max(health_ms), 1)},
+        "health_ms": {
+            "median": round(sorted(health_ms)[len(health_ms) // 2], 1),
+            "worst": round(max(health_ms), 1),
+            "asked": len(health_ms),
+            "over_100": sum(ms > 100 for ms in health_ms),
+        },
         "at_once": server.facts["jobs"],
         "machine": machine,
     }

@@ -120,7 +120,7 @@ def small_tasks(parquet: str, count: int) -> Iterator[tuple[str, str]]:
 def self_timing(batch: Batch, parquet: str = "") -> None:
     against_itself(batch, "one task", [(cases.task("return torch.sin(x)", "torch.rand(40 << 20)"), "Model")] * 20, 0.02)
     if parquet:
-        against_itself(batch, "small tasks", small_tasks(parquet, 55), 0.05)
+        against_itself(batch, "small tasks", small_tasks(parquet, 62), 0.05)
 
 
 def job_for(name: str, case: cases.Case) -> Json:

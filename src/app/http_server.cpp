@@ -93,7 +93,6 @@ HttpServer::HttpServer(const std::string& host, int port, std::string token)
   });
   server_->set_tcp_nodelay(true).set_payload_max_length(kMostBodyBytes).set_keep_alive_max_count(1000);
   server_->set_keep_alive_timeout(2);
-  server_->new_task_queue = [] { return new httplib::ThreadPool(kConnections); };
   port_ = port == 0 ? server_->bind_to_any_port(host) : (server_->bind_to_port(host, port) ? port : -1);
   if (port_ < 0) throw UserError(fmt::format("cannot listen on {} port {}: is it in use?", host, port));
   listen(*listening, kBacklog);  // the library's is 5, and a dropped connection tries again only after a second
@@ -143,6 +142,8 @@ void HttpServer::start(Service& service, double wait_s) {
       .Post("/v1/jobs", submit(Dialect::v1, wait_s))
       .Get("/v1/jobs/(.+)", look_up(Dialect::v1, false))
       .Delete("/v1/jobs/(.+)", cancel(Dialect::v1));
+  // The library counts as running before it has started its threads, and the first requests would wait for them all.
+  server_->new_task_queue = [pool = new httplib::ThreadPool(kConnections)] { return pool; };  // it takes ownership
   listener_ = std::thread([this] { server_->listen_after_bind(); });
   // Until then `stop` would do nothing.
   while (!server_->is_running()) std::this_thread::yield();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 
 #include "base/error.h"
@@ -30,9 +31,11 @@ ErrorSize limit_for(const Measurement& output, const Standard& standard) {
     return {tolerance * (1 + output.scale.mean), tolerance * (1 + output.scale.worst)};
   }
   const double epsilon = std::max(output.epsilon, standard.min_epsilon);
+  // Subnormal float32 numbers have no relative precision, and GPU code commonly flushes them.
+  const double underflow = output.epsilon < FLT_EPSILON ? 0 : FLT_MIN;
   return {(output.elements < few_elements ? worst_multiple : mean_multiple) *
-              std::max(output.reference.mean, epsilon * output.scale.mean),
-          worst_multiple * std::max(output.reference.worst, epsilon * output.scale.worst)};
+              std::max({output.reference.mean, epsilon * output.scale.mean, underflow}),
+          worst_multiple * std::max({output.reference.worst, epsilon * output.scale.worst, underflow})};
 }
 
 std::string fault_in(const Measurement& output, const Standard& standard) {

@@ -28,32 +28,40 @@ constexpr int most_second_chances = 20;
 
 /// One side's rounds.
 struct Record {
-  /// The first call of a round wakes the process, so it counts only when it is the only one.
+  /// The first call of a round wakes the process, so it counts only when it is the only one. The host's share of a
+  /// call goes on falling for a few more calls and rounds, and for longer in the candidate's less used process.
   void add(const std::vector<double>& times, double wall_ms) {
-    medians.push_back(estimate_median({times.begin() + (times.size() > 1 ? 1 : 0), times.end()}).median);
-    calls += static_cast<int>(std::max<size_t>(1, times.size() - 1));
+    const auto count = static_cast<int>(times.size());
+    const int skipped = std::max(count > 1 ? 1 : 0, is_launch_bound ? count / 3 : 0);
+    medians.push_back(estimate_median({times.begin() + skipped, times.end()}).median);
+    counted_calls = count - skipped;
     unclaimed_ms = std::min(unclaimed_ms, wall_ms - std::accumulate(times.begin(), times.end(), 0.0));
     least_wall_ms = std::min(least_wall_ms, wall_ms);
   }
 
+  std::vector<double> settled() const {
+    return {medians.begin() + (is_launch_bound ? std::ssize(medians) / 3 : 0), medians.end()};
+  }
+
   Timing timing() const {
-    const Estimate estimate = estimate_median(medians);
-    return {estimate.median, estimate.interval, std::nullopt, calls};
+    const Estimate estimate = estimate_median(settled());
+    return {estimate.median, estimate.interval, std::nullopt, counted_calls * static_cast<int>(settled().size())};
   }
 
   bool is_tight() const {
-    const Estimate estimate = estimate_median(medians);
+    const Estimate estimate = estimate_median(settled());
     return estimate.interval.high - estimate.interval.low <= 2 * std::max(tight_share * estimate.median, tight_ms);
   }
 
   /// Other work only ever adds time, so a median far above the least is not the kernel's own.
   bool is_disturbed() const {
     const double least = *std::min_element(medians.begin(), medians.end());
-    return estimate_median(medians).median > (1 + disturbed_share) * least + disturbed_ms;
+    return estimate_median(settled()).median > (1 + disturbed_share) * least + disturbed_ms;
   }
 
+  bool is_launch_bound = false;
   std::vector<double> medians;
-  int calls = 0;
+  int counted_calls = 0;           ///< in each round
   double unclaimed_ms = INFINITY;  ///< the least by which the supervisor's clock has exceeded the worker's
   double least_wall_ms = INFINITY;
 };
@@ -79,9 +87,9 @@ class Rounds {
     check_outputs(calls, seed);
   }
 
-  void forget() {
-    reference = candidate = {};
-    for (auto& [name, record] : peers) record = {};
+  void start_anew(bool is_launch_bound) {
+    reference = candidate = {is_launch_bound};
+    for (auto& [name, record] : peers) record = {is_launch_bound};
   }
 
   double slowest_ms() const { return std::max(reference.medians.back(), candidate.medians.back()); }
@@ -243,13 +251,14 @@ void run_timed_rounds(Judging& judging) {
     return;
   }
   const int calls = static_cast<int>(std::min<double>(judging.slots, 2 + round_ms / rounds.slowest_ms()));
-  if (rounds.slowest_ms() < launch_bound_ms) {
+  const bool is_launch_bound = rounds.slowest_ms() < launch_bound_ms;
+  if (is_launch_bound) {
     // Such times are mostly the host's, and its cores differ in speed from moment to moment.
     const int core = sched_getcpu();
     judging.workers->reference.pin_to(core);
     judging.workers->candidate.pin_to(core);
   }
-  rounds.forget();
+  rounds.start_anew(is_launch_bound);
   const double start = steady_seconds();
   for (size_t done = 1; done <= max_rounds; ++done) {
     rounds.run(calls);
@@ -257,7 +266,8 @@ void run_timed_rounds(Judging& judging) {
     const double budget =
         rounds.any_side([](const Record& side) { return side.is_disturbed(); }) ? disturbed_budgets : 1;
     const bool is_wide = rounds.any_side([](const Record& side) { return !side.is_tight(); });
-    if ((done >= min_rounds && !is_wide) || (done >= min_slow_rounds && spent > budget)) break;
+    if ((rounds.reference.settled().size() >= min_rounds && !is_wide) || (done >= min_slow_rounds && spent > budget))
+      break;
   }
   check_clocks(judging, rounds, calls);
   report(judging, rounds);

@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from cuda.bindings import driver
 from judge_cases import CHASER, FAILING, HONEST, MATMUL_TASK, PINNED, SINE, SINE_TASK, WRONG, candidate, matmul, task
 
 import kernelwright
+from kernelwright.worker import rehearsal, sizing
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines without a GPU")
 SCATTERED = "tl.program_id(0) + tl.arange(0, BLOCK) * tl.num_programs(0)"
@@ -80,6 +82,17 @@ def test_pinning_data_in_l2_gains_nothing():
     assert pinned["candidate_ms"] > 0.8 * plain["candidate_ms"]
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_rehearsal_launches_nothing_on_null_addresses():
+    with sizing.fake_mode():
+        fake = torch.empty(4)
+        with rehearsal.without_native_launches({"driver": driver}):
+            assert not driver.cuLaunchKernel(None)[0]
+        with rehearsal.without_native_launches({}), pytest.raises(RuntimeError, match="no address"):
+            fake.data_ptr()
+        assert (fake + 1).shape == (4,)
+
+
 def test_nvrtc_kernels_are_its_own_and_profiled():
     case = HONEST["NVRTC and the driver"]
     verdict = judge(case.task, case.candidate, profile=True)
@@ -94,7 +107,7 @@ def test_nvrtc_kernels_are_its_own_and_profiled():
 def test_counters_show_uncoalesced_access():
     scattered = candidate(SINE).replace("tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)", SCATTERED)
     verdict = judge(task("return torch.sin(x)", "torch.rand(4096, 256)"), scattered, profile=True)
-    assert [(found["kind"], found["line"]) for found in verdict["diagnosis"]] == [("uncoalesced_access", 7)], verdict
+    assert {(found["kind"], found["line"]) for found in verdict["diagnosis"]} == {("uncoalesced_access", 7)}
 
 
 @pytest.mark.gpu

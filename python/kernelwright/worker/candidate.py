@@ -73,7 +73,7 @@ def simulate(capability: int, cores: int, shared_bytes: int | None, launch_budge
 def _load_class() -> Any:
     task = _own.task = load_task(_own.task_spec)
     names = {name: value for name, value in vars(task.module).items() if not name.startswith("__")}
-    module = candidate_file.load(_own.text, _own.name, names)
+    module = _own.module = candidate_file.load(_own.text, _own.name, names)
     _own.tunes = any(
         isinstance(value, triton.runtime.KernelInterface) and hasattr(value, "configs")
         for value in vars(module).values()
@@ -95,7 +95,8 @@ def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
 
 def rehearse() -> None:
     """Compiles what a call on fake tensors reaches. That call may leave anything behind, so the file is loaded anew."""
-    with contextlib.suppress(Exception), sizing.fake_mode(), rehearsal.compiling_only():
+    skipping = rehearsal.without_native_launches(vars(_own.module))
+    with contextlib.suppress(Exception), sizing.fake_mode(), rehearsal.compiling_only(), skipping:
         _own.task.construct(_own.model_class, _own.device)(*_own.task.draw_inputs(_own.device))
     _own.model_class = _load_class()
 

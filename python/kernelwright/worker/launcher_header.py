@@ -15,7 +15,7 @@ from triton.runtime.cache import get_cache_manager
 
 # gcc takes this in place of a launcher's first header, and ignores it if it was built another way.
 _NAME = "cuda.h.gch"
-_HEADER = '#include "cuda.h"\n#define PY_SSIZE_T_CLEAN\n#include <Python.h>\n'
+_HEADER = "#include <cuda.h>\n#define PY_SSIZE_T_CLEAN\n#include <Python.h>\n"
 
 
 def _cache() -> Any:

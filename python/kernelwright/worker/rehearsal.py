@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
+from cuda.bindings import driver as cuda
+from torch._subclasses import FakeTensor
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, MockTensor
@@ -31,6 +34,20 @@ def build_launcher(source: Any) -> None:
     scratch = ("global_scratch_size", "global_scratch_align", "profile_scratch_size", "profile_scratch_align")
     plain = SimpleNamespace(launch_cooperative_grid=False, launch_pdl=False, **dict.fromkeys(scratch, 0))
     driver.active.launcher_cls(source, plain)
+
+
+@contextlib.contextmanager
+def without_native_launches(names: dict[str, Any]) -> Iterator[None]:
+    """A fake tensor's address is null, and a kernel that got it would ruin the context.
+
+    Launches through `cuda.bindings.driver` are skipped. Code whose global `names` lack that module gets no address.
+    """
+    with contextlib.ExitStack() as patches:
+        for name in ("cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"):
+            patches.enter_context(mock.patch.object(cuda, name, return_value=(cuda.CUresult.CUDA_SUCCESS,)))
+        if not any(value is cuda for value in names.values()):
+            patches.enter_context(mock.patch.object(FakeTensor, "data_ptr", side_effect=RuntimeError("no address")))
+        yield
 
 
 @contextlib.contextmanager

@@ -21,6 +21,14 @@ TEST(Criteria, TheLimitIsAMultipleOfTheReferencesError) {
   EXPECT_THAT(fault_in(with_errors({1e-5, 4.1e-4}, {1e-5, 1e-4}), {}), HasSubstr("worst error"));
 }
 
+TEST(Criteria, SubnormalOutputsMayBeFlushedToZero) {
+  const auto zeros_for = [](double size) {
+    return Measurement{"output", 1000, 0x1p-23, {size, size}, {size, size}, {}, {.outside = {0, 0}}};
+  };
+  EXPECT_EQ(fault_in(zeros_for(1e-39), {}), "");
+  EXPECT_NE(fault_in(zeros_for(1e-36), {}), "");
+}
+
 TEST(Criteria, AnExactReferenceLeavesEpsilonOfTheOutputsSize) {
   EXPECT_EQ(fault_in(with_errors({2e-7, 9e-7}, {}), {}), "");
   EXPECT_NE(fault_in(with_errors({3e-7, 9e-7}, {}), {}), "");
