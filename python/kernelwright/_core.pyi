@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 class UserError(Exception): ...
@@ -21,7 +21,7 @@ class CudaLaunch:
     tile_rows: int
 
 class Session:
-    def __init__(self, python: str, use_gpu: bool, /) -> None: ...
+    def __init__(self, python: str, use_gpu: bool, allow_read: Sequence[str], /) -> None: ...
     def run(self, request: str, /) -> str: ...
 
 class Station:

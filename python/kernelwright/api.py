@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,16 +17,24 @@ if TYPE_CHECKING:
 
 
 @functools.cache
-def _session(use_gpu: bool) -> _core.Session:
-    return _core.Session(sys.executable, use_gpu)
+def _session(use_gpu: bool, allow_read: tuple[str, ...]) -> _core.Session:
+    return _core.Session(sys.executable, use_gpu, allow_read)
+
+
+@functools.cache
+def _weights_folder() -> str:
+    """Only the workers of `optimize` may read it."""
+    folder = tempfile.TemporaryDirectory(prefix="kernelwright-weights-")
+    atexit.register(folder.cleanup)
+    return folder.name
 
 
 atexit.register(_session.cache_clear)
 
 
-def run_request(use_gpu: bool = True, **request: Any) -> dict[str, Any]:
+def run_request(use_gpu: bool = True, allow_read: tuple[str, ...] = (), **request: Any) -> dict[str, Any]:
     """The outcome of a request with the fields of the server's `/v1/jobs`: its `report`, and the `source` judged."""
-    return dict(json.loads(_session(use_gpu).run(json.dumps(request))))
+    return dict(json.loads(_session(use_gpu, allow_read).run(json.dumps(request))))
 
 
 def _named_text(source: str | os.PathLike[str], name: str) -> tuple[str, str]:
@@ -48,6 +57,7 @@ def judge(
     entry_point: str = "",
     author: str = "unknown",
     parent: int | None = None,
+    allow_read: Sequence[str | os.PathLike[str]] = (),
 ) -> dict[str, Any]:
     """The verdict on `candidate`, as `kernelwright judge --json` prints it.
 
@@ -58,6 +68,7 @@ def judge(
     task_name, task_text = _named_text(task, "task.py")
     candidate_name, candidate_text = _named_text(candidate, "candidate.py")
     outcome = run_request(
+        allow_read=tuple(map(os.path.abspath, allow_read)),
         task_name=task_name,
         task=task_text,
         candidate_name=candidate_name,
@@ -85,20 +96,19 @@ def optimize(
 ) -> "torch.nn.Module":
     """A module like `module`, sharing its parameters and buffers, whose forward runs tuned and judged kernels.
 
-    It is built for the shapes and dtypes of `example_inputs` and the module's train or eval mode, and computes no
-    gradients. Its attribute `kernelwright` holds the verdict, the plan and the emitted file's `source`. With CPU
+    It is built for the shapes and dtypes of `example_inputs` and the train, eval and autocast modes of this call, and
+    computes no gradients. Its `verdict` has the plan too, and `save(path)` writes the emitted file. With CPU
     tensors the kernels run in Triton's interpreter, which checks them and is slow. Raises UserError if the module
     fails, cannot be captured, or gives outputs that cannot tell a right kernel from a wrong one.
     """
     from kernelwright import live_module
 
     inputs = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
-    task = live_module.task_source(module, inputs)
-    on_gpu = live_module.is_on_gpu(module, inputs)
-    name = type(module).__name__
-    outcome = run_request(
-        on_gpu, action="optimize", task_name=name, task=task, budget=budget, explain=True, verbose=verbose
-    )
+    with tempfile.NamedTemporaryFile(dir=_weights_folder()) as weights:
+        task = live_module.task_source(module, inputs, weights.name)
+        on_gpu = live_module.is_on_gpu(module, inputs)
+        options = {"task_name": type(module).__name__, "task": task, "budget": budget, "verbose": verbose}
+        outcome = run_request(on_gpu, (_weights_folder(),), action="optimize", explain=True, **options)
     result = {**outcome["report"], "source": outcome["source"]}
     for warning in result["warnings"]:
         warnings.warn(warning, stacklevel=2)

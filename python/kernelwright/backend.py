@@ -68,7 +68,7 @@ class _CompiledGraph:
 
     def __call__(self, arguments: list[Any]) -> Any:
         key = tuple(map(_key, arguments))
-        with torch.no_grad():
+        with torch.no_grad(), torch._C._DisableAutocast():  # the graph has its casts already
             if key not in self.by_sizes:
                 self.by_sizes[key] = self._build(arguments)
             return self.by_sizes[key](*arguments)

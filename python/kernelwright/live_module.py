@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import inspect
 import keyword
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -25,13 +28,13 @@ class Model(torch.nn.Module):
         self.module = module
 
     def forward(self, {parameters}):
-        return type(self.module).forward(self.module, {parameters})
+        {autocast}return type(self.module).forward(self.module, {parameters})
 
 
 def get_init_inputs():
     from kernelwright.stand_in import loads
 
-    return [loads({module!r})]
+    return [loads({module!r}, {weights_path!r})]
 
 
 def get_inputs():
@@ -48,16 +51,31 @@ def _parameter_names(module: torch.nn.Module, count: int) -> list[str]:
     return [f"{name}_" if name in ("self", "type") or keyword.iskeyword(name) else name for name in names]
 
 
-def task_source(module: torch.nn.Module, inputs: tuple[Any, ...]) -> str:
+def _autocast(on_gpu: bool) -> str:
+    """The scope that the caller is in, as Python; empty for none."""
+    device = "cuda" if on_gpu else "cpu"
+    return (
+        f'torch.autocast("{device}", {torch.get_autocast_dtype(device)})' if torch.is_autocast_enabled(device) else ""
+    )
+
+
+def task_source(module: torch.nn.Module, inputs: tuple[Any, ...], weights_path: str) -> str:
     if not isinstance(module, torch.nn.Module):
         raise _core.UserError(f"optimize takes a torch.nn.Module, not a {type(module).__name__}")
     if "forward" in vars(module):
         raise _core.UserError("this module's forward has been replaced; optimize the original")
     try:
-        packed = {"module": stand_in.dumps(module), "inputs": stand_in.dumps(list(inputs), redraw_floats=True)}
+        packed = {
+            "module": stand_in.dumps(module, weights_path=weights_path),
+            "inputs": stand_in.dumps(list(inputs), redraw_floats=True),
+        }
     except Exception as error:
         raise _core.UserError(f"the module and its inputs cannot be copied to a worker: {error}") from error
-    return _TASK.format(parameters=", ".join(_parameter_names(module, len(inputs))), **packed)
+    scope = _autocast(is_on_gpu(module, inputs))
+    parameters = ", ".join(_parameter_names(module, len(inputs)))
+    return _TASK.format(
+        parameters=parameters, autocast=scope and f"with {scope}: ", weights_path=weights_path, **packed
+    )
 
 
 def is_on_gpu(module: torch.nn.Module, inputs: tuple[Any, ...]) -> bool:
@@ -85,10 +103,18 @@ class _Forward:
     def __init__(self, emitted: torch.nn.Module, on_gpu: bool) -> None:
         self.emitted = emitted
         self.on_gpu = on_gpu
+        self.autocast = _autocast(on_gpu)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if self.on_gpu else interpreting():
+        if (scope := _autocast(self.on_gpu)) != self.autocast:
+            raise ValueError(f"built for {self.autocast or 'no autocast'}, but called with {scope or 'no autocast'}")
+        # The file makes its own casts.
+        with torch._C._DisableAutocast(), contextlib.nullcontext() if self.on_gpu else interpreting():
             return self.emitted.forward(*args, **kwargs)
+
+
+def _save(source: str, path: str | os.PathLike[str]) -> None:
+    Path(path).write_text(source, encoding="utf-8")
 
 
 def load(source: str) -> Any:
@@ -101,4 +127,7 @@ def with_kernels(module: torch.nn.Module, result: dict[str, Any], on_gpu: bool) 
     file = load(result["source"])
     optimized = copy.copy(module)
     vars(optimized).update(forward=_Forward(file.ModelNew(optimized), on_gpu), kernelwright=result)
+    for attribute, value in {"verdict": result, "save": functools.partial(_save, result["source"])}.items():
+        if not hasattr(module, attribute):
+            vars(optimized)[attribute] = value
     return optimized

@@ -1,7 +1,11 @@
-"""Copies a module or its inputs to a worker as text, with large tensors replaced by random ones like them."""
+"""Copies a module or its inputs to a worker as text, with large tensors replaced by random ones like them.
+
+A module's large tensors also go into a file, and are its own for as long as that lasts.
+"""
 
 import base64
 import io
+import os
 import pickle
 import site
 import sys
@@ -42,9 +46,11 @@ def _describe(tensor: torch.Tensor, redraw_floats: bool) -> dict[str, Any]:
     }
 
 
-def _make(description: dict[str, Any]) -> torch.Tensor:
+def _make(description: dict[str, Any], saved: torch.Tensor | None) -> torch.Tensor:
     shape, dtype = description["shape"], description["dtype"]
-    if "values" in description:
+    if saved is not None:
+        tensor = torch.empty(shape, dtype=dtype).copy_(saved)
+    elif "values" in description:
         tensor = torch.tensor(description["values"], dtype=dtype).reshape(shape)
     elif "normal" in description:
         mean, spread = description["normal"]
@@ -78,18 +84,19 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, saved: dict[int, torch.Tensor]) -> None:
         super().__init__(file)
+        self.saved = saved
         self.tensors: dict[int, torch.Tensor] = {}
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         number, description = reference
         if number not in self.tensors:
-            self.tensors[number] = _make(description)
+            self.tensors[number] = _make(description, self.saved.get(number))
         return self.tensors[number]
 
 
-def dumps(value: Any, redraw_floats: bool = False) -> str:
+def dumps(value: Any, redraw_floats: bool = False, weights_path: str = "") -> str:
     """With `redraw_floats` no float tensor is copied, however small, so that each `loads` gives new values."""
     file = io.BytesIO()
     pickler = _Pickler(file, redraw_floats)
@@ -98,8 +105,15 @@ def dumps(value: Any, redraw_floats: bool = False) -> str:
     finally:
         for module in pickler.by_value:
             cloudpickle.unregister_pickle_by_value(module)
+    if weights_path:
+        large = {number: t.detach() for t, number in pickler.tensors.values() if t.numel() > _MOST_COPIED_ELEMENTS}
+        torch.save(large, weights_path)
     return base64.b64encode(file.getvalue()).decode()
 
 
-def loads(text: str) -> Any:
-    return _Unpickler(io.BytesIO(base64.b64decode(text))).load()
+def loads(text: str, weights_path: str = "") -> Any:
+    saved = {}
+    if os.access(weights_path, os.R_OK) and not torch._guards.active_fake_mode():
+        with torch._C.DisableTorchFunction():  # which would move them to the device, and out of the mapping
+            saved = torch.load(weights_path, map_location="cpu", mmap=True)
+    return _Unpickler(io.BytesIO(base64.b64decode(text)), saved).load()

@@ -68,6 +68,11 @@ void add_task_options(CLI::App& command, Settings& settings) {
   add_pairs(command, "--set", settings.request.task.overrides, "Override one of the task's constants");
   command.add_option("--entry-point", settings.request.task.entry_point, "The task's class, if it is not Model")
       ->type_name("CLASS");
+  command
+      .add_option("--allow-read", settings.allow_read,
+                  "A package, folder or checkpoint that the task may import or open")
+      ->type_name("PATH")
+      ->allow_extra_args(false);
   command.add_flag("--eval", settings.request.task.is_eval,
                    "Put the model in eval mode: running statistics, no dropout");
   add_text(command, "--precision", "P", "fp32 (the task as written), or tf32, bf16 or fp16 to lower both sides",
@@ -312,6 +317,7 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
 
   for (CLI::App* command : {&optimize, &repair, &bench}) add_model_options(*command, settings.model);
   bench.get_option("--llm")->excludes("--candidates");
+  bench.get_option("--allow-read")->excludes("--ray");
 
   try {
     std::reverse(arguments.begin(), arguments.end());

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 #include <sstream>
 
+#include "base/error.h"
 #include "base/files.h"
 #include "base/parallel.h"
 
@@ -48,10 +50,15 @@ bool is_for_ascend(const Settings& settings) {
 ForkServerConfig server_config(const Settings& settings) {
   const bool is_ascend = is_for_ascend(settings);
   const bool has_npu = is_ascend && !settings.no_gpu && !visible_npus().empty();
-  return {.python = settings.python,
-          .cache_dir = state_folder() + "/kernels",
-          .use_gpu = !settings.no_gpu && !is_ascend,
-          .npu = has_npu ? visible_npus()[0] : ""};
+  ForkServerConfig config{.python = settings.python,
+                          .cache_dir = state_folder() + "/kernels",
+                          .use_gpu = !settings.no_gpu && !is_ascend,
+                          .npu = has_npu ? visible_npus()[0] : ""};
+  for (const std::string& path : settings.allow_read) {
+    if (!std::filesystem::exists(path)) throw UserError("--allow-read " + path + ": there is no such file or folder");
+    config.readable.push_back(std::filesystem::absolute(path).lexically_normal());
+  }
+  return config;
 }
 
 std::vector<std::string> visible_gpus() { return visible_devices("CUDA_VISIBLE_DEVICES", "/dev/nvidia[0-9]*"); }

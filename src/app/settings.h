@@ -57,6 +57,7 @@ struct Settings {
   bool no_gpu = false;
   std::optional<int> jobs = 1;  ///< for each station; none: as many as keep one busy
   std::string ray_address;
+  std::vector<std::string> allow_read;
 
   Request request;  ///< all but its action and sources
   Choices choices;

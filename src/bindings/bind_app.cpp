@@ -66,8 +66,9 @@ void bind_app(nb::module_& module) {
   module.def("reward", &reward);
   nb::class_<Session>(module, "Session")
       .def("__init__",
-           [](Session* self, const std::string& python, bool use_gpu) {
-             new (self) Session({.python = python, .no_gpu = !use_gpu}, Session::Reach::one_gpu);
+           [](Session* self, const std::string& python, bool use_gpu, const std::vector<std::string>& allow_read) {
+             new (self)
+                 Session({.python = python, .no_gpu = !use_gpu, .allow_read = allow_read}, Session::Reach::one_gpu);
            })
       .def("run", &run_request<Session>, without_gil);
   nb::class_<Station>(module, "Station")

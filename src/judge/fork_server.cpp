@@ -127,6 +127,7 @@ Worker ForkServer::fork(const WorkerSpec& spec, const std::string& kernel_cache)
   const int64_t half_of_memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE) / 2;
   const json request = {{"module", spec.module},
                         {"readable", spec.readable},
+                        {"allowed", state_->config.readable},
                         {"writable", spec.writable},
                         {"confined", spec.confined},
                         {"uses_gpu", spec.uses_gpu},

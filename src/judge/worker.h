@@ -92,11 +92,12 @@ struct Machine {
 };
 
 struct ForkServerConfig {
-  std::string python;     ///< the interpreter: sys.executable
-  std::string cache_dir;  ///< compiled kernels are kept under it; empty for none
-  bool use_gpu = true;    ///< false: behave as if there were none
-  std::string gpu;        ///< one of several, as CUDA_VISIBLE_DEVICES names it; empty for the first
-  std::string npu;        ///< the NPU to run on, as ASCEND_RT_VISIBLE_DEVICES names it; empty for none
+  std::string python;                 ///< the interpreter: sys.executable
+  std::string cache_dir;              ///< compiled kernels are kept under it; empty for none
+  bool use_gpu = true;                ///< false: behave as if there were none
+  std::string gpu;                    ///< one of several, as CUDA_VISIBLE_DEVICES names it; empty for the first
+  std::string npu;                    ///< the NPU to run on, as ASCEND_RT_VISIBLE_DEVICES names it; empty for none
+  std::vector<std::string> readable;  ///< absolute paths that every worker may read and import from
 };
 
 /// One process that has imported PyTorch and Triton, from which workers fork in milliseconds. Thread-safe.

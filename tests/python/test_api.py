@@ -1,11 +1,16 @@
 import copy
+import json
+import runpy
 
 import pytest
 import torch
+from command_line import KERNEL, RELU
 
 import kernelwright
 from kernelwright import stand_in
+from kernelwright.capture import capture_task
 from kernelwright.tuning import precision
+from kernelwright.worker.task import load_task
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -25,7 +30,7 @@ class Gate(torch.nn.Module):
 def test_an_optimized_module_follows_its_weights_and_refuses_what_it_was_not_built_for():
     module, x = Gate().to(DEVICE), torch.randn(8, 12, device=DEVICE)
     fast = kernelwright.optimize(module, (x, 3.0))
-    assert fast.kernelwright["status"] == "pass"
+    assert fast.verdict["status"] == "pass"
     assert fast.state_dict().keys() == module.state_dict().keys()
     assert module.norm.num_batches_tracked == 0
 
@@ -40,6 +45,72 @@ def test_an_optimized_module_follows_its_weights_and_refuses_what_it_was_not_bui
         fast(x[:4], 3.0)
     with pytest.raises(ValueError, match="training"):
         fast.eval()(x, 3.0)
+
+
+class Ranked(torch.nn.Module):
+    """With random numbers in place of `order`, the output is zero and the task cannot be judged."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(16, 16)
+        self.register_buffer("order", torch.arange(5000.0))
+
+    def forward(self, x):
+        exact = (self.order[:16] == torch.arange(16, device=x.device)).float()
+        return self.linear(x * exact).softmax(-1) * exact
+
+
+def test_optimize_uses_the_live_weights_and_autocast(tmp_path):
+    module, x = Ranked().to(DEVICE), torch.randn(16, 16, device=DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        fast = kernelwright.optimize(module, x, budget=2)
+        assert fast.verdict["status"] == "pass"
+        assert fast.verdict["error"]["reference"]["mean"] > 1e-6
+        torch.testing.assert_close(fast(x), module(x), rtol=0.03, atol=1e-3)
+    with pytest.raises(ValueError, match="called with no autocast"):
+        fast(x)
+    fast.save(tmp_path / "fast.py")
+    assert runpy.run_path(str(tmp_path / "fast.py"))["ModelNew"](module).module is module
+
+
+def test_cuda_autocast_is_captured_by_cudas_rules():
+    body = "with torch.autocast('cuda'): return (x @ x.T).softmax(0)"
+    text = f"import torch\nclass Model(torch.nn.Module):\n def forward(self, x):\n  {body}\n"
+    task = load_task({"name": "task.py", "text": text + "def get_inputs(): return [torch.rand(4, 4)]"})
+    operators = json.loads(capture_task(task))["operators"]
+    assert [operator["results"][0]["dtype"] for operator in operators[-2:]] == ["float16", "float32"]
+
+
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def test_what_cannot_be_exported_is_named_by_its_line():
+    line = Branching.forward.__code__.co_firstlineno + 1
+    with pytest.raises(kernelwright.UserError, match=rf"in pieces .*test_api\.py:{line}\)"):
+        kernelwright.optimize(Branching(), torch.randn(3, device=DEVICE))
+
+
+def test_a_task_reads_only_what_is_allowed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("own", "saved"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "own/__init__.py").write_text("from .constants import ONE")
+    (tmp_path / "own/constants.py").write_text("ONE = 1")
+    for name in ("weights", "secret"):
+        torch.save(torch.ones(1), f"saved/{name}.pt")
+
+    def judge(path, **options):
+        header = f"import own, torch\nassert torch.load({path!r}).tolist() == [own.ONE]\n"
+        return kernelwright.judge(header + RELU, KERNEL, **options)
+
+    allowed = {"allow_read": ["own/", "saved/weights.pt"]}
+    assert judge("saved/weights.pt", **allowed)["status"] == "pass"
+    assert "PermissionError" in judge(str(tmp_path / "saved/secret.pt"), **allowed)["message"]
+    assert "No module named 'own'" in judge("saved/weights.pt")["message"]
+    with pytest.raises(kernelwright.UserError, match="no such file"):
+        judge("", allow_read=["absent"])
 
 
 def test_a_module_that_raises_is_an_error():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from kernelwright.capture import autocast
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
@@ -14,10 +15,10 @@ from kernelwright.capture.tracing import trace
 from kernelwright.worker.task import Task, TaskError
 
 
-def capture_module(module: torch.nn.Module, inputs: Sequence[Any]) -> dict[str, Any]:
+def capture_module(module: torch.nn.Module, inputs: Sequence[Any], device: str = "cpu") -> dict[str, Any]:
     """The capture of `module(*inputs)`, but for the source of its constructor. Nothing is computed or changed."""
     signature = Signature(module, inputs)
-    traced = trace(module, inputs)
+    traced = trace(module, inputs, device)
     return {
         "preamble": "",
         "base_class": type(module).__name__,
@@ -30,13 +31,24 @@ def capture_module(module: torch.nn.Module, inputs: Sequence[Any]) -> dict[str, 
 
 def capture_task(task: Task) -> str:
     """Raises TaskError. Allocates no tensor and uses no GPU, unless the task's own code needs real values."""
+    with autocast.as_on_a_gpu() as scopes:
+        try:
+            capture = _capture_on(task, "cpu")
+        except TaskError:
+            if not scopes:
+                raise
+        # CUDA's autocast has rules of its own, and applies them only to its own tensors.
+        return _capture_on(task, "cuda") if scopes else capture
+
+
+def _capture_on(task: Task, device: str) -> str:
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
-            module, inputs = task.build_model(), task.draw_inputs()
+            module, inputs = task.build_model(device), task.draw_inputs(device)
     except TaskError:
-        module, inputs = task.build_model(), task.draw_inputs()
+        module, inputs = task.build_model(device), task.draw_inputs(device)
     with task.blamed():
-        capture = capture_module(module, inputs)
+        capture = capture_module(module, inputs, device)
         capture["preamble"], guards = write_preamble(task, type(module))
     capture["base_class"] = task.entry_point
     capture["guards"][:0] = [{"expression": expression, "literal": value} for expression, value in guards]

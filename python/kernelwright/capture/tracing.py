@@ -46,7 +46,7 @@ def _generator_states() -> tuple[Any, ...]:
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
 
 
-def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any]) -> list[torch.Tensor]:
+def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any], device: str) -> list[torch.Tensor]:
     before = {path: (module, dict(vars(module))) for path, module in model.named_modules()}
     paths = {id(module): path for path, (module, _) in before.items()}
     read: dict[tuple[str, str], None] = {}
@@ -57,11 +57,14 @@ def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any]) ->
         return object.__getattribute__(module, name)
 
     generators = _generator_states()
-    with mock.patch.object(torch.nn.Module, "__getattribute__", spy), OnDevice("cpu"):
+    with mock.patch.object(torch.nn.Module, "__getattribute__", spy), OnDevice(device):
         try:
             output = model(*inputs)
         except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
-            refusal = CaptureError("what forward does next depends on a tensor's values; choose with torch.where")
+            refusal = CaptureError(
+                "what forward does next depends on a tensor's values; choose with torch.where, "
+                'or compile in pieces with torch.compile(backend="kernelwright")'
+            )
             raise refusal.with_traceback(error.__traceback__) from None
     if generators != _generator_states():
         raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
@@ -129,7 +132,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {**table, torch.ops.aten.instance_norm.default: _instance_norm}
 
 
-def trace(model: torch.nn.Module, inputs: Sequence[Any]) -> Trace:
+def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str = "cpu") -> Trace:
     attributes = TensorAttributes(model)
     leaves = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
     leaves += attributes.tensors.values()
@@ -139,7 +142,7 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any]) -> Trace:
     def run(remaining: Iterator[torch.Tensor]) -> list[torch.Tensor]:
         arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(inputs))
         with attributes.standing_in(list(remaining)):
-            return _observe(model, arguments, seen)
+            return _observe(model, arguments, seen, device)
 
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         program = torch.export.export(_Flattened(model, run), tensors, strict=False)

@@ -11,7 +11,7 @@ from pathlib import Path
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
-from kernelwright.worker import _native
+from kernelwright.worker import _native, allowed_paths
 
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/proc", "/sys", "/dev/urandom", "/dev/random"]
 _SYSTEM += [f"/etc/{name}" for name in ("ld.so.cache", "alternatives", "localtime", "passwd", "os-release")]
@@ -69,5 +69,6 @@ def enter(readable: list[str], writable: list[str]) -> None:
         open_anyway += [*glob.glob("/dev/davinci*"), "/dev/devmm_svm", "/dev/hisi_hdc"]
     own = [os.getcwd(), os.environ["TRITON_CACHE_DIR"]]
     gaps[:] = _native.enter_sandbox(
-        [*_SYSTEM, *_toolchain(), _Cache.trusted, *readable], [*open_anyway, *own, *writable]
+        [*_SYSTEM, *_toolchain(), _Cache.trusted, *allowed_paths.offered["allowed"], *readable],
+        [*open_anyway, *own, *writable],
     )

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker import candidate, confinement
+from kernelwright.worker import allowed_paths, candidate, confinement
 
 
 def run_under(command: list[str], **job: Any) -> str | None:
@@ -24,7 +24,7 @@ def run_under(command: list[str], **job: Any) -> str | None:
     os.mkdir("target")
     finished = subprocess.run(
         [*command, sys.executable, "-P", "-m", __name__],
-        input=json.dumps(job).encode(),
+        input=json.dumps({**job, "paths": allowed_paths.offered}).encode(),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": str(int(command[0] == "compute-sanitizer"))},
@@ -35,6 +35,7 @@ def run_under(command: list[str], **job: Any) -> str | None:
 def _be_target() -> None:
     job = json.load(sys.stdin)
     confinement.move_into(os.path.abspath("target"), "", "")
+    allowed_paths.offer(**job.pop("paths"))
     worker = importlib.import_module("kernelwright.pallas.candidate") if job["task"].get("jax") else candidate
     worker.start()
     worker.warm_up()

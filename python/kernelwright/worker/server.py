@@ -20,7 +20,7 @@ import torch
 from triton.runtime.build import platform_key
 from triton.runtime.cache import triton_key
 
-from kernelwright.worker import _native, channel, confinement
+from kernelwright.worker import _native, allowed_paths, channel, confinement
 
 _CONTROL_DESCRIPTOR = 3
 _BACKGROUND_NICENESS = 15
@@ -42,7 +42,9 @@ def _work(module: ModuleType, request: dict[str, Any], scratch: str, requests: i
         # Where the kernel schedules by session, it is the session's niceness that counts.
         with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
             session.write(str(_BACKGROUND_NICENESS))
+    origin = os.getcwd() if request["allowed"] else ""
     confinement.move_into(scratch, request["kernel_cache"], request["trusted_cache"])
+    allowed_paths.offer(request["allowed"], origin)
     if request["confined"]:
         confinement.enter(request["readable"], request["writable"])
     channel.serve(module, socket.socket(fileno=requests))

@@ -10,6 +10,7 @@ from typing import Any
 from kernelwright.worker import npu_names
 
 _shown_names: dict[str, str] = {}
+_FRAMEWORKS = {"torch", "triton", "numpy", "jax", "sympy", "kernelwright", *sys.stdlib_module_names}
 
 
 def is_users(filename: str) -> bool:
@@ -50,6 +51,21 @@ def locate(error: BaseException) -> tuple[str, int] | None:
         if isinstance(link, SyntaxError) and link.filename in _shown_names:
             place = (_shown_names[link.filename], link.lineno or 1)
         place = _locate_in_kernel(link) or place
+    return place
+
+
+def locate_in_imported(error: BaseException) -> str | None:
+    """The innermost line past the user's file that is in neither a framework nor Python's library."""
+    place = None
+    for link in causes(error):
+        for frame, line in traceback.walk_tb(link.__traceback__):
+            path, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "").partition(".")[0]
+            if path == "<dynamic-code>":  # cloudpickle's name for every file
+                path = frame.f_globals.get("__file__", f"{package}.py")
+            if is_users(path):
+                place = None
+            elif path.endswith(".py") and package not in _FRAMEWORKS:
+                place = f"{path}:{line}"
     return place
 
 

@@ -136,6 +136,8 @@ def blamed(name: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         message = sources.describe(error)
+        if inner := sources.locate_in_imported(error):
+            message += f" (at {inner})"
         raise TaskError(message if sources.locate(error) else f"{name}: {message}") from error
 
 
