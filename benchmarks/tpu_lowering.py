@@ -1,6 +1,6 @@
 """Compiles examples/jax at full size for each TPU, and has the judge lower the files and check their blocks.
 
-    PYTHONPATH=python python benchmarks/tpu_lowering.py [CHIP ...]
+PYTHONPATH=python python benchmarks/tpu_lowering.py [CHIP ...]
 """
 
 import sys

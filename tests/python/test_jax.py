@@ -1,5 +1,6 @@
 """JAX tasks and Pallas candidates, as a user meets them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from command_line import RELU
+from test_language_model import endpoint, with_key, writes  # noqa: F401
 
 from kernelwright._core import UserError
 from kernelwright.api import run_request
@@ -108,6 +110,18 @@ def test_vmem_is_checked_at_a_size_too_large_to_interpret():
 def test_a_task_and_a_target_of_two_frameworks_are_refused(task, wish):
     with pytest.raises(UserError, match="JAX task"):
         run_request(False, action="optimize", task=task, **wish)
+
+
+def test_a_model_is_told_a_tpus_rules_and_mends_its_block(endpoint, tmp_path):  # noqa: F811
+    endpoint.script = [writes(KERNEL.replace("(8, 256)", "(4, 256)")), writes(KERNEL)]
+    (tmp_path / "task.py").write_text(TASK)
+    flags = "--chip", "v5e", "--turns", 2, "--from-scratch"
+    run = with_key("bench", tmp_path / "task.py", "-o", tmp_path / "out", *endpoint.options, *flags)
+    drafts = json.loads(run.stdout.splitlines()[0])["llm"]["drafts"]
+    assert [draft["status"] for draft in drafts] == ["compile_error", "pass"]
+    prompt, feedback = (request["messages"][-1]["content"] for request in endpoint.requests)
+    assert "VMEM" in prompt
+    assert "multiple of 128" in feedback
 
 
 @pytest.mark.gpu

@@ -83,7 +83,7 @@ class _Recorder:
 
     def operator(self, name: str, values: dict[str, Any], results: list[_Tensor], **facts: Any) -> None:
         arguments = [{"name": key, "value": _data(value)} for key, value in values.items()]
-        entry = {
+        entry: dict[str, Any] = {
             "target": f"jax.{name}",
             "name": self.names.fresh(_SHORT_NAMES.get(name, name)),
             "arguments": arguments,

@@ -63,7 +63,8 @@ def rebuilt(equation: Any, run: Callable[..., Any], dtype_for: Callable[[Any], A
             return getattr(type(value), "_make", tuple)(map(again, value))
         if not isinstance(value, core.Jaxpr):
             return value
-        arguments = [jax.ShapeDtypeStruct(name.aval.shape, dtype_for(name.aval.dtype)) for name in value.invars]
+        kinds: list[Any] = [name.aval for name in value.invars]
+        arguments = [jax.ShapeDtypeStruct(kind.shape, dtype_for(kind.dtype)) for kind in kinds]
         return jax.make_jaxpr(lambda *given: run(value, *given))(*arguments)
 
     return {name: again(value) for name, value in equation.params.items() if any(core.jaxprs_in_params({name: value}))}

@@ -79,7 +79,7 @@ def _described(equation: Any) -> dict[str, Any]:
     package = type(
         settings if settings is not None else parameters.get("mesh") or parameters.get("meshes", [None])[0]
     ).__module__
-    kernel = {
+    kernel: dict[str, Any] = {
         "name": mlir.sanitize_name(body.debug_info.func_name),
         "line": body.debug_info.func_lineno,
         "backend": _BACKENDS.get(package.rpartition(".")[0].rpartition(".")[2], ""),

@@ -51,7 +51,7 @@ def exported(jitted: Any, arrays: list[Any], chip: Chip, triton_ir: dict[str, st
     lower = triton_lowering.lower_jaxpr_to_triton_module
 
     def recorded(*args: Any, **kwargs: Any) -> Any:
-        result = lower(*args, **kwargs)
+        result: Any = lower(*args, **kwargs)
         result.module.operation.verify()
         triton_ir[result.module.operation.attributes["sym_name"].value] = str(result.module)
         return result
