@@ -1,17 +1,22 @@
 """Counts the tasks that pass as Ascend, of those that pass in Triton, on a 48-core and a 40-core chip.
 
-    PYTHONPATH=python python benchmarks/ascend_coverage.py judge FILE.parquet OUT [FIRST LAST]
+    PYTHONPATH=python python benchmarks/ascend_coverage.py judge FILE.parquet OUT [COUNT]
     PYTHONPATH=python python benchmarks/ascend_coverage.py makers OUT TRITON_ASCEND_PYTHON
 
-`judge` takes examples/ and the rows of a Dr. Kernel file, and resumes from OUT. It captures each task in this process,
-and judges only what can differ: the second chip's file if it is not the first's, and Triton's if an Ascend one fails.
+`judge` takes examples/ and a random COUNT of a Dr. Kernel file's rows, and resumes from OUT. Limits are checked at full
+size, and the numbers of a large task at small sizes. It captures each task in this process, and judges only what can
+differ: the second chip's file if it is not the first's, and Triton's if an Ascend one fails.
 `makers` hands every kernel of the first chip's files to Triton-Ascend's own compiler.
 """
 
 import json
+import math
 import os
+import random
+import re
 import subprocess
 import sys
+import textwrap
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -28,56 +33,89 @@ from kernelwright.worker import candidate, npu_trace
 from kernelwright.worker.task import TaskError, load_task
 
 CHIPS = ("910b1", "910b3")
+SMALL = {"batch_size": 2, "depth": 8, "height": 16, "width": 16}
+SHRUNK_ABOVE, MOST_ELEMENTS = 1 << 16, 1 << 19
 
 
-def tasks_in(path: str, first: int, last: int) -> dict[str, str]:
+def tasks_in(path: str, count: int) -> dict[str, str]:
     examples = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-    rows = pyarrow.parquet.read_table(path, columns=["reward_model"]).column(0).to_pylist()
-    return {file.stem: file.read_text() for file in examples} | {
-        str(number): row["ground_truth"] for number, row in enumerate(rows, 1) if first <= number <= last
+    rows = list(enumerate(pyarrow.parquet.read_table(path, columns=["reward_model"]).column(0).to_pylist(), 1))
+    random.Random(0).shuffle(rows)
+    return {file.stem: file.read_text() for file in examples} | {str(n): row["ground_truth"] for n, row in rows[:count]}
+
+
+def captured(task: str, overrides: dict[str, str]) -> tuple[str, int]:
+    """The graph, and the elements of its largest tensor."""
+    torch.set_default_dtype(torch.float32)
+    capture = capture_task(load_task({"name": "task.py", "text": task, "overrides": overrides}))
+    shapes = map(json.loads, re.findall(r'"shape": ?(\[[\d, ]*\])', capture))
+    return capture, max(map(math.prod, shapes), default=0)
+
+
+def compiled(capture: str, chip: str) -> dict[str, Any]:
+    return _core.compile_capture(capture, _core.Chip(chip), {}, {})
+
+
+def judged(task: str, source: str, chip: str, overrides: dict[str, str]) -> dict[str, Any]:
+    request = {"chip": chip, "overrides": overrides, "seed": 1, "timeout": 120, "allow_library": True}
+    verdict = run_request(False, task=task, candidate=source, **request)["report"]
+    unchecked = [note for note in verdict["notes"] if "limits were not checked" in note]
+    status = "unchecked" if unchecked and verdict["status"] == "pass" else verdict["status"]
+    return {
+        "status": status,
+        "message": " ".join([*unchecked, verdict["message"]]),
+        "seconds": verdict["seconds"]["total"],
     }
 
 
-def judged(task: str, source: str, chip: str) -> dict[str, Any]:
-    verdict = run_request(False, task=task, candidate=source, chip=chip, seed=1, timeout=120, allow_library=True)[
-        "report"
-    ]
-    return {"status": verdict["status"], "message": verdict["message"], "seconds": verdict["seconds"]["total"]}
+def for_either_size(overrides: dict[str, str], small: str, full: str) -> str:
+    """A file is built for one size. Given both, the judge interprets the first and checks the limits of each."""
+    constant, value = next(iter(overrides.items()))
+    return f"if {constant} == {value}:\n{textwrap.indent(small, '    ')}else:\n{textwrap.indent(full, '    ')}"
 
 
 def measure(name: str, task: str, out: Path) -> dict[str, Any]:
-    torch.set_default_dtype(torch.float32)
     try:
-        capture = capture_task(load_task({"name": name, "text": task}))
-        triton = _core.compile_capture(capture, _core.Chip("h100"), {}, {})
+        full, elements = captured(task, {})
+        triton = compiled(full, "h100")
+        if not triton["schedules"]:
+            return {"triton": {"status": "no kernel"}}
+        constants = dict(re.findall(r"(?m)^(\w+) = (\d+)\b", task) if elements > SHRUNK_ABOVE else [])
+        overrides = {constant: str(most) for constant, most in SMALL.items() if int(constants.get(constant, 0)) > most}
+        small, elements = captured(task, overrides) if overrides else (full, elements)
     except (TaskError, _core.UserError, _core.InternalError) as error:
         return {"triton": {"status": "not compiled", "message": str(error)}}
-    if not triton["schedules"]:
-        return {"triton": {"status": "no kernel"}}
-    row: dict[str, Any] = {}
+    if elements > MOST_ELEMENTS:
+        return {"triton": {"status": "too large"}}
+    row: dict[str, Any] = {"is_shrunk": bool(overrides)}
     by_text: dict[str, dict[str, Any]] = {}
     for chip in CHIPS:
         try:
-            ascend = _core.compile_capture(capture, _core.Chip(chip), {}, {})
+            ascend = compiled(full, chip)
+            source = (
+                for_either_size(overrides, compiled(small, chip)["source"], ascend["source"])
+                if overrides
+                else ascend["source"]
+            )
         except _core.InternalError as error:
             row[chip] = {"status": "not compiled", "message": str(error)}
             continue
         (out / f"{name}.{chip}.json").write_text(json.dumps({"task": task, "source": ascend["source"]}))
-        text = ascend["source"].partition("\n")[2]  # the first line names the chip
+        text = source.replace(f"scheduled for the {chip}", "")
         if left := sorted(set(ascend["library_calls"]) - set(triton["library_calls"])):
             by_text[text] = {"status": "library", "message": ", ".join(left)}
-        row[chip] = by_text[text] = by_text.get(text) or judged(task, ascend["source"], chip)
+        row[chip] = by_text[text] = by_text.get(text) or judged(task, source, chip, overrides)
     if any(row[chip]["status"] != "pass" for chip in CHIPS):
-        row["triton"] = judged(task, triton["source"], "")
+        row["triton"] = judged(task, compiled(small, "h100")["source"], "", overrides)
     return row
 
 
-def run_judge(path: str, out: Path, first: int = 1, last: int = sys.maxsize) -> None:
+def run_judge(path: str, out: Path, count: int = sys.maxsize) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with (out / "rows.jsonl").open("a+") as file:
         file.seek(0)
         rows = {row["task"]: row for row in map(json.loads, file)}
-        for name, task in tasks_in(path, first, last).items():
+        for name, task in tasks_in(path, count).items():
             if name not in rows:
                 rows[name] = {"task": name, **measure(name, task, out)}
                 print(json.dumps(rows[name]), file=file, flush=True)
