@@ -244,9 +244,9 @@ class Bench {
     }
     text += "\n" + describe(summarise(scores_));
     for (const Json& machine : machines_) {
-      text +=
-          fmt::format("on {}, torch {}, triton {}\n", machine.at("gpu").is_null() ? "no GPU" : machine.value("gpu", ""),
-                      machine.value("torch", ""), machine.value("triton", ""));
+      const Json device = machine.at("gpu").is_null() ? machine.value("npu", Json()) : machine.at("gpu");
+      text += fmt::format("on {}, torch {}, triton {}\n", device.is_null() ? "no GPU" : device.get<std::string>(),
+                          machine.value("torch", ""), machine.value("triton", ""));
     }
     if (remaining > 0)
       text += fmt::format("stopped at the time limit with {} to do; run it again to go on\n", remaining);

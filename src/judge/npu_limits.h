@@ -40,8 +40,8 @@ struct TracedLaunch {
 /// Why the chip would refuse the grid or a type.
 std::vector<Diagnosis> npu_refusals(const TracedLaunch& launch, const Chip& chip);
 
-/// The buffers that it is estimated to overflow, each with the sizes that would fit. The estimate errs low, so as not
-/// to refuse what the makers' compiler takes.
+/// The buffers that it is estimated to overflow, each with the sizes that would fit. The estimate counts multibuffering
+/// and no temporaries.
 std::vector<Diagnosis> npu_overflows(const TracedLaunch& launch, const Chip& chip);
 
 /// Says which tile sizes would fit a kernel that the makers' compiler found to need `excess` times a buffer.

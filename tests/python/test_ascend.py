@@ -65,7 +65,7 @@ def kinds(verdict):
 
 
 def test_emitted_kernels_agree_with_pytorch():
-    cases = ["functions", "float pairs", *map(str, range(6))]
+    cases = ["functions", "float pairs", "edges", *map(str, range(3))]
     done = subprocess.run([sys.executable, HERE / "ascend_sweep.py", *cases], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, f"0 of {len(cases)} failed\n"), done.stderr
 
@@ -179,6 +179,19 @@ def test_the_makers_compiler_has_the_last_word(tmp_path):
     assert any("compiles the kernels" in note for note in fits["notes"])
     assert "ub overflow, requires" in overflows["diagnosis"][0]["evidence"]
     assert "in place of 65536 would fit" in overflows["message"]
+
+
+def test_without_an_npu_the_server_says_so_and_rewards_the_limits():
+    command = [*COMMAND, "serve", "--target", "ascend", "--no-gpu", "--json", "--port", "0", "--wait", "200"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            server = Server(process)
+            right, oversized = (server.submit(size, KERNEL.replace("256", size))[1] for size in ("250", "65536"))
+        finally:
+            process.kill()
+        assert "there is no NPU, so nothing is timed" in process.stderr.readline()
+    assert (right["correctness"], right["speedup"], oversized["correctness"]) == (True, 0, False)
+    assert kinds(oversized["metadata"]) == ["ub_overflow"]
 
 
 def stand_in_machine(folder):

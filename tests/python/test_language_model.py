@@ -98,3 +98,13 @@ def test_repair_asks_the_model_with_the_users_prompt(endpoint, task, tmp_path):
     assert with_key("repair", task, *files, *endpoint.options).returncode == 0
     assert (tmp_path / "new.py").read_text() == KERNEL
     assert endpoint.requests[0]["messages"][0]["content"].startswith(f"Bitte: {RELU}\nThis version fails")
+
+
+def test_for_ascend_the_model_learns_of_the_npu_and_its_limits(endpoint, task, tmp_path):
+    endpoint.script = [writes(KERNEL.replace("256", "65536")), writes(KERNEL)]
+    options = "--target", "ascend", "--chip", "910b3", "--from-scratch", "--turns", 2
+    assert with_key("optimize", task, "-o", tmp_path / "new.py", *endpoint.options, *options).returncode == 0
+    prompt, feedback = (request["messages"][-1]["content"] for request in endpoint.requests)
+    assert "910b3 NPU with 40 vector cores" in prompt
+    assert "unified buffer" in prompt
+    assert "BLOCK=8192 in place of 65536 would fit" in feedback

@@ -64,7 +64,7 @@ def compile_kernel(path: Path, soc: str) -> dict[str, Any]:
     except Exception as error:
         return {"is_planned": False, "log": "".join(traceback.format_exception_only(error))[-4000:]}
     folder = path.with_suffix("")
-    command = [_compiler() or "bishengir-compile", path.with_suffix(".mlir"), f"--target={soc}", *_FLAGS]
+    command = [_compiler() or "bishengir-compile", str(path.with_suffix(".mlir")), f"--target={soc}", *_FLAGS]
     command += [f"--enable-auto-multi-buffer={kernel['MULTIBUFFER']}", f"--save-temps={folder}", "-o", f"{folder}.o"]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     lines = [line[:400] for line in done.stdout.splitlines() if "hivmc" not in line]

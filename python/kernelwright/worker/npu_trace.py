@@ -1,7 +1,6 @@
 """Traces each kernel that is launched on a pretended NPU. The supervisor holds the traces against the chip's limits."""
 
 import contextlib
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,8 +20,8 @@ from kernelwright.worker.interpreter_ops import Unsupported
 
 DOT_PRECISIONS = ("ieee", "hf32")
 # Triton-Ascend's own launch options have these names or prefixes.
-_OPTIONS = ("num_", "enable_", "disable_", "limit_auto_", "inject_", "tile_mix_", "force_simt_", "set_workspace_")
-_OPTIONS += ("multibuffer", "debug", "unit_flag", "sync_solver", "compile_mode", "auto_", "optimize_", "sanitize_")
+_OPTIONS = ["num_", "enable_", "disable_", "limit_auto_", "inject_", "tile_mix_", "force_simt_", "set_workspace_"]
+_OPTIONS += ["multibuffer", "debug", "unit_flag", "sync_solver", "compile_mode", "auto_", "optimize_", "sanitize_"]
 _MOST_OPERATIONS = 20_000
 
 _traces: dict[Any, dict[str, Any]] = {}
@@ -36,8 +35,10 @@ class _Flattener:
 
     def __init__(self, module: Any) -> None:
         self.regions: dict[int, list[Any]] = defaultdict(list)
-        module.walk(lambda op: op.get_block() and self.regions[op.get_block().get_parent().id()].append(op))
-        everything = itertools.chain.from_iterable(self.regions.values())
+        everything: list[Any] = []
+        module.walk(everything.append)
+        for op in everything[:-1]:  # the last is the module itself
+            self.regions[op.get_block().get_parent().id()].append(op)
         self.functions = {op.get_str_attr("sym_name"): op for op in everything if op.get_name() == "tt.func"}
         self.types: list[str] = []
         self.operations: list[tuple[str, list[int], list[int]]] = []
@@ -117,7 +118,7 @@ def record(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """Raises what the compiler's front end raises. Needs no tensor's contents."""
     options = {name: value for name, value in kwargs.items() if name not in kernel.arg_names}
     for name in options:
-        if not name.startswith(_OPTIONS) and not hasattr(CUDAOptions, name):
+        if not name.startswith(tuple(_OPTIONS)) and not hasattr(CUDAOptions, name):
             raise KeyError(f"Keyword argument {name} was specified but unrecognised")
     bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() - options.keys()})
     bound.apply_defaults()

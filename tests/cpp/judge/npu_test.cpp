@@ -95,7 +95,8 @@ TEST(Msprof, ReadsATableAsSpreadsheetsSaveIt) {
   std::string saved = "\xEF\xBB\xBF";
   for (const char c : std::string(kDetails)) saved += c == '\n' ? "\r\n" : std::string(1, c);
   EXPECT_EQ(kinds_of(diagnosed(saved + "\r\n")), kinds_of(diagnosed(kDetails)));
-  EXPECT_THAT(kinds_of(diagnosed("Op Name;Task Duration(us);aiv_mte3_ratio\nk;9;0.9")), ElementsAre("mte3_bound"));
+  EXPECT_THAT(kinds_of(diagnosed("sep=;\rOP NAME;Task Duration (us);aiv_mte3_ratio\rk;9,5;0,9\r;9,5;0,9")),
+              ElementsAre("mte3_bound"));
 }
 
 TEST(Msprof, SaysWhenOtherMetricsWereAskedFor) {
