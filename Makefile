@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 VENV := .venv/bin
 SYSTEM_PACKAGES := g++ clang cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libseccomp-dev libsqlite3-dev \
                    libcpp-httplib-dev libssl-dev zlib1g-dev libbrotli-dev pkg-config python3-dev python3-venv
-TEST_PACKAGES := libgtest-dev libgmock-dev librapidcheck-dev iproute2
+TEST_PACKAGES := libgtest-dev libgmock-dev librapidcheck-dev iproute2 chromium chromium-driver
 LINT_PACKAGES := clang-format clang-tidy
 # Clang gains more from precompiled headers, and so builds in less than half the time. The wheel takes the default.
 CONFIGURE := cmake -B build -G Ninja -DCMAKE_CXX_COMPILER=clang++

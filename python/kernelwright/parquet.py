@@ -57,15 +57,27 @@ def _plain_schema(schema: pa.Schema) -> pa.Schema:
     return pa.schema([(field.name, _plain(field.type)) for field in schema])
 
 
+def _row_or_fault(row: pa.RecordBatch) -> dict[str, Any] | str:
+    try:
+        return row.to_pylist()[0]
+    except UnicodeDecodeError:
+        return "it has text that is not UTF-8"
+
+
 class Reader:
     def __init__(self, path: bytes) -> None:
         self._file = pq.ParquetFile(pa.OSFile(path), buffer_size=1 << 20, pre_buffer=False)
         self.types = _described(pa.struct(self._file.schema_arrow))
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[dict[str, Any] | str]:
+        """A row that cannot be read comes as a text that says why."""
         plain = _plain_schema(self._file.schema_arrow)
         for batch in self._file.iter_batches(_ROWS_READ_AT_ONCE, use_threads=False):
-            yield from batch.cast(plain).to_pylist()
+            rows = batch.cast(plain)
+            try:
+                yield from rows.to_pylist()
+            except UnicodeDecodeError:
+                yield from (_row_or_fault(rows.slice(i, 1)) for i in range(len(rows)))
 
 
 class Writer:

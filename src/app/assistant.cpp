@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/turnstile.h"
+#include "data/indexing.h"
 #include "search/ascend_chip.h"
 
 namespace kw {
@@ -69,6 +70,9 @@ Outcome Assistant::run(Session& session, const Request& request) const {
   }
   for (const auto& [name, value] : request.task.overrides)
     assignment.task += fmt::format("# It is run with {} = {}\n", name, value);
+
+  Corpus corpus(corpus_path());
+  assignment.examples = examples_for(corpus, request.task, request.options.target, settings_.examples);
 
   std::optional<Outcome> result;
   if (repairs || !settings_.from_scratch) {

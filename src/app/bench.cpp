@@ -20,7 +20,6 @@
 #include "base/parallel.h"
 #include "base/wall_clock.h"
 #include "data/claim.h"
-#include "data/table.h"
 #include "store/json_lines.h"
 
 namespace kw {
@@ -35,23 +34,14 @@ mode_t kind_of(const std::string& path) {
 }
 
 std::vector<TaskFile> selected_tasks(const Settings& settings) {
-  const std::string& path = settings.task_path;
-  std::vector<TaskFile> tasks = kind_of(path) == S_IFREG && is_table(path)
-                                    ? tasks_in_table(settings.parquet, path)
-                                    : find_tasks(path, {settings.output, settings.candidate_path});
-  if (tasks.empty())
-    throw UserError(fmt::format("{} holds no task files: none defines get_inputs or input_shapes", settings.task_path));
+  std::vector<TaskFile> tasks =
+      tasks_at(settings.parquet, settings.task_path, {settings.output, settings.candidate_path});
   for (const std::string& pattern : settings.only) {
     if (std::none_of(tasks.begin(), tasks.end(), [&](const TaskFile& task) { return selects(pattern, task.name); })) {
       throw UserError(fmt::format("--only {} selects no task in {}", pattern, settings.task_path));
     }
   }
-  std::erase_if(tasks, [&](const TaskFile& task) {
-    const auto any = [&](const std::vector<std::string>& patterns) {
-      return std::any_of(patterns.begin(), patterns.end(), [&](auto& pattern) { return selects(pattern, task.name); });
-    };
-    return (!settings.only.empty() && !any(settings.only)) || any(settings.skip);
-  });
+  std::erase_if(tasks, [&](const TaskFile& task) { return !is_chosen(settings.only, settings.skip, task.name); });
   if (tasks.empty()) throw UserError("--skip leaves no task");
   return tasks;
 }

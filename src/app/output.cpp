@@ -29,7 +29,12 @@ void print_json(const Json& value) { print(json_line(value) + "\n"); }
 
 void print_progress(std::string_view line) {
   static const WallClock clock;
-  write_now(stderr, fmt::format("[{:6.1f} s] {}\n", clock.seconds(), line));
+  write_now(stderr, fmt::format("[{:6.1f} s] {}\n", clock.seconds(), printable(std::string(line))));
+}
+
+std::string printable(std::string text) {
+  std::erase_if(text, [](unsigned char c) { return c < ' ' && c != '\n' && c != '\t'; });
+  return text;
 }
 
 void print_failure(const std::string& message, bool json) {

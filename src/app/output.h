@@ -15,6 +15,9 @@ void print_json(const nlohmann::ordered_json& value);
 /// Writes a line to standard error, after the time since the first such line.
 void print_progress(std::string_view line);
 
+/// Without the control characters by which others' text could steer a terminal.
+std::string printable(std::string text);
+
 /// Says why a command could not run: on standard error, and with `json` as an object on standard output too.
 void print_failure(const std::string& message, bool json);
 

@@ -46,11 +46,15 @@ Outcome Session::run_locally(const Request& request) {
   return stations_[load - loads_.begin()]->run(request);
 }
 
+Outcome Session::try_out(const Request& request) {
+  return cluster_ ? outcome_from(cluster_->run(json_line(request_json(request)))) : run_locally(request);
+}
+
 Outcome Session::run(const Request& request) {
   if (request.parent && !archive_.find(*request.parent)) {
     throw UserError(fmt::format("the archive has no attempt {} to be the parent", *request.parent));
   }
-  Outcome outcome = cluster_ ? outcome_from(cluster_->run(json_line(request_json(request)))) : run_locally(request);
+  Outcome outcome = try_out(request);
   try {
     keep(request, outcome);
   } catch (const UserError& error) {
@@ -67,23 +71,26 @@ void Session::keep(const Request& request, Outcome& outcome) {
                          {"overrides", task.overrides},
                          {"precision", name_of(task.precision)},
                          {"eval", task.is_eval}};
+  Json environment = outcome.report.at("machine");
+  if (!request.options.chip.empty()) environment["chip"] = request.options.chip;
   const bool compiled = request.action == Action::optimize;
   const bool repaired = !outcome.report.value("changes", Json()).empty();
   Attempt attempt{.task_name = task.source.name,
                   .task_source = task.source.text,
                   .task_settings = json_line(settings),
-                  .author = compiled ? "compiler" : (repaired ? "repair" : request.author),
+                  .author = compiled ? "compiler" : request.author,
                   .parent = request.parent,
-                  .environment = json_line(outcome.report.at("machine"))};
+                  .environment = json_line(environment)};
   const auto add = [&](const std::string& source, const Json& verdict) {
     attempt.candidate = source;
     attempt.verdict = json_line(verdict);
     return *(attempt.parent = archive_.add(attempt));
   };
-  outcome.report["author"] = attempt.author;
   for (size_t i = 0; i < outcome.rejected_sources.size(); ++i) {
     add(outcome.rejected_sources[i], outcome.report.at("rejected").at(i).at("verdict"));
   }
+  if (repaired) attempt.author = "repair";
+  outcome.report["author"] = attempt.author;
   outcome.report["attempt"] = compiled && outcome.source.empty() ? Json() : Json(add(outcome.source, outcome.report));
 }
 

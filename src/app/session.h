@@ -26,6 +26,8 @@ class Session {
 
   /// Adds `attempt` and `author` to the report. Throws a UserError if the workers or the cluster have gone.
   Outcome run(const Request& request);
+  /// Likewise, but nothing is archived.
+  Outcome try_out(const Request& request);
 
  private:
   Outcome run_locally(const Request& request);

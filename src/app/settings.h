@@ -8,6 +8,8 @@
 
 #include "app/request.h"
 #include "app/reward.h"
+#include "data/export_options.h"
+#include "data/generation_options.h"
 #include "data/parquet.h"
 #include "search/chat.h"
 #include "search/writing.h"
@@ -39,7 +41,25 @@ struct ModelSettings {
   std::string key_variable = "OPENAI_API_KEY";
   std::string prompt_path;
   bool from_scratch = false;
+  int examples = 2;  ///< from the corpus
   WritingLimits limits;
+};
+
+/// For `dataset`, `corpus` and `report`.
+struct DataSettings {
+  ExportOptions exporting;
+  std::vector<std::string> exclude;
+  SynthesisOptions synthesis;
+  InjectionOptions injection;
+  bool resumes = false;
+
+  bool only_kernels = false;
+  std::vector<std::string> words;
+  std::string language;
+  int most_hits = 10;
+
+  std::vector<std::string> authors;
+  size_t most_attempts = 1000;
 };
 
 /// What the command line asked for. Each command reads the fields that it has flags for.
@@ -63,6 +83,7 @@ struct Settings {
   Choices choices;
   ModelSettings model;
   ServeSettings serve;
+  DataSettings data;
 
   // For bench.
   std::vector<std::string> only;

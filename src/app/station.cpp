@@ -73,6 +73,10 @@ Outcome Station::run(Request request) {
     const Repair repaired = repair(judge_, request.task, request.candidate, options);
     outcome = outcome_of(repaired.verdict, repaired.text);
     outcome.report["changes"] = repaired.changes;
+    if (!repaired.changes.empty()) {
+      outcome.report["rejected"] = Json::array({{{"verdict", verdict_json(repaired.before)}}});
+      outcome.rejected_sources = {request.candidate.text};
+    }
   } else {
     const Optimized optimized = optimizer_.optimize(request.task, request.options);
     outcome = {optimized_json(optimized, request.explain), describe(optimized.verdict)};

@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "data/claim.h"
+#include "data/table.h"
 
 namespace kw {
 
@@ -89,7 +90,7 @@ std::vector<TaskFile> find_tasks(const std::string& path, const std::vector<std:
   return tasks;
 }
 
-std::vector<TaskFile> tasks_in_table(const Parquet& parquet, const std::string& path) {
+static std::vector<TaskFile> tasks_in_table(const Parquet& parquet, const std::string& path) {
   std::vector<TaskFile> tasks;
   const auto skip = [&](int64_t number, const std::string& fault) {
     print_progress(fmt::format("warning: {}: row {} is skipped: {}", path, number, fault));
@@ -103,6 +104,23 @@ std::vector<TaskFile> tasks_in_table(const Parquet& parquet, const std::string& 
   };
   read_claims(parquet, path, {take, skip});
   return tasks;
+}
+
+std::vector<TaskFile> tasks_at(const Parquet& parquet, const std::string& path,
+                               const std::vector<std::string>& excluded) {
+  std::error_code missing;
+  std::vector<TaskFile> tasks =
+      fs::is_regular_file(path, missing) && is_table(path) ? tasks_in_table(parquet, path) : find_tasks(path, excluded);
+  if (tasks.empty())
+    throw UserError(fmt::format("{} holds no task files: none defines get_inputs or input_shapes", path));
+  return tasks;
+}
+
+bool is_chosen(const std::vector<std::string>& only, const std::vector<std::string>& skip, const std::string& name) {
+  const auto any = [&](const std::vector<std::string>& patterns) {
+    return std::any_of(patterns.begin(), patterns.end(), [&](auto& pattern) { return selects(pattern, name); });
+  };
+  return (only.empty() || any(only)) && !any(skip);
 }
 
 bool selects(const std::string& pattern, const std::string& name) {

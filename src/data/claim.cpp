@@ -247,7 +247,7 @@ Json read_claims(const Parquet& parquet, const std::string& path, const ClaimRea
       faults.emplace_back(number, row.is_string()
                                       ? row.get<std::string>() + "; each line must be one object"
                                       : fmt::format("the columns are {:.300}", join(row.items(), ", ", key)));
-      if (states_types || faults.size() == kMostRowsWithoutFormat) throw refuse();
+      if ((states_types && row.is_object()) || faults.size() == kMostRowsWithoutFormat) throw refuse();
       return;
     }
     if (row.is_string()) return reader.bad(number, row);

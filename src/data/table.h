@@ -18,7 +18,7 @@ bool is_parquet(const std::string& path);
 /// Whether the name asks for a table: it ends in .parquet, .jsonl or .json.
 bool names_a_table(const std::string& path);
 
-/// `number` counts from 1; in JSON Lines it is the line's. A line that is no JSON object comes as a text that says why.
+/// `number` counts from 1; in JSON Lines it is the line's. A row that cannot be read comes as a text that says why.
 using TakeRow = std::function<void(int64_t number, nlohmann::ordered_json row)>;
 
 /// Reads the file as a stream. Gives the columns' types, or null if the file does not state them.

@@ -17,7 +17,7 @@ constexpr std::string_view kPrompt =
 ```
 
 {execution}
-
+{examples}
 Your file is run and checked:
 - It defines `class {class}`, with the same constructor arguments, parameter and buffer names, and results.
 - It must be as accurate as PyTorch on any values of these shapes, with any weights.
@@ -41,7 +41,7 @@ constexpr std::string_view kPallasPrompt =
 ```
 
 {execution}
-
+{examples}
 Your file is run and checked:
 - It defines `{class}`, which takes the same arguments and gives the same results. A class also has the same constructor arguments and attributes.
 - It is traced once under `jax.jit`, and is timed against the task under `jax.jit`. Do not pass `interpret=True`.
@@ -74,11 +74,12 @@ std::string start_of(const Assignment& assignment, size_t feedback_bytes) {
 }  // namespace
 
 std::string prompt_for(const Assignment& assignment, size_t feedback_bytes) {
-  const std::array<std::pair<std::string_view, std::string>, 5> fields{
+  const std::array<std::pair<std::string_view, std::string>, 6> fields{
       {{"{task}", assignment.task},
        {"{class}", assignment.class_name},
        {"{device}", assignment.device},
        {"{execution}", std::string(execution_of(assignment))},
+       {"{examples}", assignment.examples},
        {"{start}", start_of(assignment, feedback_bytes)}}};
   // One pass, so that braces in the task stay as they are.
   std::string text;

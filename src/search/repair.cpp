@@ -116,6 +116,7 @@ Repair repair(Judge& judge, const Task& task, const Source& candidate, const Jud
   const Repair original{code, judge.judge(task, {candidate.name, code}, compiling), {}};
   Search search{judge, task, candidate.name, compiling, original, {code}};
   search.mend(original);
+  search.best.before = original.verdict;
   return search.best;
 }
 

@@ -11,6 +11,7 @@ struct Repair {
   std::string text;  ///< the candidate's code, unchanged if nothing helped
   Verdict verdict;   ///< on `text`
   std::vector<std::string> changes;
+  Verdict before;  ///< on the candidate as it came
 };
 
 /// Mends what other block sizes, warps and stages can mend: compile errors about them, exceeded resources and spills.

@@ -37,12 +37,14 @@ struct Draft {
 };
 
 struct Assignment {
-  std::string prompt;  ///< with {task}, {class}, {device}, {execution} and {start}; empty for the built-in one
+  std::string
+      prompt;  ///< with {task}, {class}, {device}, {execution}, {examples} and {start}; empty for the built-in one
   std::string task;
   std::string class_name;  ///< "ModelNew"
   std::string device;
   std::optional<Draft> start;  ///< a kernel to beat or, if it does not pass, to mend
   bool stops_at_a_pass = false;
+  std::string examples;            ///< a paragraph of others' kernels, or nothing
   Target target = Target::Triton;  ///< whose execution model the prompt teaches
 };
 

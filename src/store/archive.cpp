@@ -9,7 +9,7 @@ namespace kw {
 namespace {
 
 /// Only ever appended to: a file's schema version is the number of these that it has had.
-constexpr std::array<std::string_view, 1> kMigrations{R"sql(
+constexpr std::array<std::string_view, 2> kMigrations{R"sql(
 CREATE TABLE sources (id INTEGER PRIMARY KEY, digest TEXT NOT NULL, text TEXT NOT NULL);
 CREATE INDEX sources_by_digest ON sources (digest);
 
@@ -28,6 +28,34 @@ CREATE TABLE attempts (
   environment TEXT NOT NULL
 );
 CREATE INDEX attempts_by_task ON attempts (task, status);
+)sql",
+                                                      R"sql(
+CREATE TABLE imports (
+  id INTEGER PRIMARY KEY AUTOINCREMENT,
+  path TEXT NOT NULL UNIQUE,
+  digest TEXT NOT NULL UNIQUE,
+  format TEXT NOT NULL,
+  types TEXT NOT NULL,
+  rows INTEGER NOT NULL
+);
+CREATE TABLE tasks (
+  id INTEGER PRIMARY KEY,
+  name TEXT NOT NULL,
+  source INTEGER NOT NULL REFERENCES sources,
+  entry_point TEXT NOT NULL,
+  origin TEXT NOT NULL,
+  UNIQUE (source, entry_point)
+);
+CREATE TABLE faults (
+  attempt INTEGER PRIMARY KEY REFERENCES attempts,
+  kind TEXT NOT NULL,
+  symptom TEXT NOT NULL,
+  account TEXT NOT NULL,
+  chip TEXT NOT NULL,
+  block INTEGER NOT NULL
+);
+CREATE TABLE graphs (key TEXT PRIMARY KEY, facts TEXT NOT NULL);
+CREATE TABLE checks (key TEXT PRIMARY KEY, finding TEXT NOT NULL, reason TEXT NOT NULL, verdict TEXT NOT NULL);
 )sql"};
 
 }  // namespace
@@ -67,6 +95,80 @@ std::optional<Attempt> Archive::find(int64_t id) {
   Attempt attempt{text(0), text(1), text(2), text(3), text(4), text(5), std::nullopt, text(7)};
   if (const auto* parent = std::get_if<int64_t>(&rows[0].at(6))) attempt.parent = *parent;
   return attempt;
+}
+
+std::vector<Database::Row> Archive::run(std::string_view sql, const Database::Row& parameters) {
+  const std::scoped_lock lock(mutex_);
+  return database_.run(sql, parameters);
+}
+
+std::vector<int64_t> Archive::attempt_numbers() {
+  std::vector<int64_t> numbers;
+  for (const Database::Row& row : run("SELECT id FROM attempts ORDER BY id")) numbers.push_back(number_in(row, 0));
+  return numbers;
+}
+
+void Archive::add_import(const ImportedFile& file) {
+  run("REPLACE INTO imports (path, digest, format, types, rows) VALUES (?, ?, ?, ?, ?)",
+      {file.path, file.digest, file.format, file.types, file.rows});
+}
+
+std::vector<ImportedFile> Archive::imports() {
+  std::vector<ImportedFile> files;
+  for (const Database::Row& row : run("SELECT path, digest, format, types, rows FROM imports ORDER BY id")) {
+    files.push_back({text_in(row, 0), text_in(row, 1), text_in(row, 2), text_in(row, 3), number_in(row, 4)});
+  }
+  return files;
+}
+
+void Archive::add_task(const KnownTask& task) {
+  const std::scoped_lock lock(mutex_);
+  database_.transaction([&] {
+    database_.run("INSERT OR IGNORE INTO tasks (name, source, entry_point, origin) VALUES (?, ?, ?, ?)",
+                  {task.name, source_id(task.source), task.entry_point, origin_text(task.origin)});
+  });
+}
+
+std::vector<KnownTask> Archive::tasks() {
+  std::vector<KnownTask> tasks;
+  for (const Database::Row& row :
+       run("SELECT name, text, entry_point, origin FROM tasks JOIN sources ON sources.id = source ORDER BY tasks.id")) {
+    tasks.push_back({text_in(row, 0), text_in(row, 1), text_in(row, 2), origin_from(text_in(row, 3))});
+  }
+  return tasks;
+}
+
+void Archive::add_fault(const InjectedFault& fault) {
+  run("INSERT INTO faults VALUES (?, ?, ?, ?, ?, ?)",
+      {fault.attempt, fault.kind, fault.symptom, fault.account, fault.chip, fault.block});
+}
+
+std::vector<InjectedFault> Archive::faults() {
+  std::vector<InjectedFault> faults;
+  for (const Database::Row& row : run("SELECT attempt, kind, symptom, account, chip, block FROM faults")) {
+    faults.push_back(
+        {number_in(row, 0), text_in(row, 1), text_in(row, 2), text_in(row, 3), text_in(row, 4), number_in(row, 5)});
+  }
+  return faults;
+}
+
+std::optional<std::string> Archive::facts(const std::string& key) {
+  const auto rows = run("SELECT facts FROM graphs WHERE key = ?", {key});
+  return rows.empty() ? std::nullopt : std::optional(text_in(rows[0], 0));
+}
+
+void Archive::set_facts(const std::string& key, const std::string& facts) {
+  run("REPLACE INTO graphs VALUES (?, ?)", {key, facts});
+}
+
+std::optional<RowCheck> Archive::check(const std::string& key) {
+  const auto rows = run("SELECT finding, reason, verdict FROM checks WHERE key = ?", {key});
+  if (rows.empty()) return std::nullopt;
+  return RowCheck{text_in(rows[0], 0), text_in(rows[0], 1), text_in(rows[0], 2)};
+}
+
+void Archive::set_check(const std::string& key, const RowCheck& check) {
+  run("REPLACE INTO checks VALUES (?, ?, ?, ?)", {key, check.finding, check.reason, check.verdict});
 }
 
 }  // namespace kw

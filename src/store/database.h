@@ -40,4 +40,9 @@ class Database {
   std::unique_ptr<sqlite3, int (*)(sqlite3*)> connection_;
 };
 
+inline const std::string& text_in(const Database::Row& row, size_t position) {
+  return std::get<std::string>(row.at(position));
+}
+inline int64_t number_in(const Database::Row& row, size_t position) { return std::get<int64_t>(row.at(position)); }
+
 }  // namespace kw

@@ -17,4 +17,8 @@ struct Origin {
   bool is_synthetic = false;  ///< a rule or a model wrote it
 };
 
+/// As JSON, for a database.
+std::string origin_text(const Origin& origin);
+Origin origin_from(const std::string& text);
+
 }  // namespace kw

@@ -90,6 +90,17 @@ def test_the_compilers_kernel_is_the_one_to_beat_and_outlives_a_refusal(endpoint
     assert (tmp_path / "new.py").read_text() in endpoint.requests[0]["messages"][0]["content"]
 
 
+def test_the_prompt_has_examples_from_the_corpus(endpoint, task, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELWRIGHT_HOME", str(tmp_path / "home"))
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/kernels.py").write_text(KERNEL + "@triton.jit\ndef unrelated(x):\n    pass\n")
+    assert kernelwright("corpus", "add", tmp_path / "tree", "--kernels-only").returncode == 0
+    endpoint.script = [says("No.")]
+    with_key("optimize", task, "--from-scratch", "--turns", 1, "-o", tmp_path / "new.py", *endpoint.options)
+    prompt = endpoint.requests[0]["messages"][0]["content"]
+    assert "tree/kernels.py" in prompt and "def shifted_relu" in prompt and "unrelated" not in prompt
+
+
 def test_repair_asks_the_model_with_the_users_prompt(endpoint, task, tmp_path):
     endpoint.script = [writes(KERNEL)]
     (tmp_path / "wrong.py").write_text(WRONG)

@@ -82,7 +82,7 @@ def _facts(compiled: Any, listings: bool) -> dict[str, Any]:
     if hasattr(compiled, "n_regs"):
         facts.update(registers=compiled.n_regs, spill_bytes=4 * compiled.n_spills)
     if listings:
-        texts = {name: compiled.asm[name] for name in ("ttir", "ttgir", "ptx")}
+        texts = {name: compiled.asm[name] for name in ("ttir", "ttgir", "ptx") if name in compiled.asm}
         facts["listings"] = shortened({**texts, **assemble(texts["ptx"])})
     return facts
 

@@ -1,0 +1,1 @@
+"""Workers that run tasks for datasets and the corpus."""

@@ -1,0 +1,151 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "app/commands.h"
+#include "app/data_session.h"
+#include "app/output.h"
+#include "app/task_folder.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "data/exporting.h"
+#include "data/importing.h"
+#include "data/injection.h"
+#include "data/rows.h"
+#include "data/synthesis.h"
+#include "data/table.h"
+#include "store/json_lines.h"
+
+namespace kw {
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr size_t kMostListed = 1000;
+
+Json summary_json(const DatasetSummary& summary) {
+  return {{"rows", summary.rows},         {"splits", summary.splits},
+          {"files", summary.files},       {"card", summary.card.empty() ? Json() : Json(summary.card)},
+          {"imported", summary.imported}, {"left_out", summary.left_out}};
+}
+
+std::string describe(const DatasetSummary& summary) {
+  std::string text = summary.rows == 0 ? "There are no such rows, so nothing was written.\n"
+                                       : fmt::format("Wrote {} rows to {}, and the card {}.\n", summary.rows,
+                                                     join(summary.files, ", "), summary.card);
+  for (const auto& [source, count] : summary.imported) text += fmt::format("  {} from {}\n", count, source);
+  for (const auto& [reason, count] : summary.left_out) text += fmt::format("  {} left out: {}\n", count, reason);
+  return text;
+}
+
+std::vector<Task> excluded_tasks(const Settings& settings) {
+  std::vector<Task> tasks;
+  for (const std::string& path : settings.data.exclude) {
+    for (const TaskFile& file : tasks_at(settings.parquet, path, {})) {
+      tasks.push_back(file.row ? *file.row : Task{read_source(file.path)});
+    }
+  }
+  return tasks;
+}
+
+}  // namespace
+
+int run_dataset_import(const Settings& settings) {
+  DataSession session(settings);
+  Json skipped = Json::array();
+  int64_t skips = 0;
+  const auto skip = [&](int64_t number, const std::string& fault) {
+    print_progress(fmt::format("{}: row {} is skipped: {}", settings.task_path, number, fault));
+    if (++skips <= static_cast<int64_t>(kMostListed)) skipped.push_back({{"row", number}, {"reason", fault}});
+  };
+  const ImportedFile file = import_dataset(session.archive(), settings.parquet, settings.task_path, skip);
+  settings.json ? print_json({{"format", file.format}, {"rows", file.rows}, {"skipped", skips}, {"bad_rows", skipped}})
+                : print(fmt::format("Imported {} rows in the {} format, and skipped {}. No label has been checked: "
+                                    "`kernelwright dataset verify` does that.\n",
+                                    file.rows, file.format, skips));
+  return kExitPass;
+}
+
+int run_dataset_export(const Settings& settings) {
+  DataSession session(settings);
+  const DatasetSummary summary = export_dataset(session.context(), settings.parquet, settings.data.exporting,
+                                                excluded_tasks(settings), settings.output);
+  settings.json ? print_json(summary_json(summary)) : print(describe(summary));
+  return summary.rows > 0 ? kExitPass : kExitOtherVerdict;
+}
+
+int run_dataset_synth(const Settings& settings) {
+  DataSession session(settings);
+  std::optional<DatasetFiles> table;
+  if (names_a_table(settings.output)) {
+    table.emplace(settings.parquet, settings.output, DatasetFormat::verl,
+                  columns_of(DatasetFormat::verl, /*for_ascend=*/true));
+  }
+  Json listed = Json::array();
+  std::string index;
+  std::set<std::string> operators;
+  for (const auto& [task, difficulty] : synthesise(session.context(), settings.data.synthesis)) {
+    Json entry = {{"task", short_name_of(task)}, {"ops", difficulty.operators}};
+    entry.update(difficulty_json(difficulty));
+    listed.push_back(entry);
+    index += json_line(entry) + "\n";
+    operators.insert(difficulty.operators.begin(), difficulty.operators.end());
+    if (table) {
+      Json row = verl_row(task, {.is_synthetic = true}, /*for_ascend=*/false);
+      row["extra_info"].update(difficulty_json(difficulty));
+      table->add("train", row);
+      ++table->summary.sources["synthesised by a rule"];
+    } else {
+      write_file(settings.output + "/" + task.source.name, task.source.text);
+    }
+  }
+  table ? table->close() : write_file(settings.output + "/tasks.jsonl", index);
+  settings.json
+      ? print_json(
+            {{"output", settings.output}, {"count", listed.size()}, {"operators", operators.size()}, {"tasks", listed}})
+      : print(fmt::format("Wrote {} tasks, which use {} operators, to {}.\n", listed.size(), operators.size(),
+                          settings.output));
+  return kExitPass;
+}
+
+int run_dataset_faults(const Settings& settings) {
+  DataSession session(settings);
+  // Refuses a bad output before the long work.
+  DatasetFiles(settings.parquet, settings.output, DatasetFormat::repair, {}).close();
+  InjectionOptions options = settings.data.injection;
+  if (!settings.request.options.chip.empty()) options.chips = {settings.request.options.chip};
+  if (!chip_named(options.chips[0]).is_gpu()) throw UserError("faults are injected into kernels for GPUs");
+  ExportOptions exporting{.format = DatasetFormat::repair, .from = {"own"}};
+  std::map<std::string, int> kinds;
+  std::map<std::string, int> symptoms;
+  Json dropped = Json::array();
+  std::string text;
+  for (const Injection& fault : inject_faults(session.context(), session.hear(), options, session.local_chip())) {
+    if (fault.symptom.empty()) {
+      dropped.push_back({{"operation", fault.subject},
+                         {"kind", fault.kind},
+                         {"chip", fault.chip},
+                         {"block", fault.block},
+                         {"reason", fault.reason}});
+      text += fmt::format("dropped {} in {} ({}, block {}): {}\n", fault.kind, fault.subject, fault.chip, fault.block,
+                          fault.reason);
+      continue;
+    }
+    exporting.attempts.push_back(fault.attempt);
+    ++kinds[fault.kind];
+    ++symptoms[fault.symptom];
+  }
+  const DatasetSummary summary =
+      exporting.attempts.empty() ? DatasetSummary{}
+                                 : export_dataset(session.context(), settings.parquet, exporting, {}, settings.output);
+  Json json = summary_json(summary);
+  json.update({{"kinds", kinds}, {"diagnoses", symptoms}, {"dropped", dropped}});
+  text += fmt::format("{} kinds of fault showed, as {} kinds of diagnosis.\n", kinds.size(), symptoms.size());
+  settings.json ? print_json(json) : print(text + describe(summary));
+  return summary.rows > 0 ? kExitPass : kExitOtherVerdict;
+}
+
+}  // namespace kw

@@ -1,0 +1,244 @@
+#include "data/exporting.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <numeric>
+
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "data/column_types.h"
+#include "data/importing.h"
+#include "data/json_view.h"
+#include "data/rows.h"
+#include "data/selection.h"
+#include "data/task_text.h"
+#include "data/verifying.h"
+
+namespace kw {
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string file_name_of(const ImportedFile& file) { return std::filesystem::path(file.path).filename(); }
+
+bool takes_from(const ExportOptions& options, const std::string& source) {
+  return options.from.empty() || std::count(options.from.begin(), options.from.end(), source) > 0;
+}
+
+std::vector<ImportedFile> imports_for(Archive& archive, const ExportOptions& options) {
+  std::vector<ImportedFile> files = archive.imports();
+  const auto is_named = [](const ImportedFile& file, const std::string& name) {
+    return name == file_name_of(file) || std::filesystem::weakly_canonical(name) == file.path;
+  };
+  std::erase_if(files, [&](const ImportedFile& file) { return file.format != name_of(options.format); });
+  for (const std::string& name : options.from) {
+    if (name == "own" || name == "imports") continue;
+    if (std::any_of(files.begin(), files.end(), [&](auto& file) { return is_named(file, name); })) continue;
+    throw UserError(
+        fmt::format("--from {}: no such file in the format {} has been imported", name, name_of(options.format)));
+  }
+  std::erase_if(files, [&](const ImportedFile& file) {
+    return !takes_from(options, "imports") &&
+           std::none_of(options.from.begin(), options.from.end(), [&](auto& name) { return is_named(file, name); });
+  });
+  return files;
+}
+
+std::string source_of(const Origin& origin) {
+  if (origin.repository.empty()) return origin.is_synthetic ? "synthesised by a rule" : "not recorded";
+  return fmt::format("{} ({})", origin.repository,
+                     origin.licences.empty() ? "licence not known" : join(origin.licences, ", "));
+}
+
+class Exporter {
+ public:
+  Exporter(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
+           const std::vector<Task>& excluded, const std::string& output)
+      : context_(context),
+        parquet_(parquet),
+        options_(options),
+        excluded_(excluded),
+        imports_(imports_for(context.archive, options)),
+        selection_(is_corpus() ? Selection{} : select_rows(context.archive, options)),
+        facts_(context),
+        files_(parquet, output, options.format, types()) {}
+
+  DatasetSummary run() {
+    if (takes_from(options_, "own")) files_.summary.left_out = selection_.left_out;
+    learn_graphs();
+    for (const ImportedFile& file : imports_) {
+      read(file, [&](const Json& row, const Claim& claim) { copy_row(file, row, claim); });
+    }
+    if (takes_from(options_, "own")) is_corpus() ? add_source_files() : add_own_rows();
+    files_.close();
+    return files_.summary;
+  }
+
+ private:
+  bool is_corpus() const { return options_.format == DatasetFormat::corpus; }
+  bool is_verl() const { return options_.format == DatasetFormat::verl; }
+  bool traces_imports() const {
+    return !is_corpus() && (options_.dedupes_imports || options_.test_share > 0 || !excluded_.empty());
+  }
+  void leave_out(const std::string& reason) { ++files_.summary.left_out[reason]; }
+
+  /// Imported rows alone keep exactly their columns.
+  Json types() const {
+    const bool has_own = takes_from(options_, "own") && (is_corpus() || !selection_.rows.empty());
+    Json types;
+    if (has_own || imports_.empty() || (is_verl() && options_.target)) {
+      types = columns_of(options_.format, options_.target == Target::Ascend);
+    }
+    for (const ImportedFile& file : imports_) widen_type(types, Json::parse(file.types));
+    return types;
+  }
+
+  void read(const ImportedFile& file, const std::function<void(const Json&, const Claim&)>& take) const {
+    read_claims(
+        parquet_, copy_of(file),
+        {[&](int64_t /*number*/, DatasetFormat /*format*/, const Json& row, const Claim& claim) { take(row, claim); },
+         [](int64_t /*number*/, const std::string& /*reported_by_import*/) {}});
+  }
+
+  void learn_graphs() {
+    std::vector<Task> tasks = excluded_;
+    std::set<size_t> own;
+    for (const PossibleRow& row : selection_.rows) {
+      if (takes_from(options_, "own") && own.insert(row.task).second) tasks.push_back(selection_.tasks[row.task].task);
+    }
+    for (const ImportedFile& file : traces_imports() ? imports_ : std::vector<ImportedFile>{}) {
+      read(file, [&](const Json& /*row*/, const Claim& claim) {
+        if (!claim.task.source.text.empty() && refusal_of(claim).empty()) tasks.push_back(claim.task);
+      });
+    }
+    facts_.learn(tasks);
+    for (const Task& task : excluded_) excluded_outlines_.insert(facts_.of(task).outline);
+  }
+
+  std::string split_for(const std::string& outline, const std::function<int()>& level) const {
+    constexpr uint64_t kPrime = 10007;
+    const bool is_test =
+        static_cast<double>(std::stoull(digest(outline), nullptr, 16) % kPrime) < options_.test_share * kPrime;
+    if (options_.format != DatasetFormat::archive || !files_.is_folder()) return is_test ? "test" : "train";
+    return fmt::format("level_{}{}", level(), is_test ? "_test" : "");
+  }
+
+  static std::string code_of(const Claim& claim) { return claim.right + claim.wrong + claim.unlabelled; }
+
+  std::optional<RowCheck> check_of(const Claim& claim) const { return context_.archive.check(key_of(claim)); }
+
+  /// Why an imported row is left out; empty if it is not.
+  std::string refusal_of(const Claim& claim) const {
+    const std::optional<RowCheck> check = check_of(claim);
+    if (check && (check->finding == kFalseLabel || check->finding == kBadTask)) return "found false by verify";
+    const bool is_sound = check && check->finding == kSound;
+    if (options_.only_verified && !is_sound) return "not verified";
+    if (!options_.levels.empty() && !options_.admits_level(level_of(claim.task, claim.level))) return "by the filters";
+    if (is_corpus()) return "";
+    if (options_.target && !is_verl() && target_in(code_of(claim)) != options_.target) return "for another target";
+    if (!options_.asks_for_a_verdict()) return "";
+    if (is_verl()) {
+      const auto place = selection_.task_by_key.find(FactBook::key_of(claim.task));
+      const bool is_admitted =
+          place != selection_.task_by_key.end() && selection_.tasks[place->second].has_admitted_attempt;
+      return is_admitted ? "" : "by the filters";
+    }
+    if (!is_sound) return "not verified";
+    const Json verdict = Json::parse(check->verdict);
+    return options_.admits(text_at(verdict, "status"), number_at(verdict, "speedup")) ? "" : "by the filters";
+  }
+
+  void copy_row(const ImportedFile& file, Json row, const Claim& claim) {
+    if (const std::string refusal = refusal_of(claim); !refusal.empty()) return leave_out(refusal);
+    const bool is_traced = traces_imports() && !claim.task.source.text.empty();
+    const std::string text_key =
+        is_corpus() ? digest(text_at(row, "content")) : FactBook::key_of(claim.task) + digest(code_of(claim));
+    const TaskFacts facts = is_traced ? facts_.of(claim.task) : TaskFacts{text_key, text_key};
+    if (excluded_outlines_.contains(facts.outline)) return leave_out("by --exclude");
+    const bool is_pair = options_.format == DatasetFormat::kernelbook || options_.format == DatasetFormat::chat;
+    const std::string variant = is_pair || is_verl() || !is_traced ? "" : digest(code_of(claim));
+    if (!graphs_.insert(facts.graph + variant).second && options_.dedupes_imports) return leave_out("a duplicate");
+    texts_.insert(text_key);
+    const bool for_ascend = options_.target == Target::Ascend;
+    if (is_verl() && options_.target && imports(claim.task.source.text, "torch_npu") != for_ascend) {
+      change_edition(row, claim.task, for_ascend);
+    }
+    const std::optional<RowCheck> check = check_of(claim);
+    const bool is_sound = check && check->finding == kSound;
+    ++files_.summary.imported[fmt::format("{}, {}", file_name_of(file), is_sound ? "verified" : "not verified")];
+    files_.add(split_for(facts.outline, [&] { return level_of(claim.task, claim.level); }), row);
+  }
+
+  void add_own_rows() {
+    const std::vector<PossibleRow>& rows = selection_.rows;
+    std::vector<size_t> order(rows.size());
+    std::iota(order.rbegin(), order.rend(), 0);  // of equals, the latest stays
+    std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return rows[a].merit > rows[b].merit; });
+    std::set<size_t> kept;
+    for (const size_t i : order) {
+      const Task& task = selection_.tasks[rows[i].task].task;
+      const TaskFacts& facts = facts_.of(task);
+      if (excluded_outlines_.contains(facts.outline)) {
+        leave_out("by --exclude");
+      } else if (texts_.contains(FactBook::key_of(task) + rows[i].code) ||
+                 !graphs_.insert(facts.graph + rows[i].variant).second) {
+        leave_out("a duplicate");
+      } else {
+        kept.insert(i);
+      }
+    }
+    for (const size_t i : kept) {
+      const SelectedTask& found = selection_.tasks[rows[i].task];
+      const TaskFacts& facts = facts_.of(found.task);
+      files_.add(split_for(facts.outline, [&] { return level_of(found.task); }), rows[i].make(facts));
+      ++files_.summary.sources[source_of(found.origin)];
+      if (rows[i].judge.empty()) continue;
+      ++files_.summary.authors[rows[i].author];
+      ++files_.summary.judges[rows[i].judge];
+    }
+  }
+
+  void add_source_files() {
+    const std::string language(options_.target ? name_of(*options_.target) : "");
+    Corpus(corpus_path()).for_each_file(language, [&](const Origin& origin, const CorpusFile& file) {
+      const std::string key = digest(file.content);
+      if (!texts_.insert(key).second) return leave_out("a duplicate");
+      files_.add(split_for(key, {}), corpus_row(origin, file));
+      ++files_.summary.sources[source_of(origin)];
+    });
+  }
+
+  const DataContext& context_;
+  const Parquet& parquet_;
+  const ExportOptions& options_;
+  const std::vector<Task>& excluded_;
+  std::vector<ImportedFile> imports_;
+  Selection selection_;
+  FactBook facts_;
+  DatasetFiles files_;
+  std::set<std::string> excluded_outlines_;
+  std::set<std::string> graphs_;  ///< of the rows written, each with its variant
+  std::set<std::string> texts_;
+};
+
+}  // namespace
+
+DatasetSummary export_dataset(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
+                              const std::vector<Task>& excluded, const std::string& output) {
+  if (options.format == DatasetFormat::corpus &&
+      (options.asks_for_a_verdict() || !options.levels.empty() || !excluded.empty())) {
+    throw UserError("source files have no status, speedup, level or graph to filter by");
+  }
+  if (options.format == DatasetFormat::verl && options.target && options.target != Target::Triton &&
+      options.target != Target::Ascend) {
+    throw UserError("verl has the editions --target triton and --target ascend");
+  }
+  if (options.conversations && options.format != DatasetFormat::chat) throw UserError("--conversations is for chat");
+  return Exporter(context, parquet, options, excluded, output).run();
+}
+
+}  // namespace kw

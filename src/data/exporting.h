@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/dataset_files.h"
+#include "data/export_options.h"
+#include "data/task_facts.h"
+
+namespace kw {
+
+/// Writes the imported rows of the format as they came, then rows made from the archive's attempts and tasks.
+/// No row has the outline of one of `excluded`.
+DatasetSummary export_dataset(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
+                              const std::vector<Task>& excluded, const std::string& output);
+
+}  // namespace kw

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace kw {
+
+struct SynthesisOptions {
+  int count = 100;
+  uint64_t seed = 0;
+  int batch_size = 2;
+};
+
+struct InjectionOptions {
+  std::vector<std::string> chips{"h100", "b200"};
+  std::vector<int> blocks;              ///< none: 32 to 256, taken by the chips in turn
+  std::vector<std::string> operations;  ///< words in subjects' names; none is all
+  std::vector<std::string> kinds;
+};
+
+}  // namespace kw

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+
+#include "judge/options.h"
+
+namespace kw {
+
+/// One candidate to put before the judge.
+struct Hearing {
+  Task task;
+  std::string candidate;
+  std::string
+      author;        ///< empty for a stand-in that only screens the task: it may call the library, and is not archived
+  std::string chip;  ///< where this machine's GPU is not that chip, the candidate is compiled for it and interpreted
+  bool needs_counters = false;
+  std::optional<int64_t> parent;
+};
+
+/// Gives the verdict, with its `attempt`. Called from several threads at once.
+using Hear = std::function<nlohmann::ordered_json(const Hearing&)>;
+
+/// Whether a diagnosis of this kind comes from Nsight Compute's counters, and so only from a real GPU.
+inline bool needs_counters(std::string_view kind) {
+  return kind == "bank_conflicts" || kind == "uncoalesced_access" || kind == "low_occupancy";
+}
+
+/// Whether it is a pattern of wrong elements, or a stray access. Which shows depends on the values and the device.
+inline bool is_wrong_output(std::string_view kind) {
+  return kind.starts_with("wrong") || kind == "precision" || kind == "overflow" || kind == "transposed" ||
+         kind == "unwritten" || kind == "illegal_address";
+}
+
+}  // namespace kw

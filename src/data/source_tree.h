@@ -1,0 +1,22 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace kw {
+
+/// A module class, with all that it needs from its tree, as one file.
+struct ExtractedModule {
+  std::string path;
+  std::string name;
+  int line = 0;
+  std::string own_text;  ///< the class alone
+  std::string text;      ///< empty if it needs too much of the tree
+};
+
+/// The `nn.Module`s that Python files define, given by path. Nothing is imported or run: names are followed through
+/// the files' imports, and a name that two files use for different things gets a suffix.
+std::vector<ExtractedModule> extract_modules(const std::map<std::string, std::string>& files);
+
+}  // namespace kw
