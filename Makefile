@@ -9,7 +9,7 @@ TEST_PACKAGES := libgtest-dev libgmock-dev librapidcheck-dev iproute2 chromium c
 LINT_PACKAGES := clang-format clang-tidy
 # Clang gains more from precompiled headers, and so builds in less than half the time. The wheel takes the default.
 CONFIGURE := cmake -B build -G Ninja -DCMAKE_CXX_COMPILER=clang++
-CPP_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find cmake src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.inc')
 
 # Installs those of the Debian packages $(1) that are missing.
 define install_packages

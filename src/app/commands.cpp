@@ -54,6 +54,8 @@ std::string explanation_in(const Json& plan) {
 
 std::string closing_words(const Settings& settings, const Outcome& outcome) {
   if (!outcome.usable()) return "Nothing was written.\n";
+  if (outcome.is(Status::unsupported) && settings.request.options.target == Target::Cuda)
+    return fmt::format("Wrote {}, UNVERIFIED. Checking CUDA C++ takes a Hopper GPU.\n", settings.output);
   if (outcome.is(Status::unsupported)) {
     return fmt::format(
         "Wrote {}, UNVERIFIED. To check it at a smaller size, shrink the task's constants with --set, as in "

@@ -5,21 +5,25 @@ DEVICE float widen(Half x) { return std::bit_cast<_Float16>(x.bits); }
 DEVICE float widen(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(Float8 x) {
   const int exponent = x.bits >> 3 & 15, fraction = x.bits & 7;
-  const float size = (x.bits & 127) == 127 ? NAN : (exponent == 0 ? fraction / 512.f : (8 + fraction << exponent) / 1024.f);
+  const float size =
+      (x.bits & 127) == 127 ? NAN : (exponent == 0 ? fraction / 512.f : (8 + fraction << exponent) / 1024.f);
   return x.bits & 128 ? -size : size;
 }
 DEVICE u32 narrow_pair(Half, float a, float b) {
   return std::bit_cast<u16>(_Float16(a)) | u32(std::bit_cast<u16>(_Float16(b))) << 16;
 }
 DEVICE u32 narrow_pair(BFloat16, float a, float b) {
-  const auto one = [](float x) { return x != x ? 0x7fff : (__float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1)) >> 16; };
+  const auto one = [](float x) {
+    return x != x ? 0x7fff : (__float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1)) >> 16;
+  };
   return one(a) | one(b) << 16;
 }
 DEVICE u32 narrow_pair(Float8, float a, float b) {
   const auto one = [](float x) -> u32 {
     const float size = min(fabsf(x), 448.f);
     const int exponent = max(size == 0 ? -6 : std::ilogb(size), -6);
-    return x != x ? 127 : (exponent + 6) * 8 + u32(std::nearbyint(std::ldexp(size, 3 - exponent))) + std::signbit(x) * 128;
+    return x != x ? 127
+                  : (exponent + 6) * 8 + u32(std::nearbyint(std::ldexp(size, 3 - exponent))) + std::signbit(x) * 128;
   };
   return one(a) | one(b) << 8;
 }
@@ -83,7 +87,8 @@ void copy_tile(int other, void* to, Barrier& landed, const TensorMap& map, std::
 
 template <class T>
 float element(u64 matrix, int row, int k, bool is_transposed) {
-  const u32 start = (matrix & 0x3fff) << 4, leading = (matrix >> 16 & 0x3fff) << 4, eight = (matrix >> 32 & 0x3fff) << 4;
+  const u32 start = (matrix & 0x3fff) << 4, leading = (matrix >> 16 & 0x3fff) << 4,
+            eight = (matrix >> 32 & 0x3fff) << 4;
   u32 address = start + row / 8 * eight + row % 8 * 16 + k * sizeof(T) / 16 * leading + k * sizeof(T) % 16;
   if (matrix >> 62 == 1) address = swizzled(start + row / 8 * eight + row % 8 * 128 + k * sizeof(T));
   if (is_transposed) address = swizzled(start + row / 64 * leading + row % 64 * 2 + k / 8 * eight + k % 8 * 128);
@@ -97,11 +102,13 @@ void product(float (&sums)[N], A a, u64 b, bool adds) {
   std::array<std::array<float, kDepth>, 2> rows;
   if constexpr (std::is_pointer_v<A>) {
     const auto of = exchange(std::array{a[0], a[1], a[2], a[3]});
-    for (int i = 0; i < 32; ++i) rows[i / 16][i % 16] = widen(T{u16(of(lane / 4 * 4 + i % 8 / 2)[i % 16 / 8 * 2 + i / 16] >> i % 2 * 16)});
+    for (int i = 0; i < 32; ++i)
+      rows[i / 16][i % 16] = widen(T{u16(of(lane / 4 * 4 + i % 8 / 2)[i % 16 / 8 * 2 + i / 16] >> i % 2 * 16)});
   }
   self->products.back().push_back([=, &sums]() mutable {
     if constexpr (!std::is_pointer_v<A>) {
-      for (int i = 0; i < 2 * kDepth; ++i) rows[i / kDepth][i % kDepth] = element<T>(a, first_row + i / kDepth * 8, i % kDepth, false);
+      for (int i = 0; i < 2 * kDepth; ++i)
+        rows[i / kDepth][i % kDepth] = element<T>(a, first_row + i / kDepth * 8, i % kDepth, false);
     }
     for (int i = 0; i < N / 2; ++i) {
       float *upper = &sums[i / 2 * 4 + i % 2], *lower = upper + 2;
@@ -117,7 +124,9 @@ void product(float (&sums)[N], A a, u64 b, bool adds) {
 
 }  // namespace model
 
-DEVICE void initialize(Barrier& barrier, int arrivals) { reinterpret_cast<model::Phase&>(barrier) = {0, arrivals, arrivals, 0}; }
+DEVICE void initialize(Barrier& barrier, int arrivals) {
+  reinterpret_cast<model::Phase&>(barrier) = {0, arrivals, arrivals, 0};
+}
 DEVICE void arrive(Barrier& barrier) { model::update(barrier, 1, 0); }
 DEVICE void arrive_in(int block, Barrier& barrier) { arrive(model::in(block, barrier)); }
 DEVICE void arrive_expecting(Barrier& barrier, int bytes) { model::update(barrier, 1, bytes); }

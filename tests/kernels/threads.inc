@@ -1,5 +1,5 @@
-// CUDA's threads and built-in functions on the host, for tests. Each thread of a cluster is a fibre. A warp runs until it
-// must wait, so warps drift as far apart as their barriers let them.
+// CUDA's threads and built-in functions on the host, for tests. Each thread of a cluster is a fibre. A warp runs until
+// it must wait, so warps drift as far apart as their barriers let them.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -22,7 +22,8 @@
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 
-using std::atan2, std::ceil, std::cos, std::erf, std::exp, std::fabs, std::floor, std::fmod, std::log, std::pow, std::sin;
+using std::atan2, std::ceil, std::cos, std::erf, std::exp, std::fabs, std::floor, std::fmod, std::log, std::pow,
+    std::sin;
 
 struct alignas(8) uint2 {
   unsigned x, y;
@@ -116,7 +117,8 @@ bool run_warp(Thread* lanes, int first_block, std::vector<char>& stacks, size_t 
       if (std::exchange(self->has_started, true)) _longjmp(self->resume, 1);
       getcontext(&self->start);
       self->start.uc_stack = {.ss_sp = &stacks[(first + lane) * kStack], .ss_size = kStack};
-      makecontext(&self->start, [] { kernel(), self->has_ended = true, ++progress, yield(); }, 0);
+      makecontext(
+          &self->start, [] { kernel(), self->has_ended = true, ++progress, yield(); }, 0);
       setcontext(&self->start);
     }
   }
@@ -129,7 +131,8 @@ const char* launch(void (*entry)(Parameters...), int grid, int threads, int clus
     [&]<size_t... I>(std::index_sequence<I...>) {
       const auto read = []<class T>(const char* bytes, T value) { return memcpy(&value, bytes, sizeof(T)), value; };
       entry(read(arguments[I], Parameters{})...);
-    }(std::index_sequence_for<Parameters...>{});
+    }
+    (std::index_sequence_for<Parameters...>{});
   };
   for (tensors.clear(); *ranges != nullptr; ranges += 2) tensors.emplace_back(ranges[0], ranges[1]);
   gridDim.x = grid, blockDim.x = threads, fault = nullptr;
@@ -171,7 +174,9 @@ T __ldg(const T* from) {
   model::check_inside(from, sizeof(T));
   return *from;
 }
-size_t __cvta_generic_to_shared(const void* place) { return static_cast<const unsigned char*>(place) - model::block().shared; }
+size_t __cvta_generic_to_shared(const void* place) {
+  return static_cast<const unsigned char*>(place) - model::block().shared;
+}
 template <class T>
 T __shfl_sync(unsigned, T value, int lane) {
   return model::exchange(value)(lane);

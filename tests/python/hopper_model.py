@@ -13,7 +13,7 @@ import torch
 from kernelwright import _core
 
 MODEL = Path(__file__).parents[1] / "kernels"
-FUNCTION = re.compile(r"^(DEVICE [^\n;{]*) \{\n(.*?)^\}\n", re.M | re.S)
+FUNCTION = re.compile(r"^(DEVICE [^\n;{]*) \{(\n.*?^| [^\n]* )\}\n", re.M | re.S)
 PRODUCT = re.compile(r'asm volatile\("\{ \.reg \.pred adds.*?\.f32\.(\w+)\..*?adds, 1, 1([^;]*);.*?\)\)\);', re.S)
 ELEMENTS = {"f16": "Half", "bf16": "BFloat16", "e4m3": "Float8"}
 

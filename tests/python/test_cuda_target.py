@@ -93,7 +93,7 @@ CASES = {
         "rows",
         "float32",
         task(
-            "h = x.float(); return y * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)",
+            "h = x.float(); return y * (h * (h.pow(2).mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)",
             (2, 5, 36),
             (36,),
             dtype="float16",

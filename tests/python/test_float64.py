@@ -30,6 +30,14 @@ def test_random_draws_are_the_references(forward):
     torch.testing.assert_close(reference.run_in_float64(inputs, 5)[0].float(), reference.run(inputs, 5)[0][1])
 
 
+def test_a_scaled_fp8_product_is_exact():
+    inputs = "torch.randn(32, 32).to(torch.float8_e4m3fn), torch.rand(())"
+    reference, (x, scale) = reference_for(
+        "return torch._scaled_mm(x, x.t(), *rest, *rest, out_dtype=torch.half)", inputs
+    )
+    torch.testing.assert_close(reference.run_in_float64([x, scale], 0)[0], x.double() @ x.double().T * scale * scale)
+
+
 def rows_of(forward, inputs="torch.rand(32, 32)"):
     reference, values = reference_for(f"return {forward}", inputs)
     return reference.run_rows_in_float64(values, [reference.run(values, 0)[0][1]], 0.125, {7}), values

@@ -21,7 +21,7 @@ def _quantize(x: Tensor, per_row: bool) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         return out, scale.fill_(1)
     if not (cores := running.hopper_cores(x.device)):
-        return running.in_triton(definitions.quantize_fp8, x, per_row)  # type: ignore[no-any-return]
+        return running.in_triton(definitions.quantize_fp8, x, per_row)
     [x] = cuda_aligned(x.contiguous())
     sizes = (x.numel() // x.shape[-1], x.shape[-1])
     kernel, _ = running.planned(_core.quantize_launches, running.ELEMENTS[x.dtype], *sizes, cores)
@@ -42,7 +42,7 @@ def quantize_fp8(x: Tensor, *, per_row: bool = True) -> tuple[Tensor, Tensor]:
     """`x` in e4m3, and the float32 scale to multiply that by: [..., 1] for each row, or one number."""
     require(x.dtype in running.ELEMENTS, f"quantize_fp8: x must be float16, bfloat16 or float32, not {x.dtype}")
     require(x.dim() > 0, "quantize_fp8: x needs at least one axis")
-    return _quantize(x, per_row)  # type: ignore[no-any-return]
+    return _quantize(x, per_row)
 
 
 def _tiles(matrix: Tensor, rows: int) -> CudaTiles:
@@ -67,7 +67,7 @@ def _swiglu(
     if out.numel() == 0:
         return out
     if not (cores := running.hopper_cores(x.device)):
-        return running.in_triton(definitions.swiglu_fp8, x, gate, up, *scales, dtype)  # type: ignore[no-any-return]
+        return running.in_triton(definitions.swiglu_fp8, x, gate, up, *scales, dtype)
     sizes = (*out.shape, x.shape[1])
     kernel, rows = running.planned(_core.swiglu_launches, running.ELEMENTS[dtype], *sizes, cores)
     steps = [int(scale.numel() > 1) for scale in scales]

@@ -23,7 +23,7 @@ def _add_norm(
     if x.numel() == 0:
         return out, total
     if not (cores := running.hopper_cores(x.device)):
-        return running.in_triton(definitions.add_norm, x, residual, weight, bias, alpha, eps, centres)  # type: ignore[no-any-return]
+        return running.in_triton(definitions.add_norm, x, residual, weight, bias, alpha, eps, centres)
     sizes = (x.numel() // x.shape[-1], x.shape[-1])
     affine = next(tensor for tensor in (weight, bias, x) if tensor is not None)
     elements = running.ELEMENTS[x.dtype], running.ELEMENTS[affine.dtype]
@@ -64,7 +64,7 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """The LayerNorm, over the last axis, of `residual + alpha * x`; and that sum."""
     _check("add_layer_norm", x, residual, weight, bias)
-    return _add_norm(x, residual, weight, bias, float(alpha), float(eps), True)  # type: ignore[no-any-return]
+    return _add_norm(x, residual, weight, bias, float(alpha), float(eps), True)
 
 
 def add_rms_norm(
@@ -72,4 +72,4 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """The RMSNorm, over the last axis, of `residual + alpha * x`; and that sum."""
     _check("add_rms_norm", x, residual, weight, None)
-    return _add_norm(x, residual, weight, None, float(alpha), float(eps), False)  # type: ignore[no-any-return]
+    return _add_norm(x, residual, weight, None, float(alpha), float(eps), False)

@@ -90,4 +90,4 @@ def rope(
             "rope: position_ids must be int32 or int64, [length] or [batch, length]",
         )
     running.require_one_device("rope", q, k, cos, sin, position_ids)
-    return _rope(q, k, cos, sin, position_ids, interleaved)  # type: ignore[no-any-return]
+    return _rope(q, k, cos, sin, position_ids, interleaved)

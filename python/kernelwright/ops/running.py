@@ -81,7 +81,7 @@ def _compiled(definition: Callable[..., Any], signature: tuple[Any, ...], chip: 
     # Inside an operator, the dispatcher leaves out keys that tracing needs.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
         source = _emit(definition, signature, chip)
-    return live_module.load(source).ModelNew().forward  # type: ignore[no-any-return]
+    return live_module.load(source).ModelNew().forward
 
 
 def in_triton(definition: Callable[..., Any], *arguments: Any) -> Any:

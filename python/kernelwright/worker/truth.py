@@ -24,6 +24,23 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(_wide(tensor.dtype))
 
 
+def _scaled_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """`torch._scaled_mm`, which takes nothing but FP8."""
+    if out_dtype is None or out_dtype.itemsize == 1:
+        raise TypeError("the reference rounds a scaled product to FP8")
+    product = widened(a) @ widened(b) * scale_a * scale_b
+    return product if bias is None else product + bias
+
+
 class _Float64(TorchDispatchMode):
     """Promotes every operator, whatever dtype the task names. Explicit quantisations and random draws stay."""
 
@@ -37,6 +54,8 @@ class _Float64(TorchDispatchMode):
             return self._draw(func, args, kwargs)
         if func is aten._to_copy.default and (dtype := kwargs.get("dtype")) is not None and dtype.itemsize < 4:
             return widened(func(*args, **kwargs))
+        if func is aten._scaled_mm.default:
+            return _scaled_product(*args, **kwargs)
         if func is aten.view.dtype:
             raise TypeError("the reference reads the bits of its numbers")
         args, kwargs = tree_map_only(torch.dtype, _wide, (args, kwargs))

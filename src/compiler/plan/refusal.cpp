@@ -1,10 +1,10 @@
 #include "compiler/plan/refusal.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "compiler/plan/attention.h"
 #include "compiler/plan/hopper.h"
+#include "compiler/plan/schedule.h"
 #include "compiler/plan/sides.h"
 #include "compiler/plan/tpu_blocks.h"
 
@@ -132,7 +132,7 @@ Refusal contraction_refusal(const Graph& graph, const Space& space, const Sides&
     }
     if (side == Side::None) return "the kernel has an axis that the contraction lacks";
     if (is_reused(axis)) {
-      (side == Side::Lhs ? held_rows : held_columns) *= static_cast<int64_t>(std::bit_ceil<uint64_t>(axis.extent));
+      (side == Side::Lhs ? held_rows : held_columns) *= round_up_to_power_of_two(axis.extent);
     }
   }
   // An NPU's buffer holds the tile a dozen times over or so, and a tile's other side is never short.

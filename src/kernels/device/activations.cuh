@@ -19,7 +19,8 @@ DEVICE float fast_tanh(float x) {
 DEVICE float fast_gelu(float x) {
   const float t = fabsf(x);
   const float p = ((-2.357492e-06f * t + 3.3898395e-05f) * t - 1.6142036e-04f) * t - 1.9326093e-04f;
-  const float tail = fast_exp2(((((p * t + 7.1317847e-03f) * t - 5.253927e-02f) * t - 0.45919567f) * t - 1.1511064f) * t - 1);
+  const float tail =
+      fast_exp2(((((p * t + 7.1317847e-03f) * t - 5.253927e-02f) * t - 0.45919567f) * t - 1.1511064f) * t - 1);
   return x * (x < 0 ? tail : 1 - tail);
 }
 

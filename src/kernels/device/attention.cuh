@@ -159,7 +159,8 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
     const u64 v = tile_at(memory.blocks[at.slot], kKeys * 128);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) Form::weigh(result, weights + 4 * step, v + step * 128, adds || step > 0);
+    for (int step = 0; step < kKeys / 16; ++step)
+      Form::weigh(result, weights + 4 * step, v + step * 128, adds || step > 0);
     commit_products();
     at.advance();
   };

@@ -7,8 +7,9 @@
 //
 // A Form has: Element, kColumns, kPlanes, kTaps, `reach(tap)` (ascending), kHalo (units of 64 that the taps reach
 // into), kSlots, kConsumers and kProducers (warpgroups), kChunk (columns finished at a time), kScales (the source is
-// float32), kSplits (and its accuracy is kept), kUnits (of the line), kBlockUnits, kVariants, and the product `multiply`.
-// Neighbouring blocks take the same positions of different variants: strips of the images, groups or runs of columns.
+// float32), kSplits (and its accuracy is kept), kUnits (of the line), kBlockUnits, kVariants, and the product
+// `multiply`. Neighbouring blocks take the same positions of different variants: strips of the images, groups or runs
+// of columns.
 //
 // A Problem has `input(variant, position, channel)`, `weight(variant, column, tap, channel)`, `is_real(variant,
 // position)`, and `finish(variant, position, column, results)` for kLanes neighbouring columns.
@@ -21,7 +22,8 @@ using Piece = Pack<u32, 4>;  // eight channels of one position or column
 
 template <class Form>
 struct ConvolutionMemory {
-  static constexpr int kHalves = Form::kSplits ? 2 : 1, kPieces = Form::kPlanes * Form::kTaps, kSteps = (kPieces + 1) / 2;
+  static constexpr int kHalves = Form::kSplits ? 2 : 1, kPieces = Form::kPlanes * Form::kTaps,
+                       kSteps = (kPieces + 1) / 2;
   // The first slots are repeated after the last, so that no tap wraps around.
   static constexpr int kPositions = (Form::kSlots + Form::kHalo) * 64;
   Piece weights[kHalves][2 * kSteps][Form::kColumns];
@@ -76,7 +78,8 @@ DEVICE bool stage_weights(const Problem& problem, int variant, int input_scale) 
     const auto read = [&](int piece) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        values[i] = piece < kPieces ? problem.weight(variant, column, piece % Form::kTaps, piece / Form::kTaps * 8 + i) : 0;
+        values[i] =
+            piece < kPieces ? problem.weight(variant, column, piece % Form::kTaps, piece / Form::kTaps * 8 + i) : 0;
       }
     };
     Spread spread;
@@ -120,7 +123,8 @@ DEVICE bool fill_ring(const Problem& problem, int variant, int first_unit, int u
     for (int first = 0; first < Form::kPlanes; first += kBatch) {
       float values[kBatch * 8];
 #pragma unroll
-      for (int i = 0; i < kBatch * 8; ++i) values[i] = problem.input(variant, (first_unit + unit) * 64 + row, first * 8 + i);
+      for (int i = 0; i < kBatch * 8; ++i)
+        values[i] = problem.input(variant, (first_unit + unit) * 64 + row, first * 8 + i);
       if (first == 0) memory.ring.wait_until_empty(at);
       Spread spread;
 #pragma unroll
@@ -161,7 +165,8 @@ template <class Form>
 DEVICE void multiply_unit(int slot, float (&sums)[Form::kColumns / 2]) {
   using Memory = ConvolutionMemory<Form>;
   auto& memory = block_memory<Memory>();
-  constexpr int kSteps = Memory::kSteps, kPieces = Memory::kPieces, kPositions = Memory::kPositions, kColumns = Form::kColumns;
+  constexpr int kSteps = Memory::kSteps, kPieces = Memory::kPieces, kPositions = Memory::kPositions,
+                kColumns = Form::kColumns;
   const u64 inputs = matrix_at(offset_of(memory.inputs[0][0] + slot * 64), 0, 128, false);
   const u64 weights = matrix_at(offset_of(memory.weights), kColumns * 16, 128, false);
   const auto multiply = [&](float(&into)[kColumns / 2], int step, int input_half, int weight_half, bool adds) {
@@ -225,7 +230,8 @@ DEVICE void drain_ring(const Problem& problem, int variant, int first_unit, int 
     for (int chunk = 0; chunk < Form::kColumns; chunk += kChunk) {
       float scales[kChunk / 4];
 #pragma unroll
-      for (int i = 0; i < kChunk / 4; ++i) scales[i] = Form::kScales ? memory.scales[chunk + i / 2 * 8 + lane % 4 * 2 + i % 2] : 1;
+      for (int i = 0; i < kChunk / 4; ++i)
+        scales[i] = Form::kScales ? memory.scales[chunk + i / 2 * 8 + lane % 4 * 2 + i % 2] : 1;
       sync_threads(1 + warpgroup, kWarpgroup);
 #pragma unroll
       for (int first = 0; first < Form::kColumns; first += kChunk) {

@@ -22,9 +22,7 @@ DEVICE u32 address_in(int block, const void* shared) {
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(address_of(shared)), "r"(block));
   return address;
 }
-DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 DEVICE void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
@@ -58,9 +56,7 @@ struct Barrier {
 DEVICE void initialize(Barrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(&barrier)), "r"(arrivals) : "memory");
 }
-DEVICE void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(&barrier)) : "memory");
 }
@@ -72,8 +68,11 @@ DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
                : "memory");
 }
 DEVICE void wait_for(Barrier& barrier, int parity) {
-  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
-               ::"r"(address_of(&barrier)), "r"(parity) : "memory");
+  asm volatile(
+      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
+          address_of(&barrier)),
+      "r"(parity)
+      : "memory");
 }
 
 // A place in a ring of buffers.
@@ -100,7 +99,8 @@ struct Ring {
   // Once for a warp, in every block of the cluster.
   template <int kCluster = 1>
   DEVICE void release(Cursor<kSlots> at) {
-    if (const int lane = threadIdx.x % 32; lane < kCluster) kCluster == 1 ? arrive(empty[at.slot]) : arrive_in(lane, empty[at.slot]);
+    if (const int lane = threadIdx.x % 32; lane < kCluster)
+      kCluster == 1 ? arrive(empty[at.slot]) : arrive_in(lane, empty[at.slot]);
   }
   // For TMA: the barrier on which the slot's bytes must land.
   DEVICE Barrier& claim(Cursor<kSlots> at, int bytes) {
@@ -115,27 +115,33 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 DEVICE void load_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%2, {%3, %4, %5, %6}], [%1];"
-               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(address_of(to)),
+      "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
 }
 // For what no other block reads: it is the first to leave L2.
 DEVICE void stream_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
-  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-               "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%2, {%3, %4, %5, %6}], [%1], policy; }"
-               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%2, {%3, %4, %5, %6}], [%1], policy; }" ::"r"(address_of(to)),
+      "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
 }
 // Into both blocks of a cluster of two.
 DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
-               ::"r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;" ::"r"(address_of(to)),
+      "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
+      : "memory");
 }
 DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<float, 4> v) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(address_in(block, &place)), "r"(address_in(block, &landed)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                   address_in(block, &place)),
+               "r"(address_in(block, &landed)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
                : "memory");
 }
 
@@ -148,15 +154,9 @@ DEVICE u32 offset_of(const void* shared) { return address_of(shared) & 0x3ffff; 
 DEVICE u64 tile_at(const void* tile, int slab_bytes = 16) { return matrix_at(offset_of(tile), slab_bytes, 1024, true); }
 
 // Ordinary stores to shared memory must pass this before wgmma reads them.
-DEVICE void publish_to_tensor_cores() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-DEVICE void begin_products() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-DEVICE void commit_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+DEVICE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kLeftRunning>
 DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeftRunning) : "memory");

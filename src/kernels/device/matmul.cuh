@@ -1,5 +1,6 @@
 // Batches of A times B transposed, both contiguous along the sum. One thread loads tiles, and two warpgroups take 64 of
-// a tile's 128 rows each. Blocks are persistent; the two of a cluster take neighbouring rows and share their loads of B.
+// a tile's 128 rows each. Blocks are persistent; the two of a cluster take neighbouring rows and share their loads of
+// B.
 //
 // A Form has kColumns (of a tile), kStages, kCluster, kTakesTurns, the product `multiply`, and one of these kMethods:
 //   kPlain     half precision
@@ -63,7 +64,8 @@ DEVICE void load_matmul(const TensorMap& a, const TensorMap& b, const TensorMap&
     for (int k = 0; k < sizes.depth; k += Memory::kDepth, at.advance()) {
       auto& stage = memory.stages[at.slot];
       Barrier& landed = memory.ring.claim(at, sizeof(stage));
-      for (int slab = 0; slab < Memory::kSlabs; ++slab) load_tile(stage.a[slab], landed, a, k + 32 * slab, tile.row, tile.batch, 0);
+      for (int slab = 0; slab < Memory::kSlabs; ++slab)
+        load_tile(stage.a[slab], landed, a, k + 32 * slab, tile.row, tile.batch, 0);
       for (int i = 0; i < Memory::kBs; ++i) {
         const TensorMap& map = i == 0 ? b : second_b;
         if (Form::kCluster > 1) {
@@ -91,7 +93,8 @@ struct SplitRows {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int chunk = (i / 2 % 4 * 2 + lane / 2) ^ first_row % 8;
-      pairs[i] = *reinterpret_cast<const Pack<float, 2>*>(&slabs[i / 8][first_row + i % 2 * 8][chunk * 16 + lane % 2 * 8]);
+      pairs[i] =
+          *reinterpret_cast<const Pack<float, 2>*>(&slabs[i / 8][first_row + i % 2 * 8][chunk * 16 + lane % 2 * 8]);
       spreads[i % 2].add(pairs[i][0]);
       spreads[i % 2].add(pairs[i][1]);
     }
@@ -100,7 +103,8 @@ struct SplitRows {
       const int scale = scale_for(lanes_max<4>(spreads[row].largest), 14);
       if (spreads[row].has_below(power_of_two(scale + kLeastExponent<true>))) {
 #pragma unroll
-        for (int i = row; i < 16; i += 2) misfits[row] += misfit_of<true>(pairs[i][0], scale) + misfit_of<true>(pairs[i][1], scale);
+        for (int i = row; i < 16; i += 2)
+          misfits[row] += misfit_of<true>(pairs[i][0], scale) + misfit_of<true>(pairs[i][1], scale);
       } else if (spreads[row].largest != 0) {
         misfits[row] -= 16;
       }
@@ -127,7 +131,8 @@ DEVICE void finish_tile(const Problem& problem, const MatmulSizes& sizes, const 
 #pragma unroll
         for (int j = 0, i = first / 2 + 2 * half; j < 4 && i < N; ++j, i += 4) {
           const int column = min(tile.column + first + 8 * j + 2 * lane, sizes.columns - 2);
-          pairs[j] = problem.finish(tile.batch, min(row, sizes.rows - 1), column, {sums[i], sums[i + 1]}, {twins[i], twins[i + 1]});
+          pairs[j] = problem.finish(tile.batch, min(row, sizes.rows - 1), column, {sums[i], sums[i + 1]},
+                                    {twins[i], twins[i + 1]});
         }
         pairs = gather_columns(pairs);
         const int column = first + 8 * lane;
@@ -141,7 +146,8 @@ DEVICE void finish_tile(const Problem& problem, const MatmulSizes& sizes, const 
         const int i = j / 2 * 4 + 2 * half + j % 2, column = tile.column + j / 2 * 8 + 2 * lane + j % 2;
         Pack<float, Problem::kLanes> these, their_twins;
         for (int k = 0; k < Problem::kLanes; ++k) these[k] = sums[i + k], their_twins[k] = twins[i + k];
-        if (sizes.columns % Form::kColumns == 0 || column < sizes.columns) problem.finish(tile.batch, row, column, these, their_twins);
+        if (sizes.columns % Form::kColumns == 0 || column < sizes.columns)
+          problem.finish(tile.batch, row, column, these, their_twins);
       }
     }
   }
@@ -185,7 +191,8 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
       if constexpr (Form::kMethod == Method::kPlain) {
         begin_products();
 #pragma unroll
-        for (int i = 0; i < 4 * kResults; ++i) Form::multiply(sums[i / 4], a + i % 4 * 2, b + i / 4 * kNextB + i % 4 * 2, true);
+        for (int i = 0; i < 4 * kResults; ++i)
+          Form::multiply(sums[i / 4], a + i % 4 * 2, b + i / 4 * kNextB + i % 4 * 2, true);
         commit_products();
         wait_for_products<1>();
         if (k > 0) free_stage();
@@ -194,7 +201,8 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
         for (int twin = 0; twin < kResults; ++twin) {
           run([&] {
 #pragma unroll
-            for (int step = 0; step < 4; ++step) Form::multiply(part, a + 2 * step, b + twin * kNextB + 2 * step, step > 0);
+            for (int step = 0; step < 4; ++step)
+              Form::multiply(part, a + 2 * step, b + twin * kNextB + 2 * step, step > 0);
           });
           pin(part);
           if (twin == kResults - 1) free_stage();
@@ -208,7 +216,8 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
         run([&] {
 #pragma unroll
           for (int i = 0; i < 12; ++i) {
-            Form::multiply(part, (i < 4 ? rows.low : rows.high) + i % 4 * 4, b + (i / 4 == 1) * kNextB + i % 4 * 2, i > 0);
+            Form::multiply(part, (i < 4 ? rows.low : rows.high) + i % 4 * 4, b + (i / 4 == 1) * kNextB + i % 4 * 2,
+                           i > 0);
           }
         });
         pin(part);
@@ -225,7 +234,8 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
     if constexpr (Memory::kSplits) {
       // An overflow or an infinity in a row of A makes all of that row's sums infinite or NaN.
 #pragma unroll
-      for (int row = 0; row < 2; ++row) is_misfit |= lanes_sum<4>(rows.misfits[row]) > 0 || !(fabsf(sums[0][2 * row]) < infinity());
+      for (int row = 0; row < 2; ++row)
+        is_misfit |= lanes_sum<4>(rows.misfits[row]) > 0 || !(fabsf(sums[0][2 * row]) < infinity());
     }
     finish_tile<Form>(problem, sizes, tile, first_row, sums[0], sums[kResults - 1]);
   }

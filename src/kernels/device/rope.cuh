@@ -32,7 +32,8 @@ DEVICE void rope(Heads<typename Form::Element> q, Heads<typename Form::Element> 
   constexpr int kLanes = Form::kLanes;
   constexpr bool kPairsInPack = Form::kInterleaved && kLanes > 1;
   const u32 rotating = pairs / kLanes, slots = rotating + (head_size - 2 * pairs) / kLanes;
-  const u32 all_heads = q.count + k.count, blocks_per_batch = (all_heads * length * slots + blockDim.x - 1) / blockDim.x;
+  const u32 all_heads = q.count + k.count,
+            blocks_per_batch = (all_heads * length * slots + blockDim.x - 1) / blockDim.x;
   const u32 batch = blockIdx.x / blocks_per_batch, item = blockIdx.x % blocks_per_batch * blockDim.x + threadIdx.x;
   const u32 slot = item % slots, row = item / slots;
   if (row >= all_heads * length) return;
@@ -43,7 +44,9 @@ DEVICE void rope(Heads<typename Form::Element> q, Heads<typename Form::Element> 
   const u32 place = heads_are_inner ? outer : inner, number = heads_are_inner ? inner : outer;
   const Heads<T> heads = number < q.count ? q : k;
   const u32 head = number < q.count ? number : number - q.count;
-  const auto start = [&](Strides strides) { return batch * strides.batch + head * strides.head + place * strides.position; };
+  const auto start = [&](Strides strides) {
+    return batch * strides.batch + head * strides.head + place * strides.position;
+  };
   const T* from = heads.from + start(heads.from_strides);
   T* to = heads.to + start(heads.to_strides);
   if (slot >= rotating) return store(to + pairs + slot * kLanes, load<kLanes>(from + pairs + slot * kLanes));
@@ -53,14 +56,16 @@ DEVICE void rope(Heads<typename Form::Element> q, Heads<typename Form::Element> 
   const Pack<T, kLanes> x[2] = {load<kLanes>(from + at[0]), load<kLanes>(from + at[1])};
 
   // A position outside the tables gives NaN.
-  const i64 position = angles.positions != nullptr ? angles.positions[batch * angles.positions_batch_stride + place] : place;
+  const i64 position =
+      angles.positions != nullptr ? angles.positions[batch * angles.positions_batch_stride + place] : place;
   const bool is_known = position >= 0 && position < angles.rows;
   const auto read = [&](const typename Form::Angle* table, i64 stride) {
     constexpr int kRun = kPairsInPack ? kLanes / 2 : kLanes;
     Pack<float, kLanes> wide;
 #pragma unroll
     for (int run = 0; run < kLanes / kRun; ++run) {
-      const auto given = load<kRun>(table + (is_known ? position : 0) * stride + (Form::kInterleaved ? at[run] / 2 : at[0]));
+      const auto given =
+          load<kRun>(table + (is_known ? position : 0) * stride + (Form::kInterleaved ? at[run] / 2 : at[0]));
       for (int i = 0; i < kRun; ++i) wide[run * kRun + i] = is_known ? widen(given[i]) : not_a_number();
     }
     return wide;

@@ -53,9 +53,12 @@ DEVICE Summary summary_of(const Pack<float, kLanes> (&terms)[kPacks], int used) 
     return total;
   };
   if (kReduction == Reduction::kSum) return {over_terms(0, [](float sum, float x) { return sum + x; }), 0, 0};
-  if (kReduction == Reduction::kMax) return {over_terms(-infinity(), [](float top, float x) { return nan_max(top, x); }), 0, 0};
+  if (kReduction == Reduction::kMax)
+    return {over_terms(-infinity(), [](float top, float x) { return nan_max(top, x); }), 0, 0};
   const float count = min(max(used, 0), kPacks) * kLanes, first = terms[0][0];
-  const float mean = used <= 0 ? 0 : first + over_terms(0, [&](float sum, float x) { return sum + (x - first); }) * fast_inverse(count);
+  const float mean =
+      used <= 0 ? 0
+                : first + over_terms(0, [&](float sum, float x) { return sum + (x - first); }) * fast_inverse(count);
   return {mean, over_terms(0, [&](float sum, float x) { return sum + (x - mean) * (x - mean); }), count};
 }
 
@@ -96,8 +99,10 @@ DEVICE Summary exchange(Summary mine, u32 turn) {
 // kLanes divides `columns`.
 template <class Form, class Problem>
 DEVICE void reduce_rows(const Problem& problem, i64 rows, int columns) {
-  constexpr int kLanes = Form::kLanes, kPacks = Form::kPacks, kRowThreads = Form::kRowThreads, kCluster = Form::kCluster;
-  constexpr int kBlockRows = Form::kThreads / kRowThreads, kStride = kRowThreads * kLanes, kChunk = kStride * kPacks * kCluster;
+  constexpr int kLanes = Form::kLanes, kPacks = Form::kPacks, kRowThreads = Form::kRowThreads,
+                kCluster = Form::kCluster;
+  constexpr int kBlockRows = Form::kThreads / kRowThreads, kStride = kRowThreads * kLanes,
+                kChunk = kStride * kPacks * kCluster;
   if constexpr (kCluster > 1) {
     if (threadIdx.x == 0) {
       for (Barrier& barrier : block_memory<RowMemory<Form>>().landed) initialize(barrier, 1);
@@ -109,7 +114,8 @@ DEVICE void reduce_rows(const Problem& problem, i64 rows, int columns) {
   const int chunks = Form::kStreams ? (columns + kChunk - 1) / kChunk : 1;
   u32 turn = 0;
 #pragma unroll 1
-  for (i64 first_row = blockIdx.x / kCluster * i64(kBlockRows); first_row < rows; first_row += gridDim.x / kCluster * i64(kBlockRows)) {
+  for (i64 first_row = blockIdx.x / kCluster * i64(kBlockRows); first_row < rows;
+       first_row += gridDim.x / kCluster * i64(kBlockRows)) {
     const i64 row = first_row + threadIdx.x / kRowThreads;
     typename Problem::Held held[kPacks];
     // What lies beyond the end is read from the end instead, so that no load waits behind a branch.
@@ -122,7 +128,8 @@ DEVICE void reduce_rows(const Problem& problem, i64 rows, int columns) {
       return summary_of<Form::kReduction>(terms, (columns - column + kStride - 1) / kStride);
     };
     Summary summary = read(first_column);
-    for (int chunk = 1; chunk < chunks; ++chunk) summary = merged<Form::kReduction>(summary, read(first_column + chunk * kChunk));
+    for (int chunk = 1; chunk < chunks; ++chunk)
+      summary = merged<Form::kReduction>(summary, read(first_column + chunk * kChunk));
     summary = lanes_merged<Form::kReduction, (kRowThreads < 32 ? kRowThreads : 32)>(summary);
     if constexpr (kRowThreads > 32) summary = exchange<Form>(summary, turn++);
     for (int chunk = chunks - 1; chunk >= 0; --chunk) {
@@ -130,7 +137,8 @@ DEVICE void reduce_rows(const Problem& problem, i64 rows, int columns) {
       if (chunk < chunks - 1) read(column);
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
-        if (row < rows && column + pack * kStride < columns) problem.write(row, column + pack * kStride, held[pack], summary);
+        if (row < rows && column + pack * kStride < columns)
+          problem.write(row, column + pack * kStride, held[pack], summary);
       }
     }
   }

@@ -21,7 +21,9 @@ struct Spread {
 
 // The exponent of the scale which, divided out, puts `largest` in [2^top, 2^(top + 1)). It is bounded, so that the
 // product of two scales is a normal number.
-DEVICE int scale_for(u32 largest, int top) { return min(max(largest == 0 ? 0 : int(largest >> 24) - 127, -45), 45) - top; }
+DEVICE int scale_for(u32 largest, int top) {
+  return min(max(largest == 0 ? 0 : int(largest >> 24) - 127, -45), 45) - top;
+}
 
 // Scaled values below this lose bits to underflow.
 template <bool kSplits>
