@@ -107,8 +107,10 @@ std::vector<MatmulForm> matmul_forms(const MatmulShape& shape, int cores) {
     if (columns > widest || (columns > 16 && columns >= 2 * shape.columns)) continue;
     for (const int cluster : {1, 2}) {
       if (cluster > 1 && (shape.rows <= 128 || cores < cluster)) continue;
-      if (promotes) forms.push_back(matmul_form(shape, columns, cluster, true, cores));
-      forms.push_back(matmul_form(shape, columns, cluster, false, cores));
+      // Taking turns helps a little where the tensor cores are the limit, and hinders where memory is.
+      const bool turns_first = promotes && shape.rows > 128;
+      forms.push_back(matmul_form(shape, columns, cluster, turns_first, cores));
+      if (promotes) forms.push_back(matmul_form(shape, columns, cluster, !turns_first, cores));
     }
   }
   return fastest_first(std::move(forms));

@@ -55,7 +55,8 @@ CASES = {
         "float32",
         task(
             HEADS
-            + "return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)",
+            + "o = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True); "
+            + "return o.transpose(1, 2).flatten(2)",
             (2, 20, 512),
             dtype="float16",
         ),

@@ -24,10 +24,10 @@ DEVICE u32 address_in(int block, const void* shared) {
 }
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 DEVICE void sync_threads(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("bar.sync %0, %1;" : : "r"(name), "r"(threads) : "memory");
 }
 DEVICE void signal_threads(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("bar.arrive %0, %1;" : : "r"(name), "r"(threads) : "memory");
 }
 
 // Two warpgroups use the tensor cores in turn, so that one multiplies while the other does its arithmetic.
@@ -54,25 +54,26 @@ struct Barrier {
   u64 state;
 };
 DEVICE void initialize(Barrier& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(&barrier)), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(address_of(&barrier)), "r"(arrivals) : "memory");
 }
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void arrive(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(&barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address_of(&barrier)) : "memory");
 }
 DEVICE void arrive_in(int block, Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, &barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(address_in(block, &barrier)) : "memory");
 }
 DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(&barrier)), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :
+               : "r"(address_of(&barrier)), "r"(bytes)
                : "memory");
 }
 DEVICE void wait_for(Barrier& barrier, int parity) {
-  asm volatile(
-      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
-          address_of(&barrier)),
-      "r"(parity)
-      : "memory");
+  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+               :
+               : "r"(address_of(&barrier)), "r"(parity)
+               : "memory");
 }
 
 // A place in a ring of buffers.
@@ -117,8 +118,9 @@ struct alignas(64) TensorMap {
 DEVICE void load_tile(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(address_of(to)),
-      "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
+      " [%0], [%2, {%3, %4, %5, %6}], [%1];"
+      :
+      : "r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }
 // For what no other block reads: it is the first to leave L2.
@@ -126,22 +128,25 @@ DEVICE void stream_tile(void* to, Barrier& landed, const TensorMap& map, int x, 
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%2, {%3, %4, %5, %6}], [%1], policy; }" ::"r"(address_of(to)),
-      "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
+      " [%0], [%2, {%3, %4, %5, %6}], [%1], policy; }"
+      :
+      : "r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }
 // Into both blocks of a cluster of two.
 DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;" ::"r"(address_of(to)),
-      "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
+      " [%0], [%2, {%3, %4, %5, %6}], [%1], %7;"
+      :
+      : "r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
       : "memory");
 }
 DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<float, 4> v) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-                   address_in(block, &place)),
-               "r"(address_in(block, &landed)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               :
+               : "r"(address_in(block, &place)), "r"(address_in(block, &landed)), "f"(v[0]), "f"(v[1]), "f"(v[2]),
+                 "f"(v[3])
                : "memory");
 }
 
