@@ -91,13 +91,18 @@ def optimize(
     module: "torch.nn.Module",
     example_inputs: "torch.Tensor | Sequence[Any]",
     *,
+    dynamic_shapes: Any = None,
+    freeze: bool = False,
     budget: float = 20,
     verbose: bool = False,
 ) -> "torch.nn.Module":
     """A module like `module`, sharing its parameters and buffers, whose forward runs tuned and judged kernels.
 
     It is built for the shapes and dtypes of `example_inputs` and the train, eval and autocast modes of this call, and
-    computes no gradients. Its `verdict` has the plan too, and `save(path)` writes the emitted file. With CPU
+    computes no gradients. `dynamic_shapes` frees sizes: True as `--dynamic` does, or the axes that it names as
+    `torch.export` would read it. With `freeze`, what follows from the weights alone is computed once.
+
+    Its `verdict` has the plan too, and `save(path)` writes the emitted file. With CPU
     tensors the kernels run in Triton's interpreter, which checks them and is slow. Raises UserError if the module
     fails, cannot be captured, or gives outputs that cannot tell a right kernel from a wrong one.
     """
@@ -108,6 +113,7 @@ def optimize(
         task = live_module.task_source(module, inputs, weights.name)
         on_gpu = live_module.is_on_gpu(module, inputs)
         options = {"task_name": type(module).__name__, "task": task, "budget": budget, "verbose": verbose}
+        options.update(dynamic_axes=live_module.dynamic_axes(module, inputs, dynamic_shapes), freeze=freeze)
         outcome = run_request(on_gpu, (_weights_folder(),), action="optimize", explain=True, **options)
     result = {**outcome["report"], "source": outcome["source"]}
     for warning in result["warnings"]:

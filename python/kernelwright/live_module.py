@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import keyword
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -49,6 +49,30 @@ def _parameter_names(module: torch.nn.Module, count: int) -> list[str]:
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
     names += [f"input_{position}" for position in range(len(names), count)]
     return [f"{name}_" if name in ("self", "type") or keyword.iskeyword(name) else name for name in names]
+
+
+def dynamic_axes(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any) -> list[str]:
+    """As `--dynamic-axes` takes them. `shapes` is True, or has an entry for each input, by position or by name."""
+    if shapes is None or isinstance(shapes, bool):
+        return ["auto"] if shapes else []
+    names = _parameter_names(module, len(inputs))
+    if isinstance(shapes, Mapping) and set(shapes) <= set(names):
+        shapes = [shapes.get(name) for name in names]
+    if not isinstance(shapes, list | tuple) or len(shapes) != len(inputs):
+        raise _core.UserError(f"dynamic_shapes is True, or has an entry for each of {', '.join(names)}")
+    return [axis for entry in zip(names, inputs, shapes, strict=True) for axis in _named_axes(*entry)]
+
+
+def _named_axes(name: str, value: Any, axes: Any) -> list[str]:
+    if axes is None:
+        return []
+    if not isinstance(axes, Mapping | list | tuple):
+        raise _core.UserError(f"dynamic_shapes for {name} is a {type(axes).__name__}: write {{0: Dim('batch')}}")
+    entries = axes.items() if isinstance(axes, Mapping) else enumerate(axes)
+    if not isinstance(value, torch.Tensor):
+        return [axis for key, inner in entries for axis in _named_axes(f"{name}[{key!r}]", value[key], inner)]
+    is_fixed = (type(None), int)
+    return [f"{name}:{axis}" for axis, d in entries if not isinstance(d, is_fixed) and d != torch.export.Dim.STATIC]
 
 
 def _autocast(on_gpu: bool) -> str:

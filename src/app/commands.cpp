@@ -101,7 +101,7 @@ int run_compile(const Settings& settings) {
   ForkServer server(server_config(settings));
   Capture captured;
   try {
-    captured = capture(server, task, settings.request.options.judge.timeout_s);
+    captured = capture(server, task, settings.request.options.judge.timeout_s, settings.request.options.capture);
   } catch (const WorkerFailure& failure) {
     const Verdict verdict = capture_verdict(task, failure);
     if (settings.json) print_json(verdict_json(verdict));

@@ -1,5 +1,6 @@
 #include "app/request.h"
 
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 
@@ -67,6 +68,8 @@ Json request_json(const Request& request) {
           {"peers", std::array{"none", "compile", "all", "all"}.at(judge.peers.size())},
           {"chip", request.options.chip},
           {"target", name_of(request.options.target)},
+          {"dynamic_axes", request.options.capture.dynamic_axes},
+          {"freeze", request.options.capture.is_frozen},
           {"budget", request.options.limits.budget_s},
           {"schedules", request.options.limits.schedules},
           {"explain", request.explain},
@@ -93,6 +96,12 @@ Request request_from(const Json& json) {
   if (!options.chip.empty()) chip_named(options.chip);
   options.target = target_named(fields.text("target", "fastest", 0, kLongestName));
   if (!options.chip.empty()) check_runs_on(options.target, chip_named(options.chip));
+  options.capture.is_frozen = fields.flag("freeze");
+  if (const Json* axes = fields.find("dynamic_axes")) {
+    if (!axes->is_array() || !std::all_of(axes->begin(), axes->end(), [](const Json& it) { return it.is_string(); }))
+      throw UserError("dynamic_axes must be a list of strings");
+    axes->get_to(options.capture.dynamic_axes);
+  }
   options.limits.budget_s = fields.number("budget", options.limits.budget_s, 0, kMostSeconds);
   options.limits.schedules = static_cast<int>(fields.number("schedules", options.limits.schedules, 1, 1000));
   return request;

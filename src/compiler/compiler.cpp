@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/digest.h"
 #include "base/error.h"
@@ -11,9 +12,12 @@
 #include "compiler/emit/host.h"
 #include "compiler/emit/pallas_file.h"
 #include "compiler/emit/pallas_step.h"
+#include "compiler/lower/any_size.h"
+#include "compiler/lower/freezing.h"
 #include "compiler/lower/lower.h"
 #include "compiler/pallas.h"
 #include "compiler/plan/attention.h"
+#include "compiler/plan/frozen.h"
 #include "compiler/plan/hopper.h"
 #include "compiler/plan/npu_schedules.h"
 #include "compiler/plan/strategy.h"
@@ -29,6 +33,15 @@ constexpr int kFirstWithFp8 = 89;
 /// A contraction that a template finishes sooner than this is left to Triton unless a tuner finds otherwise.
 constexpr double kShortestFavouredTemplate = 20e-6;
 
+/// Stand-ins start from the first of these. They are too long for a tile, so no plan counts on a row being short.
+constexpr std::array<int64_t, 4> kLeastStandIns{1409, 1453, 1511, 1567};
+
+std::vector<int64_t> example_values(const std::vector<std::string>& names) {
+  std::vector<int64_t> values;
+  for (const std::string& name : names) values.push_back(typical(SizeScope::current()->stand_in_for(name, 1)));
+  return values;
+}
+
 /// Tile programs have no names in them, so equal ones on the same arguments are the same work.
 std::string key_of(const Launches& all) {
   std::vector<tile::Buffer> arguments = all.inputs;
@@ -38,7 +51,8 @@ std::string key_of(const Launches& all) {
     return std::to_string(std::find_if(arguments.begin(), arguments.end(), same) - arguments.begin());
   };
   const std::string cuda = all.cuda ? all.cuda->kernel.source + join(all.cuda->arguments, ",") : "";
-  return digest(cuda + join(all.launches, "", [&](const Launch& launch) {
+  const std::string sizes = join_numbers(example_values(sizes_of(all)));
+  return digest(cuda + sizes + join(all.launches, "", [&](const Launch& launch) {
                   return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);
                 }));
 }
@@ -65,32 +79,36 @@ struct Way {
 /// A module taken as far as its kernels, for one set of decisions.
 class Planned {
  public:
-  Planned(const SourceGraph& source, const Chip& chip, const Choices& choices) : chip_(chip), choices_(choices) {
+  /// `kept` are the positions of operators that must be left to the library.
+  Planned(SourceGraph given, const Chip& chip, const Choices& choices, std::set<int> kept)
+      : source(std::move(given)), chip_(chip), choices_(choices) {
     if (source.jax) pallas = dialect_of(source, chip);
     if (choices.target == Target::Cuda && chip.capability != kHopper)
       throw UserError(fmt::format(
           "the cuda target is for Hopper GPUs, and not the {}: add --chip h100, or use --target triton", chip.name));
-    std::set<int> kept;
     if (decide(std::string(kWholeModule), {"kernels", std::string(kLibrary)}) == kLibrary) {
       for (size_t i = 0; i < source.operators.size(); ++i) kept.insert(static_cast<int>(i));
       graph = lower(source, kept);
     } else {
-      if (chip.capability < kFirstWithFp8) kept.merge(fp8_operators(lower(source)));
-      graph = rewritten(source, kept);
-      const std::map<int, std::string> strategies = decide_strategies(source);
+      if (chip.capability < kFirstWithFp8) kept.merge(fp8_operators(lower(source, kept)));
+      graph = rewritten(kept);
+      const std::map<int, std::string> strategies = decide_strategies();
       if (chip.npu) kept.merge(operators_beyond(*chip.npu, lower(source)));
       for (const auto& [position, strategy] : strategies) {
         if (strategy == kLibrary) kept.insert(position);
       }
-      if (!kept.empty()) graph = rewritten(source, kept);
+      if (!kept.empty()) graph = rewritten(kept);
       graph = apply_strategies(graph, chip, strategies);
     }
     verify(graph);
-    plan = fuse(graph, chip, [&](const Recomputable& choice) {
+    const auto recomputes = [&](const Recomputable& choice) {
       std::vector<std::string> options{"store", "recompute"};
       if (choice.looks_cheaper) std::swap(options[0], options[1]);
       return decide(operator_name(source, graph[choice.node]) + ".output", options) == "recompute";
-    });
+    };
+    plan = fuse(graph, chip, recomputes, frozen_nodes(source, graph));
+    if (chip.is_gpu() && can_replay(source, graph, plan))
+      is_replayed = decide(std::string(kLaunches), {"direct", "graph"}) == "graph";
     naming = name_plan(source, graph, plan);
   }
 
@@ -137,19 +155,21 @@ class Planned {
                               plain, chip_, true));
   }
 
+  SourceGraph source;
   Graph graph;
   Plan plan;
+  bool is_replayed = false;
   Naming naming;
   std::vector<Decision> decisions;
   std::optional<PallasDialect> pallas;
 
  private:
   bool may_use_cuda() const {
-    return chip_.capability == kHopper && !pallas &&
+    return chip_.capability == kHopper && !pallas && source.sizes.empty() &&
            (choices_.target == Target::Cuda || (choices_.target == Target::Fastest && choices_.is_timed));
   }
 
-  Graph rewritten(const SourceGraph& source, const std::set<int>& kept) {
+  Graph rewritten(const std::set<int>& kept) {
     Graph plain = rewrite(lower(source, kept));
     if (pallas || !chip_.is_gpu()) return plain;
     return with_attention(plain, [&](const Node& node) {
@@ -179,7 +199,7 @@ class Planned {
     return decisions.emplace_back(Decision{name, options, applies ? given->second : options[0]}).chosen;
   }
 
-  std::map<int, std::string> decide_strategies(const SourceGraph& source) {
+  std::map<int, std::string> decide_strategies() {
     std::map<int, std::string> strategies;
     for (NodeId id = 0; id < graph.size(); ++id) {
       if (!graph[id].is<Contract>() || graph[id].as<Contract>()->anchor == Anchor::Scores) continue;
@@ -198,7 +218,10 @@ std::vector<Way>::const_iterator find_schedule(const std::vector<Way>& schedules
   return std::find_if(schedules.begin(), schedules.end(), [&](const Way& it) { return it.name == name; });
 }
 
-void explain(const SourceGraph& source, const Planned& planned, Compilation& result) {
+void explain(const Planned& planned, Compilation& result) {
+  const SourceGraph& source = planned.source;
+  for (const RunTimeSize& size : source.sizes)
+    result.explanation.push_back(fmt::format("{}: a run-time size, {}", size.name, size.expression));
   for (const Decision& decision : planned.decisions) {
     if (decision.name == kWholeModule && decision.chosen != kLibrary) continue;
     result.explanation.push_back(
@@ -215,6 +238,7 @@ void explain(const SourceGraph& source, const Planned& planned, Compilation& res
   for (const Node& node : planned.graph.nodes) {
     const Library* library = node.as<Library>();
     if (library == nullptr) continue;
+    ++result.launches;
     result.explanation.push_back(fmt::format("{}: left to {} as {}", operator_name(source, node),
                                              source.jax ? "JAX" : "PyTorch", library->name));
     if (std::count(result.library_calls.begin(), result.library_calls.end(), library->name) == 0) {
@@ -223,13 +247,23 @@ void explain(const SourceGraph& source, const Planned& planned, Compilation& res
   }
 }
 
-}  // namespace
+/// Plans the module, with stand-ins from `least` for any run-time sizes, and gives the plan to `use` while they hold.
+template <class Use>
+auto with_plan(const SourceGraph& captured, const Chip& chip, const Choices& choices, int64_t least, const Use& use) {
+  const auto whole = choices.decisions.find(std::string(kWholeModule));
+  const bool folds = captured.is_frozen && (whole == choices.decisions.end() || whole->second != kLibrary);
+  const auto prepared = [&](const SourceGraph& source) { return folds ? with_folded_norms(source) : source; };
+  if (captured.sizes.empty()) return use(Planned(prepared(captured), chip, choices, {}));
+  if (choices.target == Target::Cuda || !chip.is_gpu()) throw UserError("run-time sizes need the triton target");
+  const std::set<int> kept = size_bound_operators(captured, prepared);
+  const SizeScope scope(captured.sizes, captured.fixed_numbers, least);
+  return use(Planned(prepared(at_stand_ins(captured)), chip, choices, kept));
+}
 
-Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& choices) {
-  check_framework(source, choices.target, chip);
-  if (std::optional<Compilation> whole = compile_without_schedules(source, chip, choices)) return std::move(*whole);
-  const Planned planned(source, chip, choices);
-  Compilation result{.decisions = planned.decisions};
+Compilation written(const Planned& planned, const Chip& chip, const Choices& choices) {
+  const SourceGraph& source = planned.source;
+  HostProgram host{source, planned.graph, planned.plan, planned.naming.names, {}, planned.is_replayed};
+  Compilation result{.decisions = planned.decisions, .launches = static_cast<int>(planned.plan.kernels.size())};
   std::map<std::string, std::string> function_by_key;
   std::vector<std::string> functions;
   std::string code;
@@ -239,28 +273,32 @@ Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& 
     Step step{planned.naming.steps[kernel], planned.key(kernel, launches)};
     const auto [function, is_new] = function_by_key.try_emplace(step.key, step.name);
     functions.push_back(function->second);
+    host.calls.push_back({function->second, sizes_of(launches)});
     if (!is_new) continue;
     const auto given = choices.schedules.find(step.key);
     auto chosen = given == choices.schedules.end() ? schedules.end() : find_schedule(schedules, given->second);
     if (chosen == schedules.end()) chosen = schedules.begin();
     if (chosen != schedules.begin()) launches = chosen->launches(true);
     code += planned.code(kernel, launches);
-    for (const tile::Buffer& input : launches.inputs) step.arguments.push_back({input.name, input.shape, input.dtype});
+    for (tile::Buffer input : launches.inputs) {
+      std::transform(input.shape.begin(), input.shape.end(), input.shape.begin(), typical);
+      step.arguments.push_back({input.name, input.shape, input.dtype});
+    }
+    step.sizes = example_values(sizes_of(launches));
     if (step.arguments.empty() && !source.jax) step.arguments.push_back({"like", {0}});
     for (const Way& schedule : schedules) step.schedules.push_back(schedule.name);
     step.chosen = chosen->name;
     step.estimated_ms = chosen->estimated_seconds * 1e3;
     result.steps.push_back(std::move(step));
   }
-  const auto write_file = source.jax ? pallas_module_file : module_file;
-  result.source = write_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip);
-  explain(source, planned, result);
+  result.source = source.jax
+                      ? pallas_module_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip)
+                      : module_file(host, code, chip);
+  explain(planned, result);
   return result;
 }
 
-std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chip, const Choices& choices,
-                                      std::string_view step, const std::vector<std::string>& schedules) {
-  const Planned planned(source, chip, choices);
+std::vector<std::string> step_files(const Planned& planned, std::string_view step, const std::vector<std::string>& schedules) {
   const std::vector<std::string>& steps = planned.naming.steps;
   const auto kernel = static_cast<size_t>(std::find(steps.begin(), steps.end(), step) - steps.begin());
   ensure(kernel < steps.size(), "a step is asked for by a name that compile gave it");
@@ -273,6 +311,27 @@ std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chi
     files.push_back(planned.pallas ? pallas_step_file(code, *planned.pallas) : step_file(code));
   }
   return files;
+}
+
+}  // namespace
+
+Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& choices) {
+  check_framework(source, choices.target, chip);
+  if (std::optional<Compilation> whole = compile_without_schedules(source, chip, choices)) return std::move(*whole);
+  // A fixed number that the planner comes upon may happen to be a multiple of a stand-in, but hardly of two.
+  std::set<std::string> seen;
+  for (const int64_t least : kLeastStandIns) {
+    Compilation result =
+        with_plan(source, chip, choices, least, [&](const Planned& planned) { return written(planned, chip, choices); });
+    if (source.sizes.empty() || !seen.insert(result.source).second) return result;
+  }
+  broken("the kernels do not depend on what stands in for the run-time sizes");
+}
+
+std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chip, const Choices& choices,
+                                      std::string_view step, const std::vector<std::string>& schedules) {
+  return with_plan(source, chip, choices, kLeastStandIns[0],
+                   [&](const Planned& planned) { return step_files(planned, step, schedules); });
 }
 
 }  // namespace kw

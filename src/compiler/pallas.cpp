@@ -97,7 +97,7 @@ Compilation compile_for_tpu(const SourceGraph& source, const Chip& chip, const T
       const std::string step =
           tpu_step_code(graph, kernel, *blocks, naming.names, naming.steps[i], naming.purposes[i], limits);
       code += step;
-      result.steps.push_back({naming.steps[i], digest(step), {}, {to_string(*blocks)}, to_string(*blocks)});
+      result.steps.push_back({naming.steps[i], digest(step), {}, {}, {to_string(*blocks)}, to_string(*blocks)});
       explanation.push_back(fmt::format("{}: {} It takes {:.1f} of {} MiB of VMEM.", naming.steps[i],
                                         naming.purposes[i], static_cast<double>(blocks->vmem_bytes) / (1 << 20),
                                         limits.vmem_bytes >> 20));

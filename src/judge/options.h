@@ -32,6 +32,8 @@ struct Task {
   std::map<std::string, std::string> overrides;  ///< `--set`: constant to Python literal
   TaskPrecision precision = TaskPrecision::fp32;
   bool is_eval = false;  ///< `--eval`: the model and the candidate are put in eval mode
+  /// Of the tensors among the inputs, which are cropped or repeated to fit. Empty: as the task draws them.
+  std::vector<std::vector<int64_t>> input_shapes;
 };
 
 /// Whether it is a JAX task: it imports JAX or names its `input_shapes`, and does not import PyTorch.

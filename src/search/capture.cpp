@@ -4,18 +4,24 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "judge/judge.h"
 
 namespace kw {
 
-Capture capture(ForkServer& server, const Task& task, double timeout_s) {
+Capture capture(ForkServer& server, const Task& task, double timeout_s, const CaptureOptions& options) {
+  if (is_jax(task) && (options.is_frozen || !options.dynamic_axes.empty()))
+    throw UserError("--dynamic and --freeze are for PyTorch tasks");
   if (is_jax(task) && server.machine().jax.empty())
     throw WorkerFailure(WorkerFailure::Kind::raised, std::string(kInstallJax));
   const char* module = is_jax(task) ? "kernelwright.pallas.capture" : "kernelwright.tuning.tracer";
-  const nlohmann::json reply =
-      server.spawn({.module = module, .uses_gpu = false}).call("trace", {{"task", task}}, timeout_s);
+  nlohmann::json request = {{"task", task}};
+  if (!is_jax(task)) request.update({{"dynamic_axes", options.dynamic_axes}, {"frozen", options.is_frozen}});
+  const nlohmann::json reply = server.spawn({.module = module, .uses_gpu = false}).call("trace", request, timeout_s);
   const std::string json = reply.at("graph");
-  return {parse_source_graph(json), {reply.at("tf32_matmul"), reply.at("tf32_convolution")}, json};
+  Capture captured{parse_source_graph(json), {reply.at("tf32_matmul"), reply.at("tf32_convolution")}, json};
+  if (!captured.graph.sizes.empty()) nlohmann::json::parse(json).at("other_shapes").get_to(captured.other_shapes);
+  return captured;
 }
 
 const Chip& chip_of(const Machine& machine) {

@@ -7,14 +7,23 @@
 
 namespace kw {
 
+/// What a file is built for, beyond the task as it stands.
+struct CaptureOptions {
+  /// Axes of the inputs whose sizes are known only at run time: "x:0", or "auto" for batches and sequences.
+  std::vector<std::string> dynamic_axes;
+  bool is_frozen = false;
+};
+
 struct Capture {
   SourceGraph graph;
   Tf32Permission permission;
   std::string json;  ///< that `graph` was read from
+  /// With run-time sizes: sets of the inputs' shapes at which the file must work too.
+  std::vector<std::vector<Shape>> other_shapes;
 };
 
 /// Traces the task on fake tensors in a worker of its own. Throws WorkerFailure.
-Capture capture(ForkServer& server, const Task& task, double timeout_s);
+Capture capture(ForkServer& server, const Task& task, double timeout_s, const CaptureOptions& options = {});
 
 /// The entry of the chip table that is nearest to the machine's GPU; the H100 where there is no GPU.
 const Chip& chip_of(const Machine& machine);

@@ -38,7 +38,7 @@ Json signature_of(const Step& step) {
   for (const SourceTensor& argument : step.arguments) {
     arguments.push_back({{"shape", argument.shape}, {"dtype", name_of(argument.dtype)}});
   }
-  return {{"name", step.name}, {"arguments", arguments}};
+  return {{"name", step.name}, {"arguments", arguments}, {"sizes", step.sizes}};
 }
 
 Json program_of(const Compilation& compilation) {

@@ -5,6 +5,7 @@
 #include <ctime>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "base/wall_clock.h"
 #include "search/capture.h"
 #include "search/precision.h"
@@ -45,7 +46,7 @@ class Optimizer::Run {
 
   Optimized run() {
     try {
-      phase("capture", [&] { captured_ = capture(owner_.server_, task_, options_.judge.timeout_s); });
+      phase("capture", [&] { captured_ = capture(owner_.server_, task_, options_.judge.timeout_s, options_.capture); });
     } catch (const WorkerFailure& failure) {
       result_.verdict = capture_verdict(task_, failure);
       return std::move(result_);
@@ -139,6 +140,28 @@ class Optimizer::Run {
     options.chip = options_.chip;
     const std::scoped_lock turn(owner_.judging_);
     result_.verdict = owner_.judge_.judge(task_, {"model_new.py", result_.compilation->source}, options);
+    if (result_.verdict.status == Status::pass) judge_other_sizes(options);
+  }
+
+  /// A failure at any size becomes the verdict. The times stay the example's.
+  void judge_other_sizes(JudgeOptions options) {
+    options.peers.clear();
+    options.profile = false;
+    options.timing_s = 0;
+    Task resized = task_;
+    for (const std::vector<Shape>& shapes : captured_.other_shapes) {
+      resized.input_shapes = shapes;
+      const std::string sizes = join(shapes, ", ", [](const Shape& shape) { return "[" + join_numbers(shape) + "]"; });
+      Verdict verdict = owner_.judge_.judge(resized, {"model_new.py", result_.compilation->source}, options);
+      if (blames_candidate(verdict.status)) {
+        verdict.message = fmt::format("with inputs of {}: {}", sizes, verdict.message);
+        result_.verdict = std::move(verdict);
+        return;
+      }
+      result_.verdict.notes.push_back(verdict.status == Status::pass
+                                          ? "also passes with inputs of " + sizes
+                                          : fmt::format("not checked with inputs of {}: {}", sizes, verdict.message));
+    }
   }
 
   void judge_in_turn(const std::vector<Choices>& ranking) {

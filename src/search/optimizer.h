@@ -9,6 +9,7 @@
 #include "base/turnstile.h"
 #include "compiler/compiler.h"
 #include "judge/judge.h"
+#include "search/capture.h"
 #include "search/device_timer.h"
 #include "search/tuner.h"
 
@@ -17,6 +18,7 @@ namespace kw {
 struct OptimizeOptions {
   std::string chip;  ///< empty: this machine's
   Target target = Target::Fastest;
+  CaptureOptions capture;
   TuningLimits limits;
   JudgeOptions judge;
   /// Times the schedules in Triton's interpreter where there is no GPU. Its times mean nothing; it tests the tuner.

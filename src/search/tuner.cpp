@@ -23,6 +23,8 @@ constexpr double kNegligibleShare = 0.03;
 /// library gets a wider field, as a wrong win of its own costs the most.
 constexpr double kCloseRun = 1.25;
 constexpr double kCloseToLibrary = 1.6;
+/// Calls that take longer than this on average keep the device busy while the host prepares the next.
+constexpr double kLaunchBoundMs = 0.1;
 constexpr size_t kMostFinalists = 3;
 constexpr int kMostRounds = 3;
 constexpr int kMostPlansTuned = 3;
@@ -60,6 +62,7 @@ class Tuner {
   std::vector<Variant> run() {
     search_plans();
     search_schedules();
+    try_replay();
     if (!measurer_.out_of_time()) measurer_.run_off(finalists());
     size_t fewest_calls = std::numeric_limits<size_t>::max();
     const auto calls = [](const Variant& variant) {
@@ -107,7 +110,7 @@ class Tuner {
     std::vector<Choices> found;
     for (const Decision& decision : centre.compilation.decisions) {
       for (const std::string& option : decision.options) {
-        if (option == decision.chosen) continue;
+        if (option == decision.chosen || decision.name == kLaunches) continue;
         Choices choices = centre.choices;
         choices.decisions[decision.name] = option;
         found.insert(decision.name == kWholeModule ? found.begin() : found.end(), std::move(choices));
@@ -202,6 +205,19 @@ class Tuner {
     }
   }
 
+  /// A CUDA graph hides its steps' times, so it is tried last, on the fastest plan, if launches may be what holds that up.
+  void try_replay() {
+    const Variant& fastest = variants_[fastest_own_plan()];
+    const auto launches = static_cast<double>(fastest.compilation.launches);
+    if (ms_of(fastest) > launches * kLaunchBoundMs) return;
+    Choices choices = fastest.choices;
+    choices.decisions[std::string(kLaunches)] = "graph";
+    std::vector<Variant> queue;
+    seen_.insert(fastest.compilation.source);
+    propose(choices, queue);
+    if (!queue.empty()) measure(std::move(queue));
+  }
+
   void tune_schedules(Variant& variant) {
     job_.progress(fmt::format("tuning {}", describe_decisions(variant.compilation)));
     const std::map<std::string, std::string> best = measurer_.best_schedules(variant, worth_tuning(variant).first);
@@ -227,7 +243,7 @@ class Tuner {
 std::string describe_decisions(const Compilation& compilation) {
   std::string text;
   for (const Decision& decision : compilation.decisions) {
-    if (decision.name == kWholeModule) continue;
+    if (decision.name == kWholeModule || (decision.name == kLaunches && decision.chosen == "direct")) continue;
     text += fmt::format("{}{}={}", text.empty() ? "" : ", ", decision.name, decision.chosen);
   }
   if (left_to_library(compilation)) return "the library";

@@ -63,11 +63,12 @@ def _widened(tensor):
 class Compiled:
     """A task with its reference results. `precision` is given to every contraction."""
 
-    def __init__(self, text, precision="float32"):
+    def __init__(self, text, precision="float32", dynamic_axes=(), frozen=False):
         if DEVICE == "cpu":
             interpreter.install()
-        self.task = load_task({"name": "task.py", "text": text})
-        captured = json.loads(capture_task(self.task))
+        self.task = load_task({"name": "task.py", "text": text, "eval": frozen})
+        captured = json.loads(capture_task(self.task, dynamic_axes, frozen))
+        self.other_shapes = captured.get("other_shapes", [])
         for operator in captured["operators"]:
             operator["precision"] = precision
         self.capture = json.dumps(captured)
@@ -82,6 +83,10 @@ class Compiled:
         if exact:
             self.truth = _run(copy.deepcopy(self.model).double(), tree_map_only(torch.Tensor, _widened, inputs))
         return self
+
+    def use_shapes(self, shapes):
+        self.task.input_shapes = shapes
+        return self.use_inputs(self.task.draw_inputs(DEVICE))
 
     def compile(self, decisions=None, schedules=None, chip=None, target="triton"):
         return _core.compile_capture(self.capture, chip or _core.Chip("h100"), decisions or {}, schedules or {}, target)

@@ -1,6 +1,6 @@
 """Builds random modules, and compares their emitted files with PyTorch under random decisions and schedules.
 
-PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [TARGET]
+PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [triton | cuda | dynamic]
 """
 
 import math
@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from emitted import DEVICE, Compiled
 from operator_cases import lines, random_convolution, task_text
+
+from kernelwright.worker.task import TaskError
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 33, 48, 64, 65, 100, 128, 130, 257, 300, 1000, 2050, 9000, 40000]
 
@@ -165,6 +167,31 @@ def check_seed(seed, most_elements=20_000, variants=2, target="triton"):
         raise AssertionError(f"seed {seed}, {precision}: {summary_of(error)}\n{text}\n{compiled.source}") from error
 
 
+def check_sizes(seed, most_elements=5000):
+    """Likewise with run-time sizes: each file must hold at the task's shapes and at others. Gives how many others."""
+    rng = random.Random(seed)
+    with warnings.catch_warnings(action="ignore"):
+        text, precision = random_task(rng, most_elements)
+    try:
+        compiled = Compiled(text, precision, ["auto"])
+        compiled.use_shapes(None)
+    except (TaskError, RuntimeError, IndexError) as error:
+        # A random module may broadcast an axis that is one only at the task's own sizes.
+        is_refused = "no size can be dynamic" in str(error) or "must match the size" in str(error)
+        assert is_refused or not isinstance(error, TaskError), f"seed {seed}: {error}\n{text}"
+        return 0
+    try:
+        for compilation in (compiled.compile(), compiled.random_variant(rng)):
+            for shapes in (None, *compiled.other_shapes):
+                faults = compiled.use_shapes(shapes).faults(compilation)
+                assert not faults, (shapes, faults)
+    except Exception as error:
+        if "too many run-time sizes" in str(error):
+            return 0
+        raise AssertionError(f"seed {seed}, {precision}: {summary_of(error)}\n{text}\n{compiled.source}") from error
+    return len(compiled.other_shapes)
+
+
 def summary_of(error):
     return " ".join("".join(traceback.format_exception_only(error)).split())[-400:]
 
@@ -174,7 +201,10 @@ def main(first, count, target="triton"):
     failures = 0
     for seed in range(first, first + count):
         try:
-            check_seed(seed, most_elements=400_000 if seed % 4 == 0 else 20_000, variants=3, target=target)
+            if target == "dynamic":
+                check_sizes(seed)
+            else:
+                check_seed(seed, most_elements=400_000 if seed % 4 == 0 else 20_000, variants=3, target=target)
         except AssertionError as error:
             failures += 1
             (folder / f"{seed}.txt").write_text(str(error))

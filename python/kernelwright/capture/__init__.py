@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
-from kernelwright.capture import autocast
+from kernelwright.capture import autocast, sizes
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
@@ -15,41 +16,44 @@ from kernelwright.capture.tracing import trace
 from kernelwright.worker.task import Task, TaskError
 
 
-def capture_module(module: torch.nn.Module, inputs: Sequence[Any], device: str = "cpu") -> dict[str, Any]:
+def capture_module(
+    module: torch.nn.Module, inputs: Sequence[Any], device: str = "cpu", dynamic_axes: Sequence[str] = ()
+) -> dict[str, Any]:
     """The capture of `module(*inputs)`, but for the source of its constructor. Nothing is computed or changed."""
     signature = Signature(module, inputs)
-    traced = trace(module, inputs, device)
+    tensors = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
+    traced = trace(module, inputs, device, sizes.free_axes(module, signature.tensors, tensors, dynamic_axes))
     return {
         "preamble": "",
         "base_class": type(module).__name__,
         "parameters": signature.parameters,
         "guards": [{"expression": e, "literal": value} for e, value in signature.guards + traced.guards],
         "result": traced.result,
-        **describe_graph(module, traced, signature),
+        **describe_graph(module, traced, signature, dynamic_axes),
     }
 
 
-def capture_task(task: Task) -> str:
+def capture_task(task: Task, dynamic_axes: Sequence[str] = (), frozen: bool = False) -> str:
     """Raises TaskError. Allocates no tensor and uses no GPU, unless the task's own code needs real values."""
     with autocast.as_on_a_gpu() as scopes:
         try:
-            capture = _capture_on(task, "cpu")
+            capture = _capture_on(task, "cpu", dynamic_axes)
         except TaskError:
             if not scopes:
                 raise
         # CUDA's autocast has rules of its own, and applies them only to its own tensors.
-        return _capture_on(task, "cuda") if scopes else capture
+        return json.dumps({**(_capture_on(task, "cuda", dynamic_axes) if scopes else capture), "frozen": frozen})
 
 
-def _capture_on(task: Task, device: str) -> str:
+def _capture_on(task: Task, device: str, dynamic_axes: Sequence[str]) -> dict[str, Any]:
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             module, inputs = task.build_model(device), task.draw_inputs(device)
     except TaskError:
         module, inputs = task.build_model(device), task.draw_inputs(device)
     with task.blamed():
-        capture = capture_module(module, inputs, device)
+        capture = capture_module(module, inputs, device, dynamic_axes)
         capture["preamble"], guards = write_preamble(task, type(module))
     capture["base_class"] = task.entry_point
     capture["guards"][:0] = [{"expression": expression, "literal": value} for expression, value in guards]
-    return json.dumps(capture)
+    return capture

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,16 +11,11 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
 from kernelwright.capture.interface import Signature
+from kernelwright.capture.sizes import Sizes, check_free
 from kernelwright.capture.spelling import CaptureError, Names, attribute, literal
 from kernelwright.capture.tracing import Trace
 
 _LARGEST_SPELLED_CONSTANT = 1 << 16
-
-
-def _type_of(value: Any) -> dict[str, Any] | None:
-    if not isinstance(value, torch.Tensor) or not all(isinstance(extent, int) for extent in value.shape):
-        return None
-    return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
 
 
 def _is_all_of_its_memory(tensor: torch.Tensor) -> bool:
@@ -28,16 +24,25 @@ def _is_all_of_its_memory(tensor: torch.Tensor) -> bool:
 
 
 class _Writer:
-    def __init__(self, module: torch.nn.Module, traced: Trace, signature: Signature) -> None:
+    def __init__(self, module: torch.nn.Module, traced: Trace, signature: Signature, given: list[Any]) -> None:
         self.module, self.traced = module, traced
         self.names = Names(signature.names)
+        self.sizes = Sizes(dict(zip(signature.tensors, given, strict=True)), self.names)
         self.inputs: list[dict[str, Any]] = []
         self.operators: list[dict[str, Any]] = []
         self.numbers: dict[Node, int] = {}
         self.count = 0
 
-    def add_input(self, node: Node, name: str, expression: str) -> None:
-        self.inputs.append({"name": name, "expression": expression, **(_type_of(node.meta["val"]) or {})})
+    def type_of(self, value: Any) -> dict[str, Any] | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        if not all(isinstance(extent, int) or self.sizes.knows(extent) for extent in value.shape):
+            return None
+        return {"shape": list(map(self.sizes.extent, value.shape)), "dtype": str(value.dtype).removeprefix("torch.")}
+
+    def add_input(self, node: Node, name: str, expression: str, role: str = "other") -> None:
+        described = self.type_of(node.meta["val"]) or {}
+        self.inputs.append({"name": name, "expression": expression, "role": role, **described})
         self.numbers[node] = self.count
         self.count += 1
 
@@ -45,7 +50,7 @@ class _Writer:
         """Adds a parameter, buffer or constant, unless it is a constant of one number: that is returned."""
         path = str(spec.target).removeprefix("model.")
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-            self.add_input(node, self.names.fresh(path), attribute(self.module, path))
+            self.add_input(node, self.names.fresh(path), attribute(self.module, path), "weight")
             return None
         tensor = self.traced.program.constants[str(spec.target)]
         if not isinstance(tensor, torch.Tensor) or is_fake(tensor) or tensor.numel() > _LARGEST_SPELLED_CONSTANT:
@@ -58,6 +63,8 @@ class _Writer:
 
     def value(self, value: Any) -> Any:
         if isinstance(value, Node):
+            if self.sizes.knows(value.meta.get("val")):
+                return self.sizes.number(value.meta["val"])
             return {"tensor": self.numbers[value]}
         if isinstance(value, list | tuple):
             return [self.value(item) for item in value]
@@ -92,14 +99,17 @@ class _Writer:
         value = node.meta.get("val")
         results = list(value) if isinstance(value, list | tuple) else [value]
         path, class_name = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-        is_counter = _type_of(value) == {"shape": [], "dtype": "int64"}
+        types = list(map(self.type_of, results))
+        if is_aten and target.overloadpacket is torch.ops.aten.squeeze:
+            self.sizes.keep_axes(args[0].meta["val"].shape, *args[1:])
+        is_counter = self.type_of(value) == {"shape": [], "dtype": "int64"}
         is_layer = path.startswith("model.") and class_name.startswith("torch.nn.") and not is_counter
         self.operators.append(
             {
                 "target": str(target) if is_aten else f"python.{target.__name__}",
                 "name": self.names.fresh(path.removeprefix("model.") if is_layer else target.__name__.split(".")[0]),
                 "arguments": self.arguments(target, args, kwargs),
-                "results": [_type_of(result) for result in results],
+                "results": types,
                 "tuple": isinstance(value, list | tuple),
                 "random": is_aten and torch.Tag.nondeterministic_seeded in target.tags,
             }
@@ -108,15 +118,19 @@ class _Writer:
         self.count += len(results)
 
 
-def describe_graph(module: torch.nn.Module, traced: Trace, signature: Signature) -> dict[str, Any]:
+def describe_graph(
+    module: torch.nn.Module, traced: Trace, signature: Signature, dynamic_axes: Sequence[str]
+) -> dict[str, Any]:
     program = traced.program
-    writer = _Writer(module, traced, signature)
     specs = program.graph_signature.input_specs
     placeholders = list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True))
     arguments = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    given = [node.meta["val"] for node in arguments[: len(signature.tensors)]]
+    check_free(signature.tensors, given, dynamic_axes)
+    writer = _Writer(module, traced, signature, given)
     for node, expression in zip(arguments, signature.tensors, strict=False):
         is_usable = expression.isascii() and expression.isidentifier()
-        writer.add_input(node, expression if is_usable else writer.names.fresh(expression), expression)
+        writer.add_input(node, expression if is_usable else writer.names.fresh(expression), expression, "argument")
 
     overwritten = {spec.target for spec in program.graph_signature.output_specs}
     for node, expression in zip(arguments[len(signature.tensors) :], traced.attributes, strict=True):
@@ -133,6 +147,8 @@ def describe_graph(module: torch.nn.Module, traced: Trace, signature: Signature)
         writer.add_operator(node, torch.ops.aten.full.default, (node.meta["val"].shape, number), options)
 
     for node in program.graph.nodes:
+        if writer.sizes.knows(node.meta.get("val")):
+            continue
         if node.target is operator.getitem:
             writer.numbers[node] = writer.numbers[node.args[0]] + node.args[1]
         elif node.op == "call_function" and (node.users or node.meta.get("val") is not None):
@@ -149,4 +165,5 @@ def describe_graph(module: torch.nn.Module, traced: Trace, signature: Signature)
         "operators": writer.operators,
         "outputs": [writer.numbers[node] for node in (*results, *updates.values())],
         "updates": [writer.numbers[node] for node in updates],
+        **writer.sizes.describe(),
     }

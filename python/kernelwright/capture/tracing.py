@@ -1,5 +1,6 @@
 """Exports a module to functional ATen, and watches what else its `forward` depends on."""
 
+import contextlib
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,13 @@ from unittest import mock
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright import _core
 from kernelwright.capture.attributes import TensorAttributes
+from kernelwright.capture.sizes import KeepingSizes
 from kernelwright.capture.spelling import CaptureError, Guard, attribute, guard, literal, sequence
 from kernelwright.worker.task import OnDevice
 
@@ -132,18 +135,27 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {**table, torch.ops.aten.instance_norm.default: _instance_norm}
 
 
-def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str = "cpu") -> Trace:
+def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes: Sequence[set[int]]) -> Trace:
+    """`free_axes` has, for each tensor in `inputs`, the axes that stay symbolic unless the module fixes them."""
     attributes = TensorAttributes(model)
     leaves = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
+    for position, axes in enumerate(free_axes):
+        # An axis of one would be taken to stay so.
+        for axis in (axis for axis in axes if leaves[position].shape[axis] == 1):
+            leaves[position] = torch.cat([leaves[position]] * 2, axis)
     leaves += attributes.tensors.values()
     tensors = tuple(leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves)
     seen: dict[str, Any] = {"attributes": list(attributes.tensors), "replaced": attributes.replaced}
 
     def run(remaining: Iterator[torch.Tensor]) -> list[torch.Tensor]:
         arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(inputs))
-        with attributes.standing_in(list(remaining)):
+        with attributes.standing_in(list(remaining)), KeepingSizes() if any(free_axes) else contextlib.nullcontext():
             return _observe(model, arguments, seen, device)
 
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        program = torch.export.export(_Flattened(model, run), tensors, strict=False)
+    shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free_axes] + [{}] * len(attributes.tensors)
+    dynamic = (tuple(shapes),) if any(shapes) else None
+    # Without this, export takes every size to be at least two, and records no test for one.
+    oblivious = symbolic_config.patch(backed_size_oblivious=bool(dynamic))  # type: ignore[attr-defined]
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), oblivious:
+        program = torch.export.export(_Flattened(model, run), tensors, dynamic_shapes=dynamic, strict=False)
         return Trace(program.run_decompositions(_decompositions()), **seen)

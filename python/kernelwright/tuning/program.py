@@ -9,7 +9,8 @@ from triton.runtime.jit import JITFunction
 from kernelwright.worker import candidate_file
 from kernelwright.worker.rehearsal import compiling_only
 
-Program = dict[str, Any]  # "source", and "steps": each a "name" and its "arguments", each a "shape" and a "dtype"
+# "source", and "steps": each a "name", its "arguments", each a "shape" and a "dtype", and its run-time "sizes".
+Program = dict[str, Any]
 
 
 def empty(description: dict[str, Any], device: str) -> torch.Tensor:
@@ -32,7 +33,7 @@ def compile_steps(file: ModuleType, program: Program) -> list[Any]:
     """The compiled kernels that the steps would launch. Nothing is allocated or run."""
     with compiling_only():
         for step in program["steps"]:
-            getattr(file, step["name"])(*(empty(argument, "meta") for argument in step["arguments"]))
+            getattr(file, step["name"])(*(empty(argument, "meta") for argument in step["arguments"]), *step["sizes"])
     return compiled_kernels(file)
 
 

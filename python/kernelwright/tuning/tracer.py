@@ -11,10 +11,10 @@ from kernelwright.capture import capture_task
 from kernelwright.worker.task import load_task
 
 
-def trace(task: dict[str, Any]) -> dict[str, Any]:
+def trace(task: dict[str, Any], dynamic_axes: list[str], frozen: bool) -> dict[str, Any]:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or exporting would start CUDA, only to save its random state
     return {
-        "graph": capture_task(load_task(task)),
+        "graph": capture_task(load_task(task), dynamic_axes, frozen),
         "tf32_matmul": torch.backends.cuda.matmul.allow_tf32,
         "tf32_convolution": torch.backends.cudnn.allow_tf32,
     }

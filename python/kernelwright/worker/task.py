@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 
-from kernelwright.worker import paritybench, sources
+from kernelwright.worker import paritybench, sources, variation
 
 MODEL_SEED = 42
 _CASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -67,6 +67,7 @@ class Task:
     precision: str
     tree: ast.Module  # the source, with the overrides in it
     is_eval: bool = False
+    input_shapes: list[list[int]] | None = None  # in place of those that the task draws
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -108,6 +109,9 @@ class Task:
         with self.blamed():
             drawn = _make_on(device, seed, self.module.get_inputs)
             inputs = list(drawn) if isinstance(drawn, list | tuple) else [drawn]
+            if self.input_shapes:
+                shapes = iter(self.input_shapes)
+                inputs = tree_map_only(torch.Tensor, lambda tensor: variation.resized(tensor, next(shapes)), inputs)
             return list(tree_map_only(torch.Tensor, lambda tensor: self._place(tensor.detach(), device), inputs))
 
     def _place(self, tensor: torch.Tensor, device: str) -> torch.Tensor:
@@ -177,7 +181,7 @@ def _find_entry_point(module: ModuleType, wanted: str, name: str) -> str:
 
 
 def load_task(spec: Mapping[str, Any]) -> Task:
-    """`spec` has `name` and `text`, and may have `entry_point`, `overrides`, `precision`, `eval`. Raises TaskError."""
+    """`spec` has `name` and `text`, and may have `overrides` and Task's other settings. Raises TaskError."""
     name, text = spec["name"], spec["text"]
     precision = spec.get("precision", "fp32")
     sys.modules.setdefault("_paritybench_helpers", paritybench)
@@ -192,4 +196,4 @@ def load_task(spec: Mapping[str, Any]) -> Task:
         raise TaskError(f"{name}:1: the task defines no function get_inputs")
     if precision == "tf32":
         torch.backends.cuda.matmul.allow_tf32 = True
-    return Task(name, module, entry_point, precision, tree, spec.get("eval", False))
+    return Task(name, module, entry_point, precision, tree, spec.get("eval", False), spec.get("input_shapes"))

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/emit/naming.h"
+#include "compiler/emit/forward.h"
 #include "compiler/plan/launches.h"
 
 namespace kw {
@@ -24,8 +24,6 @@ std::string step_code(const Launches& launches, const std::string& name, const s
 std::string step_file(const std::string& code);
 
 /// The whole file: the model's constructor, `code`, and a module whose forward runs the plan.
-/// `functions` names the step to call for each kernel.
-std::string module_file(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
-                        const std::vector<std::string>& functions, const std::string& code, const Chip& chip);
+std::string module_file(const HostProgram& program, const std::string& code, const Chip& chip);
 
 }  // namespace kw

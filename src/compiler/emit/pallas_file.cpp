@@ -51,7 +51,7 @@ std::string forward_text(const SourceGraph& source, const Graph& graph, const Pl
   };
   std::vector<std::string> parameters;
   std::string text;
-  for (const auto& [tensor, expression, opaque_dtype] : source.inputs) {
+  for (const auto& [tensor, expression, opaque_dtype, role] : source.inputs) {
     parameters.push_back(tensor.name);
     const std::string dtype = opaque_dtype.empty() ? dialect.type(tensor.dtype) : "jnp." + opaque_dtype;
     text += call_lines("    ", "checked", {python_string(expression), tensor.name, python_tuple(tensor.shape), dtype});

@@ -17,7 +17,7 @@ std::string tuple_of(const std::vector<std::string>& items) {
   return "(" + join(items, ", ") + (items.size() == 1 ? ",)" : ")");
 }
 
-std::string list_lines(const std::string& indent, const std::string& keyword, const std::vector<std::string>& items) {
+std::string keyword_list(const std::string& indent, const std::string& keyword, const std::vector<std::string>& items) {
   const std::string line = fmt::format("{}{}=[{}],\n", indent, keyword, join(items, ", "));
   if (line.size() <= kLineWidth) return line;
   return fmt::format("{0}{1}=[\n{0}    {2},\n{0}],\n", indent, keyword, join(items, ",\n    " + indent));
@@ -94,14 +94,14 @@ std::string pallas_call_lines(const PallasCall& call, const PallasDialect& diale
   const std::string indent(8, ' ');
   const std::string inner(call.prefetched.empty() ? 8 : 12, ' ');
   std::string grid = fmt::format("{}grid={},\n", inner, python_tuple(call.grid)) +
-                     list_lines(inner, "in_specs", in_specs) + list_lines(inner, "out_specs", out_specs);
+                     keyword_list(inner, "in_specs", in_specs) + keyword_list(inner, "out_specs", out_specs);
   for (const std::string& setting : call.grid_settings) grid += inner + setting + ",\n";
   if (!call.prefetched.empty()) {
     grid = fmt::format("{0}grid_spec=pltpu.PrefetchScalarGridSpec(\n{1}num_scalar_prefetch={2},\n{3}{0}),\n", indent,
                        inner, call.prefetched.size(), grid);
   }
   std::string text = fmt::format("    [{}] = pl.pallas_call(\n{}{},\n", join(names, ", "), indent, call.kernel) +
-                     list_lines(indent, "out_shape", shapes) + grid;
+                     keyword_list(indent, "out_shape", shapes) + grid;
   for (const std::string& setting : call.settings) text += indent + setting + ",\n";
   return text + indent + "interpret=INTERPRET,\n" + call_lines("    ", ")", arguments);
 }

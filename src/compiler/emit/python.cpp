@@ -12,6 +12,22 @@ namespace {
 
 constexpr size_t kLineWidth = 120;
 
+std::string wrapped(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
+                    const std::string& tail) {
+  const std::string whole = indent + head + join(items, ", ") + tail;
+  if (whole.size() <= kLineWidth) return whole + "\n";
+  std::string text = indent + head + "\n";
+  std::string line;
+  for (const std::string& item : items) {
+    if (!line.empty() && line.size() + item.size() + 2 > kLineWidth) {
+      text += line + "\n";
+      line.clear();
+    }
+    line += (line.empty() ? indent + "    " : " ") + item + ",";
+  }
+  return text + line + "\n" + indent + tail + "\n";
+}
+
 }  // namespace
 
 Identifiers::Identifiers()
@@ -23,7 +39,10 @@ Identifiers::Identifiers()
              "float",     "range",        "self",         "torch",       "triton",   "tl",       "device",
              "libdevice", "expect",       "checked",      "nan_max",     "nan_min",  "times",    "exp_f32",
              "tanh_f32",  "sigmoid_f32",  "gelu_f32",     "mish_f32",    "gelu_f64", "mish_f64", "CudaKernel",
-             "CudaTiles", "cuda_aligned", "cuda_misfits", "CUDA_HEADERS"} {}
+             "CudaTiles", "cuda_aligned", "cuda_misfits", "CUDA_HEADERS", "require", "size_of", "math", "prepared", "prepare_weights", "replayed", "launch_all", "frozen_weights"} {
+  const SizeScope* scope = SizeScope::current();
+  for (size_t i = 0; scope != nullptr && i < scope->size_count(); ++i) reserve(scope->symbols()[i].text);
+}
 
 std::string Identifiers::fresh(const std::string& wanted) {
   std::string name = wanted;
@@ -32,11 +51,13 @@ std::string Identifiers::fresh(const std::string& wanted) {
 }
 
 std::string python_tuple(const Shape& numbers) {
-  return "(" + join_numbers(numbers) + (numbers.size() == 1 ? ",)" : ")");
+  return "(" + join(numbers, ", ", spelled) + (numbers.size() == 1 ? ",)" : ")");
 }
 
+std::string torch_type(DType dtype) { return "torch." + std::string(name_of(dtype)); }
+
 std::string python_literal(const Scalar& value) {
-  if (const auto* integer = std::get_if<int64_t>(&value)) return std::to_string(*integer);
+  if (const auto* integer = std::get_if<int64_t>(&value)) return spelled(*integer);
   const double number = std::get<double>(value);
   if (std::isnan(number)) return "float(\"nan\")";
   if (std::isinf(number)) return number > 0 ? "float(\"inf\")" : "float(\"-inf\")";
@@ -55,18 +76,12 @@ std::string python_string(std::string_view text) {
 
 std::string call_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& arguments,
                        const std::string& tail) {
-  const std::string whole = indent + head + "(" + join(arguments, ", ") + ")" + tail;
-  if (whole.size() <= kLineWidth) return whole + "\n";
-  std::string text = indent + head + "(\n";
-  std::string line;
-  for (const std::string& argument : arguments) {
-    if (!line.empty() && line.size() + argument.size() + 2 > kLineWidth) {
-      text += line + "\n";
-      line.clear();
-    }
-    line += (line.empty() ? indent + "    " : " ") + argument + ",";
-  }
-  return text + line + "\n" + indent + ")" + tail + "\n";
+  return wrapped(indent, head + "(", arguments, ")" + tail);
+}
+
+std::string list_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
+                       const std::string& tail) {
+  return wrapped(indent, head + "[", items, "]" + tail);
 }
 
 }  // namespace kw

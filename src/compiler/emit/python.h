@@ -22,12 +22,17 @@ class Identifiers {
 
 /// "(3,)", "(2, 3)".
 std::string python_tuple(const Shape& numbers);
+/// "torch.float32"
+std::string torch_type(DType dtype);
 std::string python_literal(const Scalar& value);
 /// `text` as a string literal.
 std::string python_string(std::string_view text);
 
 /// `head(arguments)tail` at an indent, over several lines if it would not fit in one.
 std::string call_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& arguments,
+                       const std::string& tail = "");
+/// `head[items]tail`, likewise.
+std::string list_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
                        const std::string& tail = "");
 
 }  // namespace kw

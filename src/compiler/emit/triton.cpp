@@ -33,7 +33,9 @@ class Printer {
   }
 
   std::string print(const std::string& name, const std::string& purpose) {
-    code_ = "@triton.jit\n" + call_lines("", "def " + name, pointers_, ":");
+    std::vector<std::string> parameters = pointers_;
+    for (const std::string& size : tile::sizes_of(program_)) parameters.push_back(size);
+    code_ = "@triton.jit\n" + call_lines("", "def " + name, parameters, ":");
     if (!purpose.empty()) code_ += "    \"\"\"" + purpose + "\"\"\"\n";
     if (is_ascend()) {
       program_id_ = identifiers_.fresh("tile");
@@ -210,6 +212,19 @@ class Printer {
     return texts_[value].text;
   }
 
+  void note_constant(tile::Value value, const Scalar& number) {
+    const auto* integer = std::get_if<int64_t>(&number);
+    const bool is_size = integer != nullptr && is_run_time(*integer) && info(value).shape.empty();
+    if (is_size && info(value).dtype == DType::Int32) {
+      texts_[value] = {spelled(*integer), spelled(*integer) == spelled_whole(*integer) ? Expression::Atom : Expression::Product};
+      return;
+    }
+    texts_[value] = {filled(value, number)};
+    // Triton makes a bare number that is too small for a normal float32 a float64.
+    const bool is_subnormal = std::fpclassify(static_cast<float>(as_double(number))) == FP_SUBNORMAL;
+    if (info(value).shape.empty() && !is_subnormal && !is_size) literals_[value] = number;
+  }
+
   void print_loop(const Statement& statement, const tile::Loop& loop, const std::string& indent) {
     for (const tile::Carried& carried : loop.carried) {
       code_ += fmt::format("{}{} = {}\n", indent, define(carried.current), texts_[carried.initial].text);
@@ -247,10 +262,7 @@ class Printer {
       } else if (statement.as<tile::ProgramId>() != nullptr && is_ascend()) {
         texts_[result] = {program_id_};
       } else if (const auto* constant = statement.as<tile::Constant>()) {
-        texts_[result] = {filled(result, constant->value)};
-        // Triton makes a bare number that is too small for a normal float32 a float64.
-        const bool is_subnormal = std::fpclassify(static_cast<float>(as_double(constant->value))) == FP_SUBNORMAL;
-        if (info(result).shape.empty() && !is_subnormal) literals_[result] = constant->value;
+        note_constant(result, constant->value);
       } else if (const auto assigned = assigned_.find(result); assigned != assigned_.end()) {
         code_ += fmt::format("{}{} = {}\n", indent, assigned->second, expression(statement).text);
       } else {
@@ -285,6 +297,7 @@ std::string triton_kernel(const tile::Program& program, const std::string& name,
 std::string triton_launch(const tile::Program& program, const std::string& name, const Chip& chip) {
   std::vector<std::string> arguments;
   for (const tile::Buffer& buffer : program.buffers) arguments.push_back(buffer.name);
+  for (const std::string& size : tile::sizes_of(program)) arguments.push_back(size);
   int64_t grid = program.grid;
   if (chip.npu) {
     grid = std::min<int64_t>(grid, has_dot(program) ? chip.npu->cube_cores : chip.cores);
@@ -293,7 +306,7 @@ std::string triton_launch(const tile::Program& program, const std::string& name,
     arguments.push_back(fmt::format("num_warps={}", program.warps));
     arguments.push_back(fmt::format("num_stages={}", program.stages));
   }
-  return call_lines("    ", fmt::format("{}[({},)]", name, grid), arguments);
+  return call_lines("    ", fmt::format("{}[({},)]", name, spelled(grid)), arguments);
 }
 
 }  // namespace kw

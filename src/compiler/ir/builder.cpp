@@ -31,7 +31,7 @@ Access through(const Access& outer, const Access& inner) {
 
 bool is_affine(const Index& value) {
   return std::all_of(value.terms().begin(), value.terms().end(),
-                     [](const Index::Term& term) { return term.kind == Index::Kind::Variable; });
+                     [](const Index::Term& term) { return !term.dividend; });
 }
 
 /// Whether a contraction can read through this view without dividing an index.
@@ -65,7 +65,11 @@ NodeId Builder::add(Node node) {
   if (const auto* iota = node.as<Iota>(); iota != nullptr && iota->value.is_constant()) {
     node.operation = Fill{iota->value.constant()};
   }
-  if (auto* constant = std::get_if<Fill>(&node.operation)) constant->value = literal(constant->value, node.dtype);
+  if (auto* constant = std::get_if<Fill>(&node.operation)) {
+    const auto* number = std::get_if<int64_t>(&constant->value);
+    if (number != nullptr && is_run_time(*number)) return cast(iota(*number, node.shape), node.dtype);
+    constant->value = literal(constant->value, node.dtype);
+  }
   return append(std::move(node));
 }
 

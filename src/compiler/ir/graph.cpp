@@ -12,29 +12,25 @@ namespace {
 
 template <class List>
 std::string numbers(const List& items) {
-  return "[" + join_numbers(items) + "]";
+  return "[" + join(items, ", ", spelled) + "]";
 }
 
 std::string references(const std::vector<NodeId>& ids) {
   return join(ids, ", ", [](NodeId id) { return fmt::format("%{}", id); });
 }
 
-std::string text_of(const Scalar& value) {
-  return std::visit([](auto number) { return fmt::format("{}", number); }, value);
-}
-
 std::string text_of(const Access& access) {
   std::string text = "[" + join(access.coordinates, ", ", [](const Index& at) { return at.str(); }) + "]";
-  for (const Bound& bound : access.bounds) text += fmt::format(" if 0 <= {} < {}", bound.value.str(), bound.limit);
+  for (const Bound& bound : access.bounds) text += fmt::format(" if 0 <= {} < {}", bound.value.str(), spelled(bound.limit));
   return text;
 }
 
 std::string describe(const Input& input) { return fmt::format("input {}", input.position); }
-std::string describe(const Fill& fill) { return "fill " + text_of(fill.value); }
+std::string describe(const Fill& fill) { return "fill " + to_string(fill.value); }
 std::string describe(const Iota& iota) { return "iota " + iota.value.str(); }
 std::string describe(const Map& map) { return std::string(name_of(map.op)); }
 std::string describe(const View& view) {
-  return "view " + text_of(view.access) + (view.access.bounds.empty() ? "" : " else " + text_of(view.fill));
+  return "view " + text_of(view.access) + (view.access.bounds.empty() ? "" : " else " + to_string(view.fill));
 }
 std::string describe(const Reduce& reduce) {
   return fmt::format("reduce {} {}", name_of(reduce.reducer), numbers(reduce.axes));

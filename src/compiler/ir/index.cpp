@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "base/error.h"
 
@@ -20,15 +21,8 @@ int compare_numbers(int64_t a, int64_t b) { return a < b ? -1 : (a > b ? 1 : 0);
 /// Orders terms by everything but their factor.
 int compare_atoms(const Term& a, const Term& b) {
   if (a.kind != b.kind) return a.kind < b.kind ? -1 : 1;
-  const int order =
-      a.kind == Kind::Variable ? compare_numbers(a.variable, b.variable) : compare(*a.dividend, *b.dividend);
+  const int order = a.dividend ? compare(*a.dividend, *b.dividend) : compare_numbers(a.variable, b.variable);
   return order != 0 ? order : compare_numbers(a.size, b.size);
-}
-
-Range atom_range(const Term& term) {
-  if (term.kind != Kind::Quotient) return {0, term.size - 1};
-  const Range inner = term.dividend->range();
-  return {floor_div(inner.low, term.size), floor_div(inner.high, term.size)};
 }
 
 /// value = divisor * whole + rest, where no term of rest is a multiple of the divisor and rest is never negative.
@@ -45,15 +39,20 @@ Division divide(const Index& value, int64_t divisor) {
     Index& side = divides ? parts.whole : parts.rest;
     side = side + Index::of(term);
   }
-  const int64_t shift = floor_div(parts.rest.range().low + value.constant(), divisor);
+  const int64_t low = parts.rest.range().low;
+  const int64_t shift = is_run_time(divisor) || is_run_time(low) ? 0 : floor_div(low + value.constant(), divisor);
   return {parts.whole + shift, parts.rest + (value.constant() - shift * divisor)};
+}
+
+bool is_remainder(const Index& rest, int64_t divisor) {
+  return rest.stays_below(divisor) && (SizeScope::current() == nullptr || rest.range().low >= 0);
 }
 
 /// A factor g of the divisor with value = g * whole + rest and rest below g: then rest cannot affect the quotient.
 std::optional<int64_t> common_factor(const Index& value, int64_t divisor) {
   for (const Term& term : value.terms()) {
     const int64_t factor = std::gcd(term.factor, divisor);
-    if (factor > 1 && factor < divisor && divide(value, factor).rest.range().high < factor) return factor;
+    if (factor > 1 && factor < divisor && is_remainder(divide(value, factor).rest, factor)) return factor;
   }
   return std::nullopt;
 }
@@ -66,7 +65,7 @@ void collect_variables(const Index& value, std::vector<int>& found) {
   for (const Term& term : value.terms()) {
     if (term.kind == Kind::Variable) {
       found.push_back(term.variable);
-    } else {
+    } else if (term.dividend) {
       collect_variables(*term.dividend, found);
     }
   }
@@ -77,14 +76,21 @@ std::string atom_text(const Term& term, const std::function<std::string(int)>& n
   const Index& inner = *term.dividend;
   const bool bare = inner.terms().size() == 1 && inner.constant() == 0 && inner.terms()[0].factor > 0;
   const char* sign = term.kind == Kind::Quotient ? "//" : "%";
-  return bare ? fmt::format("{} {} {}", inner.str(name), sign, term.size)
-              : fmt::format("({}) {} {}", inner.str(name), sign, term.size);
+  return bare ? fmt::format("{} {} {}", inner.str(name), sign, spelled_whole(term.size))
+              : fmt::format("({}) {} {}", inner.str(name), sign, spelled_whole(term.size));
 }
 
 }  // namespace
 
 int64_t element_count(std::span<const int64_t> shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+  int64_t count = 1;
+  for (const int64_t extent : shape) {
+    if (!__builtin_mul_overflow(count, extent, &count)) continue;
+    throw UserError(SizeScope::current() != nullptr
+                        ? "an operator has too many run-time sizes: name fewer with --dynamic-axes"
+                        : "an operator has more elements than 64 bits can count");
+  }
+  return count;
 }
 
 Shape contiguous_strides(std::span<const int64_t> shape) {
@@ -97,11 +103,16 @@ int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) 
 
 int64_t ceil_div(int64_t a, int64_t b) { return -floor_div(-a, b); }
 
+Index::Index(int64_t constant) : constant_(constant) {
+  if (is_run_time(constant)) terms_.push_back({std::exchange(constant_, 0), Kind::Size, -1, run_time_part(constant), {}});
+}
+
 Index Index::variable(int id, int64_t extent) {
   return extent <= 1 ? Index() : of({1, Kind::Variable, id, extent, {}});
 }
 
 Index Index::of(const Term& term) {
+  if (term.kind == Kind::Size) return term.factor;
   Index result;
   if (term.factor != 0) result.terms_.push_back(term);
   return result;
@@ -121,7 +132,7 @@ int64_t Index::factor_of(int variable) const {
 
 bool Index::uses(int variable) const {
   return std::any_of(terms_.begin(), terms_.end(), [&](const Term& term) {
-    return term.kind == Kind::Variable ? term.variable == variable : term.dividend->uses(variable);
+    return term.kind == Kind::Variable ? term.variable == variable : term.dividend && term.dividend->uses(variable);
   });
 }
 
@@ -133,21 +144,13 @@ std::vector<int> Index::variables() const {
   return found;
 }
 
-Range Index::range() const {
-  Range total{constant_, constant_};
-  for (const Term& term : terms_) {
-    const Range range = atom_range(term);
-    total.low += term.factor * (term.factor > 0 ? range.low : range.high);
-    total.high += term.factor * (term.factor > 0 ? range.high : range.low);
-  }
-  return total;
-}
-
 Index Index::substitute(const std::function<Index(int, int64_t)>& replacement) const {
   Index result = constant_;
   for (const Term& term : terms_) {
     if (term.kind == Kind::Variable) {
       result = result + replacement(term.variable, term.size) * term.factor;
+    } else if (term.kind == Kind::Size) {
+      result = result + term.factor;
     } else {
       const Index inner = term.dividend->substitute(replacement);
       result = result + (term.kind == Kind::Quotient ? inner / term.size : inner % term.size) * term.factor;
@@ -166,8 +169,8 @@ Index Index::substitute(std::span<const Index> values) const {
 int64_t Index::evaluate(std::span<const int64_t> values) const {
   int64_t result = constant_;
   for (const Term& term : terms_) {
-    if (term.kind == Kind::Variable) {
-      result += term.factor * values[term.variable];
+    if (!term.dividend) {
+      result += term.factor * (term.kind == Kind::Size ? 1 : values[term.variable]);
       continue;
     }
     const int64_t inner = term.dividend->evaluate(values);
@@ -185,8 +188,8 @@ std::string Index::str(const std::function<std::string(int)>& name) const {
   std::string text = constant_first ? std::to_string(constant_) : "";
   for (const Term& term : ordered) {
     if (!text.empty()) text += term.factor < 0 ? " - " : " + ";
-    text += atom_text(term, name);
-    if (std::abs(term.factor) != 1) text += fmt::format(" * {}", std::abs(term.factor));
+    const std::string factor = spelled(std::abs(term.factor));
+    text += term.kind == Kind::Size ? factor : atom_text(term, name) + (factor == "1" ? "" : " * " + factor);
   }
   if (!constant_first && constant_ != 0) text += fmt::format(" {} {}", constant_ < 0 ? '-' : '+', std::abs(constant_));
   return text;
@@ -213,7 +216,7 @@ void Index::recombine() {
       return true;
     };
     for (const Term& high : terms_) {
-      if (high.factor != high_factor || high.kind == Kind::Variable) continue;
+      if (high.factor != high_factor || !high.dividend) continue;
       const Index quotient = *low.dividend / low.size;
       if (high.kind == Kind::Quotient ? replace(quotient, *low.dividend)
                                       : replace(quotient % high.size, *low.dividend % (low.size * high.size))) {
@@ -239,6 +242,14 @@ Index operator+(const Index& a, const Index& b) {
 
 Index operator*(const Index& a, int64_t factor) {
   if (factor == 0) return {};
+  if (is_run_time(factor)) {
+    Index product = a.constant_ * factor;
+    for (Term term : a.terms_) {
+      term.factor *= factor;
+      product = product + Index::of(term);
+    }
+    return product;
+  }
   Index product = a;
   product.constant_ *= factor;
   for (Term& term : product.terms_) term.factor *= factor;
@@ -248,10 +259,11 @@ Index operator*(const Index& a, int64_t factor) {
 Index operator/(const Index& a, int64_t divisor) {
   ensure(divisor > 0, "an index is divided by a positive size");
   const auto [whole, rest] = divide(a, divisor);
-  if (rest.range().high < divisor) return whole;
+  if (is_remainder(rest, divisor)) return whole;
   if (const auto factor = common_factor(rest, divisor))
     return whole + divide(rest, *factor).whole / (divisor / *factor);
-  if (const Term& term = rest.terms_[0]; rest.terms_.size() == 1 && term.factor == 1) {
+  if (rest.terms_.size() == 1 && rest.terms_[0].factor == 1) {
+    const Term& term = rest.terms_[0];
     if (term.kind == Kind::Quotient)
       return whole + (*term.dividend + rest.constant_ * term.size) / (term.size * divisor);
     if (term.kind == Kind::Remainder && rest.constant_ == 0 && term.size % divisor == 0) {
@@ -264,14 +276,13 @@ Index operator/(const Index& a, int64_t divisor) {
 Index operator%(const Index& a, int64_t divisor) {
   ensure(divisor > 0, "an index is divided by a positive size");
   Index rest = divide(a, divisor).rest;
-  if (rest.range().high < divisor) return rest;
+  if (is_remainder(rest, divisor)) return rest;
   if (const auto factor = common_factor(rest, divisor)) {
     const Division parts = divide(rest, *factor);
     return parts.whole % (divisor / *factor) * *factor + parts.rest;
   }
-  if (const Term& term = rest.terms_[0];
-      rest.terms_.size() == 1 && term.kind == Kind::Remainder && term.size % divisor == 0) {
-    return (*term.dividend * term.factor + rest.constant_) % divisor;
+  if (rest.terms_.size() == 1 && rest.terms_[0].kind == Kind::Remainder && rest.terms_[0].size % divisor == 0) {
+    return (*rest.terms_[0].dividend * rest.terms_[0].factor + rest.constant_) % divisor;
   }
   return atom(Kind::Remainder, rest, divisor);
 }
@@ -313,16 +324,6 @@ Coordinates substitute(std::span<const Index> expressions, std::span<const Index
   Coordinates result;
   for (const Index& expression : expressions) result.push_back(expression.substitute(values));
   return result;
-}
-
-bool Bound::always_holds() const {
-  const Range range = value.range();
-  return range.low >= 0 && range.high < limit;
-}
-
-bool Bound::never_holds() const {
-  const Range range = value.range();
-  return range.high < 0 || range.low >= limit || limit <= 0;
 }
 
 Access Access::at(std::span<const Index> point) const {

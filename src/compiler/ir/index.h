@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "compiler/ir/sizes.h"
+
 namespace kw {
 
 using Shape = std::vector<int64_t>;
@@ -16,7 +18,7 @@ Shape contiguous_strides(std::span<const int64_t> shape);
 int64_t floor_div(int64_t a, int64_t b);
 int64_t ceil_div(int64_t a, int64_t b);
 
-/// Both ends are included.
+/// Both ends are included. With run-time sizes, `low` is fixed or -kUnbounded, and `high + 1` is an extent.
 struct Range {
   int64_t low = 0;
   int64_t high = 0;
@@ -25,10 +27,12 @@ struct Range {
 /// An integer expression in normal form: a constant plus multiples of variables, quotients and remainders.
 ///
 /// Variables carry their extent, so every expression knows its range and the operators simplify as they build.
-/// Division rounds down, and a dividend is never negative, so targets may use truncating division.
+/// Division rounds down, and a dividend is never negative, so targets may use truncating division. With run-time sizes
+/// that is up to the caller, wherever the result is used.
 class Index {
  public:
-  enum class Kind { Variable, Quotient, Remainder };
+  /// A Size is a constant that holds run-time sizes. It is all in its factor, and its `size` is their product.
+  enum class Kind { Variable, Quotient, Remainder, Size };
 
   struct Term {
     int64_t factor = 1;
@@ -38,7 +42,7 @@ class Index {
     std::shared_ptr<const Index> dividend;  ///< of a Quotient or Remainder
   };
 
-  Index(int64_t constant = 0) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
+  Index(int64_t constant = 0);  // NOLINT(google-explicit-constructor)
 
   /// Ranges over [0, extent). With an extent of one it is the constant 0.
   static Index variable(int id, int64_t extent);
@@ -55,6 +59,7 @@ class Index {
   /// Sorted, each once.
   std::vector<int> variables() const;
   Range range() const;
+  bool stays_below(int64_t limit) const;
 
   /// `replacement` gets each variable's id and extent.
   Index substitute(const std::function<Index(int, int64_t)>& replacement) const;

@@ -1,6 +1,10 @@
 #include "compiler/ir/scalar.h"
 
+#include <fmt/core.h>
+
 #include <array>
+
+#include "compiler/ir/sizes.h"
 
 namespace kw {
 
@@ -25,5 +29,10 @@ std::string_view name_of(Op op) { return kNames.at(static_cast<size_t>(op)); }
 int arity(Op op) { return op < Op::Add ? 1 : (op < Op::Where ? 2 : 3); }
 
 bool is_comparison(Op op) { return op >= Op::Eq && op <= Op::Le; }
+
+std::string to_string(const Scalar& value) {
+  const auto* integer = std::get_if<int64_t>(&value);
+  return integer != nullptr ? spelled(*integer) : fmt::format("{}", std::get<double>(value));
+}
 
 }  // namespace kw

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <variant>
 
@@ -71,5 +72,8 @@ enum class Op {
 std::string_view name_of(Op op);
 int arity(Op op);
 bool is_comparison(Op op);
+
+/// For printers of the IR.
+std::string to_string(const Scalar& value);
 
 }  // namespace kw

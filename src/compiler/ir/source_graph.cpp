@@ -1,5 +1,6 @@
 #include "compiler/ir/source_graph.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -10,29 +11,14 @@ namespace {
 
 using Json = nlohmann::json;
 
-SourceResult parse_result(const Json& json) {
-  const auto dtype = json.is_null() ? std::nullopt : dtype_named(json.at("dtype").get<std::string>());
-  if (!dtype) return {.is_opaque = true};
-  return {json.at("shape").get<Shape>(), *dtype};
-}
+/// Smaller numbers are no multiple of any stand-in.
+constexpr int64_t kLargeNumber = 512;
 
-SourceValue parse_value(const Json& json) {
-  if (json.is_null()) return {};
-  if (json.is_boolean()) return {json.get<bool>()};
-  if (json.is_number_integer()) return {json.get<int64_t>()};
-  if (json.is_number_float()) return {json.get<double>()};
-  if (json.is_string()) return {json.get<std::string>()};
-  if (json.is_array()) {
-    std::vector<SourceValue> items;
-    for (const Json& item : json) items.push_back(parse_value(item));
-    return {std::move(items)};
+void collect_tensors(const SourceValue& value, std::vector<TensorId>& found) {
+  if (const auto* id = value.as<TensorId>()) found.push_back(*id);
+  if (const auto* items = value.as<std::vector<SourceValue>>()) {
+    for (const SourceValue& item : *items) collect_tensors(item, found);
   }
-  if (json.contains("tensor")) return {TensorId{json.at("tensor").get<int>()}};
-  if (json.contains("float")) return {std::stod(json.at("float").get<std::string>())};
-  if (json.contains("device")) return {Device{}};
-  const auto code = json.at("python").get<std::string>();
-  if (const auto dtype = dtype_named(code.substr(code.find('.') + 1))) return {*dtype};
-  return {Verbatim{code}};
 }
 
 Precision parse_precision(const std::string& name) {
@@ -42,31 +28,19 @@ Precision parse_precision(const std::string& name) {
   throw UserError("the captured graph names the unknown precision " + name);
 }
 
-SourceOperator parse_operator(const Json& json) {
-  SourceOperator op{json.at("target"), json.at("name"), parse_precision(json.value("precision", "float32"))};
-  for (const Json& argument : json.at("arguments")) {
-    op.arguments.push_back({argument.at("name"), parse_value(argument.at("value")), argument.value("keyword", false),
-                            argument.value("default", false)});
-  }
-  for (const Json& result : json.at("results")) op.results.push_back(parse_result(result));
-  op.returns_tuple = json.at("tuple");
-  op.is_random = json.at("random");
-  return op;
-}
+class Parser {
+ public:
+  /// `values` are for the run-time sizes, by name. One that it lacks is at its example.
+  explicit Parser(std::map<std::string, int64_t> values) : values_(std::move(values)) {}
 
-SourceInput parse_input(const Json& json) {
-  const SourceResult type = parse_result(json);
-  return {{json.at("name"), json.at("shape").get<Shape>(), type.dtype},
-          json.at("expression"),
-          type.is_opaque ? json.at("dtype") : ""};
-}
-
-}  // namespace
-
-SourceGraph parse_source_graph(std::string_view json) {
-  try {
+  SourceGraph parse(std::string_view json) && {
     const Json root = Json::parse(json);
     SourceGraph graph{root.at("preamble"), root.at("base_class"), root.at("parameters")};
+    for (const Json& size : root.value("sizes", Json::array())) {
+      graph.sizes.push_back({size.at("name"), size.at("expression"), size.at("example")});
+      values_.try_emplace(graph.sizes.back().name, graph.sizes.back().example);
+      fixed_.insert(graph.sizes.back().example);
+    }
     for (const Json& guard : root.at("guards")) graph.guards.push_back({guard.at("expression"), guard.at("literal")});
     for (const Json& input : root.at("inputs")) graph.inputs.push_back(parse_input(input));
     for (const Json& op : root.at("operators")) graph.operators.push_back(parse_operator(op));
@@ -76,7 +50,111 @@ SourceGraph parse_source_graph(std::string_view json) {
     if (const auto jax = root.find("jax"); jax != root.end()) {
       graph.jax = {jax->at("is_class"), jax->at("has_64_bits"), jax->at("reference"), jax->at("unspelled")};
     }
+    graph.is_frozen = root.value("frozen", false);
+    if (graph.sizes.empty()) return graph;
+    graph.size_conditions = root.at("size_conditions").get<std::vector<std::string>>();
+    graph.fixed_numbers = std::move(fixed_);
+    graph.json = json;
     return graph;
+  }
+
+ private:
+  /// A number, or a number of "times" a product of "sizes".
+  int64_t parse_integer(const Json& json) {
+    int64_t number = json.is_object() ? json.at("times") : json;
+    if (number >= kLargeNumber || number <= -kLargeNumber) fixed_.insert(number);
+    if (!json.is_object()) return number;
+    for (const Json& size : json.at("sizes")) number *= values_.at(size);
+    return number;
+  }
+
+  Shape parse_shape(const Json& json) {
+    Shape shape;
+    for (const Json& extent : json) shape.push_back(parse_integer(extent));
+    return shape;
+  }
+
+  SourceResult parse_result(const Json& json) {
+    const auto dtype = json.is_null() ? std::nullopt : dtype_named(json.at("dtype").get<std::string>());
+    if (!dtype) return {.is_opaque = true};
+    return {parse_shape(json.at("shape")), *dtype};
+  }
+
+  SourceValue parse_value(const Json& json) {
+    if (json.is_null()) return {};
+    if (json.is_boolean()) return {json.get<bool>()};
+    if (json.is_number_integer() || json.contains("sizes")) return {parse_integer(json)};
+    if (json.is_number_float()) return {json.get<double>()};
+    if (json.is_string()) return {json.get<std::string>()};
+    if (json.is_array()) {
+      std::vector<SourceValue> items;
+      for (const Json& item : json) items.push_back(parse_value(item));
+      return {std::move(items)};
+    }
+    if (json.contains("tensor")) return {TensorId{json.at("tensor").get<int>()}};
+    if (json.contains("float")) return {std::stod(json.at("float").get<std::string>())};
+    if (json.contains("device")) return {Device{}};
+    const auto code = json.at("python").get<std::string>();
+    if (const auto dtype = dtype_named(code.substr(code.find('.') + 1))) return {*dtype};
+    return {Verbatim{code}};
+  }
+
+  SourceOperator parse_operator(const Json& json) {
+    SourceOperator op{json.at("target"), json.at("name"), parse_precision(json.value("precision", "float32"))};
+    for (const Json& argument : json.at("arguments")) {
+      op.arguments.push_back({argument.at("name"), parse_value(argument.at("value")), argument.value("keyword", false),
+                              argument.value("default", false)});
+    }
+    for (const Json& result : json.at("results")) op.results.push_back(parse_result(result));
+    op.returns_tuple = json.at("tuple");
+    op.is_random = json.at("random");
+    return op;
+  }
+
+  SourceInput parse_input(const Json& json) {
+    const SourceResult type = parse_result(json);
+    const std::string role = json.value("role", "argument");
+    return {{json.at("name"), parse_shape(json.at("shape")), type.dtype},
+            json.at("expression"),
+            type.is_opaque ? json.at("dtype") : "",
+            role == "argument" ? InputRole::Argument : (role == "weight" ? InputRole::Weight : InputRole::Other)};
+  }
+
+  std::map<std::string, int64_t> values_;
+  std::set<int64_t> fixed_;
+};
+
+}  // namespace
+
+bool SourceGraph::is_frozen_input(int position) const {
+  return is_frozen && position < std::ssize(inputs) && inputs[position].role != InputRole::Argument &&
+         std::count(updates.begin(), updates.end(), position) == 0;
+}
+
+std::vector<TensorId> tensors_read_by(const SourceOperator& op) {
+  std::vector<TensorId> found;
+  for (const SourceArgument& argument : op.arguments) collect_tensors(argument.value, found);
+  return found;
+}
+
+void renumber(SourceValue& value, const std::vector<TensorId>& moved) {
+  if (auto* id = std::get_if<TensorId>(&value.value)) *id = moved[id->number];
+  if (auto* items = std::get_if<std::vector<SourceValue>>(&value.value)) {
+    for (SourceValue& item : *items) renumber(item, moved);
+  }
+}
+
+SourceGraph at_stand_ins(const SourceGraph& source) {
+  std::map<std::string, int64_t> values;
+  for (const SizeScope::Symbol& symbol : SizeScope::current()->symbols()) values[symbol.text] = symbol.stand_in;
+  SourceGraph graph = Parser(std::move(values)).parse(source.json);
+  for (size_t i = 0; i < graph.operators.size(); ++i) graph.operators[i].precision = source.operators[i].precision;
+  return graph;
+}
+
+SourceGraph parse_source_graph(std::string_view json) {
+  try {
+    return Parser({}).parse(json);
   } catch (const Json::exception& error) {
     throw UserError(std::string("the captured graph is malformed: ") + error.what());
   }

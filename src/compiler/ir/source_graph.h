@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -16,6 +17,12 @@ struct SourceTensor {
   DType dtype = DType::Float32;
 };
 
+enum class InputRole {
+  Argument,
+  Weight,  ///< a parameter or a buffer
+  Other,   ///< a plain attribute or a constant
+};
+
 /// A tensor that `forward` is given or finds on the module.
 struct SourceInput {
   SourceTensor tensor;
@@ -24,6 +31,7 @@ struct SourceInput {
   std::string expression;
   /// PyTorch's name for a dtype that kernels cannot hold, else empty. Only library calls read such a tensor.
   std::string opaque_dtype;
+  InputRole role = InputRole::Argument;
 };
 
 /// A tensor of the captured graph. The inputs come first, then each operator's results in order.
@@ -34,7 +42,7 @@ struct TensorId {
 /// Stands for the device that `forward` runs on.
 struct Device {};
 
-/// Python for a value that no lowering reads: "torch.channels_last".
+/// Python for a value that no lowering reads: "torch.channels_last", "length - 1".
 struct Verbatim {
   std::string code;
 };
@@ -107,7 +115,23 @@ struct SourceGraph {
   /// The results, then the new value of each of `updates`.
   std::vector<TensorId> outputs;
   std::optional<JaxInterface> jax;
+  bool is_frozen = false;  ///< what follows from the weights alone is computed once
+
+  // With run-time sizes, which shapes and arguments hold at the example's values until `at_stand_ins`.
+  std::vector<RunTimeSize> sizes;
+  std::vector<std::string> size_conditions;  ///< Python: what capture took to be true of them
+  std::set<int64_t> fixed_numbers;           ///< the large ones among extents and arguments
+  std::string json;
+
+  bool is_frozen_input(int position) const;
 };
+
+std::vector<TensorId> tensors_read_by(const SourceOperator& op);
+/// Tensor i becomes `moved[i]`.
+void renumber(SourceValue& value, const std::vector<TensorId>& moved);
+
+/// The same graph with the stand-ins of the current SizeScope for its sizes.
+SourceGraph at_stand_ins(const SourceGraph& source);
 
 /// Reads the JSON that `kernelwright.capture` writes.
 SourceGraph parse_source_graph(std::string_view json);

@@ -19,18 +19,14 @@ std::string place_text(int buffer, const Index& offset) {
   return fmt::format("@{}[{}]", buffer, offset.str(value_text));
 }
 
-std::string scalar_text(const Scalar& value) {
-  return std::visit([](auto number) { return fmt::format("{}", number); }, value);
-}
-
 struct InstructionText {
   std::string operator()(const ProgramId&) const { return "program_id"; }
   std::string operator()(const Lanes&) const { return "lanes"; }
-  std::string operator()(const Constant& it) const { return "constant " + scalar_text(it.value); }
+  std::string operator()(const Constant& it) const { return "constant " + kw::to_string(it.value); }
   std::string operator()(const Affine& it) const { return "affine " + it.index.str(value_text); }
   std::string operator()(const Apply& it) const { return std::string(name_of(it.op)); }
   std::string operator()(const Load& it) const {
-    return fmt::format("load {} else {}", place_text(it.buffer, it.offset), scalar_text(it.fill));
+    return fmt::format("load {} else {}", place_text(it.buffer, it.offset), kw::to_string(it.fill));
   }
   std::string operator()(const Store& it) const { return "store " + place_text(it.buffer, it.offset); }
   std::string operator()(const Dot& it) const { return fmt::format("dot {}", name_of(it.precision)); }
@@ -123,8 +119,10 @@ bool needs_64_bits(const Index& index) {
   int64_t reach = std::abs(index.constant());
   for (const Index::Term& term : index.terms()) {
     if (term.dividend && needs_64_bits(*term.dividend)) return true;
-    const Range range = Index::of(term).range();
-    reach += std::max(-range.low, range.high);
+    Index::Term atom = term;
+    atom.factor = 1;
+    const Range range = Index::of(atom).range();
+    reach += std::abs(fixed_part(term.factor)) * std::max(-range.low, fixed_part(range.high + 1) - 1);
   }
   return reach > std::numeric_limits<int32_t>::max();
 }
@@ -132,17 +130,23 @@ bool needs_64_bits(const Index& index) {
 std::string to_string(const Instruction& instruction) { return std::visit(InstructionText{}, instruction); }
 
 std::string to_string(const Program& program) {
-  std::string text = fmt::format("grid {}, {} warps, {} stages\n", program.grid, program.warps, program.stages);
+  std::string text = fmt::format("grid {}, {} warps, {} stages\n", spelled(program.grid), program.warps, program.stages);
   for (size_t position = 0; position < program.buffers.size(); ++position) {
     const Buffer& buffer = program.buffers[position];
-    text += fmt::format("@{}: {}[{}]\n", position, name_of(buffer.dtype), join_numbers(buffer.shape));
+    text += fmt::format("@{}: {}[{}]\n", position, name_of(buffer.dtype), join(buffer.shape, ", ", spelled));
   }
   print(program, program.body, "", text);
   return text;
 }
 
+std::vector<std::string> sizes_of(const Program& program) {
+  std::string text;
+  if (SizeScope::current() != nullptr) print(program, program.body, "", text);
+  return sizes_in(text);
+}
+
 void verify(const Program& program) {
-  ensure(program.grid >= 1 && program.grid <= std::numeric_limits<int32_t>::max(), "a grid fits 31 bits");
+  ensure(program.grid >= 1 && fixed_part(program.grid) <= std::numeric_limits<int32_t>::max(), "a grid fits 31 bits");
   std::vector<bool> defined(program.values.size());
   verify_scope(program, program.body, defined);
 }

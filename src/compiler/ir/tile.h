@@ -117,12 +117,14 @@ struct Program {
 
 /// Everything that a statement reads, index variables included, but for what is read inside a loop's body.
 std::vector<Value> reads(const Statement& statement);
-/// Whether evaluating `index` could overflow 32 bits on the way.
+/// Whether evaluating `index` could overflow 32 bits on the way. The host sees to it that run-time sizes do not.
 bool needs_64_bits(const Index& index);
 
 /// The instruction and its attributes, without operands.
 std::string to_string(const Instruction& instruction);
 std::string to_string(const Program& program);
+/// The run-time sizes that its statements use.
+std::vector<std::string> sizes_of(const Program& program);
 /// Throws an InternalError for a value used out of scope, a tile that is no power of two, or shapes that disagree.
 void verify(const Program& program);
 

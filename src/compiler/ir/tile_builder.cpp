@@ -18,6 +18,7 @@ Bound without_quotient(const Bound& bound) {
   if (value.terms().size() != 1 || value.range().low < 0) return bound;
   const Index::Term& term = value.terms()[0];
   if (term.kind != Index::Kind::Quotient || term.factor != 1) return bound;
+  if (is_run_time(bound.limit) && value.constant() != 0) return bound;
   return {*term.dividend, (bound.limit - value.constant()) * term.size};
 }
 
@@ -116,6 +117,11 @@ Index Builder::linear(const Index& index) {
       result = result + Index::of(term);
       continue;
     }
+    if (term.kind == Index::Kind::Size) {
+      const Index size = as_index(constant(std::abs(term.factor), DType::Int32), kUnbounded);
+      result = term.factor < 0 ? result - size : result + size;
+      continue;
+    }
     const int64_t factor = std::exchange(term.factor, 1);
     const int64_t extent = Index::of(term).range().high + 1;
     const int64_t dividends = term.dividend->range().high + 1;
@@ -149,10 +155,9 @@ std::optional<Value> Builder::holds(const std::vector<Bound>& bounds) {
     if (given.always_holds()) continue;
     if (given.never_holds()) return constant(int64_t{0}, DType::Bool);
     const Bound bound = without_quotient(given);
-    const Range range = bound.value.range();
     const Value value = affine(bound.value);
-    if (range.low < 0) tests.push_back(apply(Op::Le, {constant_like(value, int64_t{0}), value}));
-    if (range.high >= bound.limit) tests.push_back(apply(Op::Lt, {value, constant_like(value, bound.limit)}));
+    if (bound.value.range().low < 0) tests.push_back(apply(Op::Le, {constant_like(value, int64_t{0}), value}));
+    if (!bound.value.stays_below(bound.limit)) tests.push_back(apply(Op::Lt, {value, constant_like(value, bound.limit)}));
   }
   // Tests of one shape are joined first, so that the fewest are made on a whole tile.
   std::sort(tests.begin(), tests.end(), [&](Value a, Value b) {

@@ -5,7 +5,7 @@
 
 namespace kw {
 
-Value Value::sliced(int axis, int64_t start, int64_t count, int64_t step, Scalar fill) const {
+Value Value::sliced(int axis, const Index& start, int64_t count, int64_t step, Scalar fill) const {
   Shape result = shape();
   result[axis] = count;
   Coordinates at = axes_of(result);
@@ -13,7 +13,10 @@ Value Value::sliced(int axis, int64_t start, int64_t count, int64_t step, Scalar
   return viewed(result, {at, {{at[axis], extent(axis)}}}, fill);
 }
 
-Value Value::mean(const std::vector<int>& axes) const { return sum(axes) * (1.0 / static_cast<double>(count(axes))); }
+Value Value::share(int64_t count, double less) const {
+  if (is_run_time(count)) return *this * (1 / (less == 0 ? constant(count) : map(Op::Max, constant(count) - less, 0)));
+  return *this * (1 / std::max(static_cast<double>(count) - less, 0.0));
+}
 
 int64_t Value::count(const std::vector<int>& axes) const {
   int64_t total = 1;
@@ -46,7 +49,7 @@ Value holds(Builder& builder, const Bound& bound, const Shape& shape) {
   const Value position(builder, builder.iota(bound.value, shape));
   if (bound.value.range().low >= 0) return less(position, bound.limit);
   const Value started = at_most(0, position);
-  return bound.value.range().high < bound.limit ? started : started & less(position, bound.limit);
+  return bound.value.stays_below(bound.limit) ? started : started & less(position, bound.limit);
 }
 
 std::vector<int> axis_range(int first, int end) {

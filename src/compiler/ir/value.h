@@ -32,12 +32,14 @@ class Value {
     return sibling(builder_->view(id_, std::move(shape), std::move(access), fill));
   }
   /// `count` positions along an axis, from `start` in steps of `step`. Those outside the tensor are `fill`.
-  Value sliced(int axis, int64_t start, int64_t count, int64_t step = 1, Scalar fill = int64_t{0}) const;
+  Value sliced(int axis, const Index& start, int64_t count, int64_t step = 1, Scalar fill = int64_t{0}) const;
   Value reduced(Reducer reducer, std::vector<int> axes) const {
     return sibling(builder_->reduce(reducer, id_, std::move(axes)));
   }
   Value sum(std::vector<int> axes) const { return reduced(Reducer::Sum, std::move(axes)); }
-  Value mean(const std::vector<int>& axes) const;
+  /// This divided by `count - less`, or by zero if that is negative.
+  Value share(int64_t count, double less = 0) const;
+  Value mean(const std::vector<int>& axes) const { return sum(axes).share(count(axes)); }
   Value part(int position) const { return sibling(builder_->part(id_, position)); }
   /// The number of elements that a reduction over `axes` takes in.
   int64_t count(const std::vector<int>& axes) const;

@@ -51,7 +51,7 @@ class CallWriter {
  private:
   static std::string python(std::monostate /*none*/) { return "None"; }
   static std::string python(bool flag) { return flag ? "True" : "False"; }
-  static std::string python(int64_t number) { return std::to_string(number); }
+  static std::string python(int64_t number) { return spelled(number); }
   static std::string python(DType dtype) { return fmt::format("torch.{}", name_of(dtype)); }
   static std::string python(Device /*device*/) { return "{device}"; }
   static std::string python(const Verbatim& verbatim) { return verbatim.code; }

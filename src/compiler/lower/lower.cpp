@@ -15,7 +15,7 @@ const std::map<std::string, Lowering, std::less<>>& lowerings() {
   static const Lowerings table = [] {
     Lowerings all;
     for (const auto add :
-         {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses, add_matmuls,
+         {add_activations, add_convolutions, add_elementwise, add_factories, add_freezing, add_indexing, add_losses, add_matmuls,
           add_norms, add_orderings, add_pools, add_reductions, add_resampling, add_views}) {
       add(all);
     }
@@ -26,19 +26,6 @@ const std::map<std::string, Lowering, std::less<>>& lowerings() {
     return all;
   }();
   return table.by_target();
-}
-
-void collect_tensors(const SourceValue& value, std::vector<TensorId>& found) {
-  if (const auto* id = value.as<TensorId>()) found.push_back(*id);
-  if (const auto* items = value.as<std::vector<SourceValue>>()) {
-    for (const SourceValue& item : *items) collect_tensors(item, found);
-  }
-}
-
-std::vector<TensorId> tensors_read_by(const SourceOperator& op) {
-  std::vector<TensorId> found;
-  for (const SourceArgument& argument : op.arguments) collect_tensors(argument.value, found);
-  return found;
 }
 
 std::vector<LoweredTensor> survey(const SourceGraph& source) {

@@ -13,7 +13,7 @@ struct Statistics {
 
 Statistics statistics_of(Value x, const std::vector<int>& axes) {
   const Value moments = x.reduced(Reducer::Moments, axes);
-  return {moments.part(0), moments.part(1) * (1 / static_cast<double>(x.count(axes)))};
+  return {moments.part(0), moments.part(1).share(x.count(axes))};
 }
 
 Value inverse_deviation(const Call& call, Value variance) { return map(Op::Rsqrt, variance + call.real("eps")); }
@@ -42,12 +42,11 @@ Results lower_batch_norm(const Call& call) {
   Results results{normalize_channels(call, x, mean, scale), mean, scale};
   if (!call.has("running_mean")) return results;
   const double momentum = call.real("momentum");
-  const auto count = static_cast<double>(x.count(axes));
-  const auto blend = [&](std::string_view running, Value seen, double weight) {
-    return per_channel(call.operand(running), x.rank()) * (1 - momentum) + seen * weight;
+  const auto blend = [&](std::string_view running, Value seen) {
+    return per_channel(call.operand(running), x.rank()) * (1 - momentum) + seen * momentum;
   };
-  results.push_back(blend("running_mean", mean, momentum));
-  results.push_back(blend("running_var", variance, momentum * count / (count - 1)));
+  results.push_back(blend("running_mean", mean));
+  results.push_back(blend("running_var", x.reduced(Reducer::Moments, axes).part(1).share(x.count(axes), 1)));
   return results;
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "base/error.h"
 #include "compiler/ir/arithmetic.h"
 #include "compiler/lower/families.h"
 
@@ -36,6 +37,11 @@ Windows windows_of(const Call& call, int dimensions) {
     }
     const int64_t from = x.extent(axis);
     const int64_t to = call.shape()[axis];
+    if (to == 1) {
+      windows.push_back({axis, 0, from, from});
+      continue;
+    }
+    ensure(!is_run_time(from) && !is_run_time(to), "adaptive windows have fixed lengths");
     int64_t longest = 1;
     for (int64_t k = 0; k < to; ++k) longest = std::max(longest, ceil_div((k + 1) * from, to) - k * from / to);
     const Index start = at[axis] * from / to;
@@ -95,7 +101,7 @@ Value counted(const Call& call, const Window& window) {
   const int64_t margin = call.flag("count_include_pad") ? window.padding : 0;
   const int64_t limit = call.tensor().extent(window.axis) + margin;
   const Index end = window.start + window.length;
-  if (!call.has("kernel_size") || (window.start.range().low >= -margin && end.range().high <= limit)) {
+  if (!call.has("kernel_size") || (window.start.range().low >= -margin && (end - margin - 1).stays_below(call.tensor().extent(window.axis)))) {
     return tabulated(call, window.length);
   }
   return map(Op::Min, tabulated(call, end), limit) - map(Op::Max, tabulated(call, window.start), -margin);

@@ -39,8 +39,7 @@ Results lower_spread(const Call& call, bool root) {
   const Value x = call.operand();
   const Value moments = x.reduced(Reducer::Moments, axes_of(call));
   const double correction = call.has("unbiased") ? call.real("unbiased") : call.real("correction", 1);
-  const double freedom = std::max(static_cast<double>(x.count(axes_of(call))) - correction, 0.0);
-  const Value variance = moments.part(1) * (1 / freedom);
+  const Value variance = moments.part(1).share(x.count(axes_of(call)), correction);
   return {root ? map(Op::Sqrt, variance) : variance, moments.part(0)};
 }
 

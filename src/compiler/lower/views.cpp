@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <limits>
 #include <utility>
 
+#include "base/error.h"
 #include "compiler/lower/families.h"
 
 namespace kw {
@@ -9,16 +11,25 @@ namespace {
 
 /// Every element of a fused concatenation tests each piece, so past this many the library's copy is faster.
 constexpr size_t kMostJoinedPieces = 16;
+constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
 
 int from_front(int64_t axis, int rank) { return static_cast<int>(axis < 0 ? axis + rank : axis); }
 
 /// A slice's first position, by Python's rules.
-int64_t slice_start(const Call& call, int64_t extent) {
+Index slice_start(const Call& call, int64_t extent, int64_t count) {
   const int64_t start = call.integer("start");
+  // The slice is not empty, and one that runs to the end is as long as is left.
+  if (is_run_time(extent) || is_run_time(start)) {
+    ensure(start >= 0 || (call.integer("step") == 1 && call.integer("end", kToTheEnd) == kToTheEnd), "a start is known");
+    return start < 0 ? Index(extent) - count : start;
+  }
   return std::clamp<int64_t>(start < 0 ? start + extent : start, 0, extent);
 }
 
-int64_t selected(const Call& call, int64_t extent) { return (call.integer("index") + extent) % extent; }
+Index selected(const Call& call, int64_t extent) {
+  const int64_t position = call.integer("index");
+  return Index(position) + (position < 0 ? extent : 0);
+}
 
 Results lower_permute(const Call& call) {
   std::vector<int> order;
@@ -37,7 +48,7 @@ Results lower_transpose(const Call& call) {
 Results lower_slice(const Call& call) {
   const Value x = call.tensor();
   const int axis = call.axis("dim", x.rank());
-  return {x.sliced(axis, slice_start(call, x.extent(axis)), call.shape()[axis], call.integer("step"))};
+  return {x.sliced(axis, slice_start(call, x.extent(axis), call.shape()[axis]), call.shape()[axis], call.integer("step"))};
 }
 
 Results lower_select(const Call& call) {
@@ -50,11 +61,11 @@ Results lower_split(const Call& call) {
   const Value x = call.tensor();
   const int axis = call.axis("dim", x.rank());
   Results pieces;
-  int64_t start = 0;
+  Index start;
   for (const SourceResult& piece : call.op().results) {
     const int64_t count = piece.shape.size() < x.shape().size() ? 1 : piece.shape[axis];
     pieces.push_back(x.sliced(axis, start, count));
-    start += count;
+    start = start + count;
   }
   return pieces;
 }
@@ -64,7 +75,7 @@ Results lower_flip(const Call& call) {
   if (x.rank() == 0) return {x};
   for (const int64_t named : call.integers("dims")) {
     const int axis = from_front(named, x.rank());
-    x = x.sliced(axis, x.extent(axis) - 1, x.extent(axis), -1);
+    x = x.sliced(axis, Index(x.extent(axis)) - 1, x.extent(axis), -1);
   }
   return {x};
 }
@@ -80,6 +91,7 @@ Results lower_roll(const Call& call) {
   Coordinates at = axes_of(x.shape());
   for (size_t i = 0; i < axes.size(); ++i) {
     const int axis = from_front(axes[i], x.rank());
+    if (is_run_time(x.extent(axis)) || is_run_time(shifts[i])) return {};
     at[axis] = (at[axis] - shifts[i]) % x.extent(axis);
   }
   return {x.viewed(x.shape(), {at})};
@@ -110,6 +122,7 @@ Results lower_im2col(const Call& call) {
   const Shape padding = call.integers("padding", 2);
   const Shape stride = call.integers("stride", 2);
   const int first = x.rank() - 2;
+  if (is_run_time(x.extent(first) * x.extent(first + 1))) return {};
   Shape shape = x.shape();
   shape.resize(first + 4);
   for (int i = 0; i < 2; ++i) {
@@ -170,7 +183,7 @@ Results lower_concatenation(const Call& call, bool stacks) {
 }
 
 /// `x` with `piece` at start, start + step, ... along an axis.
-Value overlay(Value x, Value piece, int axis, int64_t start, int64_t step) {
+Value overlay(Value x, Value piece, int axis, const Index& start, int64_t step) {
   Coordinates at = axes_of(x.shape());
   const Index offset = at[axis] - start;
   at[axis] = offset / step;
@@ -184,7 +197,8 @@ Value overlay(Value x, Value piece, int axis, int64_t start, int64_t step) {
 Results lower_slice_scatter(const Call& call) {
   const Value x = call.tensor();
   const int axis = call.axis("dim", x.rank());
-  return {overlay(x, call.tensor("src"), axis, slice_start(call, x.extent(axis)), call.integer("step"))};
+  const Value piece = call.tensor("src");
+  return {overlay(x, piece, axis, slice_start(call, x.extent(axis), piece.extent(axis)), call.integer("step"))};
 }
 
 Results lower_select_scatter(const Call& call) {
@@ -211,6 +225,7 @@ Results lower_pad(const Call& call) {
     if (mode == "constant") {
       x = x.sliced(axis, -before, call.shape()[axis], 1, fill);
     } else if (mode == "circular") {
+      if (is_run_time(x.extent(axis)) || is_run_time(before)) return {};
       wrapped[axis] = (wrapped[axis] - before) % x.extent(axis);
     } else {
       const Value at = positions_along(call.builder(), padded, axis - first) - before;

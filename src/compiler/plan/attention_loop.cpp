@@ -33,10 +33,10 @@ class AttentionWriter {
   tile::Value write(const Frame& frame, const Index& first_row) {
     State state{b_.constant(kMinusInfinity, DType::Float32, {rows_, 1}), b_.constant(0.0, DType::Float32, {rows_, 1}),
                 b_.constant(0.0, DType::Float32, {rows_, columns_})};
-    const int64_t blocks = ceil_div(space_.axes[parts_.key_axis].extent, keys_);
+    const int64_t blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
     const auto at_most_all = [&](const Index& count, const std::string& name) {
       const tile::Value value = b_.cast(b_.affine(count), DType::Int32);
-      return b_.name(count.range().high <= blocks ? value : b_.apply(Op::Min, {value, b_.constant_like(value, blocks)}),
+      return b_.name((count - 1).stays_below(blocks) ? value : b_.apply(Op::Min, {value, b_.constant_like(value, blocks)}),
                      name);
     };
     if (parts_.causality) {
@@ -68,7 +68,7 @@ class AttentionWriter {
 
   /// Over the blocks of keys from `first` to `end`, in all of which a `settled` mask shows every key.
   State loop(Frame frame, State state, tile::Value first, tile::Value end, const std::optional<Causality>& settled) {
-    const int64_t blocks = ceil_div(space_.axes[parts_.key_axis].extent, keys_);
+    const int64_t blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
     const Index step = b_.open_loop(b_.apply(Op::Sub, {end, first}), blocks, "step", {});
     const std::array<std::string, 3> names{"peak", "total", "acc"};
     for (size_t i = 0; i < state.size(); ++i) state[i] = b_.carry(state[i], names.at(i));
@@ -129,7 +129,7 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
   const int64_t depth = dot_side(space, parts.depth_axis);
   const int64_t columns = dot_side(space, parts.column_axis);
   const double flops =
-      2 * static_cast<double>(space.points(space[parts.scores].uses)) * static_cast<double>(depth + columns);
+      2 * static_cast<double>(typical(space.points(space[parts.scores].uses))) * static_cast<double>(depth + columns);
   std::vector<Schedule> schedules;
   for (const Recipe& recipe : std::vector<Recipe>{{128, 64, 8, 3},
                                                   {128, 128, 8, 3},
@@ -141,7 +141,7 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
                                                   {64, 32, 4, 2},
                                                   {32, 32, 4, 2},
                                                   {16, 16, 4, 1}}) {
-    const int64_t rows = std::min(recipe.rows, dot_side(space, parts.query_axis));
+    const int64_t rows = std::min(recipe.rows, std::max(round_up_to_power_of_two(typical(space.axes[parts.query_axis].extent)), kSmallestDot));
     const int64_t keys = std::min(recipe.keys, dot_side(space, parts.key_axis));
     // float32 operands are held twice, as their high and low parts.
     const int64_t copies = bytes == 4 ? 2 : 1;

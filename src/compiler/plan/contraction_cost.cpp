@@ -58,7 +58,7 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
   for (const Instance& instance : space.instances) {
     if (!instance.is_computed()) continue;
     const auto share = [&](const Instance& of) {
-      return std::min(1.0, static_cast<double>(space.points(of.uses)) / results);
+      return std::min(1.0, static_cast<double>(typical(space.points(of.uses))) / results);
     };
     if (const Map* map = graph[instance.node].as<Map>()) instructions_ += instruction_count(map->op) * share(instance);
     const Reduce* reduce = graph[instance.node].as<Reduce>();
@@ -72,7 +72,7 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
 /// The summed positions that an average tile multiplies, padding included.
 double ContractionCost::depth_run(const Schedule& schedule) const {
   const int64_t block = schedule.is_unrolled ? kSmallestDot : schedule.depth_block;
-  auto depth = static_cast<double>(ceil_div(sides_.depth, block) * block);
+  auto depth = static_cast<double>(ceil_div(typical(sides_.depth), block) * block);
   for (const auto& [axis, bound] : narrowed_axes(space_, sides_.instance, schedule)) {
     const auto reach = static_cast<double>(space_.axes[axis].extent * std::abs(bound.value.factor_of(axis)));
     depth *= std::min(1.0, static_cast<double>(bound.limit) / reach);

@@ -58,7 +58,7 @@ class Scheduler {
     if (by_rows.size() > groupings_[0].size() && !std::has_single_bit<uint64_t>(row_of(by_rows).extent)) {
       groupings_.push_back(std::move(by_rows));
     }
-    lhs_is_smaller_ = element_count(graph[node.operands[0]].shape) < element_count(graph[node.operands[1]].shape);
+    lhs_is_smaller_ = typical(element_count(graph[node.operands[0]].shape)) < typical(element_count(graph[node.operands[1]].shape));
   }
 
   std::vector<Schedule> all() const {
@@ -228,7 +228,7 @@ Schedule fallback_schedule(const Graph& graph, const Kernel& kernel, const Space
 
 std::vector<Narrowed> narrowed_axes(const Space& space, int contraction, const Schedule& schedule) {
   std::vector<Narrowed> narrowed;
-  if (schedule.is_unrolled) return narrowed;
+  if (schedule.is_unrolled || SizeScope::current() != nullptr) return narrowed;
   std::set<int> uniform;
   for (const Tiling& tiling : schedule.tilings) {
     if (tiling.block == 1) uniform.insert(tiling.group.axes.begin(), tiling.group.axes.end());

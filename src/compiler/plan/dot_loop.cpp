@@ -56,7 +56,7 @@ class DotWriter {
   }
 
   State write_with_twin(DotWriter& twin, const Frame& frame) {
-    const int64_t blocks = ceil_div(space_.points(instance_.own_axes), schedule_.depth_block);
+    const int64_t blocks = tiles_in(space_.points(instance_.own_axes), schedule_.depth_block);
     const Shape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
     const Slice slice{b_.open_loop(integer(blocks), blocks, "k_step", {}) * schedule_.depth_block,
                       schedule_.depth_block};
@@ -113,7 +113,7 @@ class DotWriter {
     const std::vector<Narrowed> narrowed = narrowed_axes(space_, contraction_, schedule_);
     const std::vector<int> inner(instance_.own_axes.begin() + static_cast<int>(narrowed.size()),
                                  instance_.own_axes.end());
-    const int64_t blocks = ceil_div(space_.points(inner), schedule_.depth_block);
+    const int64_t blocks = tiles_in(space_.points(inner), schedule_.depth_block);
     std::vector<std::pair<tile::Value, tile::Value>> ranges;
     tile::Value count = integer(blocks);
     int64_t most = blocks;

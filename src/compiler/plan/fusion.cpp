@@ -37,11 +37,14 @@ std::set<NodeId> guarded_contractions(const Graph& graph) {
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, const Chip& chip)
-      : graph_(graph), chip_(chip), scores_(score_nodes(graph)), in_memory_(graph.size()) {}
+  Fuser(const Graph& graph, const Chip& chip, std::vector<bool> frozen)
+      : graph_(graph), chip_(chip), scores_(score_nodes(graph)), frozen_(std::move(frozen)), in_memory_(graph.size()) {
+    frozen_.resize(graph.size());
+  }
 
   Plan run(const std::function<bool(const Recomputable&)>& recomputes) {
     mark_required();
+    mark_frozen();
     mark_costly();
     for (NodeId id = graph_.size(); id-- > 0;) {
       const Node& node = graph_[id];
@@ -103,6 +106,21 @@ class Fuser {
         if (contract == nullptr || guarded.contains(id) || scores_.contains(source)) continue;
         const bool is_prologue = contract->anchor == Anchor::HopperConvolution && large_reads(source) <= 1;
         if (!is_prologue && (graph_[source].is<Map>() || graph_[source].is<Gather>())) in_memory_[source] = true;
+      }
+    }
+  }
+
+  /// Marks the last frozen node on each way into a node that is not.
+  void mark_frozen() {
+    const auto is_free = [&](const Node& node) {
+      return node.is<View>() || (node.is<Map>() && node.as<Map>()->op == Op::Cast &&
+                                 byte_size(node.dtype) > byte_size(graph_[node.operands[0]].dtype));
+    };
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      for (NodeId operand : graph_[id].operands) {
+        if (frozen_[id] || !frozen_[operand] || scores_.contains(operand)) continue;
+        while (is_free(graph_[operand])) operand = graph_[operand].operands[0];
+        in_memory_[owner_of(graph_, operand)] = true;
       }
     }
   }
@@ -176,6 +194,7 @@ class Fuser {
   }
 
   std::optional<std::string> objection(const Group& group, NodeId node) const {
+    if (frozen_[node] && !frozen_[group.kernel.root]) return "it is computed once, from frozen weights";
     if (auto reason = refusal(graph_, group.kernel, node, chip_)) return reason;
     const Kernel& kernel = group.kernel;
     const bool stores_all = std::all_of(kernel.side_outputs.begin(), kernel.side_outputs.end(), [&](NodeId stored) {
@@ -213,7 +232,7 @@ class Fuser {
     const double flops = 2 * sides_alone(graph_, id).products() * (how.precision == Precision::Float32 ? 3 : 1);
     const double computing = flops / (chip_.half_flops * kContractionShare);
     const double storing =
-        2.0 * static_cast<double>(element_count(node.shape) * byte_size(node.dtype)) / chip_.memory_bytes_per_s;
+        2.0 * static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype)) / chip_.memory_bytes_per_s;
     if (computing > 2 * storing) return false;
     Recomputable choice{id, computing < storing / 2};
     choice.is_recomputed = recomputes(choice);
@@ -226,6 +245,7 @@ class Fuser {
   const Graph& graph_;
   const Chip& chip_;
   std::set<NodeId> scores_;
+  std::vector<bool> frozen_;
   std::vector<bool> in_memory_;  ///< unless a kernel takes the node in
   std::map<NodeId, NodeId> first_host_use_;
   std::map<NodeId, std::set<NodeId>> readers_;  ///< the roots of the kernels that load a node
@@ -235,8 +255,8 @@ class Fuser {
 
 }  // namespace
 
-Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes) {
-  return Fuser(graph, chip).run(recomputes);
+Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes, std::vector<bool> frozen) {
+  return Fuser(graph, chip, std::move(frozen)).run(recomputes);
 }
 
 }  // namespace kw

@@ -34,6 +34,9 @@ struct Plan {
 /// Cheap elementwise work and views are computed wherever they are needed. Every other node starts with a kernel of its
 /// own; then, from the last to the first, each moves into the first kernel that reads it unless there is a reason not
 /// to, and is stored from there if later kernels need it too.
-Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes);
+///
+/// No kernel mixes nodes that are `frozen` with others, but for views and widening casts.
+Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes,
+          std::vector<bool> frozen = {});
 
 }  // namespace kw

@@ -15,12 +15,12 @@ constexpr int64_t kShortestRow = 32;
 double stride_of(const Index& offset, int axis) {
   double stride = 0;
   for (const Index::Term& term : offset.terms()) {
-    const auto factor = static_cast<double>(std::abs(term.factor));
+    const auto factor = static_cast<double>(std::abs(typical(term.factor)));
     if (!term.dividend) {
       stride += term.variable == axis ? factor : 0;
     } else if (term.dividend->uses(axis)) {
       const double inner = factor * stride_of(*term.dividend, axis);
-      stride += term.kind == Index::Kind::Quotient ? inner / static_cast<double>(term.size) : inner;
+      stride += term.kind == Index::Kind::Quotient ? inner / static_cast<double>(typical(term.size)) : inner;
     }
   }
   return stride;
@@ -106,7 +106,7 @@ class Grouper {
     const bool root_reduces =
         graph_[space_[space_.root].node].is<Reduce>() && axis.reducers == std::vector{space_.root};
     return {{id},
-            axis.extent,
+            typical(axis.extent),
             sides_ ? sides_->of_axis[id] : Side::None,
             !axis.reducers.empty(),
             is_reused(axis),

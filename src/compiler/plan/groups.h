@@ -8,7 +8,7 @@ namespace kw {
 /// Axes that a kernel treats as one, in row-major order. Each group is one axis of its tiles, loops and grid.
 struct Group {
   std::vector<int> axes;
-  int64_t extent = 1;
+  int64_t extent = 1;  ///< the typical one, where it has run-time sizes
   Side side = Side::None;
   bool is_reduced = false;
   bool is_reused = false;

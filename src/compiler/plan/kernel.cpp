@@ -10,7 +10,8 @@ std::vector<NodeId> tensors_of(const Graph& graph, NodeId node) {
   if (!(reduce != nullptr && gives_pair(reduce->reducer)) && !(library != nullptr && library->returns_tuple))
     return {node};
   std::vector<NodeId> parts;
-  for (NodeId id = node + 1; id < graph.size(); ++id) {
+  const size_t most = reduce != nullptr ? 2 : graph.nodes.size();
+  for (NodeId id = node + 1; id < graph.size() && parts.size() < most; ++id) {
     if (owner_of(graph, id) == node) parts.push_back(id);
   }
   return parts;
@@ -59,7 +60,7 @@ std::vector<Traffic> traffic_of(const Graph& graph, const Kernel& kernel, const 
   std::vector<Traffic> traffic;
   const auto add = [&](NodeId id, const Coordinates& at, bool is_store) {
     const Node& node = graph[id];
-    const int64_t elements = std::min(element_count(node.shape), space.points(variables_of(at)));
+    const int64_t elements = std::min(typical(element_count(node.shape)), typical(space.points(variables_of(at))));
     traffic.push_back({flatten(at, node.shape), static_cast<double>(elements * byte_size(node.dtype)), is_store});
   };
   const std::set<int> contracted = operand_instances(graph, space);

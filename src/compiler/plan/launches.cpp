@@ -86,6 +86,15 @@ class Launcher {
 
 }  // namespace
 
+std::vector<std::string> sizes_of(const Launches& all) {
+  if (SizeScope::current() == nullptr) return {};
+  std::string text;
+  for (const Launch& launch : all.launches) text += tile::to_string(launch.program);
+  for (const tile::Buffer& output : all.outputs) text += " " + spelled(element_count(output.shape));
+  for (const tile::Buffer& input : all.inputs) text += " " + spelled(element_count(input.shape));
+  return sizes_in(text);
+}
+
 Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
                      const Chip& chip, bool with_fallback) {
   Launcher launcher(graph, kernel, names, chip);

@@ -38,6 +38,12 @@ struct Packed {
   Value misfit;
 };
 
+int last_summed(const Contract& how) {
+  int last = static_cast<int>(how.summed.size()) - 1;
+  while (last > 0 && how.summed[last] == 1) --last;
+  return last;
+}
+
 Layout layout_of(const Shape& shape, const Access& access, int rank, int innermost) {
   Layout layout{axis_range(0, static_cast<int>(shape.size())), {}, {{}, access.bounds}};
   const auto is_summed = [&](int axis) {
@@ -133,7 +139,7 @@ Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool
   while (first_tallied > layout.first_summed && layout.count_from(first_tallied) < kSmallestTally) --first_tallied;
   Value misfit =
       misfit_of(values, kept, std::ldexp(1, splits ? -4 : -14)).sum(axis_range(first_tallied, layout.rank()));
-  if (element_count(misfit.shape()) > kMostTallies) misfit = misfit.reduced(Reducer::Max, axis_range(0, layout.rank()));
+  if (const int64_t tallies = element_count(misfit.shape()); tallies > kMostTallies || is_run_time(tallies)) misfit = misfit.reduced(Reducer::Max, axis_range(0, layout.rank()));
 
   Access row{Coordinates(layout.rank())};
   for (int axis = 0; axis < layout.first_summed; ++axis) {
@@ -149,11 +155,22 @@ bool is_guarded_when_packed(DType operands, Precision precision) {
   return operands == DType::Float32 && precision <= Precision::Tf32;
 }
 
+bool can_pack(const Graph& graph, NodeId contraction) {
+  const Node& node = graph[contraction];
+  const Contract& how = *node.as<Contract>();
+  const int rank = static_cast<int>(node.shape.size());
+  const auto has_fixed_rows = [&](NodeId operand, const Access& access) {
+    const Layout layout = layout_of(graph[operand].shape, access, rank, rank + last_summed(how));
+    return !is_run_time(layout.count_from(layout.first_summed));
+  };
+  return has_fixed_rows(node.operands[0], how.lhs) && has_fixed_rows(node.operands[1], how.rhs) &&
+         !is_run_time(element_count(how.summed));
+}
+
 NodeId packed_contraction(Builder& builder, const Node& contraction, const Node& exact) {
   Contract how = *contraction.as<Contract>();
   const int rank = static_cast<int>(contraction.shape.size());
-  int last = static_cast<int>(how.summed.size()) - 1;
-  while (last > 0 && how.summed[last] == 1) --last;
+  const int last = last_summed(how);
   const int innermost = rank + last;
   const Value lhs(builder, contraction.operands[0]);
   const Value rhs(builder, contraction.operands[1]);

@@ -16,4 +16,7 @@ NodeId packed_contraction(Builder& builder, const Node& contraction, const Node&
 
 bool is_guarded_when_packed(DType operands, Precision precision);
 
+/// Whether the rows that share a scale have a fixed length.
+bool can_pack(const Graph& graph, NodeId contraction);
+
 }  // namespace kw

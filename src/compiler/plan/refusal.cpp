@@ -112,14 +112,14 @@ Refusal structure_refusal(const Graph& graph, const Space& space, const Chip& ch
   return anchor_refusal(graph, space);
 }
 
-Refusal contraction_refusal(const Graph& graph, const Space& space, const Sides& sides, NodeId node, const Chip& chip) {
+Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space, const Sides& sides, NodeId node, const Chip& chip) {
   const Sides alone = sides_alone(graph, node);
   if (sides.batch > alone.batch) return "its tile would no longer be a matrix product";
   if (evaluations(space, space[sides.instance].node, true) >
       kMostRecomputation * static_cast<double>(alone.rows * alone.columns * alone.batch)) {
     return "its results would be computed several times";
   }
-  const Index stored = flatten(space.root_at, graph[space.root].shape);
+  const Index stored = flatten(space.root_at, graph[root].shape);
   int64_t held_rows = 1;
   int64_t held_columns = 1;
   for (const int id : space.tiled_axes()) {
@@ -205,7 +205,7 @@ Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chi
     }
     const std::optional<Sides> sides = find_sides(graph, *space);
     if (sides && is_contraction(graph[node])) {
-      if (Refusal reason = contraction_refusal(graph, *space, *sides, node, chip)) return reason;
+      if (Refusal reason = contraction_refusal(graph, kernel.root, *space, *sides, node, chip)) return reason;
     } else if (sides && graph[node].is<Reduce>()) {
       return "the kernel's tiles are already set by a contraction";
     }
@@ -238,7 +238,8 @@ bool covers_once(const Graph& graph, const Space& space, NodeId node) {
   bool each_covered = true;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     terms += at[axis].terms().size();
-    each_covered = each_covered && positions_covered(at[axis]) >= shape[axis];
+    const int64_t covered = positions_covered(at[axis]);
+    each_covered = each_covered && covered > 0 && Index::variable(0, shape[axis]).stays_below(covered);
   }
   if (each_covered) return terms == axes.size();
   return space.guards.empty() && positions_covered(flatten(at, shape)) == element_count(shape);

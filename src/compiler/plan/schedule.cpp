@@ -57,6 +57,17 @@ std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, co
   return schedules;
 }
 
+Schedule at_run_time_extents(Schedule schedule, const Space& space) {
+  for (Tiling& tiling : schedule.tilings) {
+    const int64_t extent = space.points(tiling.group.axes);
+    if (!is_run_time(extent)) continue;
+    tiling.is_whole = tiling.group.is_reduced && tiling.parts() == 1;
+    if (tiling.is_whole) tiling.steps = tiles_in(extent, tiling.block);
+    tiling.group.extent = extent;
+  }
+  return schedule;
+}
+
 int64_t round_up_to_power_of_two(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }
 
 int64_t block_for(int64_t extent, int64_t most, int64_t least) {

@@ -15,7 +15,7 @@ std::optional<Sides> find_sides(const Graph& graph, const Space& space) {
     const bool rhs = space[contraction.operands[1]].depends_on(axis);
     if (!lhs && !rhs) continue;
     sides.of_axis[axis] = lhs ? (rhs ? Side::Both : Side::Lhs) : Side::Rhs;
-    (lhs ? (rhs ? sides.batch : sides.rows) : sides.columns) *= space.axes[axis].extent;
+    (lhs ? (rhs ? sides.batch : sides.rows) : sides.columns) *= typical(space.axes[axis].extent);
   }
   return sides;
 }

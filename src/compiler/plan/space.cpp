@@ -64,10 +64,10 @@ class SpaceFinder {
       return new_axis(longer, size, into);
     };
     const int64_t factor = split->second;
-    if (factor == kReversed) return Index(extent - 1) - half(0, extent, units);
+    if (factor == kReversed) return Index(extent) - 1 - half(0, extent, units);
     const bool exact = extent % factor == 0;
     std::vector<Unit> hidden;
-    const Index outer = half(0, ceil_div(extent, factor), exact ? units : hidden);
+    const Index outer = half(0, tiles_in(extent, factor), exact ? units : hidden);
     Index value = outer * factor + half(1, factor, exact ? units : hidden);
     if (!exact) {
       space_.guards.push_back({value, extent});
@@ -92,7 +92,8 @@ class SpaceFinder {
         const int64_t factor = atom.size / term.factor;
         const Range rest = (*atom.dividend - Index::of(term)).range();
         const bool leads = rest.low >= 0 && rest.high < term.factor;
-        if (factor < term.size && (term.size % factor == 0 || (may_guard && leads))) want(term.variable, factor);
+        const bool may_overhang = may_guard && leads && !is_run_time(factor);
+        if (factor < term.size && (term.size % factor == 0 || may_overhang)) want(term.variable, factor);
       }
     }
   }
@@ -271,9 +272,9 @@ std::vector<int> Space::instances_of(NodeId node) const {
 }
 
 int64_t Space::points(const std::vector<int>& of_axes) const {
-  int64_t count = 1;
-  for (const int axis : of_axes) count *= axes[axis].extent;
-  return count;
+  Shape extents;
+  for (const int axis : of_axes) extents.push_back(axes[axis].extent);
+  return element_count(extents);
 }
 
 std::vector<int> Space::tiled_axes() const {

@@ -30,7 +30,7 @@ constexpr int64_t kShortestSlice = 512;
 
 std::string wide_name(int64_t width) { return "packed" + std::to_string(width); }
 
-double bytes_of(const Node& node) { return static_cast<double>(element_count(node.shape) * byte_size(node.dtype)); }
+double bytes_of(const Node& node) { return static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype)); }
 
 NodeId as_products(Builder& builder, const Node& node) {
   const Contract& how = *node.as<Contract>();
@@ -52,7 +52,7 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
   int64_t slices = 1;
   while (tiles * slices <= chip.cores && how.summed.size() == 1 && how.summed[0] / slices >= 2 * kShortestSlice)
     slices *= 2;
-  if (slices < 4 || chip.tpu) return builder.add(node);
+  if (slices < 4 || chip.tpu || is_run_time(sides.depth)) return builder.add(node);
   const int64_t length = ceil_div(how.summed[0], slices * 64) * 64;
   Shape shape{ceil_div(how.summed[0], length)};
   shape.insert(shape.end(), node.shape.begin(), node.shape.end());
@@ -76,6 +76,7 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const DType given = graph[node.operands[0]].dtype;
   if (std::min(sides.rows, sides.columns) < 4 || sides.depth < 4 || given == DType::Float64) return {"fma"};
   if (!chip.is_gpu()) return {"direct"};  // their matrix units take float32 as it is
+  if (!can_pack(graph, contraction)) return {"direct"};
 
   const bool is_wide = given == DType::Float32;
   const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());
@@ -101,7 +102,7 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   if (is_wide || (windowed && given != DType::Float8))
     ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
   for (const int64_t width : kWidths) {
-    if (!slide || !is_guarded_when_packed(given, how.precision) || node.shape.back() < 4 * width) break;
+    if (!slide || is_run_time(node.shape.back()) || !is_guarded_when_packed(given, how.precision) || node.shape.back() < 4 * width) break;
     if (sides.columns * width > 128 || (sides.columns * width < 32 && width < kWidths.back())) continue;
     const double growth = static_cast<double>(slide->span(width)) / static_cast<double>(slide->taps);
     ranked.emplace_back(packed_seconds(growth, width, slide->span(width) * channels), wide_name(width));

@@ -163,7 +163,7 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
   }
   // As in distances between points: each element loaded goes into many results, so tiles should be large and square.
   const bool is_all_pairs = loaded * 32 < bytes;
-  const double operations = static_cast<double>(space.points(space.tiled_axes())) * 8;
+  const double operations = static_cast<double>(typical(space.points(space.tiled_axes()))) * 8;
   const double seconds = std::max(bytes / (chip.memory_bytes_per_s * kMemoryShare), operations / chip.float32_flops);
   const std::vector<Group> groups = groups_of(graph, kernel, space, false);
   std::vector<Schedule> schedules;

@@ -81,7 +81,7 @@ class Tiler {
 
   int64_t band_count() const {
     const std::vector<size_t> fast = fast_tilings();
-    return fast.size() == 1 ? ceil_div(schedule_.tilings[fast[0]].parts(), kLongestBand) : 1;
+    return fast.size() == 1 && !is_run_time(schedule_.tilings[fast[0]].parts()) ? ceil_div(schedule_.tilings[fast[0]].parts(), kLongestBand) : 1;
   }
 
   int64_t programs_in_bands() const {
@@ -91,7 +91,7 @@ class Tiler {
 
   /// A few programs look at the tallies, and share all the tiles if there is anything to do.
   Index open_fallback_loop(const std::vector<tile::Buffer>& misfits, int64_t programs, const Chip& chip) {
-    const int64_t grid = std::min<int64_t>(programs, int64_t{2} * chip.cores);
+    const int64_t grid = std::min<int64_t>(typical(programs), int64_t{2} * chip.cores);
     const Index first = b_.program_id(grid);
     tile::Value worst = b_.constant(0.0, DType::Float32);
     for (const tile::Buffer& misfit : misfits) {
@@ -102,8 +102,8 @@ class Tiler {
       worst = b_.apply(Op::Max, {worst, lane.is_constant() ? tally : b_.fold(Reducer::Max, tally, 0)});
     }
     const tile::Value is_needed = b_.apply(Op::Lt, {b_.constant(0.0, DType::Float32), b_.name(worst, "misfit")});
-    const tile::Value turns = b_.masked(is_needed, b_.affine((Index(programs + grid - 1) - first) / grid), int64_t{0});
-    const Index turn = b_.open_loop(b_.name(turns, "turns"), ceil_div(programs, grid), "turn", {.may_not_run = true});
+    const tile::Value turns = b_.masked(is_needed, b_.affine((Index(programs) + (grid - 1) - first) / grid), int64_t{0});
+    const Index turn = b_.open_loop(b_.name(turns, "turns"), tiles_in(programs, grid), "turn", {.may_not_run = true});
     return tile::Builder::as_index(b_.name(b_.affine(turn * grid + first), "tile"), programs);
   }
 
@@ -153,7 +153,7 @@ class Tiler {
         count <= kLongestUnrolledLoop ? count : (steps.back() <= kLongestUnrolledLoop ? steps.back() : 1);
     const Index step =
         b_.open_loop(b_.constant(count, DType::Int32), count, "step", {is_window ? static_cast<int>(unroll) : 1});
-    const Coordinates each = unflatten(backwards ? Index(count - 1) - step : step, steps);
+    const Coordinates each = unflatten(backwards ? Index(count) - 1 - step : step, steps);
     for (size_t i = 0; i < tilings.size(); ++i) place(tilings[i], each[i]);
   }
 
@@ -363,7 +363,7 @@ class Tiler {
     const int chooser = instance.operands[1];
     const tile::Value wanted = b_.cast(value(frame, chooser), DType::Int64);
     const auto clamped = [&](int64_t extent) {
-      const tile::Value last = b_.constant_like(wanted, extent - 1);
+      const tile::Value last = is_run_time(extent) ? b_.cast(b_.affine(Index(extent) - 1), DType::Int64) : b_.constant_like(wanted, extent - 1);
       return b_.name(b_.apply(Op::Min, {b_.apply(Op::Max, {wanted, b_.constant_like(wanted, int64_t{0})}), last}),
                      "position");
     };
@@ -398,7 +398,7 @@ class Tiler {
 
 TiledKernel tile_kernel(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule,
                         const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip) {
-  return Tiler(graph, kernel, space, schedule, names).write(misfits, chip);
+  return Tiler(graph, kernel, space, at_run_time_extents(schedule, space), names).write(misfits, chip);
 }
 
 }  // namespace kw

@@ -1,0 +1,214 @@
+"""Run-time sizes: which axes export leaves free, and how its symbols are written for the compiler."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._sympy.printers import PythonPrinter
+
+from kernelwright.capture.spelling import CaptureError, Names
+
+AUTOMATIC = "auto"
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MOST_TRIED = 4096
+
+
+def free_axes(
+    module: torch.nn.Module, names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Sequence[str]
+) -> list[set[int]]:
+    """For each argument, its axes among `wanted`: each is "x:0", "0:0" by the argument's position, or "auto"."""
+    axes: list[set[int]] = [set() for _ in tensors]
+    for entry in wanted:
+        if entry == AUTOMATIC:
+            axes = [own | guessed for own, guessed in zip(axes, _batches_and_sequences(module, tensors), strict=True)]
+            continue
+        position, axis = _parse(entry, names, tensors)
+        axes[position].add(axis)
+    return axes
+
+
+def _parse(entry: str, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> tuple[int, int]:
+    name, _, axis = entry.rpartition(":")
+    positions = {known: i for i, own in enumerate(names) for known in (own, str(i))}
+    if name not in positions:
+        raise CaptureError(f"the dynamic axis {entry} names no tensor of forward: write {(names or 'x')[0]}:0")
+    rank = tensors[positions[name]].dim()
+    if axis not in map(str, range(-rank, rank)):
+        raise CaptureError(f"the dynamic axis {entry} is not among the {rank} of {name}")
+    return positions[name], int(axis) % rank
+
+
+def _batches_and_sequences(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> list[set[int]]:
+    """Every axis of up to three. Of more, the first, and the third unless they are an image's."""
+    is_image = any(parameter.dim() >= 4 for parameter in module.parameters())
+    axes = [range(t.dim()) if t.dim() <= 3 else [0] if is_image or t.dim() > 4 else [0, 2] for t in tensors]
+    # Tensors that must agree, as a mask does with its sequence, are free together.
+    extents = {t.shape[axis] for t, own in zip(tensors, axes, strict=True) for axis in own if axis and t.dim() > 3}
+    extents |= {t.shape[1] for t in tensors if t.dim() in (2, 3) and not is_image}
+    # An axis of one is there to be broadcast, unless it is the whole example's batch.
+    least = 1 if all(t.shape[:1] in ((), (1,)) for t in tensors) else 2
+    return [
+        {a for a, extent in enumerate(t.shape) if (a in own or extent in extents) and extent >= (2 if a else least)}
+        for t, own in zip(tensors, axes, strict=True)
+    ]
+
+
+def _only_chooses_a_route(guard: Any) -> bool:
+    """Whether it is a test inside PyTorch's own operators, after which both branches give the same values."""
+    place = guard.sloc.framework_loc
+    if not getattr(place, "filename", "").startswith(os.path.join(os.path.dirname(torch.__file__), "_")):
+        return False
+    return bool(place.name == "div_rtn" or (isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1))
+
+
+class KeepingSizes(TorchFunctionMode):
+    """Takes one-dimensional max pools as two-dimensional ones: PyTorch's own fix the length."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") != "max_pool1d":
+            return func(*args, **(kwargs or {}))
+        return _max_pool1d(*args, **(kwargs or {}))
+
+
+def _max_pool1d(
+    input: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> torch.Tensor:
+    along = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    settings = [(across, value if isinstance(value, int) else value[0]) for across, value in along]
+    return torch.max_pool2d(input.unsqueeze(-2), *settings, ceil_mode=ceil_mode).squeeze(-2)  # type: ignore[misc]
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, names: dict[sympy.Expr, str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+        return self.names[symbol]
+
+
+class Sizes:
+    """The symbols in the arguments' shapes, and a name for every other factor of an extent."""
+
+    def __init__(self, arguments: dict[str, torch.Tensor], names: Names) -> None:
+        self.shapes = [tensor.shape for tensor in arguments.values()]
+        self.fresh = names.fresh
+        self.names: dict[sympy.Expr, str] = {}
+        self.examples: dict[sympy.Symbol, int] = {}
+        self.table: list[dict[str, Any]] = []
+        self.shape_env: Any = None
+        self.assumed: list[sympy.Basic] = []
+        for expression, tensor in arguments.items():
+            for axis, extent in enumerate(tensor.shape):
+                if isinstance(extent, torch.SymInt) and extent.node.expr.is_Symbol:
+                    self._add_symbol(extent, axis, f"size_of({expression!r}, {expression}, {axis})")
+        if not all(self.knows(extent) for shape in self.shapes for extent in shape if not isinstance(extent, int)):
+            raise CaptureError("forward ties a dynamic axis to a size that no argument has: name fewer axes")
+
+    def _add_symbol(self, extent: torch.SymInt, axis: int, expression: str) -> None:
+        if extent.node.expr not in self.names:
+            self.shape_env = extent.node.shape_env
+            self.examples[extent.node.expr] = extent.node.hint
+            self._add(extent.node.expr, "length" if axis else "batch", expression)
+
+    def _add(self, factor: sympy.Expr, wish: str, expression: str) -> None:
+        self.names[factor] = self.fresh(wish)
+        self.table.append({"name": self.names[factor], "expression": expression, "example": self._at_example(factor)})
+
+    def _at_example(self, expression: sympy.Expr) -> int:
+        return int(expression.subs(self.examples))
+
+    def knows(self, value: Any) -> bool:
+        """Whether it is a symbolic number that follows from the arguments' shapes, and not from data."""
+        return bool(self.examples) and isinstance(value, _SYMBOLIC) and value.node.expr.free_symbols <= {*self.examples}
+
+    def python(self, expression: sympy.Basic) -> str:
+        return str(_Printer(self.names).doprint(expression))
+
+    def extent(self, extent: int | torch.SymInt) -> Any:
+        """A number, or a multiple of a product of sizes."""
+        if isinstance(extent, int) or self._at_example(extent.node.expr) == 0:
+            return int(extent)
+        for factor in self._factors(extent.node.expr)[1]:
+            if factor not in self.names:
+                self._add(factor, "extent", self.python(factor))
+        return self.number(extent)
+
+    def _factors(self, expression: sympy.Expr) -> tuple[int, list[sympy.Expr]]:
+        times, rest = sympy.factor(expression).as_coeff_Mul()
+        factors = [base for base, power in rest.as_powers_dict().items() for _ in range(int(power)) if base != 1]
+        is_plain = times.is_Integer and sympy.Mul(*factors) == rest and all(self._at_example(f) > 0 for f in factors)
+        return (int(times), sorted(factors, key=str)) if is_plain else (1, [expression])
+
+    def number(self, value: Any) -> Any:
+        """An operator's argument: as `extent` writes it where it can, else as Python."""
+        if isinstance(value, torch.SymInt):
+            times, factors = self._factors(value.node.expr)
+            if all(factor in self.names for factor in factors):
+                return {"times": times, "sizes": [self.names[factor] for factor in factors]} if factors else times
+        return {"python": f"({self.python(value.node.expr)})"}
+
+    def keep_axes(self, shape: torch.Size, axes: int | Sequence[int] | None = None) -> None:
+        """For a squeeze, which export takes to leave every symbolic axis in place."""
+        named = range(len(shape)) if axes is None else [axes] if isinstance(axes, int) else axes
+        self.assumed += [sympy.Ne(sympy.sympify(shape[axis]), 1) for axis in named if shape and self.knows(shape[axis])]
+
+    def conditions(self) -> list[sympy.Basic]:
+        """What export assumed on its way through `forward`, and that no extent is empty."""
+        env = self.shape_env
+        asserted = [entry.expr for entries in env.deferred_runtime_asserts.values() for entry in entries]
+        guards = [guard.expr for guard in env.guards if not _only_chooses_a_route(guard)]
+        found = [env.replace(condition) for condition in (*guards, *asserted)]
+        found += self.assumed
+        for symbol in self.examples:
+            bounds = env.var_to_range[symbol]
+            found += [sympy.Ge(symbol, bounds.lower)] if bounds.lower > 1 else []
+            found += [sympy.Le(symbol, bounds.upper)] if bounds.upper < 2**31 else []
+        found += [sympy.Ge(factor, 1) for factor in self.names if not factor.is_Symbol]
+        return [it for it in dict.fromkeys(found) if it.free_symbols and it.free_symbols <= {*self.examples}]
+
+    def trials(self) -> list[list[list[int]]]:
+        """The arguments' shapes at two other sets of sizes that meet the conditions: the least, and odd ones."""
+        conditions = self.conditions()
+        least = [list(range(1, 9)) + [e // 2, e] for e in self.examples.values()]
+        odd = [[e + 3 + 2 * i, e + 8, 2 * e, e - 1, e // 2, e] for i, e in enumerate(self.examples.values())]
+        found = []
+        for options in (least, odd):
+            for values in itertools.islice(itertools.product(*options), _MOST_TRIED):
+                at = dict(zip(self.examples, values, strict=True))
+                if min(values) > 0 and at != self.examples and all(condition.subs(at) for condition in conditions):
+                    found.append([[int(sympy.sympify(e).subs(at)) for e in shape] for shape in self.shapes])
+                    break
+        return found
+
+    def describe(self) -> dict[str, Any]:
+        if not self.table:
+            return {}
+        conditions = [self.python(condition) for condition in self.conditions()]
+        return {"sizes": self.table, "size_conditions": conditions, "other_shapes": self.trials()}
+
+
+def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Sequence[str]) -> None:
+    """`tensors` are the exported arguments. Raises CaptureError if `forward` works at one size of a wanted axis only."""
+
+    def is_free(extent: Any) -> bool:
+        return isinstance(extent, torch.SymInt) and not extent.node.expr.is_number
+
+    for entry in wanted:
+        if entry == AUTOMATIC:
+            if not any(is_free(extent) for tensor in tensors for extent in tensor.shape):
+                raise CaptureError("no size can be dynamic: forward or the weights fix every axis of the inputs")
+            continue
+        position, axis = _parse(entry, names, tensors)
+        if not is_free(extent := tensors[position].shape[axis]):
+            raise CaptureError(f"the axis {entry} cannot be dynamic: forward or the weights fix it at {extent}")

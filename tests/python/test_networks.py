@@ -1,0 +1,88 @@
+"""What is done for whole networks: frozen weights and CUDA graphs."""
+
+import ast
+import json
+from unittest import mock
+
+import pytest
+import torch
+from command_line import kernelwright as run
+from emitted import DEVICE, Compiled
+from operator_cases import lines, normal, task_text
+
+LAYERS = lines("""
+    self.conv = nn.Conv2d(8, 16, 3, bias=False); self.norm = nn.BatchNorm2d(16); self.linear = nn.Linear(64, 24)
+    self.last = nn.BatchNorm1d(24); self.gain = nn.Parameter(torch.randn(24))
+    [t.data.uniform_(0.5, 2) for n in (self.norm, self.last) for t in (n.running_mean, n.running_var, n.weight, n.bias)]
+""")
+RESULTS = ["self.last(self.linear(self.norm(self.conv(x)).relu().flatten(1))) * self.gain.softmax(0)", "self.gain.exp()"]
+
+
+def network(**options):
+    return Compiled(task_text(normal(x=(5, 8, 4, 4)), RESULTS, LAYERS), **options).use_shapes(None)
+
+
+def calls_in(source, function):
+    body = next(node for node in ast.walk(ast.parse(source)) if getattr(node, "name", "") == function)
+    return [node.func.id for node in ast.walk(body) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
+
+
+@pytest.mark.parametrize("strategy", ["direct", "packed", "library"])
+def test_frozen_norms_are_folded_and_weights_packed_once(strategy):
+    compiled = network(frozen=True)
+    compilation = compiled.compile({"conv": strategy})
+    assert compiled.faults(compilation) == []
+    forward = compilation["source"].partition("def forward(self, x)")[2]
+    assert "running_var" not in forward
+    assert "pack_norm" not in forward
+    assert calls_in(compilation["source"], "prepare_weights").count("checked") == 12
+
+
+def test_frozen_weights_are_prepared_again_only_when_they_change():
+    compiled = network(frozen=True, dynamic_axes=["auto"])
+    model = compiled.load(compiled.compile())
+    names = model.forward.__func__.__globals__
+    x = torch.randn(3, 8, 4, 4, device=DEVICE)
+    with mock.patch.dict(names, prepare_weights=mock.Mock(wraps=names["prepare_weights"])), torch.no_grad():
+        model(x)[1].zero_()
+        torch.testing.assert_close(model(x[:2]), compiled.model(x[:2]), rtol=1e-3, atol=1e-3)
+        assert names["prepare_weights"].call_count == 1
+        compiled.model.norm.running_var.mul_(3)
+        model.load_state_dict(compiled.model.state_dict())
+        torch.testing.assert_close(model(x), compiled.model(x), rtol=1e-3, atol=1e-3)
+
+
+def test_the_judge_passes_a_frozen_file(tmp_path):
+    (tmp_path / "task.py").write_text(task_text(normal(x=(5, 8, 4, 4)), RESULTS, LAYERS))
+    result = json.loads(run("optimize", tmp_path / "task.py", "--freeze", "-o", tmp_path / "a.py", "--json").stdout)
+    assert (result["status"], result["warnings"]) == ("pass", [])
+
+
+def test_a_graph_is_offered_only_where_it_can_be_replayed():
+    assert network().compile()["decisions"]["launches"] == ["direct", "graph"]
+    assert "launches" not in network(dynamic_axes=["auto"]).compile()["decisions"]
+    for last in ("x.mul_(2)", "x.nonzero()"):
+        compiled = Compiled(task_text(normal(x=(8, 8)), ["(x @ x @ x @ x).exp()", last]))
+        assert "launches" not in compiled.compile()["decisions"]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen):
+    """Without a GPU this checks only the file's direct path."""
+    compiled = network(frozen=frozen)
+    reference, model = compiled.model, compiled.load(compiled.compile({"launches": "graph"}))
+    assert "return replayed(self, [x]" in compiled.source
+    got, wanted = [], []
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
+        for call in range(9):
+            for side in (reference, model):
+                if call == 3:
+                    side.gain.mul_(2)
+                if call == 6 and not frozen:
+                    side.gain = torch.nn.Parameter(side.gain + 1)
+            x = torch.randn(5, 8, 4, 4, device=DEVICE)
+            got.append(model(x))
+            wanted.append(reference(x))
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-3)
+    assert [replay.graph is not None for replay in model.forward.__func__.__globals__["Replay"].of_module.values()] == [True] * (DEVICE == "cuda")

@@ -1,0 +1,116 @@
+"""Files that serve any batch size and sequence length."""
+
+import json
+
+import pytest
+import torch
+from command_line import kernelwright as run
+from emitted import DEVICE, Compiled
+from fuzz import check_sizes
+from operator_cases import lines, normal, task_text
+
+import kernelwright
+from kernelwright.worker.task import TaskError
+
+
+def dynamic(inputs, expressions, constructor=(), axes=("auto",)):
+    return Compiled(task_text(inputs, expressions, constructor), dynamic_axes=axes)
+
+
+def faults_at(compiled, compilation, *all_shapes):
+    return [fault for shapes in all_shapes for fault in compiled.use_shapes(shapes).faults(compilation)]
+
+
+def test_random_modules_at_other_sizes():
+    assert sum(map(check_sizes, range(10))) >= 10
+
+
+def test_a_decoder_block_is_all_kernels_at_any_batch_and_length():
+    constructor = lines("""
+        self.embed = nn.Embedding(50, 32); self.place = nn.Embedding(200, 32); self.norm = nn.LayerNorm(32)
+        self.qkv = nn.Linear(32, 96); self.out = nn.Linear(32, 32)
+    """)
+    block = """(lambda h: h + self.out(F.scaled_dot_product_attention(
+        *self.qkv(self.norm(h)).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4), is_causal=True
+    ).transpose(1, 2).flatten(2)))(self.embed(x) + self.place(torch.arange(x.shape[1], device=x.device)))"""
+    compiled = dynamic({"x": "torch.randint(50, (3, 20))"}, [f"(y := {block})", "y[:, -1]", "y.mean(1)"], constructor)
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert compilation["decisions"]["scaled_dot_product_attention.scores"]
+    assert faults_at(compiled, compilation, [[3, 20]], [[1, 1]], [[2, 131]], [[17, 2]]) == []
+
+
+@pytest.mark.parametrize("strategy", ["direct", "packed"])
+def test_images_keep_their_size_and_batch_norm_counts_the_batch(strategy):
+    constructor = ["self.conv = nn.Conv2d(8, 16, 3, padding=1)", "self.norm = nn.BatchNorm2d(16)"]
+    compiled = dynamic(normal(x=(1, 8, 6, 6)), ["F.max_pool2d(self.norm(self.conv(x)).relu(), 2)"], constructor)
+    compilation = compiled.compile({"conv": strategy})
+    assert ("pack_x" in compilation["source"]) == (strategy == "packed")
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, [[1, 8, 6, 6]], [[37, 8, 6, 6]]) == []
+    with pytest.raises(ValueError, match="shape"):
+        compiled.load(compilation)(torch.rand(4, 8, 7, 6, device=DEVICE))
+
+
+def test_sizes_that_follow_from_others():
+    cases = lines("""
+        F.conv1d(x, w, stride=2); torch.cat([x[..., :1], x], 2).softmax(2); x[..., 1:] - x[..., :-1]; x.flip(2).cumsum(2)
+        F.avg_pool1d(x, 3, 2, 1, count_include_pad=False); x.var(2) * x.shape[0]; x.mT @ x; x @ x.mT; F.max_pool1d(x, 2)
+    """)
+    compiled = dynamic(normal(x=(2, 4, 9), w=(4, 4, 3)), cases, axes=["x:0", "x:-1"])
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, *([shape, [4, 4, 3]] for shape in [[1, 4, 3], [3, 4, 70], [2, 4, 10]])) == []
+
+
+def test_what_depends_on_a_size_in_another_way_stays_in_the_library():
+    cases = ["x.roll(3, 1) + 1", "x * x.shape[1] ** -0.5", "F.adaptive_avg_pool1d(x, 3)"]
+    compiled = dynamic(normal(x=(2, 9)), cases)
+    compilation = compiled.compile()
+    assert "aten.roll.default" in compilation["library_calls"]
+    assert faults_at(compiled, compilation, [[1, 2]], [[3, 20]]) == []
+
+
+@pytest.mark.parametrize(
+    ("expression", "refused"),
+    [("x + 1 if x.shape[0] > 4 else x", 3), ("x + 1 if x.shape[0] != 1 else x", 1), ("x.sum(1, True).squeeze()", 1)],
+)
+def test_a_size_that_would_take_another_path_is_refused(expression, refused):
+    compiled = dynamic(normal(x=(6, 3)), [expression], axes=["x:0"])
+    model = compiled.load(compiled.compile())
+    assert len(model(torch.rand(9, 3, device=DEVICE))[0]) == 9
+    with pytest.raises(ValueError, match="built for sizes with"):
+        model(torch.rand(refused, 3, device=DEVICE))
+
+
+def test_sizes_beyond_32_bits_and_empty_ones_are_refused():
+    compiled = dynamic(normal(x=(6, 4)), ["x.exp()"], axes=["x:0"])
+    model = compiled.load(compiled.compile())
+    with pytest.raises(ValueError, match=r"batch \* 4 <= 2000000000"):
+        model(torch.ones(1, 4, device=DEVICE).expand(2**29, 4))
+    with pytest.raises(ValueError, match="not empty"):
+        model(torch.ones(0, 4, device=DEVICE))
+
+
+@pytest.mark.parametrize(("axis", "cause"), [("x:1", "fix it at 3"), ("y:0", "names no tensor"), ("x:2", "not among")])
+def test_an_axis_that_cannot_be_dynamic_is_named(axis, cause):
+    with pytest.raises(TaskError, match=cause):
+        dynamic(normal(x=(6, 3)), ["self.linear(x)"], ["self.linear = nn.Linear(3, 2)"], [axis])
+
+
+def test_optimize_judges_other_sizes(examples, tmp_path):
+    result = json.loads(run("optimize", examples / "linear_relu.py", "--dynamic", "-o", tmp_path / "a.py", "--json").stdout)
+    assert (result["status"], result["warnings"]) == ("pass", [])
+    assert sum(note.startswith("also passes with inputs of") for note in result["notes"]) == 2
+
+
+def test_dynamic_shapes_in_python():
+    module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Softmax(1)).to(DEVICE)
+    shapes = {"input": {1: torch.export.Dim("length")}}
+    fast = kernelwright.optimize(module, torch.randn(2, 5, 8, device=DEVICE), dynamic_shapes=shapes, budget=2)
+    x = torch.randn(2, 40, 8, device=DEVICE)
+    torch.testing.assert_close(fast(x), module(x))
+    with pytest.raises(ValueError, match="shape"):
+        fast(x[:1])
+    with pytest.raises(kernelwright.UserError, match="an entry for each of input"):
+        kernelwright.optimize(module, x, dynamic_shapes={"x": {0: torch.export.Dim.AUTO}})
