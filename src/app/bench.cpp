@@ -128,7 +128,8 @@ class Bench {
                      candidate_for(file).value_or(Source{}).text};
       if (task.is_eval) inputs.push_back("eval");
       const CaptureOptions& capture = settings_.request.options.capture;
-      if (capture.is_frozen || !capture.dynamic_axes.empty()) inputs.push_back({capture.is_frozen, capture.dynamic_axes});
+      if (capture.is_frozen || !capture.dynamic_axes.empty())
+        inputs.push_back({capture.is_frozen, capture.dynamic_axes});
       if (const ModelSettings& model = settings_.model; !model.endpoint.url.empty()) {
         inputs.push_back({model.endpoint.model, model.from_scratch, model.limits.samples, model.limits.turns});
       }

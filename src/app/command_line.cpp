@@ -95,18 +95,21 @@ void add_compiler_options(CLI::App& command, Settings& settings) {
   add_target_option(command, settings);
   command.add_flag("--explain", settings.request.explain, "Say what was fused, what was not, and why");
   CaptureOptions& capture = settings.request.options.capture;
-  command.add_flag_callback("--dynamic", [&] { capture.dynamic_axes.emplace_back("auto"); },
-                            "Serve any batch size and sequence length");
+  command.add_flag_callback(
+      "--dynamic", [&] { capture.dynamic_axes.emplace_back("auto"); }, "Serve any batch size and sequence length");
   command
       .add_option_function<std::vector<std::string>>(
           "--dynamic-axes",
-          [&](const std::vector<std::string>& axes) { capture.dynamic_axes.insert(capture.dynamic_axes.end(), axes.begin(), axes.end()); },
+          [&](const std::vector<std::string>& axes) {
+            capture.dynamic_axes.insert(capture.dynamic_axes.end(), axes.begin(), axes.end());
+          },
           "Serve any size along these axes of forward's arguments, as in x:0,x:2")
       ->type_name("LIST")
       ->delimiter(',')
       ->allow_extra_args(false);
-  command.add_flag_callback("--freeze", [&] { capture.is_frozen = settings.request.task.is_eval = true; },
-                            "As --eval, and fold batch norms and pack weights once");
+  command.add_flag_callback(
+      "--freeze", [&] { capture.is_frozen = settings.request.task.is_eval = true; },
+      "As --eval, and fold batch norms and pack weights once");
 }
 
 void add_judge_options(CLI::App& command, Settings& settings) {

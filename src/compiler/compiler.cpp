@@ -291,14 +291,15 @@ Compilation written(const Planned& planned, const Chip& chip, const Choices& cho
     step.estimated_ms = chosen->estimated_seconds * 1e3;
     result.steps.push_back(std::move(step));
   }
-  result.source = source.jax
-                      ? pallas_module_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip)
-                      : module_file(host, code, chip);
+  result.source =
+      source.jax ? pallas_module_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip)
+                 : module_file(host, code, chip);
   explain(planned, result);
   return result;
 }
 
-std::vector<std::string> step_files(const Planned& planned, std::string_view step, const std::vector<std::string>& schedules) {
+std::vector<std::string> step_files(const Planned& planned, std::string_view step,
+                                    const std::vector<std::string>& schedules) {
   const std::vector<std::string>& steps = planned.naming.steps;
   const auto kernel = static_cast<size_t>(std::find(steps.begin(), steps.end(), step) - steps.begin());
   ensure(kernel < steps.size(), "a step is asked for by a name that compile gave it");
@@ -321,8 +322,8 @@ Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& 
   // A fixed number that the planner comes upon may happen to be a multiple of a stand-in, but hardly of two.
   std::set<std::string> seen;
   for (const int64_t least : kLeastStandIns) {
-    Compilation result =
-        with_plan(source, chip, choices, least, [&](const Planned& planned) { return written(planned, chip, choices); });
+    Compilation result = with_plan(source, chip, choices, least,
+                                   [&](const Planned& planned) { return written(planned, chip, choices); });
     if (source.sizes.empty() || !seen.insert(result.source).second) return result;
   }
   broken("the kernels do not depend on what stands in for the run-time sizes");

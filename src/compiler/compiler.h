@@ -31,7 +31,7 @@ struct Step {
   std::string name;  ///< of the function
   std::string key;   ///< equal for steps that compute the same thing on the same shapes, whatever their names
   std::vector<SourceTensor> arguments;
-  std::vector<int64_t> sizes;  ///< the run-time sizes that follow them; these and the shapes are the example's
+  std::vector<int64_t> sizes;          ///< the run-time sizes that follow them; these and the shapes are the example's
   std::vector<std::string> schedules;  ///< those worth timing, the cost model's favourite first
   std::string chosen;
   double estimated_ms = 0;  ///< the cost model's guess, to spend tuning time where it matters
@@ -43,7 +43,7 @@ struct Compilation {
   std::vector<Decision> decisions;
   std::vector<std::string> library_calls;  ///< operators left to PyTorch
   std::vector<std::string> explanation;    ///< what was fused, what was not, and why
-  int launches = 0;  ///< steps and library calls in one forward
+  int launches = 0;                        ///< steps and library calls in one forward
 };
 
 /// The decision whose option "library" leaves the whole module to PyTorch, and so costs what eager costs.

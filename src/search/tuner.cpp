@@ -205,7 +205,8 @@ class Tuner {
     }
   }
 
-  /// A CUDA graph hides its steps' times, so it is tried last, on the fastest plan, if launches may be what holds that up.
+  /// A CUDA graph hides its steps' times, so it is tried last, on the fastest plan, if launches may be what holds that
+  /// up.
   void try_replay() {
     const Variant& fastest = variants_[fastest_own_plan()];
     const auto launches = static_cast<double>(fastest.compilation.launches);

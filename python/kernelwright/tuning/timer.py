@@ -146,6 +146,8 @@ def profile_forward(program: Program) -> dict[str, Any]:
     spans: dict[str, list[tuple[Any, Any]]] = {step["name"]: [] for step in program["steps"]}
 
     def timed(name: str, step: Callable[..., Any], *arguments: Any) -> Any:
+        if _DEVICE == "cuda" and torch.cuda.is_current_stream_capturing():
+            return step(*arguments)  # an event that is recorded into a graph has no time
         start = _now()
         result = step(*arguments)
         spans[name].append((start, _now()))

@@ -72,7 +72,8 @@ class Forward {
     write_sizes();
     write_inputs(inputs);
     if (program_.is_replayed) {
-      line(fmt::format("return replayed(self, [{}]{})", join(arguments, ", "), kept_.empty() ? "" : ", prepared(self, device)"));
+      line(fmt::format("return replayed(self, [{}]{})", join(arguments, ", "),
+                       kept_.empty() ? "" : ", prepared(self, device)"));
     } else {
       write_work();
     }
@@ -158,8 +159,10 @@ class Forward {
     if (source_.sizes.empty()) return;
     for (const RunTimeSize& size : source_.sizes) line(size.name + " = " + size.expression);
     std::vector<std::string> conditions = source_.size_conditions;
-    for (const int64_t extent : largest_extents()) conditions.push_back(fmt::format("{} <= {}", spelled(extent), kMostElements));
-    for (const std::string& condition : conditions) code_ += call_lines(indent_, "require", {condition, python_string(condition)});
+    for (const int64_t extent : largest_extents())
+      conditions.push_back(fmt::format("{} <= {}", spelled(extent), kMostElements));
+    for (const std::string& condition : conditions)
+      code_ += call_lines(indent_, "require", {condition, python_string(condition)});
   }
 
   void line(const std::string& text) { code_ += indent_ + text + "\n"; }
@@ -230,8 +233,8 @@ class Forward {
     for (const NodeId tensor : reads(id)) {
       const auto last = last_read_.find(tensor);
       const Library* library = graph_[tensor].as<Library>();
-      const bool is_large =
-          typical(element_count(graph_[tensor].shape)) >= kSmallestFreed || (library != nullptr && library->returns_tuple);
+      const bool is_large = typical(element_count(graph_[tensor].shape)) >= kSmallestFreed ||
+                            (library != nullptr && library->returns_tuple);
       if (last != last_read_.end() && last->second == id && is_large && !graph_[tensor].is<Input>())
         freed.insert(names_[tensor]);
     }
@@ -285,7 +288,8 @@ bool can_replay(const SourceGraph& source, const Graph& graph, const Plan& plan)
   const auto is_read_argument = [&](const Node& it) {
     return it.is<Input>() && source.inputs[it.as<Input>()->position].role == InputRole::Argument;
   };
-  const auto calls = std::count_if(graph.nodes.begin(), graph.nodes.end(), [](const Node& it) { return it.is<Library>(); });
+  const auto calls =
+      std::count_if(graph.nodes.begin(), graph.nodes.end(), [](const Node& it) { return it.is<Library>(); });
   return plan.kernels.size() + calls >= kFewestReplayed && !source.jax && source.sizes.empty() &&
          std::any_of(graph.nodes.begin(), graph.nodes.end(), is_read_argument) &&
          std::none_of(source.inputs.begin(), source.inputs.end(), is_loose) &&

@@ -216,7 +216,8 @@ class Printer {
     const auto* integer = std::get_if<int64_t>(&number);
     const bool is_size = integer != nullptr && is_run_time(*integer) && info(value).shape.empty();
     if (is_size && info(value).dtype == DType::Int32) {
-      texts_[value] = {spelled(*integer), spelled(*integer) == spelled_whole(*integer) ? Expression::Atom : Expression::Product};
+      texts_[value] = {spelled(*integer),
+                       spelled(*integer) == spelled_whole(*integer) ? Expression::Atom : Expression::Product};
       return;
     }
     texts_[value] = {filled(value, number)};

@@ -21,7 +21,8 @@ std::string references(const std::vector<NodeId>& ids) {
 
 std::string text_of(const Access& access) {
   std::string text = "[" + join(access.coordinates, ", ", [](const Index& at) { return at.str(); }) + "]";
-  for (const Bound& bound : access.bounds) text += fmt::format(" if 0 <= {} < {}", bound.value.str(), spelled(bound.limit));
+  for (const Bound& bound : access.bounds)
+    text += fmt::format(" if 0 <= {} < {}", bound.value.str(), spelled(bound.limit));
   return text;
 }
 

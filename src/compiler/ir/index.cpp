@@ -104,7 +104,8 @@ int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) 
 int64_t ceil_div(int64_t a, int64_t b) { return -floor_div(-a, b); }
 
 Index::Index(int64_t constant) : constant_(constant) {
-  if (is_run_time(constant)) terms_.push_back({std::exchange(constant_, 0), Kind::Size, -1, run_time_part(constant), {}});
+  if (is_run_time(constant))
+    terms_.push_back({std::exchange(constant_, 0), Kind::Size, -1, run_time_part(constant), {}});
 }
 
 Index Index::variable(int id, int64_t extent) {

@@ -130,7 +130,8 @@ bool needs_64_bits(const Index& index) {
 std::string to_string(const Instruction& instruction) { return std::visit(InstructionText{}, instruction); }
 
 std::string to_string(const Program& program) {
-  std::string text = fmt::format("grid {}, {} warps, {} stages\n", spelled(program.grid), program.warps, program.stages);
+  std::string text =
+      fmt::format("grid {}, {} warps, {} stages\n", spelled(program.grid), program.warps, program.stages);
   for (size_t position = 0; position < program.buffers.size(); ++position) {
     const Buffer& buffer = program.buffers[position];
     text += fmt::format("@{}: {}[{}]\n", position, name_of(buffer.dtype), join(buffer.shape, ", ", spelled));

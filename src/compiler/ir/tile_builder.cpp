@@ -157,7 +157,8 @@ std::optional<Value> Builder::holds(const std::vector<Bound>& bounds) {
     const Bound bound = without_quotient(given);
     const Value value = affine(bound.value);
     if (bound.value.range().low < 0) tests.push_back(apply(Op::Le, {constant_like(value, int64_t{0}), value}));
-    if (!bound.value.stays_below(bound.limit)) tests.push_back(apply(Op::Lt, {value, constant_like(value, bound.limit)}));
+    if (!bound.value.stays_below(bound.limit))
+      tests.push_back(apply(Op::Lt, {value, constant_like(value, bound.limit)}));
   }
   // Tests of one shape are joined first, so that the fewest are made on a whole tile.
   std::sort(tests.begin(), tests.end(), [&](Value a, Value b) {

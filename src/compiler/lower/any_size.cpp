@@ -48,7 +48,8 @@ std::vector<std::optional<std::string>> lowered_alone(const SourceGraph& source)
 
 }  // namespace
 
-std::set<int> size_bound_operators(const SourceGraph& source, const std::function<SourceGraph(const SourceGraph&)>& prepared) {
+std::set<int> size_bound_operators(const SourceGraph& source,
+                                   const std::function<SourceGraph(const SourceGraph&)>& prepared) {
   const auto texts_from = [&](int64_t least, bool descends) {
     std::vector<RunTimeSize> sizes = source.sizes;
     if (descends) std::reverse(sizes.begin(), sizes.end());

@@ -11,6 +11,7 @@ namespace kw {
 /// A lowering may subtract extents, compare them or turn them into floats, and its nodes then no longer say how they
 /// follow from the sizes. So each operator is lowered under two very different sets of stand-ins, and must read alike.
 /// The positions are in what `prepared` makes of the graph.
-std::set<int> size_bound_operators(const SourceGraph& source, const std::function<SourceGraph(const SourceGraph&)>& prepared);
+std::set<int> size_bound_operators(const SourceGraph& source,
+                                   const std::function<SourceGraph(const SourceGraph&)>& prepared);
 
 }  // namespace kw

@@ -2,31 +2,14 @@
 
 #include <algorithm>
 
-#include "compiler/lower/families.h"
-
 namespace kw {
 
 namespace {
 
-constexpr std::string_view kFold = "aten.fold_batch_norm.default";
-
 const SourceValue* argument_of(const SourceOperator& op, std::string_view name) {
-  const auto found = std::find_if(op.arguments.begin(), op.arguments.end(),
-                                  [&](const SourceArgument& it) { return it.name == name; });
+  const auto found =
+      std::find_if(op.arguments.begin(), op.arguments.end(), [&](const SourceArgument& it) { return it.name == name; });
   return found == op.arguments.end() ? nullptr : &found->value;
-}
-
-/// The new weight and bias. It has the norm's arguments, and the layer's as "kernel" and "shift".
-Results lower_fold(const Call& call) {
-  const DType wide = compute_type(call.dtype());
-  Value scale = map(Op::Rsqrt, call.operand("running_var", wide) + call.real("eps"));
-  if (call.has("weight")) scale = scale * call.operand("weight", wide);
-  Value shift = call.has("shift") ? call.operand("shift", wide) - call.operand("running_mean", wide)
-                                  : -call.operand("running_mean", wide);
-  shift = call.has("bias") ? shift * scale + call.operand("bias", wide) : shift * scale;
-  Shape by_output(call.shape().size(), 1);
-  by_output[0] = call.shape()[0];
-  return {call.operand("kernel", wide) * scale.reshaped(by_output), shift};
 }
 
 class Folder {
@@ -92,7 +75,7 @@ class Folder {
 
   void add_fold(SourceOperator& layer, const SourceOperator& norm) {
     const SourceTensor& weight = weight_of(layer);
-    SourceOperator fold{std::string(kFold), norm.name, Precision::Float32, norm.arguments};
+    SourceOperator fold{std::string(kFoldedNorm), norm.name, Precision::Float32, norm.arguments};
     std::erase_if(fold.arguments, [](const SourceArgument& it) { return it.name == "input"; });
     fold.arguments.push_back({"kernel", *argument_of(layer, "weight")});
     fold.arguments.push_back({"shift", *argument_of(layer, "bias")});
@@ -115,7 +98,17 @@ class Folder {
 
 }  // namespace
 
-void add_freezing(Lowerings& table) { table.add("fold_batch_norm", lower_fold); }
+Results lower_folded_norm(const Call& call) {
+  const DType wide = compute_type(call.dtype());
+  Value scale = map(Op::Rsqrt, call.operand("running_var", wide) + call.real("eps"));
+  if (call.has("weight")) scale = scale * call.operand("weight", wide);
+  Value shift = call.has("shift") ? call.operand("shift", wide) - call.operand("running_mean", wide)
+                                  : -call.operand("running_mean", wide);
+  shift = call.has("bias") ? shift * scale + call.operand("bias", wide) : shift * scale;
+  Shape by_output(call.shape().size(), 1);
+  by_output[0] = call.shape()[0];
+  return {call.operand("kernel", wide) * scale.reshaped(by_output), shift};
+}
 
 SourceGraph with_folded_norms(const SourceGraph& source) { return Folder(source).run(); }
 

@@ -1,10 +1,10 @@
 #include "compiler/lower/lower.h"
 
+#include <algorithm>
 #include <limits>
 
-#include <algorithm>
-
 #include "compiler/lower/families.h"
+#include "compiler/lower/freezing.h"
 #include "compiler/lower/jax.h"
 
 namespace kw {
@@ -15,7 +15,7 @@ const std::map<std::string, Lowering, std::less<>>& lowerings() {
   static const Lowerings table = [] {
     Lowerings all;
     for (const auto add :
-         {add_activations, add_convolutions, add_elementwise, add_factories, add_freezing, add_indexing, add_losses, add_matmuls,
+         {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses, add_matmuls,
           add_norms, add_orderings, add_pools, add_reductions, add_resampling, add_views}) {
       add(all);
     }
@@ -57,6 +57,8 @@ bool has_plain_tensors(const Call& call) {
 
 const Lowering* lowering_of(const std::string& target) {
   if (target.starts_with("jax.")) return primitive_lowering(target);
+  static const Lowering folded_norm = lower_folded_norm;
+  if (target == kFoldedNorm) return &folded_norm;
   const auto entry = lowerings().find(target);
   return entry != lowerings().end() && entry->second ? &entry->second : nullptr;
 }

@@ -101,7 +101,8 @@ Value counted(const Call& call, const Window& window) {
   const int64_t margin = call.flag("count_include_pad") ? window.padding : 0;
   const int64_t limit = call.tensor().extent(window.axis) + margin;
   const Index end = window.start + window.length;
-  if (!call.has("kernel_size") || (window.start.range().low >= -margin && (end - margin - 1).stays_below(call.tensor().extent(window.axis)))) {
+  if (!call.has("kernel_size") ||
+      (window.start.range().low >= -margin && (end - margin - 1).stays_below(call.tensor().extent(window.axis)))) {
     return tabulated(call, window.length);
   }
   return map(Op::Min, tabulated(call, end), limit) - map(Op::Max, tabulated(call, window.start), -margin);

@@ -20,7 +20,8 @@ Index slice_start(const Call& call, int64_t extent, int64_t count) {
   const int64_t start = call.integer("start");
   // The slice is not empty, and one that runs to the end is as long as is left.
   if (is_run_time(extent) || is_run_time(start)) {
-    ensure(start >= 0 || (call.integer("step") == 1 && call.integer("end", kToTheEnd) == kToTheEnd), "a start is known");
+    ensure(start >= 0 || (call.integer("step") == 1 && call.integer("end", kToTheEnd) == kToTheEnd),
+           "a start is known");
     return start < 0 ? Index(extent) - count : start;
   }
   return std::clamp<int64_t>(start < 0 ? start + extent : start, 0, extent);
@@ -48,7 +49,8 @@ Results lower_transpose(const Call& call) {
 Results lower_slice(const Call& call) {
   const Value x = call.tensor();
   const int axis = call.axis("dim", x.rank());
-  return {x.sliced(axis, slice_start(call, x.extent(axis), call.shape()[axis]), call.shape()[axis], call.integer("step"))};
+  return {
+      x.sliced(axis, slice_start(call, x.extent(axis), call.shape()[axis]), call.shape()[axis], call.integer("step"))};
 }
 
 Results lower_select(const Call& call) {

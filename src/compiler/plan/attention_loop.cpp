@@ -36,8 +36,8 @@ class AttentionWriter {
     const int64_t blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
     const auto at_most_all = [&](const Index& count, const std::string& name) {
       const tile::Value value = b_.cast(b_.affine(count), DType::Int32);
-      return b_.name((count - 1).stays_below(blocks) ? value : b_.apply(Op::Min, {value, b_.constant_like(value, blocks)}),
-                     name);
+      return b_.name(
+          (count - 1).stays_below(blocks) ? value : b_.apply(Op::Min, {value, b_.constant_like(value, blocks)}), name);
     };
     if (parts_.causality) {
       const Index seen = first_row + parts_.causality->diagonal;
@@ -141,7 +141,8 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
                                                   {64, 32, 4, 2},
                                                   {32, 32, 4, 2},
                                                   {16, 16, 4, 1}}) {
-    const int64_t rows = std::min(recipe.rows, std::max(round_up_to_power_of_two(typical(space.axes[parts.query_axis].extent)), kSmallestDot));
+    const int64_t rows = std::min(
+        recipe.rows, std::max(round_up_to_power_of_two(typical(space.axes[parts.query_axis].extent)), kSmallestDot));
     const int64_t keys = std::min(recipe.keys, dot_side(space, parts.key_axis));
     // float32 operands are held twice, as their high and low parts.
     const int64_t copies = bytes == 4 ? 2 : 1;

@@ -58,7 +58,8 @@ class Scheduler {
     if (by_rows.size() > groupings_[0].size() && !std::has_single_bit<uint64_t>(row_of(by_rows).extent)) {
       groupings_.push_back(std::move(by_rows));
     }
-    lhs_is_smaller_ = typical(element_count(graph[node.operands[0]].shape)) < typical(element_count(graph[node.operands[1]].shape));
+    lhs_is_smaller_ =
+        typical(element_count(graph[node.operands[0]].shape)) < typical(element_count(graph[node.operands[1]].shape));
   }
 
   std::vector<Schedule> all() const {

@@ -231,8 +231,8 @@ class Fuser {
     if (how.anchor != Anchor::Tiles) return false;
     const double flops = 2 * sides_alone(graph_, id).products() * (how.precision == Precision::Float32 ? 3 : 1);
     const double computing = flops / (chip_.half_flops * kContractionShare);
-    const double storing =
-        2.0 * static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype)) / chip_.memory_bytes_per_s;
+    const double storing = 2.0 * static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype)) /
+                           chip_.memory_bytes_per_s;
     if (computing > 2 * storing) return false;
     Recomputable choice{id, computing < storing / 2};
     choice.is_recomputed = recomputes(choice);
@@ -255,7 +255,8 @@ class Fuser {
 
 }  // namespace
 
-Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes, std::vector<bool> frozen) {
+Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes,
+          std::vector<bool> frozen) {
   return Fuser(graph, chip, std::move(frozen)).run(recomputes);
 }
 

@@ -139,7 +139,8 @@ Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool
   while (first_tallied > layout.first_summed && layout.count_from(first_tallied) < kSmallestTally) --first_tallied;
   Value misfit =
       misfit_of(values, kept, std::ldexp(1, splits ? -4 : -14)).sum(axis_range(first_tallied, layout.rank()));
-  if (const int64_t tallies = element_count(misfit.shape()); tallies > kMostTallies || is_run_time(tallies)) misfit = misfit.reduced(Reducer::Max, axis_range(0, layout.rank()));
+  if (const int64_t tallies = element_count(misfit.shape()); tallies > kMostTallies || is_run_time(tallies))
+    misfit = misfit.reduced(Reducer::Max, axis_range(0, layout.rank()));
 
   Access row{Coordinates(layout.rank())};
   for (int axis = 0; axis < layout.first_summed; ++axis) {

@@ -112,7 +112,8 @@ Refusal structure_refusal(const Graph& graph, const Space& space, const Chip& ch
   return anchor_refusal(graph, space);
 }
 
-Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space, const Sides& sides, NodeId node, const Chip& chip) {
+Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space, const Sides& sides, NodeId node,
+                            const Chip& chip) {
   const Sides alone = sides_alone(graph, node);
   if (sides.batch > alone.batch) return "its tile would no longer be a matrix product";
   if (evaluations(space, space[sides.instance].node, true) >

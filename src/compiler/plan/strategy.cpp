@@ -30,7 +30,9 @@ constexpr int64_t kShortestSlice = 512;
 
 std::string wide_name(int64_t width) { return "packed" + std::to_string(width); }
 
-double bytes_of(const Node& node) { return static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype)); }
+double bytes_of(const Node& node) {
+  return static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype));
+}
 
 NodeId as_products(Builder& builder, const Node& node) {
   const Contract& how = *node.as<Contract>();
@@ -102,7 +104,9 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   if (is_wide || (windowed && given != DType::Float8))
     ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
   for (const int64_t width : kWidths) {
-    if (!slide || is_run_time(node.shape.back()) || !is_guarded_when_packed(given, how.precision) || node.shape.back() < 4 * width) break;
+    if (!slide || is_run_time(node.shape.back()) || !is_guarded_when_packed(given, how.precision) ||
+        node.shape.back() < 4 * width)
+      break;
     if (sides.columns * width > 128 || (sides.columns * width < 32 && width < kWidths.back())) continue;
     const double growth = static_cast<double>(slide->span(width)) / static_cast<double>(slide->taps);
     ranked.emplace_back(packed_seconds(growth, width, slide->span(width) * channels), wide_name(width));

@@ -81,7 +81,9 @@ class Tiler {
 
   int64_t band_count() const {
     const std::vector<size_t> fast = fast_tilings();
-    return fast.size() == 1 && !is_run_time(schedule_.tilings[fast[0]].parts()) ? ceil_div(schedule_.tilings[fast[0]].parts(), kLongestBand) : 1;
+    return fast.size() == 1 && !is_run_time(schedule_.tilings[fast[0]].parts())
+               ? ceil_div(schedule_.tilings[fast[0]].parts(), kLongestBand)
+               : 1;
   }
 
   int64_t programs_in_bands() const {
@@ -102,7 +104,8 @@ class Tiler {
       worst = b_.apply(Op::Max, {worst, lane.is_constant() ? tally : b_.fold(Reducer::Max, tally, 0)});
     }
     const tile::Value is_needed = b_.apply(Op::Lt, {b_.constant(0.0, DType::Float32), b_.name(worst, "misfit")});
-    const tile::Value turns = b_.masked(is_needed, b_.affine((Index(programs) + (grid - 1) - first) / grid), int64_t{0});
+    const tile::Value turns =
+        b_.masked(is_needed, b_.affine((Index(programs) + (grid - 1) - first) / grid), int64_t{0});
     const Index turn = b_.open_loop(b_.name(turns, "turns"), tiles_in(programs, grid), "turn", {.may_not_run = true});
     return tile::Builder::as_index(b_.name(b_.affine(turn * grid + first), "tile"), programs);
   }
@@ -363,7 +366,8 @@ class Tiler {
     const int chooser = instance.operands[1];
     const tile::Value wanted = b_.cast(value(frame, chooser), DType::Int64);
     const auto clamped = [&](int64_t extent) {
-      const tile::Value last = is_run_time(extent) ? b_.cast(b_.affine(Index(extent) - 1), DType::Int64) : b_.constant_like(wanted, extent - 1);
+      const tile::Value last = is_run_time(extent) ? b_.cast(b_.affine(Index(extent) - 1), DType::Int64)
+                                                   : b_.constant_like(wanted, extent - 1);
       return b_.name(b_.apply(Op::Min, {b_.apply(Op::Max, {wanted, b_.constant_like(wanted, int64_t{0})}), last}),
                      "position");
     };
