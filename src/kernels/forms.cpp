@@ -41,7 +41,8 @@ MatmulForm matmul_form(const MatmulShape& shape, int columns, int cluster, bool 
 
   const double products = splits ? 12 : (shape.has_twins ? 8 : 4);
   const double multiplying = 2 * products * std::max(columns / 2.0, 16 + columns / 4.0) + (splits ? 200 : 60);
-  const double loading = static_cast<double>(a_bytes + b_bytes / cluster) / kCacheBytesPerCycle;
+  const int64_t loaded_bytes = a_bytes + b_bytes / cluster;
+  const double loading = static_cast<double>(loaded_bytes) / kCacheBytesPerCycle;
   const double cycles = static_cast<double>(parts(shape.depth, is_fp8 ? 128 : 64)) * std::max(multiplying, loading);
   return {{"matmul.cuh",
            {fmt::format("static constexpr Method kMethod = Method::{};",

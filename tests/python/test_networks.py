@@ -15,7 +15,10 @@ LAYERS = lines("""
     self.last = nn.BatchNorm1d(24); self.gain = nn.Parameter(torch.randn(24))
     [t.data.uniform_(0.5, 2) for n in (self.norm, self.last) for t in (n.running_mean, n.running_var, n.weight, n.bias)]
 """)
-RESULTS = ["self.last(self.linear(self.norm(self.conv(x)).relu().flatten(1))) * self.gain.softmax(0)", "self.gain.exp()"]
+RESULTS = [
+    "self.last(self.linear(self.norm(self.conv(x)).relu().flatten(1))) * self.gain.softmax(0)",
+    "self.gain.exp()",
+]
 
 
 def network(**options):
@@ -85,4 +88,6 @@ def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen):
             wanted.append(reference(x))
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-3)
-    assert [replay.graph is not None for replay in model.forward.__func__.__globals__["Replay"].of_module.values()] == [True] * (DEVICE == "cuda")
+    assert [replay.graph is not None for replay in model.forward.__func__.__globals__["Replay"].of_module.values()] == [
+        True
+    ] * (DEVICE == "cuda")

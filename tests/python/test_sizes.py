@@ -54,13 +54,16 @@ def test_images_keep_their_size_and_batch_norm_counts_the_batch(strategy):
 
 def test_sizes_that_follow_from_others():
     cases = lines("""
-        F.conv1d(x, w, stride=2); torch.cat([x[..., :1], x], 2).softmax(2); x[..., 1:] - x[..., :-1]; x.flip(2).cumsum(2)
+        F.conv1d(x, w, stride=2); torch.cat([x[..., :1], x], 2).softmax(2); x[..., 1:] - x[..., :-1]
+        x.flip(2).cumsum(2)
         F.avg_pool1d(x, 3, 2, 1, count_include_pad=False); x.var(2) * x.shape[0]; x.mT @ x; x @ x.mT; F.max_pool1d(x, 2)
     """)
     compiled = dynamic(normal(x=(2, 4, 9), w=(4, 4, 3)), cases, axes=["x:0", "x:-1"])
     compilation = compiled.compile()
     assert compilation["library_calls"] == []
-    assert faults_at(compiled, compilation, *([shape, [4, 4, 3]] for shape in [[1, 4, 3], [3, 4, 70], [2, 4, 10]])) == []
+    assert (
+        faults_at(compiled, compilation, *([shape, [4, 4, 3]] for shape in [[1, 4, 3], [3, 4, 70], [2, 4, 10]])) == []
+    )
 
 
 def test_what_depends_on_a_size_in_another_way_stays_in_the_library():
@@ -99,7 +102,9 @@ def test_an_axis_that_cannot_be_dynamic_is_named(axis, cause):
 
 
 def test_optimize_judges_other_sizes(examples, tmp_path):
-    result = json.loads(run("optimize", examples / "linear_relu.py", "--dynamic", "-o", tmp_path / "a.py", "--json").stdout)
+    result = json.loads(
+        run("optimize", examples / "linear_relu.py", "--dynamic", "-o", tmp_path / "a.py", "--json").stdout
+    )
     assert (result["status"], result["warnings"]) == ("pass", [])
     assert sum(note.startswith("also passes with inputs of") for note in result["notes"]) == 2
 

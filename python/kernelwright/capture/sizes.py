@@ -84,8 +84,8 @@ def _max_pool1d(
     return_indices: bool = False,
 ) -> torch.Tensor:
     along = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
-    settings = [(across, value if isinstance(value, int) else value[0]) for across, value in along]
-    return torch.max_pool2d(input.unsqueeze(-2), *settings, ceil_mode=ceil_mode).squeeze(-2)  # type: ignore[misc]
+    window, step, pad, gap = ((across, value if isinstance(value, int) else value[0]) for across, value in along)
+    return torch.max_pool2d(input.unsqueeze(-2), window, step, pad, gap, ceil_mode).squeeze(-2)
 
 
 class _Printer(PythonPrinter):
@@ -180,7 +180,7 @@ class Sizes:
     def trials(self) -> list[list[list[int]]]:
         """The arguments' shapes at two other sets of sizes that meet the conditions: the least, and odd ones."""
         conditions = self.conditions()
-        least = [list(range(1, 9)) + [e // 2, e] for e in self.examples.values()]
+        least = [[*range(1, 9), e // 2, e] for e in self.examples.values()]
         odd = [[e + 3 + 2 * i, e + 8, 2 * e, e - 1, e // 2, e] for i, e in enumerate(self.examples.values())]
         found = []
         for options in (least, odd):
@@ -199,7 +199,7 @@ class Sizes:
 
 
 def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Sequence[str]) -> None:
-    """`tensors` are the exported arguments. Raises CaptureError if `forward` works at one size of a wanted axis only."""
+    """Raises CaptureError if a wanted axis of `tensors`, the exported arguments, can have one size only."""
 
     def is_free(extent: Any) -> bool:
         return isinstance(extent, torch.SymInt) and not extent.node.expr.is_number

@@ -31,7 +31,10 @@ def resized(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
     """Cropped, or filled up with copies of itself, in which numbers that are not whole are drawn towards zero."""
     for axis, extent in enumerate(shape):
         if extent > tensor.shape[axis] and is_varied(tensor):
-            copies = [torch.where(tensor.real.frac() == 0, tensor, tensor * 0.9**n) for n in range(extent // tensor.shape[axis] + 1)]
+            copies = [
+                torch.where(tensor.real.frac() == 0, tensor, tensor * 0.9**n)
+                for n in range(extent // tensor.shape[axis] + 1)
+            ]
             tensor = torch.cat(copies, axis)
         tensor = tensor.index_select(axis, torch.arange(extent, device=tensor.device) % tensor.shape[axis])
     return tensor
