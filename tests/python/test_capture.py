@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -88,6 +89,22 @@ def test_an_inherited_constructor_is_guarded():
     model_class, _ = base_class(captured)
     assert broken_guards(captured, model_class(2, 4, 1)) == []
     assert "self.built_with" in broken_guards(captured, model_class(2, 4, 1, bias=False))
+
+
+@pytest.mark.parametrize("holder", [dict, SimpleNamespace])
+def test_tensors_inside_a_constructors_argument_may_change(holder):
+    source = """
+        class Model(nn.Module):
+            def __init__(self, parts):
+                super().__init__()
+                self.bias = nn.Parameter(getattr(parts, "__dict__", parts)["bias"])
+            def forward(self, x): return x + self.bias.sum()
+    """
+    init = f"{holder.__name__}(bias=torch.randn(3), gain=2)"
+    captured = capture(source, init=init, header=HEADER + "from types import SimpleNamespace\n")
+    model_class, _ = base_class(captured)
+    assert broken_guards(captured, model_class(holder(bias=torch.zeros(3), gain=2))) == []
+    assert broken_guards(captured, model_class(holder(bias=torch.zeros(3), gain=3))) == ["self.built_with"]
 
 
 def test_nested_arguments_and_results():

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 Guard = tuple[str, str]
 
@@ -43,7 +44,11 @@ def guard(expression: str, value: Any) -> Guard:
         return expression, text
     if isinstance(value, torch.Tensor | torch.device):
         return f"{expression} is None", "False"
-    if " at 0x" not in repr(value) and not isinstance(value, type | set | frozenset):
+    # A tensor's values and device may change, so its text is no part of a check.
+    if pytree.tree_any(torch.is_tensor, value):
+        mapped = f"torch.utils._pytree.tree_map_only(torch.Tensor, torch.is_tensor, {expression})"
+        return guard(mapped, pytree.tree_map_only(torch.Tensor, torch.is_tensor, value))
+    if not any(it in repr(value) for it in (" at 0x", "tensor(")) and not isinstance(value, type | set | frozenset):
         return f"repr({expression})", repr(repr(value))
     if hasattr(value, "__name__"):
         return f"{expression}.__name__", repr(value.__name__)
