@@ -122,7 +122,7 @@ int run_doctor(const Settings& settings) {
     machine = ForkServer({.python = settings.python, .use_gpu = !settings.no_gpu, .npu = npu}).machine();
     findings = examine(machine);
   } catch (const std::runtime_error& error) {
-    findings = {{"workers", error.what(), "pip install 'torch>=2.11' 'triton>=3.6' numpy", true}};
+    findings = {{"workers", error.what(), "pip install 'torch==2.11.*' 'triton==3.6.*' numpy", true}};
   }
 
   bool ready = true;

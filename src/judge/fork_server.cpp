@@ -154,6 +154,10 @@ const Machine& ForkServer::machine() {
     // The probe runs nobody's code but ours, so every worker may load what it compiles.
     const json found = fork({.module = "kernelwright.worker.probe"}, state_->cache("triton-runtime"))
                            .call("probe", json::object(), 300);
+    // The workers patch Triton's interpreter, compiler and launcher, whose insides change with each release.
+    if (const std::string triton = found.at("triton"); !triton.starts_with("3.6.")) {
+      throw UserError(fmt::format("Kernelwright needs Triton 3.6, which comes with PyTorch 2.11, not {}", triton));
+    }
     state_->machine = Machine{found.at("gpu"),
                               found.at("capability"),
                               found.at("memory_bytes"),

@@ -4,6 +4,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from command_line import KERNEL, RELU, kernelwright
@@ -73,6 +74,21 @@ def test_doctor_reports_the_versions():
     run = kernelwright("doctor", "--json")
     report = json.loads(run.stdout)
     assert (run.returncode, report["ready"], report["torch"]) == (0, True, torch.__version__)
+
+
+def test_another_release_of_triton_is_named(tmp_path, task):
+    (tmp_path / "sitecustomize.py").write_text("import triton\ntriton.__version__ = '3.9.0'\n")
+    environment = {**os.environ, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    for command, status in ((["doctor"], 1), (["judge", task, task], 2)):
+        run = kernelwright(*command, env=environment)
+        assert run.returncode == status
+        assert "needs Triton 3.6, which comes with PyTorch 2.11, not 3.9.0" in run.stdout + run.stderr
+
+
+def test_an_install_gets_the_frameworks_that_are_tested(examples):
+    project = tomllib.loads((examples.parent / "pyproject.toml").read_text())
+    tested = {it for it in project["dependency-groups"]["runtime"] if it.startswith(("torch", "triton"))}
+    assert len(tested) == 2 and tested <= set(project["project"]["dependencies"])
 
 
 STANDALONE = """
