@@ -1,6 +1,7 @@
 # `make demo` and `make test` do all their own set-up: system packages, .venv and the build.
 
-PYTHON ?= python3
+# JAX needs Python 3.12, so that is taken where it is on the path or in pyenv. With 3.11 its tests are skipped.
+PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null || echo python3)
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
 SYSTEM_PACKAGES := g++ clang cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libseccomp-dev libsqlite3-dev \
