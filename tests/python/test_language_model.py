@@ -3,7 +3,6 @@ import os
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from command_line import KERNEL, RELU, WRONG, kernelwright
@@ -50,7 +49,9 @@ def with_key(*arguments):
     return kernelwright(*arguments, "--json", "--no-gpu", env={**os.environ, "OPENAI_API_KEY": KEY})
 
 
-def test_the_loop_recovers_from_everything_and_keeps_the_key(endpoint, task, tmp_path):
+def test_the_loop_recovers_from_everything_and_keeps_the_key(endpoint, task, tmp_path, monkeypatch):
+    # Reading the shared archive as a file would drop the locks that this process holds on it.
+    monkeypatch.setenv("KERNELWRIGHT_HOME", str(tmp_path / "home"))
     endpoint.script = [
         (429, {"Retry-After": "2"}, {}),
         writes(f"import os\nprint(os.environ)  # {KEY}\n{WRONG}"),
@@ -76,7 +77,7 @@ def test_the_loop_recovers_from_everything_and_keeps_the_key(endpoint, task, tmp
     assert "is wrong" in told[2]
     assert "no code" in told[4]
     assert "cut off" in told[6]
-    kept = [*Path(os.environ["KERNELWRIGHT_HOME"]).glob("archive*"), tmp_path / "out" / "results.jsonl"]
+    kept = [*(tmp_path / "home").glob("archive*"), tmp_path / "out" / "results.jsonl"]
     for text in (run.stdout, run.stderr, *told, *(path.read_text(errors="ignore") for path in kept)):
         assert KEY not in text
 
