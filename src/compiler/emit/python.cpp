@@ -105,7 +105,8 @@ Identifiers::Identifiers()
 
 std::string Identifiers::fresh(const std::string& wanted) {
   std::string name = wanted;
-  for (int number = 2; !taken_.insert(name).second; ++number) name = fmt::format("{}_{}", wanted, number);
+  int& number = last_number_.try_emplace(wanted, 1).first->second;
+  while (!taken_.insert(name).second) name = fmt::format("{}_{}", wanted, ++number);
   return name;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ class Identifiers {
 
  private:
   std::set<std::string> taken_;
+  std::map<std::string, int> last_number_;
 };
 
 /// "(3,)", "(2, 3)".
