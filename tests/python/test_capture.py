@@ -162,6 +162,19 @@ def test_capture_leaves_a_live_module_unchanged():
     assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
 
 
+def test_changes_through_data_are_followed():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            self.weight.data *= 2
+            y = super().forward(x)
+            y.data.sigmoid_()
+            return y
+
+    captured = capture_module(Model(3, 3), [torch.randn(4, 3)])
+    assert len(captured["updates"]) == 1
+    assert {"aten.mul.Tensor", "aten.sigmoid.default"} <= {operator["target"] for operator in captured["operators"]}
+
+
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
@@ -172,6 +185,9 @@ def test_capture_leaves_a_live_module_unchanged():
         ("self.calls += 1", r"changes self.calls"),
         ("x = x * __import__('random').random()", r"generator"),
         ("x = object()", r"returns a object"),
+        ("x.data = x + 1", r"task.py:10: .*assigns a tensor's .data"),
+        ("x.data = self.state.data", r"assigns a tensor's .data"),
+        ("x.data = x.data.unsqueeze_(0)", r"assigns a tensor's .data"),
     ],
 )
 def test_what_a_graph_cannot_hold_is_refused(statement, message):

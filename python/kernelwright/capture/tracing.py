@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright import _core
 from kernelwright.capture.attributes import TensorAttributes
+from kernelwright.capture.data_attribute import FollowingData
 from kernelwright.capture.sizes import KeepingSizes
 from kernelwright.capture.spelling import CaptureError, Guard, attribute, guard, literal, sequence
 from kernelwright.worker.task import OnDevice
@@ -60,7 +61,7 @@ def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any], de
         return object.__getattribute__(module, name)
 
     generators = _generator_states()
-    with mock.patch.object(torch.nn.Module, "__getattribute__", spy), OnDevice(device):
+    with mock.patch.object(torch.nn.Module, "__getattribute__", spy), OnDevice(device), FollowingData():
         try:
             output = model(*inputs)
         except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
