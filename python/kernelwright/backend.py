@@ -1,5 +1,6 @@
 """The back end behind `torch.compile(module, backend="kernelwright")`, for inference and for training."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
 from kernelwright import _core, api
+from kernelwright.capture.tracing import reads_strides
 
 _OPTIONS = ("budget", "verbose")
 
@@ -28,7 +30,12 @@ class _Replay(torch.nn.Module):
 
     def __init__(self, graph: GraphModule) -> None:
         super().__init__()
-        code = graph.graph.python_code("self")
+        # Its views were traced with eager's strides, and capture makes inputs contiguous. Nothing writes through them.
+        nodes = copy.deepcopy(graph.graph)
+        for node in nodes.nodes:
+            if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+                node.target = torch.ops.aten.reshape.default
+        code = nodes.python_code("self")
         imports = {name: value.__name__ for name, value in code.globals.items() if isinstance(value, ModuleType)}
         self._source = "".join(f"import {module} as {name}\n" for name, module in imports.items()) + code.src
         self._names = {name: value for name, value in code.globals.items() if name not in imports}
@@ -76,6 +83,9 @@ class _CompiledGraph:
     def _build(self, arguments: list[Any]) -> Callable[..., Any]:
         if len(self.by_sizes) >= torch._dynamo.config.recompile_limit:
             return self._left_to_pytorch(f"it has met more than {torch._dynamo.config.recompile_limit} sets of sizes")
+        tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+        if reads_strides(self.graph.graph) and not all(tensor.is_contiguous() for tensor in tensors):
+            return self._left_to_pytorch("it takes as_strided, and has an argument that is not contiguous")
         try:
             module = api.optimize(_Replay(self.graph), arguments, **self.options)
         except _core.UserError as error:

@@ -4,6 +4,7 @@ A module's large tensors also go into a file, and are its own for as long as tha
 """
 
 import base64
+import importlib
 import io
 import os
 import pickle
@@ -75,6 +76,9 @@ class _Pickler(cloudpickle.Pickler):
         return number, _describe(value, self.redraw_floats)
 
     def reducer_override(self, value: Any) -> Any:
+        # Such as torch.ops, which cloudpickle does not take for a module.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, type | FunctionType | ModuleType):
             home = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
             if home and _is_users(home) and home.__name__ not in cloudpickle.list_registry_pickle_by_value():

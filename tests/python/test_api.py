@@ -81,6 +81,19 @@ def test_cuda_autocast_is_captured_by_cudas_rules():
     assert [operator["results"][0]["dtype"] for operator in operators[-2:]] == ["float16", "float32"]
 
 
+class Strided(torch.nn.Module):
+    def forward(self, x):
+        return torch.ops.aten.as_strided(x, (2, 2), (1, 2)).tanh()
+
+
+def test_a_module_that_reads_strides_refuses_other_ones():
+    x = torch.randn(4, 4, device=DEVICE)
+    fast = kernelwright.optimize(Strided(), x, budget=1)
+    torch.testing.assert_close(fast(x), Strided()(x))
+    with pytest.raises(ValueError, match="is_contiguous"):
+        fast(x.T)
+
+
 class Branching(torch.nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x

@@ -71,6 +71,21 @@ def test_each_size_is_built_once_and_results_keep_their_strides(verdicts):
     assert len(verdicts) == 2
 
 
+def test_a_view_that_needs_its_arguments_strides_is_compiled(verdicts):
+    def function(x):
+        return x.T.view(-1).tanh()
+
+    x = torch.randn(5, 3, device=DEVICE).T
+    torch.testing.assert_close(torch.compile(function, backend=backend)(x), function(x))
+    assert [verdict["status"] for verdict in verdicts] == ["pass"]
+
+
+def test_as_strided_of_a_transposed_argument_stays_with_pytorch(verdicts):
+    x = torch.arange(16.0, device=DEVICE).view(4, 4).T
+    with pytest.warns(UserWarning, match="leaves a graph to PyTorch: it takes as_strided"):
+        assert torch.compile(lambda x: -x.as_strided([2], [1]), backend=backend)(x).tolist() == [0, -1]
+
+
 def test_a_graph_that_cannot_be_verified_stays_with_pytorch(verdicts):
     with pytest.warns(UserWarning, match="leaves a graph to PyTorch: bad_task"):
         assert not torch.compile(lambda x: x - x, backend=backend)(torch.randn(9, device=DEVICE)).any()

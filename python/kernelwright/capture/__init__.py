@@ -23,11 +23,12 @@ def capture_module(
     signature = Signature(module, inputs)
     tensors = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
     traced = trace(module, inputs, device, sizes.free_axes(module, signature.tensors, tensors, dynamic_axes))
+    layouts = [(f"{tensor}.is_contiguous()", "True") for tensor in signature.tensors if traced.reads_strides]
     return {
         "preamble": "",
         "base_class": type(module).__name__,
         "parameters": signature.parameters,
-        "guards": [{"expression": e, "literal": value} for e, value in signature.guards + traced.guards],
+        "guards": [{"expression": e, "literal": value} for e, value in signature.guards + traced.guards + layouts],
         "result": traced.result,
         **describe_graph(module, traced, signature, dynamic_axes),
     }

@@ -32,6 +32,11 @@ class Trace:
     guards: list[Guard]
     attributes: list[str]  # the plain tensor attributes, which are the program's last inputs
     replaced: list[str]  # those of them that `forward` replaces with something of another shape or dtype
+    reads_strides: bool  # whether its results can depend on how the inputs lie in memory
+
+
+def reads_strides(graph: torch.fx.Graph) -> bool:
+    return any(str(node.target).startswith("aten.as_strided") for node in graph.nodes)
 
 
 class _Flattened(torch.nn.Module):
@@ -159,4 +164,4 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes:
     oblivious = symbolic_config.patch(backed_size_oblivious=bool(dynamic))  # type: ignore[attr-defined]
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), oblivious:
         program = torch.export.export(_Flattened(model, run), tensors, dynamic_shapes=dynamic, strict=False)
-        return Trace(program.run_decompositions(_decompositions()), **seen)
+        return Trace(program.run_decompositions(_decompositions()), reads_strides=reads_strides(program.graph), **seen)
