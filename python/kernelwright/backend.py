@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
 from kernelwright import _core, api
-from kernelwright.capture.tracing import reads_strides
+from kernelwright.capture.graph import is_all_of_its_memory
+from kernelwright.capture.tracing import read_by_strides
 
 _OPTIONS = ("budget", "verbose")
 
@@ -59,6 +60,10 @@ def _strides(result: Any) -> tuple[int, ...] | None:
     )
 
 
+def _contiguous(values: Sequence[Any]) -> list[Any]:
+    return [value.contiguous() if isinstance(value, torch.Tensor) else value for value in values]
+
+
 def _restrided(result: Any, strides: tuple[int, ...] | None) -> Any:
     if strides is None or result.stride() == strides:
         return result
@@ -83,9 +88,8 @@ class _CompiledGraph:
     def _build(self, arguments: list[Any]) -> Callable[..., Any]:
         if len(self.by_sizes) >= torch._dynamo.config.recompile_limit:
             return self._left_to_pytorch(f"it has met more than {torch._dynamo.config.recompile_limit} sets of sizes")
-        tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
-        if reads_strides(self.graph.graph) and not all(tensor.is_contiguous() for tensor in tensors):
-            return self._left_to_pytorch("it takes as_strided, and has an argument that is not contiguous")
+        if not all(map(is_all_of_its_memory, read_by_strides(self.graph.graph))):
+            return self._left_to_pytorch("it takes as_strided of a tensor that is not contiguous")
         try:
             module = api.optimize(_Replay(self.graph), arguments, **self.options)
         except _core.UserError as error:
@@ -93,7 +97,8 @@ class _CompiledGraph:
         # The code after this graph was traced with eager's strides, and kernels write contiguous tensors.
         with FakeTensorMode(allow_non_fake_inputs=True):
             strides = list(map(_strides, self.graph(*arguments)))
-        return lambda *values: list(map(_restrided, module.forward(*values), strides))
+        prepared = _contiguous if read_by_strides(self.graph.graph) else tuple
+        return lambda *values: list(map(_restrided, module.forward(*prepared(values)), strides))
 
     def _left_to_pytorch(self, reason: str) -> Callable[..., Any]:
         warnings.warn(f"Kernelwright leaves a graph to PyTorch: {reason}", stacklevel=2)

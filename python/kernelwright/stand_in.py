@@ -18,7 +18,8 @@ import cloudpickle
 import torch
 
 _MOST_COPIED_ELEMENTS = 4096
-_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *site.getsitepackages())
+_BESIDE_TORCH = os.path.dirname(torch.__path__[0])  # which may be borrowed from another environment
+_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *site.getsitepackages(), _BESIDE_TORCH)
 
 
 def _is_users(module: ModuleType | None) -> bool:

@@ -142,6 +142,11 @@ def test_judge_takes_paths_and_text(examples):
         kernelwright.judge(task, "absent.py")
 
 
+def test_a_task_may_name_cudas_classes_in_annotations():
+    names = "Held = torch.cuda.CUDAGraph | torch.cuda.Stream | torch.cuda.Event | None\n"
+    assert kernelwright.judge(RELU + names, KERNEL)["status"] == "pass"
+
+
 def test_stand_ins_keep_small_tensors_ties_and_ranges():
     variance, labels, small = torch.rand(5000) + 1, torch.randint(3, 7, (5000,)), torch.nn.Parameter(torch.randn(3))
     copied = stand_in.loads(stand_in.dumps([variance, labels, small, small]))

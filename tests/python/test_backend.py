@@ -86,6 +86,13 @@ def test_as_strided_of_a_transposed_argument_stays_with_pytorch(verdicts):
         assert torch.compile(lambda x: -x.as_strided([2], [1]), backend=backend)(x).tolist() == [0, -1]
 
 
+def test_a_global_pool_of_channels_last_is_compiled(verdicts):
+    x = torch.randn(2, 4, 3, 3, device=DEVICE).to(memory_format=torch.channels_last)
+    pool = nn.AdaptiveAvgPool2d(1)
+    torch.testing.assert_close(torch.compile(lambda x: pool(x.tanh()), backend=backend)(x), pool(x.tanh()))
+    assert [verdict["status"] for verdict in verdicts] == ["pass"]
+
+
 def test_a_graph_that_cannot_be_verified_stays_with_pytorch(verdicts):
     with pytest.warns(UserWarning, match="leaves a graph to PyTorch: bad_task"):
         assert not torch.compile(lambda x: x - x, backend=backend)(torch.randn(9, device=DEVICE)).any()

@@ -18,7 +18,7 @@ from kernelwright.capture.tracing import Trace
 _LARGEST_SPELLED_CONSTANT = 1 << 16
 
 
-def _is_all_of_its_memory(tensor: torch.Tensor) -> bool:
+def is_all_of_its_memory(tensor: torch.Tensor) -> bool:
     """Kernels write contiguous tensors, so only there do strides mean the same to them as to eager."""
     return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
 
@@ -94,7 +94,7 @@ class _Writer:
         is_aten = isinstance(target, torch._ops.OpOverload)
         if not is_aten and getattr(target, "__module__", "") != "_operator":
             raise CaptureError(f"forward uses {getattr(target, '__name__', target)}, which is not a PyTorch operator")
-        if is_aten and target.__name__.startswith("as_strided") and not _is_all_of_its_memory(args[0].meta["val"]):
+        if is_aten and target.__name__.startswith("as_strided") and not is_all_of_its_memory(args[0].meta["val"]):
             raise CaptureError("forward takes as_strided of a tensor that is not contiguous; call .contiguous() first")
         value = node.meta.get("val")
         results = list(value) if isinstance(value, list | tuple) else [value]

@@ -35,8 +35,9 @@ class Trace:
     reads_strides: bool  # whether its results can depend on how the inputs lie in memory
 
 
-def reads_strides(graph: torch.fx.Graph) -> bool:
-    return any(str(node.target).startswith("aten.as_strided") for node in graph.nodes)
+def read_by_strides(graph: torch.fx.Graph) -> list[torch.Tensor]:
+    """The traced tensors that `as_strided` and its like are taken of."""
+    return [node.args[0].meta["val"] for node in graph.nodes if str(node.target).startswith("aten.as_strided")]
 
 
 class _Flattened(torch.nn.Module):
@@ -164,4 +165,6 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes:
     oblivious = symbolic_config.patch(backed_size_oblivious=bool(dynamic))  # type: ignore[attr-defined]
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), oblivious:
         program = torch.export.export(_Flattened(model, run), tensors, dynamic_shapes=dynamic, strict=False)
-        return Trace(program.run_decompositions(_decompositions()), reads_strides=reads_strides(program.graph), **seen)
+        return Trace(
+            program.run_decompositions(_decompositions()), reads_strides=bool(read_by_strides(program.graph)), **seen
+        )

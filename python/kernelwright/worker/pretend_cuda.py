@@ -34,8 +34,11 @@ class _Queue(contextlib.nullcontext[None]):
     synchronize = wait_stream = wait_event = record_event = record = wait = query = _nothing
 
 
-def _refuse_graphs(*_: Any, **__: Any) -> None:
-    raise Unsupported("CUDA graphs need a GPU")
+class _RefusedGraph:
+    """A class, since libraries name `CUDAGraph` in annotations that they evaluate on import."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise Unsupported("CUDA graphs need a GPU")
 
 
 def install(capability: int = 90, cores: int = 132, name: str = "interpreter", **more: int) -> None:
@@ -67,7 +70,7 @@ def install(capability: int = 90, cores: int = 132, name: str = "interpreter", *
     for name in ("Stream", "Event", "device", "device_of"):
         setattr(torch.cuda, name, _Queue)
     for name in ("CUDAGraph", "graph", "make_graphed_callables"):
-        setattr(torch.cuda, name, _refuse_graphs)
+        setattr(torch.cuda, name, _RefusedGraph)
     for name, value in (("is_cuda", True), ("is_cpu", False), ("device", torch.device("cuda", 0))):
         real = getattr(torch._C.TensorBase, name).__get__
         setattr(torch.Tensor, name, property(_for_users(real, lambda _, value=value: value)))
