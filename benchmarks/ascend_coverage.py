@@ -10,62 +10,23 @@ differ: the second chip's file if it is not the first's, and Triton's if an Asce
 """
 
 import json
-import math
 import os
-import random
-import re
 import subprocess
 import sys
 import textwrap
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
-import pyarrow.parquet
 import torch
+from task_sample import MOST_ELEMENTS, Row, compiled, judged, measured, shrinkable, shrunk, tasks_in
 
 from kernelwright import _core
-from kernelwright.api import run_request
 from kernelwright.ascend import toolchain
-from kernelwright.capture import capture_task
 from kernelwright.worker import candidate, npu_trace
-from kernelwright.worker.task import TaskError, load_task
+from kernelwright.worker.task import TaskError
 
 CHIPS = ("910b1", "910b3")
-SMALL = {"batch_size": 2, "depth": 8, "height": 16, "width": 16}
-SHRUNK_ABOVE, MOST_ELEMENTS = 1 << 16, 1 << 19
-
-
-def tasks_in(path: str, count: int) -> dict[str, str]:
-    examples = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
-    rows = list(enumerate(pyarrow.parquet.read_table(path, columns=["reward_model"]).column(0).to_pylist(), 1))
-    random.Random(0).shuffle(rows)
-    return {file.stem: file.read_text() for file in examples} | {str(n): row["ground_truth"] for n, row in rows[:count]}
-
-
-def captured(task: str, overrides: dict[str, str]) -> tuple[str, int]:
-    """The graph, and the elements of its largest tensor."""
-    torch.set_default_dtype(torch.float32)
-    capture = capture_task(load_task({"name": "task.py", "text": task, "overrides": overrides}))
-    shapes = map(json.loads, re.findall(r'"shape": ?(\[[\d, ]*\])', capture))
-    return capture, max(map(math.prod, shapes), default=0)
-
-
-def compiled(capture: str, chip: str) -> dict[str, Any]:
-    return _core.compile_capture(capture, _core.Chip(chip), {}, {})
-
-
-def judged(task: str, source: str, chip: str, overrides: dict[str, str]) -> dict[str, Any]:
-    request = {"chip": chip, "overrides": overrides, "seed": 1, "timeout": 120, "allow_library": True}
-    verdict = run_request(False, task=task, candidate=source, **request)["report"]
-    unchecked = [note for note in verdict["notes"] if "limits were not checked" in note]
-    status = "unchecked" if unchecked and verdict["status"] == "pass" else verdict["status"]
-    return {
-        "status": status,
-        "message": " ".join([*unchecked, verdict["message"]]),
-        "seconds": verdict["seconds"]["total"],
-    }
 
 
 def for_either_size(overrides: dict[str, str], small: str, full: str) -> str:
@@ -74,21 +35,19 @@ def for_either_size(overrides: dict[str, str], small: str, full: str) -> str:
     return f"if {constant} == {value}:\n{textwrap.indent(small, '    ')}else:\n{textwrap.indent(full, '    ')}"
 
 
-def measure(name: str, task: str, out: Path) -> dict[str, Any]:
+def measure(name: str, task: str, out: Path) -> Row:
     try:
-        full, elements = captured(task, {})
+        task, full, elements = shrinkable(task)
         triton = compiled(full, "h100")
         if not triton["schedules"]:
             return {"triton": {"status": "no kernel"}}
-        constants = dict(re.findall(r"(?m)^(\w+) = (\d+)\b", task) if elements > SHRUNK_ABOVE else [])
-        overrides = {constant: str(most) for constant, most in SMALL.items() if int(constants.get(constant, 0)) > most}
-        small, elements = captured(task, overrides) if overrides else (full, elements)
+        overrides, small, elements = shrunk(task, full, elements)
     except (TaskError, _core.UserError, _core.InternalError) as error:
         return {"triton": {"status": "not compiled", "message": str(error)}}
     if elements > MOST_ELEMENTS:
         return {"triton": {"status": "too large"}}
-    row: dict[str, Any] = {"is_shrunk": bool(overrides)}
-    by_text: dict[str, dict[str, Any]] = {}
+    row: Row = {"is_shrunk": bool(overrides)}
+    by_text: dict[str, Row] = {}
     for chip in CHIPS:
         try:
             ascend = compiled(full, chip)
@@ -111,14 +70,9 @@ def measure(name: str, task: str, out: Path) -> dict[str, Any]:
 
 
 def run_judge(path: str, out: Path, count: int = sys.maxsize) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    with (out / "rows.jsonl").open("a+") as file:
-        file.seek(0)
-        rows = {row["task"]: row for row in map(json.loads, file)}
-        for name, task in tasks_in(path, count).items():
-            if name not in rows:
-                rows[name] = {"task": name, **measure(name, task, out)}
-                print(json.dumps(rows[name]), file=file, flush=True)
+    examples = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+    tasks = {file.stem: file.read_text() for file in examples} | tasks_in(path, count)
+    rows = measured(tasks, lambda name, task: measure(name, task, out), out)
     for title, is_row in (("examples", False), ("Dr. Kernel", True)):
         group = [row for name, row in rows.items() if name.isdigit() == is_row]
         in_triton = Counter(row.get("triton", {}).get("status", "not needed") for row in group)

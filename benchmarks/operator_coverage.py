@@ -1,39 +1,45 @@
-"""Counts the tasks of a Dr. Kernel Parquet file that compile, and the operators that stay library calls.
+"""Counts the tasks of a Dr. Kernel Parquet file that compile, that need no library call, and that pass the judge.
 
-    PYTHONPATH=python python benchmarks/operator_coverage.py FILE.parquet
+    PYTHONPATH=python python benchmarks/operator_coverage.py FILE.parquet OUT [COUNT]
 
-It needs pyarrow and no GPU. It runs the tasks' own Python in this process, and none of their kernels.
+It takes a random COUNT of the rows, and resumes from OUT. It captures each task in this process. Library calls are
+counted at full size, and a large task is judged at small sizes. The file judged is the cost model's first choice.
 """
 
 import sys
+import warnings
 from collections import Counter
+from pathlib import Path
 
-import pyarrow.parquet
-import torch
+from task_sample import MOST_ELEMENTS, Row, compiled, judged, measured, shrinkable, shrunk, tasks_in
 
 from kernelwright import _core
-from kernelwright.capture import capture_task
-from kernelwright.worker.task import TaskError, load_task
+from kernelwright.worker.task import TaskError
 
 
-def main(path: str) -> None:
-    rows = pyarrow.parquet.read_table(path, columns=["reward_model"]).column(0).to_pylist()
-    calls: Counter[str] = Counter()
-    compiled = all_kernels = 0
-    for number, row in enumerate(rows):
-        torch.set_default_dtype(torch.float32)
-        try:
-            capture = capture_task(load_task({"name": f"row {number}", "text": row["ground_truth"]}))
-            left = _core.compile_capture(capture, _core.Chip("h100"), {}, {})["library_calls"]
-        except (TaskError, _core.UserError, _core.InternalError) as error:
-            print(error, flush=True)
-            continue
-        compiled += 1
-        all_kernels += not left
-        calls.update(left)
-    print(f"{compiled} of {len(rows)} compile, {all_kernels} with no library call")
-    print(", ".join(f"{name} {count}" for name, count in calls.most_common()))
+def measure(name: str, task: str) -> Row:
+    row: Row = {"status": "not compiled"}
+    try:
+        task, capture, elements = shrinkable(task)
+        row = {"status": "too large", "library_calls": compiled(capture, "h100")["library_calls"]}
+        overrides, capture, elements = shrunk(task, capture, elements)
+        source = compiled(capture, "h100")["source"]
+    except (TaskError, _core.UserError, _core.InternalError) as error:
+        return row | {"message": str(error)}
+    if elements > MOST_ELEMENTS:
+        return row
+    return row | {"is_shrunk": bool(overrides)} | judged(task, source, "", overrides)
+
+
+def main(path: str, out: Path, count: int = sys.maxsize) -> None:
+    rows = measured(tasks_in(path, count), measure, out).values()
+    left = [row["library_calls"] for row in rows if "library_calls" in row]
+    print(f"{len(left)} of {len(rows)} compile, {left.count([])} with no library call")
+    print(dict(Counter(row["status"] for row in rows).most_common()))
+    print(sum(row["status"] == "pass" and not row["library_calls"] for row in rows), "pass with no library call")
+    print(dict(Counter(name for names in left for name in names).most_common()))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    warnings.simplefilter("ignore")
+    main(sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:]))
