@@ -48,6 +48,7 @@ VIEWS = lines("""
     {x}[..., 1:]; {x}[:, ::2]; {x}.select({d}, -1); {x}.roll({n}, {d}); F.pad({x}, (1, {n})); {x}.tril()
     torch.cat([{x}, {y}], {d}); torch.cat([{x}, {x}.tanh()], {d}); {x}.repeat_interleave(2, {d}); {x}.chunk(2, {d})[-1]
     F.pad({x}, (2, 1), "reflect"); {x}.unfold({d}, {n}, 2); {x}.sort({d}).values; {x}.reshape(-1, {x}.shape[0])
+    {x}.transpose({d}, {e}).flatten(1); {x}[..., 1:].flatten({d})
 """)
 CONTRACTIONS = lines("""
     {x} @ {m}; F.linear({x}, {m}.T.contiguous()); {x} @ {y}.mT / {x}.shape[-1]; {x}.mT @ {x} / {x}.shape[-2]; {x} @ {l}

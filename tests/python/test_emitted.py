@@ -50,6 +50,15 @@ def test_variance_of_data_with_a_large_mean():
     assert compiled.faults(compiled.compile()) == []
 
 
+def test_scans_along_axes_that_a_view_joined():
+    cases = """
+        x.mT.flatten().cumsum(0); x.mT.flatten(1).cumprod(1); (x + y).flatten(1).cumsum(1).tanh()
+        y.repeat_interleave(3).cumsum(0); x[:, :, 1:].flatten(0, 1).cumsum(0); x.cumsum(1).unflatten(1, (2, 2)).mT * 2
+    """
+    compiled = compiled_from(normal(x=(3, 4, 6), y=(6,)), lines(cases))
+    assert compiled.faults(compiled.compile()) == []
+
+
 def test_empty_tensors():
     cases = "torch.cat([e, x]) + 1; e.sum(0) * x; e.exp(); e.T @ e + x[0]; x[3:].relu(); F.pad(e, (0, 0, 1, 0)) - x"
     compiled = compiled_from(normal(x=(3, 4), e=(0, 4)), lines(cases))

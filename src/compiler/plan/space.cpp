@@ -35,6 +35,10 @@ class SpaceFinder {
       space_.root_at.push_back(new_axis({-1, static_cast<int>(axis)}, graph_[root_].shape[axis], scope_));
     }
     for (Axis& axis : space_.axes) axis.in_output = true;
+    // A scan runs along one axis. One that is not the root can be refused instead.
+    if (const Scan* scan = graph_[root_].as<Scan>()) {
+      for (const int axis : space_.root_at[scan->axis].variables()) paths_[axis].clear();
+    }
     units_ = scope_;
     space_.root = visit(root_, space_.root_at);
     return std::move(space_);

@@ -347,6 +347,7 @@ class Tiler {
     const Accumulator accumulator(b_, reducer);
     const tile::Value operand = value(frame_, instance.operands[0]);
     if (instance.own_axes.empty()) return operand;
+    ensure(instance.own_axes.size() == 1, "a scan runs along one axis");
     const size_t tiling = tilings_of(instance.own_axes, false)[0];
     const Index position = frame_.at(instance.position);
     const auto started = b_.holds({{position, position.range().high + 1}});
