@@ -59,6 +59,13 @@ def test_scans_along_axes_that_a_view_joined():
     assert compiled.faults(compiled.compile()) == []
 
 
+def test_one_row_or_column_of_a_contraction():
+    cases = "(x @ w)[-1] * 2; (x @ w.tanh())[:, 0].relu(); (x.tanh() @ w)[1, 2] + 1; F.conv2d(image, filters)[:, -1]"
+    shapes = normal(x=(17, 130), w=(130, 33), image=(2, 3, 6, 7), filters=(32, 3, 2, 3))
+    compiled = compiled_from(shapes, lines(cases))
+    assert compiled.faults(compiled.compile()) == []
+
+
 def test_empty_tensors():
     cases = "torch.cat([e, x]) + 1; e.sum(0) * x; e.exp(); e.T @ e + x[0]; x[3:].relu(); F.pad(e, (0, 0, 1, 0)) - x"
     compiled = compiled_from(normal(x=(3, 4), e=(0, 4)), lines(cases))

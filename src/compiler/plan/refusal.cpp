@@ -115,7 +115,8 @@ Refusal structure_refusal(const Graph& graph, const Space& space, const Chip& ch
 Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space, const Sides& sides, NodeId node,
                             const Chip& chip) {
   const Sides alone = sides_alone(graph, node);
-  if (sides.batch > alone.batch) return "its tile would no longer be a matrix product";
+  const bool loses_side = (sides.rows == 1 && alone.rows > 1) || (sides.columns == 1 && alone.columns > 1);
+  if (sides.batch > alone.batch || loses_side) return "its tile would no longer be a matrix product";
   if (evaluations(space, space[sides.instance].node, true) >
       kMostRecomputation * static_cast<double>(alone.rows * alone.columns * alone.batch)) {
     return "its results would be computed several times";
