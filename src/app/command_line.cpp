@@ -242,12 +242,10 @@ void add_bench_options(CLI::App& command, Settings& settings) {
       ->check(between(0, kMostSeconds));
   command.add_option("--redo", settings.redo, "Run again tasks that an earlier run finished")
       ->check(CLI::IsMember({"failed", "all"}));
-  add_text(command, "--peers", "WHICH", "Beside eager: none, compile (the default), or all, which adds cudnn.benchmark",
-           [&](const std::string& which) {
-             judge.peers = {Peer::compile, Peer::eager_cudnn_benchmark, Peer::compile_cudnn_benchmark};
-             if (which != "all") judge.peers.resize(which == "compile" ? 1 : 0);
-           })
-      ->check(CLI::IsMember({"none", "compile", "all"}).description(""));
+  add_text(command, "--peers", "WHICH",
+           "Beside eager: none; compile (the default); graphs, which adds its reduce-overhead mode; cudnn, which adds "
+           "cudnn.benchmark; or all",
+           [&](const std::string& which) { judge.peers = peers_named(which); });
   add_candidate_options(command, settings);
   command.add_flag("-v,--verbose", settings.verbose, "Show each task's phases and plans");
 }

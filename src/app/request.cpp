@@ -14,7 +14,6 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr std::array kActions{"judge", "optimize", "repair"};
-constexpr std::array kPeers{Peer::compile, Peer::eager_cudnn_benchmark, Peer::compile_cudnn_benchmark};
 constexpr double kMostSeconds = 1e6;
 constexpr size_t kLongestName = 4096;
 
@@ -41,8 +40,7 @@ JudgeOptions judge_options_from(const Fields& fields) {
     if (!seed->is_number_unsigned()) throw UserError("seed must be a whole number, 0 or more");
     options.seed = seed->get<uint64_t>();
   }
-  const int peers = fields.choice("peers", 0, {"none", "compile", "all"});
-  options.peers.assign(kPeers.begin(), peers == 2 ? kPeers.end() : kPeers.begin() + peers);
+  options.peers = peers_named(fields.text("peers", "none", 0, kLongestName));
   return options;
 }
 
@@ -65,7 +63,7 @@ Json request_json(const Request& request) {
           {"allow_library", judge.allow_library},
           {"profile", judge.profile},
           {"seed", judge.seed ? Json(*judge.seed) : Json()},
-          {"peers", std::array{"none", "compile", "all", "all"}.at(judge.peers.size())},
+          {"peers", name_of(judge.peers)},
           {"chip", request.options.chip},
           {"target", name_of(request.options.target)},
           {"dynamic_axes", request.options.capture.dynamic_axes},

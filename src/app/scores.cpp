@@ -131,7 +131,10 @@ std::map<std::string, double> speedups_of(const Score& score) {
   }
   speedups["best"] = best;
   for (const auto& [peer, peer_ms] : score.peer_ms) {
-    if (peer != "compile") speedups["best_cudnn_benchmark"] = best = std::min(best, peer_ms / ms);
+    if (peer == "compile") continue;
+    const char* baseline = peer == "reduce_overhead" ? "best_reduce_overhead" : "best_cudnn_benchmark";
+    double& least = speedups.try_emplace(baseline, best).first->second;
+    least = std::min(least, peer_ms / ms);
   }
   return speedups;
 }

@@ -16,7 +16,9 @@ namespace {
 constexpr size_t max_source_bytes = size_t{8} << 20;
 constexpr std::array<std::string_view, 4> precision_names = {"fp32", "tf32", "bf16", "fp16"};
 constexpr std::array<std::string_view, 3> rules_names = {"strict", "kernelbench", "kernelgym"};
-constexpr std::array<std::string_view, 3> peer_names = {"compile", "eager_cudnn_benchmark", "compile_cudnn_benchmark"};
+constexpr std::array<std::string_view, 4> peer_names = {"compile", "eager_cudnn_benchmark", "compile_cudnn_benchmark",
+                                                        "reduce_overhead"};
+constexpr std::array<std::string_view, 5> peer_set_names = {"none", "compile", "graphs", "cudnn", "all"};
 
 template <typename Enum, size_t count>
 Enum named(std::string_view name, const std::array<std::string_view, count>& names, std::string_view what) {
@@ -125,5 +127,21 @@ TaskPrecision precision_named(std::string_view name) {
   return named<TaskPrecision>(name, precision_names, "precision");
 }
 Rules rules_named(std::string_view name) { return named<Rules>(name, rules_names, "rules"); }
+
+std::vector<Peer> peers_named(std::string_view name) {
+  if (named<size_t>(name, peer_set_names, "peers") == 0) return {};
+  std::vector<Peer> peers{Peer::compile};
+  if (name == "cudnn" || name == "all")
+    peers.insert(peers.end(), {Peer::eager_cudnn_benchmark, Peer::compile_cudnn_benchmark});
+  if (name == "graphs" || name == "all") peers.push_back(Peer::reduce_overhead);
+  return peers;
+}
+
+std::string_view name_of(const std::vector<Peer>& peers) {
+  return *std::find_if(peer_set_names.begin(), peer_set_names.end(), [&](std::string_view name) {
+    const std::vector<Peer> set = peers_named(name);
+    return std::all_of(peers.begin(), peers.end(), [&](Peer it) { return std::count(set.begin(), set.end(), it) > 0; });
+  });
+}
 
 }  // namespace kw

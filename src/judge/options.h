@@ -48,15 +48,19 @@ void to_json(nlohmann::json& json, const Task& task);
 enum class Rules { strict, kernelbench, kernelgym };
 
 /// Other ways to run the reference, timed in turn with it and the candidate.
-enum class Peer { compile, eager_cudnn_benchmark, compile_cudnn_benchmark };
+enum class Peer { compile, eager_cudnn_benchmark, compile_cudnn_benchmark, reduce_overhead };
 
 std::string_view name_of(TaskPrecision precision);
 std::string_view name_of(Rules rules);
 std::string_view name_of(Peer peer);
 
+/// The smallest of the named sets that has them all.
+std::string_view name_of(const std::vector<Peer>& peers);
+
 /// These throw a UserError that lists the known names.
 TaskPrecision precision_named(std::string_view name);
 Rules rules_named(std::string_view name);
+std::vector<Peer> peers_named(std::string_view name);
 
 struct JudgeOptions {
   Rules rules = Rules::strict;

@@ -70,8 +70,8 @@ class Rounds {
  public:
   explicit Rounds(Judging& judging) : judging_(judging) {
     for (const Peer peer : judging.options.peers) {
-      if (judging.on_gpu() && (peer == Peer::compile || judging.sizes.has_convolution))
-        peers[std::string(name_of(peer))];
+      const bool needs_convolution = peer == Peer::eager_cudnn_benchmark || peer == Peer::compile_cudnn_benchmark;
+      if (judging.on_gpu() && (!needs_convolution || judging.sizes.has_convolution)) peers[std::string(name_of(peer))];
     }
   }
 

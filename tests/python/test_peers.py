@@ -29,3 +29,17 @@ def test_code_compiled_on_hollow_tensors_runs_on_real_ones(monkeypatch):
         assert len(graphs) == 1
         assert model.layers[1].num_batches_tracked == 0
         assert torch.equal(results[0][0], model(*inputs))
+
+
+def test_reduce_overhead_is_warmed_up_and_recorded_before_it_is_timed(monkeypatch):
+    calls = []
+
+    def compiled(model, mode=None, **_):
+        return lambda *values: calls.append((mode, torch.backends.cudnn.benchmark))
+
+    loaded = load_task({"name": "task.py", "text": task("return x + 1", "torch.rand(4)")})
+    monkeypatch.setattr(torch, "compile", compiled)
+    peers = Peers(loaded, "cpu")
+    calls.clear()
+    assert len(peers.time_round("reduce_overhead", loaded.build_model(), [tuple(loaded.draw_inputs())])) == 1
+    assert calls == [("reduce-overhead", False)] * 4

@@ -1,4 +1,4 @@
-"""Other ways to run the reference: torch.compile, and cuDNN's own search for algorithms."""
+"""Other ways to run the reference: torch.compile, with and without CUDA graphs, and with cuDNN's search."""
 
 import contextlib
 import importlib
@@ -15,6 +15,7 @@ from kernelwright.worker.expectation import twin_of
 from kernelwright.worker.task import Task
 
 _HOLLOW_FROM_BYTES = 1 << 20
+_CALLS_TO_A_REPLAY = 3  # one compiles and warms up, and one records
 
 # The fork server pays for these once.
 for _part in ("compile_fx", "codegen.triton", "codegen.cuda_combined_scheduling", "fx_passes.joint_graph", "kernel"):
@@ -79,6 +80,12 @@ class Peers:
         twin = twin_of(reference)
         if kind == "eager":
             return twin
+        if kind == "reduce_overhead":
+            graphed = torch.compile(twin, dynamic=False, mode="reduce-overhead")
+            with channel.gpu_released():
+                for _ in range(_CALLS_TO_A_REPLAY):
+                    graphed(*arguments)
+            return graphed
         if self._hollow is None:
             torch._dynamo.reset()
             compiled = torch.compile(twin, dynamic=False)
@@ -91,7 +98,7 @@ class Peers:
         return self._compiled
 
     def time_round(self, name: str, reference: torch.nn.Module, arguments: list[tuple[Any, ...]]) -> list[float]:
-        kind, _, option = name.partition("_")
+        kind, option, _ = name.partition("_cudnn_benchmark")
         if kind not in self._models:
             self._models[kind] = self._model(kind, reference, arguments[0])
 

@@ -22,6 +22,9 @@ TEST(Scores, TheBestPeerIsTheFasterOfEagerAndCompile) {
   score.peer_ms = {{"compile", 16}, {"compile_cudnn_benchmark", 2}, {"eager_cudnn_benchmark", 3}};
   EXPECT_THAT(speedups_of(score),
               ElementsAre(Pair("best", 8), Pair("best_cudnn_benchmark", 2), Pair("compile", 16), Pair("eager", 8)));
+  score.peer_ms["reduce_overhead"] = 5;
+  EXPECT_THAT(speedups_of(score), ElementsAre(Pair("best", 8), Pair("best_cudnn_benchmark", 2),
+                                              Pair("best_reduce_overhead", 5), Pair("compile", 16), Pair("eager", 8)));
   score.status = "wrong";
   EXPECT_THAT(speedups_of(score), IsEmpty());
 }

@@ -25,6 +25,12 @@ TEST(ExtractCode, LeavesCodeThatQuotesABlock) {
   EXPECT_EQ(extract_code(code, "ModelNew"), code);
 }
 
+TEST(Peers, KeepTheNameOfTheirSet) {
+  for (const char* name : {"none", "compile", "graphs", "cudnn", "all"}) EXPECT_EQ(name_of(peers_named(name)), name);
+  EXPECT_THAT(peers_named("graphs"), testing::ElementsAre(Peer::compile, Peer::reduce_overhead));
+  EXPECT_THROW(peers_named("eager"), UserError);
+}
+
 TEST(ReadSource, CleansTextAndNamesTheLineThatIsNotText) {
   const std::string path = testing::TempDir() + "kernelwright-source-" + std::to_string(getpid());
   write_file(path, "\xEF\xBB\xBFé = 1\r\ny = 2\r");
