@@ -20,6 +20,7 @@
 #include "compiler/plan/frozen.h"
 #include "compiler/plan/hopper.h"
 #include "compiler/plan/npu_schedules.h"
+#include "compiler/plan/recurrence.h"
 #include "compiler/plan/strategy.h"
 #include "compiler/rewrite/rewrite.h"
 
@@ -91,7 +92,9 @@ class Planned {
       graph = lower(source, kept);
     } else {
       if (chip.capability < kFirstWithFp8) kept.merge(fp8_operators(lower(source, kept)));
+      decide_merges();
       graph = rewritten(kept);
+      kept.merge(declined_recurrences());
       const std::map<int, std::string> strategies = decide_strategies();
       if (chip.npu) kept.merge(operators_beyond(*chip.npu, lower(source)));
       for (const auto& [position, strategy] : strategies) {
@@ -120,6 +123,7 @@ class Planned {
   /// The favourite first.
   std::vector<Way> ways(size_t position) const {
     const Kernel& kernel = plan.kernels[position];
+    if (graph[kernel.root].is<Recur>()) return recurrent_ways(kernel);
     std::vector<Way> cuda;
     const bool wants_cuda = choices_.target == Target::Cuda;
     if (may_use_cuda()) {
@@ -169,8 +173,43 @@ class Planned {
            (choices_.target == Target::Cuda || (choices_.target == Target::Fastest && choices_.is_timed));
   }
 
+  std::vector<Way> recurrent_ways(const Kernel& kernel) const {
+    std::vector<Way> all;
+    for (const RecurrenceSchedule& schedule : recurrence_schedules(graph, kernel.root, chip_)) {
+      all.push_back({to_string(schedule), schedule.estimated_seconds, [=, this, &kernel](bool /*with_fallback*/) {
+                       return launches_of(graph, kernel, recurrence_program(graph, kernel.root, schedule, naming.names),
+                                          naming.names, chip_);
+                     }});
+    }
+    return all;
+  }
+
+  /// Merged weights are a copy, which is free only if they are frozen. A pair is better off as twins.
+  void decide_merges() {
+    for (ParallelLayers& group : parallel_layers(source)) {
+      const SourceOperator& first = source.operators[group.layers[0]];
+      std::vector<std::string> options{"apart", "merged"};
+      if (source.is_frozen && group.layers.size() > 2 && first.target == "aten.linear.default")
+        std::swap(options[0], options[1]);
+      if (decide(first.name + ".parallel", options) == "merged") merged_.push_back(std::move(group));
+    }
+  }
+
+  /// The recurrent operators that are left to the library.
+  std::set<int> declined_recurrences() {
+    std::set<int> declined;
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      if (!graph[id].is<Recur>()) continue;
+      std::vector<std::string> options{"looped", std::string(kLibrary)};
+      if (chip_.is_gpu() && !beats_launch_per_step(graph, id, chip_)) std::swap(options[0], options[1]);
+      if (!chip_.is_gpu() || decide(operator_name(source, graph[id]) + ".steps", options) == kLibrary)
+        declined.insert(graph[id].source);
+    }
+    return declined;
+  }
+
   Graph rewritten(const std::set<int>& kept) {
-    Graph plain = rewrite(lower(source, kept));
+    Graph plain = rewrite(lower(source, kept, merged_));
     if (pallas || !chip_.is_gpu()) return plain;
     return with_attention(plain, [&](const Node& node) {
       return decide(operator_name(source, node) + ".scores", {"fused", "stored"}) == "fused";
@@ -212,6 +251,7 @@ class Planned {
 
   const Chip& chip_;
   const Choices& choices_;
+  std::vector<ParallelLayers> merged_;
 };
 
 std::vector<Way>::const_iterator find_schedule(const std::vector<Way>& schedules, const std::string& name) {

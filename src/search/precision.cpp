@@ -24,6 +24,9 @@ std::vector<size_t> float32_contractions(const SourceGraph& source) {
   for (const Node& node : graph.nodes) {
     if (node.is<Contract>() && graph[node.operands.front()].dtype == DType::Float32) ++counts[node.source];
   }
+  for (const Node& node : graph.nodes) {
+    if (node.is<Recur>()) counts.erase(node.source);
+  }
   std::vector<size_t> positions;
   for (const auto& [position, count] : counts) {
     if (count == 1) positions.push_back(position);

@@ -116,3 +116,9 @@ def test_mish_is_recognized_only_with_its_own_settings():
 def test_adjacent_pools_merge():
     graph = check(normal(x=(1, 2, 9, 17)), ["F.avg_pool2d(F.avg_pool2d(x, 2), 2)", "F.max_pool2d(x, 2).amax((2, 3))"])
     assert len(shapes_of("reduce", graph)) == 2
+
+
+@pytest.mark.parametrize("layer", ["nn.LSTM(", "nn.GRU(", "nn.RNN(", "nn.RNN(nonlinearity='relu', "])
+def test_a_recurrent_layer_is_one_node(layer):
+    built = f"self.rnn = {layer}input_size=3, hidden_size=4, num_layers=2, bidirectional=True, batch_first=True)"
+    assert check(normal(x=(2, 5, 3)), ["self.rnn(x)"], [built]).count("= recur ") == 2

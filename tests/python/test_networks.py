@@ -91,3 +91,29 @@ def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen):
     assert [replay.graph is not None for replay in model.forward.__func__.__globals__["Replay"].of_module.values()] == [
         True
     ] * (DEVICE == "cuda")
+
+
+BRANCHES = lines("""
+    self.q = nn.Linear(32, 32); self.k = nn.Linear(32, 32, bias=False); self.v = nn.Linear(32, 32)
+    self.a = nn.Conv2d(8, 4, 1, bias=False); self.b = nn.Conv2d(8, 12, 1); self.norm = nn.BatchNorm2d(12)
+    self.wide = nn.Conv2d(8, 4, 3); self.padded = nn.Conv2d(8, 4, 1, padding=1)
+    self.g = nn.Conv2d(8, 4, 1, groups=2); self.h = nn.Conv2d(8, 4, 1, groups=2)
+    self.norm.running_mean.normal_()
+""")
+BRANCHED = [
+    "F.scaled_dot_product_attention(*(f(x).unflatten(2, (2, 16)).transpose(1, 2) for f in (self.q, self.k, self.v)))",
+    "self.a(y).relu(), self.norm(self.b(y)), self.wide(y), self.padded(y), self.g(y), self.h(y)",
+]
+
+
+@pytest.mark.parametrize("options", [{}, {"frozen": True}, {"frozen": True, "dynamic_axes": ["auto"]}], ids=str)
+def test_layers_that_read_one_tensor_merge(options):
+    compiled = Compiled(task_text(normal(x=(2, 9, 32), y=(2, 8, 5, 5)), BRANCHED, BRANCHES), **options).use_shapes(None)
+    offered = {name: ways[0] for name, ways in compiled.compile()["decisions"].items() if name.endswith(".parallel")}
+    assert offered == {"q.parallel": "merged" if options else "apart", "a.parallel": "apart"}
+    merged = compiled.compile(dict.fromkeys(offered, "merged"))
+    assert {"k", "v", "b"}.isdisjoint(merged["decisions"])
+    assert {"k", "v", "b"} <= set(compiled.compile(dict.fromkeys(offered, "apart"))["decisions"])
+    assert (merged["library_calls"], compiled.faults(merged)) == ([], [])
+    kept = compiled.compile({**dict.fromkeys(offered, "merged"), "q": "library"})
+    assert (kept["library_calls"], compiled.faults(kept)) == (["aten.linear.default"], [])

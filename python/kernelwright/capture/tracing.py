@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright import _core
+from kernelwright.capture import recurrent
 from kernelwright.capture.attributes import TensorAttributes
 from kernelwright.capture.data_attribute import FollowingData
 from kernelwright.capture.sizes import KeepingSizes
@@ -163,7 +164,7 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes:
     dynamic = (tuple(shapes),) if any(shapes) else None
     # Without this, export takes every size to be at least two, and records no test for one.
     oblivious = symbolic_config.patch(backed_size_oblivious=bool(dynamic))  # type: ignore[attr-defined]
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"), oblivious:
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), oblivious, recurrent.shapes_only():
         program = torch.export.export(_Flattened(model, run), tensors, dynamic_shapes=dynamic, strict=False)
         return Trace(
             program.run_decompositions(_decompositions()), reads_strides=bool(read_by_strides(program.graph)), **seen

@@ -1,6 +1,7 @@
 #include "compiler/emit/naming.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <map>
 #include <utility>
@@ -77,6 +78,22 @@ std::map<NodeId, Role> packing_roles(const SourceGraph& source, const Graph& gra
   return roles;
 }
 
+/// What each tensor of a recurrent layer is to it.
+std::map<NodeId, std::string> recurrence_suffixes(const Graph& graph) {
+  std::map<NodeId, std::string> suffixes;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Recur* recur = graph[id].as<Recur>();
+    if (recur == nullptr) continue;
+    const std::array names{"_gates", "_weight", "_first", recur->cell == Cell::Gru ? "_bias" : "_first_cell"};
+    for (size_t i = 0; i < graph[id].operands.size(); ++i) {
+      const NodeId operand = graph[id].operands[i];
+      if (graph[operand].source == graph[id].source) suffixes.emplace(operand, names.at(i));
+    }
+    suffixes[id] = "_states";
+  }
+  return suffixes;
+}
+
 std::string statistic_name(const Graph& graph, const Node& node) {
   const Part* part = node.as<Part>();
   const Reduce* reduce = part != nullptr ? graph[node.operands[0]].as<Reduce>() : nullptr;
@@ -107,6 +124,7 @@ std::string operator_name(const SourceGraph& source, const Node& node) {
 
 Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan) {
   const std::map<NodeId, Role> roles = packing_roles(source, graph);
+  std::map<NodeId, std::string> suffixes = recurrence_suffixes(graph);
   std::set<NodeId> tensors(plan.aliases.begin(), plan.aliases.end());
   for (const Kernel& kernel : plan.kernels) {
     for (const NodeId tensor : tensors_written(graph, kernel)) tensors.insert(tensor);
@@ -120,8 +138,9 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     const auto role = roles.find(id);
-    const std::string name = role != roles.end() ? role->second.operand + "_" + role->second.suffix
-                                                 : operator_name(source, node) + statistic_name(graph, node);
+    const std::string name = role != roles.end()
+                                 ? role->second.operand + "_" + role->second.suffix
+                                 : operator_name(source, node) + statistic_name(graph, node) + suffixes[id];
     const bool ends_operator = std::any_of(users[id].begin(), users[id].end(),
                                            [&](NodeId user) { return user < 0 || graph[user].source != node.source; });
     const bool is_worth_a_line = !node.operands.empty() && (ends_operator || role != roles.end());
@@ -135,6 +154,11 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
   reserve_words(locals, source.preamble);
   for (const Kernel& kernel : plan.kernels) {
     std::vector<std::string> operators = operators_of(source, graph, kernel);
+    if (graph[kernel.root].is<Recur>()) {
+      naming.purposes.push_back("Takes one layer of " + operators.back() + " through all its time steps.");
+      naming.steps.push_back(locals.fresh("loop_" + operators.back()));
+      continue;
+    }
     const auto role = roles.find(kernel.root);
     if (role == roles.end()) {
       naming.purposes.push_back((operators.size() > 1 ? "Fuses " : "Computes ") + join(operators, ", ") + ".");

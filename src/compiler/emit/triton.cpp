@@ -255,6 +255,8 @@ class Printer {
         std::vector<std::string> arguments{pointer_text(store->buffer, store->offset, statement)};
         for (const tile::Value operand : statement.operands) arguments.push_back(texts_[operand].text);
         code_ += call_lines(indent, "tl.store", arguments);
+      } else if (statement.as<tile::Barrier>() != nullptr) {
+        code_ += indent + "tl.debug_barrier()\n";
       } else if (const auto* load = statement.as<tile::Load>()) {
         const std::vector<std::string> arguments = load_arguments(statement, *load);
         // Triton-Ascend loads truth values as bytes.

@@ -127,6 +127,50 @@ class Step {
     return result;
   }
 
+  /// A unit's next hidden and cell state. `gate` gives the inputs' and the hidden state's share of a gate.
+  template <class Gate>
+  static std::array<double, 2> advance(Cell cell, const Gate& gate, double hidden, double memory) {
+    const auto sum = [&](int which) { return gate(which).first + gate(which).second; };
+    const auto opening = [&](int which) { return 1 / (1 + std::exp(-sum(which))); };
+    if (cell == Cell::Tanh) return {std::tanh(sum(0))};
+    if (cell == Cell::Relu) return {std::max(sum(0), 0.0)};
+    if (cell == Cell::Gru)
+      return {std::lerp(std::tanh(gate(2).first + opening(0) * gate(2).second), hidden, opening(1))};
+    const double next = opening(1) * memory + opening(0) * std::tanh(sum(2));
+    return {opening(3) * std::tanh(next), next};
+  }
+
+  Elements operator()(const Recur& recur) const {
+    const int64_t steps = node_.shape[1];
+    const int64_t units = shape(2)[2];
+    const auto number = [&](size_t operand, const Point& at) {
+      return as_double(value(operand)[position_in(shape(operand), at)]);
+    };
+    Elements result(size());
+    for_each_point({steps, shape(2)[0], shape(2)[1], units}, [&](const Point& point) {
+      const int64_t direction = point[1];
+      const int64_t row = point[2];
+      const auto place = [&](int64_t state, int64_t step, int64_t unit) {
+        return position_in(node_.shape,
+                           {state, direction == 0 ? step : steps - 1 - step, row, direction * units + unit});
+      };
+      const auto before = [&](int64_t state, int64_t unit) {
+        return point[0] == 0 ? number(2 + state, {direction, row, unit})
+                             : as_double(result[place(state, point[0] - 1, unit)]);
+      };
+      const auto gate = [&](int which) {
+        const int64_t column = (direction * recur.gates() + which) * units + point[3];
+        double product = recur.cell == Cell::Gru ? number(3, {column}) : 0;
+        for (int64_t k = 0; k < units; ++k) product += number(1, {column, k}) * before(0, k);
+        return std::pair{number(0, {direction == 0 ? point[0] : steps - 1 - point[0], row, column}), product};
+      };
+      const auto next = advance(recur.cell, gate, before(0, point[3]), before(recur.states() - 1, point[3]));
+      for (int64_t state = 0; state < recur.states(); ++state)
+        result[place(state, point[0], point[3])] = next.at(state);
+    });
+    return result;
+  }
+
   Elements attend(const Contract& contract) const {
     return tabulate([&](Point point) {
       const auto at = [&](size_t operand, int64_t key) {

@@ -37,6 +37,10 @@ std::string describe(const Reduce& reduce) {
   return fmt::format("reduce {} {}", name_of(reduce.reducer), numbers(reduce.axes));
 }
 std::string describe(const Scan& scan) { return fmt::format("scan {} {}", name_of(scan.reducer), scan.axis); }
+std::string describe(const Recur& recur) {
+  constexpr std::array<std::string_view, 4> kCells{"tanh", "relu", "gru", "lstm"};
+  return fmt::format("recur {}", kCells.at(static_cast<size_t>(recur.cell)));
+}
 std::string describe(const Contract& contract) {
   constexpr std::array<std::string_view, 5> kAnchors{"contract", "hopper matmul", "hopper convolution", "scores",
                                                      "attention"};

@@ -65,6 +65,23 @@ struct Scan {
   int axis = 0;
 };
 
+/// The recurrent cells, with their gates in PyTorch's order.
+enum class Cell { Tanh, Relu, Gru, Lstm };
+
+/// One recurrent layer, over all time steps. A second direction runs from the last step to the first.
+///
+/// Its operands are the inputs' share of the gates [time, batch, directions × gates × units], the weights of the hidden
+/// state [directions × gates × units, units] and the first hidden state [directions, batch, units]. An LSTM adds its
+/// first cell state, and a GRU the bias that goes with the weights. The result is the state after each step,
+/// [states, time, batch, directions × units]: the hidden one, then an LSTM's cell. It and the first operand have the
+/// weights' compute type.
+struct Recur {
+  Cell cell = Cell::Tanh;
+
+  int64_t gates() const { return cell == Cell::Lstm ? 4 : (cell == Cell::Gru ? 3 : 1); }
+  int64_t states() const { return cell == Cell::Lstm ? 2 : 1; }
+};
+
 /// How exactly a contraction of float32 operands must multiply. Sums are always float32.
 enum class Precision { Float32, Tf32, Float16, BFloat16 };
 
@@ -118,7 +135,8 @@ struct Part {
   int position = 0;
 };
 
-using Operation = std::variant<Input, Fill, Iota, Map, View, Reduce, Scan, Contract, Guarded, Gather, Library, Part>;
+using Operation =
+    std::variant<Input, Fill, Iota, Map, View, Reduce, Scan, Recur, Contract, Guarded, Gather, Library, Part>;
 
 struct Node {
   Operation operation;

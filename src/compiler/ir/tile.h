@@ -75,6 +75,9 @@ struct Permute {
   std::vector<int> order;
 };
 
+/// Loads that follow it see all that this program stored before it. It has no result.
+struct Barrier {};
+
 struct Statement;
 
 /// A value that a loop carries. `current` names it in the body, and its last value afterwards.
@@ -93,12 +96,12 @@ struct Loop {
 };
 
 using Instruction = std::variant<ProgramId, Lanes, Constant, Affine, Apply, Load, Store, Dot, RoundedAdd, Fold, Prefix,
-                                 Reshape, Broadcast, Permute, Loop>;
+                                 Reshape, Broadcast, Permute, Barrier, Loop>;
 
 struct Statement {
   Instruction instruction;
   std::vector<Value> operands;
-  Value result = -1;  ///< none for a Store
+  Value result = -1;  ///< none for a Store or a Barrier
 
   template <class T>
   const T* as() const {

@@ -118,6 +118,21 @@ class Checker {
     require(node_.dtype == compute_type(node_.dtype), "a scan is not of a half type");
   }
 
+  void check(const Recur& recur) const {
+    takes(recur.gates() > 1 ? 4 : 3);
+    const Shape& first = operand(2).shape;
+    require(first.size() == 3 && node_.shape.size() == 4, "states have their axes");
+    const int64_t width = first[0] * first[2];
+    require(first[0] <= 2 && node_.shape == Shape{recur.states(), node_.shape[1], first[1], width} &&
+                operand(0).shape == Shape{node_.shape[1], first[1], width * recur.gates()} &&
+                operand(1).shape == Shape{width * recur.gates(), first[2]},
+            "a recurrence's operands agree");
+    require(recur.gates() == 1 || operand(3).shape == (recur.cell == Cell::Lstm ? first : Shape{width * recur.gates()}),
+            "a gated cell has its state or bias");
+    require(is_float(node_.dtype) && node_.dtype == operand(0).dtype && node_.dtype == compute_type(operand(1).dtype),
+            "a recurrence has its weights' compute type");
+  }
+
   void check(const Contract& contract) const {
     takes(contract.is_packed ? std::clamp<size_t>(node_.operands.size(), 2, 4) : 2);
     const bool attends = contract.anchor == Anchor::Attention;

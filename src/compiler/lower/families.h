@@ -15,6 +15,7 @@ void add_matmuls(Lowerings& table);
 void add_norms(Lowerings& table);
 void add_orderings(Lowerings& table);
 void add_pools(Lowerings& table);
+void add_recurrences(Lowerings& table);
 void add_reductions(Lowerings& table);
 void add_resampling(Lowerings& table);
 void add_views(Lowerings& table);
@@ -39,6 +40,10 @@ Value positions_along(Builder& builder, const Shape& shape, int axis);
 Value gather(Value source, int axis, Value positions);
 /// `x` with an axis of extent one inserted at `axis`.
 Value unsqueezed(Value x, int axis);
+/// The pieces, one after the other along `axis`, where they come to `total`.
+Value concatenated(const std::vector<Value>& pieces, int axis, int64_t total);
+/// As torch.nn.functional.linear without a bias, in the operands' compute type.
+Value linear(Value x, Value weight, Precision precision);
 /// source[..., p0, p1, ..., :] with the first of the broadcast positions, none of them negative, on `axis`.
 Value take(Value source, int axis, const std::vector<Value>& positions);
 

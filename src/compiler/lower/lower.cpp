@@ -16,11 +16,11 @@ const std::map<std::string, Lowering, std::less<>>& lowerings() {
     Lowerings all;
     for (const auto add :
          {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses, add_matmuls,
-          add_norms, add_orderings, add_pools, add_reductions, add_resampling, add_views}) {
+          add_norms, add_orderings, add_pools, add_recurrences, add_reductions, add_resampling, add_views}) {
       add(all);
     }
     all.add(
-        "lstm.input gru.input rnn_tanh.input rnn_relu.input native_dropout upsample_bicubic2d.vec grid_sampler "
+        "native_dropout upsample_bicubic2d.vec grid_sampler "
         "grid_sampler_2d grid_sampler_3d affine_grid_generator col2im max_unpool2d max_unpool3d cdist",
         nullptr);
     return all;
@@ -87,28 +87,74 @@ Results lower_natively(const Call& call) {
   return results;
 }
 
+class Lowerer {
+ public:
+  Lowerer(const SourceGraph& source, const std::set<int>& kept)
+      : source_(source), kept_(kept), tensors_(survey(source)) {
+    int next = 0;
+    for (const SourceInput& input : source.inputs) {
+      tensors_[next].node = builder_.add({Input{next}, {}, input.tensor.shape, input.tensor.dtype});
+      ++next;
+    }
+    for (const SourceOperator& op : source.operators) {
+      first_results_.push_back(next);
+      next += static_cast<int>(op.results.size());
+    }
+  }
+
+  Graph run(const std::vector<ParallelLayers>& merged) && {
+    std::map<int, const ParallelLayers*> by_first;
+    for (const ParallelLayers& group : merged) by_first[group.layers[0]] = &group;
+    for (int position = 0; position < std::ssize(source_.operators); ++position) {
+      if (const auto group = by_first.find(position); group != by_first.end()) lower_together(*group->second);
+      lower_alone(position);
+    }
+    std::vector<NodeId> outputs;
+    for (const TensorId id : source_.outputs) outputs.push_back(tensors_[id.number].node);
+    return std::move(builder_).finish(std::move(outputs));
+  }
+
+ private:
+  Call call_at(int position) { return {builder_, source_.operators[position], tensors_, first_results_[position]}; }
+
+  void lower_alone(int position) {
+    if (!done_.insert(position).second) return;
+    builder_.set_source(position);
+    const Call call = call_at(position);
+    Results results = kept_.contains(position) ? Results() : lower_natively(call);
+    if (results.empty()) results = source_.jax ? call_primitive(call) : call_library(call);
+    for (size_t i = 0; i < std::min(results.size(), call.op().results.size()); ++i)
+      tensors_[first_results_[position] + i].node = results[i].id();
+  }
+
+  void lower_together(const ParallelLayers& group) {
+    for (const int fold : group.folds) lower_alone(fold);
+    std::vector<Call> calls;
+    for (const int layer : group.layers) {
+      calls.push_back(call_at(layer));
+      if (kept_.contains(layer) || !has_plain_tensors(calls.back())) return;
+    }
+    builder_.set_source(group.layers[0]);
+    const Results results = lower_as_one(calls, tensors_, lower_natively);
+    for (size_t i = 0; i < results.size(); ++i) {
+      tensors_[first_results_[group.layers[i]]].node = results[i].id();
+      done_.insert(group.layers[i]);
+    }
+  }
+
+  const SourceGraph& source_;
+  const std::set<int>& kept_;
+  Builder builder_;
+  std::vector<LoweredTensor> tensors_;
+  std::vector<int> first_results_;  ///< by operator
+  std::set<int> done_;
+};
+
 }  // namespace
 
-Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library) {
-  Builder builder;
-  std::vector<LoweredTensor> tensors = survey(source);
-  int next = 0;
-  for (const SourceInput& input : source.inputs) {
-    tensors[next].node = builder.add({Input{next}, {}, input.tensor.shape, input.tensor.dtype});
-    ++next;
-  }
-  for (int position = 0; position < static_cast<int>(source.operators.size()); ++position) {
-    const SourceOperator& op = source.operators[position];
-    builder.set_source(position);
-    const Call call(builder, op, tensors, next);
-    Results results = keep_in_library.contains(position) ? Results() : lower_natively(call);
-    if (results.empty()) results = source.jax ? call_primitive(call) : call_library(call);
-    for (size_t i = 0; i < std::min(results.size(), op.results.size()); ++i) tensors[next + i].node = results[i].id();
-    next += static_cast<int>(op.results.size());
-  }
-  std::vector<NodeId> outputs;
-  for (const TensorId id : source.outputs) outputs.push_back(tensors[id.number].node);
-  return std::move(builder).finish(std::move(outputs));
+Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library,
+            const std::vector<ParallelLayers>& merged) {
+  return Lowerer(source, keep_in_library).run(merged);
 }
 
 std::vector<std::string> whole_operators() {

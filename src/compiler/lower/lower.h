@@ -4,12 +4,15 @@
 
 #include "compiler/ir/graph.h"
 #include "compiler/ir/source_graph.h"
+#include "compiler/lower/parallel_layers.h"
 
 namespace kw {
 
 /// Turns framework operators into graph nodes. An operator becomes a Library node if its position is in
-/// `keep_in_library`, or if nothing here lowers it with these arguments.
-Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library = {});
+/// `keep_in_library`, or if nothing here lowers it with these arguments. Each of `merged` becomes one contraction,
+/// unless one of its layers is kept.
+Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library = {},
+            const std::vector<ParallelLayers>& merged = {});
 
 /// The operators that capture must not decompose: those lowered here, and those whose library kernel no
 /// decomposition matches. Names are as in SourceOperator::target.

@@ -179,6 +179,8 @@ Results lower_attention(const Call& call) {
 
 }  // namespace
 
+Value linear(Value x, Value weight, Precision precision) { return matmul(x, weight, precision, true); }
+
 void add_matmuls(Lowerings& table) {
   const auto add = [&](std::string_view names, const std::function<Value(const Call&)>& lowering) {
     table.add(names, [=](const Call& call) { return is_float(call.dtype()) ? Results{lowering(call)} : Results{}; });
@@ -202,8 +204,8 @@ void add_matmuls(Lowerings& table) {
     return add_product(call, contract_all(call, factors, {'m', 'n'}));
   });
   add("linear", [](const Call& call) {
-    const Value result = matmul(call.tensor("input").to(call.dtype()), call.tensor("weight").to(call.dtype()),
-                                call.op().precision, true);
+    const Value result =
+        linear(call.tensor("input").to(call.dtype()), call.tensor("weight").to(call.dtype()), call.op().precision);
     return call.has("bias") ? result + call.operand("bias") : result;
   });
   table.add("_scaled_mm", lower_scaled_matmul);

@@ -168,20 +168,15 @@ Results lower_triangle(const Call& call, bool upper) {
 Results lower_concatenation(const Call& call, bool stacks) {
   const int axis = call.axis("dim", static_cast<int>(call.shape().size()));
   if (call.list("tensors").size() > kMostJoinedPieces) return {};
-  const int64_t total = call.shape()[axis];
-  Results joined;
-  int64_t start = 0;
+  std::vector<Value> pieces;
   for (const SourceValue& item : call.list("tensors")) {
-    Value piece = call.tensor(item);
+    const Value piece = call.tensor(item);
     if (element_count(piece.shape()) == 0) continue;
     Shape shape = call.shape();
     shape[axis] = stacks ? 1 : piece.extent(axis);
-    piece = piece.to(call.dtype()).reshaped(shape).sliced(axis, -start, total);
-    const Bound is_earlier{Index::variable(axis, total), start};
-    joined = {joined.empty() ? piece : where(holds(call.builder(), is_earlier, call.shape()), joined[0], piece)};
-    start += shape[axis];
+    pieces.push_back(piece.to(call.dtype()).reshaped(shape));
   }
-  return joined;
+  return {concatenated(pieces, axis, call.shape()[axis])};
 }
 
 /// `x` with `piece` at start, start + step, ... along an axis.
@@ -255,6 +250,17 @@ Value unsqueezed(Value x, int axis) {
   Shape shape = x.shape();
   shape.insert(shape.begin() + axis, 1);
   return x.reshaped(shape);
+}
+
+Value concatenated(const std::vector<Value>& pieces, int axis, int64_t total) {
+  Value joined = pieces[0].sliced(axis, 0, total);
+  int64_t start = 0;
+  for (size_t i = 1; i < pieces.size(); ++i) {
+    start += pieces[i - 1].extent(axis);
+    const Value piece = pieces[i].sliced(axis, -start, total);
+    joined = where(holds(joined.builder(), {Index::variable(axis, total), start}, joined.shape()), joined, piece);
+  }
+  return joined;
 }
 
 void add_views(Lowerings& table) {

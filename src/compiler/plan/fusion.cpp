@@ -55,6 +55,8 @@ class Fuser {
       } else if (is_alias(id)) {
         plan_.aliases.insert(id);
         use_on_host(node.operands[0], id);
+      } else if (node.is<Recur>()) {
+        groups_[id] = grown({}, id);  // as with a library call, nothing fuses into it or out of it
       } else if (!recompute(id, recomputes) && !move_into_first_reader(id)) {
         adopt(grown({}, id));
       }
@@ -97,10 +99,11 @@ class Fuser {
     for (NodeId id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
       const bool is_anchor = node.is<Reduce>() || node.is<Scan>() || (is_contraction(node) && !guarded.contains(id));
-      if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || node.is<Library>()) in_memory_[id] = true;
+      const bool is_closed = node.is<Library>() || node.is<Recur>();
+      if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || is_closed) in_memory_[id] = true;
       const Contract* contract = node.as<Contract>();
       for (const NodeId operand : node.operands) {
-        if (node.is<Library>()) use_on_host(operand, id);
+        if (is_closed) use_on_host(operand, id);
         if (contract != nullptr && contract->is_packed) in_memory_[owner_of(graph_, operand)] = true;
         const NodeId source = behind_views(graph_, operand);
         if (contract == nullptr || guarded.contains(id) || scores_.contains(source)) continue;

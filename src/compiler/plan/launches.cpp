@@ -112,4 +112,11 @@ Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, co
   return std::move(launcher.all);
 }
 
+Launches launches_of(const Graph& graph, const Kernel& kernel, tile::Program program, const Names& names,
+                     const Chip& chip) {
+  Launcher launcher(graph, kernel, names, chip);
+  launcher.all.launches.push_back({"kernel", "", std::move(program)});
+  return std::move(launcher.all);
+}
+
 }  // namespace kw

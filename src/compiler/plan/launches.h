@@ -40,4 +40,8 @@ Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& s
 Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names, const Chip& chip,
                      bool with_fallback);
 
+/// One launch of a program that does all the kernel's work.
+Launches launches_of(const Graph& graph, const Kernel& kernel, tile::Program program, const Names& names,
+                     const Chip& chip);
+
 }  // namespace kw

@@ -163,6 +163,12 @@ class SpaceFinder {
     if (const Contract* contract = node.as<Contract>()) return visit_contract(id, *contract, at);
     if (const Gather* gather = node.as<Gather>()) return visit_gather(id, *gather, at);
     Instance instance{id, at};
+    if (node.is<Recur>()) {
+      // It walks its operands by itself, so the space only records that they are read.
+      for (const NodeId operand : node.operands)
+        instance.operands.push_back(load(operand, {Coordinates(graph_[operand].shape.size())}, 0.0));
+      return add(std::move(instance));
+    }
     if (const Iota* iota = node.as<Iota>()) instance.position = iota->value.substitute(at);
     if (const Scan* scan = node.as<Scan>()) {
       instance.position = at[scan->axis];
