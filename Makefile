@@ -36,7 +36,7 @@ test: .venv/.tools
 
 build: .venv/.runtime
 	$(CONFIGURE)
-	cmake --build build -j $(JOBS) --target _core
+	cmake --build build -j $(JOBS) --target _core _native
 
 # Needs the compile commands that `make test` leaves.
 lint: .venv/.tools
@@ -68,4 +68,4 @@ packages:
 	touch $@
 
 clean:
-	rm -rf build dist python/kernelwright/*.so
+	rm -rf build dist python/kernelwright/*.so python/kernelwright/worker/*.so
