@@ -19,8 +19,11 @@
 #include "compiler/plan/attention.h"
 #include "compiler/plan/frozen.h"
 #include "compiler/plan/hopper.h"
+#include "compiler/plan/joins.h"
+#include "compiler/plan/layouts.h"
 #include "compiler/plan/npu_schedules.h"
 #include "compiler/plan/recurrence.h"
+#include "compiler/plan/riders.h"
 #include "compiler/plan/strategy.h"
 #include "compiler/rewrite/rewrite.h"
 
@@ -33,6 +36,9 @@ constexpr int kHopper = 90;
 constexpr int kFirstWithFp8 = 89;
 /// A contraction that a template finishes sooner than this is left to Triton unless a tuner finds otherwise.
 constexpr double kShortestFavouredTemplate = 20e-6;
+
+/// With this many kernels, launching them costs more than copying the inputs and results, as a rule.
+constexpr size_t kFewestFavouringReplay = 24;
 
 /// Stand-ins start from the first of these. They are too long for a tile, so no plan counts on a row being short.
 constexpr std::array<int64_t, 4> kLeastStandIns{1409, 1453, 1511, 1567};
@@ -109,9 +115,14 @@ class Planned {
       if (choice.looks_cheaper) std::swap(options[0], options[1]);
       return decide(operator_name(source, graph[choice.node]) + ".output", options) == "recompute";
     };
-    plan = fuse(graph, chip, recomputes, frozen_nodes(source, graph));
-    if (chip.is_gpu() && can_replay(source, graph, plan))
-      is_replayed = decide(std::string(kLaunches), {"direct", "graph"}) == "graph";
+    const std::vector<bool> frozen = frozen_nodes(source, graph);
+    plan = fuse(graph, chip, recomputes, frozen);
+    if (has_fixed_gpu_kernels() && choices.target != Target::Cuda) plan = with_riders(graph, std::move(plan), frozen);
+    if (chip.is_gpu() && can_replay(source, graph, plan)) {
+      std::vector<std::string> options{"direct", "graph"};
+      if (plan.kernels.size() >= kFewestFavouringReplay) std::swap(options[0], options[1]);
+      is_replayed = decide(std::string(kLaunches), options) == "graph";
+    }
     naming = name_plan(source, graph, plan);
   }
 
@@ -123,7 +134,6 @@ class Planned {
   /// The favourite first.
   std::vector<Way> ways(size_t position) const {
     const Kernel& kernel = plan.kernels[position];
-    if (graph[kernel.root].is<Recur>()) return recurrent_ways(kernel);
     std::vector<Way> cuda;
     const bool wants_cuda = choices_.target == Target::Cuda;
     if (may_use_cuda()) {
@@ -135,6 +145,7 @@ class Planned {
       }
     }
     if (!cuda.empty() && (wants_cuda || hopper_anchor(graph, kernel.space) != Anchor::Tiles)) return cuda;
+    if (graph[kernel.root].is<Recur>()) return recurrent_ways(kernel, std::move(cuda));
     std::vector<Way> all;
     for (Schedule& schedule : schedules_for(graph, kernel, kernel.space, chip_)) {
       schedule.is_row_major |= pallas.has_value();
@@ -168,20 +179,30 @@ class Planned {
   std::optional<PallasDialect> pallas;
 
  private:
+  bool has_fixed_gpu_kernels() const { return chip_.is_gpu() && !pallas && source.sizes.empty(); }
+
   bool may_use_cuda() const {
-    return chip_.capability == kHopper && !pallas && source.sizes.empty() &&
+    return chip_.capability == kHopper && has_fixed_gpu_kernels() &&
            (choices_.target == Target::Cuda || (choices_.target == Target::Fastest && choices_.is_timed));
   }
 
-  std::vector<Way> recurrent_ways(const Kernel& kernel) const {
-    std::vector<Way> all;
+  std::vector<Way> recurrent_ways(const Kernel& kernel, std::vector<Way> all) const {
     for (const RecurrenceSchedule& schedule : recurrence_schedules(graph, kernel.root, chip_)) {
       all.push_back({to_string(schedule), schedule.estimated_seconds, [=, this, &kernel](bool /*with_fallback*/) {
                        return launches_of(graph, kernel, recurrence_program(graph, kernel.root, schedule, naming.names),
                                           naming.names, chip_);
                      }});
     }
+    std::stable_sort(all.begin(), all.end(),
+                     [](const Way& a, const Way& b) { return a.estimated_seconds < b.estimated_seconds; });
     return all;
+  }
+
+  bool beats_library(NodeId recurrence) const {
+    double seconds = recurrence_schedules(graph, recurrence, chip_)[0].estimated_seconds;
+    for (const RecurrenceForm& form : recurrence_forms(graph, recurrence, chip_))
+      seconds = may_use_cuda() ? std::min(seconds, form.seconds) : seconds;
+    return seconds < library_seconds(graph, recurrence);
   }
 
   /// Merged weights are a copy, which is free only if they are frozen. A pair is better off as twins.
@@ -201,7 +222,7 @@ class Planned {
     for (NodeId id = 0; id < graph.size(); ++id) {
       if (!graph[id].is<Recur>()) continue;
       std::vector<std::string> options{"looped", std::string(kLibrary)};
-      if (chip_.is_gpu() && !beats_launch_per_step(graph, id, chip_)) std::swap(options[0], options[1]);
+      if (chip_.is_gpu() && !beats_library(id)) std::swap(options[0], options[1]);
       if (!chip_.is_gpu() || decide(operator_name(source, graph[id]) + ".steps", options) == kLibrary)
         declined.insert(graph[id].source);
     }
@@ -209,9 +230,13 @@ class Planned {
   }
 
   Graph rewritten(const std::set<int>& kept) {
-    Graph plain = rewrite(lower(source, kept, merged_));
+    Graph plain = with_worthwhile_joins(lower(source, kept, merged_, has_fixed_gpu_kernels()));
+    if (has_joins(plain) && decide("joins", {"placed", "fused"}) == "fused") plain = lower(source, kept, merged_);
+    plain = rewrite(std::move(plain));
     if (pallas || !chip_.is_gpu()) return plain;
-    return with_attention(plain, [&](const Node& node) {
+    if (has_chained_convolutions(plain) && decide("channels", {"last", "first"}) == "last")
+      plain = with_channels_last(plain);
+    return with_attention(with_joins_in_place(plain), [&](const Node& node) {
       return decide(operator_name(source, node) + ".scores", {"fused", "stored"}) == "fused";
     });
   }
@@ -334,6 +359,13 @@ Compilation written(const Planned& planned, const Chip& chip, const Choices& cho
   result.source =
       source.jax ? pallas_module_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip)
                  : module_file(host, code, chip);
+  for (size_t kernel = functions.size(); kernel-- > 0;) {
+    const Space& space = planned.plan.kernels[kernel].space;
+    const std::optional<Sides> sides = find_sides(planned.graph, space);
+    const std::string next = result.uses.empty() ? "" : result.uses.back().decision;
+    result.uses.push_back(
+        {functions[kernel], sides ? operator_name(source, planned.graph[space[sides->instance].node]) : next});
+  }
   explain(planned, result);
   return result;
 }

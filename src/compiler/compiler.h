@@ -37,9 +37,16 @@ struct Step {
   double estimated_ms = 0;  ///< the cost model's guess, to spend tuning time where it matters
 };
 
+/// One call of a step in a forward.
+struct StepUse {
+  std::string step;
+  std::string decision;  ///< of the contraction that it computes, or else of the next one; empty after the last
+};
+
 struct Compilation {
   std::string source;  ///< the standalone Python file
   std::vector<Step> steps;
+  std::vector<StepUse> uses;
   std::vector<Decision> decisions;
   std::vector<std::string> library_calls;  ///< operators left to PyTorch
   std::vector<std::string> explanation;    ///< what was fused, what was not, and why

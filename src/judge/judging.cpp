@@ -227,6 +227,13 @@ void set_up(Judging& judging) {
     judging.reservation.emplace(judging.server.gpu(), needed);
   }
   judging.workers->candidate.freeze();
+  if (judging.on_gpu() && judging.verdict.jax) {
+    // XLA tunes the reference's products beside the device, for longer than anyone may otherwise keep it.
+    judging.lease.emplace(judging.server.gpu(), GpuUse::shared);
+    judging.lap("waiting");
+    judging.ask_reference("compile_on_device");
+    judging.lap("compiling");
+  }
   judging.take_gpu(GpuUse::shared);
 
   // The cap only stops a runaway: cuDNN quietly picks slower algorithms when it is short of workspace.

@@ -129,9 +129,10 @@ std::optional<int> line_quoted_after(const std::string& error, const std::string
 }
 
 std::vector<std::string> library_calls_among(std::vector<std::string> operators) {
-  static constexpr std::array<std::string_view, 16> housekeeping = {
-      "empty",    "new_",       "zero",          "ones",          "full",         "fill", "copy_",         "clone",
-      "_to_copy", "lift_fresh", "scalar_tensor", "_local_scalar", "_unsafe_view", "set_", "record_stream", "resize_"};
+  static constexpr std::array<std::string_view, 17> housekeeping = {
+      "empty",        "new_",  "zero",          "ones",       "full",          "fill",
+      "copy_",        "clone", "_to_copy",      "lift_fresh", "scalar_tensor", "_local_scalar",
+      "_unsafe_view", "set_",  "record_stream", "resize_",    "_foreach_copy_"};
   std::erase_if(operators, [](const std::string& name) {
     return std::any_of(housekeeping.begin(), housekeeping.end(), [&](auto prefix) { return name.starts_with(prefix); });
   });

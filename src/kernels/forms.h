@@ -49,6 +49,25 @@ struct RowForm {
 /// `reduction` is "kSum", "kMax" or "kMoments", and `lanes` divides the columns. The likeliest to be fastest first.
 std::vector<RowForm> row_forms(const std::string& reduction, int64_t rows, int64_t columns, int lanes, int cores);
 
+struct RecurrenceShape {
+  std::string cell;  ///< "kTanh", "kRelu", "kGru" or "kLstm"
+  int64_t gates = 1;
+  int64_t units = 1;
+  int64_t directions = 1;
+  int64_t batch = 1;
+  int64_t steps = 1;
+};
+
+struct RecurrenceForm {
+  Instantiation instantiation;
+  std::string name;
+  int64_t blocks = 0;
+  double seconds = 0;
+};
+
+/// Empty if the weights do not fit in a cluster's registers. The likeliest to be fastest first.
+std::vector<RecurrenceForm> recurrence_forms(const RecurrenceShape& shape, int cores);
+
 /// A convolution as a line of positions: see convolution.cuh.
 struct LineShape {
   std::string element;  ///< of the source

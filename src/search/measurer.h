@@ -17,7 +17,7 @@ class Measurer {
   Measurer(const SearchSpace& space, Timer& timer, TuningCache& cache, const TuningJob& job)
       : space_(space), timer_(timer), cache_(cache), job_(job) {}
 
-  bool out_of_time() const { return clock_.seconds() >= job_.limits.budget_s; }
+  bool out_of_time(double share = 1) const { return clock_.seconds() >= share * job_.limits.budget_s; }
 
   /// Fills in each variant's reading. A step whose schedule does not compile moves on to its next.
   void time_variants(std::vector<Variant>& variants);

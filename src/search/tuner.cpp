@@ -7,7 +7,9 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "search/measurer.h"
+#include "search/neighbours.h"
 
 namespace kw {
 
@@ -30,9 +32,10 @@ constexpr int kMostRounds = 3;
 constexpr int kMostPlansTuned = 3;
 /// Plans are compiled and timed this many at a time, with a look at the budget in between.
 constexpr size_t kBatch = 8;
+constexpr size_t kNetworkBatch = 2;
+/// The rest of a network's budget is kept for its schedules.
+constexpr double kNetworkPlansShare = 0.5;
 constexpr double kNever = std::numeric_limits<double>::infinity();
-
-double ms_of(const Variant& variant) { return variant.reading.ms.value_or(kNever); }
 
 /// The variant's distinct steps that have schedules to choose from and time to save, and the time in them.
 std::pair<std::vector<Step>, double> worth_tuning(const Variant& variant) {
@@ -105,41 +108,6 @@ class Tuner {
                                      : fmt::format("warning: {} failed: {}", plan, variant.reading.error));
   }
 
-  /// Every way to change one decision of `centre`; the library comes first, as it must always be timed.
-  static std::vector<Choices> neighbours(const Variant& centre) {
-    std::vector<Choices> found;
-    for (const Decision& decision : centre.compilation.decisions) {
-      for (const std::string& option : decision.options) {
-        if (option == decision.chosen || decision.name == kLaunches) continue;
-        Choices choices = centre.choices;
-        choices.decisions[decision.name] = option;
-        found.insert(decision.name == kWholeModule ? found.begin() : found.end(), std::move(choices));
-      }
-    }
-    return found;
-  }
-
-  /// `centre` with every single change that made it faster, the best option of each decision winning.
-  Choices all_gains(const Variant& centre, size_t first_neighbour) const {
-    std::vector<const Variant*> gains;
-    for (size_t i = first_neighbour; i < variants_.size(); ++i) {
-      if (!left_to_library(variants_[i].compilation) && ms_of(variants_[i]) * kTie < ms_of(centre)) {
-        gains.push_back(&variants_[i]);
-      }
-    }
-    std::sort(gains.begin(), gains.end(), [](auto* left, auto* right) { return ms_of(*left) > ms_of(*right); });
-    Choices combined = centre.choices;
-    for (const Variant* gain : gains) {
-      for (const auto& choice : gain->choices.decisions) {
-        const auto before = centre.choices.decisions.find(choice.first);
-        if (before == centre.choices.decisions.end() || *before != choice) {
-          combined.decisions[choice.first] = choice.second;
-        }
-      }
-    }
-    return combined;
-  }
-
   size_t fastest_own_plan() const {
     const auto own_ms = [](const Variant& v) { return left_to_library(v.compilation) ? kNever : ms_of(v); };
     return std::min_element(variants_.begin(), variants_.end(),
@@ -164,17 +132,20 @@ class Tuner {
     Variant centre{{}, space_.compile({}), {}};
     seen_.insert(centre.compilation.source);
     std::vector<Variant> queue{centre};
+    const bool is_large = is_network(centre.compilation);
     size_t centre_position = 0;
-    for (int round = 0; round < kMostRounds; ++round) {
+    for (int round = 0; round < (is_large ? 1 : kMostRounds); ++round) {
       const size_t first_neighbour = variants_.size();
       for (const Choices& choices : neighbours(centre)) {
         const bool required = variants_.empty() && queue.size() < 2;
-        if (!required && measurer_.out_of_time()) break;
+        if (!required && measurer_.out_of_time(is_large ? kNetworkPlansShare : 1)) break;
         propose(choices, queue);
-        if (queue.size() == kBatch) measure(std::exchange(queue, {}));
+        if (queue.size() == (is_large ? kNetworkBatch : kBatch)) measure(std::exchange(queue, {}));
       }
       measure(std::exchange(queue, {}));
-      propose(all_gains(variants_[centre_position], first_neighbour), queue);
+      std::vector<const Variant*> tried;
+      for (size_t i = first_neighbour; i < variants_.size(); ++i) tried.push_back(&variants_[i]);
+      propose((is_large ? best_of_each : all_gains)(variants_[centre_position], tried, kTie), queue);
       measure(std::exchange(queue, {}));
 
       const size_t fastest = fastest_own_plan();
@@ -194,7 +165,8 @@ class Tuner {
     for (Variant& variant : variants_) {
       if (!variant.reading.ms || worth_tuning(variant).first.empty()) continue;
       // The most promising plan is tuned whatever its time, since the cost model's schedule can be far off.
-      if (tuned == kMostPlansTuned || (tuned > 0 && hope_ms(variant) > best_ms)) return;
+      if (tuned == (is_network(variant.compilation) ? 1 : kMostPlansTuned) || (tuned > 0 && hope_ms(variant) > best_ms))
+        return;
       ++tuned;
       try {
         tune_schedules(variant);
@@ -205,14 +177,12 @@ class Tuner {
     }
   }
 
-  /// A CUDA graph hides its steps' times, so it is tried last, on the fastest plan, if launches may be what holds that
-  /// up.
+  /// The fastest plan is tried as a CUDA graph if launches may be what holds it up, and without one if not.
   void try_replay() {
     const Variant& fastest = variants_[fastest_own_plan()];
     const auto launches = static_cast<double>(fastest.compilation.launches);
-    if (ms_of(fastest) > launches * kLaunchBoundMs) return;
     Choices choices = fastest.choices;
-    choices.decisions[std::string(kLaunches)] = "graph";
+    choices.decisions[std::string(kLaunches)] = ms_of(fastest) > launches * kLaunchBoundMs ? "direct" : "graph";
     std::vector<Variant> queue;
     seen_.insert(fastest.compilation.source);
     propose(choices, queue);
@@ -241,14 +211,22 @@ class Tuner {
 
 }  // namespace
 
+double ms_of(const Variant& variant) { return variant.reading.ms.value_or(kNever); }
+
 std::string describe_decisions(const Compilation& compilation) {
-  std::string text;
+  if (left_to_library(compilation)) return "the library";
+  std::map<std::string, int> counts;
+  for (const Decision& decision : compilation.decisions) ++counts[decision.chosen];
+  const bool abridges = is_network(compilation);
+  std::vector<std::string> parts;
   for (const Decision& decision : compilation.decisions) {
     if (decision.name == kWholeModule || (decision.name == kLaunches && decision.chosen == "direct")) continue;
-    text += fmt::format("{}{}={}", text.empty() ? "" : ", ", decision.name, decision.chosen);
+    const int count = abridges ? std::exchange(counts[decision.chosen], 0) : 1;
+    if (count == 0) continue;
+    parts.push_back(fmt::format("{}{}={}", decision.name, count > 1 ? fmt::format(" and {} more", count - 1) : "",
+                                decision.chosen));
   }
-  if (left_to_library(compilation)) return "the library";
-  return text.empty() ? "fused kernels" : text;
+  return parts.empty() ? "fused kernels" : join(parts, ", ");
 }
 
 bool left_to_library(const Compilation& compilation) {

@@ -39,6 +39,9 @@ struct Variant {
   Reading reading;
 };
 
+/// Infinite if it failed.
+double ms_of(const Variant& variant);
+
 /// "conv=packed, norm=recompute"
 std::string describe_decisions(const Compilation& compilation);
 

@@ -8,7 +8,7 @@ from command_line import kernelwright as run
 from emitted import DEVICE, Compiled
 from operator_cases import normal, task_text
 
-from kernelwright import _core
+from kernelwright import _core, live_module
 
 CELLS = {"lstm": "nn.LSTM(", "gru": "nn.GRU(", "tanh": "nn.RNN(", "relu": "nn.RNN(nonlinearity='relu', "}
 
@@ -57,6 +57,37 @@ def test_options_and_dtypes(cell, x, units, options, dtype):
     compiled = layer(cell, x, units, options, dtype=dtype)
     compilation = compiled.compile()
     assert (compilation["library_calls"], compiled.faults(compilation)) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("cell", "batch", "units", "dtype"),
+    [
+        ("lstm", 3, 37, "float32"),
+        ("gru", 2, 5, "bfloat16"),
+        *(pytest.param(cell, 33, 250, "float32", marks=pytest.mark.gpu) for cell in CELLS),
+    ],
+)
+def test_the_template_follows_eager(cell, batch, units, dtype):
+    states = {"h": (2, batch, units), "c": (2, batch, units)}
+    call = "self.rnn(x, (h, c))" if cell == "lstm" else "self.rnn(x, h)"
+    compiled = layer(cell, (5, batch, 6), units, "bidirectional=True", call, dtype, states)
+    steps = compiled.compile({"rnn": "direct"}, target="fastest")["schedules"]
+    ((key, names),) = [
+        (key, [n for n in names if n.startswith("cuda rows")])
+        for key, names in steps.items()
+        if any("cuda rows" in n for n in names)
+    ]
+    for name in {names[0], names[-1]}:
+        compilation = compiled.compile({"rnn": "direct"}, {key: name}, target="fastest")
+        assert "recurrence.cuh" in compilation["source"]
+        assert compiled.faults(compilation) == [], name
+
+
+@pytest.mark.parametrize(("cell", "batch", "units"), [("lstm", 64, 256), ("gru", 10, 256), ("tanh", 10, 512)])
+def test_the_template_holds_its_weights_without_spills(cell, batch, units):
+    source = layer(cell, (2, batch, 4), units).compile(target="cuda")["source"]
+    (kernel,) = [it for it in vars(live_module.load(source)).values() if "recurrence.cuh" in getattr(it, "source", "")]
+    assert "0 bytes stack frame, 0 bytes spill stores" in kernel.compile()[1]
 
 
 def test_a_stack_shares_one_loop_whatever_its_length():

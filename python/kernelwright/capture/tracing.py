@@ -101,7 +101,7 @@ def _guards(model: torch.nn.Module, settings: dict[tuple[str, str], Any]) -> lis
         (f"{attribute(model, path)}.training", repr(v)) for (path, name), v in settings.items() if name == "training"
     ]
     if len(modes) > _MOST_MODE_GUARDS and all(module.training == model.training for module in model.modules()):
-        modes = [("{module.training for module in self.modules()}", repr({model.training}))]
+        modes = [("training_modes(self)", repr({model.training}))]
     own = [
         guard(attribute(model, name), value)
         for (path, name), value in settings.items()

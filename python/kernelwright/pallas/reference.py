@@ -96,11 +96,13 @@ def _model() -> Bridge:
     return model
 
 
+def compile_on_device() -> None:
+    with _session.task.blamed(), device.memory_errors():
+        _jitted()
+
+
 def open_exchange(**request: Any) -> dict[str, Any]:
     _model().run = _run
-    if _session.device == "cuda":
-        with _session.task.blamed():
-            _jitted()
     return shared.open_exchange(**request)
 
 

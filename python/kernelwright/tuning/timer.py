@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -133,21 +134,48 @@ def _now() -> Any:
 @contextlib.contextmanager
 def _wrapping(file: ModuleType, names: list[str], wrapper: Callable[..., Any]) -> Iterator[None]:
     """Has the file's `forward` call `wrapper(name, step, *arguments)` in place of each named step."""
-    steps = {name: getattr(file, name) for name in names}
-    vars(file).update({name: functools.partial(wrapper, name, step) for name, step in steps.items()})
+    changed = {name: functools.partial(wrapper, name, getattr(file, name)) for name in names}
+    if _replays(file):
+        changed["replayed"] = lambda module, arguments, kept=None: file.launch_all(module, *arguments)
+    originals = {name: getattr(file, name) for name in changed}
+    vars(file).update(changed)
     try:
         yield
     finally:
-        vars(file).update(steps)
+        vars(file).update(originals)
+
+
+def _replays(file: ModuleType) -> bool:
+    return hasattr(file, "launch_all") and _DEVICE == "cuda"
+
+
+def _profile_replay(program: Program) -> dict[str, Any]:
+    """A graph has no host between its steps, so each is timed alone on the device, at its first call."""
+    file, forward = _file(program), _forward(program)
+    first_ms: dict[str, float] = {}
+    calls: Counter[str] = Counter()
+
+    def timed(name: str, step: Callable[..., Any], *arguments: Any) -> Any:
+        result = step(*arguments)
+        if name not in first_ms:
+            first_ms[name] = min(device_ms(functools.partial(step, *arguments), 1))
+        calls[name] += 1
+        return result
+
+    with _wrapping(file, [step["name"] for step in program["steps"]], timed):
+        forward()
+    step_ms = {name: ms * calls[name] for name, ms in first_ms.items()}
+    forward()  # the first call runs directly, and the second records
+    return {"ms": min(time_forward(program, 2)), "step_ms": step_ms, "kernels": _resources(program)}
 
 
 def profile_forward(program: Program) -> dict[str, Any]:
     """Runs the forward once, for its time and each step's."""
+    if _replays(_file(program)):
+        return _profile_replay(program)
     spans: dict[str, list[tuple[Any, Any]]] = {step["name"]: [] for step in program["steps"]}
 
     def timed(name: str, step: Callable[..., Any], *arguments: Any) -> Any:
-        if _DEVICE == "cuda" and torch.cuda.is_current_stream_capturing():
-            return step(*arguments)  # an event that is recorded into a graph has no time
         start = _now()
         result = step(*arguments)
         spans[name].append((start, _now()))

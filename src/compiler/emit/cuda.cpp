@@ -43,7 +43,8 @@ CudaProblem::CudaProblem(const CudaJob& job, const std::string& members) : decla
     arguments.push_back(job.names.tensors[tensor]);
     pointers.push_back(pointer);
   };
-  for (const NodeId tensor : tensors_read(job.graph, job.kernel)) add(tensor, "const ");
+  const NodeId run = job.graph[job.kernel.root].is<Slot>() ? job.graph[job.kernel.root].operands[1] : -1;
+  for (const NodeId tensor : tensors_read(job.graph, job.kernel)) add(tensor, tensor == run ? "" : "const ");
   for (const NodeId tensor : tensors_written(job.graph, job.kernel)) add(tensor, "");
   declaration += members + "};\n";
   value = "Problem{" + join(pointers, ", ") + "}";
@@ -64,7 +65,9 @@ void spread(const Space& space, const std::vector<int>& axes, const Index& posit
 
 std::vector<CudaSchedule> cuda_schedules(const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip,
                                          bool wants_all) {
+  if (!kernel.riders.empty()) return {};
   const CudaJob job{graph, kernel, names, chip};
+  if (graph[kernel.root].is<Recur>()) return cuda_recurrence(job);
   const Anchor anchor = hopper_anchor(graph, kernel.space);
   if (anchor == Anchor::HopperMatmul) return cuda_matmul(job);
   if (anchor == Anchor::HopperConvolution) return cuda_convolution(job);

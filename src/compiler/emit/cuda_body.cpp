@@ -313,7 +313,7 @@ CudaBody::Value CudaBody::compute(NodeId id, const Coordinates& at) {
   }
   if (node.is<Gather>()) return gather(id, at);
   if (node.is<Map>()) return apply(id, at);
-  // A Guarded node, or a Part of the summary.
+  // A Guarded node, a Slot, or a Part of the summary.
   const Value whole = value(node.operands[0], at);
   return node.is<Part>() && node.as<Part>()->position == 1 ? Value{"summary.squares"} : whole;
 }
@@ -365,13 +365,13 @@ CudaBody::Value CudaBody::gather(NodeId id, const Coordinates& at) {
 
 void CudaBody::store(NodeId tensor, const Coordinates& at, const Value& value) {
   const Node& node = graph_[tensor];
-  const Index offset = flatten(at, node.shape);
+  const Index offset = stored_offset(graph_, tensor, at);
   std::vector<Bound> bounds = inside(tensor, {at});
   if (summarized_ >= 0 && element_count(node.shape) < element_count(graph_[kernel_.root].shape) && offset == row_)
     bounds.push_back(first_in_row_);
   const Value test = condition(bounds);
   const std::string guard = test.text.empty() ? "" : "if (" + test.text + ") ";
-  const std::string to = pointer(names_, tensor);
+  const std::string to = pointer(names_, destination_of(graph_, tensor, at).tensor);
   const Index start = offset - lane();
   if (lanes_ > 1 && !test.varies && !start.uses(0) && is_multiple(start, lanes_) && !text_of(start).varies) {
     const std::string pack = fresh(names_.tensors[tensor]);

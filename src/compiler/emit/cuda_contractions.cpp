@@ -38,7 +38,7 @@ std::string matmul_members(const CudaJob& job, const MatmulLayout& layout) {
     spread(space, layout.batch_axes, each->variable("batch", layout.shape.batches), point);
     spread(space, layout.row_axes, each->variable("row", layout.shape.rows), point);
   }
-  const Index row_start = flatten(substitute(space.root_at, point), root.shape);
+  const Index row_start = stored_offset(job.graph, job.kernel.root, substitute(space.root_at, point));
   const Index column = column_of(body, layout.shape.columns, lanes);
   spread(space, layout.column_axes, column, point);
   const Coordinates at = substitute(space.root_at, point);
@@ -48,7 +48,8 @@ std::string matmul_members(const CudaJob& job, const MatmulLayout& layout) {
   }
   const CudaBody::Value result = body.value(job.kernel.root, at);
   const bool returns_pairs = lanes == 2 && is_float(root.dtype) && byte_size(root.dtype) == 2 &&
-                             job.kernel.side_outputs.empty() && flatten(at, root.shape) == row_start + column &&
+                             job.kernel.side_outputs.empty() &&
+                             stored_offset(job.graph, job.kernel.root, at) == row_start + column &&
                              row_start % 8 == 0 && layout.shape.columns % 8 == 0;
   std::string members =
       fmt::format("  {}\n  {}\n\n", form_number("kLanes", lanes), form_flag("kReturnsPairs", returns_pairs));
@@ -63,7 +64,8 @@ std::string matmul_members(const CudaJob& job, const MatmulLayout& layout) {
   return members + fmt::format(
                        "  DEVICE {0}* row_at(int batch, int row) const {{\n{1}    return {2} + ({3});\n  }}\n\n"
                        "  DEVICE u32 finish{4}{5}    return narrow_pair({0}{{}}, pair[0], pair[1]);\n  }}\n",
-                       cuda_type(root.dtype), rows.text(), CudaBody::pointer(job.names, job.kernel.root), start,
+                       cuda_type(root.dtype), rows.text(),
+                       CudaBody::pointer(job.names, destination_of(job.graph, job.kernel.root, at).tensor), start,
                        parameters, body.text());
 }
 

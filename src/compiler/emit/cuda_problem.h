@@ -33,6 +33,7 @@ void spread(const Space& space, const std::vector<int>& axes, const Index& posit
 std::vector<CudaSchedule> cuda_attention(const CudaJob& job);
 std::vector<CudaSchedule> cuda_matmul(const CudaJob& job);
 std::vector<CudaSchedule> cuda_convolution(const CudaJob& job);
+std::vector<CudaSchedule> cuda_recurrence(const CudaJob& job);
 std::vector<CudaSchedule> cuda_rows(const CudaJob& job);
 std::vector<CudaSchedule> cuda_elementwise(const CudaJob& job);
 

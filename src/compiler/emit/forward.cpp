@@ -17,6 +17,7 @@ namespace {
 /// Memory is given back early only where there is enough of it to matter.
 constexpr int64_t kSmallestFreed = int64_t{1} << 20;
 constexpr size_t kFewestReplayed = 3;
+constexpr size_t kFewestCopiedTogether = 3;
 /// Kernels index with 32 bits wherever sizes are not fixed. This leaves room for a tile that overhangs.
 constexpr int64_t kMostElements = 2'000'000'000;
 
@@ -44,6 +45,7 @@ class Forward {
       keep(output);
       last_read_.erase(output);
     }
+    for (const NodeId view : plan_.returned_views) last_read_.erase(graph_[view].operands[0]);
     for (const NodeId tensor : kept_) last_read_.erase(tensor);
   }
 
@@ -115,6 +117,7 @@ class Forward {
   void write_work() {
     if (!kept_.empty()) code_ += list_lines(indent_, "", names_of(kept_), " = prepared(self, device)");
     write_nodes(false);
+    for (const NodeId view : plan_.returned_views) write_node(view);
     write_results();
   }
 
@@ -125,7 +128,7 @@ class Forward {
       indent_ += "    ";
     }
     for (NodeId id = 0; id < graph_.size(); ++id) {
-      if (frozen_[id] != is_frozen) continue;
+      if (frozen_[id] != is_frozen || plan_.returned_views.contains(id)) continue;
       write_node(id);
       free_after(id);
     }
@@ -171,6 +174,7 @@ class Forward {
   std::vector<NodeId> reads(NodeId id) const {
     if (const auto kernel = kernel_at_.find(id); kernel != kernel_at_.end())
       return tensors_read(graph_, plan_.kernels[kernel->second]);
+    if (graph_[id].is<Filled>()) return {graph_[id].operands[0]};
     const bool is_alias = plan_.aliases.contains(id) && element_count(graph_[id].shape) > 0;
     return is_alias || graph_[owner_of(graph_, id)].is<Library>() ? graph_[id].operands : std::vector<NodeId>{};
   }
@@ -193,9 +197,10 @@ class Forward {
 
   std::string alias_text(const Node& node) const {
     const std::string shape = python_tuple(node.shape);
-    if (element_count(node.shape) == 0)
+    if (element_count(node.shape) == 0 || node.is<Blank>())
       return fmt::format("torch.empty({}, dtype={}, device=device)", shape, torch_type(node.dtype));
     const NodeId operand = node.operands[0];
+    if (node.is<Filled>()) return names_[operand];
     const Index offset = flatten(node.as<View>()->access.coordinates, graph_[operand].shape);
     const bool takes_all = element_count(node.shape) == element_count(graph_[operand].shape);
     if (takes_all && offset == flatten(axes_of(node.shape), node.shape))
@@ -208,7 +213,7 @@ class Forward {
 
   void write_node(NodeId id) {
     const Node& node = graph_[id];
-    const auto name = [&](NodeId tensor) { return names_[tensor]; };
+    const auto name = [&](NodeId tensor) { return graph_[tensor].is<Slot>() ? "_" : names_[tensor]; };
     if (const auto found = kernel_at_.find(id); found != kernel_at_.end()) {
       std::vector<std::string> arguments;
       for (const NodeId tensor : reads(id)) arguments.push_back(contiguous(tensor));
@@ -251,16 +256,34 @@ class Forward {
     for (size_t i = 0; i < graph_.outputs.size(); ++i) {
       NodeId memory = graph_.outputs[i];
       values.push_back(names_[memory]);
-      while (plan_.aliases.contains(memory) && graph_[memory].is<View>()) memory = graph_[memory].operands[0];
+      while (plan_.aliases.contains(memory) && !graph_[memory].operands.empty()) memory = graph_[memory].operands[0];
       if (graph_[memory].is<Input>() || frozen_[memory] || (i < result_count && !returned.insert(memory).second)) {
         const std::string copy = copies.fresh(values.back() + "_copy");
         line(copy + " = " + std::exchange(values.back(), copy) + ".clone()");
       }
     }
-    for (size_t i = 0; i < source_.updates.size(); ++i) {
-      line(fmt::format("{}.copy_({})", source_.inputs[source_.updates[i]].expression, values[result_count + i]));
-    }
+    write_updates({values.begin() + static_cast<int>(result_count), values.end()});
     line("return " + filled_in(source_.result, values));
+  }
+
+  /// Many buffers of one dtype are overwritten by one launch.
+  void write_updates(const std::vector<std::string>& values) {
+    const auto is_buffer = [&](size_t i) { return source_.inputs[source_.updates[i]].role == InputRole::Weight; };
+    const auto target = [&](size_t i) { return source_.inputs[source_.updates[i]].expression; };
+    std::map<DType, std::vector<size_t>> buffers;
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (is_buffer(i) && chip_.is_gpu()) buffers[source_.inputs[source_.updates[i]].tensor.dtype].push_back(i);
+    }
+    std::erase_if(buffers, [](const auto& entry) { return entry.second.size() < kFewestCopiedTogether; });
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (!is_buffer(i) || !buffers.contains(source_.inputs[source_.updates[i]].tensor.dtype))
+        line(fmt::format("{}.copy_({})", target(i), values[i]));
+    }
+    for (const auto& [dtype, positions] : buffers) {
+      line("copy_all(");
+      for (const size_t i : positions) line(fmt::format("    ({}, {}),", target(i), values[i]));
+      line(")");
+    }
   }
 
   const HostProgram& program_;

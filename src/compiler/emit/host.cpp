@@ -19,6 +19,15 @@ std::vector<std::string> names_of(const std::vector<tile::Buffer>& buffers) {
   return names;
 }
 
+std::string placement_lines(const Placed& placed, const Shape& shape) {
+  const int64_t start = placed.position.constant();
+  const std::string from = placed.input + (start == 0 ? "" : fmt::format("[{}:]", start));
+  Shape strides;
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    strides.push_back(placed.position.factor_of(static_cast<int>(axis)));
+  return call_lines("    ", placed.output + " = " + from + ".as_strided", {python_tuple(shape), python_tuple(strides)});
+}
+
 }  // namespace
 
 std::string filled_in(const std::string& pattern, const std::vector<std::string>& values) {
@@ -39,6 +48,10 @@ std::string step_code(const Launches& launches, const std::string& name, const s
     host += call_lines("    ", "[" + join(parameters, ", ") + "] = cuda_aligned", parameters);
   for (const std::vector<tile::Buffer>* buffers : {&launches.outputs, &launches.scratch}) {
     for (const tile::Buffer& buffer : *buffers) {
+      if (launches.placed && launches.placed->output == buffer.name) {
+        host += placement_lines(*launches.placed, buffer.shape);
+        continue;
+      }
       host += call_lines("    ", buffer.name + " = " + parameters[0] + ".new_empty",
                          {python_tuple(buffer.shape), "dtype=" + torch_type(buffer.dtype)});
     }

@@ -35,6 +35,23 @@ def require(holds, condition):
         raise ValueError(f"these kernels were built for sizes with {condition}: compile them again")
 )";
 
+constexpr std::string_view kTrainingModes = R"(
+
+def training_modes(module):
+    """Several times faster than going through module.modules()."""
+    parts = [module]
+    for part in parts:
+        if part is not None and part._modules:
+            parts += part._modules.values()
+    return {part.training for part in parts if part is not None}
+)";
+
+constexpr std::string_view kCopyAll = R"(
+
+def copy_all(*pairs):
+    torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
+)";
+
 constexpr std::string_view kPrepared = R"(
 
 PREPARED = weakref.WeakKeyDictionary()
@@ -146,10 +163,12 @@ std::string host_imports(const std::string& code) {
 }
 
 std::string host_functions(const std::string& code) {
-  const std::array<Support, 7> table{{{" expect(", kExpectFunction},
+  const std::array<Support, 9> table{{{" expect(", kExpectFunction},
                                       {" checked(", kChecked},
                                       {" size_of(", kSizeOf},
                                       {" require(", kRequire},
+                                      {" copy_all(", kCopyAll},
+                                      {" training_modes(", kTrainingModes},
                                       {" prepared(", kPrepared},
                                       {" replayed(", kReplayed},
                                       {"@inference_only", kInferenceOnly}}};

@@ -94,6 +94,17 @@ std::map<NodeId, std::string> recurrence_suffixes(const Graph& graph) {
   return suffixes;
 }
 
+std::map<NodeId, std::string> joining_suffixes(const Graph& graph) {
+  std::map<NodeId, std::string> suffixes;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (graph[id].is<Blank>()) suffixes[id] = "_blank";
+    if (!graph[id].is<Slot>()) continue;
+    suffixes[id] = "_piece";
+    suffixes.emplace(graph[id].operands[1], "_place");
+  }
+  return suffixes;
+}
+
 std::string statistic_name(const Graph& graph, const Node& node) {
   const Part* part = node.as<Part>();
   const Reduce* reduce = part != nullptr ? graph[node.operands[0]].as<Reduce>() : nullptr;
@@ -125,6 +136,7 @@ std::string operator_name(const SourceGraph& source, const Node& node) {
 Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan) {
   const std::map<NodeId, Role> roles = packing_roles(source, graph);
   std::map<NodeId, std::string> suffixes = recurrence_suffixes(graph);
+  suffixes.merge(joining_suffixes(graph));
   std::set<NodeId> tensors(plan.aliases.begin(), plan.aliases.end());
   for (const Kernel& kernel : plan.kernels) {
     for (const NodeId tensor : tensors_written(graph, kernel)) tensors.insert(tensor);
@@ -159,9 +171,12 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
       naming.steps.push_back(locals.fresh("loop_" + operators.back()));
       continue;
     }
+    const auto tensor = [&](const Kernel& rider) { return naming.names.tensors[rider.root]; };
+    const std::string besides = kernel.riders.empty() ? "" : " Also writes " + join(kernel.riders, ", ", tensor) + ".";
     const auto role = roles.find(kernel.root);
     if (role == roles.end()) {
-      naming.purposes.push_back((operators.size() > 1 ? "Fuses " : "Computes ") + join(operators, ", ") + ".");
+      naming.purposes.push_back((operators.size() > 1 ? "Fuses " : "Computes ") + join(operators, ", ") + "." +
+                                besides);
       operators.resize(std::min(operators.size(), kMostNamedOperators));
       naming.steps.push_back(locals.fresh((operators.size() > 1 ? "fused_" : "run_") + join(operators, "_")));
       continue;
@@ -170,7 +185,7 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
     const bool packs = suffix != "peak" && (suffix != "misfit" || !kernel.side_outputs.empty());
     naming.steps.push_back(locals.fresh((packs ? "pack_" : "measure_") + operand));
     naming.purposes.push_back((packs ? "Lays out " + operand + " for " : "Measures " + operand + "'s range for ") +
-                              operators.back() + ".");
+                              operators.back() + "." + besides);
   }
   return naming;
 }

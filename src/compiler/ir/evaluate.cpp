@@ -223,6 +223,30 @@ class Step {
     });
   }
 
+  Elements operator()(const Join& joined) const {
+    return tabulate([&](Point point) {
+      size_t piece = 0;
+      while (point[joined.axis] >= shape(piece)[joined.axis]) point[joined.axis] -= shape(piece++)[joined.axis];
+      return value(piece)[position_in(shape(piece), point)];
+    });
+  }
+
+  Elements operator()(const Blank& /*blank*/) const { return Elements(size(), int64_t{0}); }
+  Elements operator()(const Slot& /*slot*/) const { return value(0); }
+
+  Elements operator()(const Filled& /*filled*/) const {
+    Elements result = value(0);
+    for (size_t i = 1; i < node_.operands.size(); ++i) {
+      const Node& slot = graph_[node_.operands[i]];
+      const View* run = graph_[slot.operands[1]].as<View>();
+      const int64_t first = run != nullptr ? flatten(run->access.coordinates, node_.shape).evaluate(Point{0}) : 0;
+      for_each_point(slot.shape, [&](const Point& point) {
+        result.at(first + slot.as<Slot>()->position.evaluate(point)) = value(i)[position_in(slot.shape, point)];
+      });
+    }
+    return result;
+  }
+
   Elements operator()(const Library& library) const { broken("the evaluator cannot call " + library.name); }
 
   Elements operator()(const Part& part) const {

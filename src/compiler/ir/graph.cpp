@@ -33,6 +33,10 @@ std::string describe(const Map& map) { return std::string(name_of(map.op)); }
 std::string describe(const View& view) {
   return "view " + text_of(view.access) + (view.access.bounds.empty() ? "" : " else " + to_string(view.fill));
 }
+std::string describe(const Join& joined) { return fmt::format("join {}", joined.axis); }
+std::string describe(const Blank& blank) { return fmt::format("blank {}", blank.number); }
+std::string describe(const Slot& slot) { return "slot " + slot.position.str(); }
+std::string describe(const Filled& /*filled*/) { return "filled"; }
 std::string describe(const Reduce& reduce) {
   return fmt::format("reduce {} {}", name_of(reduce.reducer), numbers(reduce.axes));
 }
@@ -44,10 +48,11 @@ std::string describe(const Recur& recur) {
 std::string describe(const Contract& contract) {
   constexpr std::array<std::string_view, 5> kAnchors{"contract", "hopper matmul", "hopper convolution", "scores",
                                                      "attention"};
-  return fmt::format("{} {}{}{} over {} of {} times {}", kAnchors.at(static_cast<size_t>(contract.anchor)),
+  const auto rounded = [&](size_t operand) { return contract.is_rounded.at(operand) ? "rounded " : ""; };
+  return fmt::format("{} {}{}{} over {} of {}{} times {}{}", kAnchors.at(static_cast<size_t>(contract.anchor)),
                      contract.is_packed ? "packed " : "", contract.zeroes_masked_rows ? "or zero " : "",
-                     name_of(contract.precision), numbers(contract.summed), text_of(contract.lhs),
-                     text_of(contract.rhs));
+                     name_of(contract.precision), numbers(contract.summed), rounded(0), text_of(contract.lhs),
+                     rounded(1), text_of(contract.rhs));
 }
 std::string describe(const Guarded& /*guarded*/) { return "guarded"; }
 std::string describe(const Gather& gather) { return fmt::format("gather {}", gather.axis); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <variant>
 #include <vector>
@@ -39,6 +40,24 @@ struct View {
   Access access;
   Scalar fill = int64_t{0};
 };
+
+/// Its operands, one after the other along an axis.
+struct Join {
+  int axis = 0;
+};
+
+/// Memory that nothing has written yet. With Slot and Filled, it is how a Join is written in place.
+struct Blank {
+  int number = 0;  ///< tells blanks of one shape apart
+};
+
+/// Operands (value, run): the value, which is stored in `run`, a flat view of a Blank, and has no tensor of its own.
+struct Slot {
+  Index position;  ///< in the run, over the node's own axes
+};
+
+/// Operands (blank, slots...): the blank, once these slots are stored. Only what they cover may be read.
+struct Filled {};
 
 /// The first four give a tensor. The others give a pair, whose halves Part nodes pick.
 enum class Reducer {
@@ -85,6 +104,10 @@ struct Recur {
 /// How exactly a contraction of float32 operands must multiply. Sums are always float32.
 enum class Precision { Float32, Tf32, Float16, BFloat16 };
 
+/// Added to a float32's bits and then masking them, these round it to TF32.
+inline constexpr int64_t kTf32Half = 0x1000;
+inline constexpr int64_t kTf32Mask = -0x2000;
+
 /// What a contraction's kernel is built around.
 enum class Anchor {
   Tiles,
@@ -108,7 +131,8 @@ struct Contract {
   Precision precision = Precision::Float32;
   bool is_packed = false;  ///< its operands must be in memory just as they are
   Anchor anchor = Anchor::Tiles;
-  bool zeroes_masked_rows = false;  ///< of an Attention: a row with no weight gives 0, and not NaN
+  bool zeroes_masked_rows = false;   ///< of an Attention: a row with no weight gives 0, and not NaN
+  std::array<bool, 2> is_rounded{};  ///< by operand: it is float32, and holds only values of TF32
 };
 
 /// Operands (fast, exact, misfits...): `fast`, unless any element of a misfit is positive, and then `exact`.
@@ -135,8 +159,8 @@ struct Part {
   int position = 0;
 };
 
-using Operation =
-    std::variant<Input, Fill, Iota, Map, View, Reduce, Scan, Recur, Contract, Guarded, Gather, Library, Part>;
+using Operation = std::variant<Input, Fill, Iota, Map, View, Join, Blank, Slot, Filled, Reduce, Scan, Recur, Contract,
+                               Guarded, Gather, Library, Part>;
 
 struct Node {
   Operation operation;
@@ -155,7 +179,7 @@ struct Node {
   }
 };
 
-/// Functional SSA over whole tensors. Tensors have no layout here, and only Library nodes and outputs may be empty.
+/// Functional SSA over whole tensors. A stored tensor is row-major, and only Library nodes and outputs may be empty.
 struct Graph {
   std::vector<Node> nodes;
   /// The results, then the new value of each `SourceGraph::updates` entry.

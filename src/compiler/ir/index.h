@@ -95,6 +95,9 @@ Index flatten(std::span<const Index> at, std::span<const int64_t> shape);
 Coordinates unflatten(const Index& position, std::span<const int64_t> shape);
 Coordinates substitute(std::span<const Index> expressions, std::span<const Index> values);
 
+/// How far `offset` moves, on average, for each step of `axis`.
+double stride_of(const Index& offset, int axis);
+
 /// The condition 0 <= value < limit. Divisibility is `value % d` with a limit of 1.
 struct Bound {
   Index value;

@@ -112,6 +112,20 @@ bool Index::stays_below(int64_t limit) const {
   return Polynomial(limit).plus(Polynomial(1), -1).plus(end_of(*this, true), -1).is_never_negative();
 }
 
+double stride_of(const Index& offset, int axis) {
+  double stride = 0;
+  for (const Index::Term& term : offset.terms()) {
+    const auto factor = static_cast<double>(std::abs(typical(term.factor)));
+    if (!term.dividend) {
+      stride += term.variable == axis ? factor : 0;
+    } else if (term.dividend->uses(axis)) {
+      const double inner = factor * stride_of(*term.dividend, axis);
+      stride += term.kind == Index::Kind::Quotient ? inner / static_cast<double>(typical(term.size)) : inner;
+    }
+  }
+  return stride;
+}
+
 bool Bound::always_holds() const { return value.range().low >= 0 && value.stays_below(limit); }
 
 bool Bound::never_holds() const {

@@ -52,6 +52,17 @@ Value holds(Builder& builder, const Bound& bound, const Shape& shape) {
   return bound.value.stays_below(bound.limit) ? started : started & less(position, bound.limit);
 }
 
+Value concatenated(const std::vector<Value>& pieces, int axis, int64_t total) {
+  Value joined = pieces[0].sliced(axis, 0, total);
+  int64_t start = 0;
+  for (size_t i = 1; i < pieces.size(); ++i) {
+    start += pieces[i - 1].extent(axis);
+    const Value piece = pieces[i].sliced(axis, -start, total);
+    joined = where(holds(joined.builder(), {Index::variable(axis, total), start}, joined.shape()), joined, piece);
+  }
+  return joined;
+}
+
 std::vector<int> axis_range(int first, int end) {
   std::vector<int> axes(std::max(end - first, 0));
   std::iota(axes.begin(), axes.end(), first);

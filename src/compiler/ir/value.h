@@ -71,6 +71,10 @@ Value where(Value condition, const Operand& a, const Operand& b);
 Value clamp(Value x, const Operand& low, const Operand& high);
 /// Where the bound holds, as a Bool tensor of this shape.
 Value holds(Builder& builder, const Bound& bound, const Shape& shape);
+/// The pieces, one after the other along `axis`, where they come to `total`.
+Value concatenated(const std::vector<Value>& pieces, int axis, int64_t total);
+/// Every element of that tests each piece, so past this many it is slower than a copy.
+inline constexpr size_t kMostConcatenated = 16;
 /// first, first + 1, ..., end - 1.
 std::vector<int> axis_range(int first, int end);
 

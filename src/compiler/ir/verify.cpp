@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "compiler/ir/graph.h"
@@ -94,6 +95,32 @@ class Checker {
     require(node_.dtype == operand(0).dtype, "a view keeps the dtype");
     check_access(view.access, node_.shape, operand(0));
     if (!view.access.bounds.empty()) check_literal(view.fill);
+  }
+
+  void check(const Join& joined) const {
+    require(is_axis(joined.axis), "a join runs along an axis");
+    int64_t total = 0;
+    for (const NodeId id : node_.operands) {
+      Shape shape = graph_[id].shape;
+      total += std::exchange(shape.at(joined.axis), node_.shape[joined.axis]);
+      require(shape == node_.shape && graph_[id].dtype == node_.dtype, "a join's pieces differ only along its axis");
+    }
+    require(total == node_.shape[joined.axis], "a join is as long as its pieces");
+  }
+
+  void check(const Blank& /*blank*/) const { takes(0); }
+
+  void check(const Slot& slot) const {
+    takes(2);
+    require(operand(0).shape == node_.shape && operand(1).dtype == node_.dtype, "a slot is its value");
+    check_variables(slot.position, node_.shape);
+    require(operand(1).shape.size() == 1 && Bound{slot.position, operand(1).shape[0]}.always_holds(),
+            "a slot stays inside its run");
+  }
+
+  void check(const Filled& /*filled*/) const {
+    require(node_.operands.size() > 1 && operand(0).is<Blank>() && operand(0).shape == node_.shape,
+            "a blank is what gets filled");
   }
 
   void check(const Reduce& reduce) const {

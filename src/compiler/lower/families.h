@@ -23,6 +23,9 @@ void add_views(Lowerings& table);
 /// The operator as a Library node, and a node for each of its results.
 Results call_library(const Call& call);
 
+/// `cat` or `stack` as a Join node, however many its pieces.
+Results lower_as_join(const Call& call);
+
 // Formulas that several families share.
 
 Value power(Value base, double exponent);
@@ -40,8 +43,6 @@ Value positions_along(Builder& builder, const Shape& shape, int axis);
 Value gather(Value source, int axis, Value positions);
 /// `x` with an axis of extent one inserted at `axis`.
 Value unsqueezed(Value x, int axis);
-/// The pieces, one after the other along `axis`, where they come to `total`.
-Value concatenated(const std::vector<Value>& pieces, int axis, int64_t total);
 /// As torch.nn.functional.linear without a bias, in the operands' compute type.
 Value linear(Value x, Value weight, Precision precision);
 /// source[..., p0, p1, ..., :] with the first of the broadcast positions, none of them negative, on `axis`.

@@ -89,8 +89,8 @@ Results lower_natively(const Call& call) {
 
 class Lowerer {
  public:
-  Lowerer(const SourceGraph& source, const std::set<int>& kept)
-      : source_(source), kept_(kept), tensors_(survey(source)) {
+  Lowerer(const SourceGraph& source, const std::set<int>& kept, bool keeps_joins)
+      : source_(source), kept_(kept), keeps_joins_(keeps_joins), tensors_(survey(source)) {
     int next = 0;
     for (const SourceInput& input : source.inputs) {
       tensors_[next].node = builder_.add({Input{next}, {}, input.tensor.shape, input.tensor.dtype});
@@ -121,7 +121,10 @@ class Lowerer {
     if (!done_.insert(position).second) return;
     builder_.set_source(position);
     const Call call = call_at(position);
-    Results results = kept_.contains(position) ? Results() : lower_natively(call);
+    const std::string& target = call.op().target;
+    const bool joins =
+        keeps_joins_ && (target == "aten.cat.default" || target == "aten.stack.default") && has_plain_tensors(call);
+    Results results = kept_.contains(position) ? Results() : (joins ? lower_as_join(call) : lower_natively(call));
     if (results.empty()) results = source_.jax ? call_primitive(call) : call_library(call);
     for (size_t i = 0; i < std::min(results.size(), call.op().results.size()); ++i)
       tensors_[first_results_[position] + i].node = results[i].id();
@@ -144,6 +147,7 @@ class Lowerer {
 
   const SourceGraph& source_;
   const std::set<int>& kept_;
+  bool keeps_joins_;
   Builder builder_;
   std::vector<LoweredTensor> tensors_;
   std::vector<int> first_results_;  ///< by operator
@@ -152,9 +156,9 @@ class Lowerer {
 
 }  // namespace
 
-Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library,
-            const std::vector<ParallelLayers>& merged) {
-  return Lowerer(source, keep_in_library).run(merged);
+Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library, const std::vector<ParallelLayers>& merged,
+            bool keeps_joins) {
+  return Lowerer(source, keep_in_library, keeps_joins).run(merged);
 }
 
 std::vector<std::string> whole_operators() {

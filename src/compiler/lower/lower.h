@@ -10,9 +10,9 @@ namespace kw {
 
 /// Turns framework operators into graph nodes. An operator becomes a Library node if its position is in
 /// `keep_in_library`, or if nothing here lowers it with these arguments. Each of `merged` becomes one contraction,
-/// unless one of its layers is kept.
+/// unless one of its layers is kept. Concatenations are elementwise choices among their pieces, or else Join nodes.
 Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library = {},
-            const std::vector<ParallelLayers>& merged = {});
+            const std::vector<ParallelLayers>& merged = {}, bool keeps_joins = false);
 
 /// The operators that capture must not decompose: those lowered here, and those whose library kernel no
 /// decomposition matches. Names are as in SourceOperator::target.

@@ -9,8 +9,6 @@ namespace kw {
 
 namespace {
 
-/// Every element of a fused concatenation tests each piece, so past this many the library's copy is faster.
-constexpr size_t kMostJoinedPieces = 16;
 constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
 
 int from_front(int64_t axis, int rank) { return static_cast<int>(axis < 0 ? axis + rank : axis); }
@@ -165,9 +163,8 @@ Results lower_triangle(const Call& call, bool upper) {
   return {where(holds(call.builder(), {inside, inside.range().high + 1}, x.shape()), x, 0)};
 }
 
-Results lower_concatenation(const Call& call, bool stacks) {
-  const int axis = call.axis("dim", static_cast<int>(call.shape().size()));
-  if (call.list("tensors").size() > kMostJoinedPieces) return {};
+std::vector<Value> pieces_of(const Call& call, int axis) {
+  const bool stacks = call.op().target == "aten.stack.default";
   std::vector<Value> pieces;
   for (const SourceValue& item : call.list("tensors")) {
     const Value piece = call.tensor(item);
@@ -176,7 +173,13 @@ Results lower_concatenation(const Call& call, bool stacks) {
     shape[axis] = stacks ? 1 : piece.extent(axis);
     pieces.push_back(piece.to(call.dtype()).reshaped(shape));
   }
-  return {concatenated(pieces, axis, call.shape()[axis])};
+  return pieces;
+}
+
+Results lower_concatenation(const Call& call) {
+  const int axis = call.axis("dim", static_cast<int>(call.shape().size()));
+  if (call.list("tensors").size() > kMostConcatenated) return {};
+  return {concatenated(pieces_of(call, axis), axis, call.shape()[axis])};
 }
 
 /// `x` with `piece` at start, start + step, ... along an axis.
@@ -252,15 +255,12 @@ Value unsqueezed(Value x, int axis) {
   return x.reshaped(shape);
 }
 
-Value concatenated(const std::vector<Value>& pieces, int axis, int64_t total) {
-  Value joined = pieces[0].sliced(axis, 0, total);
-  int64_t start = 0;
-  for (size_t i = 1; i < pieces.size(); ++i) {
-    start += pieces[i - 1].extent(axis);
-    const Value piece = pieces[i].sliced(axis, -start, total);
-    joined = where(holds(joined.builder(), {Index::variable(axis, total), start}, joined.shape()), joined, piece);
-  }
-  return joined;
+Results lower_as_join(const Call& call) {
+  const int axis = call.axis("dim", static_cast<int>(call.shape().size()));
+  std::vector<NodeId> pieces;
+  for (const Value piece : pieces_of(call, axis)) pieces.push_back(piece.id());
+  if (pieces.size() > 1) pieces = {call.builder().add({Join{axis}, pieces, call.shape(), call.dtype()})};
+  return {Value(call.builder(), pieces[0])};
 }
 
 void add_views(Lowerings& table) {
@@ -290,8 +290,7 @@ void add_views(Lowerings& table) {
   table.add("diagonal", lower_diagonal);
   table.add("tril", [](const Call& call) { return lower_triangle(call, false); });
   table.add("triu", [](const Call& call) { return lower_triangle(call, true); });
-  table.add("cat", [](const Call& call) { return lower_concatenation(call, false); });
-  table.add("stack", [](const Call& call) { return lower_concatenation(call, true); });
+  table.add("cat stack", lower_concatenation);
   table.add("slice_scatter", lower_slice_scatter);
   table.add("select_scatter", lower_select_scatter);
   table.add("constant_pad_nd pad", lower_pad);

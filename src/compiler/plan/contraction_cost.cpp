@@ -47,6 +47,7 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
   const Contract& how = *node.as<Contract>();
   const bool is_split = node.operands.size() == 4;
   is_wide_ = graph[node.operands[0]].dtype == DType::Float32 && how.precision <= Precision::Tf32;
+  is_rounded_ = how.is_rounded;
   terms_ = is_split || (is_wide_ && how.precision == Precision::Float32) ? 3 : 1;
   element_bytes_ = byte_size(graph[node.operands[0]].dtype) * (is_split ? 2 : 1);
   twins_ = kw::has_twins(graph, space) ? 2 : 1;
@@ -101,7 +102,9 @@ ContractionCost::Footprint ContractionCost::footprint(const Schedule& schedule, 
 
   Footprint needs{shape.rows + shape.columns + (twins_ - 1) * (schedule.is_swapped ? shape.rows : shape.columns) -
                   held};
-  const int64_t tiles = needs.streamed * schedule.stages + held + (is_wide_ ? shape.columns * halves : 0);
+  const bool rounds_rows = is_wide_ && !is_rounded_.at(schedule.is_swapped ? 1 : 0);
+  const bool rounds_columns = is_wide_ && !is_rounded_.at(schedule.is_swapped ? 0 : 1);
+  const int64_t tiles = needs.streamed * schedule.stages + held + (rounds_columns ? shape.columns * halves : 0);
   needs.shared_bytes =
       tiles * buffered * element_bytes_ + (loops ? std::min<int64_t>(shape.rows * shape.columns * 4, 16384) : 0);
 
@@ -110,7 +113,8 @@ ContractionCost::Footprint ContractionCost::footprint(const Schedule& schedule, 
     return it.group.is_reduced && it.steps > 1 && it.block == 1;
   });
   const int64_t loaded = needs.streamed * buffered / threads;
-  const int64_t passing = is_wide_ || is_gathered_ ? loaded * halves : 0;
+  const int64_t passing =
+      rounds_columns || is_gathered_ ? loaded * halves : (rounds_rows ? shape.rows * buffered / threads : 0);
   const int64_t whole_tiles = accumulator * (twins_ + (is_promoted_ ? 1 : 0) + (carries_tile ? 1 : 0));
   needs.least_registers = whole_tiles + passing + 56;
   const double extra_tiles = (pair_reductions_ > 0 ? 0.5 : 0) + (loops ? 0.8 : 0);
@@ -144,7 +148,10 @@ std::optional<double> ContractionCost::seconds(const Schedule& schedule, const D
   const double loading = static_cast<double>(needs.streamed) * depth *
                          (is_gathered_ ? 1 / kGatheredElements : element_bytes_ * shortness / kCacheBytes);
   const bool prefetches = schedule.stages >= (schedule.is_unrolled ? 2 : 3);
-  const double looping = std::max(multiplying, loading) * (prefetches ? 1 : 1.16) +
+  // The matrix unit takes its columns from shared memory alone, so rounding them is a round trip.
+  const bool prefers_other_way =
+      is_rounded_.at(schedule.is_swapped ? 1 : 0) && !is_rounded_.at(schedule.is_swapped ? 0 : 1);
+  const double looping = std::max(multiplying, loading) * (prefetches ? 1 : 1.16) * (prefers_other_way ? 1.5 : 1) +
                          depth / static_cast<double>(schedule.depth_block) * kStepLatency / resident;
 
   const double storing = bytes_ / (static_cast<double>(schedule.programs()) * tiles_each) /

@@ -46,6 +46,7 @@ class ContractionCost {
   const Sides& sides_;
   const Chip& chip_;
   bool is_wide_ = false;
+  std::array<bool, 2> is_rounded_{};
   bool is_gathered_ = false;  ///< loads one element at a time
   int64_t vector_ = 8;        ///< elements in one load of a packed operand
   bool is_promoted_ = false;  ///< each dot is added to the sum outside the matrix unit

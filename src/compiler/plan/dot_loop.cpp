@@ -11,9 +11,6 @@ namespace kw {
 
 namespace {
 
-constexpr int64_t kTf32Half = 0x1000;
-constexpr int64_t kTf32Mask = -0x2000;
-
 /// The matrix unit truncates its sums, so for float32 accuracy it adds up only about this many products at a time.
 constexpr int64_t kLongestTruncatedSum = 64;
 
@@ -170,7 +167,9 @@ class DotWriter {
     if (!is_zero_outside) value = b_.masked(b_.holds(frame.inside(summed)), value, 0.0);
     Shape shape(2, element_count(blocks));
     shape[depth_axis] = size;
-    value = b_.broadcast(dot_operand(b_, value, graph_[node_.operands[0]].dtype, how_.precision), shape);
+    if (!how_.is_rounded.at(schedule_.is_swapped ? 1 - operand : operand))
+      value = dot_operand(b_, value, graph_[node_.operands[0]].dtype, how_.precision);
+    value = b_.broadcast(value, shape);
     return operand == depth_axis ? b_.permute(value, {1, 0}) : value;
   }
 

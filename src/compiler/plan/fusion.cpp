@@ -50,10 +50,12 @@ class Fuser {
       const Node& node = graph_[id];
       if (!in_memory_[id] || node.is<Input>() || node.is<Library>()) continue;
       if (readers_[id].empty() && !first_host_use_.contains(id)) continue;
-      if (element_count(node.shape) == 0) {
+      if (element_count(node.shape) == 0 || node.is<Blank>() || node.is<Filled>()) {
         plan_.aliases.insert(id);
       } else if (is_alias(id)) {
         plan_.aliases.insert(id);
+        const auto host = first_host_use_.find(id);
+        if (readers_[id].empty() && host->second == graph_.size() && !frozen_[id]) plan_.returned_views.insert(id);
         use_on_host(node.operands[0], id);
       } else if (node.is<Recur>()) {
         groups_[id] = grown({}, id);  // as with a library call, nothing fuses into it or out of it
@@ -99,7 +101,8 @@ class Fuser {
     for (NodeId id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
       const bool is_anchor = node.is<Reduce>() || node.is<Scan>() || (is_contraction(node) && !guarded.contains(id));
-      const bool is_closed = node.is<Library>() || node.is<Recur>();
+      const bool is_closed = node.is<Library>() || node.is<Recur>() || node.is<Filled>();
+      if (node.is<Slot>()) use_on_host(node.operands[1], id);
       if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || is_closed) in_memory_[id] = true;
       const Contract* contract = node.as<Contract>();
       for (const NodeId operand : node.operands) {
@@ -169,6 +172,7 @@ class Fuser {
     if (!in_memory_[owner_of(graph_, node.operands[0])]) return false;
     const Index offset = flatten(view->access.coordinates, operand.shape);
     if (offset == flatten(axes_of(node.shape), node.shape)) return true;
+    if (operand.is<Blank>()) return true;
     const bool is_strided = std::all_of(offset.terms().begin(), offset.terms().end(), [](const Index::Term& term) {
       return term.kind == Index::Kind::Variable && term.factor > 0;
     });
@@ -234,10 +238,10 @@ class Fuser {
     if (how.anchor != Anchor::Tiles) return false;
     const double flops = 2 * sides_alone(graph_, id).products() * (how.precision == Precision::Float32 ? 3 : 1);
     const double computing = flops / (chip_.half_flops * kContractionShare);
-    const double storing = 2.0 * static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype)) /
-                           chip_.memory_bytes_per_s;
+    const int64_t bytes = typical(element_count(node.shape)) * byte_size(node.dtype);
+    const double storing = 2.0 * static_cast<double>(bytes) / chip_.memory_bytes_per_s;
     if (computing > 2 * storing) return false;
-    Recomputable choice{id, computing < storing / 2};
+    Recomputable choice{id, computing < storing / 2 && 2 * bytes > chip_.l2_bytes};
     choice.is_recomputed = recomputes(choice);
     plan_.recomputable.push_back(choice);
     if (!choice.is_recomputed) return false;

@@ -23,8 +23,9 @@ struct Refused {
 
 struct Plan {
   std::vector<Kernel> kernels;  ///< by root, which is an order that they can run in
-  /// What the host makes with no kernel: views of tensors in memory, and empty tensors.
+  /// What the host makes with no kernel: views of tensors in memory, empty tensors, and blanks.
   std::set<NodeId> aliases;
+  std::set<NodeId> returned_views;  ///< the aliases that are outputs and nothing else, and so are made last
   std::vector<Recomputable> recomputable;
   std::vector<Refused> refused;
 };

@@ -11,21 +11,6 @@ namespace {
 constexpr double kMinorShare = 0.2;
 constexpr int64_t kShortestRow = 32;
 
-/// How far `offset` moves, on average, for each step of `axis`.
-double stride_of(const Index& offset, int axis) {
-  double stride = 0;
-  for (const Index::Term& term : offset.terms()) {
-    const auto factor = static_cast<double>(std::abs(typical(term.factor)));
-    if (!term.dividend) {
-      stride += term.variable == axis ? factor : 0;
-    } else if (term.dividend->uses(axis)) {
-      const double inner = factor * stride_of(*term.dividend, axis);
-      stride += term.kind == Index::Kind::Quotient ? inner / static_cast<double>(typical(term.size)) : inner;
-    }
-  }
-  return stride;
-}
-
 /// Outermost first by the first offset that tells two axes apart. A window goes outside the axis it slides along.
 std::vector<int> ordered_axes(const Space& space, const std::vector<Index>& offsets) {
   std::vector<int> axes = space.tiled_axes();

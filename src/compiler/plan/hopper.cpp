@@ -124,6 +124,17 @@ Anchor hopper_anchor(const Graph& graph, const Space& space) {
   return Anchor::Tiles;
 }
 
+std::vector<RecurrenceForm> recurrence_forms(const Graph& graph, NodeId recurrence, const Chip& chip) {
+  constexpr std::array kCells{"kTanh", "kRelu", "kGru", "kLstm"};
+  const Node& node = graph[recurrence];
+  const Recur& recur = *node.as<Recur>();
+  const int64_t units = graph[node.operands[1]].shape[1];
+  if (node.dtype != DType::Float32 || std::max(node.shape[1], node.shape[2]) >= kLargestIndex / 16) return {};
+  return recurrence_forms({kCells.at(static_cast<size_t>(recur.cell)), recur.gates(), units, node.shape[3] / units,
+                           node.shape[2], node.shape[1]},
+                          chip.cores);
+}
+
 std::optional<MatmulLayout> matmul_layout(const Graph& graph, const Space& space) {
   const Sides sides = find_sides(graph, space).value_or(Sides{});
   MatmulLayout layout{.contractions = computed<Contract>(graph, space)};

@@ -21,10 +21,24 @@ NodeId owner_of(const Graph& graph, NodeId tensor) {
   return graph[tensor].is<Part>() ? graph[tensor].operands[0] : tensor;
 }
 
+Destination destination_of(const Graph& graph, NodeId tensor, const Coordinates& at) {
+  const Slot* slot = graph[tensor].as<Slot>();
+  return slot != nullptr ? Destination{graph[tensor].operands[1], {slot->position.substitute(at)}}
+                         : Destination{tensor, at};
+}
+
+Index stored_offset(const Graph& graph, NodeId tensor, const Coordinates& at) {
+  const Destination destination = destination_of(graph, tensor, at);
+  return flatten(destination.at, graph[destination.tensor].shape);
+}
+
 std::vector<NodeId> tensors_written(const Graph& graph, const Kernel& kernel) {
   std::vector<NodeId> written = tensors_of(graph, kernel.root);
   for (const NodeId node : kernel.side_outputs) {
     for (const NodeId tensor : tensors_of(graph, node)) written.push_back(tensor);
+  }
+  for (const Kernel& rider : kernel.riders) {
+    for (const NodeId tensor : tensors_written(graph, rider)) written.push_back(tensor);
   }
   std::sort(written.begin(), written.end());
   return written;
@@ -44,6 +58,10 @@ std::vector<NodeId> tensors_read(const Graph& graph, const Kernel& kernel) {
     for (const Instance& instance : space->instances) {
       if (instance.is_load) read.insert(instance.node);
     }
+  }
+  if (graph[kernel.root].is<Slot>()) read.insert(graph[kernel.root].operands[1]);
+  for (const Kernel& rider : kernel.riders) {
+    for (const NodeId tensor : tensors_read(graph, rider)) read.insert(tensor);
   }
   return {read.begin(), read.end()};
 }

@@ -14,6 +14,8 @@ struct Kernel {
   Space space;
   /// If it computes a Guarded node: the same work from the original operands.
   std::optional<Space> exact_space;
+  /// Small elementwise kernels that are too little for a launch of their own, and that its programs go on to do.
+  std::vector<Kernel> riders;
 };
 
 /// The tensors that hold a node's value: itself, or the Parts of a pair or a tuple that the graph uses.
@@ -21,6 +23,15 @@ std::vector<NodeId> tensors_of(const Graph& graph, NodeId node);
 /// The node that computes a tensor: itself, unless it is a Part.
 NodeId owner_of(const Graph& graph, NodeId tensor);
 
+/// Where an element of a tensor is stored: in the tensor itself, or for a Slot in its run.
+struct Destination {
+  NodeId tensor = -1;
+  Coordinates at;
+};
+Destination destination_of(const Graph& graph, NodeId tensor, const Coordinates& at);
+Index stored_offset(const Graph& graph, NodeId tensor, const Coordinates& at);
+
+/// A Slot is among them, and its run among those that are read.
 std::vector<NodeId> tensors_written(const Graph& graph, const Kernel& kernel);
 /// Sorted, each once.
 std::vector<NodeId> tensors_read(const Graph& graph, const Kernel& kernel);

@@ -8,6 +8,21 @@ namespace kw {
 
 namespace {
 
+/// A merge of few results waits for memory once in each step, so its tiles are narrow and take many parts at once.
+void spread_merge(Schedule& schedule, const Chip& chip) {
+  constexpr int64_t kTile = 2048;
+  if (schedule.tilings.size() != 2 || !schedule.tilings[0].group.is_reduced) return;
+  Tiling& parts = schedule.tilings[0];
+  Tiling& results = schedule.tilings[1];
+  if (results.parts() >= chip.cores) return;
+  const int64_t all_parts = round_up_to_power_of_two(parts.group.extent);
+  const int64_t wanted =
+      std::max(ceil_div(results.group.extent, chip.cores), std::clamp<int64_t>(kTile / all_parts, 1, 8));
+  results.block = std::min(round_up_to_power_of_two(wanted), results.block);
+  parts.block = std::clamp<int64_t>(kTile / results.block, 1, all_parts);
+  schedule.warps = static_cast<int>(std::clamp<int64_t>(parts.block * results.block / 128, 1, 8));
+}
+
 /// The program that merges a split reduction's partial states into the root's tensors.
 tile::Program merging(const Graph& graph, NodeId root, const std::vector<tile::Buffer>& partials, const Names& names,
                       const std::vector<tile::Buffer>& misfits, const Chip& chip) {
@@ -30,6 +45,7 @@ tile::Program merging(const Graph& graph, NodeId root, const std::vector<tile::B
   }
   kernel.space = find_space(small, kernel.root, [](NodeId) { return true; });
   Schedule schedule = schedules_for(small, kernel, kernel.space, chip)[0];
+  if (chip.is_gpu()) spread_merge(schedule, chip);
   for (Tiling& tiling : schedule.tilings) {
     if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
   }
@@ -46,6 +62,9 @@ class Launcher {
       : graph_(graph), kernel_(kernel), names_(names), chip_(chip) {
     for (const NodeId tensor : tensors_read(graph, kernel)) all.inputs.push_back(buffer_of(graph, names, tensor));
     for (const NodeId tensor : tensors_written(graph, kernel)) all.outputs.push_back(buffer_of(graph, names, tensor));
+    const Node& root = graph[kernel.root];
+    if (const Slot* slot = root.as<Slot>())
+      all.placed = {names.tensors[kernel.root], names.tensors[root.operands[1]], slot->position};
   }
 
   void add(const Space& space, const Schedule& how, const std::vector<tile::Buffer>& misfits) {

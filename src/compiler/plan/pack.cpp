@@ -15,6 +15,7 @@ constexpr int kSignificandBits = 23;
 constexpr int kExponentBias = 127;
 /// Scales stay within 2^±45, so that the product of two is still a normal float32.
 constexpr int kWidestExponent = 45;
+constexpr int64_t kWordsInVector = 4;
 constexpr int64_t kSampleRuns = 64;
 constexpr int64_t kSampleRun = 32;
 constexpr int64_t kLargestUnsampled = 16384;
@@ -150,6 +151,33 @@ Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool
   return {halves, scale.reshaped(scale_shape).viewed(result_shape, row), misfit};
 }
 
+/// Has `how` read the packed layouts, which it returns. Zeros round the innermost summed axis up to a whole `vector`.
+std::array<Layout, 2> read_packed(const Builder& builder, const Node& contraction, Contract& how, int64_t vector) {
+  const int rank = static_cast<int>(contraction.shape.size());
+  const int last = last_summed(how);
+  const int innermost = rank + last;
+  std::array layouts{layout_of(builder[contraction.operands[0]].shape, how.lhs, rank, innermost),
+                     layout_of(builder[contraction.operands[1]].shape, how.rhs, rank, innermost)};
+  const auto spans = [&](const Layout& layout) { return spans_last_axis(layout, innermost, how.summed[last]); };
+  if (std::all_of(layouts.begin(), layouts.end(), spans)) {
+    how.summed[last] = ceil_div(how.summed[last], vector) * vector;
+    for (Layout& layout : layouts) {
+      layout.shape.back() = how.summed[last];
+      layout.access.coordinates.back() = Index::variable(innermost, how.summed[last]);
+    }
+  }
+  how.lhs = layouts[0].access;
+  how.rhs = layouts[1].access;
+  how.is_packed = true;
+  return layouts;
+}
+
+/// As dot_operand rounds.
+Value rounded_to_tf32(Value values) {
+  const Value bits = map(Op::And, bits_as(values, DType::Int32) + kTf32Half, kTf32Mask);
+  return where(equal(values, values), bits_as(bits, DType::Float32), values);
+}
+
 }  // namespace
 
 bool is_guarded_when_packed(DType operands, Precision precision) {
@@ -168,29 +196,35 @@ bool can_pack(const Graph& graph, NodeId contraction) {
          !is_run_time(element_count(how.summed));
 }
 
+bool has_packed_lhs(const Graph& graph, NodeId contraction) {
+  const Node& node = graph[contraction];
+  const Contract& how = *node.as<Contract>();
+  return flatten(how.lhs.coordinates, graph[node.operands[0]].shape)
+             .factor_of(static_cast<int>(node.shape.size()) + last_summed(how)) == 1;
+}
+
+Node arranged_contraction(Builder& builder, const Node& contraction, bool rounds_lhs) {
+  Node node = contraction;
+  Contract& how = std::get<Contract>(node.operation);
+  const std::array<Layout, 2> layouts = read_packed(builder, contraction, how, kWordsInVector);
+  for (const size_t i : {1, 0}) {
+    Value operand = laid_out({builder, node.operands[i]}, layouts.at(i));
+    how.is_rounded.at(i) =
+        how.precision == Precision::Tf32 && (i == 1 || rounds_lhs || operand.id() != node.operands[i]);
+    node.operands[i] = (how.is_rounded.at(i) ? rounded_to_tf32(operand) : operand).id();
+  }
+  return node;
+}
+
 NodeId packed_contraction(Builder& builder, const Node& contraction, const Node& exact) {
   Contract how = *contraction.as<Contract>();
-  const int rank = static_cast<int>(contraction.shape.size());
-  const int last = last_summed(how);
-  const int innermost = rank + last;
   const Value lhs(builder, contraction.operands[0]);
   const Value rhs(builder, contraction.operands[1]);
-  Layout left = layout_of(lhs.shape(), how.lhs, rank, innermost);
-  Layout right = layout_of(rhs.shape(), how.rhs, rank, innermost);
-
-  // Zeros round the innermost summed axis up to a whole vector load.
-  if (spans_last_axis(left, innermost, how.summed[last]) && spans_last_axis(right, innermost, how.summed[last])) {
-    const bool is_short = how.summed[last] <= 4 && how.anchor == Anchor::Tiles;
-    const int64_t vector = lhs.dtype() == DType::Float8 ? 16 : (is_short ? 4 : 8);
-    how.summed[last] = ceil_div(how.summed[last], vector) * vector;
-    for (Layout* layout : {&left, &right}) {
-      layout->shape.back() = how.summed[last];
-      layout->access.coordinates.back() = Index::variable(innermost, how.summed[last]);
-    }
-  }
-  how.lhs = left.access;
-  how.rhs = right.access;
-  how.is_packed = true;
+  const bool is_short = how.summed[last_summed(how)] <= 4 && how.anchor == Anchor::Tiles;
+  const std::array<Layout, 2> layouts =
+      read_packed(builder, contraction, how, lhs.dtype() == DType::Float8 ? 16 : (is_short ? 4 : 8));
+  const Layout& left = layouts[0];
+  const Layout& right = layouts[1];
   const auto contract = [&](std::vector<NodeId> operands) {
     return Value(builder, builder.add({how, std::move(operands), contraction.shape, contraction.dtype}));
   };

@@ -14,6 +14,13 @@ namespace kw {
 /// `exact` is the contraction that runs then.
 NodeId packed_contraction(Builder& builder, const Node& contraction, const Node& exact);
 
+/// A float32 contraction from operands that are laid out likewise, but stay float32 and so need no guard. For TF32, an
+/// operand that is copied anyway is rounded on the way; `rounds_lhs` has the left one copied in any case.
+Node arranged_contraction(Builder& builder, const Node& contraction, bool rounds_lhs);
+
+/// Whether the left operand lies in memory as it would be packed.
+bool has_packed_lhs(const Graph& graph, NodeId contraction);
+
 bool is_guarded_when_packed(DType operands, Precision precision);
 
 /// Whether the rows that share a scale have a fixed length.

@@ -255,10 +255,9 @@ std::vector<RecurrenceSchedule> recurrence_schedules(const Graph& graph, NodeId 
   return schedules;
 }
 
-bool beats_launch_per_step(const Graph& graph, NodeId node, const Chip& chip) {
+double library_seconds(const Graph& graph, NodeId node) {
   const Layer layer(graph, node);
-  return step_seconds(layer, recurrence_schedules(graph, node, chip)[0], chip) <
-         kLibraryStepSeconds * static_cast<double>(layer.directions);
+  return kLibraryStepSeconds * static_cast<double>(layer.directions * typical(layer.steps));
 }
 
 tile::Program recurrence_program(const Graph& graph, NodeId node, const RecurrenceSchedule& schedule,

@@ -19,8 +19,8 @@ std::string to_string(const RecurrenceSchedule& schedule);
 /// The cost model's favourite first.
 std::vector<RecurrenceSchedule> recurrence_schedules(const Graph& graph, NodeId node, const Chip& chip);
 
-/// Whether the favourite looks faster than the library. For large layers it is not: few programs do all the work.
-bool beats_launch_per_step(const Graph& graph, NodeId node, const Chip& chip);
+/// About how long the library takes. For large layers that is less than the favourite: few programs do all its work.
+double library_seconds(const Graph& graph, NodeId node);
 
 /// If one tile holds all the weights, they and the state stay on chip. Otherwise each step reads the weights again, and
 /// the state that the step before it stored.

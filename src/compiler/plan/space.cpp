@@ -159,6 +159,7 @@ class SpaceFinder {
     const Node& node = graph_[id];
     if (const View* view = node.as<View>()) return read(id, node.operands[0], view->access.at(at), view->fill);
     if (node.is<Guarded>()) return add({id, at, false, {visit(node.operands[branch_ == Branch::Fast ? 0 : 1], at)}});
+    if (node.is<Slot>()) return add({id, at, false, {visit(node.operands[0], at)}});
     if (const Reduce* reduce = node.as<Reduce>()) return visit_reduce(id, *reduce, at);
     if (const Contract* contract = node.as<Contract>()) return visit_contract(id, *contract, at);
     if (const Gather* gather = node.as<Gather>()) return visit_gather(id, *gather, at);

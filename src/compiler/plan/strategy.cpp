@@ -23,6 +23,7 @@ constexpr double kGatheredShare = 0.25;
 constexpr double kCacheSpeedup = 2;
 constexpr std::array<int64_t, 3> kWidths{2, 4, 8};
 constexpr double kPackingLaunchSeconds = 40e-6;
+constexpr double kRoundingSeconds = 5e-9;
 /// A strategy estimated to be this many times slower than the best is not worth timing.
 constexpr double kHopeless = 2.5;
 constexpr int64_t kTileArea = int64_t{128} * 128;
@@ -52,16 +53,23 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
   const Contract& how = *node.as<Contract>();
   const int64_t tiles = sides.batch * ceil_div(sides.rows * sides.columns, kTileArea);
   int64_t slices = 1;
-  while (tiles * slices <= chip.cores && how.summed.size() == 1 && how.summed[0] / slices >= 2 * kShortestSlice)
+  const bool may_slice = how.summed.size() == 1 || how.is_packed;
+  const int64_t innermost = how.summed.back();
+  while (tiles * slices <= chip.cores && may_slice && sides.depth / slices >= 2 * kShortestSlice &&
+         innermost / slices >= 128)
     slices *= 2;
   if (slices < 4 || chip.tpu || is_run_time(sides.depth)) return builder.add(node);
-  const int64_t length = ceil_div(how.summed[0], slices * 64) * 64;
-  Shape shape{ceil_div(how.summed[0], length)};
+  const int64_t length = ceil_div(innermost, slices * 64) * 64;
+  Shape shape{ceil_div(innermost, length)};
   shape.insert(shape.end(), node.shape.begin(), node.shape.end());
   Coordinates point = axes_of(node.shape, 1);
-  point.push_back(Index::variable(0, shape[0]) * length + Index::variable(static_cast<int>(shape.size()), length));
-  Contract sliced{{length}, how.lhs.at(point), how.rhs.at(point), how.precision};
-  if (const Bound inside{point.back(), how.summed[0]}; !inside.always_holds()) {
+  Contract sliced = how;
+  sliced.summed.back() = length;
+  for (const Index& summed : axes_of(sliced.summed, static_cast<int>(shape.size()))) point.push_back(summed);
+  point.back() = point.back() + Index::variable(0, shape[0]) * length;
+  sliced.lhs = how.lhs.at(point);
+  sliced.rhs = how.rhs.at(point);
+  if (const Bound inside{point.back(), innermost}; !inside.always_holds()) {
     sliced.lhs.bounds.push_back(inside);
     sliced.rhs.bounds.push_back(inside);
   }
@@ -88,7 +96,10 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const double floor = read + bytes_of(node) / chip.memory_bytes_per_s;
   const double direct_rate = (is_wide ? chip.tf32_flops : chip.half_flops) * (windowed ? kGatheredShare : kDirectShare);
   std::vector<std::pair<double, std::string>> ranked{{std::max(floor, flops * terms / direct_rate), "direct"}};
-  const double packing = kPackingLaunchSeconds + read * (terms > 1 || !is_wide ? 2 : 1.5);
+  const bool is_laid_out = has_packed_lhs(graph, contraction);
+  const double weights = bytes_of(graph[node.operands[1]]) / chip.memory_bytes_per_s;
+  const double packing =
+      is_laid_out && !is_wide ? 2 * weights : kPackingLaunchSeconds + read * (terms > 1 || !is_wide ? 2 : 1.5);
   // `growth` is how much longer each sum is than the original, and each row of the product gives `width` results.
   const auto packed_seconds = [&](double growth, int64_t width, int64_t run) {
     const auto columns = static_cast<double>(sides.columns * width);
@@ -111,6 +122,16 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
     const double growth = static_cast<double>(slide->span(width)) / static_cast<double>(slide->taps);
     ranked.emplace_back(packed_seconds(growth, width, slide->span(width) * channels), wide_name(width));
   }
+  const bool stores_channels_last = !node.shape.empty() && !how.lhs.uses(static_cast<int>(node.shape.size()) - 1);
+  if (is_wide && how.precision <= Precision::Tf32 &&
+      (windowed ? is_laid_out || stores_channels_last : is_laid_out && how.precision == Precision::Tf32)) {
+    ranked.emplace_back(
+        2 * (is_laid_out ? weights : read) + std::max(floor, flops * terms / (chip.tf32_flops * kPackedShare)),
+        "arranged");
+  }
+  // Weights that a dot must round or gather hold up each of its steps.
+  if (ranked.back().second == "arranged" || (windowed && is_laid_out))
+    ranked[0].first += 2 * weights + floor / 2 + kRoundingSeconds * static_cast<double>(sides.depth);
   std::sort(ranked.begin(), ranked.end());
   std::vector<std::string> names;
   for (const auto& [seconds, name] : ranked) {
@@ -120,6 +141,13 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
 }
 
 Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int, std::string>& by_operator) {
+  const std::vector<std::vector<NodeId>> users = users_of(graph);
+  // Such a tensor can be stored rounded by the kernel that computes it.
+  const auto is_only_contracted = [&](NodeId id) {
+    return (graph[id].is<Map>() || graph[id].is<Reduce>() || graph[id].is<Contract>()) &&
+           std::all_of(users[id].begin(), users[id].end(),
+                       [&](NodeId user) { return user >= 0 && graph[user].is<Contract>(); });
+  };
   return rebuild(graph, [&](Builder& builder, const Node& node, NodeId old) {
     if (!node.is<Contract>() || node.as<Contract>()->anchor != Anchor::Tiles) return builder.add(node);
     const std::vector<std::string> possible = strategies_for(graph, old, chip);
@@ -131,6 +159,10 @@ Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int,
     const std::string& strategy = applies ? given->second : possible[0];
     if (strategy == "fma") return as_products(builder, node);
     if (strategy == "packed") return packed_contraction(builder, node, node);
+    if (strategy == "arranged") {
+      const Node arranged = arranged_contraction(builder, node, is_only_contracted(graph[old].operands[0]));
+      return with_sliced_sum(builder, arranged, sides_alone(graph, old), chip);
+    }
     for (const int64_t width : kWidths) {
       if (strategy != wide_name(width)) continue;
       return packed_contraction(builder, widened(builder, node, find_slide(node).value_or(Slide{}), width), node);

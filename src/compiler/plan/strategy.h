@@ -12,6 +12,7 @@ namespace kw {
 /// How a contraction may run, likeliest to be fastest first:
 ///   "packed"  on half-precision tensor cores, from operands that an earlier kernel lays out (see pack.h)
 ///   "packed2", "packed4", "packed8"  the same, with that many neighbouring results to a row (see widen.h)
+///   "arranged"  on tensor cores, from float32 operands that are laid out as packed ones are
 ///   "direct"  on tensor cores, straight from the caller's layout
 ///   "fma"     as products and a sum, for depthwise convolutions, matrix-vector products and other thin shapes
 std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const Chip& chip);

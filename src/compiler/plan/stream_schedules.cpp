@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kWarp = 32;
 constexpr int64_t kSmallestTile = 256;
 constexpr int64_t kLargestWindow = 512;
+constexpr int64_t kLargestUnsplit = int64_t{1} << 21;
 constexpr double kLaunchSeconds = 2e-6;
 constexpr double kMemoryShare = 0.85;
 
@@ -149,7 +150,12 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
   if (window == 1)
     return {{1024, 8}, {512, 4}, {2048, 8, 512}, {1024, 8, 0, Windows::InTile, true, true}, {4096, 16, 256}};
   if (ends_reduced) return {{4096, 16}, {2048, 8}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
-  return {{2048, 4, 128}, {4096, 4, 256}, {1024, 4, 64}, {2048, 8, 128}, {512, 4, 64}, {2048, 16, 32}};
+  std::vector<Recipe> recipes{{2048, 4, 128}, {4096, 4, 256}, {1024, 4, 64},
+                              {2048, 8, 128}, {512, 4, 64},   {2048, 16, 32}};
+  // Narrow tiles take a small tensor's columns whole, which saves the launch that merges their parts.
+  if (chip.is_gpu() && window >= 256 && window <= 2048 && parallel >= 128 && window * parallel <= kLargestUnsplit)
+    recipes.insert(recipes.begin(), {4096, 8, 8});
+  return recipes;
 }
 
 }  // namespace

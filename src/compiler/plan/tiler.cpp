@@ -18,10 +18,51 @@ namespace {
 constexpr int64_t kLongestBand = 16;
 constexpr int64_t kLongestUnrolledLoop = 32;
 
+/// A program that is being written, by a kernel and then by its riders.
+struct Sheet {
+  tile::Builder builder;
+  std::map<NodeId, int> buffers;
+};
+
+/// Opens a loop in which `grid` programs share `tiles` tiles, if `is_needed`. Gives the tile.
+Index open_shared_loop(tile::Builder& builder, const Index& first, int64_t grid, int64_t tiles,
+                       std::optional<tile::Value> is_needed) {
+  const tile::Value turns =
+      builder.masked(is_needed, builder.affine((Index(tiles) + (grid - 1) - first) / grid), int64_t{0});
+  const Index turn =
+      builder.open_loop(builder.name(turns, "turns"), tiles_in(tiles, grid), "turn", {.may_not_run = true});
+  return tile::Builder::as_index(builder.name(builder.affine(turn * grid + first), "tile"), tiles);
+}
+
+/// A few programs look at the tallies, and share all the tiles if there is anything to do.
+Index open_fallback_loop(tile::Builder& builder, const std::vector<tile::Buffer>& misfits, int64_t programs,
+                         const Chip& chip) {
+  const int64_t grid = std::min<int64_t>(typical(programs), int64_t{2} * chip.cores);
+  const Index first = builder.program_id(grid);
+  const tile::Value zero = builder.constant(0.0, DType::Float32);
+  tile::Value worst = zero;
+  for (const tile::Buffer& misfit : misfits) {
+    const Shape& shape = misfit.shape;
+    const Index lane = builder.lanes(round_up_to_power_of_two(element_count(shape)), 0, 1, "row");
+    const tile::Value tally = builder.name(
+        builder.load(builder.buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}}), "tally");
+    worst = builder.apply(Op::Max, {worst, lane.is_constant() ? tally : builder.fold(Reducer::Max, tally, 0)});
+  }
+  return open_shared_loop(builder, first, grid, programs, builder.apply(Op::Lt, {zero, builder.name(worst, "misfit")}));
+}
+
 class Tiler {
  public:
-  Tiler(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule, const Names& names)
-      : graph_(graph), kernel_(kernel), space_(space), schedule_(schedule), names_(names), frame_(b_, graph, space) {
+  Tiler(Sheet& sheet, const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule,
+        const Names& names)
+      : graph_(graph),
+        kernel_(kernel),
+        space_(space),
+        schedule_(schedule),
+        names_(names),
+        b_(sheet.builder),
+        buffers_(sheet.buffers),
+        frame_(b_, graph, space) {
     // Innermost first: where Triton can prove no axis contiguous, it gives neighbouring threads the first.
     placements_.resize(schedule.tilings.size());
     for (size_t i = placements_.size(); i-- > 0;)
@@ -32,24 +73,24 @@ class Tiler {
     parts_.resize(placements_.size());
   }
 
-  TiledKernel write(const std::vector<tile::Buffer>& misfits, const Chip& chip) && {
+  int64_t programs() const { return band_count() > 1 ? programs_in_bands() : schedule_.programs(); }
+
+  void declare_inputs() {
     for (const NodeId tensor : tensors_read(graph_, kernel_)) {
       const auto loads = [&](const Instance& instance) { return instance.is_load && instance.node == tensor; };
       if (std::any_of(space_.instances.begin(), space_.instances.end(), loads)) buffer(tensor);
     }
-    const int64_t programs = band_count() > 1 ? programs_in_bands() : schedule_.programs();
-    place_parts(misfits.empty() ? b_.program_id(programs) : open_fallback_loop(misfits, programs, chip));
+  }
+
+  /// Writes one program's work. Gives the buffers of its partial results, if it has any.
+  std::vector<tile::Buffer> write(const Index& program) {
+    place_parts(program);
     const std::vector<size_t> repeated =
         tilings_where([](const Tiling& it) { return it.steps > 1 && !it.group.is_reduced; });
     if (!repeated.empty()) open_loop(repeated, false);
     write_root();
     if (!repeated.empty()) b_.close_loop();
-    if (!misfits.empty()) b_.close_loop();
-    TiledKernel tiled{std::move(b_).finish(), std::move(partials_)};
-    tiled.program.warps = schedule_.warps;
-    tiled.program.stages = schedule_.stages;
-    tile::verify(tiled.program);
-    return tiled;
+    return std::move(partials_);
   }
 
  private:
@@ -89,25 +130,6 @@ class Tiler {
   int64_t programs_in_bands() const {
     const int64_t parts = schedule_.tilings[fast_tilings()[0]].parts();
     return schedule_.programs() / parts * band_count() * ceil_div(parts, band_count());
-  }
-
-  /// A few programs look at the tallies, and share all the tiles if there is anything to do.
-  Index open_fallback_loop(const std::vector<tile::Buffer>& misfits, int64_t programs, const Chip& chip) {
-    const int64_t grid = std::min<int64_t>(typical(programs), int64_t{2} * chip.cores);
-    const Index first = b_.program_id(grid);
-    tile::Value worst = b_.constant(0.0, DType::Float32);
-    for (const tile::Buffer& misfit : misfits) {
-      const Shape& shape = misfit.shape;
-      const Index lane = b_.lanes(round_up_to_power_of_two(element_count(shape)), 0, 1, "row");
-      const tile::Value tally =
-          b_.name(b_.load(b_.buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}}), "tally");
-      worst = b_.apply(Op::Max, {worst, lane.is_constant() ? tally : b_.fold(Reducer::Max, tally, 0)});
-    }
-    const tile::Value is_needed = b_.apply(Op::Lt, {b_.constant(0.0, DType::Float32), b_.name(worst, "misfit")});
-    const tile::Value turns =
-        b_.masked(is_needed, b_.affine((Index(programs) + (grid - 1) - first) / grid), int64_t{0});
-    const Index turn = b_.open_loop(b_.name(turns, "turns"), tiles_in(programs, grid), "turn", {.may_not_run = true});
-    return tile::Builder::as_index(b_.name(b_.affine(turn * grid + first), "tile"), programs);
   }
 
   /// Finds this program's part of each group, and places the groups that no loop runs over.
@@ -201,7 +223,8 @@ class Tiler {
   void store(NodeId node, const State& state, const Coordinates& at, const std::vector<Bound>& bounds) {
     for (const NodeId tensor : tensors_of(graph_, node)) {
       const Part* part = graph_[tensor].as<Part>();
-      store_in(buffer(tensor), graph_[tensor].shape, at, bounds, state[part != nullptr ? part->position : 0]);
+      const Destination to = destination_of(graph_, tensor, at);
+      store_in(buffer(to.tensor), graph_[to.tensor].shape, to.at, bounds, state[part != nullptr ? part->position : 0]);
     }
   }
 
@@ -269,7 +292,7 @@ class Tiler {
     if (const Fill* fill = node.as<Fill>()) return {b_.constant(fill->value, compute_type(node.dtype))};
     if (node.is<Iota>()) return {b_.cast(b_.affine(frame.at(instance.position)), DType::Int64)};
     if (const Part* part = node.as<Part>()) return {evaluate(frame, instance.operands[0])[part->position]};
-    if (node.is<Guarded>()) return evaluate(frame, instance.operands[0]);
+    if (node.is<Guarded>() || node.is<Slot>()) return evaluate(frame, instance.operands[0]);
     if (const Reduce* reduce = node.as<Reduce>()) return write_reduce(id, reduce->reducer);
     if (const Scan* scan = node.as<Scan>()) return {write_scan(instance, scan->reducer)};
     if (const Gather* gather = node.as<Gather>()) return {write_gather(frame, instance, gather->axis)};
@@ -388,22 +411,53 @@ class Tiler {
   const Space& space_;
   const Schedule& schedule_;
   const Names& names_;
-  tile::Builder b_;
+  tile::Builder& b_;
+  std::map<NodeId, int>& buffers_;
   Frame frame_;
   int rank_ = 0;
   std::vector<Placement> placements_;  ///< by tiling
   Coordinates parts_;                  ///< by tiling
-  std::map<NodeId, int> buffers_;
   std::vector<tile::Buffer> partials_;
   std::set<int> stored_;
   tile::Reuse reuse_ = tile::Reuse::Unknown;
 };
 
+/// Each rider starts at the program after the last one's, so that few programs do two.
+void write_riders(Sheet& sheet, const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip,
+                  const Index& program, int64_t grid) {
+  int64_t taken = 0;
+  for (const Kernel& rider : kernel.riders) {
+    const Schedule schedule = schedules_for(graph, rider, rider.space, chip)[0];
+    Tiler tiler(sheet, graph, rider, rider.space, schedule, names);
+    const Index first = (program + (grid - taken % grid)) % grid;
+    tiler.write(open_shared_loop(sheet.builder, first, grid, tiler.programs(), std::nullopt));
+    sheet.builder.close_loop();
+    taken += tiler.programs();
+  }
+}
+
 }  // namespace
 
 TiledKernel tile_kernel(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule,
                         const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip) {
-  return Tiler(graph, kernel, space, at_run_time_extents(schedule, space), names).write(misfits, chip);
+  Sheet sheet;
+  const Schedule actual = at_run_time_extents(schedule, space);
+  Tiler tiler(sheet, graph, kernel, space, actual, names);
+  tiler.declare_inputs();
+  TiledKernel tiled;
+  if (misfits.empty()) {
+    const Index program = sheet.builder.program_id(tiler.programs());
+    tiled.partials = tiler.write(program);
+    write_riders(sheet, graph, kernel, names, chip, program, tiler.programs());
+  } else {
+    tiled.partials = tiler.write(open_fallback_loop(sheet.builder, misfits, tiler.programs(), chip));
+    sheet.builder.close_loop();
+  }
+  tiled.program = std::move(sheet.builder).finish();
+  tiled.program.warps = schedule.warps;
+  tiled.program.stages = schedule.stages;
+  tile::verify(tiled.program);
+  return tiled;
 }
 
 }  // namespace kw

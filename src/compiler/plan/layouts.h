@@ -1,0 +1,16 @@
+#pragma once
+
+#include "compiler/ir/graph.h"
+
+/// A convolution sums over channels, and reads fastest where they are neighbours in memory. A lone one lays its input
+/// out as it packs it. In a network, it is better that the convolution before it writes them so.
+namespace kw {
+
+/// Whether a convolution's result reaches another contraction.
+bool has_chained_convolutions(const Graph& graph);
+
+/// Stores the results of convolutions with their channels last, and all that follows from them in the order of its
+/// largest operand. The graph's outputs and the operands of library calls keep PyTorch's order.
+Graph with_channels_last(const Graph& graph);
+
+}  // namespace kw
