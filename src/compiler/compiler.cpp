@@ -37,8 +37,11 @@ constexpr int kFirstWithFp8 = 89;
 /// A contraction that a template finishes sooner than this is left to Triton unless a tuner finds otherwise.
 constexpr double kShortestFavouredTemplate = 20e-6;
 
-/// With this many kernels, launching them costs more than copying the inputs and results, as a rule.
-constexpr size_t kFewestFavouringReplay = 24;
+constexpr double kFewestSplitProducts = 3e8;
+/// From this many kernels, a CUDA graph is the favourite if it copies its inputs and results in less than this for
+/// each.
+constexpr size_t kFewestFavouringReplay = 10;
+constexpr double kReplaySecondsPerKernel = 5e-6;
 
 /// Stand-ins start from the first of these. They are too long for a tile, so no plan counts on a row being short.
 constexpr std::array<int64_t, 4> kLeastStandIns{1409, 1453, 1511, 1567};
@@ -120,7 +123,7 @@ class Planned {
     if (has_fixed_gpu_kernels() && choices.target != Target::Cuda) plan = with_riders(graph, std::move(plan), frozen);
     if (chip.is_gpu() && can_replay(source, graph, plan)) {
       std::vector<std::string> options{"direct", "graph"};
-      if (plan.kernels.size() >= kFewestFavouringReplay) std::swap(options[0], options[1]);
+      if (favours_replay()) std::swap(options[0], options[1]);
       is_replayed = decide(std::string(kLaunches), options) == "graph";
     }
     naming = name_plan(source, graph, plan);
@@ -180,6 +183,18 @@ class Planned {
 
  private:
   bool has_fixed_gpu_kernels() const { return chip_.is_gpu() && !pallas && source.sizes.empty(); }
+
+  bool favours_replay() const {
+    int64_t bytes = 0;
+    for (const SourceInput& input : source.inputs) {
+      if (input.role == InputRole::Argument) bytes += element_count(input.tensor.shape) * byte_size(input.tensor.dtype);
+    }
+    for (const NodeId output : graph.outputs)
+      bytes += element_count(graph[output].shape) * byte_size(graph[output].dtype);
+    const double copying = 2 * static_cast<double>(bytes) / chip_.memory_bytes_per_s;
+    return plan.kernels.size() >= kFewestFavouringReplay &&
+           copying < kReplaySecondsPerKernel * static_cast<double>(plan.kernels.size());
+  }
 
   bool may_use_cuda() const {
     return chip_.capability == kHopper && has_fixed_gpu_kernels() &&
@@ -247,8 +262,14 @@ class Planned {
     const std::optional<HopperChoice> choice = may_use_cuda() ? hopper_choice(graph, id, chip_) : std::nullopt;
     if (!choice) return options;
     if (choices_.target == Target::Cuda) options.clear();
+    // Among many launches, which a CUDA graph replays, a template's own launch and its packing cost less.
+    const bool splits = graph[graph[id].operands[0]].dtype == DType::Float32 &&
+                        graph[id].as<Contract>()->precision == Precision::Float32;
+    const bool is_long =
+        choice->seconds > kShortestFavouredTemplate || (splits && contractions_ >= kFewestFavouringReplay / 2 &&
+                                                        sides_alone(graph, id).products() > kFewestSplitProducts);
     const bool is_favourite =
-        options.empty() || (choice->anchor == Anchor::HopperMatmul && choice->seconds > kShortestFavouredTemplate);
+        options.empty() || (choice->anchor == Anchor::HopperMatmul && is_long && options[0] != "arranged");
     options.emplace(options.begin() + (is_favourite ? 0 : 1), kCudaStrategy);
     return options;
   }
@@ -264,6 +285,7 @@ class Planned {
   }
 
   std::map<int, std::string> decide_strategies() {
+    contractions_ = std::count_if(graph.nodes.begin(), graph.nodes.end(), is_contraction);
     std::map<int, std::string> strategies;
     for (NodeId id = 0; id < graph.size(); ++id) {
       if (!graph[id].is<Contract>() || graph[id].as<Contract>()->anchor == Anchor::Scores) continue;
@@ -277,6 +299,7 @@ class Planned {
   const Chip& chip_;
   const Choices& choices_;
   std::vector<ParallelLayers> merged_;
+  size_t contractions_ = 0;
 };
 
 std::vector<Way>::const_iterator find_schedule(const std::vector<Way>& schedules, const std::string& name) {

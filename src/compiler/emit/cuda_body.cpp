@@ -313,7 +313,7 @@ CudaBody::Value CudaBody::compute(NodeId id, const Coordinates& at) {
   }
   if (node.is<Gather>()) return gather(id, at);
   if (node.is<Map>()) return apply(id, at);
-  // A Guarded node, a Slot, or a Part of the summary.
+  // A Guarded node, a Slot, a Copy, or a Part of the summary.
   const Value whole = value(node.operands[0], at);
   return node.is<Part>() && node.as<Part>()->position == 1 ? Value{"summary.squares"} : whole;
 }

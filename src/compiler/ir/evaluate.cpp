@@ -232,6 +232,7 @@ class Step {
   }
 
   Elements operator()(const Blank& /*blank*/) const { return Elements(size(), int64_t{0}); }
+  Elements operator()(const Copy& /*copy*/) const { return value(0); }
   Elements operator()(const Slot& /*slot*/) const { return value(0); }
 
   Elements operator()(const Filled& /*filled*/) const {

@@ -33,6 +33,7 @@ std::string describe(const Map& map) { return std::string(name_of(map.op)); }
 std::string describe(const View& view) {
   return "view " + text_of(view.access) + (view.access.bounds.empty() ? "" : " else " + to_string(view.fill));
 }
+std::string describe(const Copy& /*copy*/) { return "copy"; }
 std::string describe(const Join& joined) { return fmt::format("join {}", joined.axis); }
 std::string describe(const Blank& blank) { return fmt::format("blank {}", blank.number); }
 std::string describe(const Slot& slot) { return "slot " + slot.position.str(); }

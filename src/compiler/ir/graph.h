@@ -41,6 +41,9 @@ struct View {
   Scalar fill = int64_t{0};
 };
 
+/// Its operand, stored even though it would be cheap to compute again: a layout that its readers want.
+struct Copy {};
+
 /// Its operands, one after the other along an axis.
 struct Join {
   int axis = 0;
@@ -159,8 +162,8 @@ struct Part {
   int position = 0;
 };
 
-using Operation = std::variant<Input, Fill, Iota, Map, View, Join, Blank, Slot, Filled, Reduce, Scan, Recur, Contract,
-                               Guarded, Gather, Library, Part>;
+using Operation = std::variant<Input, Fill, Iota, Map, View, Copy, Join, Blank, Slot, Filled, Reduce, Scan, Recur,
+                               Contract, Guarded, Gather, Library, Part>;
 
 struct Node {
   Operation operation;

@@ -97,6 +97,11 @@ class Checker {
     if (!view.access.bounds.empty()) check_literal(view.fill);
   }
 
+  void check(const Copy& /*copy*/) const {
+    takes(1);
+    require(operand(0).shape == node_.shape && operand(0).dtype == node_.dtype, "a copy is its operand");
+  }
+
   void check(const Join& joined) const {
     require(is_axis(joined.axis), "a join runs along an axis");
     int64_t total = 0;

@@ -45,6 +45,7 @@ class Fuser {
   Plan run(const std::function<bool(const Recomputable&)>& recomputes) {
     mark_required();
     mark_frozen();
+    mark_narrowings();
     mark_costly();
     for (NodeId id = graph_.size(); id-- > 0;) {
       const Node& node = graph_[id];
@@ -102,6 +103,7 @@ class Fuser {
       const Node& node = graph_[id];
       const bool is_anchor = node.is<Reduce>() || node.is<Scan>() || (is_contraction(node) && !guarded.contains(id));
       const bool is_closed = node.is<Library>() || node.is<Recur>() || node.is<Filled>();
+      if (node.is<Copy>()) use_on_host(id, id);
       if (node.is<Slot>()) use_on_host(node.operands[1], id);
       if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || is_closed) in_memory_[id] = true;
       const Contract* contract = node.as<Contract>();
@@ -128,6 +130,26 @@ class Fuser {
         while (is_free(graph_[operand])) operand = graph_[operand].operands[0];
         in_memory_[owner_of(graph_, operand)] = true;
       }
+    }
+  }
+
+  /// A contraction of half-precision operands that is stored must not be stored wide, and rounded only by its readers.
+  void mark_narrowings() {
+    const std::vector<std::vector<NodeId>> users = users_of(graph_);
+    for (NodeId id = 0; id < graph_.size() && chip_.is_gpu(); ++id) {
+      const Node& node = graph_[id];
+      if (!node.is<Contract>() || !in_memory_[id] || byte_size(graph_[node.operands[0]].dtype) > 2) continue;
+      NodeId last = id;
+      while (users[last].size() == 1 && users[last][0] >= 0 && graph_[last].dtype == node.dtype &&
+             graph_[users[last][0]].is<Map>() && (last == id || !in_memory_[last])) {
+        last = users[last][0];
+      }
+      if (!is_float(graph_[last].dtype) || byte_size(graph_[last].dtype) >= byte_size(node.dtype) || in_memory_[last] ||
+          scores_.contains(last)) {
+        continue;
+      }
+      in_memory_[last] = true;
+      narrowed_[last] = id;
     }
   }
 
@@ -218,7 +240,10 @@ class Fuser {
     if (readers.empty() || (host != first_host_use_.end() && host->second < *readers.begin())) return false;
     Group group = grown(groups_[*readers.begin()], id);
     if (readers.size() > 1 || host != first_host_use_.end()) group.kernel.side_outputs.push_back(id);
-    if (const auto reason = objection(group, id)) {
+    std::optional<std::string> reason = objection(group, id);
+    if (const auto wide = narrowed_.find(id); !reason && wide != narrowed_.end())
+      reason = objection(grown(group, wide->second), wide->second);
+    if (reason) {
       plan_.refused.push_back({id, group.kernel.root, *reason});
       return false;
     }
@@ -253,7 +278,8 @@ class Fuser {
   const Chip& chip_;
   std::set<NodeId> scores_;
   std::vector<bool> frozen_;
-  std::vector<bool> in_memory_;  ///< unless a kernel takes the node in
+  std::vector<bool> in_memory_;        ///< unless a kernel takes the node in
+  std::map<NodeId, NodeId> narrowed_;  ///< the contraction that a cast rounds: neither moves without the other
   std::map<NodeId, NodeId> first_host_use_;
   std::map<NodeId, std::set<NodeId>> readers_;  ///< the roots of the kernels that load a node
   std::map<NodeId, Group> groups_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/ir/value.h"
+#include "compiler/plan/sides.h"
 
 namespace kw {
 
@@ -23,13 +24,6 @@ Shape in_order(const Shape& shape, const Order& order) {
   return stored;
 }
 
-bool is_convolution(const Node& node) {
-  const Contract* how = node.as<Contract>();
-  const std::vector<int> places = axis_range(2, static_cast<int>(node.shape.size()));
-  return how != nullptr && how->rhs.uses(1) && !how->rhs.uses(0) &&
-         std::any_of(places.begin(), places.end(), [&](int axis) { return how->lhs.uses(axis); });
-}
-
 /// Where a node's value goes, short of passing through a contraction.
 struct Fate {
   bool is_contracted = false;
@@ -37,10 +31,10 @@ struct Fate {
   bool is_given = false;  ///< it is one, or a view of it is
 };
 
-std::vector<Fate> fates_of(const Graph& graph) {
-  std::vector<Fate> fates(graph.size());
+std::vector<Fate> traced_back(const Graph& graph, std::vector<Fate> fates) {
   // A join is not moved out of the tensor that it may share with others.
-  for (const NodeId output : graph.outputs) fates[output] = {false, true, !graph[output].is<Join>()};
+  for (const NodeId output : graph.outputs)
+    fates[output] = {fates[output].is_contracted, true, !graph[output].is<Join>()};
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
     for (const NodeId operand : node.operands) {
@@ -52,6 +46,16 @@ std::vector<Fate> fates_of(const Graph& graph) {
     }
   }
   return fates;
+}
+
+/// A join's pieces are laid out alike, so all count as contracted if the second of several is.
+std::vector<Fate> fates_of(const Graph& graph) {
+  std::vector<Fate> fates = traced_back(graph, std::vector<Fate>(graph.size()));
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const std::vector<NodeId>& pieces = graph[id].operands;
+    if (graph[id].is<Join>() && pieces.size() > 2) fates[id].is_contracted |= fates[pieces[1]].is_contracted;
+  }
+  return traced_back(graph, std::move(fates));
 }
 
 class Arranger {
@@ -97,7 +101,7 @@ class Arranger {
   /// Empty for PyTorch's own.
   Order order_for(const Builder& builder, const Node& node, const Fate& fate) const {
     if (fate.is_given) return {};
-    if (is_convolution(node) && (fate.is_contracted || !fate.leaves)) {
+    if (is_convolution(node, 1) && (fate.is_contracted || !fate.leaves)) {
       Order order = axis_range(0, static_cast<int>(node.shape.size()));
       std::rotate(order.begin() + 1, order.begin() + 2, order.end());
       return order;
@@ -146,7 +150,7 @@ class Arranger {
 bool has_chained_convolutions(const Graph& graph) {
   const std::vector<Fate> fates = fates_of(graph);
   for (NodeId id = 0; id < graph.size(); ++id) {
-    if (is_convolution(graph[id]) && fates[id].is_contracted && !fates[id].is_given) return true;
+    if (is_convolution(graph[id], 1) && fates[id].is_contracted && !fates[id].is_given) return true;
   }
   return false;
 }

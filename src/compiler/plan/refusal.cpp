@@ -137,6 +137,11 @@ Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space,
       (side == Side::Lhs ? held_rows : held_columns) *= round_up_to_power_of_two(axis.extent);
     }
   }
+  const int64_t independent = independent_points(space);
+  if (chip.is_gpu() && space.points(space.tiled_axes()) > independent * kLongestTileSide &&
+      independent < int64_t{4} * chip.cores && sides.products() > kTrivialWork * 2 * static_cast<double>(independent)) {
+    return "too few programs would share its work";
+  }
   // An NPU's buffer holds the tile a dozen times over or so, and a tile's other side is never short.
   const int64_t largest_tile = chip.npu ? chip.npu->unified_buffer_bytes / 96 : kLargestHeldRow / 4;
   const int64_t longest_side = std::min(kLongestTileSide, largest_tile / 16);

@@ -57,6 +57,15 @@ bool is_windowed(const Access& access, size_t rank) {
   });
 }
 
+bool is_convolution(const Node& node, int channels) {
+  const Contract* how = node.as<Contract>();
+  if (how == nullptr || !how->rhs.uses(channels) || how->rhs.uses(0)) return false;
+  for (int axis = 1; axis < std::ssize(node.shape); ++axis) {
+    if (axis != channels && how->lhs.uses(axis)) return true;
+  }
+  return false;
+}
+
 bool is_reused(const Axis& axis) { return axis.reducers.size() + (axis.in_output ? 1 : 0) > 1; }
 
 }  // namespace kw

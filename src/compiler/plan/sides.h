@@ -34,6 +34,9 @@ bool has_twins(const Graph& graph, const Space& space);
 /// Whether a coordinate slides a window: it adds a summed axis to one of the result's `rank` axes.
 bool is_windowed(const Access& access, size_t rank);
 
+/// Whether a node is a contraction over images whose result has the weights' channels on this axis.
+bool is_convolution(const Node& node, int channels);
+
 /// Whether an axis is passed over more than once: reduced and then used again, as a softmax's is.
 bool is_reused(const Axis& axis);
 

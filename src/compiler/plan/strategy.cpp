@@ -4,8 +4,9 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <set>
 
-#include "compiler/ir/builder.h"
+#include "compiler/ir/value.h"
 #include "compiler/plan/hopper.h"
 #include "compiler/plan/pack.h"
 #include "compiler/plan/sides.h"
@@ -23,6 +24,7 @@ constexpr double kGatheredShare = 0.25;
 constexpr double kCacheSpeedup = 2;
 constexpr std::array<int64_t, 3> kWidths{2, 4, 8};
 constexpr double kPackingLaunchSeconds = 40e-6;
+constexpr double kGatheredPerSecond = 4e9;  // elements, by one core
 constexpr double kRoundingSeconds = 5e-9;
 /// A strategy estimated to be this many times slower than the best is not worth timing.
 constexpr double kHopeless = 2.5;
@@ -33,6 +35,35 @@ std::string wide_name(int64_t width) { return "packed" + std::to_string(width); 
 
 double bytes_of(const Node& node) {
   return static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype));
+}
+
+/// A depthwise convolution that has its channels last wants its weights so too.
+Node with_weights_along_results(Builder& builder, Node node) {
+  Access& weights = std::get<Contract>(node.operation).rhs;
+  const int last = static_cast<int>(node.shape.size()) - 1;
+  const Value given(builder, node.operands[1]);
+  if (!is_windowed(node.as<Contract>()->lhs, node.shape.size()) || given.rank() < 2 ||
+      weights.coordinates[0].as_variable() != last || !node.as<Contract>()->lhs.uses(last)) {
+    return node;
+  }
+  std::vector<int> order = axis_range(1, given.rank());
+  order.push_back(0);
+  std::rotate(weights.coordinates.begin(), weights.coordinates.begin() + 1, weights.coordinates.end());
+  const Value moved = given.permuted(order);
+  node.operands[1] = builder.add({Copy{}, {moved.id()}, moved.shape(), moved.dtype()});
+  return node;
+}
+
+/// Whether a tensor comes from an exponential, as a softmax's does, and so is likely to underflow float16.
+bool may_vanish(const Graph& graph, NodeId id) {
+  constexpr int kFurthest = 24;
+  std::set<NodeId> waiting{id};
+  for (int seen = 0; seen < kFurthest && !waiting.empty(); ++seen) {
+    const Node& node = graph[waiting.extract(*waiting.rbegin()).value()];
+    if (node.is<Reduce>() && node.as<Reduce>()->reducer == Reducer::Softmax) return true;
+    if (!node.is<Contract>()) waiting.insert(node.operands.begin(), node.operands.end());
+  }
+  return false;
 }
 
 NodeId as_products(Builder& builder, const Node& node) {
@@ -122,16 +153,27 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
     const double growth = static_cast<double>(slide->span(width)) / static_cast<double>(slide->taps);
     ranked.emplace_back(packed_seconds(growth, width, slide->span(width) * channels), wide_name(width));
   }
-  const bool stores_channels_last = !node.shape.empty() && !how.lhs.uses(static_cast<int>(node.shape.size()) - 1);
-  if (is_wide && how.precision <= Precision::Tf32 &&
-      (windowed ? is_laid_out || stores_channels_last : is_laid_out && how.precision == Precision::Tf32)) {
-    ranked.emplace_back(
-        2 * (is_laid_out ? weights : read) + std::max(floor, flops * terms / (chip.tf32_flops * kPackedShare)),
-        "arranged");
+  const bool stores_channels_last =
+      node.shape.size() > 2 && is_convolution(node, static_cast<int>(node.shape.size()) - 1);
+  const bool is_tf32 = how.precision == Precision::Tf32;
+  const bool may_arrange =
+      is_wide && how.precision <= Precision::Tf32 && (windowed || is_tf32) && (is_laid_out || stores_channels_last);
+  if (may_arrange) {
+    // The kernel that computes an operand can store it in any layout.
+    const double copied = is_laid_out || !graph[node.operands[0]].is<Input>() ? weights : read;
+    const double seconds = 2 * copied + std::max(floor, flops * terms / (chip.tf32_flops * kPackedShare));
+    ranked.emplace_back(seconds, "arranged");
+    for (auto& [estimate, name] : ranked) {
+      if (name.starts_with("packed") && may_vanish(graph, node.operands[0])) estimate = std::max(estimate, 2 * seconds);
+    }
   }
-  // Weights that a dot must round or gather hold up each of its steps.
-  if (ranked.back().second == "arranged" || (windowed && is_laid_out))
+  // Operands that a dot must round or gather hold up each of its steps.
+  if (may_arrange || (windowed && is_laid_out))
     ranked[0].first += 2 * weights + floor / 2 + kRoundingSeconds * static_cast<double>(sides.depth);
+  if (windowed && !is_wide) {
+    const double gathered = sides.products() * (1 / std::min(static_cast<double>(sides.columns), 128.0) + 1.0 / 128);
+    ranked[0].first = std::max(ranked[0].first, gathered / (kGatheredPerSecond * chip.cores));
+  }
   std::sort(ranked.begin(), ranked.end());
   std::vector<std::string> names;
   for (const auto& [seconds, name] : ranked) {
@@ -157,7 +199,8 @@ Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int,
     }
     const bool applies = given != by_operator.end() && std::count(possible.begin(), possible.end(), given->second) > 0;
     const std::string& strategy = applies ? given->second : possible[0];
-    if (strategy == "fma") return as_products(builder, node);
+    if (strategy == "fma")
+      return as_products(builder, chip.is_gpu() ? with_weights_along_results(builder, node) : node);
     if (strategy == "packed") return packed_contraction(builder, node, node);
     if (strategy == "arranged") {
       const Node arranged = arranged_contraction(builder, node, is_only_contracted(graph[old].operands[0]));

@@ -37,13 +37,25 @@ int64_t held_elements(const std::vector<Group>& groups) {
   return count;
 }
 
+bool is_inner_window(const Group& group) {
+  return group.is_reduced && !group.is_reused && !group.may_split && group.extent <= kWarp;
+}
+
+/// As when statistics follow a pool or a depthwise convolution that has its channels last.
+bool has_inner_windows(const std::vector<Group>& groups) {
+  return std::any_of(groups.begin(), groups.end(), is_inner_window) &&
+         std::any_of(groups.begin(), groups.end(), [](const Group& it) { return it.may_split; }) &&
+         groups.back().is_stored_innermost && !groups.back().may_split && !is_inner_window(groups.back());
+}
+
 /// Spreads a reduction that only the root needs over more programs, until there are enough to fill the chip.
-void split(Schedule& schedule, const Chip& chip) {
+void split(Schedule& schedule, bool has_long_steps, const Chip& chip) {
   int64_t steps = 1;
   for (const Tiling& tiling : schedule.tilings) steps *= tiling.group.may_split ? tiling.steps : 1;
-  if (steps <= (schedule.programs() < int64_t{6} * chip.cores ? 8 : 64)) return;
-  int64_t wanted = std::max(std::min(ceil_div(int64_t{8} * chip.cores, schedule.programs()), steps / 2),
-                            std::min(ceil_div(int64_t{256} * chip.cores, schedule.programs()), steps / 16));
+  if (steps <= (has_long_steps ? 1 : (schedule.programs() < int64_t{6} * chip.cores ? 8 : 64))) return;
+  int64_t wanted =
+      std::max(std::min(ceil_div(int64_t{8} * chip.cores, schedule.programs()), has_long_steps ? steps : steps / 2),
+               std::min(ceil_div(int64_t{256} * chip.cores, schedule.programs()), steps / 16));
   for (Tiling& tiling : schedule.tilings) {
     if (!tiling.group.may_split) continue;
     tiling.steps = ceil_div(tiling.steps, std::min(wanted, tiling.steps));
@@ -62,6 +74,7 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
   }
   int64_t room = std::min(recipe.tile, round_up_to_power_of_two(std::max({kSmallestTile, row, total / chip.cores})));
   const bool holds = recipe.holds_rows && held_elements(groups) <= kLargestHeldRow;
+  const bool loops_windows = has_inner_windows(groups);
   std::vector<Tiling*> open;
   bool has_window = false;
   for (auto it = schedule.tilings.rbegin(); it != schedule.tilings.rend(); ++it) {
@@ -70,7 +83,7 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
       it->block = round_up_to_power_of_two(it->group.extent);
       room /= it->block;
       has_window = has_window || is_window;
-    } else if (!is_window) {
+    } else if (!is_window && !(loops_windows && is_inner_window(it->group))) {
       open.push_back(&*it);
     }
   }
@@ -98,7 +111,7 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
     if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
   }
   schedule.warps = static_cast<int>(std::clamp<int64_t>(elements / (kWarp * recipe.per_thread), 1, 32));
-  split(schedule, chip);
+  split(schedule, loops_windows, chip);
   return schedule;
 }
 
@@ -115,6 +128,8 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
   const bool is_slid = window > 1 && window <= kLargestWindow && parallel >= int64_t{256} * chip.cores &&
                        !(ends_reduced && !groups.back().is_reused && groups.back().extent >= kWarp) && contiguous < 2;
   const Windows loop = Windows::Looped;
+  if (has_inner_windows(groups) && held == 1)
+    return {{1024, 8, 32}, {2048, 16, 64}, {2048, 16, 32}, {1024, 8, 64}, {512, 4, 32}};
   if (is_all_pairs && window > 1 && held == 1 && parallel >= int64_t{4096} * chip.cores)
     return {{8192, 64, 64, loop}, {4096, 32, 64, loop}, {4096, 32, 32, loop}, {1024, 8, 32, loop}};
   if (is_slid && held <= kLargestWindow) {

@@ -292,7 +292,7 @@ class Tiler {
     if (const Fill* fill = node.as<Fill>()) return {b_.constant(fill->value, compute_type(node.dtype))};
     if (node.is<Iota>()) return {b_.cast(b_.affine(frame.at(instance.position)), DType::Int64)};
     if (const Part* part = node.as<Part>()) return {evaluate(frame, instance.operands[0])[part->position]};
-    if (node.is<Guarded>() || node.is<Slot>()) return evaluate(frame, instance.operands[0]);
+    if (node.is<Guarded>() || node.is<Slot>() || node.is<Copy>()) return evaluate(frame, instance.operands[0]);
     if (const Reduce* reduce = node.as<Reduce>()) return write_reduce(id, reduce->reducer);
     if (const Scan* scan = node.as<Scan>()) return {write_scan(instance, scan->reducer)};
     if (const Gather* gather = node.as<Gather>()) return {write_gather(frame, instance, gather->axis)};

@@ -38,41 +38,11 @@ double join(Op op, double a, double b) {
 /// Far from where float32 overflows or loses digits.
 bool is_moderate(double constant) { return constant == 0 || (std::abs(constant) > 1e-30 && std::abs(constant) < 1e30); }
 
-/// The node as an expression of its own axes, if it only adds up positions and constants.
-std::optional<Index> as_index(const Builder& builder, NodeId id, int depth = 4) {
-  const Node& node = builder[id];
-  if (node.dtype != DType::Int64 || depth == 0) return std::nullopt;
-  if (const Iota* iota = node.as<Iota>()) return iota->value;
-  if (const Fill* fill = node.as<Fill>())
-    return std::abs(as_double(fill->value)) < 1e15 ? std::optional<Index>(std::get<int64_t>(fill->value))
-                                                   : std::nullopt;
-  const View* view = node.as<View>();
-  const bool adds = node.is<Map>() && node.as<Map>()->op == Op::Add;
-  if (!adds && (view == nullptr || !view->access.bounds.empty())) return std::nullopt;
-  const std::optional<Index> first = as_index(builder, node.operands[0], depth - 1);
-  const std::optional<Index> second = adds ? as_index(builder, node.operands[1], depth - 1) : Index();
-  if (!first || !second) return std::nullopt;
-  return adds ? *first + *second : first->substitute(view->access.coordinates);
-}
-
-/// Of a comparison of positions that comes out the same everywhere, as a mask that hides nothing does.
-std::optional<bool> outcome_of(const Builder& builder, const Node& node) {
-  const Map* map = node.as<Map>();
-  if (map == nullptr || (map->op != Op::Le && map->op != Op::Lt) || SizeScope::current() != nullptr)
-    return std::nullopt;
-  const std::optional<Index> low = as_index(builder, node.operands[0]);
-  const std::optional<Index> high = as_index(builder, node.operands[1]);
-  if (!low || !high) return std::nullopt;
-  const Range margin = (*high - *low - (map->op == Op::Lt ? 1 : 0)).range();
-  return margin.low >= 0 || margin.high < 0 ? std::optional(margin.low >= 0) : std::nullopt;
-}
-
 }  // namespace
 
 Graph fold_constants(const Graph& graph) {
   const auto users = users_of(graph);
   return rebuild(graph, [&](Builder& builder, const Node& node, NodeId old) {
-    if (const auto outcome = outcome_of(builder, node)) return builder.fill(int64_t{*outcome}, node.shape, node.dtype);
     auto outer = match(builder, node);
     if (!outer) return builder.add(node);
     const auto inner = match(builder, builder[outer->operand]);

@@ -14,6 +14,10 @@ Graph drop_unit_reductions(const Graph& graph);
 /// epilogue is paid once for each element.
 Graph fold_constants(const Graph& graph);
 
+/// Masks that are built from positions alone often hide nothing. What comes out the same everywhere becomes a constant,
+/// so that attention sees only the mask that matters.
+Graph fold_uniform(const Graph& graph);
+
 /// Sums and average pools move ahead of the affine maps before them, when that lets them pass through a contraction,
 /// which then computes far fewer elements, or frees them from waiting for a norm's statistics.
 Graph hoist_sums(const Graph& graph);
