@@ -122,4 +122,4 @@ def optimize(
         raise _core.UserError(f"{result['status']}: {result['message']}")
     if result["status"] != "pass":
         warnings.warn(f"the kernels are unverified: {result['message']}", stacklevel=2)
-    return live_module.with_kernels(module, result, on_gpu)
+    return live_module.with_kernels(module, inputs, result, on_gpu)

@@ -7,16 +7,18 @@ import hashlib
 import inspect
 import keyword
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright import _core, stand_in
-from kernelwright.worker import sources
+from kernelwright.worker import rehearsal, sources
 
 # The module is the constructor's argument, so that the emitted file needs nothing of its source.
 _TASK = """import torch
@@ -147,7 +149,31 @@ def load(source: str) -> Any:
     return sources.execute(sources.parse(source, path), source, path, path, name, {})
 
 
-def with_kernels(module: torch.nn.Module, result: dict[str, Any], on_gpu: bool) -> torch.nn.Module:
+def precompile(source: str, build: Callable[[Any], Callable[..., Any]], inputs: Sequence[Any]) -> None:
+    """Fills the caches on all cores, which a first call would do on one. `build` makes the model from the loaded file."""
+    file = load(source)  # a copy of its own, which is left holding fake tensors
+    templates = [value for value in vars(file).values() if type(value).__name__ == "CudaKernel"]
+    vars(file).update({template.name: lambda *arguments: None for template in templates})
+    vars(file).update(cuda_aligned=lambda *tensors: tensors)
+    vars(file).update(replayed=lambda module, arguments, kept=None: file.launch_all(module, *arguments))
+    model = build(file)
+
+    def build_templates() -> None:
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda template: template.machine_code, templates))
+
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    # What a dry run cannot reach is compiled by the first call, which also reports any error.
+    with rehearsal.compiling_on_all_cores(build_templates), contextlib.suppress(Exception), torch.no_grad(), fake:
+        model(*tree_map_only(torch.Tensor, fake.from_tensor, tuple(inputs)))
+
+
+def with_kernels(
+    module: torch.nn.Module, inputs: Sequence[Any], result: dict[str, Any], on_gpu: bool
+) -> torch.nn.Module:
+    if on_gpu:
+        with torch._C._DisableAutocast():
+            precompile(result["source"], lambda file: file.ModelNew(module).forward, inputs)
     file = load(result["source"])
     optimized = copy.copy(module)
     vars(optimized).update(forward=_Forward(file.ModelNew(optimized), on_gpu), kernelwright=result)

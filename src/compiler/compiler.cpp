@@ -425,9 +425,14 @@ Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& 
 }
 
 std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chip, const Choices& choices,
-                                      std::string_view step, const std::vector<std::string>& schedules) {
-  return with_plan(source, chip, choices, kLeastStandIns[0],
-                   [&](const Planned& planned) { return step_files(planned, step, schedules); });
+                                      const std::vector<Step>& steps) {
+  return with_plan(source, chip, choices, kLeastStandIns[0], [&](const Planned& planned) {
+    std::vector<std::string> files;
+    for (const Step& step : steps) {
+      for (std::string& file : step_files(planned, step.name, step.schedules)) files.push_back(std::move(file));
+    }
+    return files;
+  });
 }
 
 }  // namespace kw

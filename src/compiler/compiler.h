@@ -61,8 +61,8 @@ inline constexpr std::string_view kLaunches = "launches";
 
 Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& choices = {});
 
-/// For timing: one Python file for each of `schedules`, which defines only the function of the step named `step`.
+/// For timing: a Python file for each schedule of each of `steps` in turn, which defines only that step's function.
 std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chip, const Choices& choices,
-                                      std::string_view step, const std::vector<std::string>& schedules);
+                                      const std::vector<Step>& steps);
 
 }  // namespace kw

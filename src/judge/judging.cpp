@@ -22,6 +22,7 @@ constexpr int64_t gibibyte = int64_t{1} << 30;
 constexpr int64_t max_interpreted_bytes = 64 * mebibyte;
 constexpr int64_t round_bytes = 2 * gibibyte;
 constexpr int max_slots = 17;
+constexpr int many_kernels = 10;
 constexpr double gpu_patience_s = 60;
 
 bool mentions(const std::string& text, std::initializer_list<std::string_view> phrases) {
@@ -83,7 +84,9 @@ void load_candidate(Judging& judging) {
                 60);
   }
   const json request = {{"task", judging.task}, {"text", judging.code}, {"name", judging.candidate.name}};
-  judging.autotunes = worker.call("load", request, options.timeout_s).at("autotunes");
+  const json loaded = worker.call("load", request, options.timeout_s);
+  judging.autotunes = loaded.at("autotunes");
+  judging.has_many_kernels = loaded.value("kernels", 0) >= many_kernels;
 }
 
 /// Runs the candidate's host work beside the reference's. A fault of the task comes first.
@@ -217,7 +220,8 @@ void set_up(Judging& judging) {
         judging,
         [&] {
           Worker& worker = judging.workers->candidate;
-          if (is_large) worker.call("rehearse", {}, judging.options.timeout_s - worker.busy_s());
+          if (is_large || judging.has_many_kernels)
+            worker.call("rehearse", {}, judging.options.timeout_s - worker.busy_s());
         },
         [&] {
           if (!judging.options.peers.empty()) judging.ask_reference("compile_peers");

@@ -83,6 +83,7 @@ struct Judging {
   TaskSizes sizes;
   int slots = 1;
   bool autotunes = false;
+  bool has_many_kernels = false;
   bool is_random = false;
   bool changes_inputs = false;
   bool may_shuffle = false;  ///< the reference tolerates shuffled integer inputs

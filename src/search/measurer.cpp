@@ -160,12 +160,13 @@ void Measurer::time_trials(const Compilation& compilation, const std::vector<Tri
 }
 
 std::map<std::string, std::string> Measurer::best_schedules(const Variant& variant, const std::vector<Step>& steps) {
+  std::vector<Step> limited = steps;
+  for (Step& step : limited) step.schedules.resize(std::min<size_t>(step.schedules.size(), job_.limits.schedules));
+  std::vector<std::string> sources = space_.step_sources(variant.choices, limited);
   std::vector<Trial> trials;
-  for (const Step& step : steps) {
-    std::vector<std::string> schedules = step.schedules;
-    schedules.resize(std::min<size_t>(schedules.size(), job_.limits.schedules));
-    std::vector<std::string> sources = space_.step_sources(variant.choices, step.name, schedules);
-    for (size_t i = 0; i < schedules.size(); ++i) trials.push_back({step, schedules[i], std::move(sources.at(i))});
+  for (const Step& step : limited) {
+    for (const std::string& schedule : step.schedules)
+      trials.push_back({step, schedule, std::move(sources.at(trials.size()))});
   }
 
   std::vector<Trial> untimed;

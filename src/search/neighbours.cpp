@@ -52,7 +52,11 @@ std::vector<Choices> neighbours(const Variant& centre) {
   const bool moves_together = is_network(centre.compilation);
   std::vector<Choices> found;
   std::map<std::pair<std::string, std::string>, size_t> places;
-  for (const Decision& decision : centre.compilation.decisions) {
+  // A network's budget may end early, and its strategies are the likeliest to gain.
+  std::vector<Decision> decisions = centre.compilation.decisions;
+  std::stable_partition(decisions.begin(), decisions.end(),
+                        [&](const Decision& it) { return !moves_together || !is_open(it) || kind_of(it).empty(); });
+  for (const Decision& decision : decisions) {
     for (const std::string& option : decision.options) {
       if (option == decision.chosen || decision.name == kLaunches) continue;
       const std::string kind = moves_together ? kind_of(decision) : decision.name;

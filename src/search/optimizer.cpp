@@ -109,8 +109,8 @@ class Optimizer::Run {
   std::vector<Choices> rank() {
     const SourceGraph& graph = captured_.graph;
     const SearchSpace space{[&](const Choices& choices) { return compile(graph, *chip_, targeted(choices)); },
-                            [&](const Choices& choices, const std::string& step, const auto& schedules) {
-                              return step_sources(graph, *chip_, targeted(choices), step, schedules);
+                            [&](const Choices& choices, const std::vector<Step>& steps) {
+                              return step_sources(graph, *chip_, targeted(choices), steps);
                             }};
     if (device_.empty()) {
       space.compile({});

@@ -27,6 +27,7 @@ constexpr double kCloseRun = 1.25;
 constexpr double kCloseToLibrary = 1.6;
 /// Calls that take longer than this on average keep the device busy while the host prepares the next.
 constexpr double kLaunchBoundMs = 0.1;
+constexpr size_t kMostStepsTuned = 32;
 constexpr size_t kMostFinalists = 3;
 constexpr int kMostRounds = 3;
 constexpr int kMostPlansTuned = 3;
@@ -48,11 +49,16 @@ std::pair<std::vector<Step>, double> worth_tuning(const Variant& variant) {
   double total_ms = 0;
   // A model of many steps has no large one, so the bar is at most a fraction of the average.
   const double share = std::min(kNegligibleShare, 0.5 / static_cast<double>(ms_by_key.size() + 1));
-  for (const Step& step : variant.compilation.steps) {
+  // The longest come first, in case the budget ends.
+  std::vector<Step> by_time = variant.compilation.steps;
+  const auto ms_in = [&](const Step& step) { return ms_by_key.contains(step.key) ? ms_by_key.at(step.key) : 0; };
+  std::stable_sort(by_time.begin(), by_time.end(), [&](const Step& a, const Step& b) { return ms_in(a) > ms_in(b); });
+  for (const Step& step : by_time) {
     const auto entry = ms_by_key.extract(step.key);
     if (!entry || entry.mapped() < share * ms_of(variant)) continue;
     steps.push_back(step);
     total_ms += entry.mapped();
+    if (steps.size() == kMostStepsTuned) break;
   }
   return {steps, total_ms};
 }

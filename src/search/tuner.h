@@ -14,8 +14,7 @@ namespace kw {
 /// The compiler, bound to one graph and chip.
 struct SearchSpace {
   std::function<Compilation(const Choices&)> compile;
-  std::function<std::vector<std::string>(const Choices&, const std::string& step, const std::vector<std::string>&)>
-      step_sources;
+  std::function<std::vector<std::string>(const Choices&, const std::vector<Step>&)> step_sources;
 };
 
 struct TuningLimits {

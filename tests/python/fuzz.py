@@ -1,6 +1,6 @@
 """Builds random modules, and compares their emitted files with PyTorch under random decisions and schedules.
 
-PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [triton | cuda | dynamic]
+PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [triton | cuda | dynamic | network]
 """
 
 import math
@@ -55,6 +55,12 @@ CONTRACTIONS = lines("""
     F.conv{k}d({x}, {w}, padding=1); F.conv_transpose{k}d({x}, {w}.transpose(0, 1), stride=2)
 """)
 FAMILIES = [POINTWISE] * 5 + [REDUCTIONS] * 4 + [NORMS, POOLS, VIEWS] * 2 + [CONTRACTIONS]
+LAYERS = lines("""
+    F.conv{k}d({x}, {w}, padding=1); F.conv{k}d({x}, {w}, stride=2, padding=1); F.conv{k}d({x}, {p}); {x} + {y}
+    torch.cat([{x}, F.conv{k}d({x}, {w}, padding=1).relu()], 1); torch.cat([F.conv{k}d({x}, {p}), {y}, {x}], 1)
+    F.conv{k}d({x}, {g}, padding=1, groups={x}.shape[1]); {x}.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+""")
+NETWORK_FAMILIES = [LAYERS] * 8 + [POINTWISE, NORMS, POOLS] * 2 + [REDUCTIONS, VIEWS, CONTRACTIONS]
 
 
 class Program:
@@ -118,29 +124,34 @@ class Program:
             "l": lambda: self.input([shape[-1]]),
             "m": lambda: self.input([shape[-1], rng.choice(SIZES[:18])], shape[-1] ** -0.5),
             "w": lambda: self.input([rng.choice([4, 16]), shape[1], *[3] * (len(shape) - 2)], 0.3 * shape[1] ** -0.5),
+            "p": lambda: self.input([rng.choice([4, 6, 16]), shape[1], *[1] * (len(shape) - 2)], shape[1] ** -0.5),
+            "g": lambda: self.input([shape[1], 1, *[3] * (len(shape) - 2)], 0.3),
         }
         if field not in self.fields:
             self.fields[field] = fields[field]()
         return self.fields[field]
 
-    def extend(self):
+    def extend(self, families=FAMILIES):
         known, self.fields = dict(self.inputs), {}
         try:
-            self.append(self.rng.choice(self.rng.choice(FAMILIES)).format_map(self))
+            self.append(self.rng.choice(self.rng.choice(families)).format_map(self))
         except (RuntimeError, ValueError, IndexError, AttributeError, SyntaxError, AssertionError, NotImplementedError):
             self.inputs = known
 
 
-def random_task(rng, most_elements):
+def random_task(rng, most_elements, is_network=False):
     """The task's text, and the precision of its contractions."""
     dtype = rng.choice([torch.float32] * 8 + [torch.float16, torch.bfloat16])
     program = Program(rng, dtype, most_elements)
-    program.start()
-    length = rng.randint(1, 6)
+    if is_network:
+        program.append(program.input([rng.choice(SIZES[:7]) for _ in range(rng.choice([3, 4, 4]))]))
+    else:
+        program.start()
+    length = rng.randint(4, 10) if is_network else rng.randint(1, 6)
     for _ in range(100):
         if len(program.names) >= length:
             break
-        program.extend()
+        program.extend(NETWORK_FAMILIES if is_network else FAMILIES)
     results = [program.names[-1]]
     if rng.random() < 0.25:
         results.append(rng.choice(program.names))
@@ -148,11 +159,11 @@ def random_task(rng, most_elements):
     return task_text(program.inputs, [body, *results[1:]]), rng.choice(["float32", "float32", "tf32"])
 
 
-def check_seed(seed, most_elements=20_000, variants=2, target="triton"):
+def check_seed(seed, most_elements=20_000, variants=2, target="triton", is_network=False):
     """Raises an AssertionError that holds the task and the emitted file, unless they agree."""
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
-        text, precision = random_task(rng, most_elements)
+        text, precision = random_task(rng, most_elements, is_network)
     compiled = Compiled(text, precision)
     try:
         compiled.use_inputs(compiled.task.draw_inputs(DEVICE))
@@ -204,6 +215,8 @@ def main(first, count, target="triton"):
         try:
             if target == "dynamic":
                 check_sizes(seed)
+            elif target == "network":
+                check_seed(seed, 3000, is_network=True)
             else:
                 check_seed(seed, most_elements=400_000 if seed % 4 == 0 else 20_000, variants=3, target=target)
         except AssertionError as error:

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from emitted import Compiled, small_chip
+from fuzz import check_seed
 from operator_cases import lines, normal, task_text
 
 LAYERS = lines("""
@@ -121,3 +122,28 @@ def test_running_statistics_take_no_launch_of_their_own():
         and ".copy_(" not in compilation["source"].partition("class ModelNew")[2]
     )
     assert compiled.faults(compilation) == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_networks(seed):
+    check_seed(seed, 2000, is_network=True)
+
+
+def test_a_half_precision_product_is_stored_rounded():
+    layers = ["self.fc = nn.Linear(32, 2048, dtype=torch.bfloat16)"]
+    text = task_text({"x": "torch.randn(20, 32).bfloat16()"}, ["F.layer_norm(self.fc(x), (2048,))"], layers)
+    compiled = Compiled(text).use_shapes(None)
+    compilation = compiled.compile()
+    assert re.findall(r"new_empty\(\(20, 2048\), dtype=torch\.(\w+)", compilation["source"]) == ["bfloat16"] * 2
+    assert compiled.faults(compilation) == []
+
+
+@pytest.mark.parametrize(
+    ("ids", "hides_nothing"), [("(at.diff(prepend=at[:1] - 1) != 1).cumsum(0)", True), ("at // 20", False)]
+)
+def test_a_mask_that_hides_nothing_leaves_attention_to_its_template(ids, hides_nothing):
+    mask = f"((at := torch.arange(40, device=x.device))[:, None] >= at) & ((ids := {ids})[at][:, None] == ids[at])"
+    text = task_text({"x": "torch.randn(1, 2, 40, 64).half()"}, [f"F.scaled_dot_product_attention(x, x, x, {mask})"])
+    compiled = Compiled(text).use_shapes(None)
+    assert ("attention.cuh" in compiled.compile(target="cuda")["source"]) == hides_nothing
+    assert compiled.faults(compiled.compile()) == []

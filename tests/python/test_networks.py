@@ -1,6 +1,7 @@
 """What is done for whole networks: frozen weights and CUDA graphs."""
 
 import ast
+import copy
 import json
 from unittest import mock
 
@@ -9,6 +10,10 @@ import torch
 from command_line import kernelwright as run
 from emitted import DEVICE, Compiled
 from operator_cases import lines, normal, task_text
+from triton.runtime import JITFunction, driver
+
+from kernelwright import live_module
+from kernelwright.worker import offline
 
 LAYERS = lines("""
     self.conv = nn.Conv2d(8, 16, 3, bias=False); self.norm = nn.BatchNorm2d(16); self.linear = nn.Linear(64, 24)
@@ -117,3 +122,21 @@ def test_layers_that_read_one_tensor_merge(options):
     assert (merged["library_calls"], compiled.faults(merged)) == ([], [])
     kept = compiled.compile({**dict.fromkeys(offered, "merged"), "q": "library"})
     assert (kept["library_calls"], compiled.faults(kept)) == (["aten.linear.default"], [])
+
+
+def test_kernels_are_built_ahead_without_touching_the_module(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compiled = Compiled(task_text(normal(x=(5, 24)), ["self.last(x).exp()"], LAYERS)).use_shapes(None)
+    compilation = compiled.compile()
+    model = compiled.load(compilation)
+    state = copy.deepcopy(model.state_dict())
+
+    def build(file):
+        model.__class__ = file.ModelNew
+        return model
+
+    with mock.patch.object(JITFunction, "run", offline._compiling_run), mock.patch.object(driver, "_active"):
+        offline.install(90)
+        live_module.precompile(compilation["source"], build, compiled.inputs)
+    assert len(list(tmp_path.glob("*/*.cubin"))) == compilation["source"].count("num_warps=") > 1
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)

@@ -1,5 +1,7 @@
 """Compiles generated kernels into the shared cache, without the GPU."""
 
+import functools
+from types import ModuleType
 from typing import Any
 
 from triton.backends.nvidia.driver import CudaLauncher
@@ -9,8 +11,14 @@ from kernelwright.tuning.program import Program, compile_steps, load_file
 from kernelwright.worker import offline
 
 
+@functools.lru_cache(4)
+def _file(source: str) -> ModuleType:
+    """A network's file is slow to load, and is asked for once for each of its steps."""
+    return load_file({"source": source})
+
+
 def build(program: Program, capability: int) -> dict[str, Any]:
     offline.install(capability)
     driver.active.launcher_cls = CudaLauncher  # building one takes the C compiler, and no CUDA context
-    kernels = compile_steps(load_file(program), program)
+    kernels = compile_steps(_file(program["source"]), program)
     return {"shared_bytes": max((kernel.metadata.shared for kernel in kernels), default=0)}

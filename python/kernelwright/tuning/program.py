@@ -31,10 +31,10 @@ def load_file(program: Program) -> ModuleType:
 
 def compile_steps(file: ModuleType, program: Program) -> list[Any]:
     """The compiled kernels that the steps would launch. Nothing is allocated or run."""
-    with compiling_only():
+    with compiling_only() as compiled:
         for step in program["steps"]:
             getattr(file, step["name"])(*(empty(argument, "meta") for argument in step["arguments"]), *step["sizes"])
-    return compiled_kernels(file)
+    return compiled
 
 
 def compiled_kernels(file: ModuleType) -> list[Any]:

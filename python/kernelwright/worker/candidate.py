@@ -81,10 +81,11 @@ def _load_class() -> Any:
     return candidate_file.find_class(module, task.entry_point, names, _own.name)
 
 
-def load(task: dict[str, Any], text: str, name: str) -> dict[str, bool]:
+def load(task: dict[str, Any], text: str, name: str) -> dict[str, int]:
     _own.task_spec, _own.text, _own.name = task, text, name
     _own.model_class = _load_class()
-    return {"autotunes": _own.tunes}
+    kernels = sum(isinstance(value, triton.runtime.KernelInterface) for value in vars(_own.module).values())
+    return {"autotunes": _own.tunes, "kernels": kernels}
 
 
 def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
@@ -96,7 +97,7 @@ def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
 def rehearse() -> None:
     """Compiles what a call on fake tensors reaches. That call may leave anything behind, so the file is loaded anew."""
     skipping = rehearsal.without_native_launches(vars(_own.module))
-    with contextlib.suppress(Exception), sizing.fake_mode(), rehearsal.compiling_only(), skipping:
+    with rehearsal.compiling_on_all_cores(), contextlib.suppress(Exception), sizing.fake_mode(), skipping:
         _own.task.construct(_own.model_class, _own.device)(*_own.task.draw_inputs(_own.device))
     _own.model_class = _load_class()
 

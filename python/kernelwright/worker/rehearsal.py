@@ -1,7 +1,9 @@
 """Compiles the kernels that code would launch, without the GPU's memory or time."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+import warnings
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -9,9 +11,13 @@ from unittest import mock
 import torch
 from cuda.bindings import driver as cuda
 from torch._subclasses import FakeTensor
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
+from triton.runtime._async_compile import active_mode
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, MockTensor
+
+_MOST_BUILDERS = 16
 
 
 class _Address(MockTensor):
@@ -36,6 +42,11 @@ def build_launcher(source: Any) -> None:
     driver.active.launcher_cls(source, plain)
 
 
+def _cache_launcher(kernel: Any) -> None:
+    if torch.cuda.is_available():
+        driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
 @contextlib.contextmanager
 def without_native_launches(names: dict[str, Any]) -> Iterator[None]:
     """A fake tensor's address is null, and a kernel that got it would ruin the context.
@@ -51,15 +62,17 @@ def without_native_launches(names: dict[str, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def compiling_only() -> Iterator[None]:
+def compiling_only() -> Iterator[list[Any]]:
     """Inside, a Triton launch on fake or meta tensors builds the kernel and its launcher, and runs nothing."""
+    kernels: list[Any] = []
     run, bench = JITFunction.run, Autotuner._bench
 
     def build(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         options = {name: _mocked(value) for name, value in kwargs.items()}
         compiled = run(kernel, *map(_mocked, args), grid=grid, warmup=True, **options)
-        if compiled is not None and torch.cuda.is_available():
-            driver.active.launcher_cls(compiled.src, compiled.metadata)
+        if isinstance(compiled, CompiledKernel):
+            kernels.append(compiled)
+            _cache_launcher(compiled)
         return compiled
 
     def build_config(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
@@ -69,6 +82,49 @@ def compiling_only() -> Iterator[None]:
 
     JITFunction.run, Autotuner._bench = build, build_config
     try:
-        yield
+        yield kernels
     finally:
         JITFunction.run, Autotuner._bench = run, bench
+
+
+class _Deferred:
+    """As Triton's mode for compiling in the background, but it only notes what there is to compile."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, Callable[[], Any]] = {}
+
+    def submit(self, key: str, job: Callable[[], Any], finalize: Any) -> None:
+        self.jobs[key] = job
+
+
+def _start_building(jobs: list[Callable[[], Any]]) -> int:
+    """In a child process: much of Triton's compiler holds Python's lock."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the child uses no other thread
+        if child := os.fork():
+            return child
+    try:
+        for job in jobs:
+            with contextlib.suppress(Exception):  # the real run meets the same error, and decides what it means
+                _cache_launcher(job())
+    finally:
+        os._exit(0)
+
+
+@contextlib.contextmanager
+def compiling_on_all_cores(meanwhile: Callable[[], Any] = lambda: None) -> Iterator[None]:
+    """As `compiling_only`, but the kernels are built at the end, side by side, and only into the cache on disk."""
+    deferred = _Deferred()
+    mode = active_mode.set(deferred)
+    try:
+        with compiling_only():
+            yield
+    finally:
+        active_mode.reset(mode)
+    jobs = list(deferred.jobs.values())
+    count = min(len(os.sched_getaffinity(0)), len(jobs), _MOST_BUILDERS)
+    children = [_start_building(jobs[first::count]) for first in range(count)]
+    try:
+        meanwhile()
+    finally:
+        for child in children:
+            os.waitpid(child, 0)

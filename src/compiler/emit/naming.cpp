@@ -47,7 +47,9 @@ std::map<NodeId, Role> packing_roles(const SourceGraph& source, const Graph& gra
       for (const NodeId operand : node.operands) {
         const Node& given = graph[operand];
         const bool is_copy = given.is<View>() || (given.is<Map>() && given.source == node.source);
-        if (is_copy) roles[operand] = {origin(operand), "packed"};
+        const bool is_rounded = contract->is_rounded.at(operand == node.operands[0] ? 0 : 1);
+        if (is_copy)
+          roles[operand] = {origin(is_rounded && given.is<Map>() ? given.operands.back() : operand), "packed"};
       }
     }
     if (!node.is<Guarded>()) continue;

@@ -54,6 +54,7 @@ class World : public Timer {
       result.source += " " + step.key + "/" + step.chosen;
       result.decisions.push_back(decision);
       result.steps.push_back(step);
+      result.uses.push_back({step.name, layer});
     }
     return result;
   }
@@ -113,12 +114,13 @@ class TunerTest : public testing::Test {
 
   std::vector<Variant> run(TuningLimits limits = {}) {
     const SearchSpace space{[&](const Choices& choices) { return world.compile(choices); },
-                            [&](const Choices& choices, const std::string& name, std::vector<std::string> schedules) {
-                              for (const Step& step : world.compile(choices).steps) {
-                                if (step.name != name) continue;
-                                for (std::string& schedule : schedules) schedule.insert(0, step.key + "/");
+                            [](const Choices& /*choices*/, const std::vector<Step>& steps) {
+                              std::vector<std::string> sources;
+                              for (const Step& step : steps) {
+                                for (const std::string& schedule : step.schedules)
+                                  sources.push_back(step.key + "/" + schedule);
                               }
-                              return schedules;
+                              return sources;
                             }};
     world.built = world.timed = {};
     world.forwards = 0;
@@ -145,6 +147,18 @@ TEST_F(TunerTest, APlanThatStartsBehindWinsOnceTuned) {
 TEST_F(TunerTest, CombinesTheGainsOfSeveralDecisions) {
   for (const char* layer : {"a", "b", "c", "d", "e"}) world.layers.push_back({layer, {{"x", {2}}, {"y", {1}}}});
   EXPECT_EQ(winner(), "kernels a.y/0 b.y/0 c.y/0 d.y/0 e.y/0");
+}
+
+TEST_F(TunerTest, ANetworksLayersChangeTogetherAndEachKeepsItsBest) {
+  std::string best = "kernels";
+  for (int layer = 0; layer < 30; ++layer) {
+    const std::string name = "l" + std::to_string(layer);
+    world.layers.push_back({name, {{"x", {2}}, {"y", {layer % 3 == 0 ? 1.0 : 4.0}}, {"library", {5}}}});
+    best += " " + name + (layer % 3 == 0 ? ".y/0" : ".x/0");
+  }
+  world.library_ms = 100;
+  EXPECT_EQ(winner(), best);
+  EXPECT_LE(world.forwards, 8);
 }
 
 TEST_F(TunerTest, TheLibraryWinsOnlyByMoreThanATie) {
