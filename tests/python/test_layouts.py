@@ -143,7 +143,7 @@ def test_a_half_precision_product_is_stored_rounded():
 )
 def test_a_mask_that_hides_nothing_leaves_attention_to_its_template(ids, hides_nothing):
     mask = f"((at := torch.arange(40, device=x.device))[:, None] >= at) & ((ids := {ids})[at][:, None] == ids[at])"
-    text = task_text({"x": "torch.randn(1, 2, 40, 64).half()"}, [f"F.scaled_dot_product_attention(x, x, x, {mask})"])
+    text = task_text({"x": "torch.randn(3, 2, 2, 40, 64).half()"}, [f"F.scaled_dot_product_attention(*x, {mask})"])
     compiled = Compiled(text).use_shapes(None)
     assert ("attention.cuh" in compiled.compile(target="cuda")["source"]) == hides_nothing
     assert compiled.faults(compiled.compile()) == []

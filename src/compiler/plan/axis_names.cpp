@@ -42,8 +42,7 @@ std::vector<std::string> axis_names(const Graph& graph, const Space& space) {
   for (const int id : computed<Contract>(graph, space)) {
     at = &space[id].at;
     is_image = is_windowed(graph[space[id].node].as<Contract>()->lhs, at->size());
-    is_last = is_image && !is_convolution(graph[space[id].node], 1) &&
-              is_convolution(graph[space[id].node], static_cast<int>(at->size()) - 1);
+    is_last = is_image && is_convolution(graph[space[id].node], static_cast<int>(at->size()) - 1);
     const std::vector<int>& summed = space[id].own_axes;
     for (size_t i = 0; i + 1 < summed.size(); ++i) names[summed[i]] = "tap";
   }

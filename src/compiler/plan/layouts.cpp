@@ -24,6 +24,9 @@ Shape in_order(const Shape& shape, const Order& order) {
   return stored;
 }
 
+/// Such a convolution has little work for each element, too little to change their order on the way.
+bool is_grouped(const Node& convolution) { return convolution.as<Contract>()->lhs.uses(1); }
+
 /// Where a node's value goes, short of passing through a contraction.
 struct Fate {
   bool is_contracted = false;
@@ -98,10 +101,15 @@ class Arranger {
     return builder.permute(stored, inverse_of(order));
   }
 
+  bool is_moved(const Builder& builder, NodeId id) const {
+    return builder[id].is<View>() && orders_.contains(builder[id].operands[0]);
+  }
+
   /// Empty for PyTorch's own.
   Order order_for(const Builder& builder, const Node& node, const Fate& fate) const {
     if (fate.is_given) return {};
-    if (is_convolution(node, 1) && (fate.is_contracted || !fate.leaves)) {
+    if (is_convolution(node, 1) && (fate.is_contracted || !fate.leaves) &&
+        (!is_grouped(node) || is_moved(builder, node.operands[0]))) {
       Order order = axis_range(0, static_cast<int>(node.shape.size()));
       std::rotate(order.begin() + 1, order.begin() + 2, order.end());
       return order;
@@ -111,7 +119,7 @@ class Arranger {
     int64_t largest = 0;
     for (const NodeId operand : node.operands) {
       const Node& read = builder[operand];
-      if (!read.is<View>() || !orders_.contains(read.operands[0])) continue;
+      if (!is_moved(builder, operand)) continue;
       const Shape& stored = builder[read.operands[0]].shape;
       const Order found = order_of(flatten(read.as<View>()->access.coordinates, stored), read.shape);
       if (!found.empty() && typical(element_count(stored)) > largest) {
@@ -150,7 +158,8 @@ class Arranger {
 bool has_chained_convolutions(const Graph& graph) {
   const std::vector<Fate> fates = fates_of(graph);
   for (NodeId id = 0; id < graph.size(); ++id) {
-    if (is_convolution(graph[id], 1) && fates[id].is_contracted && !fates[id].is_given) return true;
+    if (is_convolution(graph[id], 1) && !is_grouped(graph[id]) && fates[id].is_contracted && !fates[id].is_given)
+      return true;
   }
   return false;
 }

@@ -60,6 +60,8 @@ bool is_windowed(const Access& access, size_t rank) {
 bool is_convolution(const Node& node, int channels) {
   const Contract* how = node.as<Contract>();
   if (how == nullptr || !how->rhs.uses(channels) || how->rhs.uses(0)) return false;
+  // A transposed convolution's weights follow its places too, but its input does not follow its channels.
+  if (channels != 1 && how->lhs.uses(channels) && how->rhs.uses(1)) return false;
   for (int axis = 1; axis < std::ssize(node.shape); ++axis) {
     if (axis != channels && how->lhs.uses(axis)) return true;
   }

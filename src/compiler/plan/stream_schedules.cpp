@@ -38,7 +38,8 @@ int64_t held_elements(const std::vector<Group>& groups) {
 }
 
 bool is_inner_window(const Group& group) {
-  return group.is_reduced && !group.is_reused && !group.may_split && group.extent <= kWarp;
+  return group.is_reduced && !group.is_reused && !group.may_split && !group.is_stored_innermost &&
+         group.extent <= kWarp;
 }
 
 /// As when statistics follow a pool or a depthwise convolution that has its channels last.
