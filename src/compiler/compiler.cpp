@@ -26,6 +26,7 @@
 #include "compiler/plan/riders.h"
 #include "compiler/plan/strategy.h"
 #include "compiler/rewrite/rewrite.h"
+#include "compiler/rewrite/widen_exponents.h"
 
 namespace kw {
 
@@ -249,6 +250,7 @@ class Planned {
     if (has_joins(plain) && decide("joins", {"placed", "fused"}) == "fused") plain = lower(source, kept, merged_);
     plain = rewrite(std::move(plain));
     if (pallas || !chip_.is_gpu()) return plain;
+    if (chip_.has_fast_float64()) plain = widen_exponents(plain);
     if (has_chained_convolutions(plain) && decide("channels", {"last", "first"}) == "last")
       plain = with_channels_last(plain);
     return with_attention(with_joins_in_place(plain), [&](const Node& node) {
@@ -269,7 +271,8 @@ class Planned {
         choice->seconds > kShortestFavouredTemplate || (splits && contractions_ >= kFewestFavouringReplay / 2 &&
                                                         sides_alone(graph, id).products() > kFewestSplitProducts);
     const bool is_favourite =
-        options.empty() || (choice->anchor == Anchor::HopperMatmul && is_long && options[0] != "arranged");
+        options.empty() || (choice->anchor == Anchor::HopperMatmul && is_long && options[0] != "arranged" &&
+                            (splits || options[0] != "direct" || graph[id].shape.size() < 4));
     options.emplace(options.begin() + (is_favourite ? 0 : 1), kCudaStrategy);
     return options;
   }

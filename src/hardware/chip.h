@@ -43,6 +43,8 @@ struct Chip {
   std::optional<NpuLimits> npu;
   std::optional<TpuLimits> tpu;
 
+  /// The data centre's GPUs run float64 at half the rate of float32, and the others at a 32nd or less.
+  bool has_fast_float64() const { return capability == 80 || capability == 90 || capability == 100; }
   bool is_gpu() const { return !npu && !tpu; }
 };
 

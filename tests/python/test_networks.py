@@ -14,6 +14,8 @@ from triton.runtime import JITFunction, driver
 
 from kernelwright import live_module
 from kernelwright.worker import offline
+from kernelwright.worker.expectation import Reference
+from kernelwright.worker.task import load_task
 
 LAYERS = lines("""
     self.conv = nn.Conv2d(8, 16, 3, bias=False); self.norm = nn.BatchNorm2d(16); self.linear = nn.Linear(64, 24)
@@ -140,3 +142,27 @@ def test_kernels_are_built_ahead_without_touching_the_module(tmp_path, monkeypat
         live_module.precompile(compilation["source"], build, compiled.inputs)
     assert len(list(tmp_path.glob("*/*.cubin"))) == compilation["source"].count("num_warps=") > 1
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_two_normalised_values_are_opposites_and_the_judge_sees_their_zero_mean_updated():
+    layers = ["self.a = nn.BatchNorm1d(64)", "self.b = nn.BatchNorm1d(64)"]
+    text = task_text({"x": "torch.randn(2, 64) * 0.01 + 3"}, ["self.b(self.a(x))", "self.a(x)"], layers)
+    compiled = Compiled(text).use_shapes(None)
+    with torch.no_grad():
+        first, second = compiled.load(compiled.compile())(*compiled.inputs)[1]
+    assert torch.equal(first, -second)
+
+    opposed = task_text(normal(x=(1, 64)), ["self.a(torch.cat([x, -x]))"], layers)
+    reference = Reference(load_task({"name": "task.py", "text": opposed}), "cpu")
+    with torch.no_grad():
+        reference.survey([torch.ones(1, 64)])
+    assert reference.updated == ["a.running_mean", "a.running_var", "a.num_batches_tracked"]
+    assert not reference.model.a.running_mean.any()
+
+
+def test_decays_from_running_sums_are_good_to_their_last_bits():
+    text = task_text({"x": "torch.rand(3, 64)"}, ["((c := x.cumsum(1))[:, :, None] - c[:, None]).exp()"])
+    compiled = Compiled(text).use_shapes(None)
+    with torch.no_grad():
+        (decays,) = compiled.load(compiled.compile())(*compiled.inputs)
+    assert (decays / compiled.truth[0] - 1).abs().max() < 2**-23

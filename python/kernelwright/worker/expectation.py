@@ -44,7 +44,26 @@ class Reference:
             after = dict(self.model.named_buffers())
             self.updated = [name for name, old in before.items() if not torch.equal(after[name], old)]
         self.changes_inputs = versions != [tensor._version for tensor in tensors_in(arguments)]
+        if self.updated and not self.changes_inputs:
+            self._find_quiet_updates(arguments)
         return outputs, generators != self._generator_states()
+
+    def _find_quiet_updates(self, arguments: list[Any]) -> None:
+        """A running mean of zeros can be updated with zeros. From other values, it is seen to move."""
+        buffers = dict(self.model.named_buffers())
+        quiet = [
+            name
+            for name, it in buffers.items()
+            if name not in self.updated and variation.is_varied(it) and not it.any()
+        ]
+        if not quiet:
+            return
+        with contextlib.suppress(Exception), self._state_kept():
+            for name in quiet:
+                buffers[name].fill_(1)
+            self.model(*arguments)
+            moved = {name for name, after in self.model.named_buffers() if name in quiet and (after != 1).any()}
+            self.updated = [name for name in buffers if name in moved or name in self.updated]
 
     def run(self, arguments: Any, seed: int) -> Named:
         """The outputs, then the updated buffers."""

@@ -6,6 +6,8 @@ namespace kw {
 
 namespace {
 
+constexpr int64_t kFewValues = 4;
+
 struct Statistics {
   Value mean;
   Value variance;
@@ -39,7 +41,11 @@ Results lower_batch_norm(const Call& call) {
   axes[0] = 0;
   const auto [mean, variance] = statistics_of(x, axes);
   const Value scale = inverse_deviation(call, variance);
-  Results results{normalize_channels(call, x, mean, scale), mean, scale};
+  // A few values may lie so close together that the mean's rounding shows in their deviations. It is taken out again.
+  const bool is_few = !is_run_time(x.count(axes)) && x.count(axes) <= kFewValues;
+  Results results{is_few ? normalize_channels(call, x - mean, statistics_of(x - mean, axes).mean, scale)
+                         : normalize_channels(call, x, mean, scale),
+                  mean, scale};
   if (!call.has("running_mean")) return results;
   const double momentum = call.real("momentum");
   const auto blend = [&](std::string_view running, Value seen) {

@@ -25,7 +25,10 @@ Shape in_order(const Shape& shape, const Order& order) {
 }
 
 /// Such a convolution has little work for each element, too little to change their order on the way.
-bool is_grouped(const Node& convolution) { return convolution.as<Contract>()->lhs.uses(1); }
+bool is_depthwise(const Node& convolution) {
+  const Contract& how = *convolution.as<Contract>();
+  return how.lhs.uses(1) && how.summed.back() < 4;
+}
 
 /// Where a node's value goes, short of passing through a contraction.
 struct Fate {
@@ -109,7 +112,7 @@ class Arranger {
   Order order_for(const Builder& builder, const Node& node, const Fate& fate) const {
     if (fate.is_given) return {};
     if (is_convolution(node, 1) && (fate.is_contracted || !fate.leaves) &&
-        (!is_grouped(node) || is_moved(builder, node.operands[0]))) {
+        (!is_depthwise(node) || is_moved(builder, node.operands[0]))) {
       Order order = axis_range(0, static_cast<int>(node.shape.size()));
       std::rotate(order.begin() + 1, order.begin() + 2, order.end());
       return order;
@@ -158,7 +161,7 @@ class Arranger {
 bool has_chained_convolutions(const Graph& graph) {
   const std::vector<Fate> fates = fates_of(graph);
   for (NodeId id = 0; id < graph.size(); ++id) {
-    if (is_convolution(graph[id], 1) && !is_grouped(graph[id]) && fates[id].is_contracted && !fates[id].is_given)
+    if (is_convolution(graph[id], 1) && !is_depthwise(graph[id]) && fates[id].is_contracted && !fates[id].is_given)
       return true;
   }
   return false;

@@ -30,6 +30,8 @@ constexpr double kRoundingSeconds = 5e-9;
 constexpr double kHopeless = 2.5;
 constexpr int64_t kTileArea = int64_t{128} * 128;
 constexpr int64_t kShortestSlice = 512;
+constexpr int64_t kThinSide = 16;
+constexpr double kMostThinProducts = 1.2e7;
 
 std::string wide_name(int64_t width) { return "packed" + std::to_string(width); }
 
@@ -178,6 +180,11 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   std::vector<std::string> names;
   for (const auto& [seconds, name] : ranked) {
     if (seconds <= kHopeless * ranked[0].first + kPackingLaunchSeconds) names.push_back(name);
+  }
+  // A dot would give a small, long product to a few programs, which each wait for memory at every step.
+  if (is_wide && !windowed && std::min(sides.rows, sides.columns) <= kThinSide && sides.depth >= kShortestSlice &&
+      sides.products() <= kMostThinProducts) {
+    names.insert(names.begin(), "fma");
   }
   return names;
 }
