@@ -150,7 +150,7 @@ def load(source: str) -> Any:
 
 
 def precompile(source: str, build: Callable[[Any], Callable[..., Any]], inputs: Sequence[Any]) -> None:
-    """Fills the caches on all cores, which a first call would do on one. `build` makes the model from the loaded file."""
+    """Fills the caches on all cores, which a first call would do on one. `build` makes the model from the file."""
     file = load(source)  # a copy of its own, which is left holding fake tensors
     templates = [value for value in vars(file).values() if type(value).__name__ == "CudaKernel"]
     vars(file).update({template.name: lambda *arguments: None for template in templates})

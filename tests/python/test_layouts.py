@@ -1,4 +1,4 @@
-"""How tensors lie in memory across a network: channels last, concatenations in place, and kernels that ride on others."""
+"""A network's memory and launches: channels last, concatenations in place, and kernels that ride on others."""
 
 import random
 import re

@@ -134,7 +134,7 @@ def _now() -> Any:
 @contextlib.contextmanager
 def _wrapping(file: ModuleType, names: list[str], wrapper: Callable[..., Any]) -> Iterator[None]:
     """Has the file's `forward` call `wrapper(name, step, *arguments)` in place of each named step."""
-    changed = {name: functools.partial(wrapper, name, getattr(file, name)) for name in names}
+    changed: dict[str, Any] = {name: functools.partial(wrapper, name, getattr(file, name)) for name in names}
     if _replays(file):
         changed["replayed"] = lambda module, arguments, kept=None: file.launch_all(module, *arguments)
     originals = {name: getattr(file, name) for name in changed}

@@ -42,7 +42,7 @@ class ModelOnNpu(torch.nn.Module):
         return reply["result"]
 
 
-def load(task: dict[str, Any], text: str, name: str) -> dict[str, bool]:
+def load(task: dict[str, Any], text: str, name: str) -> dict[str, int]:
     _own.runner = Runner()
     _own.runner.ask("load", task=task, text=text, name=name)
     return candidate.load(task, f"from {__name__} import ModelOnNpu as ModelNew", name)
