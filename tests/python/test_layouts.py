@@ -46,6 +46,14 @@ def test_a_network_with_channels_last_follows_eager(name):
     assert compiled.faults(compiled.random_variant(random.Random(name))) == []
 
 
+@pytest.mark.parametrize("name", ["depthwise", "branches"])
+def test_frozen_weights_are_laid_out_once(name):
+    compiled = network(NETWORKS[name], frozen=True)
+    compilation = compiled.compile()
+    assert "_weight.contiguous()" not in compilation["source"].partition("return frozen_weights")[2]
+    assert compiled.faults(compilation) == []
+
+
 def test_only_the_first_convolution_has_its_input_copied():
     compilation = network(["self.c(self.b(self.b(self.a(x).relu()).relu()).relu())"]).compile()
     assert "new_empty((2, 6, 5, 8)" in compilation["source"]
@@ -124,7 +132,13 @@ def test_running_statistics_take_no_launch_of_their_own():
     assert compiled.faults(compilation) == []
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("results", [["x.sum(2).T"], ["(y := x.sum(2, keepdim=True)).transpose(0, 1)", "y"]])
+def test_a_split_sum_may_be_stored_transposed(results):
+    compiled = network(results, x=(2, 3, 70000))
+    assert compiled.faults(compiled.compile()) == []
+
+
+@pytest.mark.parametrize("seed", [0, 1, 45, 321])
 def test_random_networks(seed):
     check_seed(seed, 2000, is_network=True)
 

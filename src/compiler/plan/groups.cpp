@@ -37,7 +37,11 @@ bool runs_on(const Index& index, int outer, int inner, int64_t inner_extent) {
 class Grouper {
  public:
   Grouper(const Graph& graph, const Kernel& kernel, const Space& space)
-      : graph_(graph), space_(space), sides_(find_sides(graph, space)) {
+      : graph_(graph),
+        space_(space),
+        sides_(find_sides(graph, space)),
+        is_root_stored_too_(std::count(kernel.side_outputs.begin(), kernel.side_outputs.end(), space[space.root].node) >
+                            0) {
     const std::vector<Traffic> traffic = traffic_of(graph, kernel, space);
     if (sides_) {
       const Instance& contraction = space[sides_->instance];
@@ -95,7 +99,7 @@ class Grouper {
             sides_ ? sides_->of_axis[id] : Side::None,
             !axis.reducers.empty(),
             is_reused(axis),
-            root_reduces && !axis.in_output,
+            root_reduces && !axis.in_output && !is_root_stored_too_,
             std::any_of(major_.begin(), major_.end(), [&](const Index& offset) { return offset.factor_of(id) == 1; })};
   }
 
@@ -122,6 +126,7 @@ class Grouper {
   const Graph& graph_;
   const Space& space_;
   std::optional<Sides> sides_;
+  bool is_root_stored_too_;  ///< under a view, and also as it is: only one of the two could be merged
   std::vector<Index> major_;
   std::vector<Index> all_;
 };

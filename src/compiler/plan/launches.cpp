@@ -24,8 +24,8 @@ void spread_merge(Schedule& schedule, const Chip& chip) {
 }
 
 /// The program that merges a split reduction's partial states into the root's tensors.
-tile::Program merging(const Graph& graph, NodeId root, const std::vector<tile::Buffer>& partials, const Names& names,
-                      const std::vector<tile::Buffer>& misfits, const Chip& chip) {
+tile::Program merging(const Graph& graph, NodeId root, Reducer reducer, const std::vector<tile::Buffer>& partials,
+                      const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip) {
   Graph small;
   Names small_names;
   const auto add = [&](Node node, const std::string& name) {
@@ -34,7 +34,7 @@ tile::Program merging(const Graph& graph, NodeId root, const std::vector<tile::B
     small_names.values.emplace_back();
     return small.size() - 1;
   };
-  Node merged{Reduce{graph[root].as<Reduce>()->reducer, {0}}, {}, partials[0].shape, graph[root].dtype};
+  Node merged{Reduce{reducer, {0}}, {}, partials[0].shape, graph[root].dtype};
   merged.shape[0] = 1;
   for (const tile::Buffer& partial : partials)
     merged.operands.push_back(add({Input{}, {}, partial.shape, partial.dtype}, partial.name));
@@ -82,8 +82,10 @@ class Launcher {
          is_exact ? "Does the work again from float32, only if an operand did not fit float16's range." : "",
          std::move(tiled.program)});
     if (tiled.partials.empty()) return;
+    // The kernel's root may be a view of the reduction.
+    const Reducer reducer = graph_[space[space.root].node].as<Reduce>()->reducer;
     all.launches.push_back({is_exact ? "exact_merge" : "merge", "Merges the programs' partial results.",
-                            merging(graph_, kernel_.root, tiled.partials, names_, misfits, chip_)});
+                            merging(graph_, kernel_.root, reducer, tiled.partials, names_, misfits, chip_)});
   }
 
   void add_fallback() {

@@ -40,9 +40,10 @@ bool has_twins(const Graph& graph, const Space& space) {
   for (const int side : {0, 1}) {
     const Instance& a = space[first.operands[side]];
     const Instance& b = space[second.operands[side]];
+    if (!a.is_load || !b.is_load) return false;
     const Index apart = flatten(a.at, graph[a.node].shape) - flatten(b.at, graph[b.node].shape).substitute(as_first);
-    if (!a.is_load || !b.is_load || !a.bounds.empty() || !b.bounds.empty() || byte_size(graph[a.node].dtype) > 2 ||
-        !apart.is_constant() || (side == 0 && (a.node != b.node || apart != 0))) {
+    if (!a.bounds.empty() || !b.bounds.empty() || byte_size(graph[a.node].dtype) > 2 || !apart.is_constant() ||
+        (side == 0 && (a.node != b.node || apart != 0))) {
       return false;
     }
   }

@@ -239,7 +239,8 @@ class Tiler {
     at.insert(at.begin(), part);
     Shape shape = graph_[kernel_.root].shape;
     shape.insert(shape.begin(), schedule_.partial_results());
-    const std::vector<std::string> names = Accumulator(b_, graph_[kernel_.root].as<Reduce>()->reducer).names();
+    const std::vector<std::string> names =
+        Accumulator(b_, graph_[space_[space_.root].node].as<Reduce>()->reducer).names();
     for (size_t i = 0; i < state.size(); ++i) {
       partials_.push_back({"partial_" + names[i], shape, b_[state[i]].dtype});
       store_in(b_.buffer(partials_.back()), shape, at, bounds, state[i]);

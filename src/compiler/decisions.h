@@ -1,0 +1,27 @@
+#pragma once
+
+#include <set>
+
+#include "compiler/compiler.h"
+#include "compiler/plan/fusion.h"
+
+namespace kw {
+
+/// The option of a decision that leaves the work to PyTorch.
+inline constexpr std::string_view kLibrary = "library";
+
+/// A module taken as far as its kernels, for one set of decisions.
+struct Decided {
+  SourceGraph source;
+  Graph graph;
+  Plan plan;
+  std::vector<Decision> decisions;
+  bool is_replayed = false;
+  bool may_use_cuda = false;
+};
+
+/// Lowers, rewrites and fuses. Each decision on the way is that of `choices`, or else the cost model's. `kept` are the
+/// positions of operators that must be left to the library.
+Decided decide_module(SourceGraph source, const Chip& chip, const Choices& choices, std::set<int> kept);
+
+}  // namespace kw
