@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from command_line import kernelwright as run
-from emitted import DEVICE, Compiled
+from emitted import DEVICE, Compiled, small_chip
 from fuzz import check_sizes
 from operator_cases import lines, normal, task_text
 
@@ -119,3 +119,11 @@ def test_dynamic_shapes_in_python():
         fast(x[:1])
     with pytest.raises(kernelwright.UserError, match="an entry for each of input"):
         kernelwright.optimize(module, x, dynamic_shapes={"x": {0: torch.export.Dim.AUTO}})
+
+
+def test_a_second_pass_runs_backwards_over_two_run_time_sizes():
+    text = task_text(normal(x=(4, 3, 5, 24), w=(3,)), ["F.batch_norm(x, None, None, w, w, True)"])
+    compiled = Compiled(text, dynamic_axes=["x:0", "x:2"])
+    compilation = compiled.compile(chip=small_chip(1))
+    assert "step_back" in compilation["source"]
+    assert compiled.use_shapes([(7, 3, 40, 24), (3,)]).faults(compilation) == []

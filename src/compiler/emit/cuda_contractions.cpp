@@ -245,7 +245,10 @@ std::vector<CudaSchedule> cuda_matmul(const CudaJob& job) {
 }
 
 std::vector<CudaSchedule> cuda_convolution(const CudaJob& job) {
-  const LineLayout layout = line_layout(job.graph, job.kernel.space).value_or(LineLayout{});
+  // A prologue that reshapes can split the axes that the template slides along. The kernel is then Triton's.
+  const std::optional<LineLayout> found = line_layout(job.graph, job.kernel.space);
+  if (!found) return {};
+  const LineLayout& layout = *found;
   // Each further form of one cut is moved back, since the estimate errs alike for them all.
   std::map<std::pair<int64_t, int>, int> alike;
   std::multimap<double, LineCut> ranked;

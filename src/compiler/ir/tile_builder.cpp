@@ -125,6 +125,7 @@ Index Builder::linear(const Index& index) {
     const int64_t factor = std::exchange(term.factor, 1);
     const int64_t extent = Index::of(term).range().high + 1;
     const int64_t dividends = term.dividend->range().high + 1;
+    ensure(dividends > 0, "a dividend is not negative");
     term.dividend = std::make_shared<const Index>(as_index(affine(*term.dividend), dividends));
     const Index atom = Index::of(term);
     const Value value = add(Affine{atom}, {}, needs_64_bits(atom) ? DType::Int64 : (*this)[atom.variables()[0]].dtype,

@@ -178,7 +178,11 @@ class Tiler {
         count <= kLongestUnrolledLoop ? count : (steps.back() <= kLongestUnrolledLoop ? steps.back() : 1);
     const Index step =
         b_.open_loop(b_.constant(count, DType::Int32), count, "step", {is_window ? static_cast<int>(unroll) : 1});
-    const Coordinates each = unflatten(backwards ? Index(count) - 1 - step : step, steps);
+    Index position = backwards ? Index(count) - 1 - step : step;
+    // Dividing would take a run-time count out of the difference, and leave a negative dividend.
+    if (backwards && is_run_time(count) && steps.size() > 1)
+      position = tile::Builder::as_index(b_.name(b_.affine(position), "step_back"), count);
+    const Coordinates each = unflatten(position, steps);
     for (size_t i = 0; i < tilings.size(); ++i) place(tilings[i], each[i]);
   }
 
