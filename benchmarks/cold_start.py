@@ -1,9 +1,8 @@
 """Times the way from a module to its first result on a GPU, with empty caches and no tuning, in bfloat16 and eval mode.
 
-    python benchmarks/cold_start.py TASK kernelwright | one_core | torch.compile
+    python benchmarks/cold_start.py TASK kernelwright | torch.compile
 
-`kernelwright` captures, emits, builds on all cores as `kernelwright.optimize` does, and calls. `one_core` leaves the
-building to the first call, as a user of the emitted file does. Neither is judged. Starting Python is not counted.
+The clock starts when the module and its inputs are on the GPU. It includes importing either compiler.
 """
 
 import json
@@ -15,39 +14,31 @@ from pathlib import Path
 
 import torch
 
-from kernelwright import _core, live_module
-from kernelwright.capture import capture_task
-from kernelwright.worker.task import load_task
-
 
 def main(path: str, way: str) -> None:
-    task = load_task({"name": path, "text": Path(path).read_text(), "eval": True, "precision": "bf16"})
-    model, inputs = task.build_model("cuda"), task.draw_inputs("cuda")
-    torch.cuda.synchronize()
-    laps = {"start": time.perf_counter()}
-    if way == "torch.compile":
-        fast = torch.compile(model)
-    else:
-        capture = capture_task(task)
-        laps["capture"] = time.perf_counter()
-        source = _core.compile_capture(capture, _core.Chip("h100"), {}, {}, "fastest")["source"]
-
-        def build(file: object) -> torch.nn.Module:
-            model.__class__ = vars(file)["ModelNew"]
-            return model
-
-        laps["emit"] = time.perf_counter()
-        if way == "kernelwright":
-            live_module.precompile(source, build, inputs)
-            laps["build"] = time.perf_counter()
-        fast = build(live_module.load(source))
+    task = {"__name__": "task"}
+    exec(Path(path).read_text(), task)
+    with torch.device("cuda"):
+        model = task["Model"](*task.get("get_init_inputs", list)()).bfloat16().eval()
+        inputs = [x.bfloat16() if x.is_floating_point() else x for x in task["get_inputs"]()]
     with torch.no_grad():
-        fast(*inputs)
-    torch.cuda.synchronize()
-    laps["first call"] = time.perf_counter()
-    ends = list(laps.values())
-    seconds = {name: round(end - start, 2) for name, start, end in zip(list(laps)[1:], ends, ends[1:], strict=False)}
-    print(json.dumps({"task": Path(path).stem, "way": way, "seconds": round(ends[-1] - ends[0], 2), **seconds}))
+        model(*inputs)  # loads cuBLAS and cuDNN, which is no compiler's work
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        if way == "torch.compile":
+            fast = torch.compile(model)
+        else:
+            import kernelwright
+
+            fast = kernelwright.compile(model, inputs)
+        result = fast(*inputs)
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        expected = model(*inputs).double()
+    error = ((result - expected).norm() / expected.norm()).item()
+    print(
+        json.dumps({"task": Path(path).stem, "way": way, "seconds": round(seconds, 2), "from_eager": round(error, 4)})
+    )
 
 
 if __name__ == "__main__":

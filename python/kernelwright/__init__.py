@@ -4,9 +4,9 @@ import importlib
 from types import ModuleType
 
 from kernelwright._core import UserError
-from kernelwright.api import judge, optimize
+from kernelwright.api import compile, judge, optimize
 
-__all__ = ["UserError", "judge", "optimize"]
+__all__ = ["UserError", "compile", "judge", "optimize"]
 
 
 def __getattr__(name: str) -> ModuleType:

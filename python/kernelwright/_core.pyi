@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 class UserError(Exception): ...
 class InternalError(Exception): ...
@@ -10,7 +10,10 @@ class Chip:
     float32_flops: float
     tf32_flops: float
     half_flops: float
+    @overload
     def __init__(self, name: str, /) -> None: ...
+    @overload
+    def __init__(self, gpu: str, capability: int, /) -> None: ...
 
 class CudaLaunch:
     name: str

@@ -87,6 +87,28 @@ def judge(
     return dict(outcome["report"])
 
 
+def _as_tuple(example_inputs: Any) -> tuple[Any, ...]:
+    return tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
+
+
+def compile(
+    module: "torch.nn.Module",
+    example_inputs: "torch.Tensor | Sequence[Any]",
+    *,
+    dynamic_shapes: Any = None,
+    freeze: bool = False,
+) -> "torch.nn.Module":
+    """As `optimize`, but in seconds: the kernels are the cost model's choice, and are neither tuned nor judged.
+
+    Its `verdict` is None. Raises UserError if the module fails or cannot be captured.
+    """
+    from kernelwright import live_module
+
+    inputs = _as_tuple(example_inputs)
+    result = live_module.untuned(module, inputs, dynamic_shapes, freeze)
+    return live_module.with_kernels(module, inputs, result, live_module.is_on_gpu(module, inputs))
+
+
 def optimize(
     module: "torch.nn.Module",
     example_inputs: "torch.Tensor | Sequence[Any]",
@@ -108,7 +130,7 @@ def optimize(
     """
     from kernelwright import live_module
 
-    inputs = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
+    inputs = _as_tuple(example_inputs)
     with tempfile.NamedTemporaryFile(dir=_weights_folder()) as weights:
         task = live_module.task_source(module, inputs, weights.name)
         on_gpu = live_module.is_on_gpu(module, inputs)

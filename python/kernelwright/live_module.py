@@ -5,10 +5,10 @@ import copy
 import functools
 import hashlib
 import inspect
+import json
 import keyword
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,19 +19,22 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright import _core, stand_in
 from kernelwright.worker import rehearsal, sources
+from kernelwright.worker.forking import in_other_processes
+from kernelwright.worker.task import TaskError, blamed
 
 # The module is the constructor's argument, so that the emitted file needs nothing of its source.
-_TASK = """import torch
-
+_CONSTRUCTOR = """
 
 class Model(torch.nn.Module):
     def __init__(self, module):
         super().__init__()
         self.module = module
-
+"""
+_FORWARD = """
     def forward(self, {parameters}):
         {autocast}return type(self.module).forward(self.module, {parameters})
-
+"""
+_VALUES = """
 
 def get_init_inputs():
     from kernelwright.stand_in import loads
@@ -85,11 +88,20 @@ def _autocast(on_gpu: bool) -> str:
     )
 
 
-def task_source(module: torch.nn.Module, inputs: tuple[Any, ...], weights_path: str) -> str:
+def _model_source(module: torch.nn.Module, inputs: tuple[Any, ...]) -> str:
     if not isinstance(module, torch.nn.Module):
-        raise _core.UserError(f"optimize takes a torch.nn.Module, not a {type(module).__name__}")
+        raise _core.UserError(f"Kernelwright takes a torch.nn.Module, not a {type(module).__name__}")
     if "forward" in vars(module):
-        raise _core.UserError("this module's forward has been replaced; optimize the original")
+        raise _core.UserError("this module's forward has been replaced; pass the original")
+    scope = _autocast(is_on_gpu(module, inputs))
+    parameters = ", ".join(_parameter_names(module, len(inputs)))
+    return (
+        "import torch\n" + _CONSTRUCTOR + _FORWARD.format(parameters=parameters, autocast=scope and f"with {scope}: ")
+    )
+
+
+def task_source(module: torch.nn.Module, inputs: tuple[Any, ...], weights_path: str) -> str:
+    model = _model_source(module, inputs)
     try:
         packed = {
             "module": stand_in.dumps(module, weights_path=weights_path),
@@ -97,11 +109,35 @@ def task_source(module: torch.nn.Module, inputs: tuple[Any, ...], weights_path: 
         }
     except Exception as error:
         raise _core.UserError(f"the module and its inputs cannot be copied to a worker: {error}") from error
-    scope = _autocast(is_on_gpu(module, inputs))
-    parameters = ", ".join(_parameter_names(module, len(inputs)))
-    return _TASK.format(
-        parameters=parameters, autocast=scope and f"with {scope}: ", weights_path=weights_path, **packed
-    )
+    return model + _VALUES.format(weights_path=weights_path, **packed)
+
+
+def untuned(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any, freeze: bool) -> dict[str, Any]:
+    """The cost model's choice: its `source` and `library_calls`. All of it happens in this process."""
+    from kernelwright import capture
+
+    text, name = _model_source(module, inputs), type(module).__name__
+    model = sources.execute(sources.parse(text, name), text, name, name, "kernelwright_task", {}).Model(module)
+    axes, on_gpu = dynamic_axes(module, inputs, shapes), is_on_gpu(module, inputs)
+
+    def capture_on(device: str) -> dict[str, Any]:
+        with blamed(name):
+            return capture.capture_module(model, inputs, device, axes)
+
+    try:
+        with rehearsal.starting_triton() if on_gpu else contextlib.nullcontext():
+            graph = {**capture.on_either_device(capture_on), "preamble": _CONSTRUCTOR.lstrip(), "frozen": freeze}
+    except TaskError as error:
+        raise _core.UserError(str(error)) from error
+    result = _core.compile_capture(json.dumps(graph), chip_of(on_gpu), {}, {}, "fastest" if on_gpu else "triton")
+    return {key: result[key] for key in ("source", "library_calls")}
+
+
+def chip_of(on_gpu: bool) -> _core.Chip:
+    if not on_gpu:
+        return _core.Chip("h100")
+    major, minor = torch.cuda.get_device_capability()
+    return _core.Chip(torch.cuda.get_device_name(), 10 * major + minor)
 
 
 def is_on_gpu(module: torch.nn.Module, inputs: tuple[Any, ...]) -> bool:
@@ -152,19 +188,20 @@ def load(source: str) -> Any:
 def precompile(source: str, build: Callable[[Any], Callable[..., Any]], inputs: Sequence[Any]) -> None:
     """Fills the caches on all cores, which a first call would do on one. `build` makes the model from the file."""
     file = load(source)  # a copy of its own, which is left holding fake tensors
-    templates = [value for value in vars(file).values() if type(value).__name__ == "CudaKernel"]
-    vars(file).update({template.name: lambda *arguments: None for template in templates})
+    templates = rehearsal.template_jobs(vars(file))
+    vars(file).update({template.name: lambda *arguments: None for template in rehearsal.templates_in(vars(file))})
     vars(file).update(cuda_aligned=lambda *tensors: tensors)
     vars(file).update(replayed=lambda module, arguments, kept=None: file.launch_all(module, *arguments))
     model = build(file)
-
-    def build_templates() -> None:
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda template: template.machine_code, templates))
-
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     # What a dry run cannot reach is compiled by the first call, which also reports any error.
-    with rehearsal.compiling_on_all_cores(build_templates), contextlib.suppress(Exception), torch.no_grad(), fake:
+    with (
+        in_other_processes(templates),
+        rehearsal.compiling_on_all_cores(),
+        contextlib.suppress(Exception),
+        torch.no_grad(),
+        fake,
+    ):
         model(*tree_map_only(torch.Tensor, fake.from_tensor, tuple(inputs)))
 
 
@@ -177,7 +214,8 @@ def with_kernels(
     file = load(result["source"])
     optimized = copy.copy(module)
     vars(optimized).update(forward=_Forward(file.ModelNew(optimized), on_gpu), kernelwright=result)
-    for attribute, value in {"verdict": result, "save": functools.partial(_save, result["source"])}.items():
+    verdict = result if "status" in result else None
+    for attribute, value in {"verdict": verdict, "save": functools.partial(_save, result["source"])}.items():
         if not hasattr(module, attribute):
             vars(optimized)[attribute] = value
     return optimized

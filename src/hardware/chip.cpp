@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 #include <string>
+#include <tuple>
 
 #include "base/error.h"
 
@@ -92,6 +93,18 @@ const Chip& chip_named(std::string_view name) {
     if (same_word(chip.name, name) || (chip.npu && same_word(chip.npu->soc, name))) return chip;
   }
   throw UserError(fmt::format("unknown chip '{}'; choose one of {}", name, chips_for(Target::Fastest)));
+}
+
+const Chip& chip_like(std::string name, int capability) {
+  std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
+  const auto likeness = [&](const Chip& chip) {
+    const bool same_kind = chip.capability == capability;
+    // Kernels planned for the least shared memory fit an unknown GPU best.
+    return std::tuple(chip.is_gpu(), same_kind, same_kind && name.find(chip.name) != std::string::npos,
+                      -chip.shared_bytes_per_block);
+  };
+  return *std::max_element(chips().begin(), chips().end(),
+                           [&](const Chip& left, const Chip& right) { return likeness(left) < likeness(right); });
 }
 
 void check_runs_on(Target target, const Chip& chip) {

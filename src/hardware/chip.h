@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "hardware/target.h"
@@ -52,6 +53,9 @@ std::span<const Chip> chips();
 
 /// In either case, and an NPU also by the makers' name. Throws a UserError that lists the known names.
 const Chip& chip_named(std::string_view name);
+
+/// The known GPU that is most like one of this name, as its driver gives it, and compute capability.
+const Chip& chip_like(std::string name, int capability);
 
 /// Throws a UserError, which names the chips that would do, unless kernels in `target` run on `chip`.
 void check_runs_on(Target target, const Chip& chip);

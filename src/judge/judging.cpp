@@ -22,7 +22,7 @@ constexpr int64_t gibibyte = int64_t{1} << 30;
 constexpr int64_t max_interpreted_bytes = 64 * mebibyte;
 constexpr int64_t round_bytes = 2 * gibibyte;
 constexpr int max_slots = 17;
-constexpr int many_kernels = 10;
+constexpr int many_kernels = 4;
 constexpr double gpu_patience_s = 60;
 
 bool mentions(const std::string& text, std::initializer_list<std::string_view> phrases) {

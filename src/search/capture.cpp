@@ -1,7 +1,5 @@
 #include "search/capture.h"
 
-#include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -25,17 +23,7 @@ Capture capture(ForkServer& server, const Task& task, double timeout_s, const Ca
 }
 
 const Chip& chip_of(const Machine& machine) {
-  if (machine.gpu.empty()) return chip_named("h100");
-  std::string name = machine.gpu;
-  std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
-  const auto likeness = [&](const Chip& chip) {
-    const bool same_kind = chip.capability == machine.capability;
-    // Kernels planned for the least shared memory fit an unknown GPU best.
-    return std::tuple(chip.is_gpu(), same_kind, same_kind && name.find(chip.name) != std::string::npos,
-                      -chip.shared_bytes_per_block);
-  };
-  return *std::max_element(chips().begin(), chips().end(),
-                           [&](const Chip& left, const Chip& right) { return likeness(left) < likeness(right); });
+  return machine.gpu.empty() ? chip_named("h100") : chip_like(machine.gpu, machine.capability);
 }
 
 }  // namespace kw

@@ -1,6 +1,6 @@
 """Builds random modules, and compares their emitted files with PyTorch under random decisions and schedules.
 
-PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [triton | cuda | dynamic | network]
+PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [triton | cuda | dynamic | network | dynamic_network]
 """
 
 import math
@@ -179,11 +179,11 @@ def check_seed(seed, most_elements=20_000, variants=2, target="triton", is_netwo
         raise AssertionError(f"seed {seed}, {precision}: {summary_of(error)}\n{text}\n{compiled.source}") from error
 
 
-def check_sizes(seed, most_elements=5000):
+def check_sizes(seed, most_elements=5000, is_network=False):
     """Likewise with run-time sizes: each file must hold at the task's shapes and at others. Gives how many others."""
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
-        text, precision = random_task(rng, most_elements)
+        text, precision = random_task(rng, most_elements, is_network)
     try:
         compiled = Compiled(text, precision, ["auto"])
         compiled.use_shapes(None)
@@ -215,6 +215,8 @@ def main(first, count, target="triton"):
         try:
             if target == "dynamic":
                 check_sizes(seed)
+            elif target == "dynamic_network":
+                check_sizes(seed, 3000, is_network=True)
             elif target == "network":
                 check_seed(seed, 3000, is_network=True)
             else:

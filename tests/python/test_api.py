@@ -47,6 +47,29 @@ def test_an_optimized_module_follows_its_weights_and_refuses_what_it_was_not_bui
         fast.eval()(x, 3.0)
 
 
+def test_a_compiled_module_is_neither_tuned_nor_judged(tmp_path):
+    module, x = Gate().to(DEVICE), torch.randn(8, 12, device=DEVICE)
+    reference = copy.deepcopy(module)
+    fast = kernelwright.compile(module, (x, 3.0), dynamic_shapes=True)
+    assert (fast.verdict, fast.kernelwright["library_calls"], module.norm.num_batches_tracked) == (None, [], 0)
+    torch.testing.assert_close(fast(x[:5], 3.0), reference(x[:5], 3.0))
+    torch.testing.assert_close(module.state_dict(), reference.state_dict())
+    fast.save(tmp_path / "kernels.py")
+    assert runpy.run_path(str(tmp_path / "kernels.py"))["ModelNew"](module).module is module
+    with pytest.raises(kernelwright.UserError, match=r"Gate.*must match the size|Gate.*broadcast"):
+        kernelwright.compile(module, (x, torch.ones(5, device=DEVICE)))
+
+
+def test_a_compiled_module_follows_autocast_and_can_be_frozen():
+    module = torch.nn.Sequential(torch.nn.Linear(12, 16), torch.nn.BatchNorm1d(16)).to(DEVICE).eval()
+    x = torch.randn(8, 12, device=DEVICE)
+    with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
+        torch.testing.assert_close(kernelwright.compile(module, x)(x), module(x), atol=0.02, rtol=0.02)
+    frozen = kernelwright.compile(module, x, freeze=True)
+    assert "def prepare_weights" in frozen.kernelwright["source"]
+    torch.testing.assert_close(frozen(x), module(x))
+
+
 class Ranked(torch.nn.Module):
     """With random numbers in place of `order`, the output is zero and the task cannot be judged."""
 

@@ -162,6 +162,26 @@ def test_capture_leaves_a_live_module_unchanged():
     assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
 
 
+def test_what_forward_stores_on_the_module_is_undone_and_an_assigned_buffer_is_updated():
+    class Model(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            self.seen.append(x)
+            self.last = self.running_mean = x.mean(0) * isinstance(self.weight, torch.nn.Parameter)
+            return x + self.last
+
+    model = Model(3)
+    model.seen, mean = [], model.running_mean
+    captured = capture_module(model, [torch.randn(4, 3)])
+    assert (model.seen, hasattr(model, "last"), model.running_mean is mean) == ([], False, True)
+    assert [captured["inputs"][number]["expression"] for number in captured["updates"]] == ["self.running_mean"]
+    assert _core.evaluate(json.dumps(captured), [[1] * 12, [0] * 3]) == [[2] * 12, [1] * 3]
+
+
+def test_a_draw_that_nothing_uses_still_moves_the_generator():
+    captured = capture("class Model(nn.Module):\n    def forward(self, x): return [torch.randn(3), torch.rand(3)][1]")
+    assert [operator["target"] for operator in captured["operators"]] == ["aten.randn.default", "aten.rand.default"]
+
+
 def test_changes_through_data_are_followed():
     class Model(torch.nn.Linear):
         def forward(self, x):
@@ -185,6 +205,11 @@ def test_changes_through_data_are_followed():
         ("self.calls += 1", r"changes self.calls"),
         ("x = x * __import__('random').random()", r"generator"),
         ("x = object()", r"returns a object"),
+        ("x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))", r"torch.cond"),
+        ("x.unsqueeze_(0)", r"changes the shape or strides of an argument"),
+        ("self.late = nn.Linear(3, 3)", r"creates the parameter late"),
+        ("self.total = x", r"assigns self.total a tensor of another shape"),
+        ("self.first.add_(1)", r"overwrites self.first, which shares its memory"),
         ("x.data = x + 1", r"task.py:10: .*assigns a tensor's .data"),
         ("x.data = self.state.data", r"assigns a tensor's .data"),
         ("x.data = x.data.unsqueeze_(0)", r"assigns a tensor's .data"),
@@ -196,7 +221,7 @@ def test_what_a_graph_cannot_hold_is_refused(statement, message):
             def __init__(self):
                 super().__init__()
                 self.state, self.calls = torch.zeros(3), 0
-
+                self.register_buffer("total", torch.zeros(3)), self.register_buffer("first", self.total[0])
             def forward(self, x):
                 {statement}
                 return x

@@ -88,6 +88,7 @@ def test_a_rehearsal_launches_nothing_on_null_addresses():
         fake = torch.empty(4)
         with rehearsal.without_native_launches({"driver": driver}):
             assert not driver.cuLaunchKernel(None)[0]
+            assert fake.data_ptr() == 0
         with rehearsal.without_native_launches({}), pytest.raises(RuntimeError, match="no address"):
             fake.data_ptr()
         assert (fake + 1).shape == (4,)

@@ -1,7 +1,7 @@
 """Captures a module as the JSON that the compiler reads: its ATen operators, and how to write its interface."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from kernelwright.capture import autocast, sizes
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
-from kernelwright.capture.tracing import trace
+from kernelwright.capture.tracing import read_by_strides, trace
 from kernelwright.worker.task import Task, TaskError
 
 
@@ -23,27 +23,32 @@ def capture_module(
     signature = Signature(module, inputs)
     tensors = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
     traced = trace(module, inputs, device, sizes.free_axes(module, signature.tensors, tensors, dynamic_axes))
-    layouts = [(f"{tensor}.is_contiguous()", "True") for tensor in signature.tensors if traced.reads_strides]
+    reads_strides = bool(read_by_strides(traced.program.graph))
+    layouts = [(f"{tensor}.is_contiguous()", "True") for tensor in signature.tensors if reads_strides]
     return {
         "preamble": "",
         "base_class": type(module).__name__,
         "parameters": signature.parameters,
         "guards": [{"expression": e, "literal": value} for e, value in signature.guards + traced.guards + layouts],
         "result": traced.result,
-        **describe_graph(module, traced, signature, dynamic_axes),
+        **describe_graph(traced, signature, dynamic_axes),
     }
+
+
+def on_either_device(capture_on: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+    """On the CPU, unless the module enters CUDA's autocast, which applies its rules only to its own tensors."""
+    with autocast.as_on_a_gpu() as scopes:
+        try:
+            capture = capture_on("cpu")
+        except TaskError:
+            if not scopes:
+                raise
+        return capture_on("cuda") if scopes else capture
 
 
 def capture_task(task: Task, dynamic_axes: Sequence[str] = (), frozen: bool = False) -> str:
     """Raises TaskError. Allocates no tensor and uses no GPU, unless the task's own code needs real values."""
-    with autocast.as_on_a_gpu() as scopes:
-        try:
-            capture = _capture_on(task, "cpu", dynamic_axes)
-        except TaskError:
-            if not scopes:
-                raise
-        # CUDA's autocast has rules of its own, and applies them only to its own tensors.
-        return json.dumps({**(_capture_on(task, "cuda", dynamic_axes) if scopes else capture), "frozen": frozen})
+    return json.dumps({**on_either_device(lambda device: _capture_on(task, device, dynamic_axes)), "frozen": frozen})
 
 
 def _capture_on(task: Task, device: str, dynamic_axes: Sequence[str]) -> dict[str, Any]:

@@ -1,59 +1,93 @@
-"""Makes a module's plain tensor attributes inputs of its graph. Export would take their values as constants."""
+"""The tensors that a module holds, and how others take their place while it is traced."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
 
-from kernelwright.capture.spelling import attribute
+from kernelwright.capture.spelling import CaptureError, attribute
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_BUILT_IN = vars(torch.nn.Module()).keys() - _REGISTRIES
 
 
-class TensorAttributes:
-    """The tensors, also inside lists and dicts, that a module holds but not as parameters or buffers."""
+class Held(NamedTuple):
+    path: str
+    expression: str  # Python that yields it
+    tensor: torch.Tensor
+    is_registered: bool  # as a parameter or a buffer
+
+
+def _own(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _BUILT_IN}
+
+
+class HeldTensors:
+    """Plain attributes, also inside lists and dicts, and then the parameters and the buffers."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-        self._holders = [
-            (module, name, value, attribute(model, f"{path}.{name}"))
-            for path, module in model.named_modules()
-            for name, value in vars(module).items()
-            if self._leaves(value)
+        self._model = model
+        self._modules = list(model.named_modules())
+        registered = dict((*model.named_parameters(), *model.named_buffers()))
+        self.all = [Held(path, attribute(model, path), tensor, True) for path, tensor in registered.items()]
+        known = set(map(id, registered.values()))
+        self.all[:0] = [
+            Held(expression.removeprefix("self."), expression, tensor, False)
+            for expression, tensor in self._plain().items()
+            if id(tensor) not in known
         ]
-        self.tensors = self._current()  # by the Python that yields each
-        self.replaced: list[str] = []
+        self.replaced: list[str] = []  # what `forward` replaces with something of another shape or dtype
 
-    def _leaves(self, value: Any) -> dict[str, torch.Tensor]:
-        leaves = tree_flatten_with_path(value)[0]
-        return {keystr(keys): x for keys, x in leaves if isinstance(x, torch.Tensor) and id(x) not in self._registered}
-
-    def _current(self) -> dict[str, torch.Tensor]:
+    def _plain(self) -> dict[str, torch.Tensor]:
         return {
-            expression + keys: tensor
-            for module, name, _, expression in self._holders
-            for keys, tensor in self._leaves(vars(module).get(name)).items()
+            attribute(self._model, f"{path}.{name}") + keystr(keys): leaf
+            for path, module in self._modules
+            for name, value in _own(module).items()
+            if name not in _REGISTRIES
+            for keys, leaf in tree_flatten_with_path(value)[0]
+            if isinstance(leaf, torch.Tensor)
         }
 
+    def _current(self) -> list[Any]:
+        plain = self._plain()
+        registered = {
+            f"{path}.{name}".removeprefix("."): tensor
+            for path, module in self._modules
+            for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        }
+        return [registered.get(held.path) if held.is_registered else plain.get(held.expression) for held in self.all]
+
     @contextlib.contextmanager
-    def standing_in(self, traced: list[torch.Tensor]) -> Iterator[None]:
-        """Puts `traced` in the place of `tensors`. Assigning an attribute meanwhile counts as overwriting it."""
-        by_identity = dict(zip(map(id, self.tensors.values()), traced, strict=True))
+    def standing_in(self, traced: Sequence[torch.Tensor]) -> Iterator[None]:
+        """Puts `traced` in the place of `all`. Assigning one meanwhile counts as overwriting it.
+
+        Afterwards the modules have the attributes that they had before, with the same contents.
+        """
+        by_identity = {id(held.tensor): tensor for held, tensor in zip(self.all, traced, strict=True)}
+        saved = [(module, dict(vars(module))) for _, module in self._modules]
         try:
-            for module, name, value, _ in self._holders:
-                vars(module)[name] = tree_map(lambda leaf: by_identity.get(id(leaf), leaf), value)
-            before = self._current()
+            for module, _ in saved:
+                vars(module).update(tree_map(lambda leaf: by_identity.get(id(leaf), leaf), _own(module)))
+            before, known = self._current(), dict(self._model.named_parameters())
             yield
-            after = self._current()
-            updates = []
-            for expression, old in before.items():
-                new = after.get(expression)
-                if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
-                    self.replaced.append(expression)
-                elif new is not old:
-                    updates.append((old, new.clone()))
-            for old, new in updates:
-                old.copy_(new)
+            for path in dict(self._model.named_parameters()).keys() - known:
+                raise CaptureError(f"forward creates the parameter {path}; create it in the constructor")
+            self._overwrite(before, self._current())
         finally:
-            for module, name, value, _ in self._holders:
-                vars(module)[name] = value
+            for module, attributes in saved:
+                vars(module).clear()
+                vars(module).update(attributes)
+
+    def _overwrite(self, before: list[Any], after: list[Any]) -> None:
+        updates = []
+        for held, old, new in zip(self.all, before, after, strict=True):
+            if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+                if held.is_registered:
+                    raise CaptureError(f"forward assigns {held.expression} a tensor of another shape or dtype")
+                self.replaced.append(held.expression)
+            elif new is not old:
+                updates.append((old, new.clone()))
+        for old, new in updates:
+            old.copy_(new)

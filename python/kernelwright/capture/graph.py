@@ -1,4 +1,4 @@
-"""Writes an exported program's inputs, operators and outputs as plain data."""
+"""Writes a trace's inputs, operators and outputs as plain data."""
 
 import math
 import operator
@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
-from torch.fx import Node
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.sizes import Sizes, check_free
-from kernelwright.capture.spelling import CaptureError, Names, attribute, literal
+from kernelwright.capture.spelling import CaptureError, Names, literal
 from kernelwright.capture.tracing import Trace
 
 _LARGEST_SPELLED_CONSTANT = 1 << 16
@@ -24,8 +24,8 @@ def is_all_of_its_memory(tensor: torch.Tensor) -> bool:
 
 
 class _Writer:
-    def __init__(self, module: torch.nn.Module, traced: Trace, signature: Signature, given: list[Any]) -> None:
-        self.module, self.traced = module, traced
+    def __init__(self, traced: Trace, signature: Signature, given: list[Any]) -> None:
+        self.traced = traced
         self.names = Names(signature.names)
         self.sizes = Sizes(dict(zip(signature.tensors, given, strict=True)), self.names)
         self.inputs: list[dict[str, Any]] = []
@@ -46,15 +46,14 @@ class _Writer:
         self.numbers[node] = self.count
         self.count += 1
 
-    def add_state(self, node: Node, spec: InputSpec) -> float | None:
-        """Adds a parameter, buffer or constant, unless it is a constant of one number: that is returned."""
-        path = str(spec.target).removeprefix("model.")
-        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-            self.add_input(node, self.names.fresh(path), attribute(self.module, path), "weight")
-            return None
-        tensor = self.traced.program.constants[str(spec.target)]
+    def add_constant(self, node: Node) -> float | None:
+        """Adds it as an input, unless it is one number: that is returned."""
+        tensor = getattr(self.traced.program, str(node.target))
+        if isinstance(tensor, GraphModule):
+            raise CaptureError("forward branches or loops on tensors with torch.cond or its like")
         if not isinstance(tensor, torch.Tensor) or is_fake(tensor) or tensor.numel() > _LARGEST_SPELLED_CONSTANT:
             raise CaptureError("forward reads a tensor that the module does not own; register it as a buffer")
+        node.meta["val"] = tensor
         if tensor.numel() == 1:
             return tensor.item()
         values = f"torch.tensor({literal(tensor.tolist())}, dtype={tensor.dtype}, device=device)"
@@ -98,16 +97,15 @@ class _Writer:
             raise CaptureError("forward takes as_strided of a tensor that is not contiguous; call .contiguous() first")
         value = node.meta.get("val")
         results = list(value) if isinstance(value, list | tuple) else [value]
-        path, class_name = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
         types = list(map(self.type_of, results))
         if is_aten and target.overloadpacket is torch.ops.aten.squeeze:
             self.sizes.keep_axes(args[0].meta["val"].shape, *args[1:])
         is_counter = self.type_of(value) == {"shape": [], "dtype": "int64"}
-        is_layer = path.startswith("model.") and class_name.startswith("torch.nn.") and not is_counter
+        layer = "" if is_counter else node.meta.get("layer", "")
         self.operators.append(
             {
                 "target": str(target) if is_aten else f"python.{target.__name__}",
-                "name": self.names.fresh(path.removeprefix("model.") if is_layer else target.__name__.split(".")[0]),
+                "name": self.names.fresh(layer or target.__name__.split(".")[0]),
                 "arguments": self.arguments(target, args, kwargs),
                 "results": types,
                 "tuple": isinstance(value, list | tuple),
@@ -118,52 +116,44 @@ class _Writer:
         self.count += len(results)
 
 
-def describe_graph(
-    module: torch.nn.Module, traced: Trace, signature: Signature, dynamic_axes: Sequence[str]
-) -> dict[str, Any]:
-    program = traced.program
-    specs = program.graph_signature.input_specs
-    placeholders = list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True))
-    arguments = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
-    given = [node.meta["val"] for node in arguments[: len(signature.tensors)]]
+def describe_graph(traced: Trace, signature: Signature, dynamic_axes: Sequence[str]) -> dict[str, Any]:
+    graph = traced.program.graph
+    placeholders = graph.find_nodes(op="placeholder")
+    arguments = placeholders[: len(signature.tensors)]
+    given = [node.meta["val"] for node in arguments]
     check_free(signature.tensors, given, dynamic_axes)
-    writer = _Writer(module, traced, signature, given)
-    for node, expression in zip(arguments, signature.tensors, strict=False):
+    writer = _Writer(traced, signature, given)
+    for node, expression in zip(arguments, signature.tensors, strict=True):
         is_usable = expression.isascii() and expression.isidentifier()
         writer.add_input(node, expression if is_usable else writer.names.fresh(expression), expression, "argument")
 
-    overwritten = {spec.target for spec in program.graph_signature.output_specs}
-    for node, expression in zip(arguments[len(signature.tensors) :], traced.attributes, strict=True):
+    overwritten = [placeholders[position] for position in traced.updated]
+    for node, (path, expression, _, is_registered) in zip(placeholders[len(arguments) :], traced.held, strict=True):
         if node.users and expression in traced.replaced:
             raise CaptureError(f"forward reads {expression} and assigns it a tensor of another shape or dtype")
-        if node.users or node.name in overwritten:
+        if node.users or node in overwritten:
             # Moving a module leaves its plain attributes behind.
-            moved = expression if node.name in overwritten else f"{expression}.to(device)"
-            writer.add_input(node, writer.names.fresh(expression.removeprefix("self.")), moved)
-    state = [(n, s) for n, s in placeholders if s.kind != InputKind.USER_INPUT and (n.users or s.target in overwritten)]
-    numbers = [(node, number) for node, spec in state if (number := writer.add_state(node, spec)) is not None]
+            moved = expression if is_registered or node in overwritten else f"{expression}.to(device)"
+            writer.add_input(node, writer.names.fresh(path), moved, "weight" if is_registered else "other")
+    numbers = [
+        (n, number) for n in graph.nodes if n.op == "get_attr" and (number := writer.add_constant(n)) is not None
+    ]
     for node, number in numbers:
         options = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
         writer.add_operator(node, torch.ops.aten.full.default, (node.meta["val"].shape, number), options)
 
-    for node in program.graph.nodes:
+    for node in graph.nodes:
         if writer.sizes.knows(node.meta.get("val")):
             continue
         if node.target is operator.getitem:
             writer.numbers[node] = writer.numbers[node.args[0]] + node.args[1]
         elif node.op == "call_function" and (node.users or node.meta.get("val") is not None):
             writer.add_operator(node, node.target, node.args, node.kwargs)
-        elif node.op == "get_attr":
-            raise CaptureError("forward branches or loops on tensors with torch.cond or its like")
 
-    by_target = {spec.target or node.name: node for node, spec in placeholders}
-    returned = list(zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True))
-    results = [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
-    updates = {by_target[spec.target]: node for node, spec in returned if spec.kind != OutputKind.USER_OUTPUT}
     return {
         "inputs": writer.inputs,
         "operators": writer.operators,
-        "outputs": [writer.numbers[node] for node in (*results, *updates.values())],
-        "updates": [writer.numbers[node] for node in updates],
+        "outputs": [writer.numbers[node] for node in tree_leaves(graph.output_node().args)],
+        "updates": [writer.numbers[node] for node in overwritten],
         **writer.sizes.describe(),
     }

@@ -1,39 +1,42 @@
-"""Exports a module to functional ATen, and watches what else its `forward` depends on."""
+"""Traces a module to functional ATen, in one run of its `forward` on fake tensors."""
 
 import contextlib
-import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._dynamo.source import LocalSource
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
+from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as symbolic_config
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelwright import _core
-from kernelwright.capture import recurrent
-from kernelwright.capture.attributes import TensorAttributes
-from kernelwright.capture.data_attribute import FollowingData
+from kernelwright.capture import decompositions
+from kernelwright.capture.attributes import Held, HeldTensors
+from kernelwright.capture.observing import observe
 from kernelwright.capture.sizes import KeepingSizes
-from kernelwright.capture.spelling import CaptureError, Guard, attribute, guard, literal, sequence
-from kernelwright.worker.task import OnDevice
-
-_MOST_MODE_GUARDS = 3
+from kernelwright.capture.spelling import CaptureError, Guard
 
 
 @dataclass
 class Trace:
-    program: torch.export.ExportedProgram
-    result: str  # Python for what `forward` returns, with {0}, {1}, ... for the program's outputs
+    """The graph takes the arguments' tensors and then those `held`. It gives the results and then the `updated`."""
+
+    program: GraphModule  # a node that a layer of `torch.nn` made has that layer's path as its `meta["layer"]`
+    held: list[Held]
+    result: str  # Python for what `forward` returns, with {0}, {1}, ... for the graph's outputs
     guards: list[Guard]
-    attributes: list[str]  # the plain tensor attributes, which are the program's last inputs
-    replaced: list[str]  # those of them that `forward` replaces with something of another shape or dtype
-    reads_strides: bool  # whether its results can depend on how the inputs lie in memory
+    updated: list[int]  # the graph's inputs that `forward` overwrites
+    replaced: list[str]  # the attributes that it replaces with something of another shape or dtype
 
 
 def read_by_strides(graph: torch.fx.Graph) -> list[torch.Tensor]:
@@ -41,131 +44,107 @@ def read_by_strides(graph: torch.fx.Graph) -> list[torch.Tensor]:
     return [node.args[0].meta["val"] for node in graph.nodes if str(node.target).startswith("aten.as_strided")]
 
 
-class _Flattened(torch.nn.Module):
-    """The module as a function from tensors to tensors. Exported names start with "model."."""
-
-    def __init__(self, model: torch.nn.Module, run: Callable[..., list[torch.Tensor]]) -> None:
-        super().__init__()
-        self.model, self.run = model, run
-
-    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return self.run(iter(tensors))
-
-
-def _generator_states() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
+def _fake_argument(mode: FakeTensorMode, tensor: torch.Tensor, position: int, axes: set[int], device: str) -> Any:
+    # An axis of one would be taken to stay so.
+    shape = [2 if axis in axes and extent == 1 else extent for axis, extent in enumerate(tensor.shape)]
+    with FakeTensorMode():
+        example = torch.empty(shape, dtype=tensor.dtype, device=device)
+    kinds = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(len(shape))]
+    context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
+    source = LocalSource(f"argument_{position}")
+    return mode.from_tensor(example, static_shapes=False, source=source, symbolic_context=context)
 
 
-def _observe(model: torch.nn.Module, inputs: list[Any], seen: dict[str, Any], device: str) -> list[torch.Tensor]:
-    before = {path: (module, dict(vars(module))) for path, module in model.named_modules()}
-    paths = {id(module): path for path, (module, _) in before.items()}
-    read: dict[tuple[str, str], None] = {}
+def _fake_held(mode: FakeTensorMode, held: Held, device: str) -> torch.Tensor:
+    tensor = held.tensor
+    if tensor.layout != torch.strided:
+        raise CaptureError(f"{held.expression} is sparse; make it dense")
+    strides = tensor.stride() if held.is_registered else torch._prims_common.make_contiguous_strides_for(tensor.shape)
+    with mode:
+        fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+    return fake.requires_grad_(tensor.requires_grad and held.is_registered)
 
-    def spy(module: torch.nn.Module, name: str) -> Any:
-        if id(module) in paths:
-            read[paths[id(module)], name] = None
-        return object.__getattribute__(module, name)
 
-    generators = _generator_states()
-    with mock.patch.object(torch.nn.Module, "__getattribute__", spy), OnDevice(device), FollowingData():
-        try:
-            output = model(*inputs)
-        except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
-            refusal = CaptureError(
-                "what forward does next depends on a tensor's values; choose with torch.where, "
-                'or compile in pieces with torch.compile(backend="kernelwright")'
-            )
-            raise refusal.with_traceback(error.__traceback__) from None
-    if generators != _generator_states():
-        raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
-
-    settings = {(path, name): before[path][1][name] for path, name in read if name in before[path][1]}
-    changed = {
-        (path, name): old for (path, name), old in settings.items() if vars(before[path][0]).get(name) is not old
+@contextlib.contextmanager
+def _naming_layers(model: torch.nn.Module) -> Iterator[None]:
+    graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+    layers = {
+        id(layer): path for path, layer in model.named_modules() if type(layer).__module__.startswith("torch.nn.")
     }
-    for (path, name), old in changed.items():
-        if isinstance(old, int | float) and old != vars(before[path][0]).get(name):
-            raise CaptureError(f"forward changes {attribute(model, path)}.{name}; keep such state in a buffer")
-    outputs: list[torch.Tensor] = []
-    seen.update(
-        result=_spell_result(output, outputs),
-        guards=_guards(model, {key: value for key, value in settings.items() if key not in changed}),
-    )
-    return outputs
+    call = torch.nn.Module._call_impl
+
+    def named_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        last = next(iter(reversed(graph.nodes)))
+        result = call(module, *args, **kwargs)
+        for node in reversed(graph.nodes):
+            if node is last:
+                break
+            node.meta.setdefault("layer", layers.get(id(module), ""))
+        return result
+
+    with mock.patch.object(torch.nn.Module, "_call_impl", named_call):
+        yield
 
 
-def _guards(model: torch.nn.Module, settings: dict[tuple[str, str], Any]) -> list[Guard]:
-    """On the modes that mattered, and on the top module's own settings. The constructor's guard covers the rest."""
-    modes = [
-        (f"{attribute(model, path)}.training", repr(v)) for (path, name), v in settings.items() if name == "training"
-    ]
-    if len(modes) > _MOST_MODE_GUARDS and all(module.training == model.training for module in model.modules()):
-        modes = [("training_modes(self)", repr({model.training}))]
-    own = [
-        guard(attribute(model, name), value)
-        for (path, name), value in settings.items()
-        if not path and name != "training" and not name.startswith("_") and literal(value) is not None
-    ]
-    return modes + own
+def _final(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
-def _spell_result(value: Any, outputs: list[torch.Tensor]) -> str:
-    if isinstance(value, torch.Tensor):
-        outputs.append(value)
-        return f"{{{len(outputs) - 1}}}"
-    if isinstance(value, list | tuple):
-        return sequence([_spell_result(item, outputs) for item in value], isinstance(value, tuple))
-    if isinstance(value, dict):
-        pairs = [f"{_spell_result(key, outputs)}: {_spell_result(item, outputs)}" for key, item in value.items()]
-        return "{{" + ", ".join(pairs) + "}}"
-    if (text := literal(value)) is None:
-        raise CaptureError(f"forward returns a {type(value).__name__}: return tensors, numbers, tuples, lists or dicts")
-    return text.replace("{", "{{").replace("}", "}}")
+def _shares_memory(tensor: torch.Tensor, held: Sequence[Held]) -> bool:
+    return any(other.tensor is not tensor and torch._C._is_alias_of(other.tensor, tensor) for other in held)  # type: ignore[attr-defined]
 
 
-def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, from_input: bool, *rest: Any) -> Any:
-    """Its schema hides that it may update the running statistics, so that form has to be taken apart."""
-    if mean is None or not from_input:
-        return NotImplemented
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    return torch.ops.aten.instance_norm.default._op_dk(composite, x, weight, bias, mean, variance, from_input, *rest)
-
-
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """To core ATen, but for what the compiler wants whole and what must draw random numbers as eager does."""
-    whole = set(_core.whole_operators())
-    table = {
-        op: decomposition
-        for op, decomposition in torch.export.default_decompositions().materialize().items()
-        if str(op) not in whole and torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ())
-    }
-    return {**table, torch.ops.aten.instance_norm.default: _instance_norm}
+def _updated(fakes: Sequence[torch.Tensor], tracked: Sequence[Any], held: Sequence[Held]) -> list[int]:
+    positions = [i for i, (fake, tensor) in enumerate(zip(fakes, tracked, strict=True)) if _final(tensor) is not fake]
+    first_held = len(fakes) - len(held)
+    for i in positions:
+        name = held[i - first_held].expression if i >= first_held else "an argument"
+        if torch._functionalize_has_metadata_mutation(tracked[i].elem):
+            raise CaptureError(f"forward changes the shape or strides of {name} in place; take a view instead")
+        if i >= first_held and _shares_memory(held[i - first_held].tensor, held):
+            raise CaptureError(f"forward overwrites {name}, which shares its memory with another attribute")
+    return positions
 
 
 def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes: Sequence[set[int]]) -> Trace:
     """`free_axes` has, for each tensor in `inputs`, the axes that stay symbolic unless the module fixes them."""
-    attributes = TensorAttributes(model)
+    held = HeldTensors(model)
     leaves = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
-    for position, axes in enumerate(free_axes):
-        # An axis of one would be taken to stay so.
-        for axis in (axis for axis in axes if leaves[position].shape[axis] == 1):
-            leaves[position] = torch.cat([leaves[position]] * 2, axis)
-    leaves += attributes.tensors.values()
-    tensors = tuple(leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves)
-    seen: dict[str, Any] = {"attributes": list(attributes.tensors), "replaced": attributes.replaced}
+    seen: dict[str, Any] = {}
 
-    def run(remaining: Iterator[torch.Tensor]) -> list[torch.Tensor]:
-        arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(inputs))
-        with attributes.standing_in(list(remaining)), KeepingSizes() if any(free_axes) else contextlib.nullcontext():
-            return _observe(model, arguments, seen, device)
+    def run(fakes: list[torch.Tensor]) -> list[torch.Tensor]:
+        with FunctionalTensorMode():
+            tracked = list(map(FunctionalTensor.to_functional, fakes))
+            remaining = iter(tracked)
+            arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(inputs))
+            stand_ins = list(remaining)
+            for entry, stand_in in zip(held.all, stand_ins, strict=True):
+                vars(stand_in)["_is_param"] = isinstance(entry.tensor, torch.nn.Parameter)
+            with (
+                held.standing_in(stand_ins),
+                _naming_layers(model),
+                _NonStrictTorchFunctionHandler(),
+                _override_builtin_ops(),
+                KeepingSizes() if any(free_axes) else contextlib.nullcontext(),
+            ):
+                outputs, seen["result"], seen["guards"] = observe(model, arguments, device)
+            seen["updated"] = _updated(fakes, tracked, held.all)
+            return list(map(_final, [*outputs, *(tracked[i] for i in seen["updated"])]))
 
-    shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free_axes] + [{}] * len(attributes.tensors)
-    dynamic = (tuple(shapes),) if any(shapes) else None
-    # Without this, export takes every size to be at least two, and records no test for one.
-    oblivious = symbolic_config.patch(backed_size_oblivious=bool(dynamic))  # type: ignore[attr-defined]
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"), oblivious, recurrent.shapes_only():
-        program = torch.export.export(_Flattened(model, run), tensors, dynamic_shapes=dynamic, strict=False)
-        return Trace(
-            program.run_decompositions(_decompositions()), reads_strides=bool(read_by_strides(program.graph)), **seen
-        )
+    with (
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+        # Without this, every size is taken to be at least two, and no test for one is recorded.
+        symbolic_config.patch(backed_size_oblivious=any(free_axes)),  # type: ignore[attr-defined]
+        torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False),
+        _compiling_state_context(),
+        _use_lazy_graph_module(True),
+        decompositions.dispatching() as table,
+    ):
+        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True, export=True)
+        fakes = [_fake_argument(mode, leaf, i, free_axes[i], device) for i, leaf in enumerate(leaves)]
+        fakes += [_fake_held(mode, entry, device) for entry in held.all]
+        with mode:
+            program = make_fx(run, table, _error_on_data_dependent_ops=False)(fakes)
+    program.graph.eliminate_dead_code()
+    return Trace(program, held.all, replaced=held.replaced, **seen)

@@ -13,7 +13,6 @@ from kernelwright import _core, live_module
 from kernelwright.cuda_launch import CudaKernel
 
 ELEMENTS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
-_CHIPS = {(8, 0): "a100", (9, 0): "h100"}
 
 
 def require(holds: Any, problem: str) -> None:
@@ -62,7 +61,7 @@ class _Defined(torch.nn.Module):
         return self.definition(*arguments)
 
 
-def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], chip: str) -> str:
+def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], capability: tuple[int, int]) -> str:
     from kernelwright.capture import capture_module
 
     arguments = [torch.empty(it[0], dtype=it[1], device="meta") if isinstance(it, tuple) else it for it in signature]
@@ -73,14 +72,17 @@ def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], chip: str)
 
     capture = capture_module(_Defined(of_tensors), [arguments[place] for place in tensors])
     capture.update(preamble="\nModel = torch.nn.Module\n", base_class="Model", guards=[])
-    return str(_core.compile_capture(json.dumps(capture), _core.Chip(chip), {}, {})["source"])
+    chip = _core.Chip("", 10 * capability[0] + capability[1])
+    return str(_core.compile_capture(json.dumps(capture), chip, {}, {})["source"])
 
 
 @functools.lru_cache(256)
-def _compiled(definition: Callable[..., Any], signature: tuple[Any, ...], chip: str) -> Callable[..., Any]:
+def _compiled(
+    definition: Callable[..., Any], signature: tuple[Any, ...], capability: tuple[int, int]
+) -> Callable[..., Any]:
     # Inside an operator, the dispatcher leaves out keys that tracing needs.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
-        source = _emit(definition, signature, chip)
+        source = _emit(definition, signature, capability)
     return live_module.load(source).ModelNew().forward
 
 
@@ -92,6 +94,5 @@ def in_triton(definition: Callable[..., Any], *arguments: Any) -> Any:
     capability = torch.cuda.get_device_capability(tensors[0].device) if on_gpu else (9, 0)
     uses_fp8 = "fp8" in definition.__name__
     require(capability >= (8, 9) or not uses_fp8, "FP8 needs a GPU of compute capability 8.9 or later")
-    chip = _CHIPS.get(capability, "l40s")  # whose shared memory is the smallest
     with torch.no_grad(), contextlib.nullcontext() if on_gpu else live_module.interpreting():
-        return _compiled(definition, signature, chip)(*tensors)
+        return _compiled(definition, signature, capability)(*tensors)

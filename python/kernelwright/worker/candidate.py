@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -85,7 +86,7 @@ def load(task: dict[str, Any], text: str, name: str) -> dict[str, int]:
     _own.task_spec, _own.text, _own.name = task, text, name
     _own.model_class = _load_class()
     kernels = sum(isinstance(value, triton.runtime.KernelInterface) for value in vars(_own.module).values())
-    return {"autotunes": _own.tunes, "kernels": kernels}
+    return {"autotunes": _own.tunes, "kernels": kernels + len(rehearsal.templates_in(vars(_own.module)))}
 
 
 def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
@@ -96,6 +97,9 @@ def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
 
 def rehearse() -> None:
     """Compiles what a call on fake tensors reaches. That call may leave anything behind, so the file is loaded anew."""
+    with ThreadPoolExecutor() as threads:  # in this process, which keeps NVRTC's reports
+        for job in rehearsal.template_jobs(vars(_own.module)):
+            threads.submit(job)
     skipping = rehearsal.without_native_launches(vars(_own.module))
     with rehearsal.compiling_on_all_cores(), contextlib.suppress(Exception), sizing.fake_mode(), skipping:
         _own.task.construct(_own.model_class, _own.device)(*_own.task.draw_inputs(_own.device))

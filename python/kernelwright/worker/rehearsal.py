@@ -1,9 +1,11 @@
 """Compiles the kernels that code would launch, without the GPU's memory or time."""
 
 import contextlib
-import os
-import warnings
-from collections.abc import Callable, Iterator
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -11,13 +13,14 @@ from unittest import mock
 import torch
 from cuda.bindings import driver as cuda
 from torch._subclasses import FakeTensor
-from triton.compiler import CompiledKernel
+from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
 from triton.runtime._async_compile import active_mode
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction, MockTensor
 
-_MOST_BUILDERS = 16
+from kernelwright.worker.forking import Job, in_other_processes
 
 
 class _Address(MockTensor):
@@ -42,6 +45,20 @@ def build_launcher(source: Any) -> None:
     driver.active.launcher_cls(source, plain)
 
 
+@contextlib.contextmanager
+def starting_triton() -> Iterator[None]:
+    """Meanwhile, threads do what Triton does before its first kernel: it builds its driver, and hashes itself."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)  # the hash waits for Python's lock twice for each megabyte
+    try:
+        with ThreadPoolExecutor() as threads:
+            threads.submit(triton_key)
+            threads.submit(lambda: make_backend(driver.active.get_current_target()).hash())
+            yield
+    finally:
+        sys.setswitchinterval(interval)
+
+
 def _cache_launcher(kernel: Any) -> None:
     if torch.cuda.is_available():
         driver.active.launcher_cls(kernel.src, kernel.metadata)
@@ -56,9 +73,18 @@ def without_native_launches(names: dict[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for name in ("cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"):
             patches.enter_context(mock.patch.object(cuda, name, return_value=(cuda.CUresult.CUDA_SUCCESS,)))
-        if not any(value is cuda for value in names.values()):
-            patches.enter_context(mock.patch.object(FakeTensor, "data_ptr", side_effect=RuntimeError("no address")))
+        refusal = None if any(value is cuda for value in names.values()) else RuntimeError("no address")
+        patches.enter_context(mock.patch.object(FakeTensor, "data_ptr", side_effect=refusal, return_value=0))
         yield
+
+
+def templates_in(names: dict[str, Any]) -> list[Any]:
+    """An emitted file's CUDA kernels. Each has its own copy of their class."""
+    return [value for value in names.values() if type(value).__name__ == "CudaKernel"]
+
+
+def template_jobs(names: dict[str, Any]) -> list[Job]:
+    return [functools.partial(getattr, template, "machine_code") for template in templates_in(names)]
 
 
 @contextlib.contextmanager
@@ -91,27 +117,28 @@ class _Deferred:
     """As Triton's mode for compiling in the background, but it only notes what there is to compile."""
 
     def __init__(self) -> None:
-        self.jobs: dict[str, Callable[[], Any]] = {}
+        self.jobs: dict[str, Job] = {}
+        self.sources: dict[str, Any] = {}
 
-    def submit(self, key: str, job: Callable[[], Any], finalize: Any) -> None:
-        self.jobs[key] = job
+    def submit(self, key: str, job: Job, finalize: Any) -> None:
+        self.jobs[key], self.sources[key] = job, inspect.getclosurevars(job).nonlocals["src"]
 
+    def in_order(self) -> list[Job]:
+        """The kernels, those likely to be slowest first, and then one launcher for each kind of signature."""
 
-def _start_building(jobs: list[Callable[[], Any]]) -> int:
-    """In a child process: much of Triton's compiler holds Python's lock."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the child uses no other thread
-        if child := os.fork():
-            return child
-    try:
-        for job in jobs:
-            with contextlib.suppress(Exception):  # the real run meets the same error, and decides what it means
-                _cache_launcher(job())
-    finally:
-        os._exit(0)
+        def effort(key: str) -> tuple[bool, int]:
+            return "tl.dot" in self.sources[key].fn.src, len(self.sources[key].fn.src)
+
+        launchers = {
+            tuple(str(kind).startswith("*") or kind for kind in source.signature.values()): source
+            for source in (self.sources.values() if torch.cuda.is_available() else ())
+        }
+        kernels = [self.jobs[key] for key in sorted(self.jobs, key=effort, reverse=True)]
+        return kernels + [functools.partial(build_launcher, source) for source in launchers.values()]
 
 
 @contextlib.contextmanager
-def compiling_on_all_cores(meanwhile: Callable[[], Any] = lambda: None) -> Iterator[None]:
+def compiling_on_all_cores() -> Iterator[None]:
     """As `compiling_only`, but the kernels are built at the end, side by side, and only into the cache on disk."""
     deferred = _Deferred()
     mode = active_mode.set(deferred)
@@ -120,11 +147,5 @@ def compiling_on_all_cores(meanwhile: Callable[[], Any] = lambda: None) -> Itera
             yield
     finally:
         active_mode.reset(mode)
-    jobs = list(deferred.jobs.values())
-    count = min(len(os.sched_getaffinity(0)), len(jobs), _MOST_BUILDERS)
-    children = [_start_building(jobs[first::count]) for first in range(count)]
-    try:
-        meanwhile()
-    finally:
-        for child in children:
-            os.waitpid(child, 0)
+    with in_other_processes(deferred.in_order()):
+        pass

@@ -52,12 +52,12 @@ Windows windows_of(const Call& call, int dimensions) {
 
 /// Reduces each window. They become trailing axes of a view, unless one window is the whole tensor.
 Value reduce_windows(const Call& call, const Windows& windows, Reducer reducer, Scalar fill) {
-  const Value x = call.tensor().widened();
+  const Value x = call.tensor();
   const auto is_whole = [&](const Window& w) {
     return call.shape()[w.axis] == 1 && w.start == 0 && w.length == x.extent(w.axis) && w.dilation == 1;
   };
   if (std::all_of(windows.begin(), windows.end(), is_whole)) {
-    return x.reduced(reducer, axis_range(windows[0].axis, x.rank()));
+    return x.widened().reduced(reducer, axis_range(windows[0].axis, x.rank()));
   }
   Shape shape = call.shape();
   Access access{axes_of(shape)};
@@ -68,7 +68,7 @@ Value reduce_windows(const Call& call, const Windows& windows, Reducer reducer, 
     access.bounds.push_back({access.coordinates[window.axis], x.extent(window.axis)});
     access.bounds.push_back({window.length - 1 - tap, window.longest});
   }
-  return x.viewed(shape, access, fill).reduced(reducer, axis_range(x.rank(), static_cast<int>(shape.size())));
+  return x.viewed(shape, access, fill).widened().reduced(reducer, axis_range(x.rank(), static_cast<int>(shape.size())));
 }
 
 Value tabulated(const Call& call, const Index& value) {

@@ -1,0 +1,58 @@
+"""Takes operators apart into core ATen, but for what the compiler wants whole and what draws random numbers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace, _special_op_to_preserve_cia
+from torch.export._trace import _ignore_backend_decomps
+from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
+from torch.export.exported_program import _override_composite_implicit_decomp
+
+from kernelwright import _core
+from kernelwright.capture import recurrent
+
+Table = dict[Any, Callable[..., Any]]
+
+
+def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, from_input: bool, *rest: Any) -> Any:
+    """Its schema hides that it may update the running statistics, so that form has to be taken apart."""
+    if mean is None or not from_input:
+        return NotImplemented
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch.ops.aten.instance_norm.default._op_dk(composite, x, weight, bias, mean, variance, from_input, *rest)
+
+
+@functools.cache
+def _tables() -> tuple[Table, Table]:
+    """For composite operators, which the dispatcher takes apart before a tracer sees them, and for the others."""
+    whole = set(_core.whole_operators())
+
+    def stays(op: Any) -> bool:
+        return str(op) in whole or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+    others = {op: parts for op, parts in _core_aten_decompositions_post_autograd().items() if not stays(op)}
+    composites: Table = {}
+    for op in _collect_all_valid_cia_ops_for_aten_namespace():
+        if op in others:
+            composites[op] = others.pop(op)
+        elif stays(op) or op in PRESERVED_ATEN_CIA_OPS:
+            composites[op] = _special_op_to_preserve_cia
+    return {**composites, torch.ops.aten.instance_norm.default: _instance_norm}, others
+
+
+@contextlib.contextmanager
+def dispatching() -> Iterator[Table]:
+    """Sets the dispatcher up for a trace, and gives the decompositions that are left to the tracer."""
+    composites, others = _tables()
+    with (
+        recurrent.shapes_only(),
+        _override_composite_implicit_decomp(composites),
+        _ignore_backend_decomps(),
+        enable_python_dispatcher(),
+    ):
+        yield others
