@@ -25,6 +25,19 @@ def test_random_modules_at_other_sizes():
     assert sum(map(check_sizes, range(10))) >= 10
 
 
+def test_random_networks_at_other_sizes():
+    assert sum(check_sizes(seed, 3000, is_network=True) for seed in (14, 15)) >= 2
+
+
+@pytest.mark.parametrize("counts_padding", [False, True])
+def test_an_average_that_overhangs_any_length_is_a_kernel(counts_padding):
+    pool = f"F.avg_pool1d(self.conv(x), 3, 2, 1, ceil_mode=True, count_include_pad={counts_padding})"
+    compiled = dynamic(normal(x=(2, 4, 10)), [pool], ["self.conv = nn.Conv1d(4, 4, 3, padding=1)"])
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, [[2, 4, 10]], [[3, 4, 7]], [[1, 4, 4]]) == []
+
+
 def test_a_decoder_block_is_all_kernels_at_any_batch_and_length():
     constructor = lines("""
         self.embed = nn.Embedding(50, 32); self.place = nn.Embedding(200, 32); self.norm = nn.LayerNorm(32)

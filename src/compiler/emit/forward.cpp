@@ -155,6 +155,7 @@ class Forward {
       };
       if (entry.first > 1 && std::none_of(by_sizes.begin(), by_sizes.end(), outgrows)) extents.push_back(entry.second);
     }
+    std::sort(extents.begin(), extents.end(), [](int64_t a, int64_t b) { return spelled(a) < spelled(b); });
     return extents;
   }
 

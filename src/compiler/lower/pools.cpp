@@ -99,13 +99,15 @@ Results lower_max_pool(const Call& call, int dimensions) {
 /// How many elements of each window count towards its divisor. What overhangs the padding never does.
 Value counted(const Call& call, const Window& window) {
   const int64_t margin = call.flag("count_include_pad") ? window.padding : 0;
-  const int64_t limit = call.tensor().extent(window.axis) + margin;
+  const int64_t extent = call.tensor().extent(window.axis);
   const Index end = window.start + window.length;
   if (!call.has("kernel_size") ||
-      (window.start.range().low >= -margin && (end - margin - 1).stays_below(call.tensor().extent(window.axis)))) {
+      (window.start.range().low >= -margin && (end - margin - 1).stays_below(extent))) {
     return tabulated(call, window.length);
   }
-  return map(Op::Min, tabulated(call, end), limit) - map(Op::Max, tabulated(call, window.start), -margin);
+  // Both ends are counted from the margin's width, as nothing can be added to a run-time extent.
+  return map(Op::Min, tabulated(call, end - margin), extent) -
+         map(Op::Max, tabulated(call, window.start - margin), -2 * margin);
 }
 
 Results lower_average_pool(const Call& call, int dimensions) {
