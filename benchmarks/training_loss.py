@@ -53,7 +53,7 @@ def main(steps: int = 50) -> None:
         eager, examples = (part.to(DEVICE) for part in network())
         twin = copy.deepcopy(eager)
         wanted = losses(eager, eager, examples, steps)
-        got = losses(twin, torch.compile(twin, backend=backend), examples, steps)
+        got = losses(twin, torch.compile(twin, backend=backend, options={"budget": 2}), examples, steps)
         worst = max(abs(ours / theirs - 1) for ours, theirs in zip(got, wanted, strict=True))
         print(
             f"{network.__name__}: loss {got[0]:.4g} to {got[-1]:.4g}, at most {worst:.2g} of eager's away", flush=True

@@ -104,8 +104,9 @@ std::optional<HopperChoice> hopper_choice(const Graph& graph, NodeId contraction
       if (!trial[operand].is<Input>())
         packed_bytes += 2.0 * element_count(trial[operand].shape) * byte_size(trial[operand].dtype);
     }
-    return HopperChoice{Anchor::HopperMatmul,
-                        matmul_forms(layout->shape, chip.cores)[0].seconds + packed_bytes / chip.memory_bytes_per_s};
+    const MatmulForm form = matmul_forms(layout->shape, chip.cores)[0];
+    return HopperChoice{Anchor::HopperMatmul, form.seconds + packed_bytes / chip.memory_bytes_per_s,
+                        form.blocks * 3 < chip.cores && sides.depth >= 2048};
   }
   return std::nullopt;
 }

@@ -17,6 +17,7 @@ std::string cuda_type(DType dtype);
 struct HopperChoice {
   Anchor anchor = Anchor::Tiles;
   double seconds = 0;
+  bool wants_slices = false;  ///< a few blocks would take long sums whole, where Triton cuts them up
 };
 std::optional<HopperChoice> hopper_choice(const Graph& graph, NodeId contraction, const Chip& chip);
 

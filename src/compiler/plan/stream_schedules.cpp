@@ -169,8 +169,14 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
   std::vector<Recipe> recipes{{2048, 4, 128}, {4096, 4, 256}, {1024, 4, 64},
                               {2048, 8, 128}, {512, 4, 64},   {2048, 16, 32}};
   // Narrow tiles take a small tensor's columns whole, which saves the launch that merges their parts.
-  if (chip.is_gpu() && window >= 256 && window <= 2048 && parallel >= 128 && window * parallel <= kLargestUnsplit)
-    recipes.insert(recipes.begin(), {4096, 8, 8});
+  // Columns that cannot be split have no other way to fill the chip.
+  const bool is_small = window <= 2048 && parallel >= 128 && window * parallel <= kLargestUnsplit;
+  const bool is_whole = parallel < int64_t{128} * chip.cores &&
+                        std::none_of(groups.begin(), groups.end(), [](const Group& it) { return it.may_split; });
+  if (chip.is_gpu() && window >= 256 && (is_small || is_whole)) {
+    const int64_t width = round_up_to_power_of_two(std::max<int64_t>(parallel / (2 * chip.cores), 8));
+    recipes.insert(recipes.begin(), {{4096, 8, width}, {4096, 16, width}, {8192, 16, 2 * width}});
+  }
   return recipes;
 }
 
