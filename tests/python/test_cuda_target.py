@@ -196,6 +196,14 @@ def test_attention_in_triton_takes_any_work_on_its_scores(scores):
         assert not subject.faults(subject.compile(None, {key: names[pick] for key, names in steps.items()}))
 
 
+@pytest.mark.parametrize(("head", "precision"), [(32, "tf32x3"), (96, "bf16x6")])
+def test_exact_attention_takes_wide_heads_in_bfloat16_parts(head, precision):
+    subject = compiled(task("return (x @ y.mT / 8).softmax(-1) @ z", (2, 37, head), (2, 50, head), (2, 50, head)))
+    compilation = subject.compile()
+    assert compilation["source"].count(f'input_precision="{precision}"') == 2
+    assert not subject.faults(compilation)
+
+
 def test_scores_that_are_needed_elsewhere_are_stored():
     subject = compiled(task("p = (x @ y.mT).softmax(-1); return p @ y, p", (2, 20, 16), (2, 20, 16)))
     assert not any(name.endswith(".scores") for name in subject.compile()["decisions"])

@@ -84,7 +84,10 @@ def test_and_or_not_work_on_each_element():
     assert torch.equal(mapped(f, x, y, torch.bool), ((x > 0) & (y > 0)) | (x <= -1))
 
 
-@pytest.mark.parametrize(("precision", "low", "high"), [("tf32", 3e-4, 2e-3), ("tf32x3", 0, 5e-7), ("ieee", 0, 2e-7)])
+@pytest.mark.parametrize(
+    ("precision", "low", "high"),
+    [("tf32", 3e-4, 2e-3), ("tf32x3", 0, 5e-7), ("ieee", 0, 2e-7), ("bf16x3", 1e-6, 2e-5), ("bf16x6", 0, 2e-7)],
+)
 def test_dot_precision(precision, low, high):
     @triton.jit
     def dot(a, b, out, PRECISION: tl.constexpr):

@@ -82,7 +82,6 @@ def test_pinning_data_in_l2_gains_nothing():
     assert pinned["candidate_ms"] > 0.8 * plain["candidate_ms"]
 
 
-@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 def test_a_rehearsal_launches_nothing_on_null_addresses():
     with sizing.fake_mode():
         fake = torch.empty(4)

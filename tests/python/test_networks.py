@@ -12,8 +12,9 @@ from emitted import DEVICE, Compiled
 from operator_cases import lines, normal, task_text
 from triton.runtime import JITFunction, driver
 
-from kernelwright import live_module
-from kernelwright.worker import offline
+from kernelwright import _core, live_module
+from kernelwright.capture import capture_task
+from kernelwright.worker import candidate, offline
 from kernelwright.worker.expectation import Reference
 from kernelwright.worker.task import load_task
 
@@ -166,3 +167,17 @@ def test_decays_from_running_sums_are_good_to_their_last_bits():
     with torch.no_grad():
         (decays,) = compiled.load(compiled.compile())(*compiled.inputs)
     assert (decays / compiled.truth[0] - 1).abs().max() < 2**-23
+
+
+def test_the_judge_builds_ahead_past_a_cuda_kernel_and_a_constructor_that_needs_values(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(candidate._own, "device", "cpu", raising=False)
+    layers = ["self.rate = torch.linspace(0, 1, 5)[1].item()", "self.wide = nn.Linear(2048, 2048).bfloat16()"]
+    text = task_text({"x": "torch.randn(4096, 2048).bfloat16()"}, ["self.wide(x).cumsum(0) * self.rate"], layers)
+    spec = {"name": "task.py", "text": text}
+    source = _core.compile_capture(capture_task(load_task(spec)), _core.Chip("h100"), {}, {}, "fastest")["source"]
+    with mock.patch.object(JITFunction, "run", offline._compiling_run), mock.patch.object(driver, "_active"):
+        offline.install(90)
+        assert candidate.load(spec, source, "model_new.py")["kernels"] == 2
+        candidate.rehearse()
+    assert sorted("cumsum" in path.name for path in tmp_path.glob("*/*.cubin")) == [False, True]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import triton
+from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from kernelwright.worker import (
     calls,
@@ -101,8 +102,15 @@ def rehearse() -> None:
         for job in rehearsal.template_jobs(vars(_own.module)):
             threads.submit(job)
     skipping = rehearsal.without_native_launches(vars(_own.module))
-    with rehearsal.compiling_on_all_cores(), contextlib.suppress(Exception), sizing.fake_mode(), skipping:
-        _own.task.construct(_own.model_class, _own.device)(*_own.task.draw_inputs(_own.device))
+    with rehearsal.compiling_on_all_cores(), contextlib.suppress(Exception), skipping:
+        mode, device = sizing.fake_mode(), _own.device
+        try:
+            with mode:
+                model = _own.task.construct(_own.model_class, device)
+        except DataDependentOutputException:  # the constructor needs values, and the GPU's memory is not yet ours
+            model, device = _own.task.construct(_own.model_class, "cpu"), "cpu"
+        with mode:
+            model(*_own.task.draw_inputs(device))
     _own.model_class = _load_class()
 
 

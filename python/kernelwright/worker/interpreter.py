@@ -49,7 +49,10 @@ def install(
     offline.install(capability)
     _patches.cache_clear()
     _builder.__class__ = interpreter_ops.Builder
-    _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
+    precisions = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+    _builder.options = dataclasses.replace(
+        _builder.options, sanitize_overflow=False, allowed_dot_input_precisions=precisions
+    )
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if front_end:

@@ -68,6 +68,20 @@ def _tf32x3_product(a: Array, b: Array) -> Array:
     return product
 
 
+def _bfloat16_parts(values: Array, count: int) -> list[Array]:
+    high = _values(_handle(values, tl.bfloat16))
+    return [high, *(_bfloat16_parts(values - high, count - 1) if count > 1 else [])]
+
+
+def _bfloat16_product(a: Array, b: Array, count: int) -> Array:
+    """bf16x3 takes each operand in two parts and bf16x6 in three. Both leave out the smallest products."""
+    a_parts, b_parts = _bfloat16_parts(a, count), _bfloat16_parts(b, count)
+    pairs = [(i, j) for i in range(count) for j in range(count - i)]
+    large, *small = (_wide_product(a_parts[i], b_parts[j]) for i, j in pairs)
+    product: Array = large + np.where(np.isnan(rest := sum(small)), 0, rest)
+    return product
+
+
 _NUMPY_NAMES = "abs floor ceil trunc exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh rint"
 _NUMPY_NAMES += " hypot fmod copysign isnan isinf signbit"
 _LIBDEVICE: dict[str, Callable[..., Array]] = {
@@ -168,6 +182,8 @@ class Builder(stock.InterpreterBuilder):
             product = _wide_product(_truncate_to_tf32(left), _truncate_to_tf32(right))
         elif single and input_precision == ir.INPUT_PRECISION.TF32x3:
             product = _tf32x3_product(left, right)
+        elif single and input_precision in (ir.INPUT_PRECISION.BF16x3, ir.INPUT_PRECISION.BF16x6):
+            product = _bfloat16_product(left, right, 2 if input_precision == ir.INPUT_PRECISION.BF16x3 else 3)
         else:
             product = _wide_product(left, right)
         return _handle(product + _values(d), d.dtype.scalar)

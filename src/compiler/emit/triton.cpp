@@ -183,7 +183,7 @@ class Printer {
     const std::string operands = join(statement.operands, ", ", [&](tile::Value value) { return texts_[value].text; });
     if (const auto* dot = statement.as<tile::Dot>()) {
       if (info(statement.operands[0]).dtype != DType::Float32) return {"tl.dot(" + operands + ")"};
-      const char* exact = is_ascend() ? "ieee" : "tf32x3";
+      const char* exact = is_ascend() ? "ieee" : (dot->in_thirds ? "bf16x6" : "tf32x3");
       const char* rounded = is_ascend() ? "hf32" : "tf32";
       return {fmt::format("tl.dot({}, input_precision=\"{}\")", operands,
                           dot->precision == Precision::Tf32 ? rounded : exact)};

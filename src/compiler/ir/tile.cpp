@@ -29,7 +29,9 @@ struct InstructionText {
     return fmt::format("load {} else {}", place_text(it.buffer, it.offset), kw::to_string(it.fill));
   }
   std::string operator()(const Store& it) const { return "store " + place_text(it.buffer, it.offset); }
-  std::string operator()(const Dot& it) const { return fmt::format("dot {}", name_of(it.precision)); }
+  std::string operator()(const Dot& it) const {
+    return fmt::format("dot {}{}", name_of(it.precision), it.in_thirds ? " in thirds" : "");
+  }
   std::string operator()(const RoundedAdd&) const { return "rounded_add"; }
   std::string operator()(const Fold& it) const { return fmt::format("fold {} {}", name_of(it.reducer), it.axis); }
   std::string operator()(const Prefix& it) const { return fmt::format("prefix {} {}", name_of(it.reducer), it.axis); }

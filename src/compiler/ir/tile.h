@@ -56,6 +56,7 @@ struct Store {
 /// Operands (a, b) or (a, b, addend). For float32 tiles, Tf32 truncates them and Float32 is exact.
 struct Dot {
   Precision precision = Precision::Float32;
+  bool in_thirds = false;  ///< exact by six products of bfloat16 parts, and not three of TF32 parts
 };
 /// a + b, never moved into the matrix unit that made b: that unit truncates its sums.
 struct RoundedAdd {};

@@ -238,10 +238,11 @@ void Builder::store(int buffer, const Coordinates& at, const std::vector<Bound>&
   add(Store{buffer, offset}, operands, target.dtype, {});
 }
 
-Value Builder::dot(Value a, Value b, std::optional<Value> addend, Precision precision) {
+Value Builder::dot(Value a, Value b, std::optional<Value> addend, Precision precision, bool in_thirds) {
   std::vector<Value> operands{a, b};
   if (addend) operands.push_back(*addend);
-  return add(Dot{precision}, operands, compute_type((*this)[a].dtype), {(*this)[a].shape[0], (*this)[b].shape[1]});
+  return add(Dot{precision, in_thirds}, operands, compute_type((*this)[a].dtype),
+             {(*this)[a].shape[0], (*this)[b].shape[1]});
 }
 
 Value Builder::rounded_add(Value a, Value b) {

@@ -10,6 +10,7 @@ namespace {
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 constexpr double kMatrixShare = 0.4;
+constexpr int64_t kWideHead = 128;
 
 int64_t dot_side(const Space& space, int axis) {
   return std::max(round_up_to_power_of_two(space.axes[axis].extent), kSmallestDot);
@@ -28,6 +29,7 @@ class AttentionWriter {
         keys_(schedule.depth_block),
         depth_(dot_side(space, parts.depth_axis)),
         columns_(dot_side(space, parts.column_axis)),
+        in_thirds_(schedule.in_thirds),
         evaluate_(evaluate) {}
 
   tile::Value write(const Frame& frame, const Index& first_row) {
@@ -82,7 +84,8 @@ class AttentionWriter {
     const tile::Value values = matrix(frame, parts_.value, parts_.key_axis, {keys_, columns_}, weighing);
 
     frame.bind({parts_.key_axis}, start + b_.lanes(keys_, 1, 2, "key_column"));
-    frame.values[parts_.scores] = {b_.name(b_.dot(query, b_.permute(key, {1, 0}), std::nullopt, precision_), "scores")};
+    frame.values[parts_.scores] = {
+        b_.name(b_.dot(query, b_.permute(key, {1, 0}), std::nullopt, precision_, in_thirds_), "scores")};
     if (settled) frame.values[settled->condition] = {b_.constant(int64_t{settled->holds_when_seen}, DType::Bool)};
     const tile::Value logits = b_.name(b_.masked(b_.holds(frame.inside({parts_.key_axis})),
                                                  evaluate_(frame, space_[parts_.result].operands[0]), kMinusInfinity),
@@ -97,9 +100,10 @@ class AttentionWriter {
     const bool is_exact = node_.dtype == DType::Float32 && weighing == Precision::Float32;
     b_.set_next(state[0], peak);
     b_.set_next(state[1], b_.apply(Op::Add, {b_.apply(Op::Mul, {state[1], fade}), b_.fold(Reducer::Sum, weights, 1)}));
-    b_.set_next(state[2], b_.name(is_exact ? b_.rounded_add(faded, b_.dot(narrowed, values, std::nullopt, weighing))
-                                           : b_.dot(narrowed, values, faded, weighing),
-                                  "weighted"));
+    b_.set_next(state[2],
+                b_.name(is_exact ? b_.rounded_add(faded, b_.dot(narrowed, values, std::nullopt, weighing, in_thirds_))
+                                 : b_.dot(narrowed, values, faded, weighing),
+                        "weighted"));
     return b_.close_loop();
   }
 
@@ -112,6 +116,7 @@ class AttentionWriter {
   int64_t keys_;
   int64_t depth_;
   int64_t columns_;
+  bool in_thirds_;
   const std::function<tile::Value(Frame&, int)>& evaluate_;
 };
 
@@ -125,7 +130,9 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
     int warps;
     int stages;
   };
-  const int64_t bytes = byte_size(graph[space[parts.result].node].dtype);
+  const Node& result = graph[space[parts.result].node];
+  const int64_t bytes = byte_size(result.dtype);
+  const bool is_exact = result.dtype == DType::Float32 && result.as<Contract>()->precision == Precision::Float32;
   const int64_t depth = dot_side(space, parts.depth_axis);
   const int64_t columns = dot_side(space, parts.column_axis);
   const double flops =
@@ -159,7 +166,11 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
     schedule.tilings.push_back({{{parts.column_axis}, space.axes[parts.column_axis].extent}, columns});
     schedule.tilings.push_back({{{parts.query_axis}, space.axes[parts.query_axis].extent}, rows});
     schedule.estimated_seconds = flops / (bytes == 4 ? chip.tf32_flops / 3 : chip.half_flops) / kMatrixShare;
-    schedules.push_back(std::move(schedule));
+    schedules.push_back(schedule);
+    if (!is_exact) continue;
+    // TF32 products need the values transposed on chip, which for wide heads takes longer than bfloat16's extra parts.
+    schedule.in_thirds = true;
+    schedules.insert(schedules.end() - (columns >= kWideHead ? 1 : 0), std::move(schedule));
   }
   return schedules;
 }

@@ -165,7 +165,9 @@ std::optional<double> ContractionCost::seconds(const Schedule& schedule, const D
                         (std::min(looping, finishing) * kExposedShare + latency) / std::pow(resident, kHiding);
   const double spilling = 1 + std::max(needs.likely_registers - 230, 0.0) / 400;
   const double rounds = std::ceil(static_cast<double>(schedule.programs()) / chip_.cores) * tiles_each;
-  return rounds * cycles * spilling / kCyclesPerSecond;
+  // The largest tiles lose unless later rounds hide their start and end, and take ptxas four times as long.
+  const double exposure = area >= 128 * 256 && rounds <= 2 ? 1.15 : 1;
+  return exposure * rounds * cycles * spilling / kCyclesPerSecond;
 }
 
 }  // namespace kw

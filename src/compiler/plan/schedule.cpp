@@ -42,6 +42,7 @@ std::string to_string(const Schedule& schedule) {
   if (schedule.depth_block > 0) text += fmt::format(" k={}", schedule.depth_block);
   text += fmt::format(" warps={}", schedule.warps);
   if (schedule.stages > 1) text += fmt::format(" stages={}", schedule.stages);
+  if (schedule.in_thirds) text += " thirds";
   return text + (schedule.is_unrolled ? " unrolled" : "") + (schedule.is_swapped ? " swapped" : "");
 }
 

@@ -29,6 +29,7 @@ struct Schedule {
   bool is_unrolled = false;   ///< the sum is written out, so a loop around it keeps the invariant operand on chip
   bool is_swapped = false;    ///< the right operand gives the dot's rows
   Side fastest = Side::None;  ///< the side that neighbouring programs differ in
+  bool in_thirds = false;     ///< as tile::Dot's
 
   bool is_row_major = false;  ///< a tile's axes are in the groups' order, as a block's are, and not in reverse
   bool is_for_npu = false;    ///< accesses are transfers of boxes, and the matrix unit rounds its sums
