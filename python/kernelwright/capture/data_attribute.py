@@ -1,4 +1,4 @@
-"""Export does not see a tensor's `.data`: it misses changes made through it, or crashes on them."""
+"""Tracing does not see a tensor's `.data`: it misses changes made through it, or crashes on them."""
 
 from typing import Any
 

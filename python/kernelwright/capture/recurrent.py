@@ -1,6 +1,6 @@
 """The shapes of recurrent layers' results.
 
-Export finds them by tracing every time step. That is slow, fixes the sequence's length, and in PyTorch 2.11 gives an
+PyTorch finds them by tracing every time step. That is slow, fixes the sequence's length, and in PyTorch 2.11 gives an
 LSTM's last states an axis too many.
 """
 

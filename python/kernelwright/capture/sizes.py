@@ -1,4 +1,4 @@
-"""Run-time sizes: which axes export leaves free, and how its symbols are written for the compiler."""
+"""Run-time sizes: which axes tracing leaves free, and how its symbols are written for the compiler."""
 
 import itertools
 import os
@@ -159,12 +159,12 @@ class Sizes:
         return {"python": f"({self.python(value.node.expr)})"}
 
     def keep_axes(self, shape: torch.Size, axes: int | Sequence[int] | None = None) -> None:
-        """For a squeeze, which export takes to leave every symbolic axis in place."""
+        """For a squeeze, which tracing takes to leave every symbolic axis in place."""
         named = range(len(shape)) if axes is None else [axes] if isinstance(axes, int) else axes
         self.assumed += [sympy.Ne(sympy.sympify(shape[axis]), 1) for axis in named if shape and self.knows(shape[axis])]
 
     def conditions(self) -> list[sympy.Basic]:
-        """What export assumed on its way through `forward`, and that no extent is empty."""
+        """What tracing assumed on its way through `forward`, and that no extent is empty."""
         env = self.shape_env
         asserted = [entry.expr for entries in env.deferred_runtime_asserts.values() for entry in entries]
         guards = [guard.expr for guard in env.guards if not _only_chooses_a_route(guard)]
@@ -199,7 +199,7 @@ class Sizes:
 
 
 def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Sequence[str]) -> None:
-    """Raises CaptureError if a wanted axis of `tensors`, the exported arguments, can have one size only."""
+    """Raises CaptureError if a wanted axis of `tensors`, the traced arguments, can have one size only."""
 
     def is_free(extent: Any) -> bool:
         return isinstance(extent, torch.SymInt) and not extent.node.expr.is_number

@@ -32,7 +32,7 @@ class CallWriter {
       by_name = by_name || argument.is_keyword || argument.is_default;
       if (argument.is_default) continue;
       text += (text.empty() ? "" : ", ") + (by_name ? argument.name + "=" : "");
-      // Export switches cuDNN off while it traces.
+      // Capture switches cuDNN off while it traces.
       text += argument.name.starts_with("cudnn_enable") ? "torch.backends.cudnn.enabled" : write(argument.value);
     }
     return text;
@@ -100,7 +100,7 @@ bool may_overwrite(const Call& call, std::string_view name) {
   return tensor.is_updated && tensor.readers == 1;
 }
 
-/// Export has replaced batch_norm with its native kernel, where eager would choose cuDNN and update in place.
+/// Capture has replaced batch_norm with its native kernel, where eager would choose cuDNN and update in place.
 Results call_batch_norm(const Call& call) {
   const bool updates = call.op().results.size() == 5;
   if (call.wants(1) || call.wants(2)) return {};
