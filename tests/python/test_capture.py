@@ -54,6 +54,13 @@ LAYERS = """
     if __name__ == "__main__":
         width = 9
 """
+HOLDER = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = {}
+        def forward(self, x): return {}
+"""
 
 
 def test_the_preamble_is_the_constructor_and_what_it_needs():
@@ -180,6 +187,35 @@ def test_what_forward_stores_on_the_module_is_undone_and_an_assigned_buffer_is_u
 def test_a_draw_that_nothing_uses_still_moves_the_generator():
     captured = capture("class Model(nn.Module):\n    def forward(self, x): return [torch.randn(3), torch.rand(3)][1]")
     assert [operator["target"] for operator in captured["operators"]] == ["aten.randn.default", "aten.rand.default"]
+
+
+@pytest.mark.parametrize(
+    ("part", "expression", "updated"),
+    [
+        ("torch.compile(nn.Linear(3, 3))", "self.part(x)", []),
+        ("torch.Size([3])", "x * self.part.numel()", []),
+        ("torch.eye(2).to_sparse()", "x + 1", []),
+        ("nn.utils.spectral_norm(nn.Linear(3, 3))", "self.part(x)", ["self.part.weight_u", "self.part.weight_v"]),
+        ("nn.Sequential(*[nn.BatchNorm1d(3, momentum=1)] * 2)", "self.part(x)", ["mean", "var", "tracked"]),
+    ],
+)
+def test_unusual_parts_are_captured(part, expression, updated):
+    captured = capture(HOLDER.format(part, expression))
+    found = [captured["inputs"][number]["expression"] for number in captured["updates"]]
+    assert [name[-len(end) :] for name, end in zip(found, updated, strict=True)] == updated
+
+
+@pytest.mark.parametrize(
+    ("part", "expression", "message"),
+    [
+        ("nn.LazyLinear(3)", "self.part(x)", "self.part.weight has no shape yet"),
+        ("torch.jit.script(nn.Tanh())", "self.part(x)", "self.part is TorchScript"),
+        ("torch.eye(2).to_sparse()", "self.part @ x", "reads self.part, which is sparse"),
+    ],
+)
+def test_parts_that_cannot_be_captured_are_named(part, expression, message):
+    with pytest.raises(TaskError, match=message):
+        capture(HOLDER.format(part, expression))
 
 
 def test_changes_through_data_are_followed():

@@ -24,12 +24,19 @@ def _own(module: torch.nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _BUILT_IN}
 
 
+def _is_size(value: Any) -> bool:
+    """It would come back from a tree as a plain tuple."""
+    return isinstance(value, torch.Size)
+
+
 class HeldTensors:
     """Plain attributes, also inside lists and dicts, and then the parameters and the buffers."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._modules = list(model.named_modules())
+        for path in (path for path, module in self._modules if isinstance(module, torch.jit.ScriptModule)):
+            raise CaptureError(f"{attribute(model, path)} is TorchScript; use the module that it was made from")
         registered = dict((*model.named_parameters(), *model.named_buffers()))
         self.all = [Held(path, attribute(model, path), tensor, True) for path, tensor in registered.items()]
         known = set(map(id, registered.values()))
@@ -39,6 +46,11 @@ class HeldTensors:
             if id(tensor) not in known
         ]
         self.replaced: list[str] = []  # what `forward` replaces with something of another shape or dtype
+
+    def shares_memory(self, held: Held) -> bool:
+        others = (other.tensor for other in self.all if other.tensor is not held.tensor)
+        is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+        return any(other.layout == torch.strided and is_alias(other, held.tensor) for other in others)
 
     def _plain(self) -> dict[str, torch.Tensor]:
         return {
@@ -69,7 +81,8 @@ class HeldTensors:
         saved = [(module, dict(vars(module))) for _, module in self._modules]
         try:
             for module, _ in saved:
-                vars(module).update(tree_map(lambda leaf: by_identity.get(id(leaf), leaf), _own(module)))
+                own = tree_map(lambda leaf: by_identity.get(id(leaf), leaf), _own(module), is_leaf=_is_size)
+                vars(module).update(own)
             before, known = self._current(), dict(self._model.named_parameters())
             yield
             for path in dict(self._model.named_parameters()).keys() - known:
@@ -87,6 +100,8 @@ class HeldTensors:
                 if held.is_registered:
                     raise CaptureError(f"forward assigns {held.expression} a tensor of another shape or dtype")
                 self.replaced.append(held.expression)
+            elif new is not old and not held.is_registered and self.shares_memory(held):
+                self.replaced.append(held.expression)  # as spectral_norm's weight, which starts as the parameter's data
             elif new is not old:
                 updates.append((old, new.clone()))
         for old, new in updates:

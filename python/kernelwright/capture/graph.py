@@ -128,7 +128,11 @@ def describe_graph(traced: Trace, signature: Signature, dynamic_axes: Sequence[s
         writer.add_input(node, expression if is_usable else writer.names.fresh(expression), expression, "argument")
 
     overwritten = [placeholders[position] for position in traced.updated]
-    for node, (path, expression, _, is_registered) in zip(placeholders[len(arguments) :], traced.held, strict=True):
+    for node, (path, expression, tensor, is_registered) in zip(
+        placeholders[len(arguments) :], traced.held, strict=True
+    ):
+        if node.users and tensor.layout != torch.strided:
+            raise CaptureError(f"forward reads {expression}, which is sparse; make it dense")
         if node.users and expression in traced.replaced:
             raise CaptureError(f"forward reads {expression} and assigns it a tensor of another shape or dtype")
         if node.users or node in overwritten:

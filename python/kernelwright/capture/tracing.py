@@ -57,9 +57,10 @@ def _fake_argument(mode: FakeTensorMode, tensor: torch.Tensor, position: int, ax
 
 def _fake_held(mode: FakeTensorMode, held: Held, device: str) -> torch.Tensor:
     tensor = held.tensor
-    if tensor.layout != torch.strided:
-        raise CaptureError(f"{held.expression} is sparse; make it dense")
-    strides = tensor.stride() if held.is_registered else torch._prims_common.make_contiguous_strides_for(tensor.shape)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise CaptureError(f"{held.expression} has no shape yet; call the module once, or give its layer a size")
+    keeps_strides = held.is_registered and tensor.layout == torch.strided
+    strides = tensor.stride() if keeps_strides else torch._prims_common.make_contiguous_strides_for(tensor.shape)
     with mode:
         fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
     return fake.requires_grad_(tensor.requires_grad and held.is_registered)
@@ -90,18 +91,14 @@ def _final(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
-def _shares_memory(tensor: torch.Tensor, held: Sequence[Held]) -> bool:
-    return any(other.tensor is not tensor and torch._C._is_alias_of(other.tensor, tensor) for other in held)  # type: ignore[attr-defined]
-
-
-def _updated(fakes: Sequence[torch.Tensor], tracked: Sequence[Any], held: Sequence[Held]) -> list[int]:
+def _updated(fakes: Sequence[torch.Tensor], tracked: Sequence[Any], held: HeldTensors) -> list[int]:
     positions = [i for i, (fake, tensor) in enumerate(zip(fakes, tracked, strict=True)) if _final(tensor) is not fake]
-    first_held = len(fakes) - len(held)
+    first_held = len(fakes) - len(held.all)
     for i in positions:
-        name = held[i - first_held].expression if i >= first_held else "an argument"
+        name = held.all[i - first_held].expression if i >= first_held else "an argument"
         if torch._functionalize_has_metadata_mutation(tracked[i].elem):
             raise CaptureError(f"forward changes the shape or strides of {name} in place; take a view instead")
-        if i >= first_held and _shares_memory(held[i - first_held].tensor, held):
+        if i >= first_held and held.shares_memory(held.all[i - first_held]):
             raise CaptureError(f"forward overwrites {name}, which shares its memory with another attribute")
     return positions
 
@@ -125,10 +122,11 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes:
                 _naming_layers(model),
                 _NonStrictTorchFunctionHandler(),
                 _override_builtin_ops(),
+                torch.compiler.set_stance("force_eager"),  # for parts that the user has compiled
                 KeepingSizes() if any(free_axes) else contextlib.nullcontext(),
             ):
                 outputs, seen["result"], seen["guards"] = observe(model, arguments, device)
-            seen["updated"] = _updated(fakes, tracked, held.all)
+            seen["updated"] = _updated(fakes, tracked, held)
             return list(map(_final, [*outputs, *(tracked[i] for i in seen["updated"])]))
 
     with (
