@@ -188,8 +188,7 @@ def load(source: str) -> Any:
 def precompile(source: str, build: Callable[[Any], Callable[..., Any]], inputs: Sequence[Any]) -> None:
     """Fills the caches on all cores, which a first call would do on one. `build` makes the model from the file."""
     file = load(source)  # a copy of its own, which is left holding fake tensors
-    templates = rehearsal.template_jobs(vars(file))
-    vars(file).update({template.name: lambda *arguments: None for template in rehearsal.templates_in(vars(file))})
+    templates = rehearsal.take_templates(vars(file))
     vars(file).update(cuda_aligned=lambda *tensors: tensors)
     vars(file).update(replayed=lambda module, arguments, kept=None: file.launch_all(module, *arguments))
     model = build(file)

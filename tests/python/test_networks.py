@@ -173,7 +173,9 @@ def test_the_judge_builds_ahead_past_a_cuda_kernel_and_a_constructor_that_needs_
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(candidate._own, "device", "cpu", raising=False)
     layers = ["self.rate = torch.linspace(0, 1, 5)[1].item()", "self.wide = nn.Linear(2048, 2048).bfloat16()"]
-    text = task_text({"x": "torch.randn(4096, 2048).bfloat16()"}, ["self.wide(x).cumsum(0) * self.rate"], layers)
+    text = task_text(
+        {"x": "torch.randn(4096, 2048).bfloat16()"}, ["(self.wide.weight @ x.T).cumsum(0) * self.rate"], layers
+    )
     spec = {"name": "task.py", "text": text}
     source = _core.compile_capture(capture_task(load_task(spec)), _core.Chip("h100"), {}, {}, "fastest")["source"]
     with mock.patch.object(JITFunction, "run", offline._compiling_run), mock.patch.object(driver, "_active"):

@@ -99,7 +99,7 @@ def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
 def rehearse() -> None:
     """Compiles what a call on fake tensors reaches. That call may leave anything behind, so the file is loaded anew."""
     with ThreadPoolExecutor() as threads:  # in this process, which keeps NVRTC's reports
-        for job in rehearsal.template_jobs(vars(_own.module)):
+        for job in rehearsal.take_templates(vars(_own.module)):
             threads.submit(job)
     skipping = rehearsal.without_native_launches(vars(_own.module))
     with rehearsal.compiling_on_all_cores(), contextlib.suppress(Exception), skipping:

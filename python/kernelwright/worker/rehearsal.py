@@ -78,13 +78,16 @@ def without_native_launches(names: dict[str, Any]) -> Iterator[None]:
         yield
 
 
-def templates_in(names: dict[str, Any]) -> list[Any]:
-    """An emitted file's CUDA kernels. Each has its own copy of their class."""
-    return [value for value in names.values() if type(value).__name__ == "CudaKernel"]
+def templates_in(names: dict[str, Any]) -> dict[str, Any]:
+    """An emitted file's CUDA kernels. Each file has its own copy of their class."""
+    return {name: value for name, value in names.items() if type(value).__name__ == "CudaKernel"}
 
 
-def template_jobs(names: dict[str, Any]) -> list[Job]:
-    return [functools.partial(getattr, template, "machine_code") for template in templates_in(names)]
+def take_templates(names: dict[str, Any]) -> list[Job]:
+    """Makes their launches do nothing, and gives the jobs that build them."""
+    templates = templates_in(names)
+    names.update(dict.fromkeys(templates, lambda *arguments: None))
+    return [functools.partial(getattr, template, "machine_code") for template in templates.values()]
 
 
 @contextlib.contextmanager
