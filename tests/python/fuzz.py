@@ -189,7 +189,10 @@ def check_sizes(seed, most_elements=5000, is_network=False):
         compiled.use_shapes(None)
     except (TaskError, RuntimeError, IndexError) as error:
         # A random module may broadcast an axis that is one only at the task's own sizes.
-        is_refused = "no size can be dynamic" in str(error) or "must match the size" in str(error)
+        is_refused = any(
+            text in str(error)
+            for text in ("no size can be dynamic", "must match the size", "should contain 1 elements")
+        )
         assert is_refused or not isinstance(error, TaskError), f"seed {seed}: {error}\n{text}"
         return 0
     try:

@@ -70,6 +70,13 @@ def test_a_compiled_module_follows_autocast_and_can_be_frozen():
     torch.testing.assert_close(frozen(x), module(x))
 
 
+def test_a_network_that_is_replayed_as_a_graph_passes_the_judge():
+    module = torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(12)]).to(DEVICE)
+    fast = kernelwright.optimize(module, torch.randn(16, 16, device=DEVICE), budget=0)
+    assert (fast.verdict["status"], fast.verdict["rejected"]) == ("pass", [])
+    assert "return replayed(" in fast.kernelwright["source"]
+
+
 class Ranked(torch.nn.Module):
     """With random numbers in place of `order`, the output is zero and the task cannot be judged."""
 

@@ -108,7 +108,7 @@ class Replay:
 
 def replayed(module, arguments, kept=None):
     """Does launch_all with one launch, from the second call on. The results are copies, and the caller's own."""
-    if arguments[0].device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    if arguments[0].get_device() < 0 or torch.cuda.is_current_stream_capturing():
         return launch_all(module, *arguments)
     replay = Replay.of_module.get(module) or Replay.of_module.setdefault(module, Replay())
     with replay.lock:
