@@ -159,9 +159,9 @@ class Decider : public Decided {
     const bool is_long =
         choice->seconds > kShortestFavouredTemplate ||
         (splits && contractions_ >= kManyContractions && sides_alone(graph, id).products() > kFewestSplitProducts);
-    const bool is_favourite =
-        options.empty() || (choice->anchor == Anchor::HopperMatmul && is_long && !choice->wants_slices && options[0] != "arranged" &&
-                            (splits || options[0] != "direct" || graph[id].shape.size() < 4));
+    const bool is_favourite = options.empty() || (choice->anchor == Anchor::HopperMatmul && is_long &&
+                                                  !choice->wants_slices && options[0] != "arranged" &&
+                                                  (splits || options[0] != "direct" || graph[id].shape.size() < 4));
     options.emplace(options.begin() + (is_favourite ? 0 : 1), kCudaStrategy);
     return options;
   }

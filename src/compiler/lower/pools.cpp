@@ -101,8 +101,7 @@ Value counted(const Call& call, const Window& window) {
   const int64_t margin = call.flag("count_include_pad") ? window.padding : 0;
   const int64_t extent = call.tensor().extent(window.axis);
   const Index end = window.start + window.length;
-  if (!call.has("kernel_size") ||
-      (window.start.range().low >= -margin && (end - margin - 1).stays_below(extent))) {
+  if (!call.has("kernel_size") || (window.start.range().low >= -margin && (end - margin - 1).stays_below(extent))) {
     return tabulated(call, window.length);
   }
   // Both ends are counted from the margin's width, as nothing can be added to a run-time extent.

@@ -90,8 +90,7 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
   const int64_t innermost = how.summed.back();
   // A few tiles wait for memory at each step, so shorter slices still pay for their merge.
   const int64_t shortest = tiles * 16 <= chip.cores && chip.is_gpu() ? kShortestSlice / 2 : kShortestSlice;
-  while (tiles * slices <= chip.cores && may_slice && sides.depth / slices >= 2 * shortest &&
-         innermost / slices >= 128)
+  while (tiles * slices <= chip.cores && may_slice && sides.depth / slices >= 2 * shortest && innermost / slices >= 128)
     slices *= 2;
   if (slices < 4 || chip.tpu || is_run_time(sides.depth)) return builder.add(node);
   const int64_t length = ceil_div(innermost, slices * 64) * 64;
