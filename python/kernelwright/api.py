@@ -106,7 +106,7 @@ def compile(
 
     inputs = _as_tuple(example_inputs)
     result = live_module.untuned(module, inputs, dynamic_shapes, freeze)
-    return live_module.with_kernels(module, inputs, result, live_module.is_on_gpu(module, inputs))
+    return live_module.with_kernels(module, inputs, result, verdict=None)
 
 
 def optimize(
@@ -144,4 +144,4 @@ def optimize(
         raise _core.UserError(f"{result['status']}: {result['message']}")
     if result["status"] != "pass":
         warnings.warn(f"the kernels are unverified: {result['message']}", stacklevel=2)
-    return live_module.with_kernels(module, inputs, result, on_gpu)
+    return live_module.with_kernels(module, inputs, result, verdict=result)

@@ -129,15 +129,13 @@ def untuned(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any, freez
             graph = {**capture.on_either_device(capture_on), "preamble": _CONSTRUCTOR.lstrip(), "frozen": freeze}
     except TaskError as error:
         raise _core.UserError(str(error)) from error
-    result = _core.compile_capture(json.dumps(graph), chip_of(on_gpu), {}, {}, "fastest" if on_gpu else "triton")
+    chip = (
+        _core.Chip(torch.cuda.get_device_name(), *torch.cuda.get_device_capability())
+        if on_gpu
+        else _core.Chip("", 0, 0)
+    )
+    result = _core.compile_capture(json.dumps(graph), chip, {}, {}, "fastest" if on_gpu else "triton")
     return {key: result[key] for key in ("source", "library_calls")}
-
-
-def chip_of(on_gpu: bool) -> _core.Chip:
-    if not on_gpu:
-        return _core.Chip("h100")
-    major, minor = torch.cuda.get_device_capability()
-    return _core.Chip(torch.cuda.get_device_name(), 10 * major + minor)
 
 
 def is_on_gpu(module: torch.nn.Module, inputs: tuple[Any, ...]) -> bool:
@@ -205,15 +203,14 @@ def precompile(source: str, build: Callable[[Any], Callable[..., Any]], inputs: 
 
 
 def with_kernels(
-    module: torch.nn.Module, inputs: Sequence[Any], result: dict[str, Any], on_gpu: bool
+    module: torch.nn.Module, inputs: tuple[Any, ...], result: dict[str, Any], verdict: dict[str, Any] | None
 ) -> torch.nn.Module:
-    if on_gpu:
+    if on_gpu := is_on_gpu(module, inputs):
         with torch._C._DisableAutocast():
             precompile(result["source"], lambda file: file.ModelNew(module).forward, inputs)
     file = load(result["source"])
     optimized = copy.copy(module)
     vars(optimized).update(forward=_Forward(file.ModelNew(optimized), on_gpu), kernelwright=result)
-    verdict = result if "status" in result else None
     for attribute, value in {"verdict": verdict, "save": functools.partial(_save, result["source"])}.items():
         if not hasattr(module, attribute):
             vars(optimized)[attribute] = value

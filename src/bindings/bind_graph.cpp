@@ -46,8 +46,8 @@ void bind_graph(nanobind::module_& module) {
   module.def("whole_operators", whole_operators);
   nanobind::class_<Chip>(module, "Chip")
       .def("__init__", [](Chip* self, const std::string& name) { new (self) Chip(chip_named(name)); })
-      .def("__init__",
-           [](Chip* self, const std::string& gpu, int capability) { new (self) Chip(chip_like(gpu, capability)); })
+      .def("__init__", [](Chip* self, const std::string& gpu, int major,
+                          int minor) { new (self) Chip(chip_like(gpu, 10 * major + minor)); })
       .def_rw("cores", &Chip::cores)
       .def_rw("memory_bytes_per_s", &Chip::memory_bytes_per_s)
       .def_rw("float32_flops", &Chip::float32_flops)

@@ -96,6 +96,7 @@ const Chip& chip_named(std::string_view name) {
 }
 
 const Chip& chip_like(std::string name, int capability) {
+  if (capability == 0) return chip_named("h100");
   std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
   const auto likeness = [&](const Chip& chip) {
     const bool same_kind = chip.capability == capability;

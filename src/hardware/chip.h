@@ -55,6 +55,7 @@ std::span<const Chip> chips();
 const Chip& chip_named(std::string_view name);
 
 /// The known GPU that is most like one of this name, as its driver gives it, and compute capability.
+/// Capability 0 means that there is no GPU, and gives the H100.
 const Chip& chip_like(std::string name, int capability);
 
 /// Throws a UserError, which names the chips that would do, unless kernels in `target` run on `chip`.

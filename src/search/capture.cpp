@@ -22,8 +22,6 @@ Capture capture(ForkServer& server, const Task& task, double timeout_s, const Ca
   return captured;
 }
 
-const Chip& chip_of(const Machine& machine) {
-  return machine.gpu.empty() ? chip_named("h100") : chip_like(machine.gpu, machine.capability);
-}
+const Chip& chip_of(const Machine& machine) { return chip_like(machine.gpu, machine.capability); }
 
 }  // namespace kw

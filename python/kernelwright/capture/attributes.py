@@ -35,16 +35,17 @@ class HeldTensors:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._modules = list(model.named_modules())
-        for path in (path for path, module in self._modules if isinstance(module, torch.jit.ScriptModule)):
-            raise CaptureError(f"{attribute(model, path)} is TorchScript; use the module that it was made from")
+        for path, module in self._modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                raise CaptureError(f"{attribute(model, path)} is TorchScript; use the module that it was made from")
         registered = dict((*model.named_parameters(), *model.named_buffers()))
-        self.all = [Held(path, attribute(model, path), tensor, True) for path, tensor in registered.items()]
         known = set(map(id, registered.values()))
-        self.all[:0] = [
+        plain = [
             Held(expression.removeprefix("self."), expression, tensor, False)
             for expression, tensor in self._plain().items()
             if id(tensor) not in known
         ]
+        self.all = plain + [Held(path, attribute(model, path), tensor, True) for path, tensor in registered.items()]
         self.replaced: list[str] = []  # what `forward` replaces with something of another shape or dtype
 
     def shares_memory(self, held: Held) -> bool:
@@ -85,8 +86,8 @@ class HeldTensors:
                 vars(module).update(own)
             before, known = self._current(), dict(self._model.named_parameters())
             yield
-            for path in dict(self._model.named_parameters()).keys() - known:
-                raise CaptureError(f"forward creates the parameter {path}; create it in the constructor")
+            if created := dict(self._model.named_parameters()).keys() - known:
+                raise CaptureError(f"forward creates the parameter {min(created)}; create it in the constructor")
             self._overwrite(before, self._current())
         finally:
             for module, attributes in saved:

@@ -72,8 +72,7 @@ def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], capability
 
     capture = capture_module(_Defined(of_tensors), [arguments[place] for place in tensors])
     capture.update(preamble="\nModel = torch.nn.Module\n", base_class="Model", guards=[])
-    chip = _core.Chip("", 10 * capability[0] + capability[1])
-    return str(_core.compile_capture(json.dumps(capture), chip, {}, {})["source"])
+    return str(_core.compile_capture(json.dumps(capture), _core.Chip("", *capability), {}, {})["source"])
 
 
 @functools.lru_cache(256)

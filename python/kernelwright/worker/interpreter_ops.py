@@ -60,12 +60,17 @@ def _wide_product(a: Array, b: Array) -> Array:
     return product
 
 
+def _sum_of_products(leading: Array, *corrections: Array) -> Array:
+    """An infinite operand makes the corrections NaN, and Triton then drops them."""
+    correction = sum(corrections)
+    total: Array = leading + np.where(np.isnan(correction), 0, correction)
+    return total
+
+
 def _tf32x3_product(a: Array, b: Array) -> Array:
     a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
     a_low, b_low = _truncate_to_tf32(a - a_high), _truncate_to_tf32(b - b_high)
-    small = _wide_product(a_low, b_high) + _wide_product(a_high, b_low)
-    product: Array = _wide_product(a_high, b_high) + np.where(np.isnan(small), 0, small)
-    return product
+    return _sum_of_products(_wide_product(a_high, b_high), _wide_product(a_low, b_high), _wide_product(a_high, b_low))
 
 
 def _bfloat16_parts(values: Array, count: int) -> list[Array]:
@@ -77,9 +82,7 @@ def _bfloat16_product(a: Array, b: Array, count: int) -> Array:
     """bf16x3 takes each operand in two parts and bf16x6 in three. Both leave out the smallest products."""
     a_parts, b_parts = _bfloat16_parts(a, count), _bfloat16_parts(b, count)
     pairs = [(i, j) for i in range(count) for j in range(count - i)]
-    large, *small = (_wide_product(a_parts[i], b_parts[j]) for i, j in pairs)
-    product: Array = large + np.where(np.isnan(rest := sum(small)), 0, rest)
-    return product
+    return _sum_of_products(*(_wide_product(a_parts[i], b_parts[j]) for i, j in pairs))
 
 
 _NUMPY_NAMES = "abs floor ceil trunc exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh rint"

@@ -121,22 +121,22 @@ class _Deferred:
 
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
-        self.sources: dict[str, Any] = {}
 
     def submit(self, key: str, job: Job, finalize: Any) -> None:
-        self.jobs[key], self.sources[key] = job, inspect.getclosurevars(job).nonlocals["src"]
+        self.jobs[key] = job
 
     def in_order(self) -> list[Job]:
         """The kernels, those likely to be slowest first, and then one launcher for each kind of signature."""
+        sources = {job: inspect.getclosurevars(job).nonlocals["src"] for job in self.jobs.values()}
 
-        def effort(key: str) -> tuple[bool, int]:
-            return "tl.dot" in self.sources[key].fn.src, len(self.sources[key].fn.src)
+        def effort(job: Job) -> tuple[bool, int]:
+            return "tl.dot" in sources[job].fn.src, len(sources[job].fn.src)
 
         launchers = {
             tuple(str(kind).startswith("*") or kind for kind in source.signature.values()): source
-            for source in (self.sources.values() if torch.cuda.is_available() else ())
+            for source in (sources.values() if torch.cuda.is_available() else ())
         }
-        kernels = [self.jobs[key] for key in sorted(self.jobs, key=effort, reverse=True)]
+        kernels = sorted(sources, key=effort, reverse=True)
         return kernels + [functools.partial(build_launcher, source) for source in launchers.values()]
 
 

@@ -12,6 +12,10 @@ constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 constexpr double kMatrixShare = 0.4;
 constexpr int64_t kWideHead = 128;
 
+bool is_exact(const Node& contraction) {
+  return contraction.dtype == DType::Float32 && contraction.as<Contract>()->precision == Precision::Float32;
+}
+
 int64_t dot_side(const Space& space, int axis) {
   return std::max(round_up_to_power_of_two(space.axes[axis].extent), kSmallestDot);
 }
@@ -97,13 +101,13 @@ class AttentionWriter {
     const tile::Value fade = b_.name(b_.apply(Op::Exp, {b_.apply(Op::Sub, {state[0], shift})}), "fade");
     const tile::Value faded = b_.apply(Op::Mul, {state[2], fade});
     const tile::Value narrowed = dot_operand(b_, weights, node_.dtype, weighing);
-    const bool is_exact = node_.dtype == DType::Float32 && weighing == Precision::Float32;
     b_.set_next(state[0], peak);
     b_.set_next(state[1], b_.apply(Op::Add, {b_.apply(Op::Mul, {state[1], fade}), b_.fold(Reducer::Sum, weights, 1)}));
-    b_.set_next(state[2],
-                b_.name(is_exact ? b_.rounded_add(faded, b_.dot(narrowed, values, std::nullopt, weighing, in_thirds_))
-                                 : b_.dot(narrowed, values, faded, weighing),
-                        "weighted"));
+    b_.set_next(
+        state[2],
+        b_.name(is_exact(node_) ? b_.rounded_add(faded, b_.dot(narrowed, values, std::nullopt, weighing, in_thirds_))
+                                : b_.dot(narrowed, values, faded, weighing),
+                "weighted"));
     return b_.close_loop();
   }
 
@@ -132,7 +136,6 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
   };
   const Node& result = graph[space[parts.result].node];
   const int64_t bytes = byte_size(result.dtype);
-  const bool is_exact = result.dtype == DType::Float32 && result.as<Contract>()->precision == Precision::Float32;
   const int64_t depth = dot_side(space, parts.depth_axis);
   const int64_t columns = dot_side(space, parts.column_axis);
   const double flops =
@@ -167,7 +170,7 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
     schedule.tilings.push_back({{{parts.query_axis}, space.axes[parts.query_axis].extent}, rows});
     schedule.estimated_seconds = flops / (bytes == 4 ? chip.tf32_flops / 3 : chip.half_flops) / kMatrixShare;
     schedules.push_back(schedule);
-    if (!is_exact) continue;
+    if (!is_exact(result)) continue;
     // TF32 products need the values transposed on chip, which for wide heads takes longer than bfloat16's extra parts.
     schedule.in_thirds = true;
     schedules.insert(schedules.end() - (columns >= kWideHead ? 1 : 0), std::move(schedule));
