@@ -183,17 +183,18 @@ def load(source: str) -> Any:
     return sources.execute(sources.parse(source, path), source, path, path, name, {})
 
 
-def precompile(source: str, build: Callable[[Any], Callable[..., Any]], inputs: Sequence[Any]) -> None:
-    """Fills the caches on all cores, which a first call would do on one. `build` makes the model from the file."""
-    file = load(source)  # a copy of its own, which is left holding fake tensors
-    templates = rehearsal.take_templates(vars(file))
-    vars(file).update(cuda_aligned=lambda *tensors: tensors)
-    vars(file).update(replayed=lambda module, arguments, kept=None: file.launch_all(module, *arguments))
-    model = build(file)
+def precompile(file: Any, model: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    """Fills the caches on all cores, which a first call of `file`'s `model` would do on one."""
+    stand_ins = {
+        "cuda_aligned": lambda *tensors: tensors,
+        "replayed": lambda module, arguments, kept=None: file.launch_all(module, *arguments),
+        "PREPARED": {},  # the file's own must not keep fake weights
+    }
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     # What a dry run cannot reach is compiled by the first call, which also reports any error.
     with (
-        in_other_processes(templates),
+        mock.patch.dict(vars(file), stand_ins),
+        in_other_processes(rehearsal.take_templates(vars(file))),
         rehearsal.compiling_on_all_cores(),
         contextlib.suppress(Exception),
         torch.no_grad(),
@@ -205,10 +206,10 @@ def precompile(source: str, build: Callable[[Any], Callable[..., Any]], inputs: 
 def with_kernels(
     module: torch.nn.Module, inputs: tuple[Any, ...], result: dict[str, Any], verdict: dict[str, Any] | None
 ) -> torch.nn.Module:
+    file = load(result["source"])
     if on_gpu := is_on_gpu(module, inputs):
         with torch._C._DisableAutocast():
-            precompile(result["source"], lambda file: file.ModelNew(module).forward, inputs)
-    file = load(result["source"])
+            precompile(file, file.ModelNew(module).forward, inputs)
     optimized = copy.copy(module)
     vars(optimized).update(forward=_Forward(file.ModelNew(optimized), on_gpu), kernelwright=result)
     for attribute, value in {"verdict": verdict, "save": functools.partial(_save, result["source"])}.items():

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import inspect
 import json
 from unittest import mock
 
@@ -127,22 +128,24 @@ def test_layers_that_read_one_tensor_merge(options):
     assert (kept["library_calls"], compiled.faults(kept)) == (["aten.linear.default"], [])
 
 
-def test_kernels_are_built_ahead_without_touching_the_module(tmp_path, monkeypatch):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_kernels_are_built_ahead_without_touching_the_module_or_its_file(tmp_path, monkeypatch, frozen):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    compiled = Compiled(task_text(normal(x=(5, 24)), ["self.last(x).exp()"], LAYERS)).use_shapes(None)
+    text = task_text(normal(x=(5, 24)), ["self.last(x).exp()"], LAYERS)
+    compiled = Compiled(text, frozen=frozen).use_shapes(None)
     compilation = compiled.compile()
     model = compiled.load(compilation)
-    state = copy.deepcopy(model.state_dict())
-
-    def build(file):
-        model.__class__ = file.ModelNew
-        return model
+    file = inspect.getmodule(type(model))
+    state, names = copy.deepcopy(model.state_dict()), dict(vars(file))
 
     with mock.patch.object(JITFunction, "run", offline._compiling_run), mock.patch.object(driver, "_active"):
         offline.install(90)
-        live_module.precompile(compilation["source"], build, compiled.inputs)
+        live_module.precompile(file, model, compiled.inputs)
     assert len(list(tmp_path.glob("*/*.cubin"))) == compilation["source"].count("num_warps=") > 1
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert vars(file) == names
+    with torch.no_grad():
+        torch.testing.assert_close(model(*compiled.inputs), compiled.model(*compiled.inputs), rtol=1e-4, atol=1e-4)
 
 
 def test_two_normalised_values_are_opposites_and_the_judge_sees_their_zero_mean_updated():
