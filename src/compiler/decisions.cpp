@@ -154,8 +154,7 @@ class Decider : public Decided {
     if (!choice) return options;
     if (choices_.target == Target::Cuda) options.clear();
     // Among many launches, which a CUDA graph replays, a template's own launch and its packing cost less.
-    const bool splits = graph[graph[id].operands[0]].dtype == DType::Float32 &&
-                        graph[id].as<Contract>()->precision == Precision::Float32;
+    const bool splits = is_full_float32(graph, graph[id]);
     const bool is_long =
         choice->seconds > kShortestFavouredTemplate ||
         (splits && contractions_ >= kManyContractions && sides_alone(graph, id).products() > kFewestSplitProducts);

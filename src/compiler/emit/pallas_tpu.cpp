@@ -244,8 +244,7 @@ class TpuWriter {
       depths.push_back(position_in(axes, plan_.depth));
     }
     const Node& node = graph_[space_[plan_.contraction].node];
-    const bool is_exact =
-        graph_[node.operands[0]].dtype == DType::Float32 && node.as<Contract>()->precision == Precision::Float32;
+    const bool is_exact = is_full_float32(graph_, node);
     const bool is_plain = depths == std::vector{1, 0};
     if (!is_plain) factors.push_back(fmt::format("((({},), ({},)), ((), ()))", depths[0], depths[1]));
     factors.push_back(fmt::format("precision=\"{}\"", is_exact ? "highest" : "default"));

@@ -75,6 +75,11 @@ std::string_view name_of(Precision precision) {
 
 bool gives_pair(Reducer reducer) { return reducer >= Reducer::ArgMax; }
 
+bool is_full_float32(const Graph& graph, const Node& contraction) {
+  return graph[contraction.operands[0]].dtype == DType::Float32 &&
+         contraction.as<Contract>()->precision == Precision::Float32;
+}
+
 std::vector<std::vector<NodeId>> users_of(const Graph& graph) {
   std::vector<std::vector<NodeId>> users(graph.nodes.size());
   for (NodeId id = 0; id < graph.size(); ++id) {

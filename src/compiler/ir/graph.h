@@ -195,6 +195,8 @@ struct Graph {
 std::string_view name_of(Reducer reducer);
 std::string_view name_of(Precision precision);
 bool gives_pair(Reducer reducer);
+/// Whether a Contract needs every bit of float32 operands, which no tensor core takes in one product.
+bool is_full_float32(const Graph& graph, const Node& contraction);
 
 /// For each node, the nodes that read it, once for each operand that it is. An output has the user -1.
 std::vector<std::vector<NodeId>> users_of(const Graph& graph);

@@ -48,7 +48,7 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
   const bool is_split = node.operands.size() == 4;
   is_wide_ = graph[node.operands[0]].dtype == DType::Float32 && how.precision <= Precision::Tf32;
   is_rounded_ = how.is_rounded;
-  terms_ = is_split || (is_wide_ && how.precision == Precision::Float32) ? 3 : 1;
+  terms_ = is_split || is_full_float32(graph, node) ? 3 : 1;
   element_bytes_ = byte_size(graph[node.operands[0]].dtype) * (is_split ? 2 : 1);
   twins_ = kw::has_twins(graph, space) ? 2 : 1;
   is_promoted_ = terms_ > 1 || element_bytes_ == 1;

@@ -179,8 +179,8 @@ class DotWriter {
     const bool is_split = instance_.operands.size() == 4;
     const DType given = graph_[node_.operands[0]].dtype;
     // Sums of FP8 keep only about 14 bits.
-    const bool is_exact = is_split || given == DType::Float8 ||
-                          (!schedule_.is_for_npu && given == DType::Float32 && how_.precision == Precision::Float32);
+    const bool is_exact =
+        is_split || given == DType::Float8 || (!schedule_.is_for_npu && is_full_float32(graph_, node_));
     std::optional<tile::Value> sum = is_exact ? std::nullopt : total;
     const auto add = [&](const Slice& slice, bool corrects_rows, bool corrects_columns) {
       const tile::Value a = matrix(frame, 0, corrects_rows, summed, slice);

@@ -218,7 +218,7 @@ std::optional<LineLayout> line_layout(const Graph& graph, const Space& space) {
 std::vector<LineCut> line_cuts(const Graph& graph, const Space& space, const LineLayout& layout, const Chip& chip) {
   const Node& node = graph[space[layout.contraction].node];
   const DType dtype = graph[node.operands[0]].dtype;
-  LineShape shape{cuda_type(dtype), dtype == DType::Float32 && node.as<Contract>()->precision == Precision::Float32};
+  LineShape shape{cuda_type(dtype), is_full_float32(graph, node)};
   shape.channels = element_count(layout.channel_extents);
   for (size_t id = layout.contraction; id < space.instances.size(); ++id) {
     const Map* map = graph[space.instances[id].node].as<Map>();

@@ -125,7 +125,7 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const bool is_wide = given == DType::Float32;
   const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());
   const double flops = 2 * sides.products();
-  const double terms = is_wide && how.precision == Precision::Float32 ? 3 : 1;
+  const double terms = is_full_float32(graph, node) ? 3 : 1;
   const double read = (bytes_of(graph[node.operands[0]]) + bytes_of(graph[node.operands[1]])) / chip.memory_bytes_per_s;
   const double floor = read + bytes_of(node) / chip.memory_bytes_per_s;
   const double direct_rate = (is_wide ? chip.tf32_flops : chip.half_flops) * (windowed ? kGatheredShare : kDirectShare);
