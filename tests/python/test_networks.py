@@ -172,10 +172,11 @@ def test_decays_from_running_sums_are_good_to_their_last_bits():
     assert (decays / compiled.truth[0] - 1).abs().max() < 2**-23
 
 
-def test_the_judge_builds_ahead_past_a_cuda_kernel_and_a_constructor_that_needs_values(tmp_path, monkeypatch):
+@pytest.mark.parametrize("rate", ["torch.linspace(0, 1, 5)[1].item()", "float(torch.linspace(0, 1, 5).numpy()[1])"])
+def test_the_judge_builds_ahead_past_a_cuda_kernel_and_a_constructor_that_needs_values(rate, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(candidate._own, "device", "cpu", raising=False)
-    layers = ["self.rate = torch.linspace(0, 1, 5)[1].item()", "self.wide = nn.Linear(2048, 2048).bfloat16()"]
+    layers = [f"self.rate = {rate}", "self.wide = nn.Linear(2048, 2048).bfloat16()"]
     text = task_text(
         {"x": "torch.randn(4096, 2048).bfloat16()"}, ["(self.wide.weight @ x.T).cumsum(0) * self.rate"], layers
     )

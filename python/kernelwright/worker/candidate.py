@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import triton
-from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from kernelwright.worker import (
     calls,
@@ -107,7 +106,7 @@ def rehearse() -> None:
         try:
             with mode:
                 model = _own.task.construct(_own.model_class, device)
-        except DataDependentOutputException:  # the constructor needs values, and the GPU's memory is not yet ours
+        except Exception:  # the constructor needs values, and the GPU's memory is not yet ours
             model, device = _own.task.construct(_own.model_class, "cpu"), "cpu"
         with mode:
             model(*_own.task.draw_inputs(device))
