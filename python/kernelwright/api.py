@@ -1,13 +1,15 @@
 """The public functions. Importing this module does not import PyTorch."""
 
 import atexit
+import contextlib
 import functools
+import gc
 import json
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kernelwright import _core
@@ -91,6 +93,18 @@ def _as_tuple(example_inputs: Any) -> tuple[Any, ...]:
     return tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing and tracing make many lasting objects, which Python's collector would go through again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def compile(
     module: "torch.nn.Module",
     example_inputs: "torch.Tensor | Sequence[Any]",
@@ -102,11 +116,12 @@ def compile(
 
     Its `verdict` is None. Raises UserError if the module fails or cannot be captured.
     """
-    from kernelwright import live_module
+    with _without_collections():
+        from kernelwright import live_module
 
-    inputs = _as_tuple(example_inputs)
-    result = live_module.untuned(module, inputs, dynamic_shapes, freeze)
-    return live_module.with_kernels(module, inputs, result, verdict=None)
+        inputs = _as_tuple(example_inputs)
+        result = live_module.untuned(module, inputs, dynamic_shapes, freeze)
+        return live_module.with_kernels(module, inputs, result, verdict=None)
 
 
 def optimize(

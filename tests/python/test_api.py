@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 import runpy
 
@@ -58,6 +59,18 @@ def test_a_compiled_module_is_neither_tuned_nor_judged(tmp_path):
     assert runpy.run_path(str(tmp_path / "kernels.py"))["ModelNew"](module).module is module
     with pytest.raises(kernelwright.UserError, match=r"Gate.*must match the size|Gate.*broadcast"):
         kernelwright.compile(module, (x, torch.ones(5, device=DEVICE)))
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_a_failed_compile_leaves_the_collector_and_the_libraries_as_they_were(collects):
+    (gc.enable if collects else gc.disable)()
+    try:
+        with pytest.raises(kernelwright.UserError):
+            kernelwright.compile(torch.nn.Linear(3, 3), torch.randn(2, 4))
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
+    assert torch.backends.cudnn.enabled and torch.backends.mkldnn.enabled
 
 
 def test_a_compiled_module_follows_autocast_and_can_be_frozen():

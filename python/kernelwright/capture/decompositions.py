@@ -9,7 +9,6 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace, _special_op_to_preserve_cia
-from torch.export._trace import _ignore_backend_decomps
 from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
 from torch.export.exported_program import _override_composite_implicit_decomp
 
@@ -46,13 +45,22 @@ def _tables() -> tuple[Table, Table]:
 
 
 @contextlib.contextmanager
+def _without_vendor_libraries() -> Iterator[None]:
+    """With them on, a composite operator may come apart into a library's own operators."""
+    with contextlib.ExitStack() as restorer:
+        for library in (torch.backends.mkldnn, torch.backends.nnpack, torch.backends.cudnn):
+            restorer.callback(library.set_flags, *library.set_flags(False))
+        yield
+
+
+@contextlib.contextmanager
 def dispatching() -> Iterator[Table]:
     """Sets the dispatcher up for a trace, and gives the decompositions that are left to the tracer."""
     composites, others = _tables()
     with (
         recurrent.shapes_only(),
         _override_composite_implicit_decomp(composites),
-        _ignore_backend_decomps(),
+        _without_vendor_libraries(),
         enable_python_dispatcher(),
     ):
         yield others

@@ -1,6 +1,7 @@
 """Fills caches from child processes: much of Triton's compiler holds Python's lock, so threads would not do."""
 
 import contextlib
+import gc
 import os
 import tempfile
 import warnings
@@ -18,6 +19,7 @@ def _start(count: int, work: Job) -> int:
         if child := os.fork():
             return child
     try:
+        gc.disable()  # a collection would copy every page of the parent's
         children = []
         while count > 1:
             children.append(_start(count // 2, work))
