@@ -76,6 +76,14 @@ def test_a_long_sum_over_taps_is_sliced():
     assert compiled.faults(compilation) == []
 
 
+def test_the_slices_of_a_long_sum_are_added_up_in_the_kernel_that_reads_them():
+    compiled = network(["self.fc(x).relu()"], layers=["self.fc = nn.Linear(2048, 1000)"], x=(32, 2048))
+    compilation = compiled.compile({"fc": "direct"})
+    assert "new_empty((8, 32, 1000)" in compilation["source"]
+    assert compilation["source"].count("num_warps=") == 2
+    assert compiled.faults(compilation) == []
+
+
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_dense_block_is_written_into_one_tensor(nested):
     layers = ["self.convs = nn.ModuleList(nn.Conv2d(3 + 4 * i, 4, 1) for i in range(5))"]

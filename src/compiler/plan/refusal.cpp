@@ -62,6 +62,15 @@ bool follows_contraction(const Graph& graph, NodeId node, bool through_reduction
   return follows(graph, node, through_reductions, is_contraction);
 }
 
+/// Whether `node` reduces a contraction along its batch, as it does to add up the slices of a long sum. No epilogue
+/// can.
+bool crosses_batch(const Graph& graph, NodeId node) {
+  const Contract* how = graph[graph[node].operands[0]].as<Contract>();
+  const std::vector<int>& axes = graph[node].as<Reduce>()->axes;
+  return how != nullptr &&
+         std::all_of(axes.begin(), axes.end(), [&](int axis) { return how->lhs.uses(axis) && how->rhs.uses(axis); });
+}
+
 /// The programs that a kernel could be spread over, if each took one position of the axes that it need not loop over.
 int64_t independent_points(const Space& space) {
   std::vector<int> axes = space.tiled_axes();
@@ -176,8 +185,9 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   const int64_t width = is_innermost ? 1 : kNarrowestLoad;
   const bool normalises = std::any_of(own.begin(), own.end(), [&](int axis) { return is_reused(space.axes[axis]); });
   const bool fills_tiles = length <= kLongestTileSide && results >= int64_t{1024} * chip.cores;
+  const bool only_merges = chip.is_gpu() && crosses_batch(graph, node) && computed<Reduce>(graph, space).size() == 1;
   if (normalises ? length * width > kLargestHeldRow && follows_contraction(graph, node, false)
-                 : !fills_tiles && follows_contraction(graph, node, true)) {
+                 : !fills_tiles && !only_merges && follows_contraction(graph, node, true)) {
     return "it is better taken in parts, in the contraction's epilogue";
   }
   if (normalises && length * width * byte_size(graph[node].dtype) * chip.cores > kUncachedRows * chip.l2_bytes) {
