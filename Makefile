@@ -48,8 +48,11 @@ lint: .venv/.tools
 	$(VENV)/mypy
 	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
 
+# The wheel brings its libraries, but for OpenSSL: the system's knows the certificates, and gets security updates.
 wheel: .venv/.tools
-	$(VENV)/pip wheel --no-deps --no-build-isolation --wheel-dir dist .
+	rm -rf build/wheel
+	$(VENV)/pip wheel --no-deps --no-build-isolation --wheel-dir build/wheel .
+	PATH="$(CURDIR)/$(VENV):$$PATH" auditwheel repair --exclude 'libssl.so*' --exclude 'libcrypto.so*' -w dist build/wheel/*.whl
 
 packages:
 	$(call install_packages,$(SYSTEM_PACKAGES))
