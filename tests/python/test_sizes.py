@@ -79,6 +79,32 @@ def test_sizes_that_follow_from_others():
     )
 
 
+@pytest.mark.parametrize(
+    ("expression", "served", "refused"),
+    [
+        ("self.conv(x[..., 2:])", [3, 40], 2),
+        ("x[..., 1:-1].exp() - x[..., :-2]", [3, 40], 2),
+        ("x[..., 2::3].exp()", [3, 5, 6, 40], 2),
+        ("self.conv(x[..., :3])", [3, 40], 2),
+        ("self.conv(x[..., -3:])", [3, 40], 2),
+        ("self.conv(x[..., :16])", [1, 15], 17),
+    ],
+)
+def test_a_slice_of_a_run_time_size_is_a_kernel(expression, served, refused):
+    compiled = dynamic(normal(x=(2, 4, 9)), [expression], ["self.conv = nn.Conv1d(4, 4, 3, padding=2)"])
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, *([[1, 4, length]] for length in served)) == []
+    with pytest.raises(ValueError, match="built for sizes with"):
+        compiled.load(compilation)(torch.rand(2, 4, refused, device=DEVICE))
+
+
+@pytest.mark.parametrize("expression", ["x[..., :5].exp()", "x[..., -12:].exp()", "x[x > 0][2:].sum()"])
+def test_a_slice_that_may_be_cut_short_serves_sizes_on_both_sides(expression):
+    compiled = dynamic(normal(x=(2, 4, 9)), [expression])
+    assert faults_at(compiled, compiled.compile(), [[2, 4, 1]], [[3, 4, 20]]) == []
+
+
 def test_what_depends_on_a_size_in_another_way_stays_in_the_library():
     cases = ["x.roll(3, 1) + 1", "x * x.shape[1] ** -0.5", "F.adaptive_avg_pool1d(x, 3)"]
     compiled = dynamic(normal(x=(2, 9)), cases)

@@ -62,7 +62,9 @@ def _only_chooses_a_route(guard: Any) -> bool:
     place = guard.sloc.framework_loc
     if not getattr(place, "filename", "").startswith(os.path.join(os.path.dirname(torch.__file__), "_")):
         return False
-    return bool(place.name == "div_rtn" or (isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1))
+    if isinstance(guard.expr, sympy.Ne) and (guard.expr.rhs == 1 or place.name == "conv"):  # is it contiguous?
+        return True
+    return bool(place.name == "div_rtn")
 
 
 class KeepingSizes(TorchFunctionMode):

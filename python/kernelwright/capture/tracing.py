@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelwright.capture import decompositions
+from kernelwright.capture import decompositions, slices
 from kernelwright.capture.attributes import Held, HeldTensors
 from kernelwright.capture.observing import observe
 from kernelwright.capture.sizes import KeepingSizes
@@ -105,6 +105,16 @@ def _updated(fakes: Sequence[torch.Tensor], tracked: Sequence[Any], held: HeldTe
 
 def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes: Sequence[set[int]]) -> Trace:
     """`free_axes` has, for each tensor in `inputs`, the axes that stay symbolic unless the module fixes them."""
+    if not any(free_axes):
+        return _trace(model, inputs, device, free_axes)
+    # A slice that may be cut short, such as `x[:512]`, serves more sizes if its length can stay unknown.
+    with contextlib.suppress(CaptureError), slices.known_lengths(of_all=False):
+        return _trace(model, inputs, device, free_axes)
+    with slices.known_lengths(of_all=True):
+        return _trace(model, inputs, device, free_axes)
+
+
+def _trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes: Sequence[set[int]]) -> Trace:
     held = HeldTensors(model)
     leaves = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
     seen: dict[str, Any] = {}
