@@ -46,7 +46,10 @@ def _tables() -> tuple[Table, Table]:
 
 @contextlib.contextmanager
 def _without_vendor_libraries() -> Iterator[None]:
-    """With them on, a composite operator may come apart into a library's own operators."""
+    """With them on, a composite operator may come apart into a library's own operators.
+
+    `torch.export._trace` has such a scope too, but importing it brings in AOTAutograd and networkx.
+    """
     with contextlib.ExitStack() as restorer:
         for library in (torch.backends.mkldnn, torch.backends.nnpack, torch.backends.cudnn):
             restorer.callback(library.set_flags, *library.set_flags(False))
