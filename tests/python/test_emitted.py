@@ -188,3 +188,10 @@ def test_library_calls_draw_and_update_as_eager_does(decisions):
     compilation = compiled.compile(decisions)
     assert compiled.faults(compilation) == []
     assert ("triton" in compilation["source"]) == (decisions != LIBRARY)
+
+
+def test_a_loop_over_nothing_but_padding_has_an_empty_body():
+    compiled = compiled_from(normal(x=(8, 5, 4, 1)), ["(v := F.pad(x, (2, -1))) @ v.mT"])
+    compilation = compiled.compile(chip=small_chip(1))
+    assert "total = total\n" in compilation["source"]
+    assert compiled.faults(compilation) == []

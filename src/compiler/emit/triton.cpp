@@ -237,7 +237,8 @@ class Printer {
     if (unrolls) range += fmt::format(", loop_unroll_factor={}", loop.unroll);
     code_ += fmt::format("{}for {} in {}range({}):\n", indent, define(statement.result), unrolls ? "tl." : "", range);
     // With one carried value that is computed last, the loop can assign to it directly.
-    const bool assigns_last = loop.carried.size() == 1 && loop.body.back().result == loop.carried[0].next;
+    const bool assigns_last =
+        loop.carried.size() == 1 && !loop.body.empty() && loop.body.back().result == loop.carried[0].next;
     if (assigns_last) assigned_[loop.carried[0].next] = texts_[loop.carried[0].current].text;
     print(loop.body, indent + "    ");
     if (assigns_last || loop.carried.empty()) return;
