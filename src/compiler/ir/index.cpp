@@ -25,7 +25,8 @@ int compare_atoms(const Term& a, const Term& b) {
   return order != 0 ? order : compare_numbers(a.size, b.size);
 }
 
-/// value = divisor * whole + rest, where no term of rest is a multiple of the divisor and rest is never negative.
+/// value = divisor * whole + rest, with the multiples of the divisor in whole as far as rest is then never negative.
+/// With run-time sizes, rest may be all of value, and is negative only where that is.
 struct Division {
   Index whole;
   Index rest;
@@ -41,7 +42,11 @@ Division divide(const Index& value, int64_t divisor) {
   }
   const int64_t low = parts.rest.range().low;
   const int64_t shift = is_run_time(divisor) || is_run_time(low) ? 0 : floor_div(low + value.constant(), divisor);
-  return {parts.whole + shift, parts.rest + (value.constant() - shift * divisor)};
+  parts = {parts.whole + shift, parts.rest + (value.constant() - shift * divisor)};
+  if (SizeScope::current() == nullptr || parts.rest.range().low >= 0) return parts;
+  if (const Index raised = parts.rest + divisor; parts.whole != 0 && raised.range().low >= 0)
+    return {parts.whole - 1, raised};
+  return {0, value};
 }
 
 bool is_remainder(const Index& rest, int64_t divisor) {
@@ -283,7 +288,10 @@ Index operator%(const Index& a, int64_t divisor) {
     return parts.whole % (divisor / *factor) * *factor + parts.rest;
   }
   if (rest.terms_.size() == 1 && rest.terms_[0].kind == Kind::Remainder && rest.terms_[0].size % divisor == 0) {
-    return (*rest.terms_[0].dividend * rest.terms_[0].factor + rest.constant_) % divisor;
+    const Term& term = rest.terms_[0];
+    // No constant makes up for subtracting a run-time size.
+    if (term.factor > 0 || SizeScope::current() == nullptr)
+      return (*term.dividend * term.factor + rest.constant_) % divisor;
   }
   return atom(Kind::Remainder, rest, divisor);
 }

@@ -28,7 +28,7 @@ struct Range {
 ///
 /// Variables carry their extent, so every expression knows its range and the operators simplify as they build.
 /// Division rounds down, and a dividend is never negative, so targets may use truncating division. With run-time sizes
-/// that is up to the caller, wherever the result is used.
+/// that holds only where what the caller divided is not negative; elsewhere the value means nothing.
 class Index {
  public:
   /// A Size is a constant that holds run-time sizes. It is all in its factor, and its `size` is their product.

@@ -2,7 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
 #include <random>
+#include <utility>
 
 namespace kw {
 namespace {
@@ -62,6 +64,67 @@ TEST(Index, SimplifyingKeepsValueAndRange) {
       ASSERT_EQ(drawn.index.evaluate(points[i]), drawn.values[i]) << drawn.index.str();
       ASSERT_LE(drawn.index.range().low, drawn.values[i]);
       ASSERT_GE(drawn.index.range().high, drawn.values[i]);
+    }
+  }
+}
+
+/// As a kernel computes it: at the example's sizes, and with division that truncates.
+int64_t truncating(const Index& index, const Shape& point) {
+  int64_t sum = index.constant();
+  for (const Index::Term& term : index.terms()) {
+    int64_t atom = term.kind == Index::Kind::Variable ? point[term.variable] : 1;
+    if (term.dividend) {
+      const int64_t dividend = truncating(*term.dividend, point);
+      atom = term.kind == Index::Kind::Quotient ? dividend / typical(term.size) : dividend % typical(term.size);
+    }
+    sum += typical(term.factor) * atom;
+  }
+  return sum;
+}
+
+Shape random_shape(std::mt19937& random, const Shape& factors) {
+  Shape shape(3, 1);
+  for (const int64_t factor : factors) shape[random() % 3] *= factor;
+  return shape;
+}
+
+/// Reshapes, flips, pads and transposes. A value below zero is a point that reads the padding.
+Drawn through_a_view(std::mt19937& random, const Drawn& position, const Shape& shape) {
+  const Coordinates at = unflatten(position.index, shape);
+  Shape order{0, 1, 2};
+  std::swap(order[random() % 3], order[random() % 3]);
+  Drawn moved{{}, Shape(position.values.size())};
+  for (const int64_t axis : order) {
+    const bool is_flipped = random() % 3 == 0;
+    const int64_t shift = shape[axis] > 1 && random() % 4 == 0 ? static_cast<int64_t>(random() % 5) - 2 : 0;
+    moved.index = moved.index * shape[axis] + (is_flipped ? Index(shape[axis]) - 1 - at[axis] : at[axis]) + shift;
+    const int64_t extent = typical(shape[axis]);
+    const int64_t stride = typical(contiguous_strides(shape)[axis]);
+    for (size_t i = 0; i < moved.values.size(); ++i) {
+      const int64_t own = position.values[i] / stride % extent;
+      const int64_t read = (is_flipped ? extent - 1 - own : own) + shift;
+      const bool is_padding = position.values[i] < 0 || moved.values[i] < 0 || read < 0 || read >= extent;
+      moved.values[i] = is_padding ? -1 : moved.values[i] * extent + read;
+    }
+  }
+  return moved;
+}
+
+TEST(Index, ViewsOfRunTimeSizesHoldUnderTruncatingDivision) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 1500; ++round) {
+    const SizeScope scope({{"batch", "", 2 + round % 4}, {"length", "", 2 + round % 5}}, {2, 3}, 100);
+    const Shape factors{scope.symbols()[0].stand_in, scope.symbols()[1].stand_in, 2, 3};
+    const Shape shape = random_shape(random, factors);
+    Drawn drawn{flatten(axes_of(shape), shape), Shape(typical(element_count(shape)))};
+    std::iota(drawn.values.begin(), drawn.values.end(), 0);
+    for (int view = 0; view <= round % 3; ++view) drawn = through_a_view(random, drawn, random_shape(random, factors));
+    const int64_t rows = typical(shape[1]);
+    const int64_t columns = typical(shape[2]);
+    for (int64_t i = 0; i < std::ssize(drawn.values); ++i) {
+      if (drawn.values[i] < 0) continue;
+      ASSERT_EQ(truncating(drawn.index, {i / columns / rows, i / columns % rows, i % columns}), drawn.values[i])
+          << "round " << round << ": " << drawn.index.str();
     }
   }
 }
