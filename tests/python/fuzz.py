@@ -1,6 +1,8 @@
 """Builds random modules, and compares their emitted files with PyTorch under random decisions and schedules.
 
-PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [triton | cuda | dynamic | network | dynamic_network]
+PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [MODE]
+
+MODE is triton, cuda, network, dynamic, dynamic_network or dynamic_views.
 """
 
 import math
@@ -61,6 +63,17 @@ LAYERS = lines("""
     F.conv{k}d({x}, {g}, padding=1, groups={x}.shape[1]); {x}.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
 """)
 NETWORK_FAMILIES = [LAYERS] * 8 + [POINTWISE, NORMS, POOLS] * 2 + [REDUCTIONS, VIEWS, CONTRACTIONS]
+# Views that divide an index, and views that move one backwards.
+REGROUPINGS = lines("""
+    {x}.transpose({d}, {e}).flatten({d}); {x}.reshape({x}.shape[{d}], -1); {x}.reshape(-1, {x}.shape[{d}])
+    {x}.flip({d}); {x}.select({d}, -1); F.pad({x}, ({n}, -1)); {x}[..., :-1]
+""")
+VIEW_FAMILIES = [REGROUPINGS] * 8 + [VIEWS] * 2 + [POINTWISE, REDUCTIONS, POOLS, CONTRACTIONS]
+
+REFUSALS = lines("""
+    no size can be dynamic; traced at two; must match the size; should contain 1 elements; Attempting to broadcast
+    must have same reduction dim
+""")
 
 
 class Program:
@@ -131,7 +144,7 @@ class Program:
             self.fields[field] = fields[field]()
         return self.fields[field]
 
-    def extend(self, families=FAMILIES):
+    def extend(self, families):
         known, self.fields = dict(self.inputs), {}
         try:
             self.append(self.rng.choice(self.rng.choice(families)).format_map(self))
@@ -139,10 +152,11 @@ class Program:
             self.inputs = known
 
 
-def random_task(rng, most_elements, is_network=False):
+def random_task(rng, most_elements, families=FAMILIES):
     """The task's text, and the precision of its contractions."""
     dtype = rng.choice([torch.float32] * 8 + [torch.float16, torch.bfloat16])
     program = Program(rng, dtype, most_elements)
+    is_network = families is not FAMILIES
     if is_network:
         program.append(program.input([rng.choice(SIZES[:7]) for _ in range(rng.choice([3, 4, 4]))]))
     else:
@@ -151,7 +165,7 @@ def random_task(rng, most_elements, is_network=False):
     for _ in range(100):
         if len(program.names) >= length:
             break
-        program.extend(NETWORK_FAMILIES if is_network else FAMILIES)
+        program.extend(families)
     results = [program.names[-1]]
     if rng.random() < 0.25:
         results.append(rng.choice(program.names))
@@ -159,11 +173,11 @@ def random_task(rng, most_elements, is_network=False):
     return task_text(program.inputs, [body, *results[1:]]), rng.choice(["float32", "float32", "tf32"])
 
 
-def check_seed(seed, most_elements=20_000, variants=2, target="triton", is_network=False):
+def check_seed(seed, most_elements=20_000, variants=2, target="triton", families=FAMILIES):
     """Raises an AssertionError that holds the task and the emitted file, unless they agree."""
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
-        text, precision = random_task(rng, most_elements, is_network)
+        text, precision = random_task(rng, most_elements, families)
     compiled = Compiled(text, precision)
     try:
         compiled.use_inputs(compiled.task.draw_inputs(DEVICE))
@@ -179,20 +193,17 @@ def check_seed(seed, most_elements=20_000, variants=2, target="triton", is_netwo
         raise AssertionError(f"seed {seed}, {precision}: {summary_of(error)}\n{text}\n{compiled.source}") from error
 
 
-def check_sizes(seed, most_elements=5000, is_network=False):
+def check_sizes(seed, most_elements=5000, families=FAMILIES):
     """Likewise with run-time sizes: each file must hold at the task's shapes and at others. Gives how many others."""
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
-        text, precision = random_task(rng, most_elements, is_network)
+        text, precision = random_task(rng, most_elements, families)
     try:
         compiled = Compiled(text, precision, ["auto"])
         compiled.use_shapes(None)
     except (TaskError, RuntimeError, IndexError) as error:
         # A random module may broadcast an axis that is one only at the task's own sizes.
-        is_refused = any(
-            text in str(error)
-            for text in ("no size can be dynamic", "must match the size", "should contain 1 elements")
-        )
+        is_refused = any(text in str(error) for text in REFUSALS)
         assert is_refused or not isinstance(error, TaskError), f"seed {seed}: {error}\n{text}"
         return 0
     try:
@@ -219,9 +230,11 @@ def main(first, count, target="triton"):
             if target == "dynamic":
                 check_sizes(seed)
             elif target == "dynamic_network":
-                check_sizes(seed, 3000, is_network=True)
+                check_sizes(seed, 3000, families=NETWORK_FAMILIES)
+            elif target == "dynamic_views":
+                check_sizes(seed, 3000, families=VIEW_FAMILIES)
             elif target == "network":
-                check_seed(seed, 3000, is_network=True)
+                check_seed(seed, 3000, families=NETWORK_FAMILIES)
             else:
                 check_seed(seed, most_elements=400_000 if seed % 4 == 0 else 20_000, variants=3, target=target)
         except AssertionError as error:

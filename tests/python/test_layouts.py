@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from emitted import Compiled, small_chip
-from fuzz import check_seed
+from fuzz import NETWORK_FAMILIES, check_seed
 from operator_cases import lines, normal, task_text
 
 LAYERS = lines("""
@@ -148,7 +148,7 @@ def test_a_split_sum_may_be_stored_transposed(results):
 
 @pytest.mark.parametrize("seed", [0, 1, 45, 321])
 def test_random_networks(seed):
-    check_seed(seed, 2000, is_network=True)
+    check_seed(seed, 2000, families=NETWORK_FAMILIES)
 
 
 def test_a_half_precision_product_is_stored_rounded():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from command_line import kernelwright as run
 from emitted import DEVICE, Compiled, small_chip
-from fuzz import check_sizes
+from fuzz import NETWORK_FAMILIES, VIEW_FAMILIES, check_sizes
 from operator_cases import lines, normal, task_text
 
 import kernelwright
@@ -26,7 +26,30 @@ def test_random_modules_at_other_sizes():
 
 
 def test_random_networks_at_other_sizes():
-    assert sum(check_sizes(seed, 3000, is_network=True) for seed in (14, 15)) >= 2
+    assert sum(check_sizes(seed, 3000, families=NETWORK_FAMILIES) for seed in (14, 15)) >= 2
+
+
+def test_random_views_at_other_sizes():
+    assert sum(check_sizes(seed, 3000, families=VIEW_FAMILIES) for seed in range(6)) >= 6
+
+
+def test_views_that_run_backwards_over_regrouped_sizes():
+    cases = lines("""
+        x.reshape(x.shape[1], -1)[-1].exp(); x.reshape(x.shape[1], -1).flip(0); x.transpose(0, 2).flatten(1).flip(1)
+        F.pad(x.transpose(0, 2).flatten(1)[..., :-1], (1, 0)); x.flatten().flip(0).unfold(0, 2, 1).exp()
+    """)
+    compiled = dynamic(normal(x=(5, 6, 4)), cases, axes=["x:0", "x:1"])
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, [[5, 6, 4]], [[2, 3, 4]], [[7, 2, 4]]) == []
+
+
+def test_a_product_under_padding_reads_inside_its_operands():
+    padded = "F.pad((x.reshape(3, -1).log_softmax(0) @ w).reshape(w.shape[1], -1).T.flatten(), (4, -1))"
+    compiled = dynamic(normal(x=(4, 3, 7, 8), w=(224, 7)), [padded])
+    compilation = compiled.compile({"matmul": "fma"})
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, None, *compiled.other_shapes) == []
 
 
 @pytest.mark.parametrize("counts_padding", [False, True])
@@ -125,6 +148,19 @@ def test_a_size_that_would_take_another_path_is_refused(expression, refused):
         model(torch.rand(refused, 3, device=DEVICE))
 
 
+@pytest.mark.parametrize(
+    ("expression", "axes", "need"),
+    [
+        ("x + 1 if x.shape[0] != 1 else x", ["auto"], "batch != 1"),
+        ("x.squeeze()", ["x:0"], "batch != 1"),
+        ("x + torch.ones(2, 1, device=x.device)", ["auto"], r"x to have the shape \[2, 3\]"),
+    ],
+)
+def test_an_example_that_its_own_file_would_refuse_is_refused(expression, axes, need):
+    with pytest.raises(TaskError, match=f"would need {need}: give a larger example"):
+        dynamic(normal(x=(1, 3)), [expression], axes=axes)
+
+
 def test_sizes_beyond_32_bits_and_empty_ones_are_refused():
     compiled = dynamic(normal(x=(6, 4)), ["x.exp()"], axes=["x:0"])
     model = compiled.load(compiled.compile())
@@ -138,6 +174,11 @@ def test_sizes_beyond_32_bits_and_empty_ones_are_refused():
 def test_an_axis_that_cannot_be_dynamic_is_named(axis, cause):
     with pytest.raises(TaskError, match=cause):
         dynamic(normal(x=(6, 3)), ["self.linear(x)"], ["self.linear = nn.Linear(3, 2)"], [axis])
+
+
+def test_a_dynamic_axis_that_is_empty_in_the_example_is_named():
+    with pytest.raises(TaskError, match="x:0 is empty in the example"):
+        dynamic(normal(x=(0, 3)), ["x.exp()"], axes=["x:0"])
 
 
 def test_optimize_judges_other_sizes(examples, tmp_path):

@@ -31,7 +31,7 @@ def capture_module(
         "parameters": signature.parameters,
         "guards": [{"expression": e, "literal": value} for e, value in signature.guards + traced.guards + layouts],
         "result": traced.result,
-        **describe_graph(traced, signature, dynamic_axes),
+        **describe_graph(traced, signature, tensors, dynamic_axes),
     }
 
 

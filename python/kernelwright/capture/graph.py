@@ -116,7 +116,9 @@ class _Writer:
         self.count += len(results)
 
 
-def describe_graph(traced: Trace, signature: Signature, dynamic_axes: Sequence[str]) -> dict[str, Any]:
+def describe_graph(
+    traced: Trace, signature: Signature, example: Sequence[torch.Tensor], dynamic_axes: Sequence[str]
+) -> dict[str, Any]:
     graph = traced.program.graph
     placeholders = graph.find_nodes(op="placeholder")
     arguments = placeholders[: len(signature.tensors)]
@@ -154,6 +156,7 @@ def describe_graph(traced: Trace, signature: Signature, dynamic_axes: Sequence[s
         elif node.op == "call_function" and (node.users or node.meta.get("val") is not None):
             writer.add_operator(node, node.target, node.args, node.kwargs)
 
+    writer.sizes.check_serves({name: tensor.shape for name, tensor in zip(signature.tensors, example, strict=True)})
     return {
         "inputs": writer.inputs,
         "operators": writer.operators,

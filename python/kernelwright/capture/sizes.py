@@ -179,6 +179,25 @@ class Sizes:
         found += [sympy.Ge(factor, 1) for factor in self.names if not factor.is_Symbol]
         return [it for it in dict.fromkeys(found) if it.free_symbols and it.free_symbols <= {*self.examples}]
 
+    def check_serves(self, example: dict[str, torch.Size]) -> None:
+        """Raises CaptureError if the file would refuse the arguments that it is built for."""
+        if not self.table:
+            return
+        traced = [list(map(sympy.sympify, shape)) for shape in self.shapes]
+        pairs = zip(itertools.chain(*traced), itertools.chain(*example.values()), strict=True)
+        at = {extent: given for extent, given in pairs if extent.is_Symbol}
+        needs = [
+            f"{name} to have the shape {served}"
+            for (name, given), shape in zip(example.items(), traced, strict=True)
+            if (served := [int(extent.subs(at)) for extent in shape]) != list(given)
+        ]
+        needs += [self.python(condition) for condition in self.conditions() if not condition.subs(at)]
+        if needs:
+            raise CaptureError(
+                f"a dynamic axis of extent one is traced at two, and the kernels would need {needs[0]}: "
+                "give a larger example, or keep that axis fixed"
+            )
+
     def trials(self) -> list[list[list[int]]]:
         """The arguments' shapes at two other sets of sizes that meet the conditions: the least, and odd ones."""
         conditions = self.conditions()
@@ -214,3 +233,5 @@ def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Se
         position, axis = _parse(entry, names, tensors)
         if not is_free(extent := tensors[position].shape[axis]):
             raise CaptureError(f"the axis {entry} cannot be dynamic: forward or the weights fix it at {extent}")
+        if isinstance(extent, torch.SymInt) and extent.node.hint == 0:
+            raise CaptureError(f"the dynamic axis {entry} is empty in the example: give a larger one")
