@@ -111,6 +111,8 @@ class Fuser {
         if (is_closed) use_on_host(operand, id);
         if (contract != nullptr && contract->is_packed) in_memory_[owner_of(graph_, operand)] = true;
         const NodeId source = behind_views(graph_, operand);
+        // As a literal it would follow no axis, and leave the product without rows or columns.
+        if (contract != nullptr && graph_[source].is<Fill>()) in_memory_[source] = true;
         if (contract == nullptr || guarded.contains(id) || scores_.contains(source)) continue;
         const bool is_prologue = contract->anchor == Anchor::HopperConvolution && large_reads(source) <= 1;
         if (!is_prologue && (graph_[source].is<Map>() || graph_[source].is<Gather>())) in_memory_[source] = true;
