@@ -41,7 +41,10 @@ std::string key_of(const Launches& all) {
     const auto same = [&](const tile::Buffer& argument) { return argument.name == buffer.name; };
     return std::to_string(std::find_if(arguments.begin(), arguments.end(), same) - arguments.begin());
   };
-  const std::string cuda = all.cuda ? all.cuda->kernel.source + join(all.cuda->arguments, ",") : "";
+  // CUDA C++ sees its tensors flat, but the step allocates its results in their shapes.
+  const auto shape = [](const tile::Buffer& buffer) { return join_numbers(buffer.shape); };
+  const std::string cuda =
+      all.cuda ? all.cuda->kernel.source + join(all.cuda->arguments, ",") + join(all.outputs, ";", shape) : "";
   const std::string sizes = join_numbers(example_values(sizes_of(all)));
   return digest(cuda + sizes + join(all.launches, "", [&](const Launch& launch) {
                   return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);

@@ -195,3 +195,21 @@ def test_a_loop_over_nothing_but_padding_has_an_empty_body():
     compilation = compiled.compile(chip=small_chip(1))
     assert "total = total\n" in compilation["source"]
     assert compiled.faults(compilation) == []
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_product_with_a_constant_operand(dtype):
+    cases = lines("""
+        w.new_ones(20, 16) @ w; F.linear(w.new_zeros(8, 16), w, w[0]); w @ w.new_full((16, 12), 2.0)
+        F.pad(w[:, :1], (16, -1), value=3.0) @ w; F.conv2d(w.new_ones(2, 4, 9, 9), w[:9].reshape(4, 4, 3, 3))
+    """)
+    compiled = compiled_from({"w": f"torch.randn(16, 16).to(torch.{dtype})"}, cases, exact=True)
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert compiled.faults(compilation) == []
+
+
+@pytest.mark.parametrize("target", ["triton", "cuda"])
+def test_steps_that_differ_only_in_their_results_shape_stay_apart(target):
+    compiled = compiled_from(normal(x=(20, 16), y=(16, 20)), ["x.exp()", "y.exp()"])
+    assert compiled.faults(compiled.compile(target=target)) == []
