@@ -53,6 +53,8 @@ State Accumulator::empty(const State& like) const {
     Shape shape = info.shape;
     // Every part but a count varies wherever the first does.
     if (part == 1) shape = b_[b_.broadcast(like[0], shape)].shape;
+    // A mean moves with its count, even that of a constant.
+    if (reducer_ == Reducer::Moments && !b_[like[2]].shape.empty()) shape = b_[b_.broadcast(like[2], shape)].shape;
     state.push_back(b_.constant(identity(part, info.dtype), info.dtype, shape));
   }
   return state;
