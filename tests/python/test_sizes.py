@@ -52,6 +52,16 @@ def test_a_product_under_padding_reads_inside_its_operands():
     assert faults_at(compiled, compilation, None, *compiled.other_shapes) == []
 
 
+def test_a_concatenation_of_regrouped_sizes_reads_inside_its_parts():
+    compiled = dynamic(normal(x=(8, 7, 5)), ["torch.cat([(v := x.mean(2).reshape(-1, x.shape[0])), v.tanh()], 1)"])
+    assert faults_at(compiled, compiled.compile(), None, *compiled.other_shapes) == []
+
+
+def test_the_variance_of_nothing_but_padding():
+    compiled = dynamic(normal(x=(8, 7)), ["F.pad(x, (1, 2))[:, 0].var(0, unbiased=False)"], axes=["x:0"])
+    assert faults_at(compiled, compiled.compile(), [[8, 7]], [[300, 7]]) == []
+
+
 @pytest.mark.parametrize("counts_padding", [False, True])
 def test_an_average_that_overhangs_any_length_is_a_kernel(counts_padding):
     pool = f"F.avg_pool1d(self.conv(x), 3, 2, 1, ceil_mode=True, count_include_pad={counts_padding})"

@@ -124,11 +124,8 @@ Index Builder::linear(const Index& index) {
     }
     const int64_t factor = std::exchange(term.factor, 1);
     const int64_t extent = Index::of(term).range().high + 1;
-    const Range dividends = term.dividend->range();
-    Value dividend = affine(*term.dividend);
-    // Only with run-time sizes, in lanes whose result is dropped. Their loads are masked by this term's range, too.
-    if (dividends.low < 0) dividend = apply(Op::Max, {dividend, constant_like(dividend, int64_t{0})});
-    term.dividend = std::make_shared<const Index>(as_index(dividend, std::max<int64_t>(dividends.high + 1, 2)));
+    const int64_t dividends = std::max<int64_t>(term.dividend->range().high + 1, 2);  // all may be masked
+    term.dividend = std::make_shared<const Index>(as_index(affine(*term.dividend), dividends));
     const Index atom = Index::of(term);
     const Value value = add(Affine{atom}, {}, needs_64_bits(atom) ? DType::Int64 : (*this)[atom.variables()[0]].dtype,
                             joint_shape(atom.variables()));

@@ -7,6 +7,21 @@
 
 namespace kw {
 
+namespace {
+
+/// Those that may be negative, as only run-time sizes allow. The range of `index` holds only where they are not.
+Coordinates doubtful_dividends(const Index& index) {
+  Coordinates found;
+  for (const Index::Term& term : index.terms()) {
+    if (!term.dividend) continue;
+    if (term.dividend->range().low < 0) found.push_back(*term.dividend);
+    for (const Index& inner : doubtful_dividends(*term.dividend)) found.push_back(inner);
+  }
+  return found;
+}
+
+}  // namespace
+
 Frame::Frame(tile::Builder& builder, const Graph& graph, const Space& space)
     : builder_(&builder),
       space_(&space),
@@ -63,6 +78,7 @@ std::vector<Bound> Frame::inside(const Coordinates& coordinates, const Shape& sh
   std::vector<Bound> bounds = inside(variables_of(coordinates));
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (!Bound{coordinates[axis], shape[axis]}.always_holds()) bounds.push_back({at(coordinates[axis]), shape[axis]});
+    for (const Index& dividend : doubtful_dividends(coordinates[axis])) bounds.push_back({at(dividend), kUnbounded});
   }
   return bounds;
 }
