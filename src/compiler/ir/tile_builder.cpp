@@ -124,7 +124,10 @@ Index Builder::linear(const Index& index) {
     }
     const int64_t factor = std::exchange(term.factor, 1);
     const int64_t extent = Index::of(term).range().high + 1;
-    const int64_t dividends = std::max<int64_t>(term.dividend->range().high + 1, 2);  // all may be masked
+    const int64_t highest = term.dividend->range().high;
+    // With run-time sizes it may be, in lanes that are all masked.
+    ensure(highest >= 0 || SizeScope::current() != nullptr, "a dividend is not negative");
+    const int64_t dividends = std::max<int64_t>(highest + 1, 2);
     term.dividend = std::make_shared<const Index>(as_index(affine(*term.dividend), dividends));
     const Index atom = Index::of(term);
     const Value value = add(Affine{atom}, {}, needs_64_bits(atom) ? DType::Int64 : (*this)[atom.variables()[0]].dtype,
