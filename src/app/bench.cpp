@@ -9,7 +9,7 @@
 #include <random>
 
 #include "app/assistant.h"
-#include "app/commands.h"
+#include "app/data_commands.h"
 #include "app/output.h"
 #include "app/scores.h"
 #include "app/session.h"
@@ -74,15 +74,15 @@ class Bench {
     }
     print_progress(fmt::format("{} tasks to do, {} at a time; {} done before", pending.size(), jobs_,
                                tasks_.size() - pending.size()));
-    if (pending.empty() || settings_.time_limit_s == 0) return conclude();
+    if (pending.empty() || settings_.bench.time_limit_s == 0) return conclude();
 
     // Neighbours are alike, all heavy on the GPU or all on the compiler. Mixed, they keep both busy.
     std::shuffle(pending.begin(), pending.end(), std::mt19937());
     std::future<void> work = std::async(std::launch::async, [&] {
       parallel_for(pending.size(), jobs_, [&](size_t i) { record(row_for(pending[i])); });
     });
-    if (settings_.time_limit_s) {
-      const std::chrono::duration<double> left(*settings_.time_limit_s - clock_.seconds());
+    if (settings_.bench.time_limit_s) {
+      const std::chrono::duration<double> left(*settings_.bench.time_limit_s - clock_.seconds());
       if (work.wait_for(left) == std::future_status::timeout) {
         // Every file is whole at any moment, and workers end with their supervisor.
         const std::scoped_lock lock(mutex_);
@@ -147,10 +147,10 @@ class Bench {
       const Json gpu = session_.machine().at("gpu");
       return gpu.is_null() || earlier.at("machine").at("gpu") == gpu;
     });
-    if (row == earlier_.rend() || settings_.redo == "all") return nullptr;
+    if (row == earlier_.rend() || settings_.bench.redo == "all") return nullptr;
     const Score score = score_of(*row);
     const bool failed = score.status != "pass" || !row->value("warnings", Json()).empty();
-    return settings_.redo == "failed" && failed ? nullptr : &*row;
+    return settings_.bench.redo == "failed" && failed ? nullptr : &*row;
   }
 
   Outcome outcome_for(const TaskFile& file) {

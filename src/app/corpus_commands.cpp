@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "app/commands.h"
+#include "app/data_commands.h"
 #include "app/data_session.h"
 #include "app/output.h"
 #include "base/files.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "app/commands.h"
+#include "app/data_commands.h"
 #include "app/data_session.h"
 #include "app/output.h"
 #include "app/task_folder.h"

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <set>
 
-#include "app/commands.h"
+#include "app/data_commands.h"
 #include "app/data_session.h"
 #include "app/output.h"
 #include "app/task_folder.h"

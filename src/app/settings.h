@@ -6,10 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "app/data_settings.h"
 #include "app/request.h"
 #include "app/reward.h"
-#include "data/export_options.h"
-#include "data/generation_options.h"
 #include "data/parquet.h"
 #include "search/chat.h"
 #include "search/writing.h"
@@ -45,23 +44,6 @@ struct ModelSettings {
   WritingLimits limits;
 };
 
-/// For `dataset`, `corpus` and `report`.
-struct DataSettings {
-  ExportOptions exporting;
-  std::vector<std::string> exclude;
-  SynthesisOptions synthesis;
-  InjectionOptions injection;
-  bool resumes = false;
-
-  bool only_kernels = false;
-  std::vector<std::string> words;
-  std::string language;
-  int most_hits = 10;
-
-  std::vector<std::string> authors;
-  size_t most_attempts = 1000;
-};
-
 /// What the command line asked for. Each command reads the fields that it has flags for.
 struct Settings {
   std::string python;  ///< the interpreter that workers run in
@@ -84,12 +66,11 @@ struct Settings {
   ModelSettings model;
   ServeSettings serve;
   DataSettings data;
+  BenchSettings bench;
 
-  // For bench.
+  // Which tasks to take.
   std::vector<std::string> only;
   std::vector<std::string> skip;
-  std::optional<double> time_limit_s;
-  std::string redo;  ///< "", "failed" or "all"
 };
 
 /// The settings' request, for the task and the candidate in these files. There is no candidate to optimize.

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/export_options.h"
+#include "data/generation_options.h"
+
+namespace kw {
+
+struct BenchSettings {
+  std::optional<double> time_limit_s;
+  std::string redo;  ///< "", "failed" or "all"
+};
+
+/// For `dataset`, `corpus` and `report`.
+struct DataSettings {
+  ExportOptions exporting;
+  std::vector<std::string> exclude;
+  SynthesisOptions synthesis;
+  InjectionOptions injection;
+  bool resumes = false;
+
+  bool only_kernels = false;
+  std::vector<std::string> words;
+  std::string language;
+  int most_hits = 10;
+
+  std::vector<std::string> authors;
+  size_t most_attempts = 1000;
+};
+
+}  // namespace kw
