@@ -1,1 +1,2 @@
-add_layer(base)
+find_library(CSV_LIBRARY libcsv.a REQUIRED)
+add_layer(base ${CSV_LIBRARY})

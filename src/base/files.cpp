@@ -2,99 +2,74 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
-#include <cerrno>
 #include <cstdlib>
 #include <filesystem>
-#include <system_error>
 
+#include "base/digest.h"
 #include "base/error.h"
+#include "base/open_file.h"
+#include "base/staged_file.h"
 
 namespace kw {
 
-namespace {
-
 namespace fs = std::filesystem;
-
-/// An open file whose failures are UserErrors that name the path the user gave.
-class File {
- public:
-  File(const std::string& path, int flags, std::string purpose)
-      : purpose_(std::move(purpose)), descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
-    if (descriptor_ < 0) fail();
-  }
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File() { close(descriptor_); }
-
-  std::string read_all() const {
-    std::string contents;
-    std::array<char, 1 << 16> buffer{};
-    while (const ssize_t count = read(descriptor_, buffer.data(), buffer.size())) {
-      if (count < 0 && errno != EINTR) fail();
-      if (count > 0) contents.append(buffer.data(), count);
-    }
-    return contents;
-  }
-
-  void write_all(std::string_view bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
-      if (count < 0 && errno != EINTR) fail();
-      if (count > 0) bytes.remove_prefix(count);
-    }
-  }
-
-  /// Whether the last line lacks its newline, as after a crash or an edit by hand.
-  bool ends_mid_line() const {
-    const off_t size = lseek(descriptor_, 0, SEEK_END);
-    char last = '\n';
-    return size > 0 && pread(descriptor_, &last, 1, size - 1) == 1 && last != '\n';
-  }
-
-  [[noreturn]] void fail() const {
-    throw UserError(fmt::format("cannot {}: {}", purpose_, std::generic_category().message(errno)));
-  }
-
- private:
-  std::string purpose_;
-  int descriptor_;
-};
-
-}  // namespace
 
 void make_parent_folder(const std::string& path) {
   std::error_code reported_by_open;
   fs::create_directories(fs::path(path).parent_path(), reported_by_open);
 }
 
-std::string read_file(const std::string& path) { return File(path, O_RDONLY, "read " + path).read_all(); }
+std::string read_file(const std::string& path) { return OpenFile(path, O_RDONLY, "read " + path).read_rest(); }
+
+bool is_stream(const std::string& path) {
+  std::error_code missing;
+  return fs::is_other(path, missing) ||
+         ((path.starts_with("/dev/") || path.starts_with("/proc/")) && fs::is_symlink(path, missing));
+}
 
 void write_file(const std::string& path, std::string_view contents) {
-  std::error_code missing;
-  // A rename would replace a device or a pipe, such as /dev/stdout, with a plain file.
-  if (fs::is_other(path, missing)) return File(path, O_WRONLY, "write " + path).write_all(contents);
-
-  const std::string target = fs::is_symlink(path, missing) ? fs::weakly_canonical(path).string() : path;
-  make_parent_folder(target);
-  const std::string partial = fmt::format("{}.{}.partial", target, gettid());
-  const File file(partial, O_WRONLY | O_CREAT | O_TRUNC, "write " + path);
-  try {
-    file.write_all(contents);
-    if (rename(partial.c_str(), target.c_str()) != 0) file.fail();
-  } catch (const UserError&) {
-    unlink(partial.c_str());
-    throw;
-  }
+  if (is_stream(path)) return OpenFile(path, O_WRONLY | O_APPEND, "write " + path).write_all(contents);
+  StagedFile staged(path);
+  staged.file().write_all(contents);
+  staged.commit();
 }
 
 void append_line(const std::string& path, std::string_view line) {
   make_parent_folder(path);
-  const File file(path, O_RDWR | O_CREAT | O_APPEND, "write " + path);
-  file.write_all(fmt::format("{}{}\n", file.ends_mid_line() ? "\n" : "", line));
+  const OpenFile file(path, O_RDWR | O_CREAT | O_APPEND, "write " + path);
+  file.lock(/*waits=*/true);  // on NFS, appending is not atomic
+  // The last line lacks its newline after a crash, or an edit by hand.
+  const off_t size = lseek(file.descriptor(), 0, SEEK_END);
+  char last = '\n';
+  const bool ends_mid_line = size > 0 && pread(file.descriptor(), &last, 1, size - 1) == 1 && last != '\n';
+  file.write_all(fmt::format("{}{}\n", ends_mid_line ? "\n" : "", line));
+}
+
+std::vector<std::string> read_new_lines(const std::string& path, size_t& bytes_read) {
+  if (access(path.c_str(), F_OK) != 0) return {};
+  const OpenFile file(path, O_RDONLY, "read " + path);
+  lseek(file.descriptor(), static_cast<off_t>(bytes_read), SEEK_SET);
+  const std::string text = file.read_rest();
+  std::vector<std::string> lines;
+  size_t start = 0;
+  for (size_t end = 0; (end = text.find('\n', start)) != std::string::npos; start = end + 1) {
+    lines.push_back(text.substr(start, end - start));
+  }
+  bytes_read += start;
+  return lines;
+}
+
+std::string digest_of_file(const std::string& path) {
+  const OpenFile file(path, O_RDONLY, "read " + path);
+  std::string block(size_t{1} << 20, '\0');
+  std::string all;
+  while (const ssize_t count = read(file.descriptor(), block.data(), block.size())) {
+    if (count < 0) file.fail();
+    all += std::to_string(std::hash<std::string_view>{}({block.data(), static_cast<size_t>(count)}));
+  }
+  return digest(all);
 }
 
 std::string environment_variable(const std::string& name) {
