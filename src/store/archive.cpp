@@ -9,7 +9,7 @@ namespace kw {
 namespace {
 
 /// Only ever appended to: a file's schema version is the number of these that it has had.
-constexpr std::array<std::string_view, 2> kMigrations{R"sql(
+constexpr std::array<std::string_view, 3> kMigrations{R"sql(
 CREATE TABLE sources (id INTEGER PRIMARY KEY, digest TEXT NOT NULL, text TEXT NOT NULL);
 CREATE INDEX sources_by_digest ON sources (digest);
 
@@ -56,11 +56,39 @@ CREATE TABLE faults (
 );
 CREATE TABLE graphs (key TEXT PRIMARY KEY, facts TEXT NOT NULL);
 CREATE TABLE checks (key TEXT PRIMARY KEY, finding TEXT NOT NULL, reason TEXT NOT NULL, verdict TEXT NOT NULL);
+)sql",
+                                                      R"sql(
+ALTER TABLE attempts ADD COLUMN task_id TEXT;
+ALTER TABLE attempts ADD COLUMN run TEXT;
+ALTER TABLE attempts ADD COLUMN step INTEGER;
+ALTER TABLE attempts ADD COLUMN sample_group TEXT;
+ALTER TABLE attempts ADD COLUMN prompt INTEGER REFERENCES sources;
+ALTER TABLE attempts ADD COLUMN reply INTEGER REFERENCES sources;
+ALTER TABLE attempts ADD COLUMN reasoning INTEGER REFERENCES sources;
+ALTER TABLE attempts ADD COLUMN feedback INTEGER REFERENCES sources;
+ALTER TABLE attempts ADD COLUMN judge_edition INTEGER NOT NULL DEFAULT 1;
+
+CREATE TABLE imports_by_path (
+  id INTEGER PRIMARY KEY AUTOINCREMENT,
+  path TEXT NOT NULL UNIQUE,
+  digest TEXT NOT NULL,
+  format TEXT NOT NULL,
+  types TEXT NOT NULL,
+  rows INTEGER NOT NULL
+);
+INSERT INTO imports_by_path SELECT * FROM imports;
+DROP TABLE imports;
+PRAGMA legacy_alter_table = ON;  -- or a user's view of imports would stop the renaming
+ALTER TABLE imports_by_path RENAME TO imports;
+PRAGMA legacy_alter_table = OFF;
 )sql"};
+
+Database::Value or_null(const std::string& text) { return text.empty() ? Database::Value() : text; }
+Database::Value or_null(std::optional<int64_t> number) { return number ? Database::Value(*number) : Database::Value(); }
 
 }  // namespace
 
-Archive::Archive(std::string path) : database_(std::move(path), kMigrations) {}
+Archive::Archive(const std::string& path) : database_(path, kMigrations) {}
 
 /// Thousands of attempts share a task, so each text is stored once.
 int64_t Archive::source_id(const std::string& text) {
@@ -70,31 +98,64 @@ int64_t Archive::source_id(const std::string& text) {
   return std::get<int64_t>(rows.at(0).at(0));
 }
 
+Database::Value Archive::optional_source_id(const std::string& text) {
+  return text.empty() ? Database::Value() : source_id(text);
+}
+
 int64_t Archive::add(const Attempt& attempt) {
   const std::scoped_lock lock(mutex_);
+  const Rollout& rollout = attempt.rollout;
   std::vector<Database::Row> rows;
   database_.transaction([&] {
     rows = database_.run(
-        "INSERT INTO attempts (task_name, task, task_settings, candidate, verdict, author, parent, environment) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?) RETURNING id",
+        "INSERT INTO attempts (task_name, task, task_settings, candidate, verdict, author, parent, environment, "
+        "task_id, run, step, sample_group, prompt, reply, reasoning, feedback, judge_edition) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id",
         {attempt.task_name, source_id(attempt.task_source), attempt.task_settings, source_id(attempt.candidate),
-         attempt.verdict, attempt.author, attempt.parent ? Database::Value(*attempt.parent) : Database::Value(),
-         attempt.environment});
+         attempt.verdict, attempt.author, or_null(attempt.parent), attempt.environment, or_null(rollout.task_id),
+         or_null(rollout.run), or_null(rollout.step), or_null(rollout.group), optional_source_id(rollout.prompt),
+         optional_source_id(rollout.reply), optional_source_id(rollout.reasoning), optional_source_id(attempt.feedback),
+         attempt.judge_edition});
   });
   return std::get<int64_t>(rows.at(0).at(0));
 }
 
 std::optional<Attempt> Archive::find(int64_t id) {
-  const std::scoped_lock lock(mutex_);
-  const auto rows = database_.run(
-      "SELECT task_name, t.text, task_settings, c.text, verdict, author, parent, environment FROM attempts "
-      "JOIN sources t ON t.id = task JOIN sources c ON c.id = candidate WHERE attempts.id = ?",
-      {id});
+  const auto rows =
+      run("SELECT task_name, t.text, task_settings, c.text, verdict, author, parent, environment, task_id, run, step, "
+          "sample_group, p.text, r.text, n.text, f.text, judge_edition FROM attempts "
+          "JOIN sources t ON t.id = task JOIN sources c ON c.id = candidate LEFT JOIN sources p ON p.id = prompt "
+          "LEFT JOIN sources r ON r.id = reply LEFT JOIN sources n ON n.id = reasoning "
+          "LEFT JOIN sources f ON f.id = feedback WHERE attempts.id = ?",
+          {id});
   if (rows.empty()) return std::nullopt;
-  const auto text = [&](size_t position) { return std::get<std::string>(rows[0].at(position)); };
-  Attempt attempt{text(0), text(1), text(2), text(3), text(4), text(5), std::nullopt, text(7)};
-  if (const auto* parent = std::get_if<int64_t>(&rows[0].at(6))) attempt.parent = *parent;
-  return attempt;
+  const auto text = [&](size_t position) {
+    const auto* found = std::get_if<std::string>(&rows[0].at(position));
+    return found != nullptr ? *found : "";
+  };
+  const auto number = [&](size_t position) {
+    const auto* found = std::get_if<int64_t>(&rows[0].at(position));
+    return found != nullptr ? std::optional(*found) : std::nullopt;
+  };
+  const Rollout rollout{text(8), text(9), number(10), text(11), text(12), text(13), text(14)};
+  return Attempt{text(0),
+                 text(1),
+                 text(2),
+                 text(3),
+                 text(4),
+                 text(5),
+                 number(6),
+                 text(7),
+                 rollout,
+                 text(15),
+                 number_in(rows[0], 16)};
+}
+
+void Archive::set_feedback(int64_t id, const std::string& feedback) {
+  const std::scoped_lock lock(mutex_);
+  database_.transaction([&] {
+    database_.run("UPDATE attempts SET feedback = ? WHERE id = ?", {optional_source_id(feedback), id});
+  });
 }
 
 std::vector<Database::Row> Archive::run(std::string_view sql, const Database::Row& parameters) {

@@ -8,8 +8,13 @@
 
 #include "store/database.h"
 #include "store/origin.h"
+#include "store/rollout.h"
 
 namespace kw {
+
+/// Goes up when the judge learns to refuse answers that it used to pass, so that exports can doubt the earlier passes.
+/// The first edition passed a kernel that only copied the library's answer.
+inline constexpr int64_t kJudgeEdition = 2;
 
 /// One candidate judged against one task.
 struct Attempt {
@@ -21,6 +26,9 @@ struct Attempt {
   std::string author;             ///< "compiler", or whom the user named
   std::optional<int64_t> parent;  ///< the attempt that this one follows from
   std::string environment;        ///< JSON: the GPU and versions
+  Rollout rollout;
+  std::string feedback;  ///< what its author was told of the verdict; empty if that is not known
+  int64_t judge_edition = kJudgeEdition;
 
   bool operator==(const Attempt&) const = default;
 };
@@ -62,15 +70,16 @@ struct InjectedFault {
 /// Every attempt of every command. Safe to share between threads, and the file between processes.
 class Archive {
  public:
-  explicit Archive(std::string path);
+  explicit Archive(const std::string& path);
 
   /// The attempt's number. Once it is returned, the attempt is on disk.
   int64_t add(const Attempt& attempt);
   std::optional<Attempt> find(int64_t id);
+  void set_feedback(int64_t id, const std::string& feedback);
   /// The oldest first.
   std::vector<int64_t> attempt_numbers();
 
-  /// Replaces an import of the same path or the same bytes.
+  /// Replaces an import of the same path. Files with the same bytes share a copy.
   void add_import(const ImportedFile& file);
   std::vector<ImportedFile> imports();
 
@@ -91,6 +100,7 @@ class Archive {
  private:
   std::vector<Database::Row> run(std::string_view sql, const Database::Row& parameters = {});
   int64_t source_id(const std::string& text);
+  Database::Value optional_source_id(const std::string& text);
 
   std::mutex mutex_;
   Database database_;

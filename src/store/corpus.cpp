@@ -60,7 +60,7 @@ std::string indexed(const std::string& text) {
 
 }  // namespace
 
-Corpus::Corpus(std::string path) : database_(std::move(path), kMigrations) {}
+Corpus::Corpus(const std::string& path) : database_(path, kMigrations) {}
 
 void Corpus::replace(const std::string& source, bool is_dataset, const std::function<void(const AddFile&)>& fill) {
   const std::scoped_lock lock(mutex_);

@@ -36,7 +36,7 @@ class Corpus {
  public:
   using AddFile = std::function<void(const Origin& origin, const CorpusFile& file)>;
 
-  explicit Corpus(std::string path);
+  explicit Corpus(const std::string& path);
 
   /// Replaces, in one transaction, all that came from `source` with what `fill` adds.
   void replace(const std::string& source, bool is_dataset, const std::function<void(const AddFile&)>& fill);

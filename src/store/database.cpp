@@ -1,11 +1,21 @@
 #include "store/database.h"
 
 #include <fmt/core.h>
+#include <linux/magic.h>
 #include <sqlite3.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <fstream>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/staged_file.h"
 #include "base/wall_clock.h"
+#include "store/locking_vfs.h"
 
 namespace kw {
 
@@ -28,17 +38,41 @@ Database::Value column(sqlite3_stmt* statement, int position) {
 
 }  // namespace
 
-Database::Database(std::string path, std::span<const std::string_view> migrations)
+Disk disk_of(const std::string& path) {
+  constexpr uint32_t kZfs = 0x2FC12FC1;
+  constexpr uint32_t kBcachefs = 0xCA451A4E;
+  constexpr std::array<uint32_t, 8> kLocal{
+      EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC, kZfs,
+      kBcachefs};
+  std::filesystem::path place = resolved_path(path);
+  struct statfs system {};
+  while (statfs(place.c_str(), &system) != 0 && place.has_relative_path()) place = place.parent_path();
+  return std::count(kLocal.begin(), kLocal.end(), static_cast<uint32_t>(system.f_type)) > 0 ? Disk::local
+                                                                                            : Disk::remote;
+}
+
+bool is_database(const std::string& path) {
+  constexpr std::string_view kMagic = "SQLite format 3";
+  std::string header(kMagic.size(), '\0');
+  std::ifstream(path, std::ios::binary).read(header.data(), std::ssize(header));
+  return header == kMagic;
+}
+
+Database::Database(std::string path, std::span<const std::string_view> migrations, Disk disk)
     : path_(std::move(path)), connection_(nullptr, sqlite3_close) {
   make_parent_folder(path_);
   sqlite3* connection = nullptr;
-  const int status = sqlite3_open(path_.c_str(), &connection);
+  const int status = sqlite3_open_v2(path_.c_str(), &connection, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE,
+                                     locking_vfs(disk == Disk::local));
   connection_.reset(connection);
   check(status);
   sqlite3_busy_timeout(connection, kPatienceS * 1000);
-  const bool current = version(migrations.size()) == migrations.size();
-  use_write_ahead_log();
-  script("PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON");
+  if (disk == Disk::remote) leave_write_ahead_log(migrations.size());
+  const size_t found = version(migrations.size());
+  const bool current = found == migrations.size();
+  if (disk == Disk::local && found == 0) set_journal_mode("WAL");
+  // With a rollback journal, only EXTRA makes a commit survive a power cut.
+  script("PRAGMA synchronous = EXTRA; PRAGMA foreign_keys = ON");
   if (current) return;
   transaction([&] {
     // Asked again: another process may have got here first.
@@ -63,16 +97,36 @@ size_t Database::version(size_t latest) {
   return found;
 }
 
-void Database::use_write_ahead_log() {
-  // SQLite does not wait here, as it does elsewhere, when two processes change the mode of a new file at once.
+void Database::set_journal_mode(const char* mode) {
+  // SQLite does not wait here, as it does elsewhere, when two processes change the mode of a file at once.
+  const std::string sql = fmt::format("PRAGMA journal_mode = {}", mode);
   const WallClock clock;
   int status = SQLITE_OK;
-  while ((status = sqlite3_exec(connection_.get(), "PRAGMA journal_mode = WAL", nullptr, nullptr, nullptr)) ==
-             SQLITE_BUSY &&
+  while ((status = sqlite3_exec(connection_.get(), sql.c_str(), nullptr, nullptr, nullptr)) == SQLITE_BUSY &&
          clock.seconds() < kPatienceS) {
     sqlite3_sleep(5);
   }
   check(status);
+}
+
+/// Without shared memory, a log can be read only by a connection that has the file to itself.
+void Database::leave_write_ahead_log(size_t latest) {
+  const WallClock clock;
+  const auto read = [&] { return sqlite3_exec(connection_.get(), "PRAGMA user_version", nullptr, nullptr, nullptr); };
+  if (read() != SQLITE_CANTOPEN) return;
+  // Two that waited for the file in this mode would each keep the other out, so each try gives its locks back.
+  sqlite3_busy_timeout(connection_.get(), 0);
+  for (;;) {
+    script("PRAGMA locking_mode = EXCLUSIVE");
+    if (read() != SQLITE_BUSY || clock.seconds() > kPatienceS) break;
+    script("PRAGMA locking_mode = NORMAL");
+    read();
+    sqlite3_sleep(5 + gettid() % 16);
+  }
+  version(latest);
+  set_journal_mode("DELETE");
+  script("PRAGMA locking_mode = NORMAL");
+  sqlite3_busy_timeout(connection_.get(), kPatienceS * 1000);
 }
 
 void Database::check(int status) const {

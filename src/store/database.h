@@ -13,6 +13,15 @@ struct sqlite3;
 
 namespace kw {
 
+/// A write-ahead log lets readers and a writer work at once, but needs memory that they all share.
+enum class Disk { local, remote };
+
+/// Of the folder that `path` is in. Any file system that is not known to be local is remote.
+Disk disk_of(const std::string& path);
+
+/// By its first bytes.
+bool is_database(const std::string& path);
+
 /// An SQLite file that several processes may write at once. A transaction that has returned survives a kill or a power
 /// cut. Use it from one thread at a time. Failures are UserErrors that name the file.
 class Database {
@@ -22,7 +31,10 @@ class Database {
 
   /// Makes the file if need be, and runs those of `migrations` that it has not had: its schema version is their count.
   /// A file of a later version, or of another program, is refused untouched.
-  Database(std::string path, std::span<const std::string_view> migrations);
+  Database(const std::string& path, std::span<const std::string_view> migrations)
+      : Database(path, migrations, disk_of(path)) {}
+  /// A file that has once been opened as remote keeps a rollback journal, wherever it is opened later.
+  Database(std::string path, std::span<const std::string_view> migrations, Disk disk);
 
   /// Runs one statement, with `parameters` for its question marks.
   std::vector<Row> run(std::string_view sql, const Row& parameters = {});
@@ -34,7 +46,8 @@ class Database {
   void check(int status) const;
   void script(const std::string& sql);
   size_t version(size_t latest);
-  void use_write_ahead_log();
+  void set_journal_mode(const char* mode);
+  void leave_write_ahead_log(size_t latest);
 
   std::string path_;
   std::unique_ptr<sqlite3, int (*)(sqlite3*)> connection_;

@@ -40,9 +40,12 @@ TEST_F(ArchiveTest, KeepsAttemptsExactlyWithTheirParents) {
   Attempt child = attempt;
   child.candidate = "";
   child.parent = first;
+  child.rollout = {"level1/19", "run", 0, "group", R"([{"role": "user", "content": "Write it."}])", "So:", "Hm."};
   Archive archive(path);
   const int64_t second = archive.add(child);
   EXPECT_EQ(archive.find(first), attempt);
+  EXPECT_EQ(archive.find(second), child);
+  archive.set_feedback(second, child.feedback = "wrong");
   EXPECT_EQ(archive.find(second), child);
 
   child.parent = second + 100;
