@@ -4,34 +4,67 @@
 
 #include "app/data_commands.h"
 #include "app/output.h"
+#include "base/error.h"
 #include "base/files.h"
 #include "judge/diagnosis.h"
 #include "judge/msprof.h"
+#include "judge/ncu.h"
+#include "judge/tool_output.h"
 
 namespace kw {
 
+namespace {
+
 using Json = nlohmann::ordered_json;
+
+/// Nothing means that the text was read, and shows no fault.
+std::vector<Diagnosis> diagnose_text(const std::string& text, const std::string& chip) {
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) throw UserError("it is UTF-16; save it as UTF-8");
+  if (text.find('\0') != std::string::npos) {
+    throw UserError(
+        "it is not text in UTF-8; save a workbook as CSV, and print a report with `ncu --import FILE --csv`");
+  }
+  if (text.find_first_not_of(" \t\r\n") == std::string::npos) throw UserError("it is empty");
+  if (const auto tasks = read_msprof(text)) {
+    if (tasks->empty()) throw UserError("msprof's table has no kernel with a duration");
+    return diagnose_msprof(*tasks, chip.empty() ? nullptr : &chip_named(chip));
+  }
+  const auto launches = read_ncu(text);
+  if (launches && launches->empty()) {
+    throw UserError(fmt::format("ncu's table has none of the metrics that are needed; run `ncu --csv --metrics {}`",
+                                ncu_metrics()));
+  }
+  std::vector<Diagnosis> found = diagnose_log(text);
+  if (found.empty() && !launches && parse_ptxas(text).empty() &&
+      text.find("ERROR SUMMARY: 0 errors") == std::string::npos) {
+    throw UserError(
+        "it has no header of a table of `ncu --csv` or msprof, no output of `ptxas -v`, and no known error of "
+        "compute-sanitizer, Triton, Triton-Ascend or nvcc");
+  }
+  return found;
+}
+
+}  // namespace
 
 int run_diagnose(const Settings& settings) {
   const std::string text = read_file(settings.task_path);
-  const std::string& chip = settings.request.options.chip;
-  const auto tasks = parse_msprof(text);
-  const std::vector<Diagnosis> found =
-      tasks ? diagnose_msprof(*tasks, chip.empty() ? nullptr : &chip_named(chip)) : diagnose_log(text);
+  std::vector<Diagnosis> found;
+  try {
+    found = diagnose_text(text, settings.request.options.chip);
+  } catch (const UserError& error) {
+    throw UserError(printable(fmt::format("cannot read {}: {}", settings.task_path, error.what())));
+  }
   if (settings.json) {
     print_json({{"diagnosis", Json(nlohmann::json(found))}});
     return kExitPass;
   }
   for (const Diagnosis& diagnosis : found) {
-    print(fmt::format("{}{}{}\n  cause     {}\n  fix       {}\n  evidence  {}\n", diagnosis.kind,
-                      diagnosis.kernel.empty() ? "" : " in " + diagnosis.kernel,
-                      diagnosis.line ? fmt::format(", line {}", *diagnosis.line) : "", diagnosis.cause, diagnosis.fix,
-                      diagnosis.evidence));
+    print(printable(fmt::format("{}{}{}\n  cause     {}\n  fix       {}\n  evidence  {}\n", diagnosis.kind,
+                                diagnosis.kernel.empty() ? "" : " in " + diagnosis.kernel,
+                                diagnosis.line ? fmt::format(", line {}", *diagnosis.line) : "", diagnosis.cause,
+                                diagnosis.fix, diagnosis.evidence)));
   }
-  if (found.empty())
-    print(
-        "Found nothing. This reads `ncu --csv`, msprof's CSV files, `ptxas -v`, compute-sanitizer, Triton, "
-        "Triton-Ascend and nvcc.\n");
+  if (found.empty()) print("It shows no fault.\n");
   return kExitPass;
 }
 

@@ -1,78 +1,50 @@
 #include "judge/msprof.h"
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
 #include <cmath>
 #include <set>
+
+#include "base/error.h"
+#include "judge/profile_table.h"
 
 namespace kw {
 namespace {
 
-using Row = std::vector<std::string>;
+constexpr ProfileTable::Layout kLayout{
+    .is_header =
+        [](const ProfileTable& table) {
+          return table.has({"sub_block_id"}) ||
+                 (table.has({"op_name", "name"}) && table.has({"task_duration_us", "duration_us"}));
+        },
+    .holds_numbers =
+        [](const std::string& key) {
+          return key.ends_with("_ratio") || key == "cube_utilization" ||
+                 (key.ends_with("_us") && key.find("start_time") == std::string::npos);
+        }};
 
-std::string trimmed(const std::string& field) {
-  constexpr const char* padding = " \t\r\"";
-  const size_t start = field.find_first_not_of(padding);
-  return start == std::string::npos ? "" : field.substr(start, field.find_last_not_of(padding) + 1 - start);
-}
-
-/// Takes one record off `text`. A field may hold separators and newlines between quotes.
-Row take_row(std::string_view& text, char separator) {
-  Row row(1);
-  bool is_quoted = false;
-  size_t at = 0;
-  for (; at < text.size() && (is_quoted || (text[at] != '\n' && text[at] != '\r')); ++at) {
-    is_quoted ^= text[at] == '"';
-    text[at] == separator && !is_quoted ? row.push_back("") : row.back().push_back(text[at]);
-  }
-  text.remove_prefix(std::min(at + 1, text.size()));
-  std::transform(row.begin(), row.end(), row.begin(), trimmed);
-  return row;
-}
-
-/// "Task Duration(us)" gives "task_duration_us".
-std::string column_key(const std::string& title) {
-  std::string key;
-  for (const unsigned char c : title) {
-    if (std::isalnum(c) != 0) {
-      key += static_cast<char>(std::tolower(c));
-    } else if (!key.empty() && key.back() != '_') {
-      key += '_';
-    }
-  }
-  return key.substr(0, key.find_last_not_of('_') + 1);
-}
-
-/// A row, read by its columns' names, which differ between msprof's tables and versions.
 struct Record {
-  std::string text(std::initializer_list<std::string_view> names) const {
-    for (const std::string_view name : names) {
-      const size_t column = std::find(header.begin(), header.end(), name) - header.begin();
-      if (column < std::min(header.size(), row.size())) return row[column];
+  std::string text(ProfileTable::Names names) const { return table.text(row, names); }
+  std::optional<double> number(ProfileTable::Names names) const { return table.number(row, names); }
+
+  std::optional<double> ratio(const std::string& column) const {
+    constexpr double kMostShare = 2;  // counters overlap a little
+    const std::optional<double> share = table.number(row, {column}, /*percent=*/0.01);
+    if (share > kMostShare && (column.starts_with("aic_") || column.starts_with("aiv_"))) {
+      table.refuse(row, {column}, "is no share of the time; a percentage needs its sign");
     }
-    return "";
+    return share;
   }
 
-  /// Nothing for NA, N/A and the like.
-  std::optional<double> number(std::initializer_list<std::string_view> names) const {
-    std::string digits = text(names);
-    std::replace(digits.begin(), digits.end(), ',', '.');  // msprof does not group thousands
-    double value = 0;
-    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    return error == std::errc() && value >= 0 && value < 1e15 ? std::optional(value) : std::nullopt;
-  }
-
-  const Row& header;
-  Row row;
+  const ProfileTable& table;
+  const CsvRow& row;
 };
 
 NpuTask task_from(const Record& record) {
   NpuTask task{record.text({"op_name", "name"}), record.text({"task_type", "accelerator_core"}),
                record.text({"input_shapes"}), record.number({"task_duration_us", "duration_us"}).value_or(0),
                static_cast<int64_t>(record.number({"block_dim", "block_num"}).value_or(0))};
-  for (const std::string& column : record.header) {
-    const std::optional<double> ratio = column.ends_with("_ratio") ? record.number({column}) : std::nullopt;
+  for (const std::string& column : record.table.keys()) {
+    const std::optional<double> ratio = column.ends_with("_ratio") ? record.ratio(column) : std::nullopt;
     if (ratio) task.ratios[column == "aic_cube_ratio" ? "aic_mac_ratio" : column] = *ratio;
   }
   // The utilization is the time of the cores that work over that of all the chip's.
@@ -109,17 +81,18 @@ NpuTask task_from_cores(const std::vector<Record>& records) {
   return task;
 }
 
-/// Nothing unless the first row of `text` is one of msprof's headers.
-std::optional<std::vector<NpuTask>> table_at(std::string_view text, char separator) {
-  Row header = take_row(text, separator);
-  std::transform(header.begin(), header.end(), header.begin(), column_key);
-  const auto has = [&](std::initializer_list<std::string_view> names) {
-    return !Record{header, header}.text(names).empty();
-  };
-  const bool is_by_core = has({"sub_block_id"});
-  if (!is_by_core && !(has({"op_name", "name"}) && has({"task_duration_us", "duration_us"}))) return std::nullopt;
+}  // namespace
+
+std::optional<std::vector<NpuTask>> read_msprof(std::string_view text) {
+  const std::optional<ProfileTable> table = ProfileTable::find(text, kLayout);
+  if (!table) return std::nullopt;
+  const bool is_by_core = table->has({"sub_block_id"});
+  const ProfileTable::Names unit{"sub_block_id", "task_type", "accelerator_core"};
   std::vector<Record> records;
-  while (!text.empty()) records.push_back({header, take_row(text, separator)});
+  for (const CsvRow& row : table->rows()) {
+    // A row of totals ran on no unit.
+    if (!table->has(unit) || !table->text(row, unit).empty()) records.push_back({*table, row});
+  }
   std::vector<NpuTask> tasks;
   if (is_by_core) {
     tasks.push_back(task_from_cores(records));
@@ -130,17 +103,12 @@ std::optional<std::vector<NpuTask>> table_at(std::string_view text, char separat
   return tasks;
 }
 
-}  // namespace
-
 std::optional<std::vector<NpuTask>> parse_msprof(std::string_view text) {
-  constexpr int most_lines_above_header = 20;
-  for (int line = 0; line <= most_lines_above_header && !text.empty(); ++line) {
-    for (const char separator : {',', ';', '\t'}) {
-      if (auto tasks = table_at(text, separator)) return tasks;
-    }
-    text.remove_prefix(std::min(text.find_first_of("\r\n"), text.size() - 1) + 1);
+  try {
+    return read_msprof(text);
+  } catch (const UserError&) {
+    return std::nullopt;
   }
-  return std::nullopt;
 }
 
 NpuTask merged(const std::vector<NpuTask>& runs) {

@@ -24,7 +24,10 @@ struct NpuTask {
 };
 
 /// The rows of op_summary_*.csv or kernel_details.csv in order, or PipeUtilization.csv as one task. Nothing for any
-/// other text.
+/// other text. Throws a UserError if the table cannot be read.
+std::optional<std::vector<NpuTask>> read_msprof(std::string_view text);
+
+/// Likewise, but nothing where that throws.
 std::optional<std::vector<NpuTask>> parse_msprof(std::string_view text);
 
 /// The runs as one, with their time added and their ratios weighted by it.

@@ -13,17 +13,6 @@ constexpr size_t npos = std::string::npos;
 
 bool in_identifier(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
-/// ncu quotes every field.
-std::vector<std::string> quoted_fields(const std::string& line) {
-  std::vector<std::string> fields;
-  for (size_t start = 1; line.starts_with('"') && start < line.size();) {
-    const size_t end = std::min(line.find("\",\"", start), line.rfind('"'));
-    fields.push_back(line.substr(start, end - start));
-    start = std::max(end, start) + 3;
-  }
-  return fields;
-}
-
 std::optional<int> number_before(const std::string& line, std::string_view words) {
   const size_t end = line.find(words);
   if (end == npos || end == 0) return std::nullopt;
@@ -44,36 +33,6 @@ std::string_view ncu_metrics() {
          "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum,smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct,"
          "smsp__sass_average_data_bytes_per_sector_mem_global_op_st.pct,l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum,"
          "l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum";
-}
-
-std::vector<KernelProfile> parse_ncu(const std::string& text) {
-  std::vector<KernelProfile> launches;
-  std::vector<std::string> header;
-  std::string launch_id;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
-    const std::vector<std::string> fields = quoted_fields(line);
-    if (!fields.empty() && fields[0] == "ID") header = fields;
-    if (fields.empty() || fields[0] == "ID") continue;
-    const auto field = [&](std::string_view name) {
-      const size_t column = std::find(header.begin(), header.end(), name) - header.begin();
-      return column < std::min(header.size(), fields.size()) ? fields[column] : "";
-    };
-    std::string digits = field("Metric Value");
-    std::erase(digits, ',');
-    char* end = nullptr;
-    const double value = std::strtod(digits.c_str(), &end);
-    if (end == digits.c_str()) continue;
-    if (launches.empty() || fields[0] != launch_id) launches.push_back({.name = field("Kernel Name"), .launches = 1});
-    launch_id = fields[0];
-    KernelProfile& launch = launches.back();
-    const std::string metric = field("Metric Name");
-    launch.counters[metric] = value;
-    if (metric.ends_with("throughput.avg.pct_of_peak_sustained_elapsed")) {
-      launch.roofline_share = std::max(launch.roofline_share.value_or(0), value / 100);
-    }
-  }
-  return launches;
 }
 
 std::vector<KernelProfile> parse_ptxas(const std::string& text) {

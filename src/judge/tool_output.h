@@ -13,7 +13,7 @@ namespace kw {
 /// The Nsight Compute metrics that diagnosis uses, separated by commas.
 std::string_view ncu_metrics();
 
-/// One entry for each launch in the output of `ncu --csv`. Other lines are skipped.
+/// As `read_ncu`, but empty where that gives nothing or throws.
 std::vector<KernelProfile> parse_ncu(const std::string& text);
 
 /// One entry, with registers and spills, for each function in the output of `ptxas -v`.
