@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/parallel.h"
+#include "base/source_text.h"
 #include "base/text.h"
 #include "data/kernel_finder.h"
 #include "data/module_trials.h"
@@ -70,7 +71,7 @@ class Walk {
       if (fs::file_size(path, reported_by_reading) > kMostFileBytes) throw UserError(path.string() + " is over 2 MiB");
       const std::string text = read_source(path).text;
       const std::string name = path.lexically_relative(root_.parent_path());
-      files[name] = {{name, read_file(path), kernels_in(name, text)}, repository};
+      files[name] = {{name, decode_source(read_file(path), path), kernels_in(name, text)}, repository};
     } catch (const UserError& error) {
       context_.progress(fmt::format("warning: skipped: {}", error.what()));
     }

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/source_text.h"
 
 namespace kw {
 namespace {
@@ -51,7 +52,7 @@ bool is_utf8_text(const std::string& text) {
 Source read_source(const std::string& path) {
   const std::string bytes = read_file(path);
   if (bytes.size() > max_source_bytes) throw UserError(fmt::format("{}: a source file may have at most 8 MiB", path));
-  Source source{path, with_plain_newlines(bytes)};
+  Source source{path, with_plain_newlines(decode_source(bytes, path))};
   if (!is_utf8_text(source.text)) {
     std::istringstream lines(source.text);
     int number = 1;
