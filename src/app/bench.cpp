@@ -7,26 +7,29 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <random>
+#include <set>
 
 #include "app/assistant.h"
+#include "app/bench_folder.h"
+#include "app/bench_inputs.h"
 #include "app/data_commands.h"
 #include "app/output.h"
+#include "app/output_guard.h"
 #include "app/scores.h"
 #include "app/session.h"
 #include "app/task_folder.h"
-#include "base/digest.h"
 #include "base/error.h"
-#include "base/files.h"
 #include "base/parallel.h"
 #include "base/wall_clock.h"
 #include "data/claim.h"
-#include "store/json_lines.h"
 
 namespace kw {
 
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+constexpr const char* kUnreadable = "unreadable";
 
 mode_t kind_of(const std::string& path) {
   struct stat status {};
@@ -60,26 +63,34 @@ class Bench {
   explicit Bench(const Settings& settings)
       : settings_(settings),
         tasks_(selected_tasks(settings)),
-        results_path_(settings.output + "/results.jsonl"),
-        earlier_(read_json_lines(results_path_)),
+        folder_(settings.output),
+        inputs_(settings),
         assistant_(settings.model),
         session_(settings, Session::Reach::every_gpu),
         jobs_(session_.stations() * jobs_per_station(settings)) {}
 
   int run() {
-    std::vector<TaskFile> pending;
+    std::vector<const TaskFile*> pending;
     for (const TaskFile& task : tasks_) {
-      const Json* row = finished_row(task);
-      row != nullptr ? show(*row) : pending.push_back(task);
+      const std::optional<Json> row = finished_row(task);
+      row ? show(*row) : pending.push_back(&task);
     }
     print_progress(fmt::format("{} tasks to do, {} at a time; {} done before", pending.size(), jobs_,
                                tasks_.size() - pending.size()));
-    if (pending.empty() || settings_.bench.time_limit_s == 0) return conclude();
+    if (pending.empty() || only_summarises()) return conclude();
+    for (const TaskFile* task : pending) {
+      if (optimizes()) folder_.check_kernels(task->name);
+    }
 
     // Neighbours are alike, all heavy on the GPU or all on the compiler. Mixed, they keep both busy.
     std::shuffle(pending.begin(), pending.end(), std::mt19937());
     std::future<void> work = std::async(std::launch::async, [&] {
-      parallel_for(pending.size(), jobs_, [&](size_t i) { record(row_for(pending[i])); });
+      // What another run on this folder is doing is left until the rest is done.
+      for (const bool waits : {false, true}) {
+        parallel_for(pending.size(), jobs_, [&](size_t i) {
+          if (pending[i] != nullptr && settle(*pending[i], waits)) pending[i] = nullptr;
+        });
+      }
     });
     if (settings_.bench.time_limit_s) {
       const std::chrono::duration<double> left(*settings_.bench.time_limit_s - clock_.seconds());
@@ -96,101 +107,113 @@ class Bench {
  private:
   bool optimizes() const { return settings_.candidate_path.empty(); }
 
+  bool only_summarises() const { return settings_.bench.time_limit_s == 0; }
+  double timeout_s() const { return settings_.request.options.judge.timeout_s; }
+
+  /// Its candidate has no name if there should be one and is none. Throws a UserError if a file cannot be read.
   Request request_for(const TaskFile& file) const {
-    if (!file.row) return read_request(settings_, Action::optimize, file.path);
     Request request = settings_.request;
-    request.action = Action::optimize;
-    request.task = task_with_flags(*file.row, request.task);
+    request.action = optimizes() ? Action::optimize : Action::judge;
+    if (file.row) {
+      request.task = task_with_flags(*file.row, request.task);
+    } else {
+      request.task.source = read_source(file.path);
+    }
+    for (const char* extension : {".py", ""}) {
+      const std::string path = fmt::format("{}/{}{}", settings_.candidate_path, file.name, extension);
+      if (optimizes() || kind_of(path) != S_IFREG) continue;
+      request.candidate = read_source(path);
+      break;
+    }
     return request;
   }
 
-  std::optional<Source> candidate_for(const TaskFile& file) const {
-    for (const char* extension : {".py", ""}) {
-      const std::string path = fmt::format("{}/{}{}", settings_.candidate_path, file.name, extension);
-      if (!optimizes() && kind_of(path) == S_IFREG) return read_source(path);
+  /// A machine without a GPU takes any GPU's row, so that results can be summarised anywhere.
+  bool is_from_here(const Json& row) {
+    if (machine_.is_null()) machine_ = session_.machine();
+    const Json& there = row.at("machine");
+    const auto agrees = [&](const char* field) { return there.value(field, Json()) == machine_.value(field, Json()); };
+    const bool is_same_device = agrees("gpu") && agrees("npu");
+    if (!is_same_device && !(machine_.at("gpu").is_null() && machine_.at("npu").is_null())) return false;
+    if (only_summarises()) return true;
+    if (!agrees("kernelwright") || there.value("build", "") != build_) return false;
+    return !is_same_device || (agrees("torch") && agrees("triton") && agrees("jax") && agrees("triton_ascend") &&
+                               agrees("cuda") && agrees("driver"));
+  }
+
+  bool stands(const BenchFolder::Line& line) const {
+    const Score score = score_of(line.row);
+    const bool passed = score.status == "pass";
+    // More time changes nothing for a pass.
+    const double had_s = line.row.value("timeout", timeout_s());
+    if (passed ? had_s > timeout_s() : had_s != timeout_s()) return only_summarises();
+    if (!score.endpoint_failures.empty() || line.row.value("interrupted", false)) return only_summarises();
+    if (line.is_new || settings_.bench.redo.empty()) return true;
+    return settings_.bench.redo == "failed" && passed && line.row.value("warnings", Json()).empty();
+  }
+
+  std::optional<Json> finished_row(const TaskFile& file) {
+    const std::vector<BenchFolder::Line> lines = folder_.lines_of(file.name);
+    if (lines.empty()) return std::nullopt;
+    std::set<std::string> inputs;
+    try {
+      const Request request = request_for(file);
+      inputs = {inputs_.digest_of(request), only_summarises() ? inputs_.first_digest_of(request) : ""};
+    } catch (const UserError&) {
+      inputs = {kUnreadable};
+    }
+    const std::scoped_lock lock(mutex_);
+    std::string kernels;  // that the folder holds now
+    for (const BenchFolder::Line& line : lines) {
+      const std::string named = line.row.value("output_digest", "");
+      if (kernels.empty()) kernels = named;
+      if (!inputs.contains(line.row.value("inputs", "none")) || !is_from_here(line.row)) continue;
+      const bool has_its_kernels = named.empty() || named == kernels || only_summarises();
+      return has_its_kernels && stands(line) ? std::optional(line.row) : std::nullopt;
     }
     return std::nullopt;
   }
 
-  /// Of all that a row depends on but the machine and the tuning effort. It holds no path.
-  std::string inputs_digest(const TaskFile& file) const {
-    try {
-      const Task task = request_for(file).task;
-      const JudgeOptions& judging = settings_.request.options.judge;
-      Json inputs = {task.source.text,
-                     task.entry_point,
-                     task.overrides,
-                     name_of(task.precision),
-                     judging.peers,
-                     name_of(judging.rules),
-                     optimizes(),
-                     judging.allow_library,
-                     candidate_for(file).value_or(Source{}).text};
-      if (task.is_eval) inputs.push_back("eval");
-      const CaptureOptions& capture = settings_.request.options.capture;
-      if (capture.is_frozen || !capture.dynamic_axes.empty())
-        inputs.push_back({capture.is_frozen, capture.dynamic_axes});
-      if (const ModelSettings& model = settings_.model; !model.endpoint.url.empty()) {
-        inputs.push_back({model.endpoint.model, model.from_scratch, model.limits.samples, model.limits.turns});
-      }
-      return digest(json_line(inputs));
-    } catch (const UserError&) {
-      return "unreadable";
-    }
+  /// False if another run has the task and `waits` is not set.
+  bool settle(const TaskFile& file, bool waits) {
+    const std::shared_ptr<void> claim = folder_.claim(file.name, waits);
+    if (!claim) return false;
+    folder_.refresh();
+    const std::optional<Json> anothers = finished_row(file);
+    const Json row = anothers ? *anothers : row_for(file);
+    const std::scoped_lock lock(mutex_);
+    if (!anothers) folder_.add(row);
+    show(row);
+    print_progress(fmt::format("{} of {} done", scores_.size(), tasks_.size()));
+    return true;
   }
 
-  /// A machine without a GPU takes any machine's row, so that results can be summarised anywhere.
-  const Json* finished_row(const TaskFile& file) {
-    const std::string inputs = inputs_digest(file);
-    const auto row = std::find_if(earlier_.rbegin(), earlier_.rend(), [&](const Json& earlier) {
-      if (earlier.value("task", "") != file.name || earlier.value("inputs", "") != inputs) return false;
-      const Json gpu = session_.machine().at("gpu");
-      return gpu.is_null() || earlier.at("machine").at("gpu") == gpu;
-    });
-    if (row == earlier_.rend() || settings_.bench.redo == "all") return nullptr;
-    const Score score = score_of(*row);
-    const bool failed = score.status != "pass" || !row->value("warnings", Json()).empty();
-    return settings_.bench.redo == "failed" && failed ? nullptr : &*row;
-  }
-
-  Outcome outcome_for(const TaskFile& file) {
-    Request request = request_for(file);
+  Outcome outcome_for(const TaskFile& file, Request request) {
     request.options.progress = [&](const std::string& line) {
       if (settings_.verbose || line.starts_with("warning")) print_progress(fmt::format("{}: {}", file.name, line));
     };
-    if (optimizes()) return keep_files(file, assistant_.run(session_, request));
-    const std::optional<Source> candidate = candidate_for(file);
-    if (!candidate) {
-      return outcome_of(
-          {.status = Status::compile_error,
-           .message = fmt::format("there is no candidate {}/{}.py", settings_.candidate_path, file.name)});
+    if (optimizes()) {
+      Outcome outcome = assistant_.run(session_, request);
+      folder_.keep_files(file.name, outcome);
+      return outcome;
     }
-    request.action = Action::judge;
-    request.candidate = *candidate;
-    return session_.run(request);
-  }
-
-  Outcome keep_files(const TaskFile& file, Outcome outcome) const {
-    const auto keep = [&](Json& entry, const std::string& name, const std::string& source) {
-      write_file(settings_.output + "/" + name, source);
-      entry["output"] = name;
-    };
-    if (!outcome.source.empty()) keep(outcome.report, fmt::format("kernels/{}.py", file.name), outcome.source);
-    for (size_t i = 0; i < outcome.rejected_sources.size(); ++i) {
-      keep(outcome.report["rejected"][i], fmt::format("rejected/{}.{}.py", file.name, i + 1),
-           outcome.rejected_sources[i]);
-    }
-    return outcome;
+    if (!request.candidate.name.empty()) return session_.run(request);
+    return outcome_of({.status = Status::compile_error,
+                       .message = fmt::format("there is no candidate {}/{}.py", settings_.candidate_path, file.name)});
   }
 
   Json row_for(const TaskFile& file) {
     const WallClock clock;
     Json row = {{"task", file.name}};
+    std::string inputs = kUnreadable;
     try {
-      row.update(outcome_for(file).report);
+      const Request request = request_for(file);
+      inputs = inputs_.digest_of(request);
+      row.update(outcome_for(file, request).report);
     } catch (const std::exception& error) {
       // Kernelwright's own failure, or an unreadable file: the task's row says so, and the run goes on.
       row.update(verdict_json({.status = Status::unsupported, .message = error.what()}));
+      row["interrupted"] = true;
     }
     row["library_only"] = row.at("own_launches") == 0;
     row["peer_ms"] = Json::object();
@@ -198,7 +221,9 @@ class Bench {
     row["speedups"] = speedups_of(score_of(row));
     row["wall_seconds"] = clock.seconds();
     if (!row.contains("machine")) row["machine"] = session_.machine();
-    row["inputs"] = inputs_digest(file);
+    row["machine"]["build"] = build_;
+    row["timeout"] = timeout_s();
+    row["inputs"] = inputs;
     return row;
   }
 
@@ -210,14 +235,7 @@ class Bench {
     }
   }
 
-  void record(const Json& row) {
-    const std::scoped_lock lock(mutex_);
-    append_line(results_path_, json_line(row));
-    show(row);
-    print_progress(fmt::format("{} of {} done", scores_.size(), tasks_.size()));
-  }
-
-  int conclude() const {
+  int conclude() {
     std::map<std::string, std::vector<Score>> folders;
     for (const Score& score : scores_) {
       const size_t slash = score.task.rfind('/');
@@ -238,12 +256,13 @@ class Bench {
     text += "\n" + describe(summarise(scores_));
     for (const Json& machine : machines_) {
       const Json device = machine.at("gpu").is_null() ? machine.value("npu", Json()) : machine.at("gpu");
-      text += fmt::format("on {}, torch {}, triton {}\n", device.is_null() ? "no GPU" : device.get<std::string>(),
-                          machine.value("torch", ""), machine.value("triton", ""));
+      text += fmt::format("on {}, torch {}, triton {}{}\n", device.is_null() ? "no GPU" : device.get<std::string>(),
+                          machine.value("torch", ""), machine.value("triton", ""),
+                          machine.value("build", "") == build_ ? "" : ", by another build of Kernelwright");
     }
     if (remaining > 0)
       text += fmt::format("stopped at the time limit with {} to do; run it again to go on\n", remaining);
-    write_file(settings_.output + "/summary.json", json_line(summary) + "\n");
+    folder_.write_summary(summary);
     settings_.json ? print_json({{"summary", summary}}) : print(text);
     const bool all_pass = std::all_of(scores_.begin(), scores_.end(), [](auto& s) { return s.status == "pass"; });
     return all_pass && remaining == 0 ? kExitPass : kExitOtherVerdict;
@@ -252,13 +271,15 @@ class Bench {
   WallClock clock_;
   const Settings& settings_;
   std::vector<TaskFile> tasks_;
-  std::string results_path_;
-  std::vector<Json> earlier_;
+  BenchFolder folder_;
+  BenchInputs inputs_;
+  std::string build_ = build_digest();
   Assistant assistant_;
   Session session_;
   int jobs_;
 
   std::mutex mutex_;
+  Json machine_;
   std::vector<Score> scores_;
   Json machines_ = Json::array();
 };
@@ -269,9 +290,8 @@ int run_bench(const Settings& settings) {
   if (!settings.candidate_path.empty() && kind_of(settings.candidate_path) != S_IFDIR) {
     throw UserError(fmt::format("--candidates {} is not a folder", settings.candidate_path));
   }
-  if (const mode_t kind = kind_of(settings.output); kind != 0 && kind != S_IFDIR) {
-    throw UserError(fmt::format("-o {} is not a folder", settings.output));
-  }
+  check_output_folder(settings.output);
+  check_output_file(settings.output + "/results.jsonl", {settings.task_path, settings.cache_path});
   return Bench(settings).run();
 }
 

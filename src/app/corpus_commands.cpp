@@ -5,8 +5,10 @@
 #include "app/data_commands.h"
 #include "app/data_session.h"
 #include "app/output.h"
-#include "base/files.h"
+#include "app/output_guard.h"
+#include "base/error.h"
 #include "base/text.h"
+#include "base/written_files.h"
 #include "data/indexing.h"
 #include "data/json_view.h"
 
@@ -23,6 +25,8 @@ std::string licences_of(const Origin& origin) {
 }  // namespace
 
 int run_corpus_add(const Settings& settings) {
+  check_output_folder(settings.output);
+  WrittenFiles folder(settings.output);
   DataSession session(settings);
   Corpus corpus(corpus_path());
   const IndexedTree tree = index_tree(session.context(), corpus, settings.task_path, settings.data.only_kernels);
@@ -37,11 +41,17 @@ int run_corpus_add(const Settings& settings) {
     text += printable(fmt::format("{} ({})", origin.repository, licences_of(origin))) + "\n";
   }
   int tasks = 0;
+  bool all_written = true;
   for (const FoundModule& module : tree.modules) {
-    const bool is_written = module.fault.empty() && !settings.output.empty();
-    const std::string path = std::filesystem::path(settings.output) /
-                             std::filesystem::path(module.path).replace_extension() / (module.name + ".py");
-    if (is_written) write_file(path, module.task);
+    const std::string name = std::filesystem::path(module.path).replace_extension() / (module.name + ".py");
+    const std::string path = std::filesystem::path(settings.output) / name;
+    bool is_written = module.fault.empty() && !settings.output.empty();
+    try {
+      if (is_written) folder.write(name, module.task);
+    } catch (const UserError& error) {
+      print_progress(fmt::format("warning: not written: {}", error.what()));
+      is_written = all_written = false;
+    }
     tasks += module.fault.empty() ? 1 : 0;
     json["modules"].push_back({{"name", module.name},
                                {"path", module.path},
@@ -57,7 +67,7 @@ int run_corpus_add(const Settings& settings) {
   if (tree.kernels.empty()) text += ", no kernels";
   if (!tree.modules.empty()) text += fmt::format("; {} of {} modules run as tasks", tasks, tree.modules.size());
   settings.json ? print_json(json) : print(text + "\n");
-  return kExitPass;
+  return all_written ? kExitPass : kExitUsage;
 }
 
 int run_corpus_search(const Settings& settings) {

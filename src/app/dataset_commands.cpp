@@ -1,15 +1,17 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 
 #include "app/data_commands.h"
 #include "app/data_session.h"
 #include "app/output.h"
+#include "app/output_guard.h"
 #include "app/task_folder.h"
 #include "base/error.h"
-#include "base/files.h"
 #include "base/text.h"
+#include "base/written_files.h"
 #include "data/exporting.h"
 #include "data/importing.h"
 #include "data/injection.h"
@@ -51,6 +53,13 @@ std::vector<Task> excluded_tasks(const Settings& settings) {
   return tasks;
 }
 
+DatasetOutput output_of(const Settings& settings) {
+  if (!names_a_table(settings.output) && !std::filesystem::is_regular_file(settings.output)) {
+    check_output_folder(settings.output);
+  }
+  return {settings.output, [&](const std::string& file) { check_output_file(file, settings.data.exclude); }};
+}
+
 }  // namespace
 
 int run_dataset_import(const Settings& settings) {
@@ -72,7 +81,7 @@ int run_dataset_import(const Settings& settings) {
 int run_dataset_export(const Settings& settings) {
   DataSession session(settings);
   const DatasetSummary summary = export_dataset(session.context(), settings.parquet, settings.data.exporting,
-                                                excluded_tasks(settings), settings.output);
+                                                excluded_tasks(settings), output_of(settings));
   settings.json ? print_json(summary_json(summary)) : print(describe(summary));
   return summary.rows > 0 ? kExitPass : kExitOtherVerdict;
 }
@@ -81,8 +90,14 @@ int run_dataset_synth(const Settings& settings) {
   DataSession session(settings);
   std::optional<DatasetFiles> table;
   if (names_a_table(settings.output)) {
-    table.emplace(settings.parquet, settings.output, DatasetFormat::verl,
+    table.emplace(settings.parquet, output_of(settings), DatasetFormat::verl,
                   columns_of(DatasetFormat::verl, /*for_ascend=*/true));
+  }
+  WrittenFiles folder(settings.output);
+  if (!table) {
+    check_output_folder(settings.output);
+    check_output_file(settings.output + "/tasks.jsonl", {});
+    folder.check("tasks.jsonl");
   }
   Json listed = Json::array();
   std::string index;
@@ -99,10 +114,10 @@ int run_dataset_synth(const Settings& settings) {
       table->add("train", row);
       ++table->summary.sources["synthesised by a rule"];
     } else {
-      write_file(settings.output + "/" + task.source.name, task.source.text);
+      folder.write(task.source.name, task.source.text);
     }
   }
-  table ? table->close() : write_file(settings.output + "/tasks.jsonl", index);
+  table ? table->close() : folder.write("tasks.jsonl", index);
   settings.json
       ? print_json(
             {{"output", settings.output}, {"count", listed.size()}, {"operators", operators.size()}, {"tasks", listed}})
@@ -114,7 +129,7 @@ int run_dataset_synth(const Settings& settings) {
 int run_dataset_faults(const Settings& settings) {
   DataSession session(settings);
   // Refuses a bad output before the long work.
-  DatasetFiles(settings.parquet, settings.output, DatasetFormat::repair, {}).close();
+  DatasetFiles(settings.parquet, output_of(settings), DatasetFormat::repair, {}).close();
   InjectionOptions options = settings.data.injection;
   if (!settings.request.options.chip.empty()) options.chips = {settings.request.options.chip};
   if (!chip_named(options.chips[0]).is_gpu()) throw UserError("faults are injected into kernels for GPUs");
@@ -138,9 +153,9 @@ int run_dataset_faults(const Settings& settings) {
     ++kinds[fault.kind];
     ++symptoms[fault.symptom];
   }
-  const DatasetSummary summary =
-      exporting.attempts.empty() ? DatasetSummary{}
-                                 : export_dataset(session.context(), settings.parquet, exporting, {}, settings.output);
+  const DatasetSummary summary = exporting.attempts.empty() ? DatasetSummary{}
+                                                            : export_dataset(session.context(), settings.parquet,
+                                                                             exporting, {}, output_of(settings));
   Json json = summary_json(summary);
   json.update({{"kinds", kinds}, {"diagnoses", symptoms}, {"dropped", dropped}});
   text += fmt::format("{} kinds of fault showed, as {} kinds of diagnosis.\n", kinds.size(), symptoms.size());

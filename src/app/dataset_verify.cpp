@@ -7,6 +7,7 @@
 #include "app/data_commands.h"
 #include "app/data_session.h"
 #include "app/output.h"
+#include "app/output_guard.h"
 #include "app/task_folder.h"
 #include "base/error.h"
 #include "base/parallel.h"
@@ -44,10 +45,7 @@ class Verification {
   int run() {
     const auto ignore = [](auto&&... /*all*/) {};
     if (!settings_.output.empty()) {
-      std::error_code missing;
-      if (std::filesystem::equivalent(settings_.output, settings_.task_path, missing)) {
-        throw UserError(fmt::format("{} is the dataset itself; give -o another name", settings_.output));
-      }
+      check_output_file(settings_.output, {settings_.task_path});
       sound_ = create_table(settings_.parquet, settings_.output,
                             read_claims(settings_.parquet, settings_.task_path, {ignore, ignore}));
     }
@@ -80,11 +78,13 @@ class Verification {
     });
     // A finding on a changed task says nothing certain of the row.
     const bool is_as_written = FactBook::key_of(claim.task) == FactBook::key_of(as_written);
-    if (const auto before = settings_.data.resumes && is_as_written ? session_.archive().check(key) : std::nullopt) {
-      if (before->finding != kUnverifiable) return *before;
-    }
+    const std::optional<RowCheck> before = is_as_written ? session_.archive().check(key) : std::nullopt;
+    if (settings_.data.resumes && before && before->finding != kUnverifiable) return *before;
     RowCheck found = verifier_.check(format, claim);
-    if (is_as_written) session_.archive().set_check(key, found);
+    // A run that could not judge the row, under load or on another machine, does not undo one that could.
+    const bool is_weaker =
+        before && (found.finding == kUnverifiable || (found.finding == kBadTask && before->finding == kSound));
+    if (is_as_written && !is_weaker) session_.archive().set_check(key, found);
     if (found.finding == kSound && !as_written.source.text.empty() && is_as_written &&
         judged_with(as_written).empty()) {
       session_.archive().add_task(

@@ -22,7 +22,7 @@ std::optional<T> find(const Json& row, const char* pointer) {
 
 std::map<std::string, Comparison> compare(const std::vector<Score>& scores) {
   std::map<std::string, Comparison> against;
-  const auto judged = std::count_if(scores.begin(), scores.end(), [](auto& s) { return s.status != "bad_task"; });
+  const auto judged = std::count_if(scores.begin(), scores.end(), [](auto& s) { return s.counts(); });
   for (const Score& score : scores) {
     for (const auto& [baseline, speedup] : speedups_of(score)) {
       Comparison& comparison = against[baseline];
@@ -43,32 +43,35 @@ std::map<std::string, Comparison> compare(const std::vector<Score>& scores) {
   return against;
 }
 
-/// The chance that `k` of `samples`, drawn without replacement, include one of the `passing`.
-double pass_at(int k, int samples, int passing) {
-  double all_fail = 1;
-  for (int drawn = 0; drawn < k; ++drawn) all_fail *= std::max(0, samples - passing - drawn) / double(samples - drawn);
-  return 1 - all_fail;
-}
-
 TurnFigures figures_after(int turn, int samples, const std::vector<Score>& scores) {
-  const auto judged = std::count_if(scores.begin(), scores.end(), [](auto& s) { return s.status != "bad_task"; });
   TurnFigures figures{std::vector<double>(samples)};
+  std::vector<int> tasks(samples);  // that have at least k samples left
   for (const Score& score : scores) {
-    if (score.status == "bad_task") continue;
+    // Those that had passed go too: keeping only the winners would flatter the model.
+    std::set<int> lost;
+    for (const EndpointFailure& failure : score.endpoint_failures) {
+      if (failure.turn <= turn) lost.insert(failure.sample);
+    }
+    const int left = samples - static_cast<int>(lost.size());
+    if (!score.counts() || left <= 0) continue;
     std::set<int> passing;
     double best = 0;
     for (const PassingDraft& draft : score.passing_drafts) {
-      if (draft.turn > turn) continue;
+      if (draft.turn > turn || lost.contains(draft.sample)) continue;
       passing.insert(draft.sample);
       best = std::max(best, draft.speedup.value_or(0));
     }
-    const double share = 1 / static_cast<double>(judged);
-    for (int k = 1; k <= samples; ++k)
-      figures.pass_at[k - 1] += share * pass_at(k, samples, static_cast<int>(passing.size()));
+    for (int k = 1; k <= left; ++k) {
+      figures.pass_at[k - 1] += pass_at(k, left, static_cast<int>(passing.size()));
+      ++tasks[k - 1];
+    }
     if (!score.eager_ms && best == 0) continue;
     if (!figures.fast) figures.fast.emplace();
-    for (size_t i = 0; i < kFastThresholds.size(); ++i) (*figures.fast)[i] += best > kFastThresholds[i] ? share : 0;
+    for (size_t i = 0; i < kFastThresholds.size(); ++i) (*figures.fast)[i] += best > kFastThresholds[i] ? 1 : 0;
   }
+  figures.pass_at.resize(std::find(tasks.begin(), tasks.end(), 0) - tasks.begin());
+  for (size_t i = 0; i < figures.pass_at.size(); ++i) figures.pass_at[i] /= tasks[i];
+  for (size_t i = 0; figures.fast && i < kFastThresholds.size(); ++i) (*figures.fast)[i] /= tasks[0];
   return figures;
 }
 
@@ -100,6 +103,12 @@ std::string describe_turns(const std::vector<TurnFigures>& turns) {
 
 }  // namespace
 
+double pass_at(int k, int samples, int passing) {
+  double all_fail = 1;
+  for (int drawn = 0; drawn < k; ++drawn) all_fail *= std::max(0, samples - passing - drawn) / double(samples - drawn);
+  return 1 - all_fail;
+}
+
 Score score_of(const Json& row) {
   Score score{.task = row.at("task"),
               .status = row.at("status"),
@@ -114,6 +123,9 @@ Score score_of(const Json& row) {
   if (!row.contains("llm")) return score;
   score.samples = row["llm"].at("samples");
   score.turns = row["llm"].at("turns");
+  for (const Json& failure : row["llm"].value("endpoint_failures", Json())) {
+    score.endpoint_failures.push_back({failure.at("turn"), failure.at("sample")});
+  }
   for (const Json& draft : row["llm"].at("drafts")) {
     if (draft.at("status") != "pass") continue;
     score.passing_drafts.push_back({draft.at("turn"), draft.at("sample"), find<double>(draft, "/speedup")});
@@ -144,6 +156,7 @@ Summary summarise(const std::vector<Score>& scores) {
   std::vector<double> seconds;
   for (const Score& score : scores) {
     ++summary.statuses[score.status];
+    summary.endpoint_failures += static_cast<int>(score.endpoint_failures.size());
     if (score.had_rejection) ++summary.with_rejections;
     if (score.status == "pass" && score.library_only) ++summary.library_only;
     if (score.status == "pass" && score.passes_kernelbench.value_or(false)) ++summary.pass_kernelbench;
@@ -175,6 +188,7 @@ Json summary_json(const Summary& summary) {
           {"library_only", summary.library_only},
           {"with_rejections", summary.with_rejections},
           {"pass_kernelbench", summary.pass_kernelbench},
+          {"endpoint_failures", summary.endpoint_failures},
           {"against", against},
           {"turns", turns_json(summary.turns)},
           {"median_wall_seconds", number(summary.median_seconds)},
@@ -188,6 +202,11 @@ std::string describe(const Summary& summary) {
                       summary.library_only, summary.pass_kernelbench);
   if (summary.with_rejections > 0) {
     text += fmt::format("the judge rejected the compiler's first choice for {}\n", summary.with_rejections);
+  }
+  if (summary.endpoint_failures > 0) {
+    text +=
+        fmt::format("the endpoint failed in {} conversations, which are left out; run it again to redo their tasks\n",
+                    summary.endpoint_failures);
   }
   text += describe_turns(summary.turns);
   if (summary.against.empty()) return text + "nothing was timed\n";

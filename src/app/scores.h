@@ -16,6 +16,12 @@ struct PassingDraft {
   std::optional<double> speedup;
 };
 
+/// A conversation that got no reply from this turn on, through the endpoint's fault.
+struct EndpointFailure {
+  int turn = 0;
+  int sample = 0;
+};
+
 /// What a summary needs from one task's row of results.
 struct Score {
   std::string task;
@@ -31,7 +37,14 @@ struct Score {
   int samples = 0;  ///< of a language model, if one was used
   int turns = 0;
   std::vector<PassingDraft> passing_drafts;
+  std::vector<EndpointFailure> endpoint_failures;
+
+  /// Whether it is in the shares: the task is sound, and any model had its chance.
+  bool counts() const { return status != "bad_task" && (status != "unsupported" || endpoint_failures.empty()); }
 };
+
+/// The chance that `k` of `samples`, drawn without replacement, include one of the `passing`.
+double pass_at(int k, int samples, int passing);
 
 Score score_of(const nlohmann::ordered_json& row);
 
@@ -49,7 +62,7 @@ struct Comparison {
   std::array<double, kFastThresholds.size()> fast{};  ///< share of tasks whose own kernels pass and beat the threshold
 };
 
-/// A language model's results up to the end of one turn.
+/// A language model's results up to the end of one turn. `pass_at` ends where no task has k samples left.
 struct TurnFigures {
   std::vector<double> pass_at;  ///< for k from 1: the chance that one of k samples has passed
   /// The share of tasks where some sample has beaten eager by the threshold; none if nothing was timed.
@@ -63,6 +76,7 @@ struct Summary {
   int library_only = 0;
   int with_rejections = 0;
   int pass_kernelbench = 0;
+  int endpoint_failures = 0;  ///< conversations, which are left out from the turn that failed
   std::map<std::string, Comparison> against;
   std::vector<TurnFigures> turns;
   std::optional<double> median_seconds;

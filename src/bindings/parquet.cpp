@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "bindings/bindings.h"
+#include "data/json_view.h"
 
 namespace kw {
 
@@ -13,15 +14,27 @@ namespace {
 namespace nb = nanobind;
 using Json = nlohmann::ordered_json;
 
+constexpr int kMostDepth = 64;
+
+std::string text_of(nb::handle value) {
+  std::string text;
+  if (!nb::try_cast(value, text)) throw UserError("it has half of a UTF-16 surrogate pair, which is no character");
+  return text;
+}
+
 /// Not by way of JSON text: that has no bytes and no NaN, and a dataset has gigabytes of strings.
-Json from_python(nb::handle value) {
+Json from_python(nb::handle value, int depth = 0) {
+  if (depth > kMostDepth) throw UserError(fmt::format("it is nested more than {} deep", kMostDepth));
   if (value.is_none()) return {};
-  if (nb::isinstance<nb::str>(value)) return nb::cast<std::string>(value);
+  if (nb::isinstance<nb::str>(value)) return text_of(value);
   if (nb::isinstance<nb::bool_>(value)) return nb::cast<bool>(value);
   if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
   if (nb::isinstance<nb::int_>(value)) {
     int64_t number = 0;
-    return nb::try_cast(value, number) ? Json(number) : Json(nb::cast<uint64_t>(value));
+    uint64_t large = 0;
+    if (nb::try_cast(value, number)) return number;
+    if (nb::try_cast(value, large)) return large;
+    return std::strtod(nb::str(value).c_str(), nullptr);
   }
   if (nb::isinstance<nb::bytes>(value)) {
     const auto bytes = nb::borrow<nb::bytes>(value);
@@ -31,9 +44,9 @@ Json from_python(nb::handle value) {
   Json parts = nb::isinstance<nb::dict>(value) ? Json::object() : Json::array();
   for (const nb::handle part : value) {
     if (parts.is_object()) {
-      parts[nb::cast<std::string>(part)] = from_python(value[part]);
+      add_new_key(parts, text_of(part), from_python(value[part], depth + 1));
     } else {
-      parts.push_back(from_python(part));
+      parts.push_back(from_python(part, depth + 1));
     }
   }
   return parts;
@@ -60,18 +73,19 @@ nb::object to_python(const Json& value) {
   return fields;
 }
 
-nb::object open(const char* kind, const std::string& path, const auto&... arguments) {
-  return nb::module_::import_("kernelwright.parquet").attr(kind)(nb::bytes(path.data(), path.size()), arguments...);
+nb::object open(TableKind kind, const char* role, const std::string& path, const auto&... arguments) {
+  const char* module = kind == TableKind::parquet ? "kernelwright.parquet" : "kernelwright.json_lines";
+  return nb::module_::import_(module).attr(role)(nb::bytes(path.data(), path.size()), arguments...);
 }
 
-class ParquetSink : public RowSink {
+class TableSink : public RowSink {
  public:
-  ParquetSink(const std::string& path, const Json& types) {
-    in_python([&] { writer_ = open("Writer", path, to_python(types)); });
+  TableSink(TableKind kind, const std::string& path, const Json& types) {
+    in_python([&] { writer_ = open(kind, "Writer", path, to_python(types)); });
   }
-  ParquetSink(const ParquetSink&) = delete;
-  ParquetSink& operator=(const ParquetSink&) = delete;
-  ~ParquetSink() override {
+  TableSink(const TableSink&) = delete;
+  TableSink& operator=(const TableSink&) = delete;
+  ~TableSink() override {
     const nb::gil_scoped_acquire gil;
     writer_.reset();
   }
@@ -87,12 +101,24 @@ class ParquetSink : public RowSink {
   nb::object writer_;
 };
 
-Json read_rows(const std::string& path, const std::function<void(Json)>& take) {
+Json row_or_fault(nb::handle row) {
+  try {
+    return from_python(row);
+  } catch (const UserError& fault) {
+    return fault.what();
+  }
+}
+
+Json parse(const std::string& text) {
+  return in_python([&] { return from_python(nb::module_::import_("json").attr("loads")(text)); });
+}
+
+Json read_rows(TableKind kind, const std::string& path, const std::function<void(Json)>& take) {
   const nb::gil_scoped_acquire gil;
   try {
-    const nb::object reader = open("Reader", path);
+    const nb::object reader = open(kind, "Reader", path);
     for (const nb::handle item : reader) {
-      Json row = from_python(item);
+      Json row = row_or_fault(item);
       const nb::gil_scoped_release released;
       take(std::move(row));
     }
@@ -105,8 +131,10 @@ Json read_rows(const std::string& path, const std::function<void(Json)>& take) {
 }  // namespace
 
 Parquet parquet_in_python() {
-  return {read_rows,
-          [](const std::string& path, const Json& types) { return std::make_unique<ParquetSink>(path, types); }};
+  const auto create = [](TableKind kind, const std::string& path, const Json& types) {
+    return std::make_unique<TableSink>(kind, path, types);
+  };
+  return {read_rows, create, parse};
 }
 
 }  // namespace kw

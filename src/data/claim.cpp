@@ -232,7 +232,7 @@ Json read_claims(const Parquet& parquet, const std::string& path, const ClaimRea
   const bool states_types = is_parquet(path);
   std::optional<DatasetFormat> format;
   std::vector<std::pair<int64_t, std::string>> faults;  // held back until the file is known to be a dataset
-  Json types = Json::object();
+  ColumnType types;
   const auto refuse = [&] {
     return UserError(fmt::format("{} is in none of the formats kernelbook, chat, verl, archive, repair and corpus: {}",
                                  path, faults.empty() ? "it has no rows" : faults[0].second));
@@ -257,13 +257,13 @@ Json read_claims(const Parquet& parquet, const std::string& path, const ClaimRea
     } catch (const UserError& fault) {
       return reader.bad(number, fault.what());
     }
-    if (!states_types) widen_type(types, type_of_value(row));
+    if (!states_types) types.widen_by_value(row);
     reader.good(number, *format, row, std::move(claim));
   });
   if (!format) throw refuse();
   if (states_types) return stated;
-  prefer_type(types, columns_of(*format, /*for_ascend=*/true));
-  return types;
+  types.prefer(columns_of(*format, /*for_ascend=*/true));
+  return types.written();
 }
 
 }  // namespace kw

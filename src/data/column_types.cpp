@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "data/json_view.h"
 #include "store/json_lines.h"
 
 namespace kw {
@@ -9,6 +10,8 @@ namespace kw {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+constexpr size_t kMostFields = 1000;
 
 std::string wider_leaf(const std::string& left, const std::string& right) {
   const auto both = [&](auto is) { return is(left) && is(right); };
@@ -22,21 +25,7 @@ std::string wider_leaf(const std::string& left, const std::string& right) {
   return "mixed";
 }
 
-bool becomes_text(const Json& type) { return type == "mixed" || (type.is_object() && type.empty()); }
-
-}  // namespace
-
-Json type_of_value(const Json& value) {
-  if (value.is_object()) {
-    Json fields = Json::object();
-    for (const auto& field : value.items()) fields[field.key()] = type_of_value(field.value());
-    return fields;
-  }
-  if (value.is_array()) {
-    Json element = "null";
-    for (const Json& item : value) widen_type(element, type_of_value(item));
-    return Json::array({element});
-  }
+std::string leaf_of(const Json& value) {
   if (value.is_string()) return "string";
   if (value.is_boolean()) return "bool";
   if (value.is_number_float()) return "double";
@@ -44,58 +33,91 @@ Json type_of_value(const Json& value) {
   return value.is_number() ? "int64" : "null";
 }
 
-void widen_type(Json& type, const Json& other) {
-  if (other == "null") return;
-  if (type.is_null() || type == "null") {
-    type = other;
-  } else if (type.type() != other.type()) {
-    type = "mixed";
-  } else if (type.is_object()) {
-    for (const auto& field : other.items()) {
-      if (!type.contains(field.key())) type[field.key()] = "null";
-      widen_type(type[field.key()], field.value());
+}  // namespace
+
+bool ColumnType::become(Kind kind) {
+  if (kind_ == Kind::leaf && leaf_ == "null") {
+    kind_ = kind;
+    if (kind == Kind::list) parts_.resize(1);
+  }
+  if (kind_ == kind) return true;
+  *this = {};
+  leaf_ = "mixed";
+  return false;
+}
+
+void ColumnType::widen_by_leaf(const std::string& name) {
+  if (name != "null" && become(Kind::leaf)) leaf_ = leaf_ == "null" ? name : wider_leaf(leaf_, name);
+}
+
+ColumnType& ColumnType::field(const std::string& name) {
+  const auto [place, is_new] = places_.try_emplace(name, parts_.size());
+  if (is_new) {
+    names_.push_back(name);
+    parts_.emplace_back();
+  }
+  return parts_[place->second];
+}
+
+void ColumnType::widen_by_value(const Json& value) {
+  if (!value.is_structured()) return widen_by_leaf(leaf_of(value));
+  if (!become(value.is_array() ? Kind::list : Kind::fields)) return;
+  for (auto part = value.begin(); part != value.end(); ++part) {
+    (value.is_array() ? parts_[0] : field(part.key())).widen_by_value(*part);
+  }
+}
+
+void ColumnType::widen_by_type(const Json& written) {
+  if (!written.is_structured()) return widen_by_leaf(written.is_null() ? "null" : written.get<std::string>());
+  if (!become(written.is_array() ? Kind::list : Kind::fields)) return;
+  for (auto part = written.begin(); part != written.end(); ++part) {
+    (written.is_array() ? parts_[0] : field(part.key())).widen_by_type(*part);
+  }
+}
+
+void ColumnType::prefer(const Json& usual) {
+  if (kind_ == Kind::fields && usual.is_object()) {
+    for (const auto& part : usual.items()) {
+      if (places_.contains(part.key())) field(part.key()).prefer(part.value());
     }
-  } else if (type.is_array()) {
-    widen_type(type[0], other[0]);
+  } else if (kind_ == Kind::list && usual.is_array()) {
+    parts_[0].prefer(usual[0]);
   } else {
-    type = wider_leaf(type, other);
+    ColumnType wider = *this;
+    wider.widen_by_type(usual);
+    if (wider.leaf_ != "mixed") *this = std::move(wider);
   }
 }
 
-void prefer_type(Json& type, const Json& usual) {
-  if (type.is_object() && usual.is_object()) {
-    for (const auto& field : usual.items()) {
-      if (type.contains(field.key())) prefer_type(type[field.key()], field.value());
-    }
-  } else if (type.is_array() && usual.is_array()) {
-    prefer_type(type[0], usual[0]);
-  } else {
-    Json wider = type;
-    widen_type(wider, usual);
-    if (wider != "mixed") type = wider;
-  }
+Json ColumnType::written() const {
+  if (kind_ != Kind::fields) return kind_ == Kind::leaf ? Json(leaf_) : Json::array({parts_[0].written()});
+  Json fields = Json::object();
+  for (size_t i = 0; i < parts_.size(); ++i) add_new_key(fields, names_[i], parts_[i].written());
+  return fields;
 }
 
-Json storable_type(const Json& type) {
-  if (becomes_text(type)) return "string";
-  Json stored = type;
-  if (type.is_structured()) {
-    for (Json& part : stored) part = storable_type(part);
-  }
-  return stored;
+bool ColumnType::becomes_text() const {
+  return leaf_ == "mixed" || (kind_ == Kind::fields && (parts_.empty() || parts_.size() > kMostFields));
 }
 
-Json storable_value(const Json& value, const Json& type) {
+Json ColumnType::storable_type(bool is_table) const {
+  if (!is_table && becomes_text()) return "string";
+  if (kind_ != Kind::fields) return kind_ == Kind::leaf ? Json(leaf_) : Json::array({parts_[0].storable_type(false)});
+  Json fields = Json::object();
+  for (size_t i = 0; i < parts_.size(); ++i) add_new_key(fields, names_[i], parts_[i].storable_type(false));
+  return fields;
+}
+
+Json ColumnType::storable_value(const Json& value, bool is_table) const {
   if (value.is_null() || value.is_string()) return value;
-  if (becomes_text(type)) return json_line(value);
-  if (type == "double") return value.get<double>();
-  if (!type.is_structured()) return value;
-  Json stored = type.is_array() ? Json::array() : Json::object();
-  for (const auto& part : value.items()) {
-    if (type.is_array()) {
-      stored.push_back(storable_value(part.value(), type[0]));
+  if (!is_table && becomes_text()) return json_line(value);
+  if (kind_ == Kind::leaf) return leaf_ == "double" ? Json(value.get<double>()) : value;
+  Json stored = kind_ == Kind::list ? Json::array() : Json::object();
+  for (auto part = value.begin(); part != value.end(); ++part) {
+    if (kind_ == Kind::list) {
+      stored.push_back(parts_[0].storable_value(*part, false));
     } else {
-      stored[part.key()] = storable_value(part.value(), type.at(part.key()));
+      add_new_key(stored, part.key(), parts_[places_.at(part.key())].storable_value(*part, false));
     }
   }
   return stored;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -27,12 +28,20 @@ struct DatasetSummary {
   std::string card;
 };
 
+struct DatasetOutput {
+  std::string path;
+  /// Throws a UserError for a file that must be neither replaced nor removed, such as an input.
+  std::function<void(const std::string& file)> guard;
+};
+
 /// A dataset being written: a file for each split, and a card. An output that ends in .parquet or .jsonl is the
 /// training split, with the others and the card beside it. Any other is a folder, as the Hugging Face hub has them.
+///
+/// The card's last line has a digest of each file, and of the card. A file that the user did not name is replaced or
+/// removed only if it is as an export left it; else the constructor or `add` throws a UserError.
 class DatasetFiles {
  public:
-  /// Throws a UserError rather than replace a README.md that is not a card of ours.
-  DatasetFiles(const Parquet& parquet, std::string output, DatasetFormat format, nlohmann::ordered_json types);
+  DatasetFiles(const Parquet& parquet, DatasetOutput output, DatasetFormat format, nlohmann::ordered_json types);
 
   bool is_folder() const;
   void add(const std::string& split, const nlohmann::ordered_json& row);
@@ -45,12 +54,19 @@ class DatasetFiles {
   std::string path_of(const std::string& split) const;
   std::string card_path() const;
   std::string card_text() const;
+  std::string name_in_card(const std::string& path) const;
+  void read_old_card();
+  bool is_as_written(const std::string& path) const;
+  void check(const std::string& path) const;
+  void remove_stale_splits();
 
   const Parquet& parquet_;
   std::string output_;
+  std::function<void(const std::string&)> guard_;
   DatasetFormat format_;
   nlohmann::ordered_json types_;
   std::map<std::string, std::unique_ptr<RowSink>> sinks_;
+  std::map<std::string, std::string> digests_;  ///< by path from the card's folder
 };
 
 }  // namespace kw

@@ -45,6 +45,8 @@ std::vector<ImportedFile> imports_for(Archive& archive, const ExportOptions& opt
     return !takes_from(options, "imports") &&
            std::none_of(options.from.begin(), options.from.end(), [&](auto& name) { return is_named(file, name); });
   });
+  std::set<std::string> copies;  // files with the same bytes give their rows once
+  std::erase_if(files, [&](const ImportedFile& file) { return !copies.insert(file.digest).second; });
   return files;
 }
 
@@ -57,7 +59,7 @@ std::string source_of(const Origin& origin) {
 class Exporter {
  public:
   Exporter(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
-           const std::vector<Task>& excluded, const std::string& output)
+           const std::vector<Task>& excluded, const DatasetOutput& output)
       : context_(context),
         parquet_(parquet),
         options_(options),
@@ -89,12 +91,12 @@ class Exporter {
   /// Imported rows alone keep exactly their columns.
   Json types() const {
     const bool has_own = takes_from(options_, "own") && (is_corpus() || !selection_.rows.empty());
-    Json types;
+    ColumnType types;
     if (has_own || imports_.empty() || (is_verl() && options_.target)) {
-      types = columns_of(options_.format, options_.target == Target::Ascend);
+      types.widen_by_type(columns_of(options_.format, options_.target == Target::Ascend));
     }
-    for (const ImportedFile& file : imports_) widen_type(types, Json::parse(file.types));
-    return types;
+    for (const ImportedFile& file : imports_) types.widen_by_type(parquet_.parse(file.types));
+    return types.written();
   }
 
   void read(const ImportedFile& file, const std::function<void(const Json&, const Claim&)>& take) const {
@@ -134,19 +136,17 @@ class Exporter {
   /// Why an imported row is left out; empty if it is not.
   std::string refusal_of(const Claim& claim) const {
     const std::optional<RowCheck> check = check_of(claim);
-    if (check && (check->finding == kFalseLabel || check->finding == kBadTask)) return "found false by verify";
+    const auto place = selection_.task_by_key.find(FactBook::key_of(claim.task));
+    const SelectedTask* known = place == selection_.task_by_key.end() ? nullptr : &selection_.tasks[place->second];
+    const bool is_bad = check && check->finding == kBadTask && (known == nullptr || !known->has_passed);
+    if (is_bad || (check && check->finding == kFalseLabel)) return "found false by verify";
     const bool is_sound = check && check->finding == kSound;
     if (options_.only_verified && !is_sound) return "not verified";
     if (!options_.levels.empty() && !options_.admits_level(level_of(claim.task, claim.level))) return "by the filters";
     if (is_corpus()) return "";
     if (options_.target && !is_verl() && target_in(code_of(claim)) != options_.target) return "for another target";
     if (!options_.asks_for_a_verdict()) return "";
-    if (is_verl()) {
-      const auto place = selection_.task_by_key.find(FactBook::key_of(claim.task));
-      const bool is_admitted =
-          place != selection_.task_by_key.end() && selection_.tasks[place->second].has_admitted_attempt;
-      return is_admitted ? "" : "by the filters";
-    }
+    if (is_verl()) return known != nullptr && known->has_admitted_attempt ? "" : "by the filters";
     if (!is_sound) return "not verified";
     const Json verdict = Json::parse(check->verdict);
     return options_.admits(text_at(verdict, "status"), number_at(verdict, "speedup")) ? "" : "by the filters";
@@ -228,7 +228,7 @@ class Exporter {
 }  // namespace
 
 DatasetSummary export_dataset(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
-                              const std::vector<Task>& excluded, const std::string& output) {
+                              const std::vector<Task>& excluded, const DatasetOutput& output) {
   if (options.format == DatasetFormat::corpus &&
       (options.asks_for_a_verdict() || !options.levels.empty() || !excluded.empty())) {
     throw UserError("source files have no status, speedup, level or graph to filter by");

@@ -13,6 +13,6 @@ namespace kw {
 /// Writes the imported rows of the format as they came, then rows made from the archive's attempts and tasks.
 /// No row has the outline of one of `excluded`.
 DatasetSummary export_dataset(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
-                              const std::vector<Task>& excluded, const std::string& output);
+                              const std::vector<Task>& excluded, const DatasetOutput& output);
 
 }  // namespace kw

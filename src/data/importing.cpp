@@ -1,16 +1,18 @@
 #include "data/importing.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <nlohmann/json.hpp>
+#include <set>
 
-#include "base/digest.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/staged_file.h"
 #include "data/claim.h"
 #include "data/json_view.h"
 #include "data/kernel_finder.h"
@@ -24,25 +26,30 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-std::string digest_of_file(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string block(size_t{1} << 20, '\0');
-  std::string all;
-  while (file.read(block.data(), std::ssize(block)).gcount() > 0) {
-    all += std::to_string(std::hash<std::string_view>{}({block.data(), static_cast<size_t>(file.gcount())}));
+void keep_copy(const ImportedFile& file) {
+  const OpenFile original(file.path, O_RDONLY, fmt::format("copy {} to {}", file.path, copy_of(file)));
+  StagedFile copy(copy_of(file));
+  struct stat status {};
+  // A private file's copy is private too.
+  if (fstat(original.descriptor(), &status) == 0) fchmod(copy.file().descriptor(), (status.st_mode & 0666) | 0600);
+  while (const ssize_t count = sendfile(copy.file().descriptor(), original.descriptor(), nullptr, size_t{1} << 30)) {
+    if (count < 0) original.fail();
   }
-  return digest(all);
+  copy.commit();
 }
 
-void keep_copy(const ImportedFile& file) {
-  const std::string partial = fmt::format("{}.{}.partial", copy_of(file), getpid());
-  make_parent_folder(partial);
-  std::error_code error;
-  fs::copy_file(file.path, partial, fs::copy_options::overwrite_existing, error);
-  if (!error) fs::rename(partial, copy_of(file), error);
-  if (!error) return;
-  unlink(partial.c_str());
-  throw UserError(fmt::format("cannot copy {} to {}: {}", file.path, copy_of(file), error.message()));
+/// Replaces any import of the same path, whose copy goes unless another file has the same bytes.
+void enter(Archive& archive, const ImportedFile& file) {
+  const OpenFile turn(state_folder() + "/archive.sqlite.imports.lock", O_RDWR | O_CREAT, "lock the imports");
+  turn.lock(/*waits=*/true);
+  keep_copy(file);
+  const std::vector<ImportedFile> before = archive.imports();
+  archive.add_import(file);
+  std::set<std::string> in_use;
+  for (const ImportedFile& other : archive.imports()) in_use.insert(other.digest);
+  for (const ImportedFile& other : before) {
+    if (!in_use.contains(other.digest)) unlink(copy_of(other).c_str());
+  }
 }
 
 void index_kernels(const Parquet& parquet, const ImportedFile& file) {
@@ -68,12 +75,7 @@ ImportedFile import_dataset(Archive& archive, const Parquet& parquet, const std:
   if (file.rows == 0) throw UserError(path + " has no good row");
   file.path = fs::canonical(path);
   file.digest = digest_of_file(path);
-  keep_copy(file);
-  const std::vector<ImportedFile> before = archive.imports();
-  archive.add_import(file);
-  for (const ImportedFile& replaced : before) {
-    if (replaced.path == file.path && replaced.digest != file.digest) unlink(copy_of(replaced).c_str());
-  }
+  enter(archive, file);
   if (file.format == name_of(DatasetFormat::corpus)) index_kernels(parquet, file);
   return file;
 }

@@ -33,6 +33,10 @@ std::optional<bool> flag_at(const Json& json, std::string_view path) {
   return value.is_boolean() ? std::optional(value.get<bool>()) : std::nullopt;
 }
 
+void add_new_key(Json& object, std::string key, Json value) {
+  object.get_ref<Json::object_t&>().emplace_back(std::move(key), std::move(value));
+}
+
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 }  // namespace kw

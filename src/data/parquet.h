@@ -15,14 +15,20 @@ class RowSink {
   virtual void close() = 0;
 };
 
-/// Arrow's objects live in Python, so this is all that C++ sees of them. Types are those of column_types.h.
-/// Failures are UserErrors.
+enum class TableKind { parquet, json_lines };
+
+/// Python's libraries read and write tables, and this is all that C++ sees of them. Types are written as in
+/// column_types.h. Failures are UserErrors.
 struct Parquet {
-  /// Hands over each row, holding only a few at a time, and gives the columns' types.
-  std::function<nlohmann::ordered_json(const std::string& path,
+  /// Hands over each row, holding only a few at a time, and gives the columns' types if the file states them. A row
+  /// that cannot be read comes as a text that says why, and a blank line as null.
+  std::function<nlohmann::ordered_json(TableKind kind, const std::string& path,
                                        const std::function<void(nlohmann::ordered_json row)>& take)>
       read;
-  std::function<std::unique_ptr<RowSink>(const std::string& path, const nlohmann::ordered_json& types)> create;
+  std::function<std::unique_ptr<RowSink>(TableKind kind, const std::string& path, const nlohmann::ordered_json& types)>
+      create;
+  /// In time linear in an object's keys, which `ordered_json::parse` is not.
+  std::function<nlohmann::ordered_json(const std::string& text)> parse;
 };
 
 }  // namespace kw

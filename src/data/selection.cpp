@@ -46,7 +46,9 @@ class Selector {
   void consider(const Record& record) {
     const size_t place = place_of(record.task);
     SelectedTask& task = selection_.tasks[place];
-    task.is_bad |= record.status == "bad_task";
+    // Load or a missing package can make a sound task look bad once, and a pass shows that it is not.
+    task.has_passed |= record.status == "pass";
+    task.is_bad = !task.has_passed && (task.is_bad || record.status == "bad_task");
     task.has_run |= record.status == "pass" || record.status == "wrong" || record.status == "decoy";
     task.has_admitted_attempt |= options_.admits(record.status, speedup_of(record));
     const int64_t generation = task.attempts++;

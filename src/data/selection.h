@@ -29,6 +29,7 @@ struct SelectedTask {
   Origin origin;
   bool is_bad = false;
   bool has_run = false;
+  bool has_passed = false;
   bool has_admitted_attempt = false;  ///< one that passes the filters of status and speedup
   int64_t attempts = 0;
 };

@@ -1,7 +1,6 @@
 #include "data/table.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <filesystem>
@@ -10,8 +9,8 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/staged_file.h"
 #include "data/column_types.h"
-#include "store/json_lines.h"
 
 namespace kw {
 
@@ -21,7 +20,6 @@ using Json = nlohmann::ordered_json;
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kBlank = " \t\r\n";
-constexpr int kMostDepth = 64;
 
 [[noreturn]] void cannot(std::string_view verb, const std::string& path) {
   throw UserError(fmt::format("cannot {} {}: {}", verb, path, std::strerror(errno)));
@@ -41,63 +39,23 @@ std::string head_of(const std::string& path) {
 
 bool names_json_lines(const std::string& path) { return path.ends_with(".jsonl") || path.ends_with(".json"); }
 
-Json parse_row(const std::string& line) {
-  const auto within_depth = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > kMostDepth) throw UserError(fmt::format("it is nested more than {} deep", kMostDepth));
-    return true;
-  };
-  try {
-    Json row = Json::parse(line, within_depth);
-    return row.is_object() ? std::move(row) : Json("it is not a JSON object");
-  } catch (const Json::parse_error& error) {
-    return fmt::format("it is not JSON in UTF-8, from byte {}", error.byte);
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-}
-
-class LineSink : public RowSink {
- public:
-  explicit LineSink(const std::string& path) : file_(path, std::ios::binary) { check(); }
-
-  void add(const Json& row) override {
-    file_ << json_line(row) << '\n';
-    check();
-  }
-  void close() override {
-    file_.close();
-    check();
-  }
-
- private:
-  void check() const {
-    if (!file_) throw UserError(std::strerror(errno));
-  }
-
-  std::ofstream file_;
-};
-
-/// Writes beside the file, and renames when all is written.
+/// Writes out of sight, and takes the file's place when all is written.
 class WholeTable : public RowSink {
  public:
   WholeTable(const Parquet& parquet, const std::string& path, const Json& types)
-      : path_(path), partial_(fmt::format("{}.{}.partial", path, getpid())), types_(types) {
-    make_parent_folder(path);
-    naming_the_file([&] {
-      sink_ = names_json_lines(path) ? std::make_unique<LineSink>(partial_)
-                                     : parquet.create(partial_, storable_type(types));
-    });
+      : path_(path),
+        kind_(names_json_lines(path) ? TableKind::json_lines : TableKind::parquet),
+        staged_(path),
+        types_(types) {
+    naming_the_file([&] { sink_ = parquet.create(kind_, staged_.handle(), types_.storable_type()); });
   }
-  WholeTable(const WholeTable&) = delete;
-  WholeTable& operator=(const WholeTable&) = delete;
-  ~WholeTable() override { unlink(partial_.c_str()); }
 
   void add(const Json& row) override {
-    naming_the_file([&] { names_json_lines(path_) ? sink_->add(row) : sink_->add(storable_value(row, types_)); });
+    naming_the_file([&] { kind_ == TableKind::parquet ? sink_->add(types_.storable_value(row)) : sink_->add(row); });
   }
   void close() override {
     naming_the_file([&] { sink_->close(); });
-    if (rename(partial_.c_str(), path_.c_str()) != 0) cannot("write", path_);
+    staged_.commit();
   }
 
  private:
@@ -110,8 +68,9 @@ class WholeTable : public RowSink {
   }
 
   std::string path_;
-  std::string partial_;
-  Json types_;
+  TableKind kind_;
+  StagedFile staged_;
+  ColumnType types_;
   std::unique_ptr<RowSink> sink_;
 };
 
@@ -128,26 +87,24 @@ bool is_table(const std::string& path) {
 bool names_a_table(const std::string& path) { return path.ends_with(".parquet") || names_json_lines(path); }
 
 Json read_table(const Parquet& parquet, const std::string& path, const TakeRow& take) {
-  int64_t number = 0;
-  if (is_parquet(path)) return parquet.read(path, [&](Json row) { take(++number, std::move(row)); });
+  const TableKind kind = is_parquet(path) ? TableKind::parquet : TableKind::json_lines;
   const std::string head = head_of(path);
   if (head.empty()) throw UserError(path + " is empty, or is not a plain file");
-  if (path.ends_with(".parquet") || head.find('\0') != std::string::npos) {
+  if (head.starts_with("\xFF\xFE") || head.starts_with("\xFE\xFF"))
+    throw UserError(path + " is UTF-16; save it as UTF-8");
+  if (kind != TableKind::parquet && (path.ends_with(".parquet") || head.find('\0') != std::string::npos)) {
     throw UserError(path + " is neither Parquet nor JSON Lines in UTF-8; is it compressed, or only a pointer to one?");
   }
-  std::ifstream file(path, std::ios::binary);
-  for (std::string line; std::getline(file, line);) {
+  int64_t number = 0;
+  return parquet.read(kind, path, [&](Json row) {
     ++number;
-    if (line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
-    if (line.find_first_not_of(kBlank) != std::string::npos) take(number, parse_row(line));
-  }
-  if (file.bad()) cannot("read", path);
-  return {};
+    if (!row.is_null()) take(number, std::move(row));
+  });
 }
 
 std::unique_ptr<RowSink> create_table(const Parquet& parquet, const std::string& path, const Json& types) {
   std::error_code missing;
-  if (std::filesystem::is_directory(path, missing) || std::filesystem::is_other(path, missing)) {
+  if (std::filesystem::is_directory(path, missing) || is_stream(path)) {
     throw UserError(fmt::format("{} is not a plain file; give -o a file's name", path));
   }
   return std::make_unique<WholeTable>(parquet, path, types);

@@ -6,6 +6,7 @@
 #include "app/data_commands.h"
 #include "app/data_session.h"
 #include "app/output.h"
+#include "app/output_guard.h"
 #include "app/scores.h"
 #include "app/task_folder.h"
 #include "base/error.h"
@@ -171,6 +172,7 @@ std::string page_with(const Json& data) {
 }  // namespace
 
 int run_report(const Settings& settings) {
+  check_output_file(settings.output, {});
   DataSession session(settings);
   const std::vector<std::string>& authors = settings.data.authors;
   std::map<std::string, DeviceResults> devices;

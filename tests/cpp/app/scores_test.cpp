@@ -68,6 +68,15 @@ TEST(Scores, AModelsFiguresAddUpTurnByTurn) {
   EXPECT_THAT(summary.turns[1].fast.value(), ElementsAre(0.5, 0.5, 0));
 }
 
+TEST(Scores, AnEndpointsFailuresAreNotTheModels) {
+  const Summary summary = summarise(
+      {{.status = "pass", .samples = 2, .turns = 2, .passing_drafts = {{2, 1}}, .endpoint_failures = {{2, 2}}},
+       {.status = "unsupported", .samples = 2, .turns = 2, .endpoint_failures = {{1, 1}, {1, 2}}}});
+  EXPECT_THAT(summary.turns.at(0).pass_at, ElementsAre(0, 0));
+  EXPECT_THAT(summary.turns.at(1).pass_at, ElementsAre(1));
+  EXPECT_EQ(summary.endpoint_failures, 3);
+}
+
 TEST(Scores, WithoutTimesThereAreNoFigures) {
   const Summary summary = summarise({{.task = "a", .status = "pass"}});
   EXPECT_THAT(summary.against, IsEmpty());
