@@ -8,10 +8,13 @@
 #include <array>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 #include <mutex>
 #include <nlohmann/json.hpp>
 
+#include "base/digest.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "judge/worker_process.h"
 
 namespace kw {
@@ -106,6 +109,14 @@ struct ForkServer::State {
   std::string cache(std::string_view name) const {
     return config.cache_dir.empty() ? "" : fmt::format("{}/{}", config.cache_dir, name);
   }
+
+  /// A task can be written to have another's digest, so the text that came first is kept beside the folder.
+  std::string kernel_cache_of(const std::string& task) const {
+    const std::string folder = cache("kernels/" + digest(task));
+    if (folder.empty() || task.empty()) return "";
+    if (!std::filesystem::exists(folder + ".py")) write_file(folder + ".py", task);
+    return read_file(folder + ".py") == task ? folder : "";
+  }
 };
 
 ForkServer::ForkServer(const ForkServerConfig& config) : state_(std::make_unique<State>()) {
@@ -145,7 +156,7 @@ Worker ForkServer::fork(const WorkerSpec& spec, const std::string& kernel_cache)
 }
 
 Worker ForkServer::spawn(const WorkerSpec& spec) {
-  return fork(spec, spec.fills_kernel_cache ? state_->cache("triton") : "");
+  return fork(spec, spec.fills_kernel_cache ? state_->kernel_cache_of(spec.task) : "");
 }
 
 const Machine& ForkServer::machine() {

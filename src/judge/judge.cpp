@@ -191,6 +191,8 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       judging.workers = is_for_jax
                             ? start_jax_workers(judging)
                             : state_->take_pair(!options.peers.empty() && judging.on_gpu(), !lessons.needs_all_queues);
+      judging.workers->reference.cancel_on(options.stop);
+      judging.workers->candidate.cancel_on(options.stop);
       judging.lap("starting");
       const Ruling ruling = run_stages(judging);
       verdict.status = ruling.status;
@@ -203,6 +205,8 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       judging.lap("ending");
     } catch (const Retry&) {
       continue;
+    } catch (const Cancelled&) {
+      verdict = {.message = "the judging was cancelled"};
     } catch (const WorkerFailure& failure) {
       verdict.message = fmt::format("a worker could not start: {}", failure.what());
       verdict.log = failure.detail;

@@ -5,6 +5,7 @@
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -73,6 +74,7 @@ struct JudgeOptions {
   double timing_s = 0.3;         ///< timing ends after this long even if its interval is still wide
   std::optional<uint64_t> seed;  ///< of the inputs; by default a new one that no candidate can know
   std::function<void(std::string_view)> progress;
+  std::stop_token stop;  ///< ends the judging within a moment; its verdict is then `unsupported`
 };
 
 }  // namespace kw

@@ -103,6 +103,10 @@ void Worker::Process::read_output() {
 std::optional<std::string> Worker::Process::exchange(double deadline) {
   size_t searched = 0;
   while (steady_seconds() < deadline) {
+    if (stop.stop_requested()) {
+      end();
+      throw Cancelled{};
+    }
     if (const size_t newline = unread.find('\n', searched); newline != std::string::npos) {
       std::string line = unread.substr(0, newline);
       unread.erase(0, newline + 1);
@@ -184,6 +188,7 @@ void Worker::pin_to(int core) {
 }
 
 void Worker::reset_busy_time() { process_->busy_s = 0; }
+void Worker::cancel_on(std::stop_token stop) { process_->stop = std::move(stop); }
 void Worker::pass_descriptor_to(Worker& other) { other.process_->outgoing = std::move(process_->incoming); }
 void Worker::freeze() { process_->signal(SIGSTOP); }
 void Worker::thaw() { process_->signal(SIGCONT); }

@@ -5,6 +5,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <stdexcept>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,15 +26,18 @@ struct WorkerFailure : std::runtime_error {
   std::optional<int> line;  ///< in the user's file
 };
 
+/// Thrown by a wait whose stop token was signalled.
+struct Cancelled {};
+
 struct WorkerSpec {
   std::string module;                 ///< its public functions are the handlers: `f(**arguments)` returns JSON data
   std::vector<std::string> readable;  ///< beside the system, Python and the worker's scratch folder
   std::vector<std::string> writable;
-  bool fills_kernel_cache =
-      false;                 ///< shares a lasting Triton cache with the others that set this; the judge never does
-  int64_t memory_bytes = 0;  ///< of host memory, children included; 0 is half of the machine's
-  bool confined = true;      ///< false only for a profiler, whose target enters the sandbox itself
-  bool uses_gpu = true;      ///< false for one that makes no CUDA context, is charged no device memory, and runs niced
+  bool fills_kernel_cache = false;  ///< shares a lasting Triton cache with the other workers of its `task`
+  std::string task;                 ///< the text of the one task whose code it runs
+  int64_t memory_bytes = 0;         ///< of host memory, children included; 0 is half of the machine's
+  bool confined = true;             ///< false only for a profiler, whose target enters the sandbox itself
+  bool uses_gpu = true;  ///< false for one that makes no CUDA context, is charged no device memory, and runs niced
 };
 
 /// One sandboxed Python process, killed with all its children on destruction. Use it from one thread at a time.
@@ -61,6 +65,9 @@ class Worker {
   void pin_to(int core);
 
   void reset_busy_time();
+
+  /// Once `stop` is signalled, `call` ends the worker and throws Cancelled.
+  void cancel_on(std::stop_token stop);
 
   bool alive() const;
   const std::string& scratch() const;

@@ -16,7 +16,7 @@ namespace kw {
 class DeviceSession {
  public:
   DeviceSession(WorkerPool& timers, GpuGate& gate, const Task& task, int64_t bytes)
-      : loan_(timers), gate_(gate), task_(task), bytes_(bytes) {}
+      : loan_(timers, task), gate_(gate), task_(task), bytes_(bytes) {}
   ~DeviceSession();
   DeviceSession(const DeviceSession&) = delete;
   DeviceSession& operator=(const DeviceSession&) = delete;

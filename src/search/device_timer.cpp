@@ -106,7 +106,7 @@ void profile_forward(DeviceSession& session, const Json& program, Reading& readi
 
 /// A whole file may hold kernels that its trials lack, such as the fallback for extreme values. They are compiled here,
 /// on all cores, so as not to hold up a timing worker. That worker reports any error.
-void build_whole(WorkerPool& builders, const std::vector<Json>& programs, int capability) {
+void build_whole(WorkerPool& builders, const Task& task, const std::vector<Json>& programs, int capability) {
   constexpr size_t kStepsInRequest = 4;
   std::vector<Json> parts;
   for (const Json& program : programs) {
@@ -118,8 +118,9 @@ void build_whole(WorkerPool& builders, const std::vector<Json>& programs, int ca
   parallel_for(parts.size(), builders.size(), [&](size_t i) {
     Reading ignored;
     attempt(ignored, [&] {
-      WorkerPool::Loan(builders).worker().call("build", {{"program", parts[i]}, {"capability", capability}},
-                                               kBuildTimeoutS);
+      WorkerPool::Loan(builders, task)
+          .worker()
+          .call("build", {{"program", parts[i]}, {"capability", capability}}, kBuildTimeoutS);
     });
   });
 }
@@ -145,6 +146,10 @@ int64_t working_bytes(const SourceGraph& graph) {
   return 2 * inputs + std::min<int64_t>(3, std::ssize(graph.operators)) * largest + kWorkspace;
 }
 
+DeviceTimer::~DeviceTimer() {
+  for (WorkerPool* pool : {&workshop_.timers, &workshop_.jax_timers, &workshop_.builders}) pool->dismiss(task_);
+}
+
 std::vector<std::string> DeviceTimer::build(const std::vector<Trial>& trials,
                                             const std::function<bool()>& out_of_time) {
   std::vector<std::string> errors(trials.size());
@@ -153,7 +158,7 @@ std::vector<std::string> DeviceTimer::build(const std::vector<Trial>& trials,
   std::mutex mutex;
   size_t started = 0;
   parallel_for(trials.size(), workshop_.builders.size(), [&](size_t /*turn*/) {
-    WorkerPool::Loan loan(workshop_.builders);
+    WorkerPool::Loan loan(workshop_.builders, task_);
     // A trial is picked only once there is a worker for it, so those started are always the first ones.
     std::unique_lock lock(mutex);
     if (out_of_time()) return;
@@ -178,7 +183,7 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
   std::vector<Json> programs;
   programs.reserve(compilations.size());
   for (const Compilation& compilation : compilations) programs.push_back(program_of(compilation));
-  if (!graph_.jax) build_whole(workshop_.builders, programs, chip_.capability);
+  if (!graph_.jax) build_whole(workshop_.builders, task_, programs, chip_.capability);
   DeviceSession session(graph_.jax ? workshop_.jax_timers : workshop_.timers, workshop_.server.gpu(), task_,
                         working_bytes(graph_));
   for (size_t i = 0; i < programs.size(); ++i) load(session, programs[i], readings[i]);
@@ -205,7 +210,7 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
 std::vector<TrialResult> DeviceTimer::time_trials(const Compilation& compilation, const std::vector<Trial>& trials) {
   std::vector<TrialResult> results(trials.size());
   const Json whole = program_of(compilation);
-  if (!graph_.jax) build_whole(workshop_.builders, std::vector<Json>(1, whole), chip_.capability);
+  if (!graph_.jax) build_whole(workshop_.builders, task_, std::vector<Json>(1, whole), chip_.capability);
   DeviceSession session(graph_.jax ? workshop_.jax_timers : workshop_.timers, workshop_.server.gpu(), task_,
                         working_bytes(graph_));
   Reading whole_reading;

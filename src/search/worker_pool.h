@@ -1,20 +1,23 @@
 #pragma once
 
+#include <list>
 #include <mutex>
 #include <optional>
-#include <vector>
+#include <string>
 
 #include "base/turnstile.h"
+#include "judge/options.h"
 #include "judge/worker.h"
 
 namespace kw {
 
-/// At most `size` long-lived workers of one kind, lent in the order of asking.
+/// At most `size` workers of one kind at work, lent in the order of asking. A task's code can change the
+/// worker that runs it and what that worker can write, so each worker, with its kernel cache, serves one task only.
 class WorkerPool {
  public:
   class Loan {
    public:
-    explicit Loan(WorkerPool& pool);
+    Loan(WorkerPool& pool, const Task& task);
     ~Loan();
     Loan(const Loan&) = delete;
     Loan& operator=(const Loan&) = delete;
@@ -26,6 +29,7 @@ class WorkerPool {
 
    private:
     WorkerPool& pool_;
+    const std::string& task_;
     std::scoped_lock<Turnstile> turn_;
     std::optional<Worker> worker_;
   };
@@ -35,13 +39,23 @@ class WorkerPool {
 
   int size() const { return size_; }
 
+  /// Ends the idle workers of a task that needs them no more.
+  void dismiss(const Task& task);
+
  private:
+  struct Idle {
+    std::string task;
+    Worker worker;
+  };
+
+  void end(std::list<Idle> workers);
+
   ForkServer& server_;
   WorkerSpec spec_;
   int size_;
   Turnstile turnstile_;
   std::mutex mutex_;
-  std::vector<Worker> idle_;
+  std::list<Idle> idle_;  ///< the last to be used comes first
 };
 
 }  // namespace kw

@@ -1,5 +1,10 @@
 """The mended interpreter against PyTorch. Each case is one that Triton's own interpreter gets wrong or cannot run."""
 
+import contextlib
+import math
+import random
+from fractions import Fraction
+
 import pytest
 import torch
 import triton
@@ -48,6 +53,68 @@ def test_casts_round_to_nearest_even(dtype):
 
     x = torch.cat([torch.randn(61), torch.tensor([1.00390625, 1.9999, 1.0625])])
     assert torch.equal(mapped(f, x, dtype=dtype).float(), x.to(dtype).float())
+
+
+INTEGERS = [torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32, torch.uint64, torch.int64]
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integer_operators_wrap_at_their_width(dtype):
+    @triton.jit
+    def operators(x_ptr, y_ptr, out):
+        i = tl.arange(0, N)
+        x, y = tl.load(x_ptr + i), tl.load(y_ptr + i)
+        results = ~x, -x, tl.abs(x), x + y, x - y, x * y, x // y, x % y, x & y, x | y, x ^ y
+        results += x << (y & 7), x >> (y & 7), tl.minimum(x, y), x < y, tl.cumsum(x, 0), tl.max(x, 0), tl.sum(x, 0)
+        for row in tl.static_range(len(results)):
+            tl.store(out + row * N + i, results[row])
+
+    limits = torch.iinfo(dtype)
+    draw = random.Random(0)
+    x, y = ([limits.min or 1, limits.max, *(draw.randint(limits.min, limits.max) | 1 for _ in range(62))] for _ in "xy")
+    y.reverse()
+    out = torch.empty(18, 64, dtype=dtype)
+    operators[(1,)](torch.tensor(x, dtype=dtype), torch.tensor(y, dtype=dtype), out)
+    for at, (a, b, got) in enumerate(zip(x, y, out.T.tolist(), strict=True)):
+        quotient = math.trunc(Fraction(a, b))
+        exact = [~a, -a, abs(a), a + b, a - b, a * b, quotient, a - quotient * b, a & b, a | b, a ^ b]
+        exact += [a << (b & 7), a >> (b & 7), min(a, b), a < b, sum(x[: at + 1]), max(x), sum(x)]
+        assert got == [(value - limits.min) % 2**limits.bits + limits.min for value in exact]
+
+
+def test_high_products_shifts_and_histograms():
+    @triton.jit
+    def high(x, y):
+        return tl.umulhi(x, y)
+
+    @triton.jit
+    def shifted(x, y):
+        return (x >> y).to(tl.int32) * 0 + y
+
+    @triton.jit
+    def counted(x, y):
+        return tl.histogram(x.to(tl.int32), N)
+
+    x = torch.arange(-32, 32, dtype=torch.int32) << 26
+    assert mapped(high, x).view(torch.uint32).tolist() == [(a % 2**32) ** 2 >> 32 for a in x.tolist()]
+    y = torch.full((64,), 200, dtype=torch.uint8)
+    assert mapped(shifted, torch.ones(64, dtype=torch.int8), y, torch.int32).tolist() == [200] * 64
+    assert mapped(counted, torch.arange(1, 65, dtype=torch.uint8)).tolist() == [0] + [1] * 63
+
+
+@pytest.mark.parametrize("debug", [True, False])
+def test_a_device_assertion_counts_only_in_a_debug_kernel(debug):
+    @triton.jit(debug=debug)
+    def checked(at, n):
+        i = tl.arange(0, 4)
+        tl.device_assert(tl.load(at + i) < 7, "index out of range", mask=i < n)
+        assert n > 0, "empty"
+
+    at = torch.tensor([0, 6, 3, 7])
+    checked[(1,)](at, 3)
+    for n, message in ((4, "index out of range"), (0, "empty")):
+        with pytest.raises(IndexError, match=message) if debug else contextlib.nullcontext():
+            checked[(1,)](at, n)
 
 
 def test_libdevice():

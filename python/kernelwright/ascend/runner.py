@@ -20,16 +20,16 @@ import torch
 import triton
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
-
-npu = importlib.import_module("torch_npu").npu
 
 # The package's own __init__ needs the native extension, which was built for another Python.
 sys.modules["kernelwright"] = ModuleType("kernelwright")
 sys.modules["kernelwright"].__path__ = [str(Path(__file__).parents[1])]
-from kernelwright.worker import candidate_file, npu_names, sources  # noqa: E402
+from kernelwright.worker import candidate_file, layouts, npu_names, sources  # noqa: E402
 from kernelwright.worker.task import load_task, seed_all  # noqa: E402
+
+npu = importlib.import_module("torch_npu").npu
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _launches(are_skipped: bool) -> Iterator[dict[str, dict[str, Any]]]:
 
 
 def _moved(values: Any, device: str) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), values)
+    return layouts.remade(values, lambda storage: storage.to(device, copy=True))
 
 
 def _same(first: Any, second: Any) -> bool:

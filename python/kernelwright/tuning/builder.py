@@ -1,4 +1,4 @@
-"""Compiles generated kernels into the shared cache, without the GPU."""
+"""Compiles generated kernels into their task's cache, without the GPU."""
 
 import functools
 from types import ModuleType
@@ -8,7 +8,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime import driver
 
 from kernelwright.tuning.program import Program, compile_steps, load_file
-from kernelwright.worker import offline
+from kernelwright.worker import launcher_header, offline
 
 
 @functools.lru_cache(4)
@@ -17,8 +17,12 @@ def _file(source: str) -> ModuleType:
     return load_file({"source": source})
 
 
+_use_launcher_header = functools.cache(launcher_header.use)
+
+
 def build(program: Program, capability: int) -> dict[str, Any]:
     offline.install(capability)
+    _use_launcher_header()
     driver.active.launcher_cls = CudaLauncher  # building one takes the C compiler, and no CUDA context
     kernels = compile_steps(_file(program["source"]), program)
     return {"shared_bytes": max((kernel.metadata.shared for kernel in kernels), default=0)}

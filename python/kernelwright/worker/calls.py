@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from kernelwright.worker import layouts
 from kernelwright.worker.exchange import Exchange, Spec
 from kernelwright.worker.stopwatch import stopwatch
 from kernelwright.worker.task import seed_all
@@ -64,7 +65,8 @@ def encode_form(arguments: list[Any]) -> str:
 def arguments_in(exchange: Exchange) -> list[tuple[Any, ...]]:
     layout = exchange.layout
     form = pickle.loads(base64.b64decode(layout["form"]))
-    return [with_tensors(form, [exchange.tensor(s, slot) for s in layout["inputs"]]) for slot in range(layout["slots"])]
+    slots = ([exchange.tensor(spec, slot) for spec in layout["inputs"]] for slot in range(layout["slots"]))
+    return [with_tensors(form, layouts.tensors_on(storages, layout["views"])) for storages in slots]
 
 
 def outputs_of(result: Any, name: str = "output") -> Named:

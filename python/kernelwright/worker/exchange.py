@@ -1,6 +1,7 @@
 """Memory that the reference's worker and the candidate's both map: inputs and weights go one way, outputs the other.
 
 It never holds an expected output. Each tensor has a slot for every call of a timed round, and a guard zone after it.
+Inputs lie there as whole storages, so that both sides get the strides, offsets and aliasing that the task made.
 """
 
 import ctypes

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker import truth, variation
+from kernelwright.worker import layouts, truth, variation
 from kernelwright.worker.calls import Named, named_state, outputs_of, tensors_in, with_tensors
 from kernelwright.worker.task import Task, seed_all
 
@@ -68,7 +68,7 @@ class Reference:
     def run(self, arguments: Any, seed: int) -> Named:
         """The outputs, then the updated buffers."""
         if self.changes_inputs:
-            arguments = with_tensors(arguments, [tensor.clone() for tensor in tensors_in(arguments)])
+            arguments = layouts.remade(arguments, torch.clone)
         seed_all(seed)
         with self._state_kept(), self.task.blamed():
             outputs = [(name, self._detached(tensor)) for name, tensor in outputs_of(self.model(*arguments))]
@@ -78,7 +78,7 @@ class Reference:
     def run_in_float64(self, arguments: Any, seed: int) -> list[torch.Tensor]:
         tensors = tensors_in(arguments)
         working = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
-        wide = with_tensors(arguments, [truth.widened(tensor) for tensor in tensors])
+        wide = layouts.remade(arguments, truth.widened)
         with truth.in_float64(self.model, working):
             return [tensor for _, tensor in self.run(wide, seed)]
 
@@ -91,12 +91,14 @@ class Reference:
         count = max(_MIN_ROWS, math.ceil(share * batch))
         if self.updated or 2 * count > batch or any(output.shape[:1] != (batch,) for output in expected):
             return None
+        if not layouts.are_separate_and_dense(tensors):
+            return None
         drawn = torch.randint(batch, (count - 2,), generator=torch.Generator().manual_seed(secrets.randbits(60)))
         rows = torch.cat([torch.tensor([0, batch - 1, *needed]), drawn]).unique().to(self.device)
         batched = [index for index, tensor in enumerate(tensors) if tensor.shape[:1] == (batch,)]
 
         def run_on(chosen: torch.Tensor, sliced: list[int]) -> list[torch.Tensor]:
-            parts = [tensor[chosen] if index in sliced else tensor for index, tensor in enumerate(tensors)]
+            parts = [layouts.ordered_like(t, t[chosen]) if index in sliced else t for index, t in enumerate(tensors)]
             return self.run_in_float64(with_tensors(arguments, parts), 0)
 
         half = len(rows) // 2

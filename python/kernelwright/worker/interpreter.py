@@ -26,7 +26,7 @@ from triton.runtime.jit import JITFunction, TensorWrapper, get_jit_fn_file_line
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelwright.worker import interpreter_ops, interpreter_types, offline
-from kernelwright.worker.interpreter_ops import IllegalAddress, Unsupported
+from kernelwright.worker.interpreter_ops import FailedAssertion, IllegalAddress, Unsupported
 
 __all__ = ["IllegalAddress", "Unsupported", "install"]
 
@@ -85,6 +85,8 @@ def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         raise RuntimeError(f"Triton Error [CUDA]: invalid argument: the grid {extents} is past {_GRID_LIMITS}")
     _builder.allowed = [span for value in bound.arguments.values() for span in _address_ranges(value)]
     _builder.set_grid_dim(*extents)
+    if (debug := bool(kwargs.get("debug", kernel.debug))) != _builder.options.debug:
+        _builder.options = dataclasses.replace(_builder.options, debug=debug)
     scope = stock._LangPatchScope()
     try:
         for patch in _patches():
@@ -98,6 +100,8 @@ def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any
                 spent = time.process_time() - start
                 if spent > 1 and (total := spent * math.prod(extents) / done) > budget_s:
                     raise Unsupported(f"one launch of {kernel.__name__} would take {total:.0f} s to interpret")
+    except FailedAssertion as failure:
+        raise IndexError(str(failure)).with_traceback(failure.__traceback__) from None
     except (Unsupported, IllegalAddress, AssertionError, MemoryError):
         raise
     except Exception as error:
@@ -129,6 +133,8 @@ def _argument(value: Any, parameter: Any) -> Any:
             return _semantic.scalar_constant(value, dtype)
         _builder.allowed = None
         return tl.tensor(stock.TensorHandle(np.array([value], dtype=np.uint64), dtype), dtype)
+    if type(value) is int and 2**31 <= value < 2**32:
+        return _semantic.scalar_constant(value, tl.int64)
     if isinstance(value, float):
         return _semantic.scalar_constant(value, tl.float32)
     return _semantic.to_tensor(value) if isinstance(value, bool) else stock._implicit_cvt(value)
@@ -197,6 +203,7 @@ _BUILTINS = {
     "range": _run_time_range,
     "min": _extreme(min, "minimum"),
     "max": _extreme(max, "maximum"),
+    "_kw_assert": lambda *arguments: tl.device_assert(*arguments),
     "_kw_assigned": _assigned,
     "_kw_logical": _logical,
     "_kw_not": lambda value: _semantic.not_(value) if isinstance(value, tl.tensor) else not value,
@@ -213,6 +220,11 @@ class _AsCompiled(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         node.value = _call("_kw_assigned", self.visit(node.value))
         return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        return ast.copy_location(
+            ast.Expr(_call("_kw_assert", self.visit(node.test), node.msg or ast.Constant(""))), node
+        )
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         nothing = ast.arguments([], [], None, [], [], None, [])

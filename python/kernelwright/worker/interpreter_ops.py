@@ -21,6 +21,10 @@ class IllegalAddress(Exception):
     """A kernel read or wrote outside the tensors that it was given."""
 
 
+class FailedAssertion(Exception):
+    """A `tl.device_assert` failed. The launch raises it as an IndexError."""
+
+
 # NumPy has none of these: the interpreter holds them as bits.
 _PACKED = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 
@@ -40,6 +44,12 @@ def _handle(values: Array, dtype: Any) -> Any:
     if packed.itemsize == 1:  # a GPU's conversion to FP8 saturates
         wide = wide.clamp(-torch.finfo(packed).max, torch.finfo(packed).max)
     return TensorHandle(wide.to(packed).view(torch.uint16 if packed.itemsize == 2 else torch.uint8).numpy(), dtype)
+
+
+def _viewed(handle: Any, kind: str) -> Array:
+    """An integer's bits as signed ("i") or unsigned ("u")."""
+    bits: Array = handle.data.view(f"{kind}{handle.data.itemsize}")
+    return bits
 
 
 def _by_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Array]:
@@ -96,6 +106,8 @@ _LIBDEVICE: dict[str, Callable[..., Array]] = {
     "normcdfinv": _by_torch(torch.special.ndtri),
     "cyl_bessel_i0": _by_torch(torch.special.i0),
     "cyl_bessel_i1": _by_torch(torch.special.i1),
+    "popc": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")),
+    "popcll": lambda x: np.bitwise_count(x.view(np.uint64)),
     "pow": np.power,
     "powi": np.power,
     "ldexp": np.ldexp,
@@ -161,6 +173,29 @@ class Builder(stock.InterpreterBuilder):
 
     def unary_op(self, arg: Any, op: Any) -> Any:
         return _handle(op(_values(arg)), arg.dtype.scalar)
+
+    def get_all_ones_value(self, dtype: Any) -> Any:
+        return TensorHandle(~np.zeros(1, stock._get_np_dtype(dtype)), dtype.scalar)
+
+    def create_ashr(self, lhs: Any, rhs: Any) -> Any:
+        return _handle(_viewed(lhs, "i") >> _viewed(rhs, "i"), lhs.dtype.scalar)
+
+    def create_lshr(self, lhs: Any, rhs: Any) -> Any:
+        return _handle(_viewed(lhs, "u") >> _viewed(rhs, "u"), lhs.dtype.scalar)
+
+    def create_umulhi(self, lhs: Any, rhs: Any) -> Any:
+        bits = 8 * lhs.data.itemsize
+        left, right = (_viewed(side, "u").astype(np.uint64 if bits < 64 else object) for side in (lhs, rhs))
+        return _handle((left * right >> bits).astype(np.uint64), lhs.dtype.scalar)
+
+    def create_histogram(self, data: Any, bins: int, mask: Any) -> Any:
+        values = data.data.astype(np.int64)
+        counted = (values >= 0) & (values < bins) & (True if mask is None else mask.data)
+        return _handle(np.bincount(values[counted], minlength=bins), tl.int32)
+
+    def create_assert(self, condition: Any, message: str) -> None:
+        if not condition:
+            raise FailedAssertion(message)
 
     def create_maxnumf(self, lhs: Any, rhs: Any) -> Any:
         return self.binary_op(lhs, rhs, np.fmax)

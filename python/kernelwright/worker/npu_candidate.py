@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker import calls, candidate
+from kernelwright.worker import candidate, layouts
 from kernelwright.worker.ascend_python import Runner
 
 _own = SimpleNamespace(is_watched=False, replays=False, last={"kernels": []})
@@ -35,9 +35,10 @@ class ModelOnNpu(torch.nn.Module):
             seed = torch.initial_seed()
             request = {"arguments": arguments, "state": self.state, "seed": seed}
             reply = _own.runner.ask("call", **request, is_watched=_own.is_watched, replays=_own.replays)
-            theirs = [reply["arguments"], [reply["state"][name] for name in self.state]]
-            for ours, now in zip(*map(calls.tensors_in, ([arguments, [*self.state.values()]], theirs)), strict=True):
+            for ours, now in zip(*map(layouts.storages_in, (arguments, reply["arguments"])), strict=True):
                 ours.copy_(now)
+            for name, tensor in self.state.items():
+                tensor.copy_(reply["state"][name])
         _own.last = reply
         return reply["result"]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._inductor import codecache
 
-from kernelwright.worker import calls, channel, sizing
+from kernelwright.worker import calls, channel, layouts, sizing
 from kernelwright.worker.exchange import spec_of, tensor_at
 from kernelwright.worker.expectation import twin_of
 from kernelwright.worker.task import Task
@@ -73,7 +73,8 @@ class Peers:
         # Only a whole graph is sure not to run anything on the hollow tensors.
         compiled = torch.compile(model, backend=self._inductor, fullgraph=True, dynamic=False)
         with contextlib.suppress(_Compiled):
-            compiled(*calls.with_tensors(fakes, [self._hollowed(tensor) for tensor in calls.tensors_in(fakes)]))
+            storages = [self._hollowed(storage) for storage in layouts.storages_in(fakes)]
+            compiled(*calls.with_tensors(fakes, layouts.tensors_on(storages, layouts.views_in(fakes))))
         self._hollow, self._compiled = model, compiled
 
     def _model(self, kind: str, reference: torch.nn.Module, arguments: tuple[Any, ...]) -> Callable[..., Any]:

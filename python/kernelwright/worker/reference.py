@@ -1,12 +1,23 @@
 """The reference's worker. It draws the inputs, knows the answers, and measures the candidate's outputs against them."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from kernelwright.worker import calls, channel, comparison, launches, pretend_cuda, sizing, stopwatch, variation
-from kernelwright.worker.calls import tensors_in, with_tensors
+from kernelwright.worker import (
+    calls,
+    channel,
+    comparison,
+    launches,
+    layouts,
+    pretend_cuda,
+    sizing,
+    stopwatch,
+    variation,
+)
+from kernelwright.worker.calls import tensors_in
 from kernelwright.worker.exchange import Exchange, lay_out, size_of, spec_of
 from kernelwright.worker.expectation import Reference, twin_of
 from kernelwright.worker.task import TaskError, load_task, seed_all
@@ -55,12 +66,11 @@ def open_exchange(slots: int, fixed_shapes: bool, most_bytes: int, free_memory: 
     _own.free_memory, _own.secret = free_memory, secret
     reference = _own.reference = Reference(_own.task, _own.device)
     drawn = _own.task.draw_inputs(_own.device, secret)
-    _own.first_draw = [comparison.sample(tensor, secret, 256) for tensor in tensors_in(drawn)]
-    inputs = [
-        {**spec_of(f"input {index}", tensor), "strides": torch.empty_like(tensor, device="meta").stride()}
-        for index, tensor in enumerate(tensors_in(drawn))
-    ]
-    form = calls.encode_form(drawn)
+    _own.first_draw = [comparison.sample(storage, secret, 256) for storage in layouts.storages_in(drawn)]
+    inputs = [spec_of(f"storage {index}", storage) for index, storage in enumerate(layouts.storages_in(drawn))]
+    form, views = calls.encode_form(drawn), layouts.views_in(drawn)
+    if len(views) != len(tensors_in(drawn)):
+        raise NotImplementedError("it has a sparse input")
     found, is_random = reference.survey(drawn)
     outputs = [spec_of(*output) for output in found]
     del drawn, found
@@ -76,7 +86,7 @@ def open_exchange(slots: int, fixed_shapes: bool, most_bytes: int, free_memory: 
         "buffers": [spec_of(*entry) for entry in reference.model.named_buffers()],
     }
     layout = lay_out(groups, {"inputs": slots, "state": 1, "outputs": slots, "buffers": 1})
-    layout.update(form=form, slots=slots, updated=reference.updated)
+    layout.update(form=form, views=views, slots=slots, updated=reference.updated)
     calls.settle(free_memory)
     _own.exchange = Exchange(layout, _own.device)
     _own.exchange.words("inputs").fill_(_GUARD_WORD)
@@ -94,12 +104,19 @@ def set_weights(perturbed: bool, shared: list[str], seed: int) -> None:
     calls.settle()
 
 
+def _filling(storage: torch.Tensor, arguments: Any) -> torch.Tensor | None:
+    """The one argument that is all of `storage`. What lies between the elements of another need be no valid index."""
+    on_it = {id(t): t for t in tensors_in(arguments) if t.untyped_storage() is storage.untyped_storage()}
+    return next((tensor for tensor in on_it.values() if len(on_it) == 1 and layouts.is_dense(tensor)), None)
+
+
 def _draw(slot: int, seed: int, renew: bool, shuffle: bool) -> None:
     """`renew` changes the inputs that the task draws the same every time."""
-    targets = tensors_in(_own.arguments[slot])
-    drawn = tensors_in(_own.task.draw_inputs(_own.device, seed))
-    if [tensor.shape for tensor in drawn] != [tensor.shape for tensor in targets]:
-        drawn = tensors_in(_own.task.draw_inputs(_own.device, _own.secret))
+    targets = layouts.storages_in(_own.arguments[slot])
+    inputs = _own.task.draw_inputs(_own.device, seed)
+    drawn = layouts.storages_in(inputs)
+    if layouts.views_in(inputs) != _own.exchange.layout["views"] or [*map(len, drawn)] != [*map(len, targets)]:
+        drawn = layouts.storages_in(_own.task.draw_inputs(_own.device, _own.secret))
     if not hasattr(_own, "fixed"):
         samples = (comparison.sample(tensor, _own.secret, 256) for tensor in drawn)
         _own.fixed = [
@@ -115,8 +132,8 @@ def _draw(slot: int, seed: int, renew: bool, shuffle: bool) -> None:
                 if shuffle and not target.any():
                     target.uniform_()
                 variation.jitter(target)
-            elif shuffle:
-                variation.shuffle(target)
+            elif shuffle and (view := _filling(target, _own.arguments[slot])) is not None:
+                variation.shuffle(view)
 
 
 def _fingerprint() -> torch.Tensor:
@@ -142,11 +159,11 @@ def stage(seed: int, renew: bool, signed: bool, scale: float) -> list[dict[str, 
     """Draws a trial's inputs into the first slot, and works out what is expected."""
     _own.expected = _own.truth = None
     _draw(0, seed, renew, shuffle=signed)
-    for tensor in filter(variation.is_varied, tensors_in(_own.arguments[0])):
+    for tensor in filter(variation.is_varied, layouts.storages_in(_own.arguments[0])):
         if signed:
             variation.randomise_signs(tensor)
         if scale != 1:
-            tensor.mul_(scale)
+            variation.rescale(tensor, scale)
     _seal()
     return expect(0, seed)
 
@@ -239,8 +256,8 @@ def wobble(runs: int, ulps: float) -> list[dict[str, Any]]:
         unexcused[index] &= got[index] != _own.truth[index]
     for run in range(runs):
         seed_all(_own.secret + run // 2)  # opposite moves in pairs, so that a tie of two falls both ways
-        moved = [variation.wobbled(tensor, ulps * (-1) ** run) for tensor in tensors_in(arguments)]
-        for index, (_, tensor) in enumerate(_own.reference.run(with_tensors(arguments, moved), _own.seed)):
+        moved = layouts.remade(arguments, functools.partial(variation.wobbled, ulps=ulps * (-1) ** run))
+        for index, (_, tensor) in enumerate(_own.reference.run(moved, _own.seed)):
             if tensor.shape != got[index].shape:
                 continue
             if index in unexcused:

@@ -20,7 +20,7 @@ import torch
 from triton.runtime.build import platform_key
 from triton.runtime.cache import triton_key
 
-from kernelwright.worker import _native, allowed_paths, channel, confinement
+from kernelwright.worker import _native, allowed_paths, channel, confinement, readable
 
 _CONTROL_DESCRIPTOR = 3
 _BACKGROUND_NICENESS = 15
@@ -97,6 +97,7 @@ def main() -> None:
         importlib.import_module(name)
     triton_key()
     platform_key()
+    readable.installed_software()
     torch.cuda.is_available()
     warnings.filterwarnings(
         "ignore", "This process .* is multi-threaded"

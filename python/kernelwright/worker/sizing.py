@@ -10,6 +10,7 @@ import torch._dynamo  # dispatch modes import it on first use, which takes secon
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelwright.worker import layouts
 from kernelwright.worker.calls import named_state, tensors_in
 from kernelwright.worker.task import Task
 
@@ -56,7 +57,7 @@ def measure(task: Task, device: str) -> dict[str, Any]:
     with contextlib.suppress(Exception), fake_mode():
         inputs = task.draw_inputs(device)
         tensors = tensors_in(inputs)
-        sizes["input_bytes"] = _bytes(tensors)
+        sizes["input_bytes"] = _bytes(layouts.storages_in(inputs))
         model = task.build_model(device)
         state = [tensor for _, tensor in named_state(model)]
         sizes["state_bytes"] = _bytes(state)
@@ -67,6 +68,7 @@ def measure(task: Task, device: str) -> dict[str, Any]:
         )
         sizes["keeps_batch"] = (
             all(output.shape[:1] == tensors[0].shape[:1] for output in outputs)
+            and layouts.are_separate_and_dense(tensors)
             and meter.smallest_summary >= len(tensors[0])
             and not any("BatchNorm" in type(module).__name__ and module.training for module in model.modules())
         )

@@ -5,7 +5,7 @@ import contextlib
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 
-from kernelwright.worker import paritybench, sources, variation
+from kernelwright.worker import layouts, paritybench, repeatable, sources, variation
 
 MODEL_SEED = 42
 _CASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -68,6 +68,7 @@ class Task:
     tree: ast.Module  # the source, with the overrides in it
     is_eval: bool = False
     input_shapes: list[list[int]] | None = None  # in place of those that the task draws
+    generators: dict[str, Any] = field(default_factory=dict)  # the module's own, as they were when it had loaded
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -76,9 +77,17 @@ class Task:
             yield
 
     def init_arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        with self.blamed():
-            values: Any = getattr(self.module, "get_init_inputs", list)()
-            values = [] if values is None else list(values)
+        """The same at every call, in every worker and on every device, even if the task draws them at random."""
+        seed_all(MODEL_SEED)
+        names = vars(self.module)
+        now = {name: names[name] for name in self.generators}
+        names.update(repeatable.generators_in(self.generators))
+        try:
+            with self.blamed(), repeatable.fixed_entropy(MODEL_SEED):
+                values: Any = names.get("get_init_inputs", list)()
+                values = [] if values is None else list(values)
+        finally:
+            names.update(now)
         if len(values) == 2 and isinstance(values[0], list | tuple) and isinstance(values[1], dict):
             return list(values[0]), values[1]
         return values, {}
@@ -87,7 +96,9 @@ class Task:
         """Builds the reference's class or a candidate's from the task's constructor arguments."""
 
         def build() -> Any:
-            args, kwargs = self.init_arguments()
+            has_own_generator = device not in ("cpu", "meta") and not torch._guards.active_fake_mode()
+            with repeatable.DrawingOnHost() if has_own_generator else contextlib.nullcontext():
+                args, kwargs = self.init_arguments()
             seed_all(seed)
             return model_class(*args, **kwargs)
 
@@ -110,13 +121,24 @@ class Task:
             drawn = _make_on(device, seed, self.module.get_inputs)
             inputs = list(drawn) if isinstance(drawn, list | tuple) else [drawn]
             if self.input_shapes:
-                shapes = iter(self.input_shapes)
-                inputs = tree_map_only(torch.Tensor, lambda tensor: variation.resized(tensor, next(shapes)), inputs)
-            return list(tree_map_only(torch.Tensor, lambda tensor: self._place(tensor.detach(), device), inputs))
+                inputs = _resized(inputs, self.input_shapes)
+            return list(layouts.remade(inputs, lambda storage: self._place(storage, device)))
 
     def _place(self, tensor: torch.Tensor, device: str) -> torch.Tensor:
         dtype = _CASTS.get(self.precision, tensor.dtype) if tensor.dtype == torch.float32 else tensor.dtype
         return tensor.to(device=device, dtype=dtype)
+
+
+def _resized(inputs: list[Any], shapes: list[list[int]]) -> list[Any]:
+    remaining = iter(shapes)
+    made: dict[tuple[int, ...], torch.Tensor] = {}
+
+    def resized(tensor: torch.Tensor) -> torch.Tensor:
+        if (shape := next(remaining)) == list(tensor.shape):
+            return tensor
+        return made.setdefault((id(tensor), *shape), layouts.ordered_like(tensor, variation.resized(tensor, shape)))
+
+    return list(tree_map_only(torch.Tensor, resized, inputs))
 
 
 def _make_on(device: str, seed: int, make: Callable[[], Any]) -> Any:
@@ -189,11 +211,13 @@ def load_task(spec: Mapping[str, Any]) -> Task:
         tree = sources.parse(text, name)
         override(tree, spec.get("overrides", {}), name)
         seed_all(MODEL_SEED)
-        with contextlib.nullcontext() if torch.cuda.is_available() else OnDevice("cpu"):
+        placing = contextlib.nullcontext() if torch.cuda.is_available() else OnDevice("cpu")
+        with placing, repeatable.fixed_entropy(MODEL_SEED):
             module = sources.execute(tree, text, name, name, "kernelwright_task", {})
     entry_point = _find_entry_point(module, spec.get("entry_point", ""), name)
     if not callable(getattr(module, "get_inputs", None)):
         raise TaskError(f"{name}:1: the task defines no function get_inputs")
     if precision == "tf32":
         torch.backends.cuda.matmul.allow_tf32 = True
-    return Task(name, module, entry_point, precision, tree, spec.get("eval", False), spec.get("input_shapes"))
+    settings = spec.get("eval", False), spec.get("input_shapes"), repeatable.generators_in(vars(module))
+    return Task(name, module, entry_point, precision, tree, *settings)

@@ -1,14 +1,38 @@
 """Changes inputs and weights in place, so that no shortcut that suits the task's own values goes unseen."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 
 _SLICE = 1 << 26
+_LEAST_SENTINEL = 9e3  # masks have used -10,000, which bfloat16 rounds to -9,984
 
 
 def _slices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The tensor must be dense, in any order of axes."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return real.as_strided((real.numel(),), (1,)).split(_SLICE)
+
+
+def _changeable(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Its slices, to change in place. Their sentinels are put back afterwards."""
+    for part in filter(len, _slices(tensor)):
+        places = _sentinels(part)
+        kept = None if places is None else part[places]
+        yield part
+        if places is not None and kept is not None:
+            part[places] = kept
+
+
+def _sentinels(values: torch.Tensor) -> torch.Tensor | None:
+    """Numbers that are huge and far from all others stand for "never", as in a mask."""
+    if torch.linalg.vector_norm(values, math.inf) < _LEAST_SENTINEL:
+        return None
+    sizes = values.abs()
+    huge = sizes >= _LEAST_SENTINEL
+    stand_apart = sizes.masked_fill(huge, 0).max() < 0.01 * sizes.masked_fill(~huge, math.inf).min()
+    return huge if stand_apart and not huge.all() else None
 
 
 def is_varied(tensor: torch.Tensor) -> bool:
@@ -23,8 +47,13 @@ def is_constant(tensor: torch.Tensor) -> bool:
 
 def jitter(tensor: torch.Tensor) -> None:
     """New values for an input that `get_inputs` fixes. They shrink, so that they keep within most domains."""
-    for part in _slices(tensor):
+    for part in _changeable(tensor):
         part.mul_(torch.empty_like(part).uniform_(0.5, 1))
+
+
+def rescale(tensor: torch.Tensor, factor: float) -> None:
+    for part in _changeable(tensor):
+        part.mul_(factor)
 
 
 def resized(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
@@ -46,7 +75,7 @@ def shuffle(tensor: torch.Tensor) -> None:
 
 
 def randomise_signs(tensor: torch.Tensor) -> None:
-    for part in _slices(tensor):
+    for part in _changeable(tensor):
         part.copysign_(torch.empty_like(part).uniform_(-1, 1))
 
 
@@ -55,13 +84,16 @@ def perturb_weight(tensor: torch.Tensor) -> None:
     if is_constant(tensor) and not tensor.any():
         tensor.normal_(0, 0.2)
     else:
-        tensor.mul_(torch.empty_like(tensor).uniform_(0.6, 1.4))
+        values = tensor.contiguous()
+        for part in _changeable(values):
+            part.mul_(torch.empty_like(part).uniform_(0.6, 1.4))
+        tensor.copy_(values)
 
 
 def wobbled(tensor: torch.Tensor, ulps: float) -> torch.Tensor:
     """A copy with each element moved by up to `ulps` units in the last place. Whole numbers are exact, and stay."""
     copy = tensor.clone()
     if is_varied(copy) and any(part[:: 1 + len(part) // 4096].frac().any() for part in _slices(copy)):
-        for part in _slices(copy):
+        for part in _changeable(copy):
             part.addcmul_(part, torch.empty_like(part).uniform_(-1, 1), value=ulps * torch.finfo(part.dtype).eps)
     return copy

@@ -22,6 +22,10 @@ def write(path):
     return Path(path).write_text("changed")
 
 
+def kernel_cache():
+    return os.environ["TRITON_CACHE_DIR"]
+
+
 def chmod(path):
     os.chmod(path, 0o777)
 
