@@ -52,7 +52,8 @@ def enter(also_readable: list[str], writable: list[str]) -> None:
     if os.environ.get("ASCEND_RT_VISIBLE_DEVICES"):
         open_anyway += [*glob.glob("/dev/davinci*"), "/dev/devmm_svm", "/dev/hisi_hdc"]
     own = [os.getcwd(), os.environ["TRITON_CACHE_DIR"]]
+    software = [*readable.installed_software(), *readable.of_proc(), _Cache.trusted]
     gaps[:] = _native.enter_sandbox(
-        [*readable.installed_software(), _Cache.trusted, *allowed_paths.offered["allowed"], *also_readable],
+        [*software, *allowed_paths.offered["allowed"], *also_readable],
         [*open_anyway, *own, *writable],
     )

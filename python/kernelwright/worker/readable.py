@@ -11,7 +11,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/proc", "/sys", "/dev/urandom", "/dev/random"]
+_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/sys", "/dev/urandom", "/dev/random"]
 _SYSTEM += [f"/etc/{name}" for name in ("ld.so.cache", "alternatives", "localtime", "passwd", "os-release")]
 _SYSTEM += ["/etc/ascend_install.info", "/etc/hdcBasic.cfg"]
 _ENVIRONMENT_PARTS = ("bin", "include", "lib", "lib64", "share", "pyvenv.cfg")
@@ -76,6 +76,13 @@ def installed_software() -> list[str]:
     roots = [part for root in (*map(Path, _SYSTEM), *tools) for part in _without(root, [*private, home])]
     roots += [path for path in (*packages, *_ascend_tools()) if path.is_absolute() and not home.is_relative_to(path)]
     return list(dict.fromkeys(map(str, roots)))
+
+
+def of_proc() -> list[str]:
+    """Other processes' command lines may hold secrets. On an NPU it is a child that needs its own entry."""
+    if os.environ.get("KERNELWRIGHT_ASCEND_PYTHON"):
+        return ["/proc"]
+    return [f"/proc/{name}" for name in os.listdir("/proc") if not name.isdigit()]
 
 
 def hide_projects() -> None:

@@ -88,6 +88,8 @@ TEST_F(Sandbox, OtherProcessesAreOutOfReach) {
   const int bystander = other.call("leave_daemon", {}, 20);
   EXPECT_THAT(failure_of(worker, "send_signal", {{"pid", bystander}}), HasSubstr("PermissionError"));
   EXPECT_THAT(failure_of(worker, "read_memory", {{"pid", bystander}}), HasSubstr("PermissionError"));
+  const std::string command_line = "/proc/" + std::to_string(bystander) + "/cmdline";
+  EXPECT_THAT(failure_of(worker, "read", {{"path", command_line}}), HasSubstr("PermissionError"));
   EXPECT_EQ(kill(bystander, 0), 0);
 }
 
