@@ -1,6 +1,7 @@
 """Sends many jobs through `kernelwright serve`, killing it on the way if asked, and prints what happened as JSON.
 
 python benchmarks/serve_load.py --jobs 80                        # throughput of small Triton candidates
+python benchmarks/serve_load.py --groups 12 --repeats 24         # groups of 8; the spread of one reply's reward
 python benchmarks/serve_load.py --jobs 2000 --clients 64 --kills 2 --unloadable 0.9
 python benchmarks/serve_load.py --fill 100000                    # a queue of that many, filled and resumed
 """
@@ -11,6 +12,7 @@ import http.client
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -85,7 +87,7 @@ def fill(count, folder, arguments):
 
     server = Server(f"{folder}/queue.sqlite", [*arguments, "-j", "1", "--capacity", str(count)])
     try:
-        server.request("/evaluate", job("sleeper", "import time; time.sleep(3600)", timeout=3600))
+        server.request("/evaluate?wait=0", job("sleeper", "import time; time.sleep(3600)", timeout=3600))
         while server.request("/status/sleeper")["status"] == "pending":
             time.sleep(0.1)
         start = time.perf_counter()
@@ -93,7 +95,7 @@ def fill(count, folder, arguments):
             tasks = [job(f"job{number}") for number in range(first, min(first + 100, count))]
             server.request("/evaluate/batch?wait=0", {"batch_id": "", "tasks": tasks})
         summary = {"accepted_per_second": round(count / (time.perf_counter() - start))}
-        summary["last_submission_ms"] = timed("/evaluate", job("urgent", priority="high"))[1]
+        summary["last_submission_ms"] = timed("/evaluate?wait=0", job("urgent", priority="high"))[1]
         summary["one_more"] = server.request("/evaluate", job("excess"), 429)["detail"]
         summary["health_ms"] = timed("/health")[1]
         server.kill()
@@ -107,6 +109,46 @@ def fill(count, folder, arguments):
     print(json.dumps(summary))
 
 
+def groups(count, repeats, folder, arguments):
+    """As a trainer's step: all samples are sent at once, 8 to a task, and no two kernels are the same."""
+    server = Server(f"{folder}/queue.sqlite", [*arguments, "--no-cache"])
+
+    def judge(group, member, **identity):
+        shift = 1 + group / 4096
+        kernel = KERNEL.format(shift=shift).replace("2048", str(256 << member % 4))
+        kernel = kernel.replace("shifted_relu", f"shifted_relu_{member}")
+        body = {"task": TASK.format(shift=shift), "candidate": kernel, "rules": "kernelgym", "report_strict": True}
+        return server.request("/v1/jobs?wait=500", {**body, **identity})
+
+    def sample(number):
+        return judge(*divmod(number, 8), group=number // 8)
+
+    try:
+        with ThreadPoolExecutor(8 * count) as clients:
+            list(clients.map(sample, range(8 * count, 8 * count + 8)))  # the first jobs pay for imports
+            start = time.perf_counter()
+            jobs = list(clients.map(sample, range(8 * count)))
+            seconds = time.perf_counter() - start
+            repeated = list(clients.map(lambda _: judge(0, 0), range(repeats)))
+        machine = server.request("/health")["machine"]
+    finally:
+        server.kill()
+    phases = {name for job in jobs for name in job["verdict"]["seconds"]}
+    summary = {
+        "verdicts": collections.Counter(job["verdict"]["status"] for job in jobs + repeated),
+        "verdicts_per_second": round(len(jobs) / seconds, 2),
+        "mean_seconds": {
+            name: round(statistics.mean(job["verdict"]["seconds"].get(name, 0) for job in jobs), 3)
+            for name in sorted(phases)
+        },
+    }
+    for name in ("score", "speedup") if repeats else ():
+        values = [job["reward"][name] for job in repeated]
+        figures = {"mean": statistics.mean, "deviation": statistics.pstdev, "least": min, "most": max}
+        summary[f"repeated_{name}"] = {figure: round(of(values), 4) for figure, of in figures.items()}
+    print(json.dumps({**summary, "at_once": server.facts["jobs"], "machine": machine}))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to the server.")
     parser.add_argument("--jobs", type=int, default=80)
@@ -114,10 +156,15 @@ def main():
     parser.add_argument("--kills", type=int, default=0)
     parser.add_argument("--unloadable", type=float, default=0, help="the share of jobs that are quick syntax errors")
     parser.add_argument("--fill", type=int, help="fill a queue of this capacity instead")
+    parser.add_argument("--groups", type=int, help="judge this many groups of 8 candidates instead")
+    parser.add_argument("--repeats", type=int, default=24, help="and then one reply this often, with the cache off")
     options, server_arguments = parser.parse_known_args()
     if options.fill:
         with tempfile.TemporaryDirectory() as folder:
             return fill(options.fill, folder, server_arguments)
+    if options.groups:
+        with tempfile.TemporaryDirectory() as folder:
+            return groups(options.groups, options.repeats, folder, server_arguments)
     results, health_ms = {}, []
 
     def run_job(number):

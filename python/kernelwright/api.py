@@ -60,12 +60,14 @@ def judge(
     author: str = "unknown",
     parent: int | None = None,
     allow_read: Sequence[str | os.PathLike[str]] = (),
+    seed: int | None = None,
+    archive: bool = True,
 ) -> dict[str, Any]:
     """The verdict on `candidate`, as `kernelwright judge --json` prints it.
 
     `task` and `candidate` are each a path, or source text: any string of more than one line. `overrides` sets the
-    task's constants. `author` and `parent`, an earlier verdict's `attempt`, go into the archive. Calls share their
-    workers, and may come from several threads at once.
+    task's constants. `author` and `parent`, an earlier verdict's `attempt`, go into the archive, unless
+    `archive` is false. Calls share their workers, and may come from several threads at once.
     """
     task_name, task_text = _named_text(task, "task.py")
     candidate_name, candidate_text = _named_text(candidate, "candidate.py")
@@ -85,6 +87,8 @@ def judge(
         entry_point=entry_point,
         author=author,
         parent=parent,
+        seed=seed,
+        archive=archive,
     )
     return dict(outcome["report"])
 
@@ -132,6 +136,7 @@ def optimize(
     freeze: bool = False,
     budget: float = 20,
     verbose: bool = False,
+    archive: bool = False,
 ) -> "torch.nn.Module":
     """A module like `module`, sharing its parameters and buffers, whose forward runs tuned and judged kernels.
 
@@ -142,6 +147,9 @@ def optimize(
     Its `verdict` has the plan too, and `save(path)` writes the emitted file. With CPU
     tensors the kernels run in Triton's interpreter, which checks them and is slow. Raises UserError if the module
     fails, cannot be captured, or gives outputs that cannot tell a right kernel from a wrong one.
+
+    Only with `archive` is the attempt kept, and with it the module's code, its small weights and its small integer
+    inputs, which reports and exports then show.
     """
     from kernelwright import live_module
 
@@ -151,7 +159,7 @@ def optimize(
         on_gpu = live_module.is_on_gpu(module, inputs)
         options = {"task_name": type(module).__name__, "task": task, "budget": budget, "verbose": verbose}
         options.update(dynamic_axes=live_module.dynamic_axes(module, inputs, dynamic_shapes), freeze=freeze)
-        outcome = run_request(on_gpu, (_weights_folder(),), action="optimize", explain=True, **options)
+        outcome = run_request(on_gpu, (_weights_folder(),), action="optimize", explain=True, archive=archive, **options)
     result = {**outcome["report"], "source": outcome["source"]}
     for warning in result["warnings"]:
         warnings.warn(warning, stacklevel=2)

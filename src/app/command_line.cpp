@@ -16,6 +16,31 @@ namespace {
 
 constexpr const char* kDefaultFile = "model_new.py";
 constexpr const char* kDefaultRepair = "repaired.py";
+/// Timing has the GPU alone, so it bounds a server's throughput.
+constexpr double kServiceTimingS = 0.12;
+
+/// Of both `serve` and `mcp`.
+void add_service_options(CLI::App& command, Settings& settings) {
+  ServeSettings& serve = settings.serve;
+  add_fleet_options(command, settings);
+  add_chip_option(command, settings);
+  add_number(command, "--timing", settings.request.options.judge.timing_s, 0, 10,
+             "Seconds that timing may go on to narrow its interval")
+      ->default_str(fmt::format("{}", kServiceTimingS));
+  command.add_flag("--no-cache", serve.no_cache, "Judge anew code that has been judged before");
+  command.add_flag("--allow-profile", serve.allows_profile,
+                   "Let clients ask for profilers, which run outside the sandbox");
+  command.add_flag("--allow-corpus", serve.allows_corpus, "Let MCP clients search the corpus, and so read its code");
+  add_number(command, "--correct-weight", serve.weights.correct, 0, 1e6, "Of the reward");
+  add_number(command, "--speed-weight", serve.weights.speed, 0, 1e6, "Likewise");
+  add_number(command, "--coverage-weight", serve.weights.coverage, 0, 1e6, "Likewise");
+  add_number(command, "--speedup-clip", serve.weights.clip, 0, 1e6, "The most speedup that earns reward");
+  command.preparse_callback([&](size_t /*arguments*/) {
+    settings.jobs.reset();
+    settings.request.options.judge.rules = Rules::kernelgym;
+    settings.request.options.judge.timing_s = kServiceTimingS;
+  });
+}
 
 void add_serve_options(CLI::App& command, Settings& settings) {
   ServeSettings& serve = settings.serve;
@@ -25,20 +50,19 @@ void add_serve_options(CLI::App& command, Settings& settings) {
       ->capture_default_str();
   add_number(command, "--port", serve.port, 0, 65535, "0 takes any free one");
   command.add_flag("--no-token", serve.no_token, "Serve without a token, for clients that cannot send one");
-  add_fleet_options(command, settings);
   add_text(command, "--rules", "R", "For KernelGYM's routes: kernelgym (the default), kernelbench or strict",
            [&](const std::string& name) { judge.rules = rules_named(name); });
-  add_chip_option(command, settings);
-  add_number(command, "--timing", judge.timing_s, 0, 10, "Seconds that timing may go on to narrow its interval");
-  add_number(command, "--wait", serve.wait_s, 0, 3600, "Seconds that a submission waits for its result");
+  command
+      .add_option_function<double>(
+          "--wait", [&](double seconds) { serve.wait_s = seconds; },
+          "How long a submission waits for its result; by default an hour for /evaluate, and 0 for /v1/jobs")
+      ->type_name("SECONDS")
+      ->check(between(0, 3600));
   command.add_option("--queue", serve.queue_path, "The file of jobs; by default in the state folder")
       ->type_name("FILE");
   add_number(command, "--capacity", serve.capacity, 1, 1e12, "Waiting jobs, past which the answer is 429");
   add_number(command, "--keep-days", serve.keep_days, 1, 1e5, "That a result can be fetched for");
-  add_number(command, "--correct-weight", serve.weights.correct, 0, 1e6, "Of the reward under /v1");
-  add_number(command, "--speed-weight", serve.weights.speed, 0, 1e6, "Likewise");
-  add_number(command, "--coverage-weight", serve.weights.coverage, 0, 1e6, "Likewise");
-  add_number(command, "--speedup-clip", serve.weights.clip, 0, 1e6, "The most speedup that earns reward");
+  add_service_options(command, settings);
 }
 
 int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
@@ -85,12 +109,11 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
   add_diagnose_command(app, settings, runners);
 
   CLI::App& serve = add_command(app, "serve", "Judge candidates over HTTP, as rewards for training", settings);
-  serve.preparse_callback([&](size_t /*arguments*/) {
-    settings.jobs.reset();
-    settings.request.options.judge.rules = Rules::kernelgym;
-    settings.request.options.judge.timing_s = 0.12;  // timing has the GPU alone, so it bounds the throughput
-  });
   add_serve_options(serve, settings);
+
+  CLI::App& mcp =
+      add_command(app, "mcp", "Give an agent the judge and the compiler, over standard input and output", settings);
+  add_service_options(mcp, settings);
 
   add_data_commands(app, settings, runners);
 
@@ -98,7 +121,7 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
 
   for (CLI::App* command : {&optimize, &compile, &judge, &repair}) add_task_options(*command, settings);
   for (CLI::App* command : {&optimize, &judge, &repair}) add_judge_options(*command, settings);
-  for (CLI::App* command : {&judge, &repair, &serve}) add_target_option(*command, settings);
+  for (CLI::App* command : {&judge, &repair, &serve, &mcp}) add_target_option(*command, settings);
 
   for (CLI::App* command : {&optimize, &repair}) add_model_options(*command, settings.model);
 
@@ -124,6 +147,7 @@ int parse_and_run(Settings& settings, std::vector<std::string> arguments) {
   if (judge) return run_judge(settings);
   if (repair) return run_repair(settings);
   if (serve) return run_serve(settings);
+  if (mcp) return run_mcp(settings);
   if (doctor) return run_doctor(settings);
   fmt::print(stderr, "{}", app.help());
   return kExitUsage;

@@ -15,6 +15,7 @@ int run_compile(const Settings& settings);
 int run_judge(const Settings& settings);
 int run_repair(const Settings& settings);
 int run_serve(const Settings& settings);
+int run_mcp(const Settings& settings);
 int run_doctor(const Settings& settings);
 
 }  // namespace kw

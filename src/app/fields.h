@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -22,15 +23,19 @@ class Fields {
   std::string text(const std::string& name, const std::optional<std::string>& fallback, size_t shortest = 0,
                    size_t longest = SIZE_MAX) const;
   double number(const std::string& name, double fallback, double least, double most) const;
-  bool flag(const std::string& name) const;
+  /// A whole number, `least` or more.
+  std::optional<int64_t> whole(const std::string& name, int64_t least) const;
+  bool flag(const std::string& name, bool fallback = false) const;
   /// The position among `words` of the field's text.
   int choice(const std::string& name, int fallback, std::initializer_list<std::string_view> words) const;
+  /// Refuses any other field.
+  void allow_only(const std::set<std::string>& names) const;
 
  private:
   const nlohmann::ordered_json& object_;
 };
 
-/// Throws a UserError for what is not JSON, or is nested too deeply to be a request.
+/// Throws a UserError for what is not JSON, or has more levels or keys than a request can.
 nlohmann::ordered_json parse_object(const std::string& text);
 
 }  // namespace kw

@@ -25,7 +25,7 @@ constexpr double kMostWaitS = 3600;
 
 void send(HttpResponse& response, const Reply& reply) {
   response.status = reply.status;
-  response.set_content(reply.body, reply.type);
+  if (!reply.body.empty()) response.set_content(reply.body, reply.type);
   if (reply.status == 429 || reply.status == 503) response.set_header("Retry-After", "5");
   if (reply.status == 401) response.set_header("WWW-Authenticate", "Bearer");
 }
@@ -57,6 +57,8 @@ void answer(const HttpRequest& request, HttpResponse& response, const std::strin
   try {
     const std::optional<Reply> refused = refusal(request, token);
     send(response, refused ? *refused : route());
+  } catch (const ServiceRefusal& error) {
+    send(response, error_reply(error.status, error.what()));
   } catch (const UserError& error) {
     send(response, error_reply(400, error.what()));
   } catch (const std::exception& error) {
@@ -73,6 +75,25 @@ std::optional<std::string> body_of(const HttpRequest& request, const httplib::Co
   const auto any_part = [](const httplib::MultipartFormData& /*part*/) { return true; };
   const bool whole = request.is_multipart_form_data() ? reader(any_part, take) : reader(take);
   return whole ? std::optional(body) : std::nullopt;
+}
+
+/// Only a POST's body is counted as it arrives. The library would read any other whole, however far it unpacks.
+httplib::Server::HandlerResponse refuse_other_bodies(const HttpRequest& request, HttpResponse& response) {
+  const bool is_plain = !request.has_header("Transfer-Encoding") && !request.has_header("Content-Encoding");
+  const bool is_served = request.method == "GET" || request.method == "HEAD" || request.method == "DELETE";
+  if (request.method == "POST" || (is_served && is_plain)) return httplib::Server::HandlerResponse::Unhandled;
+  response.set_header("Connection", "close");
+  send(response, error_reply(is_served ? 400 : 405, "only a POST may have a body"));
+  return httplib::Server::HandlerResponse::Handled;
+}
+
+/// MCP's streamable HTTP. Nothing is kept of a session: its name only keeps clients' request numbers apart.
+Reply mcp_reply(const McpTools& tools, const HttpRequest& request, HttpResponse& response, const std::string& body) {
+  constexpr const char* kHeader = "Mcp-Session-Id";
+  const std::string session = request.has_header(kHeader) ? request.get_header_value(kHeader) : new_id();
+  if (!request.has_header(kHeader)) response.set_header(kHeader, session);
+  const std::string answer = tools.answer(body, session);
+  return {answer.empty() ? 202 : 200, answer};
 }
 
 }  // namespace
@@ -100,22 +121,30 @@ HttpServer::HttpServer(const std::string& host, int port, std::string token)
 
 HttpServer::~HttpServer() { stop(); }
 
-void HttpServer::start(Service& service, double wait_s) {
+void HttpServer::start(Service& service, const McpTools& tools, std::optional<double> wait_s) {
   const auto route = [this](const std::function<Reply(const HttpRequest&)>& reply) {
     return [this, reply](const HttpRequest& request, HttpResponse& response) {
       answer(request, response, token_, [&] { return reply(request); });
     };
   };
-  const auto post = [this](double usual_wait_s, const std::function<Reply(const std::string&, double)>& reply) {
-    return [=, this](const HttpRequest& request, HttpResponse& response, const httplib::ContentReader& reader) {
-      const std::optional<std::string> body = body_of(request, reader);
-      if (!body) response.set_header("Connection", "close");
-      answer(request, response, token_, [&] {
-        if (!body) return error_reply(413, fmt::format("the body must be whole, and {} bytes at most", kMostBodyBytes));
-        return reply(*body, wait_of(request, usual_wait_s));
-      });
-    };
+  const auto with_body =
+      [this](const std::function<Reply(const HttpRequest&, HttpResponse&, const std::string&)>& reply) {
+        return [=, this](const HttpRequest& request, HttpResponse& response, const httplib::ContentReader& reader) {
+          const std::optional<std::string> body = body_of(request, reader);
+          if (!body) response.set_header("Connection", "close");
+          answer(request, response, token_, [&] {
+            if (!body)
+              return error_reply(413, fmt::format("the body must be whole, and {} bytes at most", kMostBodyBytes));
+            return reply(request, response, *body);
+          });
+        };
+      };
+  const auto post = [&](double usual_wait_s, const std::function<Reply(const std::string&, double)>& reply) {
+    return with_body([=](const HttpRequest& request, HttpResponse& /*response*/, const std::string& body) {
+      return reply(body, wait_of(request, usual_wait_s));
+    });
   };
+  const auto no_stream = route([](const HttpRequest& /*request*/) { return error_reply(405, "/mcp takes only POST"); });
   const auto submit = [&](Dialect dialect, double usual_wait_s) {
     return post(usual_wait_s, std::bind_front(&Service::submit, &service, dialect));
   };
@@ -127,10 +156,10 @@ void HttpServer::start(Service& service, double wait_s) {
   const auto cancel = [&](Dialect dialect) {
     return route([=, &service](const HttpRequest& request) { return service.cancel(dialect, request.matches[1]); });
   };
+  server_->set_pre_routing_handler(refuse_other_bodies);
   server_->Get("/health", route([&service](const HttpRequest& /*request*/) { return service.health(); }))
       .Get("/metrics", route([&service](const HttpRequest& /*request*/) { return service.metrics(); }))
-      .Post("/evaluate", submit(Dialect::kernelgym, wait_s))
-      // Whoever uses these two reads the reply.
+      .Post("/evaluate", submit(Dialect::kernelgym, wait_s.value_or(kMostWaitS)))
       .Post("/evaluate/batch", post(kMostWaitS, std::bind_front(&Service::submit_batch, &service)))
       .Post("/workflow/submit", submit(Dialect::workflow, kMostWaitS))
       .Get("/workflow/results/(.+)", look_up(Dialect::workflow, true))
@@ -139,9 +168,14 @@ void HttpServer::start(Service& service, double wait_s) {
       .Get("/status/(.+)", look_up(Dialect::kernelgym, false))
       .Get("/results/(.+)", look_up(Dialect::kernelgym, true))
       .Delete("/tasks/(.+)", cancel(Dialect::kernelgym))
-      .Post("/v1/jobs", submit(Dialect::v1, wait_s))
+      .Post("/v1/jobs", submit(Dialect::v1, wait_s.value_or(0)))
       .Get("/v1/jobs/(.+)", look_up(Dialect::v1, false))
-      .Delete("/v1/jobs/(.+)", cancel(Dialect::v1));
+      .Delete("/v1/jobs/(.+)", cancel(Dialect::v1))
+      .Post("/mcp", with_body(std::bind_front(mcp_reply, std::cref(tools))))
+      .Get("/mcp", no_stream)
+      .Delete("/mcp", no_stream)
+      .Post(R"([\s\S]*)",
+            post(0, [](const auto&... /*ignored*/) { return error_reply(404, "there is no such route"); }));
   // The library counts as running before it has started its threads, and the first requests would wait for them all.
   server_->new_task_queue = [pool = new httplib::ThreadPool(kConnections)] { return pool; };  // it takes ownership
   listener_ = std::thread([this] { server_->listen_after_bind(); });

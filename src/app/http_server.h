@@ -4,6 +4,7 @@
 #include <string>
 #include <thread>
 
+#include "app/mcp.h"
 #include "app/service.h"
 
 namespace httplib {
@@ -24,8 +25,8 @@ class HttpServer {
   ~HttpServer();
 
   int port() const { return port_; }
-  /// Answers in the background until `stop`. A submission waits `wait_s` for its result, unless it says otherwise.
-  void start(Service& service, double wait_s);
+  /// Answers in the background until `stop`. `wait_s` replaces the time for which /evaluate and /v1/jobs usually wait.
+  void start(Service& service, const McpTools& tools, std::optional<double> wait_s);
   void stop();
 
  private:

@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -59,12 +61,19 @@ Json metadata(const Json& verdict) {
                 {"verdict", verdict.at("status")},
                 {"strict_passed", verdict.value("strict_passed", false)},
                 {"diagnosis", verdict.at("diagnosis")}};
+  if (verdict.at("peers").contains("compile")) found["reference_backend_compiled"] = true;
   if (verdict.at("status") == "bad_task") found["fault"] = "task";
   if (verdict.at("status") == "unsupported") found["fault"] = "machine";
   if (verdict.at("status") == "decoy" || (verdict.at("status") == "pass" && !verdict.at("diagnosis").empty())) {
     found["advice"] = feedback(verdict);
   }
   return found;
+}
+
+/// KernelGYM knows these names in any case, and takes every other for eager PyTorch.
+bool names_compile(std::string backend) {
+  for (char& c : backend) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return backend == "compile" || backend == "torch_compile" || backend == "torch-compile";
 }
 
 }  // namespace
@@ -81,12 +90,14 @@ Request gym_request(const Json& body, Rules rules) {
   JudgeOptions& options = request.options.judge;
   options.rules = rules;
   options.timeout_s = fields.number("timeout", 300, 10, 3600);
-  if (fields.choice("reference_backend", 0, {"pytorch", "torch_compile"}) == 1) options.peers = {Peer::compile};
-  fields.choice("workflow", 0, {"kernelbench"});
+  if (names_compile(fields.text("reference_backend", ""))) options.peers = {Peer::compile};
+  request.rollout.task_id = fields.text("uuid", "", 0, 1000);
+  for (const char* name : {"workflow", "toolkit", "backend_adapter"}) fields.choice(name, 0, {"kernelbench"});
   // The judge finds the language and picks its own trials; these are only held to KernelGYM's schema.
   fields.choice("backend", 0, {"triton", "cuda"});
   fields.number("num_correct_trials", 5, 1, 20);
   fields.number("num_perf_trials", 100, 1, 1000);
+  fields.number("num_warmup", 3, 0, 100);
   return request;
 }
 
@@ -148,6 +159,8 @@ Json gym_result(const Job& job) {
                    {"error_code", error_code(verdict)},
                    {"processing_time", verdict.value("wall_seconds", 0.0)}});
   }
+  if (job.state == JobState::cancelled)
+    result.update({{"error_message", "Task cancelled"}, {"error_code", "SYSTEM_ERROR"}});
   result["submitted_at"] = job.submitted_at;
   result["completed_at"] = job.completed_at.empty() ? Json() : Json(job.completed_at);
   return result;

@@ -16,6 +16,7 @@ struct Outcome {
   std::string description;        ///< the verdict for a terminal
   std::string source;             ///< what the verdict is about; empty if the task could not be captured
   std::vector<std::string> rejected_sources;  ///< one for each of the report's `rejected`
+  std::string feedback;                       ///< the verdict for a language model's next turn
 
   bool is(Status status) const { return report.at("status") == name_of(status); }
   /// Neither status says anything about the candidate.

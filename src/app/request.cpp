@@ -6,6 +6,7 @@
 
 #include "app/fields.h"
 #include "base/error.h"
+#include "store/json_lines.h"
 
 namespace kw {
 
@@ -13,7 +14,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::array kActions{"judge", "optimize", "repair"};
+constexpr std::array kActions{"judge", "optimize", "repair", "compile"};
 constexpr double kMostSeconds = 1e6;
 constexpr size_t kLongestName = 4096;
 
@@ -44,10 +45,35 @@ JudgeOptions judge_options_from(const Fields& fields) {
   return options;
 }
 
+std::string prompt_from(const Fields& fields) {
+  const Json* messages = fields.find("prompt");
+  if (messages == nullptr) return "";
+  const auto is_message = [](const Json& it) {
+    return it.is_object() && it.value("role", Json()).is_string() && it.value("content", Json()).is_string();
+  };
+  if (!messages->is_array() || !std::all_of(messages->begin(), messages->end(), is_message)) {
+    throw UserError("prompt must be a list of messages, each with a role and a content that are strings");
+  }
+  return json_line(*messages);
+}
+
+Rollout rollout_from(const Fields& fields) {
+  const auto label = [&](const char* name) {
+    const Json* value = fields.find(name);
+    return value != nullptr && value->is_number_integer() ? value->dump() : fields.text(name, "", 0, kLongestName);
+  };
+  return {.task_id = label("task_id"),
+          .run = label("run"),
+          .step = fields.whole("step", 0),
+          .group = label("group"),
+          .prompt = prompt_from(fields)};
+}
+
 }  // namespace
 
 Json request_json(const Request& request) {
   const JudgeOptions& judge = request.options.judge;
+  const Rollout& rollout = request.rollout;
   return {{"action", kActions.at(static_cast<size_t>(request.action))},
           {"task_name", request.task.source.name},
           {"task", request.task.source.text},
@@ -72,22 +98,35 @@ Json request_json(const Request& request) {
           {"schedules", request.options.limits.schedules},
           {"explain", request.explain},
           {"report_strict", request.reports_strict},
+          {"cache", request.uses_cache},
+          {"weights", request.weights ? weights_json(*request.weights) : Json()},
+          {"archive", request.is_archived},
+          {"task_id", rollout.task_id},
+          {"run", rollout.run},
+          {"step", rollout.step ? Json(*rollout.step) : Json()},
+          {"group", rollout.group},
+          {"prompt", rollout.prompt.empty() ? Json() : Json::parse(rollout.prompt)},
           {"author", request.author},
           {"parent", request.parent ? Json(*request.parent) : Json()}};
 }
 
 Request request_from(const Json& json) {
   const Fields fields(json);
-  Request request{.action = static_cast<Action>(fields.choice("action", 0, {kActions[0], kActions[1], kActions[2]})),
-                  .task = task_from(fields),
-                  .explain = fields.flag("explain"),
-                  .reports_strict = fields.flag("report_strict"),
-                  .author = fields.text("author", "unknown", 0, kLongestName)};
-  if (request.action != Action::optimize) {
+  Request request{
+      .action = static_cast<Action>(fields.choice("action", 0, {kActions[0], kActions[1], kActions[2], kActions[3]})),
+      .task = task_from(fields),
+      .explain = fields.flag("explain"),
+      .reports_strict = fields.flag("report_strict"),
+      .uses_cache = fields.flag("cache"),
+      .is_archived = fields.flag("archive", true),
+      .rollout = rollout_from(fields),
+      .author = fields.text("author", "unknown", 0, kLongestName),
+      .parent = fields.whole("parent", 1)};
+  if (request.action == Action::judge || request.action == Action::repair) {
     request.candidate = {fields.text("candidate_name", "candidate.py", 1, kLongestName),
                          fields.text("candidate", std::nullopt)};
   }
-  if (fields.find("parent") != nullptr) request.parent = static_cast<int64_t>(fields.number("parent", 0, 1, 0x1p53));
+  if (const Json* weights = fields.find("weights")) request.weights = weights_from(*weights, {});
   OptimizeOptions& options = request.options;
   options.judge = judge_options_from(fields);
   options.chip = fields.text("chip", "", 0, kLongestName);
@@ -103,6 +142,13 @@ Request request_from(const Json& json) {
   options.limits.budget_s = fields.number("budget", options.limits.budget_s, 0, kMostSeconds);
   options.limits.schedules = static_cast<int>(fields.number("schedules", options.limits.schedules, 1, 1000));
   return request;
+}
+
+std::set<std::string> request_fields() {
+  std::set<std::string> names;
+  const Json json = request_json({});
+  for (const auto& item : json.items()) names.insert(item.key());
+  return names;
 }
 
 }  // namespace kw

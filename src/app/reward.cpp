@@ -3,9 +3,28 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "app/fields.h"
+
 namespace kw {
 
 using Json = nlohmann::ordered_json;
+
+Json weights_json(const RewardWeights& weights) {
+  return {{"correct_weight", weights.correct},
+          {"speed_weight", weights.speed},
+          {"coverage_weight", weights.coverage},
+          {"speedup_clip", weights.clip}};
+}
+
+RewardWeights weights_from(const Json& json, const RewardWeights& weights) {
+  constexpr double kMost = 1e300;
+  const Fields fields(json);
+  fields.allow_only({"correct_weight", "speed_weight", "coverage_weight", "speedup_clip"});
+  return {fields.number("correct_weight", weights.correct, -kMost, kMost),
+          fields.number("speed_weight", weights.speed, -kMost, kMost),
+          fields.number("coverage_weight", weights.coverage, -kMost, kMost),
+          fields.number("speedup_clip", weights.clip, 0, kMost)};
+}
 
 bool loaded(const Json& verdict) {
   const std::string status = verdict.at("status");

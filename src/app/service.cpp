@@ -7,8 +7,6 @@
 
 #include "app/fields.h"
 #include "app/kernelgym.h"
-#include "base/error.h"
-#include "base/wall_clock.h"
 #include "store/json_lines.h"
 
 namespace kw {
@@ -19,64 +17,112 @@ using Json = nlohmann::ordered_json;
 
 constexpr size_t kLongestId = 100;
 constexpr size_t kLargestBatch = 100;
+/// Above `high`: such a job holds up no other.
+constexpr int kCachedPriority = 3;
+
+std::set<std::string> v1_fields() {
+  std::set<std::string> names = request_fields();
+  // These are the compiler's, but for `archive`, which is for the server's owner to decide.
+  for (const char* name : {"budget", "schedules", "explain", "dynamic_axes", "freeze", "archive"}) names.erase(name);
+  names.insert({"id", "priority", "force_refresh"});
+  return names;
+}
+
+/// A client may not tie up the GPU for longer than KernelGYM's could.
+Request v1_request(const Json& body) {
+  static const std::set<std::string> known = v1_fields();
+  const Fields fields(body);
+  fields.allow_only(known);
+  fields.choice("action", 0, {"judge"});
+  fields.number("timeout", 300, 1, 3600);
+  fields.number("timing", 0, 0, 10);
+  return request_from(body);
+}
+
+Json v1_result(const Job& job, const RewardWeights& weights) {
+  constexpr std::array kStates{"pending", "processing", "done", "cancelled"};
+  Json result = {{"id", job.id},
+                 {"state", kStates.at(static_cast<size_t>(job.state))},
+                 {"submitted_at", job.submitted_at},
+                 {"completed_at", job.completed_at.empty() ? Json() : Json(job.completed_at)},
+                 {"verdict", nullptr},
+                 {"reward", nullptr},
+                 {"feedback", nullptr}};
+  if (job.state != JobState::done) return result;
+  Json verdict = Json::parse(job.result);
+  result["reward"] = reward_json(verdict, weights);
+  if (verdict.contains("reward")) result["reward"]["score"] = verdict["reward"];
+  result["feedback"] = verdict.value("feedback", verdict.at("message"));
+  verdict.erase("feedback");
+  result["verdict"] = std::move(verdict);
+  return result;
+}
+
+Outcome unjudged(const std::string& reason) { return outcome_of({.status = Status::unsupported, .message = reason}); }
+
+}  // namespace
 
 std::string new_id() {
   std::random_device entropy;
   return fmt::format("{:08x}{:08x}{:08x}{:08x}", entropy(), entropy(), entropy(), entropy());
 }
 
-/// A client may not tie up the GPU for longer than KernelGYM's could, nor fill the archive with dangling parents.
-Request v1_request(const Json& body) {
-  Request request = request_from(body);
-  if (request.action != Action::judge) throw UserError("action must be judge");
-  if (request.parent) throw UserError("parent cannot be set through the server");
-  Fields(body).number("timeout", 300, 1, 3600);
-  Fields(body).number("timing", 0, 0, 10);
-  return request;
+/// KernelGYM has `detail` in most errors, and `message` and `error_code` in those of its schema.
+Reply error_reply(int status, const std::string& message) {
+  Json body = {{"detail", message}};
+  if (status == 400) body.update({{"message", message}, {"error_code", "VALIDATION_ERROR"}});
+  return {status, json_line(body)};
 }
 
-Json v1_result(const Job& job, const RewardWeights& weights) {
-  constexpr std::array kStates{"pending", "processing", "done", "cancelled"};
-  const Json verdict = job.state == JobState::done ? Json::parse(job.result) : Json();
-  return {{"id", job.id},
-          {"state", kStates.at(static_cast<size_t>(job.state))},
-          {"submitted_at", job.submitted_at},
-          {"completed_at", job.completed_at.empty() ? Json() : Json(job.completed_at)},
-          {"verdict", verdict},
-          {"reward", verdict.is_null() ? Json() : reward_json(verdict, weights)}};
+Service::Service(JobQueue& queue, Session& session, ServeSettings settings, Request defaults, bool is_timed)
+    : queue_(queue), session_(session), settings_(std::move(settings)), defaults_(std::move(defaults)) {
+  facts_ = {{"timed", is_timed}, {"stations", session.stations()}, {"machine", session.machine()}};
 }
 
-}  // namespace
+Outcome Service::try_job(const Job& job) {
+  Request request = request_from(Json::parse(job.request));
+  // The queue may be from a server that was started with other flags.
+  request.options.judge.profile &= settings_.allows_profile;
+  request.weights = request.weights.value_or(settings_.weights);
+  request.options.judge.stop = job.stop;
+  return request.action == Action::compile ? session_.try_out(request) : session_.run(request);
+}
 
-Reply error_reply(int status, const std::string& message) { return {status, json_line({{"detail", message}})}; }
-
-Service::Service(JobQueue& queue, ServeSettings settings, Request defaults, Judging judging, Json facts)
-    : queue_(queue), settings_(std::move(settings)), defaults_(std::move(defaults)), judging_(std::move(judging)) {
-  facts_ = std::move(facts);
+/// Throws only if no job at all could be judged.
+Outcome Service::outcome_for(const Job& job) {
+  if (job.interruptions > JobQueue::kSuspectInterruptions) {
+    return unjudged(fmt::format("the server ended {} times while it was judging this job", job.interruptions));
+  }
+  // A second try, since the workers may have gone through no fault of this job's.
+  std::string failure = "the judge failed";
+  for (int tries = 0; tries < 2 && !job.stop.stop_requested(); ++tries) {
+    try {
+      return try_job(job);
+    } catch (const std::exception& error) {
+      failure = error.what();
+    } catch (...) {  // the judge's stages throw values of their own
+    }
+    session_.revive();
+  }
+  return unjudged(failure);
 }
 
 std::string Service::result_of(const Job& job) {
   const WallClock clock;
-  Outcome outcome;
-  try {
-    outcome = judging_(request_from(Json::parse(job.request)));
-  } catch (const UserError&) {
-    throw;
-  } catch (const std::exception& error) {
-    outcome = outcome_of({.status = Status::unsupported, .message = error.what()});
-  }
-  outcome.report["wall_seconds"] = clock.seconds();
-  const std::scoped_lock lock(mutex_);
-  ++verdicts_[outcome.report.at("status")];
-  judging_s_ += clock.seconds();
-  return json_line(outcome.report);
+  Outcome outcome = outcome_for(job);
+  Json& report = outcome.report;
+  report["wall_seconds"] = clock.seconds();
+  report["feedback"] = outcome.feedback;
+  const bool is_verdict = !job.stop.stop_requested() && !report.contains("source");
+  if (is_verdict) metrics_.add_verdict(report, 1e-3 * static_cast<double>(job.waited_ms), clock.seconds());
+  return json_line(report);
 }
 
 void Service::work() {
   try {
     while (const std::optional<Job> job = queue_.take()) queue_.finish(*job, result_of(*job));
   } catch (const std::exception& error) {
-    // The workers, the cluster or the disk have gone. Going on would fail every job; after a restart they all run.
+    // The disk has gone, or the workers for good. Going on would fail every job; after a restart they all run.
     drain();
     const std::scoped_lock lock(mutex_);
     breakdown_ = error.what();
@@ -97,7 +143,7 @@ struct Service::Submission {
   std::string id;
   int priority = 0;
   bool replaces = false;
-  std::string request;
+  Request request;
 };
 
 Service::Submission Service::submission_from(Dialect dialect, const Json& json) const {
@@ -111,30 +157,52 @@ Service::Submission Service::submission_from(Dialect dialect, const Json& json) 
   if (request.options.chip.empty() && !is_for_another_kind) request.options.chip = defaults_.options.chip;
   if (!request.options.chip.empty()) check_runs_on(request.options.target, chip_named(request.options.chip));
   if (gym || fields.find("timing") == nullptr) request.options.judge.timing_s = defaults_.options.judge.timing_s;
-  return {id, fields.choice("priority", 1, {"low", "normal", "high"}), fields.flag("force_refresh"),
-          json_line(request_json(request))};
+  if (request.options.judge.profile && !settings_.allows_profile) {
+    throw ServiceRefusal(403,
+                         "profile runs tools outside the sandbox, so the server must be started with --allow-profile");
+  }
+  if (!request.options.chip.empty() && chip_named(request.options.chip).tpu && !is_jax(request.task)) {
+    throw UserError("a TPU runs JAX tasks, and this is a PyTorch task");
+  }
+  session_.check_parent(request);
+  const Json* weights = gym ? nullptr : fields.find("weights");
+  request.weights = weights != nullptr ? weights_from(*weights, settings_.weights) : settings_.weights;
+  const bool replaces = fields.flag("force_refresh");
+  request.uses_cache = !settings_.no_cache && !replaces && (gym || fields.flag("cache", true));
+  const int priority = fields.choice("priority", 1, {"low", "normal", "high"});
+  return {id, session_.knows_verdict(request) ? kCachedPriority : priority, replaces, request};
 }
 
-std::optional<Reply> Service::admit(const Submission& submission) {
-  if (draining_) return error_reply(503, "the server is shutting down");
+void Service::admit(const Submission& submission) {
+  if (draining_) throw ServiceRefusal(503, "the server is shutting down");
+  const std::string request = json_line(request_json(submission.request));
   JobQueue::Admission admission{};
   try {
-    admission = queue_.submit(submission.id, submission.priority, submission.request, submission.replaces);
+    admission = queue_.submit(submission.id, submission.priority, request, submission.replaces);
   } catch (const UserError& error) {
-    return error_reply(503, error.what());
+    throw ServiceRefusal(503, error.what());
   }
-  const std::scoped_lock lock(mutex_);
-  if (admission == JobQueue::Admission::accepted) ++accepted_;
-  if (admission != JobQueue::Admission::full) return std::nullopt;
-  ++refused_;
-  return error_reply(429, "the queue is full");
+  if (admission == JobQueue::Admission::accepted) metrics_.count(Metrics::Event::accepted);
+  if (admission != JobQueue::Admission::full) return;
+  metrics_.count(Metrics::Event::refused);
+  throw ServiceRefusal(429, "the queue is full");
 }
 
 Reply Service::submit(Dialect dialect, const std::string& body, double wait_s) {
   const Json json = parse_object(body);
   const Submission submission = submission_from(dialect, dialect == Dialect::workflow ? gym_workflow_job(json) : json);
-  const std::optional<Reply> refusal = admit(submission);
-  return refusal ? *refusal : look_up(dialect, submission.id, wait_s);
+  admit(submission);
+  return look_up(dialect, submission.id, wait_s);
+}
+
+Json Service::complete(Action action, const std::string& id, const Json& body) {
+  constexpr double kWeekS = 7 * 24 * 3600;
+  Submission submission = submission_from(Dialect::v1, body);
+  submission.id = id;
+  submission.replaces = true;
+  submission.request.action = action;
+  admit(submission);
+  return v1_result(queue_.find(id, kWeekS).value(), settings_.weights);
 }
 
 Reply Service::submit_batch(const std::string& body, double wait_s) {
@@ -153,9 +221,7 @@ Reply Service::submit_batch(const std::string& body, double wait_s) {
       throw UserError(fmt::format("tasks[{}]: {}", submissions.size(), error.what()));
     }
   }
-  for (const Submission& submission : submissions) {
-    if (const std::optional<Reply> refusal = admit(submission)) return *refusal;
-  }
+  for (const Submission& submission : submissions) admit(submission);
   const WallClock clock;
   std::vector<Job> jobs;
   for (const Submission& submission : submissions) {
@@ -175,14 +241,21 @@ Reply Service::look_up(Dialect dialect, const std::string& id, double wait_s, bo
 }
 
 Reply Service::cancel(Dialect dialect, const std::string& id) {
-  queue_.cancel(id);
-  return look_up(dialect, id, 0);
+  const bool was_open = queue_.cancel(id);
+  if (was_open) metrics_.count(Metrics::Event::cancelled);
+  if (dialect == Dialect::v1) return look_up(dialect, id, 0);
+  if (!was_open) return error_reply(404, "there is no such job, or it is over");
+  return {200, json_line({{"task_id", id}, {"status", "cancelled"}, {"message", "the job is cancelled"}})};
 }
 
 Reply Service::health() const {
   Json json = {{"status", draining_ ? "draining" : "healthy"},
                {"pending", queue_.pending()},
-               {"processing", queue_.processing()}};
+               {"processing", queue_.processing()},
+               {"queue_status", {{"pending", queue_.pending()}, {"processing", queue_.processing()}}},
+               {"active_tasks", queue_.pending() + queue_.processing()},
+               {"total_processed", metrics_.verdicts()},
+               {"uptime", uptime_.seconds()}};
   json.update(facts_);
   return {draining_ ? 503 : 200, json_line(json)};
 }
@@ -201,25 +274,7 @@ Reply Service::workers_status() const {
 }
 
 Reply Service::metrics() const {
-  std::string text;
-  const auto family = [&](std::string_view name, std::string_view type, std::string_view help) {
-    text += fmt::format("# HELP kernelwright_{0} {2}\n# TYPE kernelwright_{0} {1}\n", name, type, help);
-  };
-  const auto single = [&](std::string_view name, std::string_view type, std::string_view help, auto value) {
-    family(name, type, help);
-    text += fmt::format("kernelwright_{} {}\n", name, value);
-  };
-  const std::scoped_lock lock(mutex_);
-  single("jobs_pending", "gauge", "Jobs waiting in the queue.", queue_.pending());
-  single("jobs_processing", "gauge", "Jobs being judged.", queue_.processing());
-  single("jobs_accepted_total", "counter", "Jobs accepted.", accepted_);
-  single("jobs_refused_total", "counter", "Jobs refused because the queue was full.", refused_);
-  single("judging_seconds_total", "counter", "Wall time of all judging, summed over jobs.", judging_s_);
-  family("verdicts_total", "counter", "Verdicts given.");
-  for (const auto& [status, count] : verdicts_) {
-    text += fmt::format("kernelwright_verdicts_total{{status=\"{}\"}} {}\n", status, count);
-  }
-  return {200, text, "text/plain; version=0.0.4"};
+  return {200, metrics_.text(queue_.pending(), queue_.processing()), "text/plain; version=0.0.4"};
 }
 
 }  // namespace kw

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
-#include <map>
 #include <mutex>
 #include <string>
 
-#include "app/outcome.h"
-#include "app/settings.h"
+#include "app/metrics.h"
+#include "app/session.h"
+#include "base/error.h"
+#include "base/wall_clock.h"
 #include "store/job_queue.h"
 
 namespace kw {
@@ -18,14 +18,19 @@ struct Reply {
   std::string type = "application/json";
 };
 
+/// A request that is well formed, and is turned down with this HTTP status.
+struct ServiceRefusal : UserError {
+  ServiceRefusal(int http_status, const std::string& message) : UserError(message), status(http_status) {}
+  int status;
+};
+
 /// What the server does, without its sockets. Routes throw a UserError for a bad request.
 class Service {
  public:
-  using Judging = std::function<Outcome(const Request&)>;
   enum class Dialect { kernelgym, workflow, v1 };
 
   /// `defaults` gives KernelGYM's routes their rules, and every request that names none its chip.
-  Service(JobQueue& queue, ServeSettings settings, Request defaults, Judging judging, nlohmann::ordered_json facts);
+  Service(JobQueue& queue, Session& session, ServeSettings settings, Request defaults, bool is_timed);
 
   /// Judges jobs until the service drains. Run it on as many threads as should judge at once.
   void work();
@@ -38,6 +43,8 @@ class Service {
   Reply submit(Dialect dialect, const std::string& body, double wait_s);
   /// KernelGYM's batch. One task that breaks the schema refuses them all.
   Reply submit_batch(const std::string& body, double wait_s);
+  /// Takes and gives what /v1/jobs does, but waits for as long as the job takes. It replaces any job of that `id`.
+  nlohmann::ordered_json complete(Action action, const std::string& id, const nlohmann::ordered_json& body);
   Reply look_up(Dialect dialect, const std::string& id, double wait_s, bool needs_result = false);
   Reply cancel(Dialect dialect, const std::string& id);
   Reply health() const;
@@ -48,25 +55,27 @@ class Service {
  private:
   struct Submission;
   Submission submission_from(Dialect dialect, const nlohmann::ordered_json& json) const;
-  /// The refusal, if the job is not in the queue afterwards.
-  std::optional<Reply> admit(const Submission& submission);
+  void admit(const Submission& submission);
+  Outcome try_job(const Job& job);
+  Outcome outcome_for(const Job& job);
   std::string result_of(const Job& job);
 
   JobQueue& queue_;
+  Session& session_;
   ServeSettings settings_;
   Request defaults_;
-  Judging judging_;
   nlohmann::ordered_json facts_;
+  WallClock uptime_;
+  Metrics metrics_;
   std::atomic<bool> draining_ = false;
 
   mutable std::mutex mutex_;  ///< of what follows
   std::string breakdown_;
-  std::map<std::string, int64_t> verdicts_;
-  int64_t accepted_ = 0;
-  int64_t refused_ = 0;
-  double judging_s_ = 0;
 };
 
 Reply error_reply(int status, const std::string& message);
+
+/// One that nobody can guess.
+std::string new_id();
 
 }  // namespace kw

@@ -18,8 +18,11 @@ namespace kw {
 /// Stations on other machines. Ray's objects live in Python, so this is all that C++ sees of them.
 struct Cluster {
   int stations = 0;
-  std::string machine;                                 ///< JSON, of one of them
-  std::function<std::string(const std::string&)> run;  ///< a Request to its Outcome, both as text
+  std::string machine;  ///< JSON, of one of them
+  /// A Request to its Outcome, both as text. The ticket is a number by which it can be cancelled.
+  std::function<std::string(const std::string& request, int64_t ticket)> run;
+  std::function<void(int64_t ticket)> cancel;
+  std::function<void()> check;  ///< throws a UserError if no station answers
 };
 
 using JoinCluster = std::function<Cluster(const std::string& address, bool use_gpu)>;
@@ -31,7 +34,10 @@ struct ServeSettings {
   std::string queue_path;  ///< empty: in the state folder, by port
   int64_t capacity = 1'000'000;
   int keep_days = 7;
-  double wait_s = 0;
+  std::optional<double> wait_s;  ///< none: each route's own
+  bool no_cache = false;
+  bool allows_profile = false;
+  bool allows_corpus = false;
   RewardWeights weights;
 };
 
@@ -40,7 +46,7 @@ struct ModelSettings {
   std::string key_variable = "OPENAI_API_KEY";
   std::string prompt_path;
   bool from_scratch = false;
-  int examples = 2;  ///< from the corpus
+  int examples = 0;  ///< from the corpus
   WritingLimits limits;
 };
 
@@ -53,7 +59,8 @@ struct Settings {
   std::string task_path;
   std::string candidate_path;
   std::string output;
-  std::string cache_path;  ///< empty: in the state folder
+  std::string cache_path;          ///< empty: in the state folder
+  bool tunes_anonymously = false;  ///< see TuningCache
   bool json = false;
   bool verbose = false;
   bool no_gpu = false;

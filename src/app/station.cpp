@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "app/output.h"
+#include "base/error.h"
 #include "base/files.h"
 #include "search/ascend_chip.h"
 #include "search/repair.h"
@@ -20,7 +21,12 @@ constexpr int kMostTimingWorkers = 5;
 }  // namespace
 
 Outcome outcome_of(const Verdict& verdict, const std::string& source) {
-  return {verdict_json(verdict), describe(verdict), source};
+  const std::string description = describe(verdict);
+  return {verdict_json(verdict),
+          description,
+          source,
+          {},
+          description + (verdict.log.empty() ? "" : "It printed:\n" + verdict.log)};
 }
 
 std::string to_text(const Outcome& outcome) {
@@ -28,19 +34,22 @@ std::string to_text(const Outcome& outcome) {
                     {"description", outcome.description},
                     {"source", outcome.source},
                     {"usable", outcome.usable()},
-                    {"rejected_sources", outcome.rejected_sources}});
+                    {"rejected_sources", outcome.rejected_sources},
+                    {"feedback", outcome.feedback}});
 }
 
 Outcome outcome_from(const std::string& text) {
   const Json json = Json::parse(text);
-  return {json.at("report"), json.at("description"), json.at("source"), json.at("rejected_sources")};
+  return {json.at("report"), json.at("description"), json.at("source"), json.at("rejected_sources"),
+          json.at("feedback")};
 }
 
-Station::Station(const ForkServerConfig& config, const std::string& cache_path, int jobs)
-    : cache_(cache_path.empty() ? state_folder() + "/tuning.jsonl" : cache_path),
+Station::Station(const ForkServerConfig& config, const Settings& settings)
+    : cache_(settings.cache_path.empty() ? state_folder() + "/tuning.jsonl" : settings.cache_path,
+             settings.tunes_anonymously),
       server_(config),
       judge_(server_),
-      optimizer_(server_, judge_, cache_, std::min(jobs, kMostTimingWorkers)) {}
+      optimizer_(server_, judge_, cache_, std::min(jobs_per_station(settings), kMostTimingWorkers)) {}
 
 Json Station::machine() { return machine_json(server_.machine()); }
 
@@ -61,6 +70,34 @@ Outcome Station::judge(const Request& request, JudgeOptions options) {
   return outcome;
 }
 
+bool Station::has_workers() {
+  try {
+    server_.spawn({.module = "kernelwright.worker.probe", .uses_gpu = false});
+    return true;
+  } catch (const UserError&) {
+    return false;
+  }
+}
+
+/// The compiler runs in the worker too, so that no task can cost this process its memory, its stack or its time.
+Outcome Station::compile(const Request& request) {
+  const OptimizeOptions& options = request.options;
+  const Chip& chip = options.chip.empty() ? chip_of(server_.machine()) : chip_named(options.chip);
+  try {
+    const nlohmann::json emitted =
+        server_.spawn({.module = "kernelwright.tuning.untuned", .uses_gpu = false})
+            .call("emit", {{"task", request.task}, {"chip", chip.name}, {"target", name_of(options.target)}},
+                  options.judge.timeout_s);
+    Outcome outcome = outcome_of({.status = Status::unsupported,
+                                  .message = "neither tuned nor judged",
+                                  .library_calls = emitted.at("library_calls")});
+    outcome.report["source"] = outcome.source = emitted.at("source");
+    return outcome;
+  } catch (const WorkerFailure& failure) {
+    return outcome_of(capture_verdict(request.task, failure));
+  }
+}
+
 Outcome Station::run(Request request) {
   request.options.chip =
       settled_chip(request.options.target, request.options.chip, server_.machine(), request.candidate.text);
@@ -69,6 +106,8 @@ Outcome Station::run(Request request) {
   Outcome outcome;
   if (request.action == Action::judge) {
     outcome = judge(request, options);
+  } else if (request.action == Action::compile) {
+    outcome = compile(request);
   } else if (request.action == Action::repair) {
     const Repair repaired = repair(judge_, request.task, request.candidate, options);
     outcome = outcome_of(repaired.verdict, repaired.text);
@@ -79,7 +118,8 @@ Outcome Station::run(Request request) {
     }
   } else {
     const Optimized optimized = optimizer_.optimize(request.task, request.options);
-    outcome = {optimized_json(optimized, request.explain), describe(optimized.verdict)};
+    outcome = outcome_of(optimized.verdict);
+    outcome.report = optimized_json(optimized, request.explain);
     if (optimized.compilation) outcome.source = optimized.compilation->source;
     for (const Rejection& rejection : optimized.rejections) {
       outcome.rejected_sources.push_back(rejection.compilation.source);

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "app/outcome.h"
-#include "app/request.h"
+#include "app/settings.h"
 #include "judge/judge.h"
 #include "search/optimizer.h"
 
@@ -12,14 +12,16 @@ namespace kw {
 /// One GPU, or the lack of one, with its workers, judge and tuner. Any number of threads may run requests at once.
 class Station {
  public:
-  /// An empty `cache_path` is the tuning cache in the state folder.
-  Station(const ForkServerConfig& config, const std::string& cache_path, int jobs);
+  Station(const ForkServerConfig& config, const Settings& settings);
 
   nlohmann::ordered_json machine();
   Outcome run(Request request);
+  /// Whether a worker can still be started.
+  bool has_workers();
 
  private:
   Outcome judge(const Request& request, JudgeOptions options);
+  Outcome compile(const Request& request);
 
   TuningCache cache_;
   ForkServer server_;

@@ -1,4 +1,3 @@
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -22,13 +21,16 @@ int main_with_bytes(const std::string& python, const nb::callable& join, const s
   words.reserve(arguments.size());
   for (const nb::bytes& argument : arguments) words.emplace_back(argument.c_str(), argument.size());
   nb::object cluster;
-  const auto run = [&](const std::string& request) {
-    return in_python([&] { return nb::cast<std::string>(cluster.attr("run")(request)); });
+  const auto run = [&](const std::string& request, int64_t ticket) {
+    return in_python([&] { return nb::cast<std::string>(cluster.attr("run")(request, ticket)); });
   };
+  const auto cancel = [&](int64_t ticket) { in_python([&] { cluster.attr("cancel")(ticket); }); };
+  const auto check = [&] { in_python([&] { cluster.attr("check")(); }); };
   const auto join_cluster = [&](const std::string& address, bool use_gpu) {
     return in_python([&] {
       cluster = join(address, use_gpu);
-      return Cluster{nb::cast<int>(cluster.attr("stations")), nb::cast<std::string>(cluster.attr("machine")), run};
+      return Cluster{nb::cast<int>(cluster.attr("stations")), nb::cast<std::string>(cluster.attr("machine")), run,
+                     cancel, check};
     });
   };
   const nb::gil_scoped_release released;
@@ -36,25 +38,29 @@ int main_with_bytes(const std::string& python, const nb::callable& join, const s
                           std::move(words));
 }
 
-template <typename Runner>
-std::string run_request(Runner& runner, const std::string& text) {
-  const nlohmann::ordered_json json = parse_object(text);
+Request request_in(const std::string& text) {
+  nlohmann::ordered_json json = parse_object(text);
+  const bool is_verbose = Fields(json).flag("verbose");
+  json.erase("verbose");
+  Fields(json).allow_only(request_fields());
   Request request = request_from(json);
-  if (Fields(json).flag("verbose")) request.options.progress = print_progress;
-  return to_text(runner.run(request));
+  if (is_verbose) request.options.progress = print_progress;
+  return request;
 }
 
-std::string reward(const std::string& verdict, std::map<std::string, double> given) {
-  RewardWeights weights;
-  const auto take = [&](const char* name, double& weight) {
-    if (const auto entry = given.extract(name)) weight = entry.mapped();
-  };
-  take("correct_weight", weights.correct);
-  take("speed_weight", weights.speed);
-  take("coverage_weight", weights.coverage);
-  take("speedup_clip", weights.clip);
-  ensure(given.empty(), "every weight has a name");
-  return json_line(reward_json(nlohmann::ordered_json::parse(verdict), weights));
+/// What Python sets to cancel a station's work.
+struct Cancellation {
+  std::stop_source source;
+};
+
+std::string run_at(Station& station, const std::string& text, const Cancellation& cancellation) {
+  Request request = request_in(text);
+  request.options.judge.stop = cancellation.source.get_token();
+  return to_text(station.run(request));
+}
+
+std::string reward(const std::string& verdict, const std::string& weights) {
+  return json_line(reward_json(nlohmann::ordered_json::parse(verdict), weights_from(parse_object(weights), {})));
 }
 
 }  // namespace
@@ -68,18 +74,25 @@ void bind_app(nb::module_& module) {
       .def("__init__",
            [](Session* self, const std::string& python, bool use_gpu, const std::vector<std::string>& allow_read) {
              new (self)
-                 Session({.python = python, .no_gpu = !use_gpu, .allow_read = allow_read}, Session::Reach::one_gpu);
+                 Session({.python = python, .tunes_anonymously = true, .no_gpu = !use_gpu, .allow_read = allow_read},
+                         Session::Reach::one_gpu);
            })
-      .def("run", &run_request<Session>, without_gil);
+      .def(
+          "run", [](Session& session, const std::string& request) { return to_text(session.run(request_in(request))); },
+          without_gil);
+  nb::class_<Cancellation>(module, "Cancellation").def(nb::init<>()).def("set", [](Cancellation& self) {
+    self.source.request_stop();
+  });
   nb::class_<Station>(module, "Station")
       .def("__init__",
            [](Station* self, const std::string& python, bool use_gpu) {
              const Settings settings{.python = python, .no_gpu = !use_gpu, .jobs = std::nullopt};
-             new (self) Station(server_config(settings), "", jobs_per_station(settings));
+             new (self) Station(server_config(settings), settings);
            })
       .def(
           "machine", [](Station& station) { return json_line(station.machine()); }, without_gil)
-      .def("run", &run_request<Station>, without_gil);
+      .def("has_workers", &Station::has_workers, without_gil)
+      .def("run", &run_at, without_gil);
 }
 
 }  // namespace kw

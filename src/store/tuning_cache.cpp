@@ -47,7 +47,7 @@ void take(const Json& slot, auto& value) { slot.get_to(value); }
 
 }  // namespace
 
-TuningCache::TuningCache(std::string path) : path_(std::move(path)) {
+TuningCache::TuningCache(std::string path, bool is_anonymous) : path_(std::move(path)), is_anonymous_(is_anonymous) {
   for (const Json& line : read_json_lines(path_)) {
     if (!line.contains("format")) throw UserError(fmt::format("{} is not a tuning cache", path_));
     if (line["format"] != kFormat) continue;
@@ -74,8 +74,9 @@ void TuningCache::add(const TuningRecord& record) {
   for_each_field(record, [&]<typename T>(const char* name, const T& value) {
     if (value != T{}) put(line[name], value);
   });
+  if (is_anonymous_) line.erase("task");
   const std::scoped_lock lock(mutex_);
-  append_line(path_, json_line(line));
+  if (!is_anonymous_ || record.reading.error.empty()) append_line(path_, json_line(line));
   records_[record.key] = record;
 }
 

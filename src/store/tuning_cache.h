@@ -46,13 +46,15 @@ class TuningCache {
   static constexpr int kFormat = 1;
 
   /// Lines cut short by a crash, or of another format, are passed over. A file of something else is refused.
-  explicit TuningCache(std::string path);
+  /// With `is_anonymous`, the file gets no task's name and no failure, whose text may quote the task's constants.
+  explicit TuningCache(std::string path, bool is_anonymous = false);
 
   std::optional<TuningRecord> find(const TuningKey& key) const;
   void add(const TuningRecord& record);
 
  private:
   std::string path_;
+  bool is_anonymous_;
   mutable std::mutex mutex_;
   std::map<TuningKey, TuningRecord> records_;
 };

@@ -38,7 +38,6 @@ TEST_F(JobQueueTest, ARestartKeepsResultsAndRunsInterruptedJobsAgain) {
   for (const char* id : {"finished", "interrupted", "cancelled"}) queue->submit(id, 1, id, false);
   queue->finish(queue->take().value(), "result");
   queue->take();
-  queue->cancel("interrupted");
   queue->cancel("cancelled");
   EXPECT_THROW(JobQueue(path, 4), UserError);
 
@@ -62,6 +61,31 @@ TEST_F(JobQueueTest, AReplacedJobsResultIsDropped) {
   EXPECT_EQ(queue->pending(), 1);
   EXPECT_EQ(queue->find("id").value().state, JobState::pending);
   EXPECT_EQ(queue->take().value().request, "newest");
+}
+
+TEST_F(JobQueueTest, ARunningJobLearnsThatItIsCancelled) {
+  queue->submit("id", 1, "", false);
+  const Job job = queue->take().value();
+  EXPECT_FALSE(job.stop.stop_requested());
+  EXPECT_TRUE(queue->cancel("id"));
+  EXPECT_TRUE(job.stop.stop_requested());
+  queue->finish(job, "late");
+  EXPECT_EQ(queue->find("id").value().state, JobState::cancelled);
+  EXPECT_FALSE(queue->cancel("id"));
+}
+
+TEST_F(JobQueueTest, AJobThatWasInterruptedTwiceRunsAlone) {
+  for (const char* id : {"suspect", "other"}) queue->submit(id, 1, "", false);
+  for (int kill = 0; kill < 2; ++kill) {
+    queue->take();
+    queue.emplace(path, 4);
+  }
+  const Job suspect = queue->take().value();
+  EXPECT_EQ(suspect.interruptions, 2);
+  auto next = std::async(std::launch::async, [&] { return queue->take().value().id; });
+  EXPECT_EQ(next.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  queue->finish(suspect, "");
+  EXPECT_EQ(next.get(), "other");
 }
 
 TEST_F(JobQueueTest, WaitsEndWithAResultOrWhenItCloses) {

@@ -20,6 +20,15 @@ class TuningCacheTest : public testing::Test {
   const TuningKey key{"H100", "step", "matmul", "64x64"};
 };
 
+TEST_F(TuningCacheTest, AnAnonymousOneWritesNoNameAndNoFailure) {
+  TuningCache cache(path, /*is_anonymous=*/true);
+  cache.add({.key = key, .reading = {.ms = 1.5}, .task = "secret"});
+  cache.add({.reading = {.error = "x * secret"}});
+  EXPECT_EQ(cache.find({}).value().reading.error, "x * secret");
+  EXPECT_THAT(read_file(path), testing::Not(HasSubstr("secret")));
+  EXPECT_EQ(TuningCache(path).find(key).value().reading.ms, 1.5);
+}
+
 TEST_F(TuningCacheTest, KeepsMeasurementsBetweenRuns) {
   TuningCache(path).add({.key = key, .reading = {.ms = 1.5, .registers = 128, .spills = 0, .step_ms = {{"a", 1.0}}}});
   const TuningCache cache(path);
