@@ -1,6 +1,8 @@
 add_layer(app kw_data nlohmann_json::nlohmann_json)
 target_compile_definitions(kw_app PRIVATE KERNELWRIGHT_VERSION="${PROJECT_VERSION}")
 find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
 target_link_libraries(kw_app PRIVATE PkgConfig::httplib OpenSSL::Crypto)
 
 # The report's page, with its style and script inside it, as a string.

@@ -4,11 +4,13 @@
 
 #include <map>
 
+#include "app/output.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/turnstile.h"
 #include "data/indexing.h"
 #include "search/ascend_chip.h"
+#include "store/json_lines.h"
 
 namespace kw {
 
@@ -20,9 +22,8 @@ using Json = nlohmann::ordered_json;
 constexpr int kMostJudgedAtOnce = 4;
 
 Appraisal appraisal_of(const Outcome& outcome) {
-  const std::string log = outcome.find<std::string>("log").value_or("");
-  return {outcome.is(Status::pass), outcome.is_blameless(), outcome.find<double>("speedup"),
-          outcome.description + (log.empty() ? "" : "It printed:\n" + log), outcome.find<int64_t>("attempt")};
+  return {outcome.is(Status::pass), outcome.is_blameless(), outcome.find<double>("speedup"), outcome.feedback,
+          outcome.find<int64_t>("attempt")};
 }
 
 Json or_null(const auto& value) { return value ? Json(*value) : Json(); }
@@ -34,6 +35,7 @@ Assistant::Assistant(const ModelSettings& settings) : settings_(settings) {
   ChatEndpoint endpoint = settings.endpoint;
   endpoint.key = environment_variable(settings.key_variable);
   endpoint.key.erase(endpoint.key.find_last_not_of(" \r\n") + 1);
+  endpoint.progress = print_progress;
   chat_ = open_chat(endpoint);
   if (settings.prompt_path.empty()) return;
   prompt_ = read_source(settings.prompt_path).text;
@@ -71,8 +73,10 @@ Outcome Assistant::run(Session& session, const Request& request) const {
   for (const auto& [name, value] : request.task.overrides)
     assignment.task += fmt::format("# It is run with {} = {}\n", name, value);
 
-  Corpus corpus(corpus_path());
-  assignment.examples = examples_for(corpus, request.task, request.options.target, settings_.examples);
+  if (settings_.examples > 0) {
+    Corpus corpus(corpus_path());
+    assignment.examples = examples_for(corpus, request.task, request.options.target, settings_.examples);
+  }
 
   std::optional<Outcome> result;
   if (repairs || !settings_.from_scratch) {
@@ -92,6 +96,9 @@ Outcome Assistant::run(Session& session, const Request& request) const {
     check.candidate = {"model_new.py", draft.code};
     check.author = settings_.endpoint.model;
     check.parent = parent;
+    check.rollout.prompt = json_line(messages_json(draft.prompt));
+    check.rollout.reply = draft.reply.text;
+    check.rollout.reasoning = draft.reply.reasoning;
     check.options.judge.progress = nullptr;
     const std::scoped_lock turn(judging);
     const Outcome outcome = session.run(check);
@@ -105,14 +112,17 @@ Outcome Assistant::run(Session& session, const Request& request) const {
   if (const Draft* best = best_draft(writing.drafts, assignment.start))
     result = outcomes.at({best->turn, best->sample});
   if (!result && !outcomes.empty()) result = outcomes.rbegin()->second;
-  if (!result && writing.drafts.empty()) throw UserError("the model wrote nothing: " + writing.warnings.at(0));
+  if (!result && writing.drafts.empty()) {
+    result =
+        outcome_of({.status = Status::unsupported, .message = "the model wrote nothing: " + writing.warnings.at(0)});
+  }
   if (!result) result = outcome_of({.status = Status::compile_error, .message = "no reply of the model's held code"});
 
-  Json& summary = result->report["llm"] = {{"model", settings_.endpoint.model},
-                                           {"samples", settings_.limits.samples},
-                                           {"turns", settings_.limits.turns},
-                                           {"tokens", writing.tokens},
-                                           {"drafts", Json::array()}};
+  Json& summary = result->report["llm"] = {{"model", settings_.endpoint.model}, {"samples", settings_.limits.samples},
+                                           {"turns", settings_.limits.turns},   {"tokens", writing.tokens},
+                                           {"drafts", Json::array()},           {"endpoint_failures", Json::array()}};
+  for (const auto& [turn, sample] : writing.failures)
+    summary["endpoint_failures"].push_back({{"turn", turn}, {"sample", sample}});
   for (const Draft& draft : writing.drafts) {
     const auto judged = outcomes.find({draft.turn, draft.sample});
     summary["drafts"].push_back({{"turn", draft.turn},

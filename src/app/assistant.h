@@ -12,7 +12,8 @@ class Assistant {
   /// Throws a UserError for a bad URL or prompt file.
   explicit Assistant(const ModelSettings& settings);
 
-  /// The best of the session's own result and the model's drafts. Its report lists the drafts under `llm`.
+  /// The best of the session's own result and the model's drafts. Its report lists the drafts under `llm`, with the
+  /// `endpoint_failures`. If there is neither a result nor a draft, it is `unsupported` and has no source.
   Outcome run(Session& session, const Request& request) const;
 
  private:

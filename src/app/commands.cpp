@@ -1,13 +1,13 @@
 #include "app/commands.h"
 
 #include <fmt/core.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "app/assistant.h"
 #include "app/output.h"
+#include "app/output_guard.h"
 #include "app/session.h"
 #include "base/error.h"
 #include "base/files.h"
@@ -20,15 +20,12 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-/// Refuses, before any long work, an output that could not be written or would replace the task.
+/// Refuses, before any long work, an output that could not be written or would replace an input. A repair may replace
+/// its candidate.
 void check_output(const Settings& settings) {
-  struct stat task {};
-  struct stat output {};
-  if (stat(settings.output.c_str(), &output) != 0) return;
-  if (S_ISDIR(output.st_mode)) throw UserError(fmt::format("{} is a folder; give -o a file's name", settings.output));
-  if (stat(settings.task_path.c_str(), &task) == 0 && task.st_dev == output.st_dev && task.st_ino == output.st_ino) {
-    throw UserError(fmt::format("{} is the task itself; give -o another name", settings.output));
-  }
+  std::vector<std::string> inputs = settings.allow_read;
+  inputs.insert(inputs.end(), {settings.task_path, settings.cache_path, settings.model.prompt_path});
+  check_output_file(settings.output, inputs);
 }
 
 void check_choices(const Choices& choices, const Compilation& compilation) {
@@ -73,7 +70,11 @@ Outcome run_one(const Settings& settings, Request request) {
   request.options.progress = print_progress;
   if (request.action != Action::optimize) request.options.judge.progress = print_progress;
   Session session(settings, Session::Reach::one_gpu);
-  return assistant.run(session, request);
+  Outcome outcome = assistant.run(session, request);
+  const bool has_nothing =
+      outcome.source.empty() && outcome.report.contains("llm") && !outcome.report.contains("author");
+  if (has_nothing && outcome.report["llm"].at("drafts").empty()) throw UserError(outcome.report.value("message", ""));
+  return outcome;
 }
 
 int conclude(const Settings& settings, const Outcome& outcome, const std::string& before, const std::string& after) {

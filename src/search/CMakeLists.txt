@@ -1,5 +1,4 @@
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
+find_package(CURL REQUIRED)
 add_layer(search kw_compiler kw_judge kw_store nlohmann_json::nlohmann_json)
 use_workers_in(search_tests)
-target_link_libraries(kw_search PRIVATE PkgConfig::httplib)
+target_link_libraries(kw_search PRIVATE CURL::libcurl)

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -15,6 +16,8 @@ struct ChatEndpoint {
   std::string model;
   std::string key;  ///< it goes into the Authorization header, and is struck from everything that comes back
   std::optional<double> temperature;
+  double patience_s = 1800;  ///< for a rate limit or an outage to end
+  std::function<void(const std::string&)> progress = [](const std::string&) {};
 };
 
 struct ChatMessage {
@@ -22,10 +25,13 @@ struct ChatMessage {
   std::string content;
 };
 
+nlohmann::ordered_json messages_json(const std::vector<ChatMessage>& messages);
+
 struct ChatReply {
   std::string text;
   bool cut_off = false;
   std::optional<int64_t> tokens;  ///< of the prompt and the reply, if the endpoint says
+  std::string reasoning;          ///< if it came apart from the text
 };
 
 /// The endpoint refused the request, or kept failing.

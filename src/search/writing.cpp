@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/parallel.h"
-#include "judge/options.h"
+#include "judge/reply.h"
 
 namespace kw {
 
@@ -29,6 +29,7 @@ struct Conversation {
   std::optional<Draft> draft;
   int64_t tokens = 0;
   std::string warning;
+  bool endpoint_failed = false;
 };
 
 int64_t tokens_in(const std::string& text) { return static_cast<int64_t>(text.size()) / kBytesPerToken + 1; }
@@ -54,9 +55,10 @@ class Writer {
     try {
       reply = chat_(conversation.messages, std::min(limits_.reply_tokens, allowance - prompt_tokens));
     } catch (const ChatFailure& failure) {
+      conversation.endpoint_failed = true;
       return end(conversation, failure.what());
     }
-    conversation.tokens = reply.tokens.value_or(prompt_tokens + tokens_in(reply.text));
+    conversation.tokens = reply.tokens.value_or(prompt_tokens + tokens_in(reply.reasoning + reply.text));
     const Draft& draft = conversation.draft.emplace(read(reply, turn, conversation));
     if (draft.appraisal.attempt) conversation.attempt = draft.appraisal.attempt;
     // With nothing timed, a pass cannot be bettered.
@@ -64,7 +66,9 @@ class Writer {
     conversation.over =
         draft.appraisal.blameless || (passes && (assignment_.stops_at_a_pass || !draft.appraisal.speedup));
     conversation.messages.resize(1);
-    conversation.messages.push_back({"assistant", reply.text.empty() ? "(no reply)" : reply.text});
+    const std::string answer = answer_in(reply.text);
+    const bool is_blank = answer.find_first_not_of(" \t\n") == std::string::npos;
+    conversation.messages.push_back({"assistant", is_blank ? "(no answer)" : answer});
     conversation.messages.push_back(
         {"user",
          fmt::format("{:.{}}\n{} Reply with the whole file in one fenced Python block.", draft.appraisal.feedback,
@@ -78,14 +82,15 @@ class Writer {
   }
 
   Draft read(const ChatReply& reply, int turn, const Conversation& conversation) const {
-    Draft draft{turn, conversation.sample};
-    const std::string code = extract_code(reply.text, assignment_.class_name);
+    Draft draft{.turn = turn, .sample = conversation.sample, .prompt = conversation.messages, .reply = reply};
+    const std::string code = code_in_reply(reply.text, assignment_.class_name).value_or("");
     // A Pallas candidate may be a function, which the judge looks for under several names.
     const bool is_function = assignment_.class_name == "pallas_kernel";
     const std::string definition = (is_function ? "def " : "class ") + assignment_.class_name;
-    const bool has_class = code.find(is_function ? "def " : definition) != std::string::npos;
-    if (reply.cut_off && (!has_class || ends_inside_a_block(reply.text))) {
-      draft.appraisal.feedback = "Your reply was cut off at the length limit. Explain less, and write shorter code.";
+    const bool has_class = code.find(is_function ? "def " : assignment_.class_name) != std::string::npos;
+    if (reply.cut_off && (!has_class || ends_inside_a_block(answer_in(reply.text)))) {
+      draft.appraisal.feedback =
+          "Your reply was cut off at the length limit. Think and explain less, and write shorter code.";
     } else if (!has_class) {
       draft.appraisal.feedback = fmt::format("Your reply has no code that defines `{}`.", definition);
     } else {
@@ -119,6 +124,7 @@ Writing write_kernels(const Chat& chat, const Appraise& appraise, const Assignme
                  [&](size_t i) { writer.take_turn(conversations[i], turn, allowance); });
     for (Conversation& conversation : conversations) {
       if (const auto draft = std::exchange(conversation.draft, std::nullopt)) writing.drafts.push_back(*draft);
+      if (conversation.endpoint_failed) writing.failures.push_back({turn, conversation.sample});
       writing.tokens += std::exchange(conversation.tokens, 0);
       const bool is_news = std::count(writing.warnings.begin(), writing.warnings.end(), conversation.warning) == 0;
       if (!conversation.warning.empty() && is_news) writing.warnings.push_back(conversation.warning);

@@ -15,8 +15,8 @@ namespace kw {
 struct WritingLimits {
   int samples = 4;  ///< independent conversations
   int turns = 3;
-  int64_t token_budget = 400'000;  ///< for one task, prompts included
-  int64_t reply_tokens = 8192;
+  int64_t token_budget = 1'000'000;  ///< for one task, prompts included
+  int64_t reply_tokens = 65'536;
   size_t feedback_bytes = 4000;
 };
 
@@ -34,6 +34,8 @@ struct Draft {
   int sample = 0;
   std::string code;  ///< empty if the reply had none, or was cut off
   Appraisal appraisal;
+  std::vector<ChatMessage> prompt;
+  ChatReply reply;
 };
 
 struct Assignment {
@@ -48,8 +50,15 @@ struct Assignment {
   Target target = Target::Triton;  ///< whose execution model the prompt teaches
 };
 
+/// From `turn` on, the endpoint gave `sample` no reply. That says nothing about the model.
+struct LostSample {
+  int turn = 0;
+  int sample = 0;
+};
+
 struct Writing {
   std::vector<Draft> drafts;  ///< by turn, then sample
+  std::vector<LostSample> failures;
   int64_t tokens = 0;
   std::vector<std::string> warnings;
 };
@@ -57,7 +66,7 @@ struct Writing {
 /// Judges `draft.code`, which follows from the attempt `parent`. Called from several threads at once.
 using Appraise = std::function<Appraisal(const Draft& draft, std::optional<int64_t> parent)>;
 
-/// Each turn, each conversation sees the prompt, its own last reply and the verdict on it.
+/// Each turn, each conversation sees the prompt, its own last reply less the thinking, and the verdict on it.
 Writing write_kernels(const Chat& chat, const Appraise& appraise, const Assignment& assignment,
                       const WritingLimits& limits);
 

@@ -37,7 +37,7 @@ def test_every_command_has_help(command):
         (["optimize"], "TASK is required"),
         (["optimize", "absent.py"], "absent.py: No such file"),
         (["optimize", "."], "Is a directory"),
-        (["optimize", "relu.py", "-o", "./relu.py"], "is the task itself"),
+        (["optimize", "relu.py", "-o", "./relu.py"], "is an input of this command"),
         (["optimize", "relu.py", "-o", "."], "is a folder"),
         (["optimize", "relu.py", "--budget", "nan"], "--budget"),
         (["optimize", "relu.py", "--set", "width"], "expected NAME=VALUE"),
