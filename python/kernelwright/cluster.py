@@ -68,10 +68,14 @@ class Cluster:
     def __init__(self, address: str, use_gpu: bool) -> None:
         sys.stdout = sys.stderr  # Ray prints its news there, and the command's own output does not go through Python
         handler = signal.getsignal(signal.SIGTERM)
+        reminder = threading.Timer(_SILENCE_S, _say, [f"the Ray cluster at {address} has not answered yet"])
+        reminder.start()
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:
             raise _core.UserError(f"cannot join the Ray cluster at {address}: {error}") from error
+        finally:
+            reminder.cancel()
         signal.signal(signal.SIGTERM, handler)  # Ray's would run only when the command returned
         self._use_gpu = use_gpu and ray.cluster_resources().get("GPU", 0) > 0
         self._lock = threading.Lock()

@@ -25,7 +25,11 @@ class SizeCheck : public nlohmann::json_sax<Json> {
   bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return value(); }
   bool string(string_t& /*value*/) override { return value(); }
   bool binary(binary_t& /*value*/) override { return value(); }
-  bool key(string_t& /*name*/) override { return true; }
+  bool key(string_t& name) override {
+    if (name.size() > kLongestKey)
+      throw UserError(fmt::format("the JSON has a key of more than {} bytes", kLongestKey));
+    return true;
+  }
   bool start_object(size_t /*size*/) override { return descend(); }
   bool start_array(size_t /*size*/) override { return descend(); }
   bool end_object() override { return --depth_ >= 0; }
@@ -35,6 +39,7 @@ class SizeCheck : public nlohmann::json_sax<Json> {
   }
 
  private:
+  static constexpr size_t kLongestKey = 200;
   static constexpr int kMostDepth = 16;
   static constexpr int kMostValues = 5000;  // a batch of 100 with all of KernelGYM's fields has 3,000
 
