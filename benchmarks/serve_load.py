@@ -113,8 +113,8 @@ def groups(count, repeats, folder, arguments):
     """As a trainer's step: all samples are sent at once, 8 to a task, and no two kernels are the same."""
     server = Server(f"{folder}/queue.sqlite", [*arguments, "--no-cache"])
 
-    def judge(group, member, **identity):
-        shift = 1 + group / 4096
+    def judge(task, member, **identity):
+        shift = 1 + task / 4096
         kernel = KERNEL.format(shift=shift).replace("2048", str(256 << member % 4))
         kernel = kernel.replace("shifted_relu", f"shifted_relu_{member}")
         body = {"task": TASK.format(shift=shift), "candidate": kernel, "rules": "kernelgym", "report_strict": True}
