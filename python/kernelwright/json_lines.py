@@ -1,8 +1,12 @@
 """JSON Lines files as rows of plain values, as Python's `json` reads and writes them: with NaN and Infinity."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
+
+_ARRAY = re.compile(r"\s*\[\s*\{")
+_LOOKAHEAD = 256
 
 
 def _row_or_fault(line: str) -> dict[str, Any] | str:
@@ -25,8 +29,16 @@ class Reader:
         self._path = path
 
     def __iter__(self) -> Iterator[dict[str, Any] | str | None]:
-        """A blank line comes as None, and one that cannot be read as a text that says why."""
+        """A blank line comes as None, and one that cannot be read as a text that says why.
+
+        A file that is one array of rows is read whole.
+        """
         with open(self._path, encoding="utf-8-sig", errors="surrogateescape") as lines:
+            if _ARRAY.match(lines.read(_LOOKAHEAD)):
+                lines.seek(0)
+                yield from (row if isinstance(row, dict) else "it is not a JSON object" for row in json.load(lines))
+                return
+            lines.seek(0)
             for line in lines:
                 yield None if line.isspace() else _row_or_fault(line)
 

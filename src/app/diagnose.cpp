@@ -4,6 +4,7 @@
 
 #include "app/data_commands.h"
 #include "app/output.h"
+#include "base/csv_rows.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "judge/diagnosis.h"
@@ -16,6 +17,20 @@ namespace kw {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+/// A log as its tool printed it, without what a terminal, an editor or a web page added.
+std::string plain_log(std::string_view text) {
+  std::string plain;
+  while (!text.empty()) {
+    std::string line(take_line(text));
+    for (size_t at = 0; (at = line.find("\u00A0", at)) != std::string::npos;) line.replace(at, 2, " ");
+    for (size_t at = 0; (at = line.find("\x1B[", at)) != std::string::npos;) {
+      line.erase(at, std::min(line.find_first_not_of("0123456789;", at + 2), line.size()) + 1 - at);
+    }
+    plain += line.substr(0, line.find_last_not_of(" \r\n") + 1) + "\n";
+  }
+  return plain;
+}
 
 /// Nothing means that the text was read, and shows no fault.
 std::vector<Diagnosis> diagnose_text(const std::string& text, const std::string& chip) {
@@ -34,9 +49,10 @@ std::vector<Diagnosis> diagnose_text(const std::string& text, const std::string&
     throw UserError(fmt::format("ncu's table has none of the metrics that are needed; run `ncu --csv --metrics {}`",
                                 ncu_metrics()));
   }
-  std::vector<Diagnosis> found = diagnose_log(text);
-  if (found.empty() && !launches && parse_ptxas(text).empty() &&
-      text.find("ERROR SUMMARY: 0 errors") == std::string::npos) {
+  const std::string log = plain_log(text);
+  std::vector<Diagnosis> found = diagnose_log(log);
+  if (found.empty() && !launches && parse_ptxas(log).empty() &&
+      log.find("ERROR SUMMARY: 0 errors") == std::string::npos) {
     throw UserError(
         "it has no header of a table of `ncu --csv` or msprof, no output of `ptxas -v`, and no known error of "
         "compute-sanitizer, Triton, Triton-Ascend or nvcc");

@@ -45,6 +45,11 @@ def test_ncus_table_gives_the_same_findings_however_it_was_saved(diagnose):
         assert diagnose(text) == (0, found)
 
 
+def test_a_log_gives_the_same_findings_from_any_terminal(diagnose):
+    log = (Path(__file__).parents[1] / "judge/recorded/sanitizer.txt").read_text()
+    assert diagnose(log.replace("\n", " \r").replace("Invalid ", "\x1b[31mInvalid\x1b[0m\u00a0")) == diagnose(log)
+
+
 def test_msprofs_numbers_as_spreadsheets_format_them(diagnose):
     status, found = diagnose(MSPROF.format(1876.5, 0.1, 0.781))
     assert status == 0 and "aiv_mte2_ratio 0.78" in found["diagnosis"][0]["evidence"]

@@ -82,6 +82,11 @@ def test_an_export_removes_only_its_own_stale_split(run, tmp_path):
     assert "has been edited" in run(*export, "o.parquet")[1]["message"]
 
 
+def test_an_array_of_rows_is_a_dataset(run, tmp_path):
+    (tmp_path / "in.json").write_text(json.dumps(source_files(3), indent=2))
+    assert run("dataset", "import", "in.json")[1]["rows"] == 3
+
+
 def test_identical_files_are_imported_apart(run, tmp_path):
     for name, rows in (("a", source_files(2)), ("b", source_files(2))):
         write_lines(tmp_path / f"{name}.jsonl", rows)
