@@ -72,8 +72,8 @@ class Bench {
   int run() {
     std::vector<const TaskFile*> pending;
     for (const TaskFile& task : tasks_) {
-      const std::optional<Json> row = finished_row(task);
-      row ? show(*row) : pending.push_back(&task);
+      const Json* row = finished_row(task);
+      row != nullptr ? show(*row) : pending.push_back(&task);
     }
     print_progress(fmt::format("{} tasks to do, {} at a time; {} done before", pending.size(), jobs_,
                                tasks_.size() - pending.size()));
@@ -152,9 +152,9 @@ class Bench {
     return settings_.bench.redo == "failed" && passed && line.row.value("warnings", Json()).empty();
   }
 
-  std::optional<Json> finished_row(const TaskFile& file) {
-    const std::vector<BenchFolder::Line> lines = folder_.lines_of(file.name);
-    if (lines.empty()) return std::nullopt;
+  const Json* finished_row(const TaskFile& file) {
+    const std::vector<const BenchFolder::Line*> lines = folder_.lines_of(file.name);
+    if (lines.empty()) return nullptr;
     std::set<std::string> inputs;
     try {
       const Request request = request_for(file);
@@ -164,14 +164,14 @@ class Bench {
     }
     const std::scoped_lock lock(mutex_);
     std::string kernels;  // that the folder holds now
-    for (const BenchFolder::Line& line : lines) {
-      const std::string named = line.row.value("output_digest", "");
+    for (const BenchFolder::Line* line : lines) {
+      const std::string named = line->row.value("output_digest", "");
       if (kernels.empty()) kernels = named;
-      if (!inputs.contains(line.row.value("inputs", "none")) || !is_from_here(line.row)) continue;
+      if (!inputs.contains(line->row.value("inputs", "none")) || !is_from_here(line->row)) continue;
       const bool has_its_kernels = named.empty() || named == kernels || only_summarises();
-      return has_its_kernels && stands(line) ? std::optional(line.row) : std::nullopt;
+      return has_its_kernels && stands(*line) ? &line->row : nullptr;
     }
-    return std::nullopt;
+    return nullptr;
   }
 
   /// False if another run has the task and `waits` is not set.
@@ -179,10 +179,10 @@ class Bench {
     const std::shared_ptr<void> claim = folder_.claim(file.name, waits);
     if (!claim) return false;
     folder_.refresh();
-    const std::optional<Json> anothers = finished_row(file);
-    const Json row = anothers ? *anothers : row_for(file);
+    const Json* anothers = finished_row(file);
+    const Json row = anothers != nullptr ? *anothers : row_for(file);
     const std::scoped_lock lock(mutex_);
-    if (!anothers) folder_.add(row);
+    if (anothers == nullptr) folder_.add(row);
     show(row);
     print_progress(fmt::format("{} of {} done", scores_.size(), tasks_.size()));
     return true;

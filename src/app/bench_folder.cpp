@@ -57,14 +57,15 @@ void BenchFolder::adopt_earlier_files() {
 }
 
 void BenchFolder::enter(Json row, bool is_new) {
-  std::vector<Line>& lines = lines_[row.at("task")];
-  lines.push_back({std::move(row), is_new});
+  std::list<Line>& lines = lines_[row.at("task")];
+  lines.push_front({std::move(row), is_new});
 }
 
-std::vector<BenchFolder::Line> BenchFolder::lines_of(const std::string& task) {
+std::vector<const BenchFolder::Line*> BenchFolder::lines_of(const std::string& task) {
   const std::scoped_lock lock(mutex_);
-  const std::vector<Line>& lines = lines_[task];
-  return {lines.rbegin(), lines.rend()};
+  std::vector<const Line*> lines;
+  for (const Line& line : lines_[task]) lines.push_back(&line);
+  return lines;
 }
 
 void BenchFolder::refresh() {

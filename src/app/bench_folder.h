@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -24,8 +25,8 @@ class BenchFolder {
     bool is_new = false;  ///< written since this run began
   };
 
-  /// The task's lines, the latest first.
-  std::vector<Line> lines_of(const std::string& task);
+  /// The task's lines, the latest first. They stay where they are.
+  std::vector<const Line*> lines_of(const std::string& task);
   /// Takes in what other runs have added.
   void refresh();
 
@@ -50,7 +51,7 @@ class BenchFolder {
   WrittenFiles files_;
   std::mutex mutex_;
   size_t bytes_read_ = 0;
-  std::map<std::string, std::vector<Line>> lines_;
+  std::map<std::string, std::list<Line>> lines_;
   std::unique_ptr<OpenFile> claims_;
 };
 

@@ -7,6 +7,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "data/json_view.h"
+
 namespace kw {
 
 namespace {
@@ -14,9 +16,8 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 template <typename T>
-std::optional<T> find(const Json& row, const char* pointer) {
-  const Json::json_pointer place(pointer);
-  const Json value = row.contains(place) ? row.at(place) : Json();
+std::optional<T> find(const Json& row, const char* path) {
+  const Json& value = value_at(row, path);
   return value.is_null() ? std::nullopt : std::optional<T>(value.get<T>());
 }
 
@@ -114,11 +115,11 @@ Score score_of(const Json& row) {
               .status = row.at("status"),
               .library_only = row.value("library_only", false),
               .had_rejection = !row.value("rejected", Json()).empty(),
-              .passes_kernelbench = find<bool>(row, "/kernelbench/passes"),
-              .candidate_ms = find<double>(row, "/candidate_ms"),
-              .eager_ms = find<double>(row, "/reference_ms"),
-              .graph_to_source_ms = find<double>(row, "/graph_to_source_ms"),
-              .seconds = find<double>(row, "/wall_seconds")};
+              .passes_kernelbench = find<bool>(row, "kernelbench.passes"),
+              .candidate_ms = find<double>(row, "candidate_ms"),
+              .eager_ms = find<double>(row, "reference_ms"),
+              .graph_to_source_ms = find<double>(row, "graph_to_source_ms"),
+              .seconds = find<double>(row, "wall_seconds")};
   if (row.contains("peer_ms")) row.at("peer_ms").get_to(score.peer_ms);
   if (!row.contains("llm")) return score;
   score.samples = row["llm"].at("samples");
@@ -128,7 +129,7 @@ Score score_of(const Json& row) {
   }
   for (const Json& draft : row["llm"].at("drafts")) {
     if (draft.at("status") != "pass") continue;
-    score.passing_drafts.push_back({draft.at("turn"), draft.at("sample"), find<double>(draft, "/speedup")});
+    score.passing_drafts.push_back({draft.at("turn"), draft.at("sample"), find<double>(draft, "speedup")});
   }
   return score;
 }
