@@ -2,7 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <sstream>
+
 #include "app/data_commands.h"
+#include "base/error.h"
 
 namespace kw {
 
@@ -34,11 +37,22 @@ void add_bench_options(CLI::App& command, Settings& settings) {
   command.add_flag("-v,--verbose", settings.verbose, "Show each task's phases and plans");
 }
 
+std::pair<double, double> shares_in(const std::string& range) {
+  std::istringstream words(range);
+  double least = 0;
+  double most = 0;
+  char dash = 0;
+  if (!(words >> least >> dash >> most) || dash != '-' || !words.eof() || least < 0 || least > most || most > 1) {
+    throw UserError(fmt::format("--pass-rate {}: expected two shares from 0 to 1, as in 0.1-0.9", range));
+  }
+  return {least, most};
+}
+
 void add_export_options(CLI::App& command, Settings& settings) {
   ExportOptions& options = settings.data.exporting;
-  add_text(command, "FORMAT", "", "kernelbook, chat, verl, archive, repair or corpus", [&](const std::string& name) {
-    options.format = format_named(name);
-  })->required();
+  add_text(command, "FORMAT", "", "kernelbook, chat, verl, archive, repair, corpus or preference",
+           [&](const std::string& name) { options.format = format_named(name); })
+      ->required();
   add_output(command, settings, "FILE", "A .parquet or .jsonl file, or a folder for the Hugging Face hub", "");
   command.get_option("-o")->required();
   std::vector<std::string> statuses;
@@ -53,16 +67,26 @@ void add_export_options(CLI::App& command, Settings& settings) {
           "--min-speedup", [&](double least) { options.least_speedup = least; }, "Only kernels timed at this or more")
       ->type_name("X")
       ->check(between(0, 1e6));
+  command
+      .add_option_function<double>(
+          "--min-coverage", [&](double least) { options.least_coverage = least; },
+          "Only answers whose own kernels take this share of their time")
+      ->type_name("P")
+      ->check(between(0, 1));
+  add_list(command, "--author", options.authors, "Only these authors' attempts");
+  add_list(command, "--run", options.runs, "Only the attempts of these training runs");
+  add_text(command, "--pass-rate", "LOW-HIGH", "Only tasks that models pass so often, as in 0.1-0.9",
+           [&](const std::string& range) { options.pass_rates = shares_in(range); });
   add_list(command, "--level", options.levels, "Only tasks of these levels");
   command
       .add_option("--exclude", settings.data.exclude,
-                  "Leave out the graphs of these tasks, at any size; may be repeated")
+                  "Leave out these tasks and their near duplicates; may be repeated")
       ->type_name("TASKS")
       ->allow_extra_args(false);
   add_number(command, "--test-share", options.test_share, 0, 1, "Of the graphs, for a split named test");
   add_list(command, "--from", options.from, "own, imports, or imported files' names; by default all");
   command.add_flag("--verified", options.only_verified, "Of imported rows, only those that verify found sound");
-  command.add_flag("--dedupe", options.dedupes_imports, "Remove duplicate graphs from imported rows too");
+  command.add_flag("--dedupe", options.dedupes, "Remove near duplicates, and from imported rows too");
   command.add_flag("--conversations", options.conversations, "For chat: with the attempts and feedback before a pass");
 }
 
@@ -127,7 +151,7 @@ void add_data_commands(CLI::App& app, Settings& settings, Runners& runners) {
   };
   const double judging_s = JudgeOptions{}.timeout_s;
   const std::string file_help =
-      "Parquet or JSON Lines, in the format kernelbook, chat, verl, archive, repair or corpus";
+      "Parquet or JSON Lines, in the format kernelbook, chat, verl, archive, repair, corpus or preference";
 
   CLI::App& dataset =
       *app.add_subcommand("dataset", "Import, verify, export and make training data")->require_subcommand(1);

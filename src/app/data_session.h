@@ -5,6 +5,7 @@
 #include <string>
 
 #include "app/session.h"
+#include "data/answers.h"
 #include "data/hearing.h"
 #include "data/task_facts.h"
 
@@ -23,6 +24,7 @@ class DataSession {
   /// Hearings at once that keep the machine busy.
   int judging_jobs();
   Hear hear();
+  AnswerBook& answers() { return answers_; }
 
  private:
   Session& session(bool without_gpu);
@@ -30,6 +32,7 @@ class DataSession {
   const Settings& settings_;
   Archive archive_;
   DataContext context_;
+  AnswerBook answers_{context_, hear(), [this] { return judging_jobs(); }};
   std::mutex mutex_;
   std::unique_ptr<ForkServer> observers_;
   std::unique_ptr<Session> local_;

@@ -80,8 +80,8 @@ int run_dataset_import(const Settings& settings) {
 
 int run_dataset_export(const Settings& settings) {
   DataSession session(settings);
-  const DatasetSummary summary = export_dataset(session.context(), settings.parquet, settings.data.exporting,
-                                                excluded_tasks(settings), output_of(settings));
+  const DatasetSummary summary = export_dataset(session.context(), session.answers(), settings.parquet,
+                                                settings.data.exporting, excluded_tasks(settings), output_of(settings));
   settings.json ? print_json(summary_json(summary)) : print(describe(summary));
   return summary.rows > 0 ? kExitPass : kExitOtherVerdict;
 }
@@ -153,9 +153,10 @@ int run_dataset_faults(const Settings& settings) {
     ++kinds[fault.kind];
     ++symptoms[fault.symptom];
   }
-  const DatasetSummary summary = exporting.attempts.empty() ? DatasetSummary{}
-                                                            : export_dataset(session.context(), settings.parquet,
-                                                                             exporting, {}, output_of(settings));
+  const DatasetSummary summary =
+      exporting.attempts.empty()
+          ? DatasetSummary{}
+          : export_dataset(session.context(), session.answers(), settings.parquet, exporting, {}, output_of(settings));
   Json json = summary_json(summary);
   json.update({{"kinds", kinds}, {"diagnoses", symptoms}, {"dropped", dropped}});
   text += fmt::format("{} kinds of fault showed, as {} kinds of diagnosis.\n", kinds.size(), symptoms.size());

@@ -69,7 +69,11 @@ class Verification {
   bool is_selected(const std::string& name) const { return is_chosen(settings_.only, settings_.skip, name); }
 
   RowCheck check(DatasetFormat format, Claim claim) {
-    const std::string key = key_of(claim);
+    // Exports go only by what strict rules found.
+    const JudgeOptions& judging = settings_.request.options.judge;
+    const bool is_strict = judging.rules == Rules::strict && !judging.allow_library;
+    const std::string key =
+        key_of(claim) + (is_strict ? "" : fmt::format(" {} {}", name_of(judging.rules), judging.allow_library));
     const Task as_written = claim.task;
     claim.task = task_with_flags(as_written, settings_.request.task);
     // A dataset's tasks name their constants in many ways.

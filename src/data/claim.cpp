@@ -11,6 +11,7 @@
 #include "data/column_types.h"
 #include "data/json_view.h"
 #include "data/table.h"
+#include "judge/reply.h"
 
 namespace kw {
 
@@ -108,7 +109,23 @@ Claim chat_claim(const Json& row) {
   }
   claim.task.entry_point = entry_point_of(claim.right);
   claim.task.source.name = name_in({{"name", claim.task.entry_point}}, {"name"});
-  claim.right = extract_code(claim.right, candidate_class(claim.task));
+  claim.right = code_in_reply(claim.right, candidate_class(claim.task)).value_or(claim.right);
+  return claim;
+}
+
+/// Each part is a text or a list of messages. The rejected answer may be right, and only slower.
+Claim preference_claim(const Json& row) {
+  const auto said = [&](const char* column, const char* role) {
+    const Json& part = value_at(row, column);
+    return part.is_array() ? part : Json::array({{{"role", role}, {"content", required_text(row, column)}}});
+  };
+  const auto ending_in = [&](const char* column) {
+    Json messages = value_at(row, "prompt").is_null() ? Json::array() : said("prompt", "user");
+    for (const Json& message : said(column, "assistant")) messages.push_back(message);
+    return chat_claim({{"messages", messages}});
+  };
+  Claim claim = ending_in("chosen");
+  claim.unlabelled = ending_in("rejected").right;
   return claim;
 }
 
@@ -207,7 +224,8 @@ void read_settings(Task& task) {
 }  // namespace
 
 Claim claim_of(DatasetFormat format, const Json& row) {
-  constexpr std::array kReaders{kernelbook_claim, chat_claim, verl_claim, archive_claim, repair_claim, corpus_claim};
+  constexpr std::array kReaders{kernelbook_claim, chat_claim,   verl_claim,      archive_claim,
+                                repair_claim,     corpus_claim, preference_claim};
   Claim claim = kReaders.at(static_cast<size_t>(format))(row);
   read_settings(claim.task);
   return claim;
@@ -234,8 +252,9 @@ Json read_claims(const Parquet& parquet, const std::string& path, const ClaimRea
   std::vector<std::pair<int64_t, std::string>> faults;  // held back until the file is known to be a dataset
   ColumnType types;
   const auto refuse = [&] {
-    return UserError(fmt::format("{} is in none of the formats kernelbook, chat, verl, archive, repair and corpus: {}",
-                                 path, faults.empty() ? "it has no rows" : faults[0].second));
+    return UserError(
+        fmt::format("{} is in none of the formats kernelbook, chat, verl, archive, repair, corpus and preference: {}",
+                    path, faults.empty() ? "it has no rows" : faults[0].second));
   };
   const Json stated = read_table(parquet, path, [&](int64_t number, const Json& row) {
     if (!format && row.is_object()) {

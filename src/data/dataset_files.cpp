@@ -23,13 +23,13 @@ constexpr std::string_view kSeal = "\n<!-- digests: ";
 constexpr std::string_view kSealEnd = " -->\n";
 constexpr size_t kMostListed = 200;
 
-constexpr std::array<std::string_view, 6> kAbout{
+constexpr std::array<std::string_view, 7> kAbout{
     "Modules and kernels that compute the same, in the columns of KernelBook. `synthetic` marks a module that a rule "
     "or "
     "a model wrote.",
-    "Conversations that end in a kernel that passed. A rule wrote the system's and the user's messages, and feedback "
-    "is "
-    "the judge's. The assistant's code is by the authors below.",
+    "Conversations that end in a kernel that passed strict rules. Prompts and feedback are what the model saw where "
+    "that "
+    "is known, and else a rule's and the judge's. The assistant's code is by the authors below.",
     "Tasks for reinforcement learning with verl, in the columns of Dr. Kernel's data. A rule wrote the prompts. "
     "`extra_info.type` is `synthetic` for a task that a rule wrote.",
     "A row for each attempt, in the columns of PallasBench. `Framework` and `Backend` say what the code in the `JAX_` "
@@ -37,6 +37,8 @@ constexpr std::array<std::string_view, 6> kAbout{
     "Kernels that failed, with the judge's real log and a fix that passed. A rule wrote the statements and the "
     "analyses. `compiler_exception_class` is the kind of the judge's diagnosis.",
     "Source files, as their authors wrote them. Their repositories' licences apply.",
+    "Two answers to one prompt, as TRL's trainers take them. `reason` is the status of the rejected one, or `slower`. "
+    "A rule wrote the prompts that no model is known to have seen.",
 };
 
 /// Others' words, safe in a table's cell.

@@ -3,18 +3,28 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 namespace kw {
 
 namespace {
 
-// In hundredths of a point, so that sums are exact.
-constexpr int kBase = 100;
-constexpr std::array kByWeight{90, 120, 275};
-constexpr int kFor3d = 150;
-constexpr int kMost = 1000;
-constexpr std::array kLevelStarts{300, 700};
+constexpr double kMedium = 1.2;
+constexpr double kHeavy = 2.75;
+constexpr double kFor3d = 1.5;
+constexpr double kLevel2 = 3;
+constexpr double kLevel3 = 7;
+constexpr double kMost = 10;
+
+/// They fuse into one loop, so each adds less than the last, and all together less than one heavy operator.
+double points_for_light(int count) { return 2.7 * count / (count + 2); }
+
+/// Points as they are up to the last level, and from there a curve that nears the most without reaching it.
+double score_for(double points) {
+  const double excess = points - kLevel3;
+  return excess <= 0 ? points : kLevel3 + (kMost - kLevel3) * excess / (excess + 4);
+}
 
 /// "nn.BatchNorm3d" and "F.batch_norm" both start "batchnorm".
 std::string plain_name(const std::string& name) {
@@ -51,16 +61,17 @@ OperatorWeight weight_of(const std::string& name) {
 
 Difficulty difficulty_of(std::vector<std::string> operators) {
   Difficulty difficulty{std::move(operators)};
-  int points = kBase;
+  std::array<int, 3> counts{};
   for (const std::string& name : difficulty.operators) {
-    const OperatorWeight weight = weight_of(name);
-    points += kByWeight.at(static_cast<size_t>(weight));
-    difficulty.heavy += weight == OperatorWeight::heavy ? 1 : 0;
+    ++counts.at(static_cast<size_t>(weight_of(name)));
     difficulty.has_3d |= plain_name(name).find("3d") != std::string::npos;
   }
-  points = std::min(kMost, points + (difficulty.has_3d ? kFor3d : 0));
-  difficulty.score = points / 100.0;
-  difficulty.level = 1 + (points >= kLevelStarts[0] ? 1 : 0) + (points >= kLevelStarts[1] ? 1 : 0);
+  const auto [light, medium, heavy] = counts;
+  const double points =
+      1 + points_for_light(light) + kMedium * medium + kHeavy * heavy + (difficulty.has_3d ? kFor3d : 0);
+  difficulty.heavy = heavy;
+  difficulty.score = std::round(100 * score_for(points)) / 100;
+  difficulty.level = difficulty.score >= kLevel3 ? 3 : difficulty.score >= kLevel2 ? 2 : 1;
   return difficulty;
 }
 

@@ -16,7 +16,7 @@ struct Difficulty {
   std::vector<std::string> operators;
   int heavy = 0;
   bool has_3d = false;
-  double score = 0;  ///< 1 to 10
+  double score = 0;  ///< from 1, and below 10
   int level = 0;     ///< 1 to 3
 };
 

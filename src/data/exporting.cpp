@@ -56,11 +56,48 @@ std::string source_of(const Origin& origin) {
                      origin.licences.empty() ? "licence not known" : join(origin.licences, ", "));
 }
 
+/// Tasks, with those that have their outlines or are their near duplicates.
+class Kin {
+ public:
+  void add(const TaskFacts& facts) {
+    outlines_.insert(facts.outline);
+    skeletons_.add(facts.skeleton);
+  }
+  bool includes(const TaskFacts& facts) const {
+    return outlines_.contains(facts.outline) || skeletons_.has_one_like(facts.skeleton);
+  }
+
+ private:
+  std::set<std::string> outlines_;
+  Skeletons skeletons_;
+};
+
+/// The rows so far. Only those of one variant can be duplicates.
+class Taken {
+ public:
+  explicit Taken(bool by_kin) : by_kin_(by_kin) {}
+
+  /// False for a duplicate.
+  bool add(const TaskFacts& facts, const std::string& variant) {
+    if (!by_kin_) return graphs_.insert(facts.graph + variant).second;
+    Kin& kin = kin_[variant];
+    if (kin.includes(facts)) return false;
+    kin.add(facts);
+    return true;
+  }
+
+ private:
+  bool by_kin_;
+  std::set<std::string> graphs_;
+  std::map<std::string, Kin> kin_;
+};
+
 class Exporter {
  public:
-  Exporter(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
+  Exporter(const DataContext& context, AnswerBook& answers, const Parquet& parquet, const ExportOptions& options,
            const std::vector<Task>& excluded, const DatasetOutput& output)
       : context_(context),
+        answers_(answers),
         parquet_(parquet),
         options_(options),
         excluded_(excluded),
@@ -84,16 +121,21 @@ class Exporter {
   bool is_corpus() const { return options_.format == DatasetFormat::corpus; }
   bool is_verl() const { return options_.format == DatasetFormat::verl; }
   bool traces_imports() const {
-    return !is_corpus() && (options_.dedupes_imports || options_.test_share > 0 || !excluded_.empty());
+    return !is_corpus() && (options_.dedupes || options_.test_share > 0 || !excluded_.empty());
   }
   void leave_out(const std::string& reason) { ++files_.summary.left_out[reason]; }
 
   /// Imported rows alone keep exactly their columns.
   Json types() const {
-    const bool has_own = takes_from(options_, "own") && (is_corpus() || !selection_.rows.empty());
+    const bool has_own =
+        takes_from(options_, "own") && (is_corpus() || !selection_.rows.empty() || !selection_.contests.empty());
     ColumnType types;
     if (has_own || imports_.empty() || (is_verl() && options_.target)) {
       types.widen_by_type(columns_of(options_.format, options_.target == Target::Ascend));
+    }
+    if (has_own && is_verl()) {
+      types.widen_by_type(columns_of(options_.format, /*for_ascend=*/true));
+      types.widen_by_type({{"extra_info", TaskHistory::column_types()}});
     }
     for (const ImportedFile& file : imports_) types.widen_by_type(parquet_.parse(file.types));
     return types.written();
@@ -109,7 +151,7 @@ class Exporter {
   void learn_graphs() {
     std::vector<Task> tasks = excluded_;
     std::set<size_t> own;
-    for (const PossibleRow& row : selection_.rows) {
+    for (const PossibleRow& row : possible_rows()) {
       if (takes_from(options_, "own") && own.insert(row.task).second) tasks.push_back(selection_.tasks[row.task].task);
     }
     for (const ImportedFile& file : traces_imports() ? imports_ : std::vector<ImportedFile>{}) {
@@ -118,7 +160,7 @@ class Exporter {
       });
     }
     facts_.learn(tasks);
-    for (const Task& task : excluded_) excluded_outlines_.insert(facts_.of(task).outline);
+    for (const Task& task : excluded_) unwanted_.add(facts_.of(task));
   }
 
   std::string split_for(const std::string& outline, const std::function<int()>& level) const {
@@ -133,6 +175,19 @@ class Exporter {
 
   std::optional<RowCheck> check_of(const Claim& claim) const { return context_.archive.check(key_of(claim)); }
 
+  /// The attempt by which `verify` found the row sound.
+  std::optional<Record> attempt_in(const RowCheck& check) const {
+    const std::optional<double> number = number_at(Json::parse(check.verdict), "attempt");
+    return number ? std::optional(read_record(context_.archive, static_cast<int64_t>(*number))) : std::nullopt;
+  }
+
+  bool is_verified(const Claim& claim, const std::optional<RowCheck>& check) const {
+    if (!check || check->finding != kSound) return false;
+    // The first release kept findings under any rules.
+    const std::optional<Record> answer = claim.right.empty() ? std::nullopt : attempt_in(*check);
+    return !answer || standing_of(*answer) == Standing::good;
+  }
+
   /// Why an imported row is left out; empty if it is not.
   std::string refusal_of(const Claim& claim) const {
     const std::optional<RowCheck> check = check_of(claim);
@@ -140,16 +195,21 @@ class Exporter {
     const SelectedTask* known = place == selection_.task_by_key.end() ? nullptr : &selection_.tasks[place->second];
     const bool is_bad = check && check->finding == kBadTask && (known == nullptr || !known->has_passed);
     if (is_bad || (check && check->finding == kFalseLabel)) return "found false by verify";
-    const bool is_sound = check && check->finding == kSound;
-    if (options_.only_verified && !is_sound) return "not verified";
+    if (options_.only_verified && !is_verified(claim, check)) return "not verified";
     if (!options_.levels.empty() && !options_.admits_level(level_of(claim.task, claim.level))) return "by the filters";
     if (is_corpus()) return "";
     if (options_.target && !is_verl() && target_in(code_of(claim)) != options_.target) return "for another target";
-    if (!options_.asks_for_a_verdict()) return "";
+    if (!options_.admits_pass_rate(known != nullptr ? known->history.pass_rate() : std::nullopt))
+      return "by --pass-rate";
+    if (!options_.filters_attempts()) return "";
     if (is_verl()) return known != nullptr && known->has_admitted_attempt ? "" : "by the filters";
-    if (!is_sound) return "not verified";
+    if (!check || !is_verified(claim, check)) return "not verified";
     const Json verdict = Json::parse(check->verdict);
-    return options_.admits(text_at(verdict, "status"), number_at(verdict, "speedup")) ? "" : "by the filters";
+    const Record attempt = attempt_in(*check).value_or(Record{});
+    const bool is_admitted =
+        options_.admits(text_at(verdict, "status"), number_at(verdict, "speedup"), attempt.coverage()) &&
+        options_.admits_author(attempt.author, attempt.rollout.run);
+    return is_admitted ? "" : "by the filters";
   }
 
   void copy_row(const ImportedFile& file, Json row, const Claim& claim) {
@@ -158,48 +218,75 @@ class Exporter {
     const std::string text_key =
         is_corpus() ? digest(text_at(row, "content")) : FactBook::key_of(claim.task) + digest(code_of(claim));
     const TaskFacts facts = is_traced ? facts_.of(claim.task) : TaskFacts{text_key, text_key};
-    if (excluded_outlines_.contains(facts.outline)) return leave_out("by --exclude");
+    if (unwanted_.includes(facts)) return leave_out("by --exclude");
     const bool is_pair = options_.format == DatasetFormat::kernelbook || options_.format == DatasetFormat::chat;
     const std::string variant = is_pair || is_verl() || !is_traced ? "" : digest(code_of(claim));
-    if (!graphs_.insert(facts.graph + variant).second && options_.dedupes_imports) return leave_out("a duplicate");
+    if (!taken_.add(facts, variant) && options_.dedupes) return leave_out("a duplicate");
     texts_.insert(text_key);
     const bool for_ascend = options_.target == Target::Ascend;
     if (is_verl() && options_.target && imports(claim.task.source.text, "torch_npu") != for_ascend) {
       change_edition(row, claim.task, for_ascend);
     }
-    const std::optional<RowCheck> check = check_of(claim);
-    const bool is_sound = check && check->finding == kSound;
+    const bool is_sound = is_verified(claim, check_of(claim));
     ++files_.summary.imported[fmt::format("{}, {}", file_name_of(file), is_sound ? "verified" : "not verified")];
     files_.add(split_for(facts.outline, [&] { return level_of(claim.task, claim.level); }), row);
   }
 
-  void add_own_rows() {
-    const std::vector<PossibleRow>& rows = selection_.rows;
+  std::vector<PossibleRow> possible_rows() const {
+    if (options_.format != DatasetFormat::preference) return selection_.rows;
+    return preference_rows(context_.archive, selection_,
+                           [&](int64_t attempt) { return !doubt_about(attempt).empty(); });
+  }
+
+  std::string doubt_about(int64_t answer) const {
+    const Standing standing = answers_.of(answer);
+    if (standing == Standing::cannot_tell) return "strict rules cannot be checked on this machine";
+    return standing == Standing::bad ? "it does not pass strict rules" : "";
+  }
+
+  /// Why each row is left out, in their order; empty for those that stay.
+  std::vector<std::string> refusals_of(const std::vector<PossibleRow>& rows) const {
     std::vector<size_t> order(rows.size());
     std::iota(order.rbegin(), order.rend(), 0);  // of equals, the latest stays
     std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return rows[a].merit > rows[b].merit; });
-    std::set<size_t> kept;
-    for (const size_t i : order) {
-      const Task& task = selection_.tasks[rows[i].task].task;
-      const TaskFacts& facts = facts_.of(task);
-      if (excluded_outlines_.contains(facts.outline)) {
-        leave_out("by --exclude");
-      } else if (texts_.contains(FactBook::key_of(task) + rows[i].code) ||
-                 !graphs_.insert(facts.graph + rows[i].variant).second) {
-        leave_out("a duplicate");
-      } else {
-        kept.insert(i);
+    Taken taken = taken_;
+    const auto refusal = [&](const PossibleRow& row) -> std::string {
+      const SelectedTask& found = selection_.tasks[row.task];
+      const TaskFacts& facts = facts_.of(found.key);
+      if (!options_.admits_pass_rate(found.history.pass_rate())) return "by --pass-rate";
+      if (unwanted_.includes(facts)) return "by --exclude";
+      if (std::string doubt = doubt_about(row.answer); !doubt.empty()) return doubt;
+      return texts_.contains(found.key + row.code) || !taken.add(facts, row.variant) ? "a duplicate" : "";
+    };
+    std::vector<std::string> refusals(rows.size());
+    for (const size_t i : order) refusals[i] = refusal(rows[i]);
+    return refusals;
+  }
+
+  void add_own_rows() {
+    std::vector<PossibleRow> rows;
+    std::vector<std::string> refusals;
+    // Only answers that would be written are judged again. One that fails makes room for the next best.
+    for (std::set<int64_t> unsettled{0}; !unsettled.empty(); answers_.settle(unsettled)) {
+      rows = possible_rows();
+      refusals = refusals_of(rows);
+      unsettled.clear();
+      for (size_t i = 0; i < rows.size(); ++i) {
+        const int64_t answer = refusals[i].empty() ? rows[i].answer : 0;
+        if (answer != 0 && answers_.of(answer) == Standing::in_doubt) unsettled.insert(answer);
       }
     }
-    for (const size_t i : kept) {
-      const SelectedTask& found = selection_.tasks[rows[i].task];
-      const TaskFacts& facts = facts_.of(found.task);
-      files_.add(split_for(facts.outline, [&] { return level_of(found.task); }), rows[i].make(facts));
-      ++files_.summary.sources[source_of(found.origin)];
-      if (rows[i].judge.empty()) continue;
-      ++files_.summary.authors[rows[i].author];
-      ++files_.summary.judges[rows[i].judge];
-    }
+    for (size_t i = 0; i < rows.size(); ++i) refusals[i].empty() ? add_own_row(rows[i]) : leave_out(refusals[i]);
+  }
+
+  void add_own_row(const PossibleRow& row) {
+    const SelectedTask& found = selection_.tasks[row.task];
+    const TaskFacts& facts = facts_.of(found.key);
+    files_.add(split_for(facts.outline, [&] { return level_of(found.task); }), row.make(facts));
+    ++files_.summary.sources[source_of(found.origin)];
+    if (row.judge.empty()) return;
+    ++files_.summary.authors[row.author];
+    ++files_.summary.judges[row.judge];
   }
 
   void add_source_files() {
@@ -213,6 +300,7 @@ class Exporter {
   }
 
   const DataContext& context_;
+  AnswerBook& answers_;
   const Parquet& parquet_;
   const ExportOptions& options_;
   const std::vector<Task>& excluded_;
@@ -220,25 +308,26 @@ class Exporter {
   Selection selection_;
   FactBook facts_;
   DatasetFiles files_;
-  std::set<std::string> excluded_outlines_;
-  std::set<std::string> graphs_;  ///< of the rows written, each with its variant
+  Kin unwanted_;
+  Taken taken_{options_.dedupes};
   std::set<std::string> texts_;
 };
 
 }  // namespace
 
-DatasetSummary export_dataset(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
-                              const std::vector<Task>& excluded, const DatasetOutput& output) {
+DatasetSummary export_dataset(const DataContext& context, AnswerBook& answers, const Parquet& parquet,
+                              const ExportOptions& options, const std::vector<Task>& excluded,
+                              const DatasetOutput& output) {
   if (options.format == DatasetFormat::corpus &&
-      (options.asks_for_a_verdict() || !options.levels.empty() || !excluded.empty())) {
-    throw UserError("source files have no status, speedup, level or graph to filter by");
+      (options.filters_attempts() || options.pass_rates || !options.levels.empty() || !excluded.empty())) {
+    throw UserError("source files have no attempt, level or graph to filter by");
   }
   if (options.format == DatasetFormat::verl && options.target && options.target != Target::Triton &&
       options.target != Target::Ascend) {
     throw UserError("verl has the editions --target triton and --target ascend");
   }
   if (options.conversations && options.format != DatasetFormat::chat) throw UserError("--conversations is for chat");
-  return Exporter(context, parquet, options, excluded, output).run();
+  return Exporter(context, answers, parquet, options, excluded, output).run();
 }
 
 }  // namespace kw

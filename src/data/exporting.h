@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "data/answers.h"
 #include "data/dataset_files.h"
 #include "data/export_options.h"
 #include "data/task_facts.h"
@@ -11,8 +12,9 @@
 namespace kw {
 
 /// Writes the imported rows of the format as they came, then rows made from the archive's attempts and tasks.
-/// No row has the outline of one of `excluded`.
-DatasetSummary export_dataset(const DataContext& context, const Parquet& parquet, const ExportOptions& options,
-                              const std::vector<Task>& excluded, const DatasetOutput& output);
+/// No row is a near duplicate of one of `excluded`.
+DatasetSummary export_dataset(const DataContext& context, AnswerBook& answers, const Parquet& parquet,
+                              const ExportOptions& options, const std::vector<Task>& excluded,
+                              const DatasetOutput& output);
 
 }  // namespace kw

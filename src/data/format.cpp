@@ -58,6 +58,9 @@ constexpr std::array kLayouts{
     Layout{"corpus", {"file_path", "content"}, R"({
       "repo": "string", "file_path": "string", "extension": "string", "content": "string", "num_lines": "int64",
       "size_bytes": "int64"})"},
+    Layout{"preference", {"chosen", "rejected"}, R"({
+      "prompt": [{"content": "string", "role": "string"}], "chosen": [{"content": "string", "role": "string"}],
+      "rejected": [{"content": "string", "role": "string"}], "reason": "string"})"},
 };
 
 constexpr std::string_view kAscendColumns = R"({
@@ -79,7 +82,7 @@ DatasetFormat format_named(std::string_view name) {
 std::optional<DatasetFormat> format_of(const Json& row) {
   // Any format may have gained a column of messages, so that one is asked last.
   using enum DatasetFormat;
-  for (const DatasetFormat format : {kernelbook, verl, archive, repair, corpus, chat}) {
+  for (const DatasetFormat format : {kernelbook, verl, archive, repair, corpus, preference, chat}) {
     const auto& marks = kLayouts.at(static_cast<size_t>(format)).marks;
     if (row.contains(marks[0]) && row.contains(marks[1])) return format;
   }

@@ -7,7 +7,7 @@
 namespace kw {
 
 /// The shapes of the public datasets.
-enum class DatasetFormat { kernelbook, chat, verl, archive, repair, corpus };
+enum class DatasetFormat { kernelbook, chat, verl, archive, repair, corpus, preference };
 
 std::string_view name_of(DatasetFormat format);
 /// Throws a UserError that lists the known names.

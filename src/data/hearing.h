@@ -14,8 +14,8 @@ namespace kw {
 struct Hearing {
   Task task;
   std::string candidate;
-  std::string
-      author;        ///< empty for a stand-in that only screens the task: it may call the library, and is not archived
+  /// Empty for one that is no new attempt, and is not archived. It may pass with only library calls.
+  std::string author;
   std::string chip;  ///< where this machine's GPU is not that chip, the candidate is compiled for it and interpreted
   bool needs_counters = false;
   std::optional<int64_t> parent;

@@ -5,7 +5,9 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "data/json_view.h"
+#include "judge/reply.h"
 
 namespace kw {
 
@@ -13,6 +15,16 @@ using Json = nlohmann::ordered_json;
 
 bool Record::earned_pass() const {
   return status == "pass" && number_at(verdict, "own_launches") > 0 && number_at(verdict, "coverage") != 0;
+}
+
+std::optional<double> Record::coverage() const {
+  const std::optional<double> measured = number_at(verdict, "coverage");
+  return !measured && earned_pass() && value_at(verdict, "library_calls").empty() ? 1 : measured;
+}
+
+bool Record::is_by_a_rule() const {
+  return author == "compiler" || author == "repair" || author == "template" || is_injected() ||
+         author.starts_with("dataset: ");
 }
 
 std::string Record::accelerator() const {
@@ -30,11 +42,14 @@ Record read_record(Archive& archive, int64_t number) {
                 .author = attempt->author,
                 .parent = attempt->parent,
                 .verdict = Json::parse(attempt->verdict),
-                .environment = Json::parse(attempt->environment)};
+                .environment = Json::parse(attempt->environment),
+                .rollout = attempt->rollout,
+                .feedback = attempt->feedback,
+                .judge_edition = attempt->judge_edition};
   for (const auto& pair : value_at(settings, "overrides").items()) record.task.overrides[pair.key()] = pair.value();
   record.task.precision = precision_named(settings.value("precision", "fp32"));
   record.task.is_eval = settings.value("eval", false);
-  record.code = extract_code(record.reply, candidate_class(record.task));
+  record.code = code_in_reply(record.reply, candidate_class(record.task)).value_or("");
   record.status = text_at(record.verdict, "status");
   return record;
 }
@@ -45,6 +60,11 @@ std::string feedback_in(const Json& verdict) {
     text += fmt::format("{}: {}\n", text_at(found, "kind"), text_at(found, "evidence"));
   }
   return text + text_at(verdict, "log");
+}
+
+std::string advice_in(const Json& verdict) {
+  return join(value_at(verdict, "diagnosis"), " ",
+              [](const Json& found) { return text_at(found, "cause") + " " + text_at(found, "fix"); });
 }
 
 const Json& diagnosis_in(const Json& verdict, std::string_view kind) {

@@ -18,13 +18,16 @@ inline constexpr std::string_view kFaultAuthor = "fault: ";
 struct Record {
   int64_t number = 0;
   Task task;
-  std::string code;  ///< the candidate without the rest of a reply
+  std::string code;  ///< the candidate without the rest of a reply; empty if that has no code
   std::string reply;
   std::string author;
   std::optional<int64_t> parent;
   std::string status;
   nlohmann::ordered_json verdict;
   nlohmann::ordered_json environment;
+  Rollout rollout;
+  std::string feedback;
+  int64_t judge_edition = kJudgeEdition;
 
   bool is_blameless() const { return status == "bad_task" || status == "unsupported"; }
   bool failed() const { return status != "pass" && !is_blameless(); }
@@ -33,12 +36,19 @@ struct Record {
   std::string accelerator() const;
   /// It passed by kernels of its own.
   bool earned_pass() const;
+  /// Its own kernels' share of the time. Untimed, that is known only if it calls no library.
+  std::optional<double> coverage() const;
+  /// Kernelwright wrote it, or took it from a dataset: it is no sample of a model's.
+  bool is_by_a_rule() const;
 };
 
 Record read_record(Archive& archive, int64_t number);
 
 /// A verdict in words, as a model would be told it: the status and message, each diagnosis, and the log.
 std::string feedback_in(const nlohmann::ordered_json& verdict);
+
+/// The cause and the fix of each diagnosis.
+std::string advice_in(const nlohmann::ordered_json& verdict);
 
 /// The diagnosis of this kind, or null.
 const nlohmann::ordered_json& diagnosis_in(const nlohmann::ordered_json& verdict, std::string_view kind);

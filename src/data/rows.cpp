@@ -8,6 +8,7 @@
 
 #include "base/digest.h"
 #include "base/text.h"
+#include "data/conversation.h"
 #include "data/difficulty.h"
 #include "data/format.h"
 #include "data/hearing.h"
@@ -23,25 +24,6 @@ namespace kw {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-Json message(std::string_view role, const std::string& content) { return {{"content", content}, {"role", role}}; }
-
-std::string language_of(Target target) {
-  if (target == Target::Cuda) return "CUDA";
-  if (target == Target::Pallas) return "Pallas";
-  return target == Target::Ascend ? "Triton-Ascend" : "Triton";
-}
-
-std::string fenced(const std::string& code) {
-  std::string fence = "```";
-  while (code.find(fence) != std::string::npos) fence += '`';
-  return fmt::format("{0}python\n{1}{2}{0}", fence, code, code.ends_with('\n') ? "" : "\n");
-}
-
-std::string advice_in(const Json& verdict) {
-  return join(value_at(verdict, "diagnosis"), " ",
-              [](const Json& found) { return text_at(found, "cause") + " " + text_at(found, "fix"); });
-}
 
 /// What `part` gives for each of the candidate's own kernels, by name; null if that is nothing.
 Json by_kernel(const Record& record, std::string_view part) {
@@ -133,29 +115,6 @@ Json kernelbook_row(const Record& record, const Origin& origin) {
           {"repo_link", text_or_null(origin.link)}};
 }
 
-Json chat_row(const std::vector<Record>& turns) {
-  const Task& task = turns.back().task;
-  const std::string language = language_of(target_in(turns.back().code));
-  const std::string framework = is_jax(task) ? "JAX" : "PyTorch";
-  const std::string interface =
-      is_jax(task) ? "Keep its interface and its results."
-                   : fmt::format("Define `{}New`, with the same constructor arguments, parameter names and results.",
-                                 entry_point_in(task));
-  Json messages = {
-      message("system", fmt::format("You write {} kernels to speed up {} operators.", language, framework)),
-      message("user", fmt::format("Rewrite this {} code with {} kernels. {} Reply with the whole file in one fenced "
-                                  "Python block.\n\n{}",
-                                  framework, language, interface, fenced(settled_text(task))))};
-  for (const Record& turn : turns) {
-    messages.push_back(message("assistant", fenced(turn.code)));
-    if (&turn == &turns.back()) break;
-    messages.push_back(
-        message("user", fmt::format("The judge said:\n{}{}\n{}", feedback_in(turn.verdict), advice_in(turn.verdict),
-                                    turn.failed() ? "Put that right." : "Make it faster.")));
-  }
-  return {{"messages", messages}};
-}
-
 Json verl_row(const Task& task, const Origin& origin, bool for_ascend) {
   const std::string entry_point = entry_point_in(task);
   const std::string text = settled_text(task);
@@ -173,6 +132,7 @@ Json verl_row(const Task& task, const Origin& origin, bool for_ascend) {
                 {"repo_name", text_or_null(origin.repository)},
                 {"type", origin.is_synthetic ? Json("synthetic") : Json()},
                 {"uuid", fmt::format("{}_{:.8}", short_name_of(task), digest(text))}}}};
+  row["extra_info"].update(difficulty_json(difficulty_of(operators_in(text))));
   change_edition(row, task, false);
   row["extra_info"]["original_prompt"] = row["prompt"];
   if (for_ascend) change_edition(row, task, true);

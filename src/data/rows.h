@@ -17,9 +17,6 @@ int level_of(const Task& task, std::optional<int> stated = std::nullopt);
 
 nlohmann::ordered_json kernelbook_row(const Record& record, const Origin& origin);
 
-/// Each of `turns` but the last is answered by its verdict.
-nlohmann::ordered_json chat_row(const std::vector<Record>& turns);
-
 nlohmann::ordered_json verl_row(const Task& task, const Origin& origin, bool for_ascend);
 /// Rewrites another's row for the other edition. Its unknown columns stay.
 void change_edition(nlohmann::ordered_json& row, const Task& task, bool for_ascend);

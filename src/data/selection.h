@@ -3,13 +3,14 @@
 #include <functional>
 #include <map>
 #include <nlohmann/json_fwd.hpp>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "data/dataset_files.h"
 #include "data/export_options.h"
+#include "data/preferences.h"
 #include "data/task_facts.h"
+#include "data/task_history.h"
 
 namespace kw {
 
@@ -18,20 +19,29 @@ struct PossibleRow {
   size_t task = 0;      ///< in Selection::tasks
   std::string variant;  ///< rows of one graph are duplicates if this is equal too
   std::string code;     ///< a digest of its kernels, which with its task tells it from an imported row
-  double merit = 0;     ///< of duplicates, the highest stays
+  std::function<nlohmann::ordered_json(const TaskFacts&)> make;
+  int64_t answer = 0;  ///< the attempt that it offers as good, if any
+  double merit = 0;    ///< of duplicates, the highest stays
   std::string author;
   std::string judge;
-  std::function<nlohmann::ordered_json(const TaskFacts&)> make;
 };
 
 struct SelectedTask {
   Task task;
+  std::string key;
   Origin origin;
   bool is_bad = false;
   bool has_run = false;
   bool has_passed = false;
-  bool has_admitted_attempt = false;  ///< one that passes the filters of status and speedup
+  bool has_admitted_attempt = false;  ///< one that passes the filters of attempts
   int64_t attempts = 0;
+  TaskHistory history;
+};
+
+/// The answers to one prompt, each with the row that it would give alone.
+struct Contest {
+  std::vector<Contender> contenders;
+  std::vector<PossibleRow> rows;
 };
 
 /// The archive's rows in one format that pass the filters.
@@ -39,9 +49,14 @@ struct Selection {
   std::vector<SelectedTask> tasks;
   std::map<std::string, size_t> task_by_key;
   std::vector<PossibleRow> rows;
+  std::map<std::pair<size_t, std::string>, Contest> contests;  ///< for `preference`, by task and prompt
   DatasetSummary::Counts left_out;
 };
 
 Selection select_rows(Archive& archive, const ExportOptions& options);
+
+/// The rows of the selection's contests, in which no refuted attempt is chosen.
+std::vector<PossibleRow> preference_rows(Archive& archive, const Selection& selection,
+                                         const std::function<bool(int64_t attempt)>& is_refuted);
 
 }  // namespace kw

@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <atomic>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <set>
 
 #include "base/digest.h"
@@ -16,7 +16,8 @@
 
 namespace kw {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TaskFacts, graph, outline, flops, bytes, input_shapes, input_dtypes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Skeleton, digest, shorter)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TaskFacts, graph, outline, skeleton, flops, bytes, input_shapes, input_dtypes)
 
 namespace {
 
@@ -24,24 +25,6 @@ using nlohmann::json;
 
 constexpr int64_t kObserverBytes = int64_t{6} << 30;
 constexpr size_t kReportEvery = 100;
-
-struct TracedNode {
-  std::string op;  ///< the same in place or not
-  std::vector<size_t> reads;
-  std::vector<int64_t> shape;
-  std::string dtype;
-  std::string settings;
-  int width = 0;
-  int part = 0;
-  bool is_view = false;
-
-  double elements() const { return std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies()); }
-  double extent(size_t from_end) const { return from_end < shape.size() ? shape[shape.size() - 1 - from_end] : 1; }
-  bool is_copy() const { return op == "clone" || op == "detach" || op == "alias" || op == "lift_fresh"; }
-  bool is_reshape() const { return op == "view" || op == "_unsafe_view" || op == "expand" || op.ends_with("squeeze"); }
-};
-
-using Trace = std::vector<TracedNode>;
 
 Trace nodes_in(const json& listed) {
   Trace nodes;
@@ -158,16 +141,22 @@ TaskFacts untraced(const Task& task, const std::string& failure) {
 
 }  // namespace
 
+bool TaskFacts::has_half_inputs() const {
+  return std::any_of(input_dtypes.begin(), input_dtypes.end(), [](auto& dtype) { return dtype.ends_with("float16"); });
+}
+
 TaskFacts facts_of_trace(const json& trace) {
   const Trace nodes = nodes_in(trace.at("nodes"));
   const std::vector<size_t> outputs = trace.at("outputs");
   TaskFacts facts{digest_of(nodes, outputs, true), digest_of(nodes, outputs, false)};
-  for (const size_t id : live_nodes(nodes, outputs)) {
+  const std::vector<size_t> live = live_nodes(nodes, outputs);
+  facts.skeleton = skeleton_of(nodes, live, outputs);
+  for (const size_t id : live) {
     const TracedNode& node = nodes[id];
     facts.flops += flops_of(nodes, node);
-    if (node.op == "input" || node.op == "state") facts.bytes += node.elements() * node.width;
+    if (node.op == "input" || node.op == "state") facts.bytes += node.bytes();
   }
-  for (const size_t id : outputs) facts.bytes += nodes[id].elements() * nodes[id].width;
+  for (const size_t id : outputs) facts.bytes += nodes[id].bytes();
   for (const TracedNode& node : nodes) {
     if (node.op != "input") continue;
     facts.input_shapes.push_back(node.shape);
@@ -208,8 +197,9 @@ void FactBook::learn(const std::vector<Task>& tasks) {
   for (const Task& task : tasks) {
     const auto [entry, is_new] = facts_.try_emplace(key_of(task));
     if (!is_new) continue;
-    if (const std::optional<std::string> kept = context_.archive.facts(entry->first)) {
-      json::parse(*kept).get_to(entry->second);
+    // The first release kept no skeleton.
+    if (const json kept = json::parse(context_.archive.facts(entry->first).value_or("{}")); kept.contains("skeleton")) {
+      kept.get_to(entry->second);
     } else {
       unknown.emplace_back(&task, entry->first);
     }

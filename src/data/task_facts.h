@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "data/skeleton.h"
 #include "judge/options.h"
 #include "judge/worker.h"
 #include "store/archive.h"
@@ -18,11 +19,14 @@ namespace kw {
 struct TaskFacts {
   std::string graph;    ///< a digest of the operators that lead to the outputs, with their arguments and shapes
   std::string outline;  ///< of only the operators and how they are connected: the same at every size
+  Skeleton skeleton;
   double flops = 0;
   double bytes = 0;  ///< of the inputs, weights and outputs, each moved once
   std::vector<std::vector<int64_t>> input_shapes;
   std::vector<std::string> input_dtypes;
   std::string failure;  ///< why it could not be traced; the digests are then of its text, less comments and spacing
+
+  bool has_half_inputs() const;
 };
 
 /// From a reply of `kernelwright.dataset.observer.trace`.
@@ -47,7 +51,8 @@ class FactBook {
 
   void learn(const std::vector<Task>& tasks);
   /// Of a task that has been learnt.
-  const TaskFacts& of(const Task& task) const { return facts_.at(key_of(task)); }
+  const TaskFacts& of(const Task& task) const { return of(key_of(task)); }
+  const TaskFacts& of(const std::string& key) const { return facts_.at(key); }
 
   /// Equal for tasks of the same text and settings.
   static std::string key_of(const Task& task);

@@ -140,6 +140,12 @@ bool imports(const std::string& text, std::string_view package) {
   });
 }
 
+std::string language_of(Target target) {
+  if (target == Target::Cuda) return "CUDA";
+  if (target == Target::Pallas) return "Pallas";
+  return target == Target::Ascend ? "Triton-Ascend" : "Triton";
+}
+
 Target target_in(const std::string& candidate) {
   const auto has = [&](std::string_view word) { return candidate.find(word) != std::string::npos; };
   if (imports(candidate, "jax")) return Target::Pallas;

@@ -31,4 +31,7 @@ bool imports(const std::string& text, std::string_view package);
 /// The language of a candidate's kernels. A file that mixes Triton and CUDA C++ counts as CUDA.
 Target target_in(const std::string& candidate);
 
+/// As a prompt names it.
+std::string language_of(Target target);
+
 }  // namespace kw

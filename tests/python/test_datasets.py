@@ -101,7 +101,7 @@ def test_verify_finds_false_labels_and_export_goes_by_graph(run, tmp_path):
         pair(RELU.replace("48", "50")),
         pair("import no_such_package"),
         pair(RELU.replace("+ 1", "* 0"), None),
-        pair(RELU.replace("+ 1", "- 1"), None),
+        pair(RELU.replace("relu(x) + 1", "sin(x) - 1"), None),
     ]
     write_lines(tmp_path / "in.jsonl", rows)
     status, result = run("dataset", "verify", "in.jsonl", "-o", "sound.jsonl")
@@ -118,7 +118,7 @@ def test_verify_finds_false_labels_and_export_goes_by_graph(run, tmp_path):
     (row,) = rows_of(tmp_path / "v.parquet")
     assert "import torch_npu" in row["reward_model"]["ground_truth"] and "- 1" in row["reward_model"]["ground_truth"]
     assert "unified buffer" in row["prompt"][0]["content"]
-    assert (row["extra_info"]["ops"], row["extra_info"]["difficulty_level"]) == ('["torch.relu"]', "L1")
+    assert (row["extra_info"]["ops"], row["extra_info"]["difficulty_level"]) == ('["torch.sin"]', "L1")
 
     result = run("dataset", "export", "kernelbook", "--test-share", 0.5, "-o", "pairs")[1]
     assert (list(result["splits"].values()), result["left_out"]["a duplicate"]) == ([2], 1)
@@ -135,7 +135,7 @@ def test_verify_finds_false_labels_and_export_goes_by_graph(run, tmp_path):
 
     run("dataset", "import", "in.jsonl")
     result = run("dataset", "export", "kernelbook", "--from", "imports", "--verified", "--dedupe", "-o", "k.jsonl")[1]
-    assert result["left_out"] == {"found false by verify": 2, "not verified": 1, "a duplicate": 1}
+    assert result["left_out"] == {"found false by verify": 2, "not verified": 1, "a duplicate": 2}
 
 
 def load_with_hugging_face(folder, scratch):
