@@ -1,12 +1,11 @@
-import json
 import shutil
-import sqlite3
 
 import pytest
 from command_line import KERNEL, RELU, WRONG
 from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 from test_datasets import command_in
+from test_exports import add_attempt
 
 MARKUP = '</script><img src=x onerror="window.ran = 1"><!-- <script> ü'
 
@@ -20,17 +19,6 @@ def browser():
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
         yield driver
-
-
-def add_attempt(archive, task, candidate, parent=None, gpu="NVIDIA H100", **verdict):
-    """With made-up verdicts, since times need a GPU."""
-    name, text = task
-    ids = [archive.execute("INSERT INTO sources VALUES (NULL, '', ?)", [it]).lastrowid for it in (text, candidate)]
-    archive.execute(
-        "INSERT INTO attempts (task_name, task, candidate, verdict, parent, environment, author, task_settings) "
-        "VALUES (?, ?, ?, ?, ?, ?, 'model', '{}')",
-        [name, *ids, json.dumps({"message": "", **verdict}), parent, json.dumps({"gpu": gpu})],
-    )
 
 
 def test_the_report_in_a_browser(browser, tmp_path):
@@ -52,12 +40,25 @@ def test_the_report_in_a_browser(browser, tmp_path):
 
     relu, wide, odd = ("relu.py", RELU), ("wide.py", RELU.replace("48", "96")), ("<b>odd.py", "x")
     diagnosis = [{"kind": "wrong_tail", "cause": MARKUP, "fix": "", "evidence": MARKUP}]
-    with sqlite3.connect(tmp_path / "home/archive.sqlite") as archive:
-        add_attempt(archive, relu, f"{WRONG}# {MARKUP}\n", status="wrong", message=MARKUP, diagnosis=diagnosis)
-        add_attempt(archive, relu, KERNEL, parent=1, **timed(2.5e-4))
-        add_attempt(archive, wide, KERNEL, **timed(1e-3))
-        add_attempt(archive, odd, "", status="crash")
-        add_attempt(archive, relu, KERNEL, gpu=None, status="pass", own_launches=1)
+
+    def add(task, candidate, verdict, gpu="NVIDIA H100", **columns):
+        return add_attempt(tmp_path, candidate, verdict, task[1], task[0], gpu, **columns)
+
+    add(relu, f"{WRONG}# {MARKUP}\n", {"status": "wrong", "message": MARKUP, "diagnosis": diagnosis})
+    add(relu, KERNEL, timed(2.5e-4), parent=1)
+    add(wide, KERNEL, timed(1e-3))
+    add(odd, "", {"status": "crash"})
+    # Two samples in the first step, and one of two turns in the second.
+    for step in (1, 2):
+        sample = {"gpu": None, "run": MARKUP, "step": step, "task_id": "level1/19"}
+        failed = add(relu, WRONG, {"status": "wrong", "reward": 0}, **sample)
+        add(
+            relu,
+            KERNEL,
+            {"status": "pass", "own_launches": 1, "reward": 1},
+            parent=failed if step == 2 else None,
+            **sample,
+        )
     report()
 
     assert texts("#figures dd") == ["2 of 3", "4", "2.00×", "33%", "33%"]
@@ -78,6 +79,11 @@ def test_the_report_in_a_browser(browser, tmp_path):
     assert texts(".diagnosis pre") == [MARKUP]
     assert not find("img, b") and browser.execute_script("return window.ran") is None
 
+    browser.get((tmp_path / "report.html").as_uri())
     find("#device option")[1].click()
     assert texts("#curves") == ["Nothing was timed."]
+    assert texts("#attempts td:nth-child(2)")[0] == "level1/19"
+    assert texts("#passes title") == ["step 1, pass@1: 50%", "step 2, pass@1: 100%", "step 1, pass@2: 100%"]
+    assert texts("#rewards title") == ["step 1, reward: 0.5", "step 2, reward: 0.5"]
+    assert texts("#trends title") == ["step 1, wrong: 50%", "step 2, wrong: 50%"]
     assert browser.get_log("browser") == []

@@ -107,6 +107,41 @@ function failures() {
   });
 }
 
+/** A line for each of `series`, which gives a name and a step's value. `most` is the top of the axis. */
+function overSteps(steps, series, most, label) {
+  const [first, last] = extent(steps.map((it) => it.step)), span = Math.max(1, last - first);
+  const ticks = [];
+  for (let at = first; at <= last; at += Math.ceil(span / 8)) ticks.push(at);
+  const across = { share: (step) => (step - first) / span, ticks, label: String };
+  const up = { share: (value) => value / most, ticks: [0, 0.25, 0.5, 0.75, 1].map((share) => share * most), label };
+  const colour = (position) => ["eager", "compile", "good", "bad", "other", "library"][position];
+  const lines = chart(across, up, "step", (x, y) => series.flatMap(([name, valueOf], position) => {
+    const known = steps.filter((it) => valueOf(it) != null);
+    return [
+      svg("polyline", { class: `curve ${colour(position)}`, points: known.map((it) => `${x(it.step)},${y(valueOf(it))}`).join(" ") }),
+      known.map((it) => svg("circle", { class: `mark ${colour(position)}`, cx: x(it.step), cy: y(valueOf(it)), r: known.length > 100 ? 1 : 3 },
+        svg("title", {}, `step ${it.step}, ${name}: ${label(valueOf(it))}`)))];
+  }));
+  return [lines, html("p", { class: "legend" }, series.map(([name], position) => html("span", { class: colour(position) }, name)))];
+}
+
+function showRun() {
+  const { steps } = current.runs[byId("run").selectedIndex];
+  const percent = (value) => `${short(100 * value)}%`;
+  const ks = [...new Set(steps.flatMap((it) => Object.keys(it.pass_at)))].slice(0, 6);
+  byId("passes").replaceChildren(...overSteps(steps, ks.map((k) => [`pass@${k}`, (it) => it.pass_at[k]]), 1, percent));
+
+  const rewards = steps.map((it) => it.reward).filter((reward) => reward != null);
+  const top = Math.ceil(extent([1, ...rewards])[1]);
+  byId("rewards").replaceChildren(
+    ...(rewards.length ? overSteps(steps, [["reward", (it) => it.reward]], top, short) : [note("No reward was recorded.")]));
+
+  const totals = new Map();
+  for (const [kind, count] of steps.flatMap((it) => Object.entries(it.failures))) totals.set(kind, (totals.get(kind) ?? 0) + count);
+  const kinds = [...totals].sort((a, b) => b[1] - a[1]).slice(0, 6).map(([kind]) => [kind, (it) => (it.failures[kind] ?? 0) / it.attempts]);
+  byId("trends").replaceChildren(...(kinds.length ? overSteps(steps, kinds, 1, percent) : [note("Every attempt passed.")]));
+}
+
 function figures() {
   const { tasks, statuses, against } = current.summary;
   const all = [["tasks that pass", `${statuses.pass ?? 0} of ${tasks}`], ["attempts", String(current.attempt_count)]];
@@ -176,6 +211,9 @@ function showDevice() {
   byId("speedups").replaceChildren(speedups());
   byId("roofline").replaceChildren(roofline());
   byId("failures").replaceChildren(...failures());
+  byId("run").replaceChildren(...current.runs.map((run) => html("option", {}, run.name)));
+  byId("training").hidden = !current.runs.length;
+  if (current.runs.length) showRun();
   listAttempts();
   showAttempt();
 }
@@ -183,6 +221,7 @@ function showDevice() {
 if (devices.length) {
   byId("device").append(...devices.map((device) => html("option", {}, device.device)));
   byId("device").onchange = showDevice;
+  byId("run").onchange = showRun;
   byId("filter").oninput = listAttempts;
   window.onhashchange = () => {
     showAttempt();

@@ -7,6 +7,7 @@
 #include "app/data_session.h"
 #include "app/output.h"
 #include "app/output_guard.h"
+#include "app/report/runs.h"
 #include "app/scores.h"
 #include "app/task_folder.h"
 #include "base/error.h"
@@ -39,25 +40,23 @@ struct DeviceResults {
   std::map<std::string, int64_t> failures;
   std::vector<int64_t> attempts;
   Json environment;
+  Runs runs;
 };
 
-/// The task's file and the folder that it is in, as `bench --only` would know it.
-std::string label_of(const Task& task) {
-  return std::filesystem::path(task.source.name).parent_path().filename() / short_name_of(task);
-}
-
-std::string failure_kind(const Record& record) {
-  const std::string kind = text_at(record.verdict, "diagnosis.0.kind");
-  return kind.empty() ? record.status : fmt::format("{}: {}", record.status, kind);
+/// The task's own id, or else its file and the folder that it is in, as `bench --only` would know it.
+std::string label_of(const Record& record) {
+  if (!record.rollout.task_id.empty()) return record.rollout.task_id;
+  return std::filesystem::path(record.task.source.name).parent_path().filename() / short_name_of(record.task);
 }
 
 void enter(DeviceResults& results, const Record& record) {
   results.attempts.push_back(record.number);
   results.environment = record.environment;
   if (record.status != "pass") ++results.failures[failure_kind(record)];
+  results.runs.enter(record);
   if (record.is_injected()) return;
   Json row = record.verdict;
-  row["task"] = label_of(record.task);
+  row["task"] = label_of(record);
   row["library_only"] = !record.earned_pass();
   row["peer_ms"] = Json::object();
   for (const auto& peer : value_at(record.verdict, "peers").items()) row["peer_ms"][peer.key()] = peer.value().at("ms");
@@ -121,12 +120,12 @@ Json attempt_json(Archive& archive, int64_t number) {
   const Record record = read_record(archive, number);
   Json json = {
       {"number", number},
-      {"task", label_of(record.task)},
+      {"task", label_of(record)},
       {"author", record.author},
       {"kind", record.status == "pass" ? "" : failure_kind(record)},
       {"parent", record.parent ? Json(*record.parent) : Json()},
       {"reference", cut(settled_text(record.task))},
-      {"code", cut(record.code)},
+      {"code", cut(record.code.empty() ? record.reply : record.code)},
       {"diff", record.parent ? cut(unified_diff(read_record(archive, *record.parent).code, record.code)) : ""}};
   for (const char* field :
        {"status", "message", "speedup", "candidate_ms", "reference_ms", "library_calls", "diagnosis", "notes", "log"}) {
@@ -150,6 +149,7 @@ Json device_json(DataSession& session, const std::string& device, const DeviceRe
                {"curves", curves_of(scores)},
                {"roofs", roofs_of(device)},
                {"failures", results.failures},
+               {"runs", results.runs.json()},
                {"attempt_count", results.attempts.size()},
                {"tasks", Json::array()},
                {"attempts", Json::array()}};
@@ -179,7 +179,7 @@ int run_report(const Settings& settings) {
   size_t attempts = 0;
   for (const int64_t number : session.archive().attempt_numbers()) {
     const Record record = read_record(session.archive(), number);
-    if (!is_chosen(settings.only, settings.skip, label_of(record.task))) continue;
+    if (!is_chosen(settings.only, settings.skip, label_of(record))) continue;
     if (!authors.empty() && std::count(authors.begin(), authors.end(), record.author) == 0) continue;
     const std::string gpu = record.accelerator();
     enter(devices[gpu.empty() ? "No GPU" : gpu], record);
