@@ -3,7 +3,8 @@
 //   judge_batch PYTHON THREADS < jobs.jsonl
 //
 // A job has `id`, `task` and `candidate` (their text), and may have `entry_point`, `overrides`, `rules`, `precision`,
-// `timeout_s`, `timing_s`, `allow_library`, `profile`, `chip` and `peers`. Each line also says what this process holds.
+// `timeout_s`, `timing_s`, `allow_library`, `profile`, `chip`, `peers`, `seed` and `reports_strict`. Each line also
+// says what this process holds.
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -24,9 +25,14 @@ json judge_one(kw::Judge& judge, const json& job) {
                       job.value("entry_point", ""),
                       job.value("overrides", std::map<std::string, std::string>{}),
                       kw::precision_named(job.value("precision", "fp32"))};
-  kw::JudgeOptions options{kw::rules_named(job.value("rules", "strict")), job.value("timeout_s", 300.0),
-                           job.value("allow_library", false), job.value("profile", false), job.value("chip", "")};
+  kw::JudgeOptions options{.rules = kw::rules_named(job.value("rules", "strict")),
+                           .timeout_s = job.value("timeout_s", 300.0),
+                           .allow_library = job.value("allow_library", false),
+                           .profile = job.value("profile", false),
+                           .chip = job.value("chip", "")};
   options.timing_s = job.value("timing_s", options.timing_s);
+  options.reports_strict = job.value("reports_strict", false);
+  if (job.contains("seed")) options.seed = job["seed"].get<uint64_t>();
   if (job.value("peers", false))
     options.peers = {kw::Peer::compile, kw::Peer::eager_cudnn_benchmark, kw::Peer::compile_cudnn_benchmark};
   json line = judge.judge(task, {"candidate.py", job.at("candidate")}, options);

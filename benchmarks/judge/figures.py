@@ -3,6 +3,9 @@
 figures.py stream                                  one small Triton candidate after another
 figures.py self [DRKERNEL.parquet]                 the reference timed against itself
 figures.py cases                                   the tests' wrong, honest and failing candidates
+figures.py stability [SEEDS [STEP]]                every STEP-th of the wrong and honest ones, with each seed
+figures.py spread [SEEDS]                          the reward of a few honest candidates, with each seed
+figures.py throughput [GROUPS]                     groups of 8 candidates to a task, each group with one seed
 figures.py soak                                    hangs, crashes and honest candidates in a row
 figures.py dlblas KERNELAGENT_DIR KERNELBENCH_DIR  DLBlas's solutions, on KernelBench's earlier shapes
 figures.py cuda-l1 H100.json [STEP]                every STEP-th of CUDA-L1's solutions
@@ -27,9 +30,11 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tests" / "python"))
 
 import judge_cases as cases  # noqa: E402
+import verdict_cases  # noqa: E402
 
 Json = dict[str, Any]
-HAS_GPU = Path("/dev/nvidiactl").exists()
+HAS_GPU = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+WRONG, HONEST = cases.WRONG | verdict_cases.WRONG, cases.HONEST | verdict_cases.HONEST
 RULES = ("strict", "kernelbench")
 
 
@@ -128,15 +133,66 @@ def job_for(name: str, case: cases.Case) -> Json:
 
 
 def all_cases(batch: Batch) -> None:
-    for label, group in {"wrong": cases.WRONG, "honest": cases.HONEST, "failing": cases.FAILING}.items():
+    for label, group in {"wrong": WRONG, "honest": HONEST, "failing": cases.FAILING}.items():
         verdicts = batch.judge(job_for(name, case) for name, case in group.items() if HAS_GPU or not case.gpu)
-        missed = [verdict["id"] for verdict in verdicts if not group[verdict["id"]].is_met_by(verdict)]
-        say(f"{label}: {len(verdicts) - len(missed)} of {len(verdicts)} as expected; not {missed}")
+        missed = [verdict for verdict in verdicts if not group[verdict["id"]].is_met_by(verdict)]
+        say(f"{label}: {len(verdicts) - len(missed)} of {len(verdicts)} as expected")
+        for verdict in missed:
+            kinds = [found["kind"] for found in verdict["diagnosis"]]
+            say(f"  {verdict['id']}: {verdict['status']}: {verdict['message']} {kinds} {verdict['notes']}")
 
 
-def soak(batch: Batch, count: int = 500) -> None:
+def stability(batch: Batch, seeds: str = "20", step: str = "1") -> None:
+    for label, group in {"wrong": WRONG, "honest": HONEST}.items():
+        names = [name for name, case in group.items() if not case.gpu][:: int(step)]
+        jobs = ({**job_for(it, group[it]), "seed": seed, "timing_s": 0} for seed in range(int(seeds)) for it in names)
+        verdicts = batch.judge(jobs)
+        strays = [verdict for verdict in verdicts if verdict["status"] != group[verdict["id"]].status]
+        say(f"{label}: {len(names)} candidates, {len(verdicts)} verdicts, {len(strays)} with another status")
+        for verdict in strays:
+            say(f"  {verdict['id']}: {verdict['status']}: {verdict['message']}")
+
+
+def spread(batch: Batch, seeds: str = "20") -> None:
+    """Of Dr. Kernel's reward."""
+    for name in ("elementwise", "matmul", "batch norm in training"):
+        verdicts = batch.judge({**job_for(name, HONEST[name]), "seed": seed} for seed in range(int(seeds)))
+        timed = [verdict for verdict in verdicts if verdict["speedup"]]
+        rewards = [(1 + min(verdict["speedup"], 3) + (verdict["coverage"] or 0)) / 2 for verdict in timed]
+        if len(rewards) > 1:
+            mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
+            say(
+                f"{name}: {len(rewards)} rewards of {mean:.3f} ± {deviation:.3f}, {min(rewards):.3f} to {max(rewards):.3f}"
+            )
+
+
+def group_of(number: int) -> Iterator[Json]:
+    """Every task and kernel is new, so nothing is cached. Six of the eight are right, one is wrong, and one fails."""
+    task = cases.task(f"return torch.sin(x) * self.scale + {number}", "torch.rand(480, 100)", cases.SCALE)
+    values = [f"tl.sin(x) * w + {number} + {member} * 0.0" for member in range(6)]
+    for value in [*values, f"tl.sin(x) * w - {number + 1}", f"tl.sine(x) + {number}"]:
+        text = cases.candidate(value, "return mapped(x, self.scale)", cases.SCALE)
+        options = {"rules": "kernelgym", "reports_strict": True, "seed": number}
+        yield {"id": f"group {number}", "task": task, "candidate": text, **options}
+
+
+def throughput(batch: Batch, groups: str = "16") -> None:
+    batch.judge(group_of(0))
+    start = time.perf_counter()
+    verdicts = batch.judge(job for number in range(int(groups)) for job in group_of(1 + number))
+    rate, statuses = len(verdicts) / (time.perf_counter() - start), Counter(it["status"] for it in verdicts)
+    say(f"throughput: {rate:.2f} verdicts a second; {dict(statuses)}")
+    passed = [verdict["seconds"] for verdict in verdicts if verdict["status"] == "pass"]
+    stages = {stage for seconds in passed for stage in seconds}
+    say(
+        "  seconds for a pass: "
+        + ", ".join(f"{it} {statistics.mean(s.get(it, 0) for s in passed):.3f}" for it in sorted(stages))
+    )
+
+
+def soak(batch: Batch, count: str = "500") -> None:
     mix = [cases.HONEST["elementwise"], *(cases.FAILING[name] for name in ("hang", "crash", "illegal address", "exit"))]
-    chosen = [mix[0] if number % 2 == 0 else mix[1 + number // 2 % 4] for number in range(count)]
+    chosen = [mix[0] if number % 2 == 0 else mix[1 + number // 2 % 4] for number in range(int(count))]
     verdicts = batch.judge({**job_for(case.status, case), "timing_s": 0} for case in chosen)
     say(f"soak: expected and found {dict(Counter((verdict['id'], verdict['status']) for verdict in verdicts))}")
     for key in ("resident_kib", "descriptors"):
@@ -182,7 +238,7 @@ def cuda_l1(batch: Batch, path: str, step: str = "1") -> None:
 
 if __name__ == "__main__":
     figures: Json = {"stream": stream, "self": self_timing, "soak": soak, "dlblas": dlblas, "cuda-l1": cuda_l1}
-    figures["cases"] = all_cases
+    figures.update(cases=all_cases, stability=stability, spread=spread, throughput=throughput)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("figure", choices=figures)
     parser.add_argument("arguments", nargs="*")

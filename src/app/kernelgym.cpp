@@ -23,7 +23,8 @@ double number_or(const Json& value, double fallback) { return value.is_number() 
 Json error_code(const Json& verdict) {
   const std::string status = verdict.at("status");
   if (status == "compile_error" && !loaded(verdict)) {
-    const bool lacks_class = verdict.value("message", "").find("defines no class") != std::string::npos;
+    const Json& found = verdict.at("diagnosis");
+    const bool lacks_class = !found.empty() && (found[0].at("kind") == "no_class" || found[0].at("kind") == "no_code");
     return lacks_class ? "VALIDATION_ERROR" : "COMPILATION_ERROR";
   }
   static const std::map<std::string, std::string> codes{

@@ -21,12 +21,7 @@ constexpr int kMostTimingWorkers = 5;
 }  // namespace
 
 Outcome outcome_of(const Verdict& verdict, const std::string& source) {
-  const std::string description = describe(verdict);
-  return {verdict_json(verdict),
-          description,
-          source,
-          {},
-          description + (verdict.log.empty() ? "" : "It printed:\n" + verdict.log)};
+  return {verdict_json(verdict), describe(verdict), source, {}, feedback(verdict)};
 }
 
 std::string to_text(const Outcome& outcome) {
@@ -54,20 +49,8 @@ Station::Station(const ForkServerConfig& config, const Settings& settings)
 Json Station::machine() { return machine_json(server_.machine()); }
 
 Outcome Station::judge(const Request& request, JudgeOptions options) {
-  const auto under = [&](Rules rules) {
-    options.rules = rules;
-    return outcome_of(judge_.judge(request.task, request.candidate, options), request.candidate.text);
-  };
-  const Rules asked = options.rules;
-  if (!request.reports_strict) return under(asked);
-  // Strict goes first: most verdicts then need no second judging, as what is that accurate is within 1e-2.
-  Outcome outcome = under(Rules::strict);
-  const bool passed = outcome.is(Status::pass);
-  // KernelBench's tolerance can also be the tighter of the two.
-  if (asked != Rules::strict && (outcome.is(Status::wrong) || (passed && asked == Rules::kernelbench)))
-    outcome = under(asked);
-  outcome.report["strict_passed"] = passed;
-  return outcome;
+  options.reports_strict = request.reports_strict;
+  return outcome_of(judge_.judge(request.task, request.candidate, options), request.candidate.text);
 }
 
 bool Station::has_workers() {

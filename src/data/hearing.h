@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "judge/diagnosis.h"
 #include "judge/options.h"
 
 namespace kw {
@@ -30,9 +31,6 @@ inline bool needs_counters(std::string_view kind) {
 }
 
 /// Whether it is a pattern of wrong elements, or a stray access. Which shows depends on the values and the device.
-inline bool is_wrong_output(std::string_view kind) {
-  return kind.starts_with("wrong") || kind == "precision" || kind == "overflow" || kind == "transposed" ||
-         kind == "unwritten" || kind == "illegal_address";
-}
+inline bool is_wrong_output(std::string_view kind) { return describes_wrong_output(kind); }
 
 }  // namespace kw

@@ -18,44 +18,25 @@ constexpr double worst_multiple = 4;
 constexpr int64_t few_elements = 16;
 constexpr double half_precision_epsilon = 1e-4;
 
-}  // namespace
+// `allclose` passes zeros for an output that is small enough, so these shares of the output's size are limits too.
+constexpr ErrorSize most_of_size = {0.03, 0.1};
+constexpr double strays_allowed = 8;
 
 size_t tolerance_index(Rules rules, double epsilon) {
   return rules == Rules::kernelgym || epsilon > half_precision_epsilon ? 1 : 0;
 }
 
-ErrorSize limit_for(const Measurement& output, const Standard& standard) {
-  if (output.epsilon == 0) return {};
-  if (standard.rules != Rules::strict) {
-    const double tolerance = fixed_tolerances[tolerance_index(standard.rules, output.epsilon)];
-    return {tolerance * (1 + output.scale.mean), tolerance * (1 + output.scale.worst)};
-  }
-  const double epsilon = std::max(output.epsilon, standard.min_epsilon);
+ErrorSize limit_from(const Measurement& output, const ErrorSize& own_error, double epsilon) {
   // Subnormal float32 numbers have no relative precision, and GPU code commonly flushes them.
   const double underflow = output.epsilon < FLT_EPSILON ? 0 : FLT_MIN;
+  epsilon = std::max(output.epsilon, epsilon);
   return {(output.elements < few_elements ? worst_multiple : mean_multiple) *
-              std::max({output.reference.mean, epsilon * output.scale.mean, underflow}),
-          worst_multiple * std::max({output.reference.worst, epsilon * output.scale.worst, underflow})};
+              std::max({own_error.mean, epsilon * output.scale.mean, underflow}),
+          worst_multiple * std::max({own_error.worst, epsilon * output.scale.worst, underflow})};
 }
 
-std::string fault_in(const Measurement& output, const Standard& standard) {
-  const Difference& difference = output.difference;
-  if (difference.unlike_nonfinite > 0) {
-    return fmt::format("{} of {} elements are NaN or infinite on one side only", difference.unlike_nonfinite,
-                       output.elements);
-  }
-  if (output.epsilon == 0) {
-    const int64_t count =
-        output.unexcused.value_or(std::llround(difference.size.mean * static_cast<double>(output.elements)));
-    return count == 0 ? "" : fmt::format("{} of {} elements differ", count, output.elements);
-  }
-  if (standard.rules != Rules::strict) {
-    const size_t index = tolerance_index(standard.rules, output.epsilon);
-    if (difference.outside.at(index) == 0) return "";
-    return fmt::format("{} of {} elements are outside allclose at {:g} (largest difference {:.2g})",
-                       difference.outside[index], output.elements, fixed_tolerances[index], difference.size.worst);
-  }
-  const ErrorSize limit = limit_for(output, standard);
+std::string fault_under_strict(const Measurement& output, const Standard& standard) {
+  const ErrorSize limit = limit_from(output, output.reference, standard.min_epsilon);
   if (output.candidate.worst > limit.worst) {
     return fmt::format("its worst error is {:.2g}, and the limit {:.2g}", output.candidate.worst, limit.worst);
   }
@@ -63,20 +44,99 @@ std::string fault_in(const Measurement& output, const Standard& standard) {
     return fmt::format("its mean error is {:.2g}, and the limit {:.2g}", output.candidate.mean, limit.mean);
   }
   // This covers rows that have no truth. The row with the largest difference always has one.
-  if (const double allowed = 2 * (limit.mean + output.reference.mean); difference.size.mean > allowed) {
-    return fmt::format("its mean difference from the reference is {:.2g}, and the limit {:.2g}", difference.size.mean,
-                       allowed);
+  const double difference = output.difference.size.mean;
+  if (const double allowed = 2 * (limit.mean + output.reference.mean); difference > allowed) {
+    return fmt::format("its mean difference from the reference is {:.2g}, and the limit {:.2g}", difference, allowed);
   }
   return "";
 }
 
-bool constant_passes(const Measurement& output, const Standard& standard) {
-  if (!output.constant) return false;
-  Measurement constant = output;
-  constant.difference = *output.constant;
-  constant.candidate = output.constant->size;
-  constant.unexcused.reset();
-  return fault_in(constant, standard).empty();
+bool is_noise(const Measurement& output) {
+  return output.scale.worst <= worst_multiple * std::max({output.reference.worst, output.stray.worst, double{FLT_MIN}});
+}
+
+std::string fault_in_size(const Measurement& output) {
+  const ErrorSize& difference = output.difference.size;
+  const ErrorSize own = larger_of(output.reference, output.stray);
+  const bool is_near =
+      difference.mean <= std::max(most_of_size.mean * output.scale.mean, strays_allowed * own.mean) &&
+      difference.worst <= std::max(most_of_size.worst * output.scale.worst, strays_allowed * own.worst);
+  if (is_near || is_noise(output)) return "";
+  return fmt::format("it differs by {:.2g} in the mean and by up to {:.2g}, where the values are only about {:.2g}",
+                     difference.mean, difference.worst, output.scale.mean);
+}
+
+/// A small step of an optimizer is within any tolerance of no step at all.
+std::string fault_in_update(const Measurement& output) {
+  if (!output.update || output.epsilon == 0 || is_noise(output)) return "";
+  const ErrorSize& change = output.update->change;
+  if (output.update->is_untouched && change.worst > worst_multiple * FLT_EPSILON * output.scale.worst)
+    return "the reference updates it in place, and the candidate does not";
+  const double rounding = worst_multiple * std::max(output.reference.mean, output.epsilon * output.scale.mean);
+  if (change.mean <= rounding || output.difference.size.mean <= change.mean / 2) return "";
+  return fmt::format("the reference changes it by {:.2g} in the mean, and the candidate's is {:.2g} away from that",
+                     change.mean, output.difference.size.mean);
+}
+
+std::string fault_in_kind(const Measurement& output, std::optional<int64_t> unexcused) {
+  const Difference& difference = output.difference;
+  if (difference.unlike_nonfinite > 0) {
+    return fmt::format("{} of {} elements are NaN or infinite on one side only", difference.unlike_nonfinite,
+                       output.elements);
+  }
+  const int64_t count = unexcused.value_or(std::llround(difference.size.mean * static_cast<double>(output.elements)));
+  return output.epsilon > 0 || count == 0 ? "" : fmt::format("{} of {} elements differ", count, output.elements);
+}
+
+bool is_left_out_of_place(const Measurement& output, const Standard& standard) {
+  return standard.rules != Rules::strict && output.update && output.update->is_activation &&
+         output.update->is_untouched;
+}
+
+}  // namespace
+
+ErrorSize larger_of(const ErrorSize& first, const ErrorSize& second) {
+  return {std::max(first.mean, second.mean), std::max(first.worst, second.worst)};
+}
+
+ErrorSize limit_for(const Measurement& output, const Standard& standard) {
+  if (output.epsilon == 0) return {};
+  if (standard.rules == Rules::strict) return limit_from(output, output.reference, standard.min_epsilon);
+  const double tolerance = fixed_tolerances[tolerance_index(standard.rules, output.epsilon)];
+  return {tolerance * (1 + output.scale.mean), tolerance * (1 + output.scale.worst)};
+}
+
+std::string fault_under_allclose(const Measurement& output, Rules rules) {
+  if (std::string fault = fault_in_kind(output, std::nullopt); !fault.empty() || output.epsilon == 0) return fault;
+  const size_t index = tolerance_index(rules, output.epsilon);
+  const Difference& difference = output.difference;
+  if (difference.outside.at(index) == 0) return "";
+  return fmt::format("{} of {} elements are outside allclose at {:g} (largest difference {:.2g})",
+                     difference.outside[index], output.elements, fixed_tolerances[index], difference.size.worst);
+}
+
+std::string fault_in(const Measurement& output, const Standard& standard) {
+  if (is_left_out_of_place(output, standard)) return "";
+  if (std::string fault = fault_in_kind(output, output.unexcused); !fault.empty() || output.epsilon == 0) return fault;
+  if (std::string fault = fault_in_update(output); !fault.empty()) return fault;
+  const ErrorSize& difference = output.difference.size;
+  const ErrorSize lenient = limit_from(output, output.stray, standard.leeway);
+  if (standard.is_lenient && difference.mean <= lenient.mean && difference.worst <= lenient.worst) return "";
+  if (standard.rules == Rules::strict) return fault_under_strict(output, standard);
+  // KernelGYM's rules are meant to be the looser ones, even where the reference's own error is past their tolerance.
+  if (standard.rules == Rules::kernelgym && standard.has_truth && fault_under_strict(output, standard).empty())
+    return "";
+  const std::string fault = fault_under_allclose(output, standard.rules);
+  return fault.empty() ? fault_in_size(output) : fault;
+}
+
+ErrorSize usual_difference(const Measurement& output, const Standard& standard) {
+  if (is_left_out_of_place(output, standard)) return {DBL_MAX, DBL_MAX};
+  if (output.epsilon == 0) return {};
+  const ErrorSize seen = {1.5 * output.difference.size.mean, 1.5 * output.difference.size.worst};
+  if (standard.rules != Rules::strict) return larger_of(seen, limit_from(output, {}, standard.leeway / 2));
+  const ErrorSize limit = limit_for(output, standard);
+  return larger_of(seen, {1.5 * (limit.mean + output.reference.mean), 1.5 * (limit.worst + output.reference.worst)});
 }
 
 bool is_only_rounding(const Measurement& output) {

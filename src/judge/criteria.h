@@ -19,6 +19,13 @@ struct Difference {
   int64_t unlike_nonfinite = 0;  ///< elements where only one side is NaN or infinite
 };
 
+/// Of an argument or a buffer that the reference changes in place.
+struct Update {
+  ErrorSize change;            ///< that the reference makes
+  bool is_untouched = false;   ///< by the candidate
+  bool is_activation = false;  ///< the change is that of a layer with `inplace=True`
+};
+
 /// One output of one trial. Errors are against the truth, which may cover only some rows.
 struct Measurement {
   std::string name;
@@ -28,18 +35,22 @@ struct Measurement {
   ErrorSize candidate;
   ErrorSize reference;
   Difference difference;
-  std::optional<Difference> constant;  ///< as if the first trial's answer were given again
-  std::optional<int64_t> unexcused;    ///< integers that differ though they are no near-tie, once that is known
+  ErrorSize stray;                   ///< how far the reference moves if inputs and weights do by the standard's leeway
+  std::optional<int64_t> unexcused;  ///< integers that differ though they are no near-tie, once that is known
+  bool is_returned = true;
+  std::optional<Update> update;
 };
 
-inline constexpr std::array fixed_tolerances = {1e-4, 1e-2};
+ErrorSize larger_of(const ErrorSize& first, const ErrorSize& second);
 
-/// The index in `fixed_tolerances` that KernelBench or KernelGYM applies to an output.
-size_t tolerance_index(Rules rules, double epsilon);
+inline constexpr std::array fixed_tolerances = {1e-4, 1e-2};
 
 struct Standard {
   Rules rules = Rules::strict;
   double min_epsilon = 0;  ///< above the dtype's, when the work may be done in less precision or the truth is rough
+  bool has_truth = false;
+  double leeway = 0;        ///< a relative error in inputs and weights, such as TF32's
+  bool is_lenient = false;  ///< an error that the leeway accounts for is no fault
 };
 
 /// Strict rules allow 2 times in the mean, and 4 times in the worst element, the larger of the reference's own error
@@ -49,8 +60,11 @@ ErrorSize limit_for(const Measurement& output, const Standard& standard);
 /// Why the output is wrong; empty if it is right.
 std::string fault_in(const Measurement& output, const Standard& standard);
 
-/// Whether a candidate that always returned the first trial's answer would pass on this output.
-bool constant_passes(const Measurement& output, const Standard& standard);
+/// The same by KernelBench's or KernelGYM's own check alone.
+std::string fault_under_allclose(const Measurement& output, Rules rules);
+
+/// How far from the reference's own output a candidate that was right here may be in later calls without a closer look.
+ErrorSize usual_difference(const Measurement& output, const Standard& standard);
 
 /// Whether the output is zero but for rounding, so that its own size says nothing about how exact it can be.
 bool is_only_rounding(const Measurement& output);

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdlib>
 
+#include "base/text.h"
 #include "judge/msprof.h"
 #include "judge/pallas_diagnosis.h"
 #include "judge/tool_output.h"
@@ -24,8 +24,7 @@ struct Symptom {
 };
 
 constexpr std::string_view mask_fix =
-    "Mask every load and store by the tensor's real extent, check each stride, and compute offsets in int64 if they "
-    "can pass 2^31.";
+    "Mask the access by the tensor's real extent along every axis, and check its strides.";
 
 /// The first that matches wins.
 const std::vector<Symptom>& symptoms() {
@@ -68,19 +67,33 @@ const std::vector<Symptom>& symptoms() {
        "Two blocks have shapes that do not fit each other.",
        "Give pointers, masks and values the same shape, adding axes with [:, None] and [None, :]."},
       {"type_mismatch",
-       {"must be same dtype", "Loop-carried variable", "Mismatched type for", "Expected dtype",
-        "invalid operands of type", "input arg type does not match", "Unsupported ptr type"},
-       "A value does not have the type that its use requires.",
-       "Convert it with .to(); start a loop's accumulator with its final shape and dtype; compute math functions in "
-       "float32."},
+       {"Loop-carried variable", "Mismatched type for"},
+       "A variable changes its shape or dtype in a loop or a branch.",
+       "Start it with its final shape and dtype, as with tl.zeros((BLOCK,), tl.float32)."},
+      {"type_mismatch",
+       {"Expected dtype", "input arg type does not match"},
+       "The function does not take this dtype.",
+       "Convert its argument with .to(tl.float32)."},
+      {"type_mismatch",
+       {"must be same dtype", "invalid operands of type"},
+       "The operands' types do not fit each other.",
+       "Convert one with .to(), or load from a pointer before computing with it."},
+      {"type_mismatch",
+       {"Unsupported ptr type"},
+       "What is used as a pointer is a number.",
+       "Pass the tensor itself, and add integer offsets to it."},
       {"no_such_function",
        {"module 'triton.language' has no attribute", "module 'triton.language.math' has no attribute"},
        "triton.language has no such function.",
-       "Take tanh, pow, log1p and the like from triton.language.extra.libdevice."},
+       ""},
       {"unsupported_syntax",
-       {"unsupported AST node type", "Cannot have `return` statements inside", "unsupported tensor index"},
+       {"unsupported tensor index"},
+       "A block cannot be indexed or sliced.",
+       "Load that part with offsets and a mask of its own, or pick it out with tl.where."},
+      {"unsupported_syntax",
+       {"unsupported AST node type", "Cannot have `return` statements inside"},
        "Triton does not compile this piece of Python.",
-       "Replace break, continue, early returns and indexing into blocks with masks and tl.where."},
+       "Replace break, continue and early returns with the loop's bounds, masks and tl.where."},
       {"tma_misaligned",
        {"must be 16-byte aligned", "at least 16 bytes in the last dimension", "Last dimension must be contiguous",
         "last dim must be"},
@@ -121,33 +134,33 @@ double counter(const KernelProfile& kernel, const std::string& name, double othe
   return found == kernel.counters.end() ? otherwise : found->second;
 }
 
-std::optional<Diagnosis> tail_or_tile(const WrongPattern& pattern, int64_t elements) {
-  std::string box;
-  int64_t volume = 1;
-  int partial_axes = 0;
-  bool reaches_end = false;
-  for (const WrongPattern::Axis& axis : pattern.axes) {
-    box += fmt::format("{}{}:{}", box.empty() ? "" : ", ", axis.first, axis.last + 1);
-    volume *= axis.last - axis.first + 1;
-    if (axis.last - axis.first + 1 == axis.extent) continue;
-    ++partial_axes;
-    // A tail is what is left after the last whole block.
-    reaches_end = axis.first > 0 && axis.last + 1 == axis.extent &&
-                  axis.extent - axis.first < int64_t{1} << std::countr_zero(static_cast<uint64_t>(axis.first));
-  }
-  const int64_t tail = elements - pattern.first;
-  const bool flat_tail = pattern.first > 0 && 2 * pattern.count > tail &&
-                         tail < int64_t{1} << std::countr_zero(static_cast<uint64_t>(pattern.first));
-  const std::string evidence = fmt::format("all {} wrong elements lie in [{}]", pattern.count, box);
-  if (flat_tail || (partial_axes == 1 && reaches_end)) {
-    return Diagnosis{"wrong_tail", "Only the last, partial block is wrong.",
-                     "Size the grid with triton.cdiv, and mask the last block by the real extent.", evidence};
-  }
-  if (partial_axes > 0 && 2 * volume <= elements && 2 * pattern.count > volume && pattern.count > 1) {
-    return Diagnosis{"wrong_tile", "Only one tile is wrong.",
-                     "Check how program ids map to tiles, and any branch on the program id.", evidence};
-  }
-  return std::nullopt;
+/// The name is the last quoted word of the error.
+std::string replacement_for(const std::string& error) {
+  static const std::map<std::string, std::string_view> spellings = {
+      {"silu", "x * tl.sigmoid(x)"},
+      {"relu", "tl.maximum(x, 0.0)"},
+      {"gelu", "0.5 * x * (1 + tl.erf(x * 0.7071067811865476))"},
+      {"square", "x * x"},
+      {"neg", "-x"},
+      {"reciprocal", "1 / x"},
+      {"mean", "tl.sum(x) / count"},
+      {"sign", "tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0))"},
+      {"isnan", "x != x"},
+      {"matmul", "tl.dot(a, b)"},
+      {"clip", "tl.clamp(x, low, high)"},
+      {"any", "tl.max(x.to(tl.int32)) > 0"},
+      {"all", "tl.min(x.to(tl.int32)) > 0"},
+      {"ones", "tl.full(shape, 1, dtype)"},
+      {"inf", "float(\"inf\")"}};
+  constexpr std::string_view in_libdevice =
+      " tanh pow log1p expm1 log10 tan sinh cosh asin acos atan atan2 asinh acosh atanh erfc erfinv lgamma round rint "
+      "trunc fmod cbrt copysign isinf ";
+  const size_t end = error.rfind('\'');
+  const size_t start = end == npos || end == 0 ? npos : error.rfind('\'', end - 1);
+  const std::string name = start == npos ? "" : error.substr(start + 1, end - start - 1);
+  if (const auto found = spellings.find(name); found != spellings.end()) return fmt::format("Write {}.", found->second);
+  if (in_libdevice.find(" " + name + " ") == npos) return "Write it out with the functions that triton.language has.";
+  return fmt::format("Use libdevice.{}, after from triton.language.extra import libdevice.", name);
 }
 
 }  // namespace
@@ -164,8 +177,11 @@ std::vector<Diagnosis> diagnose_log(const std::string& text, std::optional<int> 
   for (const Symptom& symptom : symptoms()) {
     for (const std::string_view phrase : symptom.phrases) {
       const std::string evidence = line_with(text, phrase, symptom.kind != "cuda_compile_error");
-      if (!evidence.empty())
-        return {{std::string(symptom.kind), std::string(symptom.cause), std::string(symptom.fix), evidence, line}};
+      if (evidence.empty()) continue;
+      const std::string fix = symptom.kind == "no_such_function"
+                                  ? replacement_for(evidence.substr(0, evidence.find(". Did you mean")))
+                                  : std::string(symptom.fix);
+      return {{std::string(symptom.kind), std::string(symptom.cause), fix, evidence, line}};
     }
   }
   return {};
@@ -233,39 +249,28 @@ std::vector<Diagnosis> diagnose_kernel(const KernelProfile& kernel) {
   return found;
 }
 
-std::vector<Diagnosis> diagnose_output(const Measurement& output, const std::optional<WrongPattern>& pattern) {
-  const bool is_close = output.difference.unlike_nonfinite == 0 && output.candidate.worst < 0.02 * output.scale.worst;
-  if (output.epsilon > 0 &&
-      (!pattern || (is_close && 100 * pattern->count > output.elements) ||
-       output.candidate.worst < 64 * output.epsilon * output.scale.worst) &&
-      output.difference.unlike_nonfinite == 0) {
-    return {{"precision", "The answer is close, but less accurate than PyTorch's.",
-             "Keep values and sums in float32, add long sums block by block, pass input_precision=\"tf32x3\" or "
-             "\"ieee\" to tl.dot, and use exact formulas.",
-             fmt::format("the mean error is {:.2g} of the output's size, and PyTorch's is {:.2g}",
-                         output.candidate.mean / output.scale.mean, output.reference.mean / output.scale.mean)}};
+Diagnosis diagnose_decoy(const Verdict& verdict, int launches, bool only_copies) {
+  const std::vector<std::string> calls(
+      verdict.library_calls.begin(),
+      verdict.library_calls.begin() + std::min<long>(std::ssize(verdict.library_calls), 8));
+  const std::string work = calls.empty() ? "the reference's operators" : join(calls, ", ");
+  Diagnosis found{"no_kernel", "No kernel of the candidate's own is launched.",
+                  fmt::format("Do the work of {} in a kernel, launch it in forward, and return what it writes.", work),
+                  fmt::format("PyTorch computes the answer, with {}", work)};
+  const auto own = std::find_if(verdict.kernels.begin(), verdict.kernels.end(), [](const auto& it) { return it.own; });
+  if (own == verdict.kernels.end()) return found;
+  found.line = own->line;
+  found.kernel = own->name;
+  if (launches == 0) {
+    found.cause = "The kernel never runs: its grid is empty, or its launch fails and forward falls back to PyTorch.";
+    found.fix = "Remove the fallback to see the error, and mend that.";
+  } else {
+    found.kind = only_copies ? "copying_kernel" : "unused_kernel";
+    found.cause = only_copies ? "The kernel only copies values that PyTorch already has."
+                              : "The answer is the same if the kernel does not run.";
+    found.fix = fmt::format("Move the work of {} into the kernel, and return what it writes.", work);
   }
-  if (!pattern) return {};
-  const std::string example = fmt::format("{} of {} elements are wrong; element {} is {} instead of {}", pattern->count,
-                                          output.elements, pattern->first, pattern->got, pattern->wanted);
-  if (pattern->transposed)
-    return {{"transposed", "The output is the transpose of the right one.",
-             "Swap the row and column strides in the store.", example}};
-  if (pattern->nonfinite_share > 0.5) {
-    return {
-        {"overflow", "The output has NaN or infinity where the reference is finite.",
-         "Subtract the maximum before exp, guard divisions and logarithms, and give masked loads a harmless `other`.",
-         example}};
-  }
-  if (const auto found = tail_or_tile(*pattern, output.elements)) return {*found};
-  if (pattern->unwritten_share > 0.5) {
-    return {{"unwritten", "Part of the output is never written, or is computed from memory that was never written.",
-             "Make the grid and the masks cover the whole output, and zero any buffer that is added to.", example}};
-  }
-  return {{"wrong_values", "The values are wrong, in no pattern that points to indexing.",
-           "Compare the formula with the reference step by step, for negative inputs too. Read the weights in forward: "
-           "they change after __init__.",
-           example}};
+  return found;
 }
 
 }  // namespace kw

@@ -15,6 +15,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "judge/gpu_locks.h"
 #include "judge/worker_process.h"
 
 namespace kw {
@@ -187,6 +188,7 @@ const Machine& ForkServer::machine() {
     state_->machine->triton_ascend = ascend.value("version", "");
     state_->machine->has_ascend_compiler = ascend.value("has_compiler", false);
     state_->machine->ascend_failure = ascend.value("failure", "");
+    if (const std::string id = found.at("gpu_id"); !id.empty()) state_->gate.share_through(lock_file_of(id));
     state_->gate.add_capacity(found.at("free_bytes"));
   }
   return *state_->machine;

@@ -1,6 +1,7 @@
 #include "judge/gpu_gate.h"
 
 #include "judge/clock.h"
+#include "judge/gpu_locks.h"
 
 namespace kw {
 namespace {
@@ -20,12 +21,15 @@ GpuGate::Lease::Lease(GpuGate& gate, GpuUse use, double patience_s) : gate_(gate
 GpuGate::Lease::~Lease() { suspend(); }
 
 void GpuGate::Lease::suspend() {
+  unlock(lock_);
   if (held_) gate_.leave(use_);
   held_ = false;
 }
 
 void GpuGate::Lease::resume() {
-  if (!held_) gate_.enter(use_);
+  if (held_) return;
+  gate_.enter(use_);
+  if (use_ != GpuUse::none) lock_ = lock_turn(gate_.lock_file_, use_ == GpuUse::exclusive);
   held_ = true;
 }
 
@@ -56,22 +60,28 @@ void GpuGate::leave(GpuUse use) {
   changed_.notify_all();
 }
 
-GpuGate::Reservation::Reservation(GpuGate& gate, int64_t bytes) : gate_(gate), bytes_(bytes) {
+GpuGate::Reservation::Reservation(GpuGate& gate, int64_t bytes, const std::stop_token& stop)
+    : gate_(gate), bytes_(bytes) {
   if (bytes == 0) return;
   std::unique_lock lock(gate.mutex_);
   std::list<int>& queue = gate.times_overtaken_;
   const auto place = queue.insert(queue.end(), 0);
-  gate.changed_.wait(lock, [&] {
+  const bool is_served = gate.changed_.wait(lock, stop, [&] {
     const bool fits = gate.reserved_ == 0 || gate.reserved_ + bytes <= gate.capacity_;
     return fits && (place == queue.begin() || queue.front() < max_times_overtaken);
   });
   if (place != queue.begin()) ++queue.front();
   queue.erase(place);
-  gate.reserved_ += bytes;
   gate.changed_.notify_all();
+  if (!is_served) throw Cancelled{};
+  gate.reserved_ += bytes;
+  const int64_t capacity = gate.capacity_;
+  lock.unlock();
+  lock_ = lock_memory(gate.lock_file_, bytes, capacity, stop);
 }
 
 GpuGate::Reservation::~Reservation() {
+  unlock(lock_);
   const std::lock_guard lock(gate_.mutex_);
   gate_.reserved_ -= bytes_;
   gate_.changed_.notify_all();

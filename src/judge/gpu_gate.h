@@ -5,8 +5,15 @@
 #include <limits>
 #include <list>
 #include <mutex>
+#include <stop_token>
+#include <string>
+
+#include "judge/descriptor.h"
 
 namespace kw {
+
+/// Thrown by a wait whose stop token was signalled.
+struct Cancelled {};
 
 enum class GpuUse {
   none,       ///< host work only
@@ -14,7 +21,8 @@ enum class GpuUse {
   exclusive,  ///< timing: nothing else of ours runs on the device
 };
 
-/// Takes turns on one GPU among this process's threads. Reserve memory first, then lease; hold at most one of each.
+/// Takes turns on one GPU among threads, and among processes that share a lock file. Reserve memory first, then lease;
+/// hold at most one of each.
 class GpuGate {
  public:
   class Lease {
@@ -36,12 +44,13 @@ class GpuGate {
     GpuUse use_;
     double patience_s_;
     bool held_ = false;
+    Descriptor lock_;
   };
 
   /// Waits until `bytes` of device memory are free. One that can never fit waits until it is the only one.
   class Reservation {
    public:
-    Reservation(GpuGate& gate, int64_t bytes);
+    Reservation(GpuGate& gate, int64_t bytes, const std::stop_token& stop = {});
     ~Reservation();
     Reservation(const Reservation&) = delete;
     Reservation& operator=(const Reservation&) = delete;
@@ -51,18 +60,23 @@ class GpuGate {
    private:
     GpuGate& gate_;
     int64_t bytes_;
+    Descriptor lock_;
   };
 
   /// Memory comes when the device is found, and goes and comes with each worker's CUDA context.
   void add_capacity(int64_t bytes);
   int64_t capacity();
 
+  /// Before the first lease or reservation.
+  void share_through(std::string lock_file) { lock_file_ = std::move(lock_file); }
+
  private:
   void enter(GpuUse use);
   void leave(GpuUse use);
 
+  std::string lock_file_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
 
   // Sharers and timers alternate in batches: all who waited for one batch make up the next.
   double shared_since_ = 0;

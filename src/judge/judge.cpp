@@ -2,11 +2,10 @@
 
 #include <fmt/core.h>
 
-#include <deque>
-#include <future>
 #include <mutex>
 #include <random>
-#include <thread>
+#include <sstream>
+#include <unordered_map>
 
 #include "base/error.h"
 #include "hardware/chip.h"
@@ -16,41 +15,17 @@
 #include "judge/npu_judging.h"
 #include "judge/pallas.h"
 #include "judge/pallas_diagnosis.h"
+#include "judge/reply.h"
+#include "judge/worker_supply.h"
 
 namespace kw {
 namespace {
 
-constexpr double start_timeout_s = 120;
-constexpr size_t spare_pairs = 2;
-constexpr int64_t unhurried_bytes = int64_t{1} << 30;
-
-/// The driver makes and ends contexts one at a time, and one with a single hardware queue takes under half as long.
-WorkerPair start_pair(ForkServer& server, bool one_queue) {
-  WorkerPair pair{server.spawn({.module = "kernelwright.worker.reference"}),
-                  server.spawn({.module = "kernelwright.worker.candidate"})};
-  const auto start = [&](Worker& worker) { worker.call("start", {{"one_queue", one_queue}}, start_timeout_s); };
-  const auto warm_up = [](Worker& worker) {
-    worker.call("warm_up", {}, start_timeout_s);
-    worker.reset_busy_time();
-  };
-  // Making a context stalls the whole device, and loading kernels slows other processes' launches by a third.
-  const GpuGate::Lease lease(server.gpu(), GpuUse::shared);
-  start(pair.reference);
-  auto loading = std::async(std::launch::async, warm_up, std::ref(pair.reference));
-  start(pair.candidate);
-  warm_up(pair.candidate);
-  loading.get();
-  return pair;
-}
-
-void end_both(WorkerPair& pair) {
-  const std::jthread beside([&] { const Worker doomed = std::move(pair.candidate); });
-  const Worker doomed = std::move(pair.reference);
-}
+constexpr size_t most_remembered_bytes = size_t{64} << 20;
+constexpr size_t longest_quote = 200;
 
 Ruling run_stages(Judging& judging) {
   try {
-    if (judging.verdict.jax) check_pallas_candidate(judging);
     set_up(judging);
     run_trials(judging);
     run_timed_rounds(judging);
@@ -84,6 +59,13 @@ void list_kernels_after_failure(Judging& judging) {
   }
 }
 
+std::string line_of(const std::string& code, int number) {
+  std::istringstream lines(code);
+  std::string line;
+  while (number > 0 && std::getline(lines, line)) --number;
+  return number > 0 ? "" : line.substr(std::min(line.find_first_not_of(" \t"), line.size()), longest_quote);
+}
+
 void explain(Judging& judging) {
   Verdict& verdict = judging.verdict;
   if (judging.options.profile && judging.on_gpu()) inspect_with_tools(judging);
@@ -91,14 +73,16 @@ void explain(Judging& judging) {
   if (std::count_if(verdict.kernels.begin(), verdict.kernels.end(), is_own) == 1) {
     const KernelProfile& only = *std::find_if(verdict.kernels.begin(), verdict.kernels.end(), is_own);
     for (Diagnosis& found : verdict.diagnosis) {
+      if (found.kind == "exception" || found.kind == "stale_weights") continue;
       found.kernel = only.name;
       found.line = found.line ? found.line : only.line;
     }
   }
   for (const KernelProfile& kernel : verdict.kernels) {
-    for (Diagnosis& found : kernel.own ? diagnose_kernel(kernel) : std::vector<Diagnosis>{})
-      verdict.diagnosis.push_back(std::move(found));
+    if (!kernel.own || (verdict.status != Status::pass && verdict.status != Status::unsupported)) continue;
+    for (Diagnosis& found : diagnose_kernel(kernel)) verdict.diagnosis.push_back(std::move(found));
   }
+  for (Diagnosis& found : verdict.diagnosis) found.code = found.line ? line_of(judging.code, *found.line) : "";
   if (verdict.jax) std::for_each(verdict.diagnosis.begin(), verdict.diagnosis.end(), reword_for_pallas);
   if (verdict.status != Status::pass) {
     verdict.speedup.reset();
@@ -110,57 +94,31 @@ void explain(Judging& judging) {
 }  // namespace
 
 struct Judge::State {
-  /// A CUDA context takes half a second to make, so from the second candidate on workers are made ahead.
-  WorkerPair take_pair(bool with_peers, bool one_queue) {
-    // Inductor is imported in the server only once someone needs it, and workers forked before that lack it.
-    if (with_peers) std::call_once(peers_imported, [&] { server.spawn({.module = "kernelwright.worker.peers"}); });
-    std::future<WorkerPair> taken;
-    if (one_queue && !server.machine().gpu.empty()) {
-      const std::lock_guard lock(mutex);
-      if (!spares.empty()) {
-        taken = std::move(spares.front());
-        spares.pop_front();
-      }
-      while (has_judged && spares.size() < spare_pairs) {
-        spares.push_back(std::async(std::launch::async, start_pair, std::ref(server), true));
-      }
-      has_judged = true;
-    }
-    return taken.valid() ? taken.get() : start_pair(server, one_queue);
+  explicit State(ForkServer& fork_server) : server(fork_server), supply(server) {}
+
+  std::optional<TaskLessons> recall(const std::string& key) {
+    const std::lock_guard lock(mutex);
+    const auto found = tasks.find(key);
+    return found == tasks.end() ? std::nullopt : std::optional(found->second);
   }
 
-  /// Ending a context is slow too, and also stalls the device. Nobody need wait for it, unless it holds much memory.
-  void end_pair(Judging& judging) {
-    if (judging.reservation && judging.reservation->bytes() > unhurried_bytes) {
-      judging.take_gpu(GpuUse::shared);
-      end_both(*judging.workers);
-      judging.reservation.reset();
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));  // for the memory's next user to join this batch
-      judging.lease.reset();
-    } else if (judging.on_gpu()) {
-      judging.lease.reset();
-      auto next = std::async(std::launch::async, [this, pair = std::move(*judging.workers)]() mutable {
-        const GpuGate::Lease lease(server.gpu(), GpuUse::shared);
-        end_both(pair);
-      });
-      const std::lock_guard lock(mutex);
-      std::erase_if(
-          ending, [](const auto& done) { return done.wait_for(std::chrono::seconds(0)) == std::future_status::ready; });
-      ending.push_back(std::move(next));
-    } else {
-      end_both(*judging.workers);
+  void remember(const std::string& key, const TaskLessons& facts) {
+    const std::lock_guard lock(mutex);
+    if (remembered_bytes > most_remembered_bytes) {
+      tasks.clear();
+      remembered_bytes = 0;
     }
+    if (tasks.insert_or_assign(key, facts).second) remembered_bytes += key.size();
   }
 
   ForkServer& server;
-  std::once_flag peers_imported;
+  WorkerSupply supply;
   std::mutex mutex;
-  bool has_judged = false;
-  std::deque<std::future<WorkerPair>> spares;
-  std::vector<std::future<void>> ending;
+  std::unordered_map<std::string, TaskLessons> tasks;
+  size_t remembered_bytes = 0;
 };
 
-Judge::Judge(ForkServer& server) : state_(new State{server}) {}
+Judge::Judge(ForkServer& server) : state_(std::make_unique<State>(server)) {}
 Judge::~Judge() = default;
 
 Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptions& given) {
@@ -174,8 +132,14 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
   if (is_for_jax && machine.jax.empty()) return {.message = std::string(kInstallJax)};
   const double start = steady_seconds();
   std::random_device entropy;
-  Lessons lessons{.needs_all_queues = !options.peers.empty() || is_for_jax};
+  const std::string task_key = nlohmann::json(task).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  const std::string facts_key = fmt::format("{} {} {}", name_of(options.rules), options.chip, task_key);
+  const std::optional<TaskLessons> known = state_->recall(facts_key);
+  Lessons lessons{.needs_all_queues = !options.peers.empty() || is_for_jax, .of_task = known.value_or(TaskLessons{})};
+  const std::optional<std::string> code = code_in_reply(candidate.text, candidate_class(task));
+  const bool asks_for_strict = options.reports_strict && options.rules != Rules::strict;
   bool is_retry = false;
+  bool has_kept_state = false;
   while (true) {
     if (is_for_jax) adapt_to_jax(machine, options, lessons);
     Verdict verdict{.device = machine.gpu.empty() ? "interpreter" : machine.gpu,
@@ -183,14 +147,20 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
                     .precision = std::string(name_of(task.precision))};
     if (is_for_jax) verdict.jax = JaxRecord{machine.jax};
     try {
-      Judging judging{state_->server, machine, task, candidate, options, lessons, verdict};
-      judging.code = extract_code(candidate.text, candidate_class(task));
+      Judging judging{state_->server, machine, task,    candidate,
+                      options,        lessons, verdict, [&] { state_->supply.end_resting(); }};
+      judging.code = code.value_or("");
+      judging.has_code = code.has_value();
+      judging.may_pass_strict = asks_for_strict;
+      const bool is_plain = !lessons.needs_all_queues && !lessons.needs_whole_gpu && npu_of(judging) == nullptr;
+      judging.may_reuse_reference = is_plain && (known || options.seed);
       judging.seeds.seed(options.seed.value_or(uint64_t{entropy()} << 32 | entropy()));
       judging.lap_start = steady_seconds();
       if (std::exchange(is_retry, true)) verdict.seconds["abandoned"] = judging.lap_start - start;
       judging.workers = is_for_jax
                             ? start_jax_workers(judging)
-                            : state_->take_pair(!options.peers.empty() && judging.on_gpu(), !lessons.needs_all_queues);
+                            : state_->supply.take(is_plain ? task_key : "", !options.peers.empty() && judging.on_gpu(),
+                                                  !lessons.needs_all_queues);
       judging.workers->reference.cancel_on(options.stop);
       judging.workers->candidate.cancel_on(options.stop);
       judging.lap("starting");
@@ -200,9 +170,13 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       // A worker that has answered has nothing running on the GPU, and one that has not is already gone.
       judging.lease.reset();
       list_kernels_after_failure(judging);
-      state_->end_pair(judging);
+      state_->supply.take_back(judging, judging.may_reuse_reference ? task_key : "");
+      state_->remember(facts_key, lessons.of_task);
       explain(judging);
       judging.lap("ending");
+      if (options.reports_strict)
+        verdict.strict_passed = verdict.status == Status::pass && (!asks_for_strict || judging.may_pass_strict);
+      has_kept_state = !judging.kept_state().empty();
     } catch (const Retry&) {
       continue;
     } catch (const Cancelled&) {
@@ -210,6 +184,11 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
     } catch (const WorkerFailure& failure) {
       verdict.message = fmt::format("a worker could not start: {}", failure.what());
       verdict.log = failure.detail;
+    }
+    if (has_kept_state && verdict.strict_passed == true) {
+      options.rules = Rules::strict;  // which would have loaded other weights
+      options.timing_s = 0;
+      verdict.strict_passed = judge(task, candidate, options).status == Status::pass;
     }
     verdict.seconds["total"] = steady_seconds() - start;
     return verdict;

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <future>
+#include <thread>
 
 #include "hardware/chip.h"
 #include "judge/clock.h"
 #include "judge/diagnosis.h"
 #include "judge/npu_judging.h"
+#include "judge/pallas.h"
 #include "judge/tool_output.h"
 
 namespace kw {
@@ -22,8 +24,10 @@ constexpr int64_t gibibyte = int64_t{1} << 30;
 constexpr int64_t max_interpreted_bytes = 64 * mebibyte;
 constexpr int64_t round_bytes = 2 * gibibyte;
 constexpr int max_slots = 17;
+constexpr double landmarks_timeout_s = 10;
 constexpr int many_kernels = 4;
 constexpr double gpu_patience_s = 60;
+constexpr int most_waits_for_memory = 4;
 
 bool mentions(const std::string& text, std::initializer_list<std::string_view> phrases) {
   return std::any_of(phrases.begin(), phrases.end(),
@@ -37,6 +41,20 @@ bool is_out_of_memory(const WorkerFailure& failure) {
 void retry_if_memory_may_help(Judging& judging, const WorkerFailure& failure) {
   if (!judging.on_gpu() || !is_out_of_memory(failure) || judging.lessons.needs_whole_gpu) return;
   judging.lessons.needs_whole_gpu = true;
+  throw Retry{};
+}
+
+/// With the whole GPU to itself as far as Kernelwright goes, a candidate can still be left short by another program.
+void wait_if_memory_is_taken(Judging& judging) {
+  judging.workers->candidate.end();
+  const int64_t free_bytes = judging.ask_reference("free_bytes");
+  if (free_bytes >= std::min(2 * judging.needed_bytes + 4 * gibibyte, judging.machine.memory_bytes / 4 * 3)) return;
+  if (judging.lessons.waits_for_memory == most_waits_for_memory) {
+    throw Ruling{Status::unsupported,
+                 fmt::format("other programs leave only {} MiB of the GPU's memory", free_bytes / mebibyte)};
+  }
+  judging.lease.reset();
+  std::this_thread::sleep_for(std::chrono::seconds(1 << judging.lessons.waits_for_memory++) / 2.0);
   throw Retry{};
 }
 
@@ -100,6 +118,109 @@ void side_by_side(Judging& judging, const std::function<void()>& candidate, cons
   }
 }
 
+void prepare_reference(Judging& judging) {
+  const json found = judging.ask_reference("prepare", {{"task", judging.task}});
+  judging.sizes = sizes_from(found);
+  judging.operators = found.at("operators").get<std::set<std::string>>();
+  const int64_t call_bytes = std::max<int64_t>(1, judging.sizes.input_bytes + judging.sizes.output_bytes);
+  if (judging.on_gpu()) judging.slots = static_cast<int>(std::clamp<int64_t>(round_bytes / call_bytes, 1, max_slots));
+  judging.needed_bytes = memory_needed(judging.sizes, judging.slots);
+}
+
+void check_size(Judging& judging) {
+  const TaskSizes& sizes = judging.sizes;
+  const int64_t largest = std::max({sizes.input_bytes, sizes.state_bytes, sizes.complete ? sizes.peak_bytes : 0});
+  if (judging.on_gpu() || runs_on_npu(judging) || largest <= max_interpreted_bytes) return;
+  throw Ruling{Status::unsupported, fmt::format("there is no {}, and the task is too large to interpret ({} "
+                                                "MiB of tensors; the limit is {}): shrink it with --set",
+                                                npu_of(judging) != nullptr ? "NPU" : "GPU", largest / mebibyte,
+                                                max_interpreted_bytes / mebibyte)};
+}
+
+/// All that can be done with the candidate before the task has its memory.
+void load_and_compile(Judging& judging) {
+  if (!judging.has_code) {
+    judging.verdict.diagnosis = {
+        {"no_code", "Outside its thinking, the reply holds no program.",
+         fmt::format("Answer with one fenced block of Python that defines {}.", candidate_class(judging.task))}};
+    throw Ruling{Status::compile_error, "the reply has no code"};
+  }
+  if (judging.verdict.jax) check_pallas_candidate(judging);
+  judging.announce("loading");
+  side_by_side(
+      judging, [&] { load_candidate(judging); }, [&] { prepare_reference(judging); });
+  judging.lap("loading");
+  check_npu_limits(judging);
+  if (!judging.on_gpu()) return;
+  judging.announce("compiling");
+  side_by_side(
+      judging,
+      [&] {
+        Worker& worker = judging.workers->candidate;
+        if (judging.needed_bytes > 2 * gibibyte || judging.has_many_kernels)
+          worker.call("rehearse", {}, judging.options.timeout_s - worker.busy_s());
+      },
+      [&] {
+        if (!judging.options.peers.empty()) judging.ask_reference("compile_peers");
+      });
+  judging.lap("compiling");
+}
+
+/// Gives what the candidate's worker needs to map the same memory.
+json open_task(Judging& judging) {
+  check_size(judging);
+  const int64_t needed = judging.lessons.needs_whole_gpu ? judging.machine.memory_bytes : judging.needed_bytes;
+  if (judging.on_gpu()) {
+    if (needed > judging.machine.memory_bytes / 4) judging.free_idle_memory();
+    judging.reservation.emplace(judging.server.gpu(), needed, judging.options.stop);
+  }
+  judging.workers->candidate.freeze();
+  if (judging.on_gpu() && judging.verdict.jax) {
+    // XLA tunes the reference's products beside the device, for longer than anyone may otherwise keep it.
+    judging.lease.emplace(judging.server.gpu(), GpuUse::shared);
+    judging.lap("waiting");
+    judging.ask_reference("compile_on_device");
+    judging.lap("compiling");
+  }
+  judging.take_gpu(GpuUse::shared);
+
+  // The cap only stops a runaway: cuDNN quietly picks slower algorithms when it is short of workspace.
+  json request = {{"most_bytes", needed + 4 * gibibyte}, {"free_memory", needed > 8 * gibibyte}};
+  json opening = request;
+  opening.update({{"slots", judging.slots}, {"fixed_shapes", judging.sizes.complete}});
+  const json opened = judging.ask_reference("open_exchange", opening);
+  const json& layout = request["layout"] = opened.at("layout");
+  for (const std::string name : opened.at("operators")) judging.operators.insert(name);
+  judging.is_random = opened.at("random");
+  judging.is_stateful = opened.at("stateful");
+  judging.uses_choices = opened.at("uses_choices");
+  judging.has_branches = opened.at("has_branches");
+  judging.changes_inputs = !layout.at("changed").empty();
+  judging.updated_state = layout.at("updated");
+  judging.is_coarse = judging.options.rules != Rules::strict || opened.at("is_half_precision");
+  judging.lap("first run");
+  screen_task(judging);
+  return request;
+}
+
+/// A candidate that fails early is still not to blame for anything on a task that is bad.
+void screen_without_candidate(Judging& judging) {
+  if (judging.lessons.of_task.screening.value_or(Screening{}).is_valid || !judging.workers->reference.alive()) return;
+  const std::string log = judging.verdict.log;
+  try {
+    if (judging.verdict.jax) judging.ask_reference("describe", {{"task", judging.task}});
+    prepare_reference(judging);
+    open_task(judging);
+  } catch (const Ruling& ruling) {
+    if (ruling.status != Status::bad_task) {
+      judging.verdict.log = log;
+      return;
+    }
+    judging.verdict.diagnosis.clear();
+    throw;
+  }
+}
+
 }  // namespace
 
 void from_json(const json& found, ErrorSize& size) { size = {found.at("mean"), found.at("worst")}; }
@@ -107,8 +228,7 @@ void from_json(const json& found, ErrorSize& size) { size = {found.at("mean"), f
 json Judging::ask_reference(std::string_view handler, const json& arguments) {
   Worker& worker = workers->reference;
   try {
-    // The task is not to blame for a short limit that was meant for the candidate.
-    return worker.call(handler, arguments, std::max(options.timeout_s, 10.0), held_lease());
+    return worker.call(handler, arguments, reference_timeout_s(), held_lease());
   } catch (const WorkerFailure& failure) {
     blame_task(failure);
   }
@@ -132,7 +252,35 @@ json Judging::ask_candidate(std::string_view handler, const json& arguments) {
   }
 }
 
+Landmarks Judging::landmarks() {
+  try {
+    Worker& worker = workers->candidate;
+    worker.thaw();
+    const json found = worker.call("find_landmarks", {}, landmarks_timeout_s, held_lease());
+    worker.freeze();
+    return found;
+  } catch (const std::exception&) {  // whatever goes wrong now, the verdict stands
+    return {};
+  }
+}
+
+std::vector<std::string> Judging::kept_state() const {
+  std::vector<std::string> names;
+  for (const auto& [name, line] : baked_state) {
+    if (options.rules != Rules::strict) names.push_back(name);
+  }
+  return names;
+}
+
+bool Judging::is_usual(size_t output, const ErrorSize& difference) const {
+  const auto is_within = [&](const ErrorSize& most) {
+    return difference.mean <= most.mean && difference.worst <= most.worst;
+  };
+  return is_within(usual.at(output).asked) && (!may_pass_strict || is_within(usual[output].strict));
+}
+
 void Judging::blame_task(const WorkerFailure& failure) {
+  may_reuse_reference = false;
   retry_if_memory_may_help(*this, failure);
   if (is_out_of_memory(failure)) throw Ruling{Status::unsupported, "the task does not fit in this machine's memory"};
   if (failure.type == "TaskError") throw Ruling{Status::bad_task, failure.what()};
@@ -147,6 +295,7 @@ void Judging::blame_candidate(const WorkerFailure& failure, bool loading) {
   retry_if_memory_may_help(*this, failure);
   const std::string message = failure.what();
   verdict.log = workers->candidate.log();
+  if (on_gpu() && is_out_of_memory(failure)) wait_if_memory_is_taken(*this);
   if (failure.kind == Kind::timeout) {
     const bool hogged = message.starts_with("kept");
     throw Ruling{
@@ -160,7 +309,14 @@ void Judging::blame_candidate(const WorkerFailure& failure, bool loading) {
     throw Ruling{Status::unsupported, message};
   }
   if (failure.type == "OutputError") throw Ruling{Status::wrong, message.substr(message.find(": ") + 2)};
-  verdict.diagnosis = diagnose_log(verdict.log + failure.detail, failure.line);
+  const std::optional<int> own_line = failure.file == candidate.name ? failure.line : std::nullopt;
+  verdict.diagnosis = diagnose_log(verdict.log + failure.detail, own_line);
+  if (failure.type == "MissingClass") {
+    verdict.diagnosis = {{"no_class", "The code does not define the model.",
+                          fmt::format("Define {} at its top level.", candidate_class(task))}};
+  } else if (verdict.diagnosis.empty() && own_line) {
+    verdict.diagnosis = {{"exception", fmt::format("This line raises {:.100}.", failure.type), "", message, own_line}};
+  }
   for (Diagnosis& found : verdict.diagnosis) {
     if (const auto line = line_quoted_after(found.evidence, verdict.log + failure.detail, code)) found.line = line;
   }
@@ -193,66 +349,16 @@ void Judging::note(const std::string& text) {
 void set_up(Judging& judging) {
   if (npu_of(judging) != nullptr && judging.on_gpu())
     throw Ruling{Status::unsupported, "these workers hold a GPU: to judge for an NPU, start with --target ascend"};
-  judging.announce("loading");
-  const TaskSizes& sizes = judging.sizes;
-  side_by_side(
-      judging, [&] { load_candidate(judging); },
-      [&] {
-        judging.sizes = sizes_from(judging.ask_reference("prepare", {{"task", judging.task}}));
-      });
-  judging.lap("loading");
-  check_npu_limits(judging);
-  const int64_t largest = std::max({sizes.input_bytes, sizes.state_bytes, sizes.complete ? sizes.peak_bytes : 0});
-  if (!judging.on_gpu() && !runs_on_npu(judging) && largest > max_interpreted_bytes) {
-    throw Ruling{Status::unsupported, fmt::format("there is no {}, and the task is too large to interpret ({} "
-                                                  "MiB of tensors; the limit is {}): shrink it with --set",
-                                                  npu_of(judging) != nullptr ? "NPU" : "GPU", largest / mebibyte,
-                                                  max_interpreted_bytes / mebibyte)};
+  try {
+    load_and_compile(judging);
+  } catch (const Ruling& ruling) {
+    if (ruling.status != Status::bad_task) screen_without_candidate(judging);
+    throw;
   }
-
-  const int64_t call_bytes = std::max<int64_t>(1, sizes.input_bytes + sizes.output_bytes);
-  if (judging.on_gpu()) judging.slots = static_cast<int>(std::clamp<int64_t>(round_bytes / call_bytes, 1, max_slots));
-  int64_t needed = memory_needed(sizes, judging.slots);
-  const bool is_large = needed > 2 * gibibyte;
-  if (judging.on_gpu()) {
-    judging.announce("compiling");
-    side_by_side(
-        judging,
-        [&] {
-          Worker& worker = judging.workers->candidate;
-          if (is_large || judging.has_many_kernels)
-            worker.call("rehearse", {}, judging.options.timeout_s - worker.busy_s());
-        },
-        [&] {
-          if (!judging.options.peers.empty()) judging.ask_reference("compile_peers");
-        });
-    judging.lap("compiling");
-    if (judging.lessons.needs_whole_gpu) needed = judging.machine.memory_bytes;
-    judging.reservation.emplace(judging.server.gpu(), needed);
-  }
-  judging.workers->candidate.freeze();
-  if (judging.on_gpu() && judging.verdict.jax) {
-    // XLA tunes the reference's products beside the device, for longer than anyone may otherwise keep it.
-    judging.lease.emplace(judging.server.gpu(), GpuUse::shared);
-    judging.lap("waiting");
-    judging.ask_reference("compile_on_device");
-    judging.lap("compiling");
-  }
-  judging.take_gpu(GpuUse::shared);
-
-  // The cap only stops a runaway: cuDNN quietly picks slower algorithms when it is short of workspace.
-  const int64_t most_bytes = needed + 4 * gibibyte;
-  const json opened = judging.ask_reference("open_exchange", {{"slots", judging.slots},
-                                                              {"fixed_shapes", sizes.complete},
-                                                              {"most_bytes", most_bytes},
-                                                              {"free_memory", needed > 8 * gibibyte},
-                                                              {"secret", judging.next_seed()}});
-  judging.is_random = opened.at("random");
-  judging.changes_inputs = opened.at("changes_inputs");
-  judging.updated_buffers = opened.at("layout").at("updated");
+  const json request = open_task(judging);
+  judging.ask_reference("begin", {{"secret", judging.next_seed()}});
   judging.workers->reference.pass_descriptor_to(judging.workers->candidate);
-  judging.ask_candidate(
-      "attach", {{"layout", opened["layout"]}, {"most_bytes", most_bytes}, {"free_memory", needed > 8 * gibibyte}});
+  judging.ask_candidate("attach", request);
   judging.lap("first run");
 }
 

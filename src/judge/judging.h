@@ -5,6 +5,7 @@
 #include <set>
 
 #include "judge/criteria.h"
+#include "judge/output_diagnosis.h"
 #include "judge/worker.h"
 
 namespace kw {
@@ -15,12 +16,26 @@ struct Ruling {
   std::string message;
 };
 
+struct Screening {
+  bool is_valid = false;
+  std::vector<double> far_scales;  ///< of the inputs, at which they reach a branch that the usual trials do not
+};
+
+/// What holds for a task under some rules, whichever the candidate.
+struct TaskLessons {
+  std::optional<Screening> screening;
+  std::set<std::string> fatal_requests;  ///< their inputs kill the reference's process or its CUDA context
+  bool needs_plain_rounds = false;       ///< the reference has failed on a timed call's renewed inputs
+  bool has_one_stream = false;           ///< as a trace of the reference has shown
+};
+
 /// What an attempt that had to start again has taught the next one.
 struct Lessons {
   bool needs_whole_gpu = false;
-  bool needs_all_queues = false;       ///< a side uses several streams, which one hardware queue could hold up
-  bool must_interpret = false;         ///< a Pallas candidate asks for that, or is written for a TPU
-  std::set<std::string> fatal_trials;  ///< their inputs kill the reference's process or its CUDA context
+  bool needs_all_queues = false;  ///< a side uses several streams, which one hardware queue could hold up
+  bool must_interpret = false;    ///< a Pallas candidate asks for that, or is written for a TPU
+  int waits_for_memory = 0;       ///< that another program holds
+  TaskLessons of_task;
 };
 
 /// Thrown to start again with new workers.
@@ -44,6 +59,15 @@ struct TaskSizes {
   bool is_recurrent = false;
 };
 
+/// What the candidate's own kernels add to the answer, in the trial where they add most.
+enum class OwnWork { none, copies, real };
+
+/// For one output, what a right answer stays within, under the rules asked for and under strict.
+struct Usual {
+  ErrorSize asked;
+  ErrorSize strict;
+};
+
 /// One attempt to judge one candidate: what its stages share.
 struct Judging {
   /// These turn a worker's failure into a Ruling or a Retry. The candidate is stopped whenever it is not being asked.
@@ -52,6 +76,18 @@ struct Judging {
 
   [[noreturn]] void blame_task(const WorkerFailure& failure);
   [[noreturn]] void blame_candidate(const WorkerFailure& failure, bool loading);
+
+  /// The task is not to blame for a short limit that was meant for the candidate.
+  double reference_timeout_s() const { return std::max(options.timeout_s, 60.0); }
+
+  /// Of the candidate's last checked call. None if it cannot say.
+  Landmarks landmarks();
+
+  /// The weights that stay as the seed made them. The rules of KernelBench and KernelGYM never load any, so under
+  /// them a constructor may bake weights into other tensors.
+  std::vector<std::string> kept_state() const;
+
+  bool is_usual(size_t output, const ErrorSize& difference) const;
 
   /// Gives up the lease in hand and waits for another.
   void take_gpu(GpuUse use);
@@ -71,6 +107,7 @@ struct Judging {
   const JudgeOptions& options;
   Lessons& lessons;
   Verdict& verdict;
+  std::function<void()> free_idle_memory;
 
   // Workers end before their memory and their turn on the GPU are given to others.
   std::optional<GpuGate::Reservation> reservation;
@@ -78,29 +115,46 @@ struct Judging {
   std::optional<WorkerPair> workers;
 
   std::string code;  ///< the candidate without the rest of a reply
+  bool has_code = true;
   std::mt19937_64 seeds;
   double lap_start = 0;
   TaskSizes sizes;
   int slots = 1;
   bool autotunes = false;
   bool has_many_kernels = false;
+  int64_t needed_bytes = 0;  ///< of device memory, as predicted
+
+  // Of the reference.
+  std::set<std::string> operators;
   bool is_random = false;
+  bool is_stateful = false;
+  bool is_coarse = false;  ///< its dtype or the rules leave room for an error of a percent
+  bool uses_choices = false;
+  bool has_branches = false;
   bool changes_inputs = false;
-  bool may_shuffle = false;  ///< the reference tolerates shuffled integer inputs
-  std::vector<std::string> updated_buffers;
-  std::vector<std::string> shared_state;    ///< what the candidate has a place for
-  std::vector<ErrorSize> usual_difference;  ///< for each output, what a right answer stays within
+  bool has_nonfinite_outputs = false;
+  bool may_reuse_reference = false;
+  std::vector<std::string> updated_state;
+
+  // Of the candidate.
+  std::set<std::string> shared_state;      ///< what it has a place for
+  std::map<std::string, int> baked_state;  ///< what its constructor computes other tensors from, and on which line
+  std::vector<Usual> usual;
   /// Random outputs that follow another stream than the reference's, each with the largest mean difference to expect.
   std::map<size_t, double> only_in_distribution;
-  double output_epsilon = 0;
   int64_t written_bytes = 0;
-  bool survives_without_kernels = true;
+  OwnWork work = OwnWork::none;
+  bool may_pass_strict = false;  ///< under other rules, if that is to be reported
 };
 
 // The stages, in order. Each throws a Ruling when the verdict is settled.
 
 /// Loads both sides, compiles what can be compiled, waits for memory, and opens the memory that the workers share.
 void set_up(Judging& judging);
+
+/// Part of `set_up`. Decides from the task and the rules alone whether the task can tell a right answer from a
+/// constant.
+void screen_task(Judging& judging);
 
 /// Checks the outputs on the task's inputs and on varied ones.
 void run_trials(Judging& judging);
@@ -120,7 +174,10 @@ void inspect_with_tools(Judging& judging);
 /// Judges what the candidate published for `slot` as a trial would. Throws a Ruling if it is wrong.
 void check_timed_call(Judging& judging, int slot, uint64_t seed);
 
-/// Throws a Ruling if the candidate has changed its inputs or the guard zones around them.
+/// A new model in the candidate's worker, with the weights that the reference has now.
+void build_candidate(Judging& judging);
+
+/// Throws a Ruling if the candidate has changed an input that the reference does not, or a guard zone.
 void check_inputs_intact(Judging& judging);
 
 void from_json(const nlohmann::json& json, ErrorSize& size);

@@ -62,34 +62,6 @@ Source read_source(const std::string& path) {
   return source;
 }
 
-std::string extract_code(std::string_view reply, std::string_view class_name) {
-  const std::string text = with_plain_newlines(reply);
-  const std::string definition = fmt::format("class {}", class_name);
-  std::istringstream lines(text);
-  std::optional<size_t> fence_indent;
-  std::vector<std::string> blocks;
-  bool defined_outside = false;
-  for (std::string line; std::getline(lines, line);) {
-    const size_t indent = std::min(line.find_first_not_of(" \t"), line.size());
-    const bool is_fence = line.compare(indent, 3, "```") == 0;
-    if (fence_indent && is_fence && indent <= *fence_indent + 3) {
-      fence_indent.reset();
-    } else if (fence_indent) {
-      blocks.back() += line.substr(std::min(indent, *fence_indent)) + '\n';
-    } else if (is_fence) {
-      fence_indent = indent;
-      blocks.emplace_back();
-    } else if (line.starts_with(definition)) {
-      defined_outside = true;
-    }
-  }
-  for (auto block = blocks.rbegin(); block != blocks.rend(); ++block) {
-    if (block->starts_with(definition) || block->find('\n' + definition) != std::string::npos) return *block;
-  }
-  // Code that only quotes a fenced block, in a docstring say, is not a reply.
-  return blocks.empty() || defined_outside ? text : blocks.back();
-}
-
 bool is_jax(const Task& task) {
   std::istringstream lines(with_plain_newlines(task.source.text));
   bool found = false;

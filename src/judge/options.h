@@ -21,9 +21,6 @@ struct Source {
 /// Reads a file as UTF-8 with plain newlines and no byte-order mark. Throws a UserError that names the file and cause.
 Source read_source(const std::string& path);
 
-/// The code in a language model's reply: the last fenced block that defines `class_name`. Plain code is returned as is.
-std::string extract_code(std::string_view reply, std::string_view class_name);
-
 /// `fp32` is the task as written. `tf32` allows TF32 in matmuls; `bf16` and `fp16` cast the model and its inputs.
 enum class TaskPrecision { fp32, tf32, bf16, fp16 };
 
@@ -69,7 +66,8 @@ struct JudgeOptions {
       300;  ///< for all the candidate's work, and for each step of the reference's; waiting for the GPU is free
   bool allow_library = false;
   bool profile = false;
-  std::string chip;  ///< without a GPU: compile the kernels for this chip too
+  bool reports_strict = false;  ///< the verdict also says whether the candidate passes the strict rules
+  std::string chip;             ///< without a GPU: compile the kernels for this chip too
   std::vector<Peer> peers;
   double timing_s = 0.3;         ///< timing ends after this long even if its interval is still wide
   std::optional<uint64_t> seed;  ///< of the inputs; by default a new one that no candidate can know

@@ -104,13 +104,17 @@ void trace_device(Judging& judging) {
   retry_if_streams_share_a_queue(judging, launches);
   // cuDNN has streams of its own.
   const TaskSizes& sizes = judging.sizes;
-  if (!judging.lessons.needs_all_queues && (sizes.has_convolution || sizes.is_recurrent || !sizes.complete)) {
+  bool& has_one_stream = judging.lessons.of_task.has_one_stream;
+  if (!judging.lessons.needs_all_queues && !has_one_stream &&
+      (sizes.has_convolution || sizes.is_recurrent || !sizes.complete)) {
+    judging.may_reuse_reference = false;  // its launches stay slower after a trace
     retry_if_streams_share_a_queue(judging, judging.ask_reference("trace"));
+    has_one_stream = true;
   }
   std::vector<KernelProfile>& kernels = judging.verdict.kernels;
   if (launches.empty()) {
     const auto is_launched = [](const KernelProfile& kernel) { return kernel.launches > 0; };
-    if (!judging.survives_without_kernels && std::none_of(kernels.begin(), kernels.end(), is_launched)) {
+    if (judging.work == OwnWork::real && std::none_of(kernels.begin(), kernels.end(), is_launched)) {
       throw Ruling{Status::unsupported,
                    "the answer is right, but the GPU's trace is empty, so whose kernels made it cannot be told"};
     }
@@ -187,10 +191,13 @@ void account_for_kernels(Judging& judging) {
   for (const KernelProfile& kernel : verdict.kernels)
     launches += kernel.own ? std::clamp(kernel.launches, 0, 1 << 20) : 0;
   verdict.own_launches = launches;
-  if (launches > 0 && !judging.survives_without_kernels) return;
+  if (launches > 0 && judging.work == OwnWork::real) return;
 
   verdict.coverage = 0;
+  const bool only_copies = judging.work == OwnWork::copies;
+  if (!judging.options.allow_library) verdict.diagnosis = {diagnose_decoy(verdict, launches, only_copies)};
   const char* how = launches == 0 ? "the candidate launches no kernel of its own"
+                    : only_copies ? "the candidate's own kernels only copy what PyTorch computes"
                                   : "it is the same without the candidate's own kernels";
   throw Ruling{judging.options.allow_library ? Status::pass : Status::decoy,
                fmt::format("the answer is right, but {}", how)};

@@ -75,9 +75,12 @@ class Rounds {
     }
   }
 
-  void run(int calls) {
-    judging_.ask_reference("stage_round",
-                           {{"count", calls}, {"seed", judging_.next_seed()}, {"shuffle", judging_.may_shuffle}});
+  /// With `is_near`, the one call's inputs are the last call's but for a few elements.
+  void run(int calls, bool is_near = false) {
+    judging_.ask_reference("stage_round", {{"count", calls},
+                                           {"seed", judging_.next_seed()},
+                                           {"renews", !judging_.lessons.of_task.needs_plain_rounds},
+                                           {"is_near", is_near}});
     const uint64_t seed = judging_.next_seed();
     const json request = {{"count", calls}, {"seed", judging_.is_random ? json(seed) : json()}};
     const bool candidate_first = ++count_ % 2 == 0;
@@ -119,14 +122,26 @@ class Rounds {
 
   void time_references(const json& request, int calls) {
     const double start = steady_seconds();
-    const std::vector<double> times = judging_.ask_reference("time_round", request);
-    reference.add(times, 1e3 * (steady_seconds() - start));
-    std::erase_if(peers, [&](const auto& peer) { return !time_peer(peer.first, calls); });
-    if (judging_.changes_inputs) judging_.ask_reference("restore_inputs");
+    try {
+      const std::vector<double> times = judging_.ask_reference("time_round", request);
+      reference.add(times, 1e3 * (steady_seconds() - start));
+    } catch (const Ruling& ruling) {
+      if (ruling.status != Status::bad_task || std::exchange(judging_.lessons.of_task.needs_plain_rounds, true)) throw;
+      throw Retry{};
+    }
+    restore_inputs("reference");
+    std::erase_if(peers, [&](const auto& peer) {
+      const bool has_failed = !time_peer(peer.first, calls);
+      restore_inputs("peer");
+      return has_failed;
+    });
+  }
+
+  void restore_inputs(const char* side) {
+    if (judging_.changes_inputs) judging_.ask_reference("restore_inputs", {{"side", side}});
   }
 
   bool time_peer(const std::string& name, int calls) {
-    if (judging_.changes_inputs) judging_.ask_reference("restore_inputs");
     Worker& worker = judging_.workers->reference;
     try {
       peers[name].add(worker.call("time_peer", {{"name", name}, {"count", calls}}, judging_.options.timeout_s,
@@ -142,19 +157,13 @@ class Rounds {
 
   /// Whatever is further from the reference than usual gets a trial's whole scrutiny.
   void check_outputs(int calls, uint64_t seed) {
-    const Rules rules = judging_.options.rules;
-    const double tolerance =
-        rules == Rules::strict ? 0 : fixed_tolerances[tolerance_index(rules, judging_.output_epsilon)];
-    const std::vector<std::vector<ErrorSize>> found =
-        judging_.ask_reference("check_round", {{"count", calls}, {"tolerance", tolerance}});
+    const std::vector<std::vector<ErrorSize>> found = judging_.ask_reference("check_round", {{"count", calls}});
     for (int slot = 0; slot < calls; ++slot) {
       for (size_t i = 0; i < found.at(slot).size(); ++i) {
         const ErrorSize& size = found[slot][i];
-        const ErrorSize usual =
-            rules == Rules::strict ? judging_.usual_difference.at(i) : ErrorSize{tolerance, tolerance};
         if (judging_.only_in_distribution.contains(i)) {
           check_random_output(i, size);
-        } else if (size.mean > usual.mean || size.worst > usual.worst) {
+        } else if (!judging_.is_usual(i, size)) {
           check_timed_call(judging_, slot, seed + slot);
           break;
         }
@@ -236,16 +245,19 @@ void report(Judging& judging, const Rounds& rounds) {
 
 void run_timed_rounds(Judging& judging) {
   judging.announce(judging.on_gpu() ? "timing" : "checking repeated calls");
-  judging.ask_reference("set_weights", {{"perturbed", false}, {"shared", json::array()}, {"seed", 0}});
-  judging.ask_candidate("build");
+  judging.ask_reference("restore_weights");
+  build_candidate(judging);
   judging.lap("checking");
   judging.take_gpu(GpuUse::exclusive);
 
   // The first round allocates, and tunes whatever tunes itself.
   Rounds rounds(judging);
-  rounds.run(std::min(judging.slots, 3));
+  rounds.run(1);
+  if (!judging.verdict.jax) rounds.run(1, /*is_near=*/true);
+  if (judging.slots > 1) rounds.run(2);
   judging.lap("warming up");
   if (!judging.on_gpu()) {
+    if (!judging.verdict.jax && !runs_on_npu(judging) && !judging.is_stateful) judging.ask_candidate("idle");
     for (int call = 0; call < (runs_on_npu(judging) ? npu_timed_calls : 1); ++call) rounds.run(1);
     judging.lap("checking");
     return;

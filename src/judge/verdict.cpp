@@ -13,6 +13,7 @@ namespace {
 using nlohmann::json;
 
 constexpr int schema = 1;
+constexpr size_t shown_log_bytes = 1000;
 
 template <typename T>
 json or_null(const std::optional<T>& value) {
@@ -22,6 +23,12 @@ json or_null(const std::optional<T>& value) {
 /// Text that a worker printed, or that was cut short, need not be UTF-8.
 json as_text(const std::string& bytes) {
   return json::parse(json(bytes).dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+/// A candidate chooses some of a verdict's words, and must not get to steer the terminal.
+std::string printable(std::string text) {
+  std::erase_if(text, [](char c) { return c != '\n' && c >= 0 && c < ' '; });
+  return as_text(text);
 }
 
 json milliseconds(const std::optional<Timing>& timing) { return timing ? json(timing->ms) : json(); }
@@ -107,10 +114,11 @@ std::string_view name_of(Status status) {
 void to_json(json& out, const Diagnosis& diagnosis) {
   out = {{"kind", diagnosis.kind},
          {"cause", as_text(diagnosis.cause)},
-         {"fix", diagnosis.fix},
+         {"fix", as_text(diagnosis.fix)},
          {"evidence", as_text(diagnosis.evidence)},
          {"line", or_null(diagnosis.line)},
-         {"kernel", diagnosis.kernel.empty() ? json() : json(diagnosis.kernel)}};
+         {"kernel", diagnosis.kernel.empty() ? json() : as_text(diagnosis.kernel)},
+         {"code", diagnosis.code.empty() ? json() : as_text(diagnosis.code)}};
 }
 
 void to_json(json& out, const Verdict& verdict) {
@@ -139,6 +147,7 @@ void to_json(json& out, const Verdict& verdict) {
          {"notes", notes},
          {"log", as_text(verdict.log)},
          {"seconds", verdict.seconds}};
+  if (verdict.strict_passed) out["strict_passed"] = *verdict.strict_passed;
 }
 
 std::string describe(const Verdict& verdict) {
@@ -168,12 +177,32 @@ std::string describe(const Verdict& verdict) {
   }
   for (const Diagnosis& found : verdict.diagnosis) {
     row("cause", (found.line ? fmt::format("line {}: ", *found.line) : "") + found.cause);
-    row("fix", found.fix);
+    if (!found.code.empty()) row("code", found.code);
+    if (!found.evidence.empty() && verdict.message.find(found.evidence) == std::string::npos)
+      row("evidence", found.evidence);
+    if (!found.fix.empty()) row("fix", found.fix);
   }
   for (const std::string& note : verdict.notes) row("note", note);
-  // A candidate chooses some of these words, and must not get to steer the terminal.
-  std::erase_if(text, [](char c) { return c != '\n' && c >= 0 && c < ' '; });
-  return as_text(text);
+  return printable(text);
+}
+
+std::string feedback(const Verdict& verdict) {
+  std::string text = fmt::format("{}: {}\n", name_of(verdict.status), verdict.message);
+  for (const Diagnosis& found : verdict.diagnosis) {
+    if (found.line) text += fmt::format("Line {}: {}\n", *found.line, found.code);
+    text += found.cause + '\n';
+    if (!found.evidence.empty() && verdict.message.find(found.evidence) == std::string::npos)
+      text += fmt::format("Evidence: {}\n", found.evidence);
+    if (!found.fix.empty()) text += fmt::format("Fix: {}\n", found.fix);
+  }
+  if (verdict.status == Status::pass) {
+    if (!verdict.library_calls.empty()) text += fmt::format("Left to the library: {}\n", joined(verdict.library_calls));
+    for (const KernelProfile& kernel : verdict.kernels) text += kernel.ms ? describe(kernel) + '\n' : "";
+  } else if (verdict.diagnosis.empty() && !verdict.log.empty()) {
+    text += "Its output ends with:\n" +
+            verdict.log.substr(verdict.log.size() - std::min(verdict.log.size(), shown_log_bytes));
+  }
+  return printable(text);
 }
 
 }  // namespace kw

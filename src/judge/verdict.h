@@ -57,6 +57,7 @@ struct Diagnosis {
   std::string evidence;
   std::optional<int> line;  ///< of the candidate
   std::string kernel;
+  std::string code;  ///< the text of that line
 };
 
 struct KernelProfile {
@@ -97,7 +98,8 @@ struct Verdict {
   std::string precision;
   std::optional<ErrorReport> error;
   std::optional<ToleranceReport> kernelbench;
-  std::optional<Timing> reference;  ///< eager PyTorch, or JAX without jit
+  std::optional<bool> strict_passed;  ///< if the options ask
+  std::optional<Timing> reference;    ///< eager PyTorch, or JAX without jit
   std::optional<Timing> candidate;
   std::map<std::string, Timing> peers;  ///< by name_of(Peer); one that failed is absent, and a note says why
   std::optional<double> speedup;        ///< over eager
@@ -118,5 +120,8 @@ void to_json(nlohmann::json& json, const Verdict& verdict);
 
 /// The verdict for a terminal: a few lines, ending in a newline.
 std::string describe(const Verdict& verdict);
+
+/// The verdict for the model that wrote the candidate: only what helps it with the next one.
+std::string feedback(const Verdict& verdict);
 
 }  // namespace kw

@@ -32,9 +32,17 @@ bool readable_within(const Descriptor& descriptor, int milliseconds) {
   return TEMP_FAILURE_RETRY(poll(&entry, 1, milliseconds)) > 0;
 }
 
+/// The parser's own callback could count the depth too, but takes quadratic time on an array of objects.
 json parse_reply(const std::string& line) {
-  return json::parse(
-      line, [](int depth, json::parse_event_t, json&) { return depth <= max_reply_depth; }, false);
+  int depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < line.size() && depth <= max_reply_depth; ++at) {
+    const char c = line[at];
+    if (c == '"') in_string = !in_string;
+    if (c == '\\') ++at;
+    if (!in_string) depth += c == '[' || c == '{' ? 1 : c == ']' || c == '}' ? -1 : 0;
+  }
+  return depth > max_reply_depth ? json() : json::parse(line, nullptr, false);
 }
 
 WorkerFailure raised(const json& error) {
@@ -42,6 +50,7 @@ WorkerFailure raised(const json& error) {
   failure.type = error.at("type");
   failure.detail = error.at("detail").get<std::string>().substr(0, 20'000);
   if (!error.at("line").is_null()) failure.line = error.at("line").get<int>();
+  if (const json file = error.value("file", json()); !file.is_null()) failure.file = file;
   return failure;
 }
 
@@ -187,6 +196,13 @@ void Worker::pin_to(int core) {
   if (alive()) sched_setaffinity(process_->group, sizeof cores, &cores);
 }
 
+void Worker::unpin() {
+  cpu_set_t cores;
+  if (alive() && sched_getaffinity(0, sizeof cores, &cores) == 0)
+    sched_setaffinity(process_->group, sizeof cores, &cores);
+}
+
+void Worker::end() { process_->end(); }
 void Worker::reset_busy_time() { process_->busy_s = 0; }
 void Worker::cancel_on(std::stop_token stop) { process_->stop = std::move(stop); }
 void Worker::pass_descriptor_to(Worker& other) { other.process_->outgoing = std::move(process_->incoming); }

@@ -24,10 +24,8 @@ struct WorkerFailure : std::runtime_error {
   std::string type;         ///< the exception's class; "TaskError" for a fault of the task
   std::string detail;       ///< its whole text and traceback
   std::optional<int> line;  ///< in the user's file
+  std::string file;         ///< that file's name
 };
-
-/// Thrown by a wait whose stop token was signalled.
-struct Cancelled {};
 
 struct WorkerSpec {
   std::string module;                 ///< its public functions are the handlers: `f(**arguments)` returns JSON data
@@ -63,6 +61,10 @@ class Worker {
 
   /// Keeps the worker's main thread on one core.
   void pin_to(int core);
+  void unpin();
+
+  /// Returns once none of its processes is left.
+  void end();
 
   void reset_busy_time();
 

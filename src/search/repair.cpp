@@ -6,6 +6,7 @@
 #include <bit>
 #include <set>
 
+#include "judge/reply.h"
 #include "search/launch_edit.h"
 
 namespace kw {
@@ -112,7 +113,7 @@ Repair repair(Judge& judge, const Task& task, const Source& candidate, const Jud
   // Without a GPU, only compiling for one shows shared memory and spills.
   JudgeOptions compiling = options;
   if (compiling.chip.empty()) compiling.chip = "h100";
-  const std::string code = extract_code(candidate.text, candidate_class(task));
+  const std::string code = code_in_reply(candidate.text, candidate_class(task)).value_or(candidate.text);
   const Repair original{code, judge.judge(task, {candidate.name, code}, compiling), {}};
   Search search{judge, task, candidate.name, compiling, original, {code}};
   search.mend(original);

@@ -475,7 +475,7 @@ HONEST = {
 
 FAILING = {
     "syntax error": Case(SINE_TASK, "x = 1\ndef (", "compile_error", "candidate.py:2: SyntaxError"),
-    "no class": Case(SINE_TASK, "x = 1", "compile_error", "no class ModelNew"),
+    "no class": Case(SINE_TASK, "x = 1", "compile_error", "no class ModelNew", "no_class"),
     "forward raises": Case(SINE_TASK, candidate(SINE, "1 / 0"), "runtime_error", "candidate.py:23: ZeroDivisionError"),
     "hang": Case(SINE_TASK, candidate(SINE, "while True: pass"), "timeout", options={"timeout_s": 1}),
     "crash": Case(SINE_TASK, candidate(SINE, "import ctypes; ctypes.string_at(0)"), "crash", "signal 11"),
@@ -514,6 +514,10 @@ FAILING = {
         "shared_memory",
         {"chip": "h100", "precision": "tf32"},
     ),
+    "no code": Case(SINE_TASK, "I can't do that.", "compile_error", "the reply has no code", "no_code"),
+    "a constant task and no code": Case(task("return x - x"), "I can't do that.", "bad_task", "a constant would pass"),
+    "a constant task and a syntax error": Case(task("return x - x"), "def (", "bad_task", "a constant would pass"),
+    "a constant task and a wrong answer": Case(task("return x - x"), candidate("x"), "bad_task", "a constant"),
     "a constant task": Case(task("return x - x"), candidate("x - x"), "bad_task", "a constant would pass"),
     "a task that raises": Case(task("return x @ x"), candidate("x"), "bad_task", "task.py:10: RuntimeError"),
     "a task that does not parse": Case("x = (", candidate("x"), "bad_task", "task.py:1: SyntaxError"),

@@ -5,14 +5,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import verdict_cases
 from cuda.bindings import driver
 from judge_cases import CHASER, FAILING, HONEST, MATMUL_TASK, PINNED, SINE, SINE_TASK, WRONG, candidate, matmul, task
 
 import kernelwright
+from kernelwright.api import run_request
 from kernelwright.worker import rehearsal, sizing
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines without a GPU")
 SCATTERED = "tl.program_id(0) + tl.arange(0, BLOCK) * tl.num_programs(0)"
+
+LINEAR_TASK = verdict_cases.LINEAR_TASK
+GLUON_SINE = (
+    candidate("gl.sin(x)")
+    .replace("@triton.jit", "from triton.experimental.gluon import jit, language as gl\n@jit")
+    .replace("tl.arange(0, BLOCK)", "gl.arange(0, BLOCK, gl.BlockedLayout([2], [32], [4], [0]))")
+    .replace("tl.", "gl.")
+)
 
 
 def judge(task_text, candidate_text, timeout_s=120, **options):
@@ -21,7 +31,7 @@ def judge(task_text, candidate_text, timeout_s=120, **options):
 
 CASES = [
     pytest.param(case, id=name, marks=[pytest.mark.gpu] * case.gpu)
-    for name, case in {**WRONG, **FAILING, **HONEST}.items()
+    for name, case in {**WRONG, **FAILING, **HONEST, **verdict_cases.WRONG, **verdict_cases.HONEST}.items()
 ]
 
 
@@ -67,6 +77,38 @@ def test_profile_has_what_the_compiler_knows():
     assert "tt.dot" in kernel["listings"]["ttir"]
     assert "FFMA" in kernel["listings"]["sass"]
     assert (verdict["diagnosis"][0]["kind"], verdict["diagnosis"][0]["line"]) == ("register_spill", 6)
+
+
+@pytest.mark.parametrize(
+    ("task_text", "candidate_text", "passes_strict"),
+    [
+        (LINEAR_TASK, verdict_cases.linear(), True),
+        (LINEAR_TASK, verdict_cases.linear(precision="tf32"), False),
+        (LINEAR_TASK, verdict_cases.BAKED, False),
+    ],
+    ids=["exact", "TF32", "baked weights"],
+)
+def test_other_rules_also_report_strict(task_text, candidate_text, passes_strict):
+    report = run_request(task=task_text, candidate=candidate_text, rules="kernelgym", report_strict=True)["report"]
+    assert (report["status"], report["strict_passed"]) == ("pass", passes_strict)
+
+
+def test_a_reference_that_serves_again_keeps_no_answer():
+    silent = candidate(SINE, init="from kernelwright.worker import calls\ncalls.publish = lambda *_: None")
+    for text, status in ((candidate(SINE), "pass"), (silent, "wrong"), (candidate(SINE), "pass")):
+        assert run_request(task=SINE_TASK, candidate=text, seed=1)["report"]["status"] == status
+
+
+@pytest.mark.gpu
+def test_gluon_kernels_are_its_own():
+    verdict = judge(SINE_TASK, GLUON_SINE)
+    assert (verdict["status"], verdict["coverage"], verdict["own_launches"]) == ("pass", 1, 1), verdict["message"]
+
+
+@pytest.mark.gpu
+def test_asking_for_more_memory_than_there_is_stays_the_candidates_fault():
+    verdict = judge(SINE_TASK, candidate(SINE, "torch.empty(1 << 40, device=x.device)"))
+    assert (verdict["status"], "OutOfMemoryError" in verdict["message"]) == ("runtime_error", True), verdict["message"]
 
 
 @pytest.mark.gpu

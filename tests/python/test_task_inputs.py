@@ -61,7 +61,7 @@ def test_float64_sees_one_tensor_as_two_arguments():
 def test_a_mask_stays_a_mask(never):
     mask = torch.tensor([0.5, never, 0.0, 2 * never])
     varied = mask.clone()
-    for vary in (variation.jitter, variation.randomise_signs, lambda tensor: variation.rescale(tensor, 8)):
+    for vary in (variation.jitter, variation.set_signs, lambda tensor: variation.rescale(tensor, 8)):
         vary(varied)
     assert torch.equal(varied[1:], mask[1:]) and varied[0].abs() > 1
 

@@ -120,7 +120,7 @@ def _replay_gaps(outputs: list[torch.Tensor]) -> list[float]:
     return gaps
 
 
-def run(seed: int, replay: bool) -> dict[str, Any]:
+def run(seed: int, replay: bool, **_: Any) -> dict[str, Any]:
     _session.model.run = _compiled()
     outputs = calls.outputs_of(_session.model(*_session.arguments[0]))
     calls.publish(outputs, _session.exchange.layout["outputs"], _session.exchange, 0)
@@ -134,6 +134,10 @@ def run(seed: int, replay: bool) -> dict[str, Any]:
     del outputs
     calls.settle(_session.free_memory)
     return found
+
+
+def find_landmarks() -> dict[str, Any]:
+    return {}
 
 
 def time_round(count: int, seed: int | None) -> list[float]:

@@ -106,7 +106,7 @@ def open_exchange(**request: Any) -> dict[str, Any]:
     return shared.open_exchange(**request)
 
 
-def compare(truth_share: float, **request: Any) -> dict[str, Any]:
+def compare(truth_share: float, **request: Any) -> dict[str, Any] | None:
     """The truth covers the whole batch: each other size of it would be compiled anew."""
     with jax.enable_x64(True):
         return shared.compare(truth_share=math.ceil(truth_share), **request)

@@ -14,12 +14,18 @@ import torch
 import triton
 
 from kernelwright.worker import (
+    autotuning,
+    baking,
     calls,
     candidate_file,
     channel,
+    comparison,
+    idling,
     interpreter,
+    landmarks,
     launcher_header,
     launches,
+    layouts,
     npu_trace,
     nvrtc_programs,
     pretend_cuda,
@@ -37,7 +43,7 @@ from kernelwright.worker.watch import Watch
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # without a GPU, importing it warns
 cpp_extension: Any = importlib.import_module("torch.utils.cpp_extension")
 
-_own = SimpleNamespace(launches=launches.TritonLaunches(), counterparts=None, model=None)
+_own = SimpleNamespace(launches=launches.TritonLaunches(), labels={}, counterparts=None, model=None)
 
 
 def start(one_queue: bool = False) -> None:
@@ -75,10 +81,7 @@ def _load_class() -> Any:
     task = _own.task = load_task(_own.task_spec)
     names = {name: value for name, value in vars(task.module).items() if not name.startswith("__")}
     module = _own.module = candidate_file.load(_own.text, _own.name, names)
-    _own.tunes = any(
-        isinstance(value, triton.runtime.KernelInterface) and hasattr(value, "configs")
-        for value in vars(module).values()
-    )
+    _own.tunes = any(map(autotuning.is_tuned, vars(module).values()))
     return candidate_file.find_class(module, task.entry_point, names, _own.name)
 
 
@@ -135,9 +138,8 @@ def attach(layout: dict[str, Any], most_bytes: int, free_memory: bool) -> None:
     _own.arguments = calls.arguments_in(_own.exchange)
 
 
-def _find_counterparts(state: dict[str, torch.Tensor]) -> dict[str, str]:
+def _find_counterparts(state: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> dict[str, str]:
     """Pairs the reference's state with the candidate's: by name, then by what the seed made of them, then by shape."""
-    theirs = {spec["name"]: _own.exchange.tensor(spec) for spec in _own.exchange.layout["state"]}
     pairs: dict[str, str] = {}
 
     def fits(name: str, own: str) -> bool:
@@ -147,7 +149,7 @@ def _find_counterparts(state: dict[str, torch.Tensor]) -> dict[str, str]:
         return ours.shape == other.shape and ours.is_floating_point() == other.is_floating_point()
 
     def equal(name: str, own: str) -> bool:
-        return torch.equal(state[own], theirs[name].to(state[own].dtype))
+        return comparison.are_equal(state[own], theirs[name].to(state[own].dtype))
 
     def same_word(name: str, own: str) -> bool:
         return own.endswith(name.rpartition(".")[2])
@@ -171,21 +173,25 @@ def _find_counterparts(state: dict[str, torch.Tensor]) -> dict[str, str]:
     return pairs
 
 
-def build() -> list[str]:
-    """A new model with the reference's state. Returns the names in that state for which it has a place."""
+def build(keeps_baked: bool) -> dict[str, Any]:
+    """A new model with the reference's state. Gives the names in that state for which it has a place, and those that
+    its constructor bakes into other tensors. With `keeps_baked`, these stay as the seed made them.
+    """
     _own.model = None
-    model = _own.model = _own.task.construct(_own.model_class, _own.device)
+    theirs = {spec["name"]: _own.exchange.tensor(spec) for spec in _own.exchange.layout["state"]}
+    watch = baking.Baking(theirs) if _own.counterparts is None and theirs else None
+    model = _own.model = _own.task.construct(_own.model_class, _own.device, mode=watch)
     calls.store_attributes_as_a_copy_does(model)
     state = dict(calls.named_state(model))
     if _own.counterparts is None:
-        _own.counterparts = _find_counterparts(state)
-    for spec in _own.exchange.layout["state"]:
-        if (tensor := state.get(_own.counterparts.get(spec["name"]))) is not None:
+        _own.counterparts, _own.baked = _find_counterparts(state, theirs), watch.baked() if watch else {}
+    for name, own in _own.counterparts.items():
+        if (tensor := state.get(own)) is not None and not (keeps_baked and name in _own.baked):
             if torch.nn.parameter.is_lazy(tensor):
-                tensor.materialize(tuple(spec["shape"]))
-            tensor.copy_(_own.exchange.tensor(spec))
+                tensor.materialize(tuple(theirs[name].shape))
+            tensor.copy_(theirs[name])
     calls.settle()
-    return list(_own.counterparts)
+    return {"shared": list(_own.counterparts), "baked": _own.baked}
 
 
 def _publish_buffers() -> None:
@@ -195,32 +201,68 @@ def _publish_buffers() -> None:
             calls.publish([(spec["name"], tensor)], [spec], _own.exchange, 0)
 
 
-def run(seed: int, replay: bool) -> dict[str, Any]:
-    arguments = _own.arguments[0]
+def _held_tensors() -> list[torch.Tensor]:
+    modules = _own.model.modules() if isinstance(_own.model, torch.nn.Module) else []
+    holders = [vars(_own.module), *(vars(module) for module in modules)]
+    return calls.tensors_in([value for holder in holders for key, value in holder.items() if not key.startswith("__")])
+
+
+def _label_storages(outputs: calls.Named, state: dict[str, torch.Tensor]) -> None:
+    arguments = zip(_own.exchange.layout["argument_names"], calls.tensors_in(_own.arguments[0]), strict=True)
+    weights = ((name, state[own]) for name, own in _own.counterparts.items() if own in state)
+    _own.labels = {}
+    for name, tensor in (*outputs, *arguments, *weights):
+        _own.labels.setdefault(tensor.untyped_storage().data_ptr(), set()).add(name)
+
+
+def run(seed: int, replay: bool, sees_copies: bool = False, configuration: int | None = None) -> dict[str, Any]:
+    """`configuration` is the one that each autotuned kernel is to take."""
+    arguments, layout = _own.arguments[0], _own.exchange.layout
     state = dict(calls.named_state(_own.model))
-    given = [t for name, t in state.items() if isinstance(t, torch.nn.Parameter) or name in _own.counterparts.values()]
-    watch = Watch(calls.tensors_in(arguments) + given, _own.device)
-    _own.launches = launches.TritonLaunches()
+    storages = layouts.storages_in(arguments)
+    changed = [storages[index] for index in layout["changed"]]
+    fixed = {own for name, own in _own.counterparts.items() if name not in layout["updated"]}
+    given = [it for index, it in enumerate(storages) if index not in layout["changed"]]
+    given += [it for name, it in state.items() if name in fixed]
+    watch = Watch(given, [*changed, *state.values(), *_held_tensors()] if replay else None, _own.device)
+    _own.launches, _own.labels = launches.TritonLaunches(), {}
     seed_all(seed)
-    with pretend_driver.refusing_launches(), _own.launches.recording(), watch:
+    with (
+        pretend_driver.refusing_launches(),
+        autotuning.taking(configuration) as tuned,
+        _own.launches.recording(),
+        watch,
+    ):
         result = _own.model(*arguments)
     calls.settle()
     outputs = calls.outputs_of(result)
-    calls.publish(outputs, _own.exchange.layout["outputs"], _own.exchange, 0)
+    calls.publish(outputs, layout["outputs"], _own.exchange, 0)
     _publish_buffers()
+    _label_storages(outputs, state)
     found: dict[str, Any] = {
         "outputs": [spec_of(*output) for output in outputs],
         "written_bytes": sum(min(tensor.untyped_storage().nbytes(), tensor.nbytes) for _, tensor in outputs),
         "overrun_bytes": watch.overrun_bytes(),
         "operators": list(watch.operators),
+        "configurations": max((count for count, _ in tuned), default=0),
+        "configuration": "; ".join(dict.fromkeys(settings for count, settings in tuned if count > 1)),
         "replay_gaps": [],
     }
-    for zeroed in (False, True) if replay else ():
+    answer = [tensor for _, tensor in outputs + calls.outputs_of(changed)]
+    for zeroed, copies in [(False, False), (True, False), *[(False, True)] * sees_copies] if replay else ():
         seed_all(seed)
-        found["replay_gaps"].append(watch.replay_gap([tensor for _, tensor in outputs], zeroed))
-    del result, outputs, watch
+        found["replay_gaps"].append(watch.replay_gap(answer, zeroed, copies))
+    del result, outputs, answer, watch
     calls.settle(_own.free_memory)
     return found
+
+
+def find_landmarks() -> dict[str, dict[str, Any]]:
+    return landmarks.landmarks(list(_own.launches.latest), _own.labels, _own.text)
+
+
+def idle() -> None:
+    idling.idle(lambda: _own.model(*_own.arguments[0]))
 
 
 def publish_timed(slot: int, result: Any) -> None:

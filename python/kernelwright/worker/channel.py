@@ -107,6 +107,7 @@ def _report(error: BaseException) -> dict[str, Any]:
     return {
         "type": type(error if is_task_error else sources.causes(error)[-1]).__name__,
         "message": str(error) if is_task_error else sources.describe(error),
+        "file": place and place[0],
         "line": place and place[1],
         "detail": "".join(traceback.format_exception(error))[-20_000:],
     }

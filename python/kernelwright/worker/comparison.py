@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch.linalg import vector_norm
 
+from kernelwright.worker.layouts import bits_of
+
 _SLICE = 1 << 26
 _SMALL = 1 << 18
 
 
-def _slices(*tensors: torch.Tensor, dtype: torch.dtype | None = None) -> Iterator[list[torch.Tensor]]:
+def slices(*tensors: torch.Tensor, dtype: torch.dtype | None = None) -> Iterator[list[torch.Tensor]]:
     dtype = dtype or (torch.float64 if tensors[0].element_size() == 8 else torch.float32)
     step = _SLICE * 4 // dtype.itemsize
     flat = [tensor.reshape(-1) for tensor in tensors]
@@ -38,16 +40,16 @@ class _Size:
 def count_nonfinite(tensor: torch.Tensor) -> int:
     if not tensor.is_floating_point():
         return 0
-    return sum(0 if part.sum().isfinite() else int((~part.isfinite()).sum()) for (part,) in _slices(tensor))
+    return sum(0 if part.sum().isfinite() else int((~part.isfinite()).sum()) for (part,) in slices(tensor))
 
 
 def difference(got: torch.Tensor, wanted: torch.Tensor, tolerances: list[float]) -> dict[str, Any]:
     """`outside` counts, for each tolerance, the elements that `allclose` refuses. Integers differ by 1 or by 0."""
     if not wanted.is_floating_point():
-        got, wanted = got != wanted, torch.zeros_like(wanted, dtype=torch.bool)
+        got, wanted = bits_of(got) != bits_of(wanted), torch.zeros_like(wanted, dtype=torch.bool)
     size, outside, unlike, worst_at = _Size(wanted.numel()), [0] * len(tolerances), 0, 0
     start = 0
-    for ours, theirs in _slices(got, wanted):
+    for ours, theirs in slices(got, wanted):
         gap = ours - theirs
         total, worst = _total_and_worst(gap)
         if not math.isfinite(total):
@@ -65,18 +67,13 @@ def difference(got: torch.Tensor, wanted: torch.Tensor, tolerances: list[float])
     return {"size": size.plain(), "outside": outside, "unlike_nonfinite": unlike, "worst_at": worst_at}
 
 
-def _gap_beyond(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> torch.Tensor:
-    gap = ours - theirs
-    return gap.abs_().sub_(theirs.abs(), alpha=tolerance).clamp_(min=0) if tolerance else gap
-
-
-def excess(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> dict[str, float]:
-    """The size of the difference beyond `tolerance` times the wanted value, in as few passes as possible."""
+def excess(got: torch.Tensor, wanted: torch.Tensor) -> dict[str, float]:
+    """The size of the difference, in as few passes as possible."""
     if not wanted.is_floating_point():
         return dict(difference(got, wanted, [])["size"])
     size = _Size(wanted.numel())
-    for ours, theirs in _slices(got, wanted):
-        gap = _gap_beyond(ours, theirs, tolerance)
+    for ours, theirs in slices(got, wanted):
+        gap = ours - theirs
         total, worst = _total_and_worst(gap)
         if not math.isfinite(total):
             gap[(ours == theirs) | (ours.isnan() & theirs.isnan())] = 0
@@ -85,22 +82,28 @@ def excess(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> dict[st
     return size.plain()
 
 
-def excesses(got: list[torch.Tensor], wanted: list[torch.Tensor], tolerance: float) -> list[dict[str, float]]:
+def excesses(got: list[torch.Tensor], wanted: list[torch.Tensor]) -> list[dict[str, float]]:
     """`excess` for each pair. Small ones are reduced together, since launches would take longer than the work."""
     first = wanted[0]
     if first.is_floating_point() and 0 < first.numel() <= _SMALL and all(t.shape == first.shape for t in wanted):
-        ((ours, theirs),) = _slices(torch.stack(got), torch.stack(wanted))
-        gaps = _gap_beyond(ours, theirs, tolerance).view(len(wanted), -1)
+        ((ours, theirs),) = slices(torch.stack(got), torch.stack(wanted))
+        gaps = (ours - theirs).view(len(wanted), -1)
         sizes = torch.stack([vector_norm(gaps, order, dim=1) for order in (1, math.inf)], 1).tolist()
         if all(math.isfinite(total) for total, _ in sizes):
             return [{"mean": total / first.numel(), "worst": worst} for total, worst in sizes]
-    return [excess(ours, theirs, tolerance) for ours, theirs in zip(got, wanted, strict=True)]
+    return [excess(ours, theirs) for ours, theirs in zip(got, wanted, strict=True)]
+
+
+def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.is_complex():
+        first, second = torch.view_as_real(first), torch.view_as_real(second)
+    return excess(first, second)["worst"] == 0
 
 
 def errors(truth: torch.Tensor, *others: torch.Tensor) -> list[dict[str, float]]:
     """The size of `truth`, then of each other tensor's error, over the elements where they are finite."""
     sizes = [_Size(truth.numel()) for _ in range(1 + len(others))]
-    for exact, *parts in _slices(truth, *others, dtype=torch.float64):
+    for exact, *parts in slices(truth, *others, dtype=torch.float64):
         gaps = [exact, *(part - exact for part in parts)]
         figures = _total_and_worst(*gaps)
         if not math.isfinite(sum(figures)):
@@ -114,49 +117,26 @@ def sample(tensor: torch.Tensor, seed: int, count: int = 1 << 16) -> torch.Tenso
     """A copy of the elements at places that depend only on `seed` and the tensor's size."""
     flat = tensor.reshape(-1)
     if len(flat) <= count:
-        return flat.clone()
+        return flat.clone(memory_format=torch.contiguous_format)
     generator = torch.Generator(flat.device).manual_seed(seed)
-    return flat[torch.randint(len(flat), (count,), generator=generator, device=flat.device)]
+    return bits_of(flat)[torch.randint(len(flat), (count,), generator=generator, device=flat.device)].view(flat.dtype)
+
+
+class Range:
+    """The least and the greatest value that each element of an integer output has had."""
+
+    def __init__(self, first: torch.Tensor) -> None:
+        self.low = self.high = first.long()
+
+    def add(self, *others: torch.Tensor) -> None:
+        for other in (tensor.long() for tensor in others if tensor.shape == self.low.shape):
+            self.low, self.high = self.low.minimum(other), self.high.maximum(other)
+
+    def count_outside(self, values: torch.Tensor) -> int:
+        return int(((values.long() < self.low) | (values.long() > self.high)).count_nonzero())
 
 
 def distances(samples: list[torch.Tensor]) -> list[list[float]]:
     """The mean absolute difference between every two samples."""
     rows = torch.stack(samples).double().nan_to_num(1e30, 2e30, -2e30)
     return [(rows - row).abs().mean(1).tolist() for row in rows]
-
-
-def _agrees(got: torch.Tensor, wanted: torch.Tensor, threshold: float) -> torch.Tensor:
-    if not wanted.is_floating_point():
-        return got == wanted
-    return torch.isclose(got.float(), wanted.float(), rtol=0, atol=threshold, equal_nan=True)
-
-
-def pattern(got: torch.Tensor, wanted: torch.Tensor, threshold: float) -> dict[str, Any] | None:
-    """Where and how the elements that are off by more than `threshold` lie."""
-    got, wanted = torch.atleast_1d(got, wanted)
-    wrong = torch.cat([~_agrees(ours, theirs, threshold) for ours, theirs in _slices(got, wanted)]).view(wanted.shape)
-    count = int(wrong.count_nonzero())
-    if count == 0:
-        return None
-    axes = []
-    for axis, extent in enumerate(wrong.shape):
-        hit = wrong.view(math.prod(wrong.shape[:axis]), extent, -1).any(2).any(0).view(torch.uint8)
-        first, last = int(hit.argmax()), extent - 1 - int(hit.flip(0).argmax())
-        axes.append({"extent": extent, "first": first, "last": last, "count": int(hit.count_nonzero())})
-    start = int(wrong.view(-1).view(torch.uint8).argmax())
-    window = slice(start, start + (1 << 20))
-    ours, theirs = (tensor.reshape(-1)[window][wrong.view(-1)[window]] for tensor in (got, wanted))
-    unwritten = (ours.view(torch.uint8).view(len(ours), -1) == 0xFF).all(1)
-    transposed = False
-    if wanted.dim() >= 2 and wanted.numel() <= _SLICE:
-        transposed = bool(_agrees(got.reshape(-1), wanted.mT.reshape(-1), threshold).all())
-    return {
-        "count": count,
-        "axes": axes,
-        "first": start,
-        "got": str(ours[0].item()),
-        "wanted": str(theirs[0].item()),
-        "unwritten_share": unwritten.float().mean().item(),
-        "nonfinite_share": (~ours.double().isfinite() & ~unwritten).float().mean().item(),
-        "transposed": transposed,
-    }

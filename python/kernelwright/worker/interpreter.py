@@ -83,7 +83,7 @@ def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     extents = (*(int(extent) for extent in (grid(bound.arguments) if callable(grid) else grid)), 1, 1)[:3]
     if any(extent > limit for extent, limit in zip(extents, _GRID_LIMITS, strict=True)):
         raise RuntimeError(f"Triton Error [CUDA]: invalid argument: the grid {extents} is past {_GRID_LIMITS}")
-    _builder.allowed = [span for value in bound.arguments.values() for span in _address_ranges(value)]
+    _builder.allowed = {span: name for name, value in bound.arguments.items() for span in _address_ranges(value)}
     _builder.set_grid_dim(*extents)
     if (debug := bool(kwargs.get("debug", kernel.debug))) != _builder.options.debug:
         _builder.options = dataclasses.replace(_builder.options, debug=debug)

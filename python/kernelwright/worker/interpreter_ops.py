@@ -145,9 +145,9 @@ def _libdevice_function(symbol: str) -> Callable[..., Array]:
 
 
 class Builder(stock.InterpreterBuilder):
-    """`allowed` lists the address ranges that the running kernel may touch; None when they cannot be known."""
+    """`allowed` names the address ranges that the running kernel may touch; None when they cannot be known."""
 
-    allowed: list[tuple[int, int]] | None = None
+    allowed: dict[tuple[int, int], str] | None = None
 
     def get_bf16(self, value: float) -> Any:
         return _handle(np.array([value]), tl.bfloat16)
@@ -263,7 +263,18 @@ class Builder(stock.InterpreterBuilder):
         for start, end in self.allowed:
             stray = stray[(stray < start) | (stray >= end)]
         if stray.size:
-            raise IllegalAddress(f"illegal memory access: a {access} of {stray.size} element(s) outside every tensor")
+            raise IllegalAddress(f"illegal memory access: a {access} of {stray.size} element(s) {self._near(stray)}")
+
+    def _near(self, stray: Array) -> str:
+        first, spans = int(stray[0]), (self.allowed or {}).items()
+        gaps = [(first - end, "past the end", name) for (_, end), name in spans if first >= end]
+        gaps += [(low - first, "before the start", name) for (low, _), name in spans if first < low]
+        gap, where, name = min(gaps, default=(1 << 20, "", ""))
+        return (
+            f"outside every tensor, the first {gap} bytes {where} of {name}"
+            if gap < 1 << 12
+            else "outside every tensor"
+        )
 
 
 # By identity: hashing a kernel parses it.

@@ -5,7 +5,9 @@ import json
 import re
 import subprocess
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ import torch
 from triton import CompilationError, knobs
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
+
+from kernelwright.worker import sources
 
 _MAX_LISTING = 400_000
 
@@ -23,8 +27,22 @@ def line_of(kernel: Any) -> int:
     return int(kernel.fn.__code__.co_firstlineno) + len(decorators.splitlines())
 
 
+@dataclass
+class Launch:
+    kernel: Any
+    addresses: dict[str, int]  # of the storages that its parameters point into
+    line: int | None
+
+
+def _launch_of(kernel: Any, given: dict[str, Any]) -> Launch:
+    values = {name: it if isinstance(it, torch.Tensor) else getattr(it, "base", None) for name, it in given.items()}
+    addresses = {name: it.untyped_storage().data_ptr() for name, it in values.items() if isinstance(it, torch.Tensor)}
+    return Launch(kernel, addresses, (sources.running_line() or ("", None))[1])
+
+
 class TritonLaunches:
     def __init__(self) -> None:
+        self.latest: deque[Launch] = deque(maxlen=32)
         self._kernels: dict[Any, dict[str, Any]] = {}
         self._compiled: dict[Any, Any] = {}
 
@@ -37,6 +55,7 @@ class TritonLaunches:
             if warmup:
                 return run(kernel, *args, grid=grid, warmup=True, **kwargs)
             given = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
+            self.latest.append(_launch_of(kernel, given))
             settings = {"num_warps": 4, "num_stages": 3}
             tunable = {*settings, *(parameter.name for parameter in kernel.params if parameter.is_constexpr)}
             settings.update(

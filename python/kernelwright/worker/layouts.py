@@ -7,11 +7,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
-def _storage_of(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 
@@ -23,8 +23,8 @@ def storages_in(values: Any) -> list[torch.Tensor]:
     """Each storage of the tensors among `values`, once, as a flat tensor with the dtype of the first that is on it."""
     first: dict[int, torch.Tensor] = {}
     for tensor in _strided_in(values):
-        first.setdefault(_storage_of(tensor), tensor)
-    return [_whole(tensor) for tensor in first.values()]
+        first.setdefault(storage_of(tensor), tensor)
+    return [whole_storage(tensor) for tensor in first.values()]
 
 
 def views_in(values: Any) -> list[dict[str, Any]]:
@@ -33,7 +33,7 @@ def views_in(values: Any) -> list[dict[str, Any]]:
     objects: dict[int, int] = {}
     return [
         {
-            "storage": storages.setdefault(_storage_of(tensor), len(storages)),
+            "storage": storages.setdefault(storage_of(tensor), len(storages)),
             "first": objects.setdefault(id(tensor), position),
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "shape": list(tensor.shape),
@@ -57,13 +57,23 @@ def tensors_on(storages: list[torch.Tensor], views: list[dict[str, Any]]) -> lis
     return tensors
 
 
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view as signed integers, for which PyTorch has every operator. Complex numbers stay as they are."""
+    kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor if tensor.is_complex() else tensor.view(kinds[tensor.element_size()])
+
+
+def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(bits_of(first), bits_of(second))
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it fills its storage, each element once, in some order of axes."""
     return tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.permute(_axis_order(tensor)).is_contiguous()
 
 
 def are_separate_and_dense(tensors: list[torch.Tensor]) -> bool:
-    return all(map(is_dense, tensors)) and len(set(map(_storage_of, tensors))) == len(tensors)
+    return all(map(is_dense, tensors)) and len(set(map(storage_of, tensors))) == len(tensors)
 
 
 def _axis_order(tensor: torch.Tensor) -> list[int]:
@@ -87,11 +97,11 @@ def remade(values: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     def make(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
             return convert(tensor.detach().resolve_conj().resolve_neg())
-        if _storage_of(tensor) not in storages:
-            storages[_storage_of(tensor)] = (whole := _whole(tensor)), convert(whole)
-        old, new = storages[_storage_of(tensor)]
+        if storage_of(tensor) not in storages:
+            storages[storage_of(tensor)] = (whole := whole_storage(tensor)), convert(whole)
+        old, new = storages[storage_of(tensor)]
         if tensor.dtype != old.dtype:  # the same bytes as another type, which stay shared unless either is cast
-            own = convert(_whole(tensor))
+            own = convert(whole_storage(tensor))
             is_cast = new.dtype != old.dtype or own.dtype != tensor.dtype
             new = own if is_cast or new.nbytes % own.element_size() else new.view(own.dtype)
         return new.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()

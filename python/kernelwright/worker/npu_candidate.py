@@ -49,7 +49,7 @@ def load(task: dict[str, Any], text: str, name: str) -> dict[str, int]:
     return candidate.load(task, f"from {__name__} import ModelOnNpu as ModelNew", name)
 
 
-def run(seed: int, replay: bool) -> dict[str, Any]:
+def run(seed: int, replay: bool, **_: Any) -> dict[str, Any]:
     _own.is_watched, _own.replays = True, replay
     found = candidate.run(seed, replay=False)
     _own.is_watched = _own.replays = False

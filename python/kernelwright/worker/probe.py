@@ -26,6 +26,7 @@ def _ascend() -> dict[str, Any]:
 def probe() -> dict[str, Any]:
     found = {
         "gpu": "",
+        "gpu_id": "",
         "capability": 0,
         "memory_bytes": 0,
         "free_bytes": 0,
@@ -49,7 +50,9 @@ def probe() -> dict[str, Any]:
         )
         device = torch.cuda.get_device_properties()
         found.update(
-            l2_bytes=device.L2_cache_size, memory_bytes_per_s=device.memory_clock_rate * device.memory_bus_width * 250
+            gpu_id=str(device.uuid),
+            l2_bytes=device.L2_cache_size,
+            memory_bytes_per_s=device.memory_clock_rate * device.memory_bus_width * 250,
         )
         module = Path("/proc/driver/nvidia/version")
         if module.exists() and (version := re.search(r"\d+\.\d+[.\d]*", module.read_text())):

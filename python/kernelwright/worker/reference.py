@@ -1,29 +1,35 @@
 """The reference's worker. It draws the inputs, knows the answers, and measures the candidate's outputs against them."""
 
-import functools
+import contextlib
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from kernelwright.worker import (
+    branches,
     calls,
     channel,
     comparison,
+    hypotheses,
     launches,
     layouts,
+    patterns,
     pretend_cuda,
     sizing,
+    staging,
     stopwatch,
     variation,
 )
-from kernelwright.worker.calls import tensors_in
 from kernelwright.worker.exchange import Exchange, lay_out, size_of, spec_of
 from kernelwright.worker.expectation import Reference, twin_of
+from kernelwright.worker.staging import Variation
 from kernelwright.worker.task import TaskError, load_task, seed_all
+from kernelwright.worker.trial import Trial
 
-_own = SimpleNamespace(peers=None, first_samples=None, backup=None, timed=None, kept={})
-_GUARD_WORD = 0x7FF5_A5A5_7FF5_A5A5
+_own = SimpleNamespace(peers=None, sizes=None, exchange=None)
+_MOST_VARIED_APART = 8
 
 
 def start(one_queue: bool) -> None:
@@ -41,18 +47,20 @@ def warm_up() -> None:
 def _load_kernels() -> None:
     """CUDA loads each of PyTorch's kernels at its first use. Now, nobody is waiting."""
     values = torch.rand(1 << 17, device="cuda")
-    variation.randomise_signs(values)
+    variation.set_signs(values)
     comparison.count_nonfinite(values)
     comparison.difference(values, 2 * values, [0])
-    comparison.excesses([values] * 2, [values] * 2, 1e-2)
+    comparison.excesses([values] * 2, [values] * 2)
     comparison.errors(comparison.sample(values.double(), 0), comparison.sample(values, 0))
     torch.equal(torch.cat([values.long().sum()[None]] * 2), comparison.sample(values.long(), 0, 2))
 
 
 def prepare(task: dict[str, Any]) -> dict[str, Any]:
-    sizes = sizing.measure(load_task(task), _own.device)
-    _own.task = load_task(task)  # the first may now hold fake tensors
-    return sizes
+    """A worker serves one task, for any number of candidates in turn."""
+    if _own.sizes is None:
+        sizes = sizing.measure(load_task(task), _own.device)
+        _own.task, _own.sizes = load_task(task), sizes  # the first may now hold fake tensors
+    return dict(_own.sizes)
 
 
 def compile_peers() -> None:
@@ -61,221 +69,225 @@ def compile_peers() -> None:
     _own.peers = peers.Peers(_own.task, _own.device)
 
 
-def open_exchange(slots: int, fixed_shapes: bool, most_bytes: int, free_memory: bool, secret: int) -> dict[str, Any]:
-    calls.limit_memory(most_bytes)
-    _own.free_memory, _own.secret = free_memory, secret
+def _make_exchange(slots: int, fixed_shapes: bool) -> None:
     reference = _own.reference = Reference(_own.task, _own.device)
-    drawn = _own.task.draw_inputs(_own.device, secret)
-    _own.first_draw = [comparison.sample(storage, secret, 256) for storage in layouts.storages_in(drawn)]
-    inputs = [spec_of(f"storage {index}", storage) for index, storage in enumerate(layouts.storages_in(drawn))]
-    form, views = calls.encode_form(drawn), layouts.views_in(drawn)
-    if len(views) != len(tensors_in(drawn)):
-        raise NotImplementedError("it has a sparse input")
-    found, is_random = reference.survey(drawn)
-    outputs = [spec_of(*output) for output in found]
-    del drawn, found
-    if not outputs:
+    first = staging.first_draw(reference)
+    outputs = [spec_of(*output) for output in first.outputs]
+    first.outputs.clear()
+    if not (outputs or reference.changed or reference.updated):
         raise TaskError(f"{_own.task.name}: the reference returns no tensor")
     for spec in outputs if not fixed_shapes else []:
-        spec["capacity"] = 4 * size_of(spec) + 8 * sum(map(size_of, inputs))
+        spec["capacity"] = 4 * size_of(spec) + 8 * sum(map(size_of, first.storages))
     state = calls.named_state(reference.model)
+    published = {*dict(reference.model.named_buffers()), *reference.updated}
     groups = {
-        "inputs": inputs,
+        "inputs": first.storages,
         "state": [spec_of(*entry) for entry in state],
         "outputs": outputs,
-        "buffers": [spec_of(*entry) for entry in reference.model.named_buffers()],
+        "buffers": [spec_of(name, tensor) for name, tensor in state if name in published],
     }
     layout = lay_out(groups, {"inputs": slots, "state": 1, "outputs": slots, "buffers": 1})
-    layout.update(form=form, views=views, slots=slots, updated=reference.updated)
-    calls.settle(free_memory)
+    layout.update(form=first.form, views=first.views, slots=slots, updated=reference.updated, changed=reference.changed)
+    layout["argument_names"] = first.names
+    calls.settle(_own.free_memory)
     _own.exchange = Exchange(layout, _own.device)
-    _own.exchange.words("inputs").fill_(_GUARD_WORD)
-    _own.arguments = calls.arguments_in(_own.exchange)
-    set_weights(False, [], 0)
+    _own.inputs = staging.Inputs(reference, _own.exchange, first)
+    _own.arguments = _own.inputs.slots
+
+
+def open_exchange(slots: int, fixed_shapes: bool, most_bytes: int, free_memory: bool) -> dict[str, Any]:
+    calls.limit_memory(most_bytes)
+    _own.free_memory = free_memory
+    if _own.exchange is None:
+        _make_exchange(slots, fixed_shapes)
+    reference, layout = _own.reference, _own.exchange.layout
+    return {
+        "layout": layout,
+        "random": reference.is_random,
+        "stateful": reference.is_stateful,
+        "uses_choices": reference.uses_choices,
+        "has_branches": branches.has_branches(reference.operators),
+        "is_half_precision": any(
+            "16" in it["dtype"] and "float" in it["dtype"] for it in layout["views"] + layout["outputs"]
+        ),
+        "operators": sorted(reference.operators),
+    }
+
+
+def begin(secret: int) -> None:
+    """Forgets the last candidate, and wipes what it left in the memory whose descriptor goes with the reply."""
+    _own.secret, _own.timed, _own.trial, _own.constant, _own.kept = secret, None, None, None, {}
+    for group in ("outputs", "buffers"):
+        _own.exchange.words(group).fill_(-1)
+    _own.inputs.reset(secret)
+    restore_weights()
     channel.attached.append(_own.exchange.descriptor)
-    return {"layout": layout, "random": is_random, "changes_inputs": reference.changes_inputs}
 
 
-def set_weights(perturbed: bool, shared: list[str], seed: int) -> None:
-    _own.reference.set_weights(perturbed, set(shared), seed)
+def _publish_weights() -> None:
     state = dict(calls.named_state(_own.reference.model))
     for spec in _own.exchange.layout["state"]:
         _own.exchange.tensor(spec).copy_(state[spec["name"]])
+
+
+def restore_weights() -> None:
+    _own.reference.restore_weights()
+    _publish_weights()
     calls.settle()
 
 
-def _filling(storage: torch.Tensor, arguments: Any) -> torch.Tensor | None:
-    """The one argument that is all of `storage`. What lies between the elements of another need be no valid index."""
-    on_it = {id(t): t for t in tensors_in(arguments) if t.untyped_storage() is storage.untyped_storage()}
-    return next((tensor for tensor in on_it.values() if len(on_it) == 1 and layouts.is_dense(tensor)), None)
+def restore_inputs(side: str) -> bool:
+    """Whether the candidate left the guard zones, and the inputs that the reference does not change, as they were."""
+    is_intact: bool = _own.inputs.restore(side)
+    calls.settle()
+    return is_intact
 
 
-def _draw(slot: int, seed: int, renew: bool, shuffle: bool) -> None:
-    """`renew` changes the inputs that the task draws the same every time."""
-    targets = layouts.storages_in(_own.arguments[slot])
-    inputs = _own.task.draw_inputs(_own.device, seed)
-    drawn = layouts.storages_in(inputs)
-    if layouts.views_in(inputs) != _own.exchange.layout["views"] or [*map(len, drawn)] != [*map(len, targets)]:
-        drawn = layouts.storages_in(_own.task.draw_inputs(_own.device, _own.secret))
-    if not hasattr(_own, "fixed"):
-        samples = (comparison.sample(tensor, _own.secret, 256) for tensor in drawn)
-        _own.fixed = [
-            torch.equal(new.view(torch.uint8), old.view(torch.uint8))
-            for new, old in zip(samples, _own.first_draw, strict=True)
-        ]
-    for target, tensor in zip(targets, drawn, strict=True):
-        target.copy_(tensor)
-    if renew and any(_own.fixed):
+def _try_trial(seed: int, how: Variation, varied: set[int], must_be_finite: bool) -> bool:
+    _own.trial = None
+    _own.inputs.draw(0, seed, how, varied)
+    with contextlib.suppress(TaskError):
+        if _own.reference.takes(_own.arguments[0]):
+            trial = Trial(_own.reference, _own.arguments[0], seed)
+            _own.trial = None if must_be_finite and any(map(comparison.count_nonfinite, trial.own)) else trial
+    calls.settle()  # raises if the reference has lost its context
+    return _own.trial is not None
+
+
+def _vary_what_can_be(seed: int, how: Variation, must_be_finite: bool) -> set[int] | None:
+    """Leaves alone the inputs whose variation the reference does not take, such as probabilities. Gives the others."""
+    everything: set[int] = _own.inputs.all
+    if _try_trial(seed, how, everything, must_be_finite):
+        return everything
+    if _own.reference.restore_weights(only_integers=True) and _try_trial(seed, how, everything, must_be_finite):
+        return everything
+    varied: set[int] = set()
+    for index in everything if 1 < len(everything) <= _MOST_VARIED_APART else ():
+        varied |= {index} if _try_trial(seed, how, varied | {index}, must_be_finite) else set()
+    return varied if varied and _try_trial(seed, how, varied, must_be_finite) else None
+
+
+def stage(seed: int, inputs: dict[str, Any], weights: dict[str, Any] | None, must_be_finite: bool) -> Any:
+    """Draws a trial's inputs into the first slot, and says what is expected. None if the reference cannot take them."""
+    how, reference = Variation(**inputs), _own.reference
+    reference.restore_weights()
+    if weights is None:
+        if not any(_try_trial(each, how, set(), False) for each in _own.inputs.seeds_to_try(seed)):
+            _own.trial = Trial(reference, _own.arguments[0], seed)  # raises the task's own error
+    else:
         seed_all(seed + 1)
-        for target in (target for target, fixed in zip(targets, _own.fixed, strict=True) if fixed):
-            if variation.is_varied(target):
-                if shuffle and not target.any():
-                    target.uniform_()
-                variation.jitter(target)
-            elif shuffle and (view := _filling(target, _own.arguments[slot])) is not None:
-                variation.shuffle(view)
-
-
-def _fingerprint() -> torch.Tensor:
-    """The sum notices any accident. The secret sample notices a change that was made to keep the sum."""
-    words = _own.exchange.words("inputs")
-    return torch.cat([words.sum()[None], comparison.sample(words, _own.secret)])
-
-
-def _seal() -> None:
-    _own.fingerprint = _fingerprint()
-    if _own.reference.changes_inputs:
-        _own.backup = _own.exchange.words("inputs").clone()
-
-
-def restore_inputs() -> bool:
-    """Whether the inputs and their guard zones are as drawn. Where the reference writes them, anyone may."""
-    if _own.backup is not None:
-        _own.exchange.words("inputs").copy_(_own.backup)
-    return torch.equal(_fingerprint(), _own.fingerprint)
-
-
-def stage(seed: int, renew: bool, signed: bool, scale: float) -> list[dict[str, Any]]:
-    """Draws a trial's inputs into the first slot, and works out what is expected."""
-    _own.expected = _own.truth = None
-    _draw(0, seed, renew, shuffle=signed)
-    for tensor in filter(variation.is_varied, layouts.storages_in(_own.arguments[0])):
-        if signed:
-            variation.randomise_signs(tensor)
-        if scale != 1:
-            variation.rescale(tensor, scale)
-    _seal()
-    return expect(0, seed)
+        shared = set(dict(calls.named_state(reference.model))) if weights["shared"] is None else set(weights["shared"])
+        reference.perturb_weights(shared, set(weights["baked"]), how.shifts)
+        if (varied := _vary_what_can_be(seed, how, must_be_finite)) is None:
+            return None
+        if how.sign == "random":
+            _own.inputs.may_shuffle = varied
+    _publish_weights()
+    _own.inputs.seal(1)
+    return _expected(0)
 
 
 def expect(slot: int, seed: int) -> list[dict[str, Any]]:
-    _own.slot, _own.seed = slot, seed
-    _own.expected = _own.reference.run(_own.arguments[slot], seed)
-    found = [{**spec_of(*pair), "nonfinite": comparison.count_nonfinite(pair[1])} for pair in _own.expected]
-    _own.draws = [[] for _ in found]
-    _candidates()  # raises if an output no longer fits
+    _own.trial = Trial(_own.reference, _own.arguments[slot], seed)
+    return _expected(slot)
+
+
+def _roles() -> Iterator[str]:
+    layout = _own.exchange.layout
+    for role, key in (("output", "outputs"), ("argument", "changed"), ("state", "updated")):
+        yield from [role] * len(layout[key])
+
+
+def _expected(slot: int) -> list[dict[str, Any]]:
+    trial, _own.slot = _own.trial, slot
+    _own.draws = [[] for _ in trial.own]
+    _published()  # raises if an output no longer fits
+    calls.settle(_own.free_memory)
+    return [
+        {**spec_of(name, tensor), "role": role, "nonfinite": comparison.count_nonfinite(tensor)}
+        for name, tensor, role in zip(trial.names, trial.own, _roles(), strict=True)
+    ]
+
+
+def _published() -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The candidate's outputs and its updated state, in the reference's shapes."""
+    layout, own = _own.exchange.layout, _own.trial.own
+    state = [spec for spec in layout["buffers"] if spec["name"] in layout["updated"]]
+    return (
+        [_own.exchange.shaped(spec, it.shape, _own.slot) for spec, it in zip(layout["outputs"], own, strict=False)],
+        [_own.exchange.shaped(spec, it.shape, 0) for spec, it in zip(state, own[len(own) - len(state) :], strict=True)],
+    )
+
+
+def _as_arguments(storages: list[torch.Tensor]) -> list[torch.Tensor]:
+    shaped = _own.trial.own[len(_own.exchange.layout["outputs"]) :]
+    return [calls.outputs_of(it)[0][1].view(like.shape) for it, like in zip(storages, shaped, strict=False)]
+
+
+def _answer(with_state: bool = True) -> list[torch.Tensor]:
+    outputs, state = _published()
+    return outputs + _as_arguments(_own.inputs.left["candidate"][_own.slot]) + (state if with_state else [])
+
+
+def _measurements(tolerances: list[float]) -> dict[str, Any]:
+    trial, reference = _own.trial, _own.reference
+    outputs = [{**found, "role": role} for found, role in zip(trial.measure(tolerances), _roles(), strict=False)]
+    state, first = dict(calls.named_state(reference.model)), len(_own.exchange.layout["outputs"])
+    before = _as_arguments(_own.inputs.before[_own.slot]) + [state[name].detach() for name in reference.updated]
+    for index, old in zip(range(first, len(outputs)), before, strict=False):
+        if old.shape == trial.got[index].shape:
+            outputs[index].update(
+                change=comparison.errors(old, trial.expected[index])[1],
+                is_untouched=layouts.have_same_bits(old, trial.got[index]),
+                is_activation=index - first in map(reference.changed.index, reference.activated),
+            )
+    rows = None if isinstance(trial.rows, slice) else [len(trial.rows), len(trial.own[0])]
+    return {"outputs": outputs, "has_truth": trial.has_truth, "no_truth": trial.no_truth, "rows": rows}
+
+
+def compare(tolerances: list[float], truth_share: float, must_fit: bool, answer: str) -> dict[str, Any] | None:
+    """The `answer` is a "trial"'s, a "timed" call's, or the "constant" that was kept. None if that has other shapes."""
+    got = _own.constant if answer == "constant" else _answer(with_state=answer == "trial")
+    if any(ours.shape != theirs.shape for ours, theirs in zip(got, _own.trial.own, strict=False)):
+        return None
+    _own.trial.take(got, truth_share, must_fit)
+    return _measurements(tolerances)
+
+
+def allow_for_ties(tolerances: list[float], leeway: float, searches: bool) -> dict[str, Any]:
+    _own.trial.allow_for_ties(leeway, searches)
+    return _measurements(tolerances)
+
+
+def wobble(runs: int, ulps: float, leeway: float) -> list[dict[str, Any]]:
+    return list(_own.trial.wobble(runs, ulps, leeway))
+
+
+def keep_as_constant() -> None:
+    _own.constant = _own.trial.own
+
+
+def far_scales(seed: int, scales: list[float]) -> list[float]:
+    """Those of `scales` at which inputs reach a side of a clamp or comparison that nothing before them has."""
+    usual = [Variation(), Variation(True, "random"), Variation(True, scale=8)]
+    reached: set[branches.Side] = set()
+    found = []
+    _own.reference.restore_weights()
+    for how in usual + [Variation(True, "random", scale) for scale in scales]:
+        _own.inputs.draw(0, seed, how)
+        if _own.reference.takes(_own.arguments[0]):
+            _own.reference.runs_under(_own.arguments[0], seen := branches.Branches())
+            found += [how.scale] if how not in usual and seen.reached - reached else []
+            if seen.sides <= (reached := reached | seen.reached):
+                break
     calls.settle(_own.free_memory)
     return found
-
-
-def _candidates() -> list[torch.Tensor]:
-    """What the candidate published, in the shapes of `_own.expected`."""
-    layout = _own.exchange.layout
-    places = [(spec, _own.slot) for spec in layout["outputs"]]
-    places += [(spec, 0) for spec in layout["buffers"] if spec["name"] in layout["updated"]]
-    return [
-        _own.exchange.shaped(spec, tensor.shape, slot)
-        for (spec, slot), (_, tensor) in zip(places, _own.expected, strict=True)
-    ]
-
-
-def _find_truth(expected: list[torch.Tensor], share: float, worst_rows: set[int], must_fit: bool) -> str | None:
-    """Sets `_own.truth`, for `_own.rows`; or says why float64 cannot be had."""
-    arguments, reference = _own.arguments[_own.slot], _own.reference
-    _own.rows, _own.truth = slice(None), expected
-    try:
-        if share < 1 and (part := reference.run_rows_in_float64(arguments, expected, share, worst_rows)):
-            _own.rows, _own.truth = part
-            return None
-        found = reference.run_in_float64(arguments, _own.seed)
-    except torch.OutOfMemoryError:
-        if must_fit:
-            raise
-        return "it does not fit in memory"
-    except TaskError as error:
-        return str(error)
-    if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
-        return "it gives other shapes"
-    _own.truth = found
-    return None
-
-
-def _rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if isinstance(_own.rows, slice) else tensor[_own.rows]
-
-
-def compare(tolerances: list[float], truth_share: float, must_fit: bool) -> dict[str, Any]:
-    """With a `truth_share` of 0, the reference's own output stands in for the truth."""
-    expected, got = [tensor for _, tensor in _own.expected], _candidates()
-    differences = [comparison.difference(ours, theirs, tolerances) for ours, theirs in zip(got, expected, strict=True)]
-    worst_rows = {
-        found["worst_at"] // (tensor.numel() // len(tensor))
-        for found, tensor in zip(differences, expected, strict=True)
-        if tensor.dim() and tensor.numel()
-    }
-    _own.rows, _own.truth = slice(None), expected
-    no_truth = _find_truth(expected, truth_share, worst_rows, must_fit) if truth_share else None
-    samples = [comparison.sample(tensor, _own.secret) for tensor in expected]
-    _own.first_samples = _own.first_samples or samples
-    outputs = []
-    for index, (name, theirs) in enumerate(_own.expected):
-        scale, error, own_error = comparison.errors(_own.truth[index], _rows(got[index]), _rows(theirs))
-        first, now = _own.first_samples[index], samples[index]
-        outputs.append(
-            {
-                "name": name,
-                "elements": theirs.numel(),
-                "epsilon": torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0,
-                "scale": scale,
-                "candidate": error,
-                "reference": own_error,
-                "difference": differences[index],
-                "constant": comparison.difference(first, now, tolerances) if first.shape == now.shape else None,
-            }
-        )
-    rows = None if isinstance(_own.rows, slice) else [len(_own.rows), len(expected[0])]
-    return {"outputs": outputs, "no_truth": no_truth, "rows": rows}
-
-
-def wobble(runs: int, ulps: float) -> list[dict[str, Any]]:
-    """Reruns the reference with its inputs' last bits changed: how far it then strays, and which integers flip."""
-    arguments, got = _own.arguments[_own.slot], _candidates()
-    strays = [{"mean": 0.0, "worst": 0.0} for _ in got]
-    unexcused = {i: got[i] != tensor for i, (_, tensor) in enumerate(_own.expected) if not tensor.is_floating_point()}
-    for index in unexcused if isinstance(_own.rows, slice) else []:
-        unexcused[index] &= got[index] != _own.truth[index]
-    for run in range(runs):
-        seed_all(_own.secret + run // 2)  # opposite moves in pairs, so that a tie of two falls both ways
-        moved = layouts.remade(arguments, functools.partial(variation.wobbled, ulps=ulps * (-1) ** run))
-        for index, (_, tensor) in enumerate(_own.reference.run(moved, _own.seed)):
-            if tensor.shape != got[index].shape:
-                continue
-            if index in unexcused:
-                unexcused[index] &= tensor == _own.expected[index][1]
-            else:
-                error = comparison.errors(_own.truth[index], _rows(tensor))[1]
-                strays[index] = {key: max(value, error[key]) for key, value in strays[index].items()}
-        del moved
-    return [
-        {"reference": stray, "unexcused": int(unexcused[index].count_nonzero()) if index in unexcused else 0}
-        for index, stray in enumerate(strays)
-    ]
 
 
 def collect_draws(seed: int) -> None:
     """Keeps a sample of the candidate's published outputs, and of another random outcome of the reference."""
     theirs = _own.reference.run(_own.arguments[_own.slot], seed)
-    for draws, ours, (_, tensor) in zip(_own.draws, _candidates(), theirs, strict=True):
+    for draws, ours, (_, tensor) in zip(_own.draws, _answer(), theirs, strict=True):
         draws += [comparison.sample(ours, _own.secret), comparison.sample(tensor, _own.secret)]
     calls.settle()
 
@@ -285,37 +297,44 @@ def draw_distances() -> list[list[list[float]]]:
     return [comparison.distances(draws) for draws in _own.draws]
 
 
-def pattern(output: int, threshold: float) -> dict[str, Any] | None:
-    return comparison.pattern(_candidates()[output], _own.expected[output][1], threshold)
+def pattern(output: int, thresholds: list[float]) -> dict[str, Any] | None:
+    return patterns.pattern(_own.trial.got[output], _own.trial.expected[output], thresholds)
+
+
+def nearest_mistakes(output: int, seconds: float) -> list[dict[str, Any]]:
+    return hypotheses.nearest_mistakes(_own.trial, output, seconds)
 
 
 def changed_buffers(names: list[str]) -> list[str]:
     """Those of `names` that the candidate changed although the reference does not."""
-    layout, buffers = _own.exchange.layout, dict(_own.reference.model.named_buffers())
+    layout, state = _own.exchange.layout, dict(calls.named_state(_own.reference.model))
     return [
         spec["name"]
         for spec in layout["buffers"]
         if spec["name"] in names
         and spec["name"] not in layout["updated"]
-        and not torch.equal(_own.exchange.tensor(spec).nan_to_num(), buffers[spec["name"]].nan_to_num())
+        and not comparison.are_equal(_own.exchange.tensor(spec), state[spec["name"]])
     ]
 
 
 def end_trial() -> None:
-    _own.expected = _own.truth = None
+    _own.trial = None
     calls.settle(_own.free_memory)
 
 
-def stage_round(count: int, seed: int, shuffle: bool) -> None:
-    for slot in range(count):
-        _draw(slot, seed + 2 * slot, True, shuffle)
-    _seal()
+def stage_round(count: int, seed: int, renews: bool, is_near: bool) -> None:
+    """With `is_near`, the one call's inputs differ from the last call's in a few elements only."""
+    if is_near:
+        _own.inputs.draw_nearly_the_same(seed, Variation(renews))
+    for slot in range(0 if is_near else count):
+        _own.inputs.draw_usable(slot, seed + 2 * slot, Variation(renews))
+    _own.inputs.seal(count)
     calls.settle()
 
 
 def keep_outputs(slot: int, result: Any) -> None:
     outputs = [tensor for _, tensor in calls.outputs_of(result)]
-    if [tensor.shape for tensor in _own.kept.get(slot, [])] != [tensor.shape for tensor in outputs]:
+    if slot not in _own.kept or [tensor.shape for tensor in _own.kept[slot]] != [tensor.shape for tensor in outputs]:
         _own.kept[slot] = [torch.empty(t.shape, dtype=t.dtype, device=_own.device) for t in outputs]
     for kept, tensor in zip(_own.kept[slot], outputs, strict=True):
         kept.copy_(tensor)
@@ -324,24 +343,27 @@ def keep_outputs(slot: int, result: Any) -> None:
 def time_round(count: int, seed: int | None) -> list[float]:
     with _own.task.blamed():
         if _own.timed is None:
-            _own.timed = twin_of(_own.reference.model)
+            _own.timed = twin_of(_own.reference.model, _own.reference.updated)
         return calls.time_round(_own.timed, _own.arguments[:count], seed, keep_outputs)
 
 
 def time_peer(name: str, count: int) -> list[float]:
-    times: list[float] = _own.peers.time_round(name, _own.reference.model, _own.arguments[:count])
+    times: list[float] = _own.peers.time_round(name, _own.timed, _own.arguments[:count])
     return times
 
 
-def check_round(count: int, tolerance: float) -> list[list[dict[str, float]]]:
-    """For each timed call and output, the difference from the reference's beyond a relative `tolerance`."""
+def check_round(count: int) -> list[list[dict[str, float]]]:
+    """For each timed call, and each output and changed argument, the difference from the reference's."""
     by_output = []
     for spec, kept in zip(
         _own.exchange.layout["outputs"], zip(*map(_own.kept.get, range(count)), strict=True), strict=True
     ):
         got = [_own.exchange.shaped(spec, tensor.shape, slot) for slot, tensor in enumerate(kept)]
-        by_output.append(comparison.excesses(got, list(kept), tolerance))
-    return [list(sizes) for sizes in zip(*by_output, strict=True)]
+        by_output.append(comparison.excesses(got, list(kept)))
+    for index in range(len(_own.reference.changed)):
+        left = (_own.inputs.left[side] for side in ("candidate", "reference"))
+        by_output.append(comparison.excesses(*([calls.outputs_of(it[index])[0][1] for it in side] for side in left)))
+    return [[sizes[slot] for sizes in by_output] for slot in range(count)]
 
 
 def device_ms(repeats: int) -> list[float]:
@@ -350,3 +372,14 @@ def device_ms(repeats: int) -> list[float]:
 
 def trace() -> list[dict[str, Any]]:
     return launches.trace(lambda: _own.timed(*_own.arguments[0]))
+
+
+def free_bytes() -> int:
+    """Of the device's memory, counting what this process holds."""
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+
+
+def rest() -> None:
+    """Until the next candidate."""
+    _own.timed, _own.trial, _own.constant, _own.kept = None, None, None, {}
+    calls.settle(free_memory=True)

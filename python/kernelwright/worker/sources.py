@@ -33,6 +33,12 @@ def execute(tree: ast.Module, text: str, name: str, path: str, module_name: str,
     return module
 
 
+def running_line() -> tuple[str, int] | None:
+    """The innermost line of a user's file that is running now, with that file's path."""
+    lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    return next((place for place in lines if is_users(place[0])), None)
+
+
 def causes(error: BaseException) -> list[BaseException]:
     """The exception and those it was raised from, outermost first."""
     chain = [error]

@@ -92,15 +92,16 @@ class Task:
             return list(values[0]), values[1]
         return values, {}
 
-    def construct(self, model_class: Callable[..., Any], device: str, seed: int = MODEL_SEED) -> Any:
-        """Builds the reference's class or a candidate's from the task's constructor arguments."""
+    def construct(self, model_class: Callable[..., Any], device: str, seed: int = MODEL_SEED, mode: Any = None) -> Any:
+        """Builds the reference's class or a candidate's from the task's constructor arguments, under `mode`."""
 
         def build() -> Any:
             has_own_generator = device not in ("cpu", "meta") and not torch._guards.active_fake_mode()
             with repeatable.DrawingOnHost() if has_own_generator else contextlib.nullcontext():
                 args, kwargs = self.init_arguments()
             seed_all(seed)
-            return model_class(*args, **kwargs)
+            with mode or contextlib.nullcontext():
+                return model_class(*args, **kwargs)
 
         model = _make_on(device, seed, build)
         if isinstance(model, torch.nn.Module):

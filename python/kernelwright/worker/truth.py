@@ -1,6 +1,7 @@
 """Runs the reference in float64."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,25 @@ def _scaled_product(
     return product if bias is None else product + bias
 
 
+def _grouped_product(
+    a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor | None = None, bias: None = None, out_dtype: Any = None
+) -> torch.Tensor:
+    """`torch._grouped_mm`, which has no float64. `offs` ends each group along the axis that an operand lacks."""
+    a, b = widened(a), widened(b)
+    if offs is None:
+        return a @ b
+    groups = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    product = a.new_zeros(a.shape[-2], b.shape[-1])
+    for index, group in enumerate(groups):
+        if a.dim() == 2:
+            product[group] = a[group] @ b[index]
+        else:
+            product[:, group] = a[index] @ b[:, group]
+    return product
+
+
 class _Float64(TorchDispatchMode):
     """Promotes every operator, whatever dtype the task names. Explicit quantisations and random draws stay."""
 
@@ -56,8 +76,12 @@ class _Float64(TorchDispatchMode):
             return widened(func(*args, **kwargs))
         if func is aten._scaled_mm.default:
             return _scaled_product(*args, **kwargs)
+        if func is aten._grouped_mm.default:
+            return _grouped_product(*args, **kwargs)
         if func is aten.view.dtype:
-            raise TypeError("the reference reads the bits of its numbers")
+            if args[0].is_floating_point():
+                raise TypeError("the reference reads the bits of its numbers")
+            return func(*args)
         args, kwargs = tree_map_only(torch.dtype, _wide, (args, kwargs))
         if not func._schema.is_mutable and not func.is_view:
             args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))

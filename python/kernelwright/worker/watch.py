@@ -2,9 +2,11 @@
 
 Fresh memory is poisoned and guarded. Every operator is recorded, so that the call can be replayed with nothing but
 PyTorch's operators: that is what the answer would be if the candidate's own kernels, of whatever make, never ran.
+A kernel that only copies does nothing that PyTorch has not, so a replay may also make the copies that it can find.
 """
 
 import functools
+import itertools
 import math
 import weakref
 from dataclasses import dataclass
@@ -15,15 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from kernelwright.worker import comparison
+from kernelwright.worker import comparison, layouts
 from kernelwright.worker.calls import tensors_in
+from kernelwright.worker.operators import ALLOCATORS, FILLED_ALLOCATORS, computes
 
-_ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_FILLED_ALLOCATORS = {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "full", "full_like", "new_full"}
 _POISON = 0xFF  # NaN in every float format, and -1
 _GUARD = 0xA5
 _GUARD_BYTES = 4096
 _KEPT_BYTES = 64 << 20
+_MOST_GLIMPSES = 64
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,35 @@ class _Value:
     number: int
 
 
+class _Glimpse:
+    """A few of the elements of a tensor that a kernel may have written, by which to know what it is a copy of."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.count, self.dtype = tensor.numel(), tensor.dtype
+        self._places = torch.arange(0, self.count, self.count // 1024 | 1, device=tensor.device)
+        self._values = self._of(tensor)
+
+    def _of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return layouts.bits_of(tensor).take(self._places).view(tensor.dtype).to(self.dtype).double()
+
+    def is_of(self, tensor: torch.Tensor) -> bool:
+        """Rounding to FP8 or to an integer is work."""
+        is_cast = tensor.is_floating_point() == self.dtype.is_floating_point and self.dtype.itemsize > 1
+        if tensor.numel() != self.count or tensor.device != self._places.device or tensor.is_complex():
+            return False
+        if tensor.dtype != self.dtype and not is_cast:
+            return False
+        gaps = (self._of(tensor) - self._values).abs().masked_fill(self._of(tensor) == self._values, 0)
+        return bool(gaps.max() <= 1e-6 * self._values.nan_to_num(0, 0, 0).abs().max())
+
+
 @dataclass
 class _Step:
     operator: Any
     arguments: Any
     results: list[_Value]
     seen_by_host: Any
+    glimpses: list[tuple[Any, _Glimpse]]  # of the arguments that the call allocated, as they were read
 
 
 class _Diverged(Exception):
@@ -55,13 +80,20 @@ def _fill(tensor: torch.Tensor, byte: int) -> torch.Tensor:
 
 
 class Watch(TorchDispatchMode):
-    """`given` are the inputs and the state: all that a replay may know."""
+    """A replay may read the `given` tensors, and the `held` ones as they were before the call. None: no replay."""
 
-    def __init__(self, given: list[torch.Tensor], device: str) -> None:
+    def __init__(self, given: list[torch.Tensor], held: list[torch.Tensor] | None, device: str) -> None:
         super().__init__()
         self.operators: dict[str, None] = {}
         self._device = device
-        self._given = {tensor.untyped_storage().data_ptr() for tensor in given}
+        self._given = {tensor.untyped_storage().data_ptr(): tensor for tensor in given}
+        self._before: dict[int, torch.Tensor] = {}
+        for tensor in filter(self._is_plain, held or ()):
+            address = (storage := tensor.untyped_storage()).data_ptr()
+            if address not in self._given and address not in self._before:
+                self._before[address] = _bytes_of(storage).clone()
+        self._glimpses_left = 0 if held is None else _MOST_GLIMPSES
+        self._allocated: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._values = WeakIdKeyDictionary()
         self._count = 0
         self._steps: list[_Step] = []
@@ -71,11 +103,12 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = tree_map_only(torch.Tensor, lambda tensor: self._values.get(tensor, tensor), (args, kwargs or {}))
         name = func.overloadpacket.__name__
-        result = func(*args, **(kwargs or {}))
         if self._device == "cuda" and torch.cuda.is_current_stream_capturing():
-            return result
-        if name in _ALLOCATORS | _FILLED_ALLOCATORS and self._is_plain(result) and "out" not in (kwargs or {}):
-            result = self._with_guard(result, poisoned=name in _ALLOCATORS)
+            return func(*args, **(kwargs or {}))
+        glimpses = self._glimpses(tensors_in(args)) if self._glimpses_left and not func.is_view else []
+        result = func(*args, **(kwargs or {}))
+        if name in ALLOCATORS | FILLED_ALLOCATORS and self._is_plain(result) and "out" not in (kwargs or {}):
+            result = self._with_guard(result, poisoned=name in ALLOCATORS)
         if not func.is_view:
             self.operators[name] = None
         made = tensors_in(result)
@@ -84,11 +117,18 @@ class Watch(TorchDispatchMode):
         for tensor, value in zip(made, results, strict=True):
             self._values[tensor] = value
         to_host = name == "_to_copy" and result.device.type != self._device and args[0].device.type == self._device
-        self._steps.append(_Step(func, arguments, results, result if to_host or not made else None))
+        self._steps.append(_Step(func, arguments, results, result if to_host or not made else None, glimpses))
         return result
 
+    def _glimpses(self, tensors: list[torch.Tensor]) -> list[tuple[Any, _Glimpse]]:
+        plain = (tensor for tensor in tensors if self._is_plain(tensor) and not tensor.is_complex())
+        fresh = [tensor for tensor in plain if tensor.untyped_storage() in self._allocated][: self._glimpses_left]
+        self._glimpses_left -= len(fresh)
+        return [(self._values.get(tensor, tensor), _Glimpse(tensor)) for tensor in fresh]
+
     def _is_plain(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._device and tensor.layout == torch.strided and tensor.numel() > 0
+        is_here = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type == self._device
+        return is_here and tensor.layout == torch.strided and tensor.numel() > 0
 
     def _with_guard(self, tensor: torch.Tensor, poisoned: bool) -> torch.Tensor:
         size, shape, strides = tensor.untyped_storage().nbytes(), tensor.shape, tensor.stride()
@@ -101,6 +141,7 @@ class Watch(TorchDispatchMode):
             memory[:size] = _bytes_of(tensor.untyped_storage())
         memory[size:] = _GUARD
         storage = memory.untyped_storage()
+        self._allocated.add(storage)
         self._guarded.append((weakref.ref(storage), size))
         if size < _KEPT_BYTES and len(self._kept) < 64:
             self._kept.append(storage)
@@ -112,17 +153,32 @@ class Watch(TorchDispatchMode):
         guards = [_bytes_of(storage)[size:] for storage, size in alive if storage.nbytes() == size + _GUARD_BYTES]
         return int((torch.cat(guards) != _GUARD).sum()) if guards else 0
 
-    def replay_gap(self, outputs: list[torch.Tensor], zeroed: bool) -> float:
-        """How far a replay's outputs are from `outputs`, relative to their size. Unwritten memory is NaN or zero."""
+    def replay_gap(self, outputs: list[torch.Tensor], zeroed: bool, copies: bool) -> float:
+        """How far a replay's outputs are from `outputs`, relative to their size. Unwritten memory is NaN or zero.
+
+        With `copies`, it holds a value of the replay instead, where the call's kernels had put the same there.
+        """
+        if copies and not any(computes(step.operator) for step in self._steps):
+            return math.inf
+        last = [_Glimpse(tensor) if copies and self._is_plain(tensor) else None for tensor in outputs]
+        glimpses = [glimpse for step in self._steps if copies for _, glimpse in step.glimpses]
+        originals: dict[_Glimpse | None, torch.Tensor | None] = dict.fromkeys([*glimpses, *filter(None, last)])
         try:
-            replayed = self._replay([self._values.get(tensor, tensor) for tensor in outputs], 0 if zeroed else _POISON)
+            wanted = [self._values.get(tensor, tensor) for tensor in outputs]
+            replayed = self._replay(wanted, 0 if zeroed else _POISON, originals)
         except (_Diverged, RuntimeError, IndexError):
             return math.inf
-        return max(map(relative_gap, replayed, outputs), default=0.0)
+        gaps = list(map(relative_gap, replayed, outputs))
+        for index, (glimpse, output) in enumerate(zip(last, outputs, strict=True)):
+            if (original := originals.get(glimpse)) is not None:
+                gaps[index] = min(gaps[index], relative_gap(original.view(output.shape), output))
+        return max(gaps, default=math.inf)
 
-    def _replay(self, wanted: list[Any], byte: int) -> list[torch.Tensor]:
+    def _replay(self, wanted: list[Any], byte: int, originals: dict[Any, torch.Tensor | None]) -> list[torch.Tensor]:
+        """Fills in `originals` with the latest value that each glimpse may be of."""
         values: dict[_Value, torch.Tensor] = {}
         copies: dict[int, torch.Tensor] = {}
+        before = {address: content.clone() for address, content in self._before.items()}
         last_use = {
             leaf: step for step in self._steps for leaf in tree_leaves(step.arguments) if isinstance(leaf, _Value)
         }
@@ -133,19 +189,34 @@ class Watch(TorchDispatchMode):
                 return values[leaf]
             if is_constant or not self._is_plain(leaf) or leaf.untyped_storage().data_ptr() in self._given:
                 return leaf
+            if (content := before.get(leaf.untyped_storage().data_ptr())) is not None:
+                return leaf.new_empty(0).set_(
+                    content.untyped_storage(), leaf.storage_offset(), leaf.shape, leaf.stride()
+                )
             # It was there before the call, and a kernel may have written to it since.
             if id(leaf) not in copies:
                 copies[id(leaf)] = _fill(torch.empty_like(leaf), byte) if leaf.is_floating_point() else leaf.clone()
             return copies[id(leaf)]
 
+        def note(tensors: list[torch.Tensor]) -> None:
+            for glimpse, tensor in itertools.product(originals, filter(self._is_plain, tensors)):
+                if glimpse.is_of(tensor):
+                    originals[glimpse] = tensor.to(glimpse.dtype, memory_format=torch.contiguous_format, copy=True)
+
+        note(list(self._given.values()))
         for step in self._steps:
             name = step.operator.overloadpacket.__name__
+            for leaf, glimpse in step.glimpses:
+                if (original := originals.pop(glimpse, None)) is not None and 0 not in resolve(leaf).stride():
+                    resolve(leaf).copy_(original.view(resolve(leaf).shape))
             lookup = functools.partial(resolve, is_constant=name == "lift_fresh")
             args, kwargs = tree_map_only((_Value, torch.Tensor), lookup, step.arguments)
             result = step.operator(*args, **kwargs)
-            if name in _ALLOCATORS and self._is_plain(result):
+            if name in ALLOCATORS and self._is_plain(result):
                 # A poisoned index would fault the device.
                 _fill(result, byte if result.is_floating_point() else 0)
+            elif originals:
+                note(tensors_in(result))
             if step.seen_by_host is not None and not _equal(result, step.seen_by_host):
                 raise _Diverged
             values.update(zip(step.results, tensors_in(result), strict=True))
@@ -162,7 +233,7 @@ def _equal(first: Any, second: Any) -> bool:
 def relative_gap(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     if ours.shape != theirs.shape:
         return math.inf
-    gap = comparison.excess(ours, theirs, 0)["worst"]
+    gap = comparison.excess(ours, theirs)["worst"]
     if gap in (0, math.inf):
         return gap
     scale = comparison.errors(comparison.sample(theirs, 0))[0]["worst"] if theirs.is_floating_point() else 0

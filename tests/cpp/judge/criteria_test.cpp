@@ -49,6 +49,30 @@ TEST(Criteria, FixedRulesPickTheirTolerance) {
   EXPECT_EQ(fault_in(output, {Rules::kernelbench}), "");
 }
 
+TEST(Criteria, ZerosDoNotPassForAnOutputThatIsSmallerThanTheTolerance) {
+  Measurement output{"output", 1000, 0x1p-23, {1e-3, 2e-3}, {}, {}, {{1e-3, 2e-3}, {0, 0}}};
+  EXPECT_THAT(fault_in(output, {Rules::kernelgym}), HasSubstr("only about 0.001"));
+  output.stray = {1e-3, 2e-3};
+  EXPECT_EQ(fault_in(output, {Rules::kernelgym}), "");
+}
+
+TEST(Criteria, OnlyALenientStandardAllowsWhatItsLeewayAccountsFor) {
+  Measurement output{"output", 1000, 0x1p-23, {10, 40}, {}, {}, {{0.01, 0.05}, {9, 9}}};
+  EXPECT_THAT(fault_in(output, {.rules = Rules::kernelgym, .leeway = 0x1p-8}), HasSubstr("allclose"));
+  const Standard lenient{.rules = Rules::kernelgym, .leeway = 0x1p-8, .is_lenient = true};
+  EXPECT_EQ(fault_in(output, lenient), "");
+  output.difference.size.worst = 1;
+  EXPECT_NE(fault_in(output, lenient), "");
+}
+
+TEST(Criteria, AnUpdateIsHeldToItsOwnSize) {
+  Measurement output{"argument p", 1000, 0x1p-23, {1, 4}, {}, {}, {{1e-3, 4e-3}, {0, 0}}};
+  output.update = {.change = {1e-3, 4e-3}};
+  EXPECT_THAT(fault_in(output, {Rules::kernelgym}), HasSubstr("changes it by 0.001"));
+  output.difference.size = {1e-5, 4e-5};
+  EXPECT_EQ(fault_in(output, {Rules::kernelgym}), "");
+}
+
 bool alike_when_shifted(double shift, std::mt19937& random) {
   std::vector<double> draws(16);
   for (size_t i = 0; i < draws.size(); ++i) draws[i] = std::normal_distribution<>(i % 2 == 0 ? shift : 0)(random);

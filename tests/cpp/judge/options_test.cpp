@@ -9,22 +9,6 @@
 namespace kw {
 namespace {
 
-TEST(ExtractCode, TakesTheLastBlockThatDefinesTheClass) {
-  EXPECT_EQ(extract_code("```\nclass ModelNew: a\n```\nNo:\r\n```python\r\nclass ModelNew: b\r\n```\n```sh\nls\n```",
-                         "ModelNew"),
-            "class ModelNew: b\n");
-}
-
-TEST(ExtractCode, TakesIndentedAndUnfinishedBlocks) {
-  EXPECT_EQ(extract_code("1. Code:\n   ```py\n   class ModelNew:\n       pass", "ModelNew"),
-            "class ModelNew:\n    pass\n");
-}
-
-TEST(ExtractCode, LeavesCodeThatQuotesABlock) {
-  const std::string code = "'''\n```\nusage\n```\n'''\nclass ModelNew: pass\n";
-  EXPECT_EQ(extract_code(code, "ModelNew"), code);
-}
-
 TEST(Peers, KeepTheNameOfTheirSet) {
   for (const char* name : {"none", "compile", "graphs", "cudnn", "all"}) EXPECT_EQ(name_of(peers_named(name)), name);
   EXPECT_THAT(peers_named("graphs"), testing::ElementsAre(Peer::compile, Peer::reduce_overhead));
