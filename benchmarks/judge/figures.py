@@ -160,10 +160,8 @@ def spread(batch: Batch, seeds: str = "20") -> None:
         timed = [verdict for verdict in verdicts if verdict["speedup"]]
         rewards = [(1 + min(verdict["speedup"], 3) + (verdict["coverage"] or 0)) / 2 for verdict in timed]
         if len(rewards) > 1:
-            mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
-            say(
-                f"{name}: {len(rewards)} rewards of {mean:.3f} ± {deviation:.3f}, {min(rewards):.3f} to {max(rewards):.3f}"
-            )
+            usual = f"{statistics.mean(rewards):.3f} ± {statistics.stdev(rewards):.3f}"
+            say(f"{name}: {len(rewards)} rewards of {usual}, {min(rewards):.3f} to {max(rewards):.3f}")
 
 
 def group_of(number: int) -> Iterator[Json]:

@@ -168,7 +168,8 @@ class Reader {
     const bool is_poisoned = pattern().poisoned.count > 0 && (output_.epsilon > 0 || is_solid(pattern().poisoned));
     const Region& blank = is_poisoned ? pattern().poisoned : pattern().zero;
     if (!is_poisoned && (!is_solid(blank) || blank.count < pattern().wrong.count / 2)) return std::nullopt;
-    if (const Mistake* mistake = best_mistake(); mistake != nullptr && mistake->kind == "wrong_padding")
+    if (const Mistake* mistake = best_mistake();
+        mistake != nullptr && mistake->kind == "wrong_padding" && mistake->leftover == 0)
       return std::nullopt;
     if (is_poisoned && has("atomic " + name())) return not_zeroed();
     const std::optional<Tail> tail = tail_of(blank, output_.elements);
@@ -244,7 +245,8 @@ class Reader {
     const std::string omitted = is_omission ? fmt::format(", as if the {} were left out", operator_of(*mistake)) : "";
     // Truncating to TF32 shrinks every product a little.
     const bool is_rounding = std::abs(pattern().factor.value - 1) < 0x1p-8 && (has("tf32 dot") || has("narrow cast"));
-    if (beats_it(pattern().factor) && !is_rounding && pattern().factor.leftover <= pattern().offset.leftover) {
+    if (beats_it(pattern().factor) && !is_rounding && pattern().factor.value != 0 &&
+        pattern().factor.leftover <= pattern().offset.leftover) {
       return Finding{
           "wrong_factor", fmt::format("{} is {}{}.", name(), factor_in_words(pattern().factor.value), omitted),
           fmt::format("Find the constant that is missing or wrong: the result must be {:.5g} times what it is.",

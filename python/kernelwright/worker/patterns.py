@@ -76,11 +76,14 @@ def pattern(got: torch.Tensor, wanted: torch.Tensor, thresholds: list[float]) ->
     region, gauge = _region(wrong), Gauge(got, wanted)
     is_small = 1 < wanted.numel() <= _MOST_SORTED
     sorted_values = [tensor.reshape(-1).double().sort().values for tensor in (got, wanted) if is_small]
-    places = dict.fromkeys([region["first"], comparison.difference(got, wanted, [])["worst_at"]])
+    poisoned = _region(wrong & (bits_of(got) == -1))
+    places = dict.fromkeys(
+        [(poisoned if poisoned["count"] else region)["first"], comparison.difference(got, wanted, [])["worst_at"]]
+    )
     return {
         "wrong": region,
-        "poisoned": _region(wrong & (bits_of(got) == -1)),
-        "zero": _region(wrong & (bits_of(got) == 0)),
+        "poisoned": poisoned,
+        "zero": _region(wrong & (bits_of(got) << int(got.is_floating_point()) == 0)),
         "nonfinite": max(0, comparison.count_nonfinite(got) - comparison.count_nonfinite(wanted)),
         "examples": [_example(got, wanted, at) for at in places if wrong.view(-1)[at]],
         "transposed": is_small
