@@ -133,9 +133,10 @@ def _of_operators(trial: Trial) -> Iterator[Hypothesis]:
 def nearest_mistakes(trial: Trial, output: int, seconds: float) -> list[dict[str, Any]]:
     """Those that come nearer to the answer than the reference does, each with the distance that is `leftover`."""
     gauge, found = Gauge(trial.got[output], trial.expected[output]), []
+    kinds = (_of_operands, _of_operators) if gauge.got.any() else (_of_operators,)  # any factor could make it zero
     deadline = time.monotonic() + seconds
     with sdpa_kernel(SDPBackend.MATH), contextlib.suppress(Exception):  # which shows attention's operators
-        for facts, run in (each for source in (_of_operands, _of_operators) for each in source(trial)):
+        for facts, run in (each for source in kinds for each in source(trial)):
             if time.monotonic() > deadline or not 0 < gauge.gap < float("inf"):
                 break
             with contextlib.suppress(Exception):
