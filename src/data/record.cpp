@@ -22,6 +22,10 @@ std::optional<double> Record::coverage() const {
   return !measured && earned_pass() && value_at(verdict, "library_calls").empty() ? 1 : measured;
 }
 
+bool Record::is_private() const {
+  return judge_edition == 1 && task.source.text.find("from kernelwright.stand_in import") != std::string::npos;
+}
+
 bool Record::is_by_a_rule() const {
   return author == "compiler" || author == "repair" || author == "template" || is_injected() ||
          author.starts_with("dataset: ");

@@ -38,6 +38,8 @@ struct Record {
   bool earned_pass() const;
   /// Its own kernels' share of the time. Untimed, that is known only if it calls no library.
   std::optional<double> coverage() const;
+  /// The first release archived a module given to the API without being asked, with its code, weights and token ids.
+  bool is_private() const;
   /// Kernelwright wrote it, or took it from a dataset: it is no sample of a model's.
   bool is_by_a_rule() const;
 };

@@ -69,6 +69,7 @@ class Selector {
   }
 
   void consider(const Record& record) {
+    if (record.is_private()) return leave_out("a module of yours that the API archived unasked");
     const size_t place = place_of(record.task);
     SelectedTask& task = selection_.tasks[place];
     // Load or a missing package can make a sound task look bad once, and a pass shows that it is not.

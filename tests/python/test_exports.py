@@ -78,6 +78,13 @@ def test_a_task_that_has_passed_is_not_bad_for_one_bad_run(tmp_path):
     assert len(exported(tmp_path, "verl")[0]) == 1
 
 
+def test_a_module_that_the_first_release_archived_unasked_is_shown_nowhere(tmp_path):
+    run = command_in(tmp_path)
+    run("report")
+    add_attempt(tmp_path, KERNEL, PASS, RELU + "from kernelwright.stand_in import loads\n", judge_edition=1)
+    assert (run("report")[1]["attempts"], exported(tmp_path, "archive")[0]) == (0, [])
+
+
 def test_a_conversation_is_what_the_model_saw(folder):
     (row,) = [row for row in exported(folder, "chat", "--conversations", "--run", "r")[0] if len(row["messages"]) > 3]
     assert row["messages"] == [

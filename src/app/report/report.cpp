@@ -179,7 +179,7 @@ int run_report(const Settings& settings) {
   size_t attempts = 0;
   for (const int64_t number : session.archive().attempt_numbers()) {
     const Record record = read_record(session.archive(), number);
-    if (!is_chosen(settings.only, settings.skip, label_of(record))) continue;
+    if (record.is_private() || !is_chosen(settings.only, settings.skip, label_of(record))) continue;
     if (!authors.empty() && std::count(authors.begin(), authors.end(), record.author) == 0) continue;
     const std::string gpu = record.accelerator();
     enter(devices[gpu.empty() ? "No GPU" : gpu], record);
