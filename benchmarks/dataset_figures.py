@@ -1,7 +1,7 @@
 """Measures the figures of docs/datasets.md and docs/corpus.md, each in a state folder of its own.
 
 PYTHONPATH=python .venv/bin/python benchmarks/dataset_figures.py FOLDER import drkernel.parquet
-PYTHONPATH=python .venv/bin/python benchmarks/dataset_figures.py FOLDER synth|faults|corpus
+PYTHONPATH=python .venv/bin/python benchmarks/dataset_figures.py FOLDER synth|wide|faults|corpus
 """
 
 import importlib.util
@@ -53,11 +53,18 @@ def measure_import(sample):
 
 def measure_synth():
     for folder in ("tasks", "again"):
-        print(run("dataset", "synth", "--count", 300, "--seed", 1, "-o", folder)["operators"], "operators")
+        print(run("dataset", "synth", "--count", 100, "--seed", 1, "--small", "-o", folder)["operators"], "operators")
     first, second = ({path.name: path.read_text() for path in Path(it).iterdir()} for it in ("tasks", "again"))
     print("the same tasks:", first == second)
     print(run("bench", "tasks", "--no-gpu")["summary"]["statuses"])
     print(run("dataset", "export", "chat", "-o", "chat.parquet"))
+
+
+def measure_wide():
+    for keys in (10_000, 100_000):
+        row = {"python_code": "x", "triton_code": "y", **{f"k{i}": i for i in range(keys)}}
+        Path(f"{keys}.jsonl").write_text(json.dumps(row))
+        run("dataset", "import", f"{keys}.jsonl")
 
 
 def measure_faults():
@@ -82,6 +89,7 @@ if __name__ == "__main__":
         "repeat": repeat,
         "import": measure_import,
         "synth": measure_synth,
+        "wide": measure_wide,
         "faults": measure_faults,
         "corpus": measure_corpus,
     }[figure](*files)

@@ -180,7 +180,13 @@ void add_data_commands(CLI::App& app, Settings& settings, Runners& runners) {
   synth.add_option("--seed", data.synthesis.seed, "The same seed gives the same tasks")
       ->type_name("S")
       ->capture_default_str();
-  add_number(synth, "--batch-size", data.synthesis.batch_size, 2, 1 << 16, "Of every task");
+  synth
+      .add_option_function<int64_t>(
+          "--batch-size", [&](int64_t size) { data.synthesis.batch_size = size; },
+          "Of every task; by default what gives each real work for an H100")
+      ->type_name("N")
+      ->check(between(2, 1 << 16));
+  synth.add_flag("--small", data.synthesis.is_small, "Write the same tasks at sizes that run without a GPU");
 
   CLI::App& faults = add(dataset, "faults", "Break passing kernels, and keep each failure with its fix",
                          run_dataset_faults, "faults.parquet", judging_s);

@@ -102,16 +102,16 @@ int run_dataset_synth(const Settings& settings) {
   Json listed = Json::array();
   std::string index;
   std::set<std::string> operators;
-  for (const auto& [task, difficulty] : synthesise(session.context(), settings.data.synthesis)) {
+  for (const auto& [task, difficulty, small_sizes, estimated_ms] :
+       synthesise(session.context(), settings.data.synthesis)) {
     Json entry = {{"task", short_name_of(task)}, {"ops", difficulty.operators}};
     entry.update(difficulty_json(difficulty));
+    entry.update({{"small_sizes", small_sizes}, {"estimated_ms", estimated_ms}});
     listed.push_back(entry);
     index += json_line(entry) + "\n";
     operators.insert(difficulty.operators.begin(), difficulty.operators.end());
     if (table) {
-      Json row = verl_row(task, {.is_synthetic = true}, /*for_ascend=*/false);
-      row["extra_info"].update(difficulty_json(difficulty));
-      table->add("train", row);
+      table->add("train", verl_row(task, {.is_synthetic = true}, /*for_ascend=*/false));
       ++table->summary.sources["synthesised by a rule"];
     } else {
       folder.write(task.source.name, task.source.text);

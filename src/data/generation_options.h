@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,7 +10,8 @@ namespace kw {
 struct SynthesisOptions {
   int count = 100;
   uint64_t seed = 0;
-  int batch_size = 2;
+  std::optional<int64_t> batch_size;  ///< none: as each task needs
+  bool is_small = false;
 };
 
 struct InjectionOptions {

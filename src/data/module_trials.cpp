@@ -156,7 +156,7 @@ class Trials {
       if (left_s() <= 0) break;
       inputs_ = join(parameters, ", ", [&](const json& parameter) { return argument_for(parameter, tensor); });
       if (parameters.empty()) inputs_ = tensor;
-      fault_ = screen_task(observer_, task(), /*exacting=*/false, left_s()).fault;
+      fault_ = screen_task(observer_, task(), std::nullopt, left_s()).fault;
       if (fault_.empty()) return true;
     }
     return false;

@@ -3,195 +3,50 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
-#include <numeric>
-#include <random>
+#include <bit>
+#include <cmath>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "data/vocabulary.h"
+#include "data/eager_cost.h"
+#include "data/sketch.h"
+#include "data/task_text.h"
 
 namespace kw {
 
 namespace {
 
-constexpr int kMostOperators = 8;
-constexpr int kTriesForAnOperator = 12;
+constexpr int kMostUnits = 5;
+constexpr int kTriesForAUnit = 12;
+constexpr int kTriesForSizes = 6;
 constexpr int kHeavyOdds = 3;
-/// Chains are grown at this batch size. No other extent starts out equal to it.
-constexpr int64_t kBatch = 2;
-constexpr int64_t kMostElements = 8192;
-constexpr size_t kChainsAtOnce = 50;
+constexpr size_t kGraphsAtOnce = 50;
+constexpr double kMostSmallElements = 20'000;
 
-using Extents = std::vector<int64_t>;
+// Estimates stay well inside the 0.05 to 5 ms that is wanted, since they are rough.
+constexpr double kLeastMs = 0.15;
+constexpr double kMostMs = 1;
+// One sample at the real sizes is run on the CPU.
+constexpr double kMostSampleElements = 2e6;
+constexpr double kMostSampleFlops = 4e9;
+constexpr double kMostWeights = 25e6;
 
-/// The standard's distributions differ between libraries; its engines do not.
-class Dice {
- public:
-  Dice(uint64_t seed, uint64_t chain) {
-    std::seed_seq words{seed & UINT32_MAX, seed >> 32, chain};
-    engine_.seed(words);
-  }
+constexpr double kMostFloat32Noise = 2e-6;
+constexpr double kMostHalfNoise = 0.02;
+constexpr double kMostHalfValue = 1e3;
 
-  int64_t between(int64_t least, int64_t most) { return least + static_cast<int64_t>(engine_() % (most - least + 1)); }
-  template <class T>
-  T among(const std::vector<T>& options) {
-    return options[engine_() % options.size()];
-  }
-
- private:
-  std::mt19937_64 engine_;
-};
-
-struct Chain {
-  std::vector<const Phrase*> phrases;
-  std::vector<std::pair<std::string, std::string>> inputs;  ///< each name, and the Python that draws it
-  std::vector<std::pair<std::string, std::string>> members;
-  std::vector<std::string> steps;
-  TaskRun last;  ///< of the chain so far
-};
-
-std::string sizes_text(const Extents& shape) {
-  return "batch_size" + join(std::span(shape).subspan(1), "", [](int64_t size) { return fmt::format(", {}", size); });
+/// With margins, since other draws reach further than those that were seen.
+bool is_within(OperandRange range, const TaskRun& run) {
+  const auto between = [&](double least, double most) { return run.least > least && run.most < most; };
+  const std::array fits{true,          run.least > 0.01, between(0.01, 0.99), between(-0.95, 0.95), run.least > 1.05,
+                        between(-8, 8)};
+  return fits.at(static_cast<size_t>(range));
 }
 
-std::string declare(std::vector<std::pair<std::string, std::string>>& names, const std::string& stem,
-                    std::string code) {
-  std::string name = stem;
-  for (int number = 2; std::any_of(names.begin(), names.end(), [&](auto& it) { return it.first == name; }); ++number) {
-    name = fmt::format("{}_{}", stem, number);
-  }
-  return names.emplace_back(name, std::move(code)).first;
-}
-
-/// Fills in one phrase's braces for the chain's present shape, adding the inputs and weights that they stand for.
-class Filler {
- public:
-  Filler(Chain& chain, Dice& dice)
-      : chain_(chain), dice_(dice), shape_(chain.last.shape), dim_(dice.between(1, std::ssize(shape_) - 1)) {}
-
-  std::string fill(std::string_view code) {
-    std::string text;
-    for (size_t open = 0; (open = code.find('{')) != std::string_view::npos;) {
-      const size_t close = code.find('}');
-      text += code.substr(0, open);
-      text += value_of(code.substr(open + 1, close - open - 1));
-      code.remove_prefix(close + 1);
-    }
-    return text.append(code);
-  }
-
- private:
-  std::string value_of(std::string_view key) {
-    if (const std::optional<int64_t> number = number_for(key)) return std::to_string(*number);
-    if (key == "a") return dice_.among<const char*>({"0.5", "0.75", "1.25", "1.5", "2.0"});
-    if (key == "fraction") return dice_.among<const char*>({"0.1", "0.2", "0.25", "0.4"});
-    if (key == "keep") return dice_.among<const char*>({"True", "False"});
-    if (key == "reduction") return dice_.among<const char*>({"\"none\"", "\"mean\"", "\"sum\""});
-    if (key == "other") return value_of(dice_.among<const char*>({"y", "vector"}));
-    return tensor_for(key);
-  }
-
-  std::optional<int64_t> number_for(std::string_view key) {
-    if (key == "dim") return dim_;
-    if (key == "half") return std::max<int64_t>(1, shape_[dim_] / 2);
-    if (key == "c") return shape_[1];
-    if (key == "d") return shape_.back();
-    if (key == "k") return dice_.between(2, 3);
-    if (key == "stride") return dice_.between(1, 2);
-    if (key == "width") return dice_.among<int64_t>({4, 6, 8, 12, 16});
-    if (key == "groups") return std::gcd(shape_[1], dice_.among<int64_t>({2, 3, 4}));
-    return std::nullopt;
-  }
-
-  std::string tensor_for(std::string_view key) {
-    const std::string all = sizes_text(shape_);
-    const int64_t last = shape_.back();
-    const auto input = [&](const std::string& name, const std::string& code) {
-      return declare(chain_.inputs, name, code);
-    };
-    const auto weight = [&](const Extents& sizes, std::string_view scale) {
-      const std::string code = fmt::format("nn.Parameter(torch.randn({}){})", join_numbers(sizes), scale);
-      return "self." + declare(chain_.members, "weight", code);
-    };
-    if (key == "y") return input("y", fmt::format("torch.randn({})", all));
-    if (key == "positive") return input("scale", fmt::format("torch.rand({}) + 0.5", all));
-    if (key == "probabilities") return input("target", fmt::format("torch.rand({})", all));
-    if (key == "mask") return input("mask", fmt::format("torch.rand({}) > 0.5", all));
-    if (key == "positions") return input("index", fmt::format("torch.randint({}, ({}))", last, all));
-    if (key == "picks") return input("index", fmt::format("torch.randint({}, (5,))", shape_[dim_]));
-    if (key == "matrices") return input("right", fmt::format("torch.randn(batch_size, {0}, {0})", last));
-    if (key == "vector") return weight({last}, "");
-    if (key == "square") return weight({last, last}, " / 4");
-    if (key == "matrix") return weight({last, dice_.among<int64_t>({8, 16, 20})}, " / 4");
-    Extents sizes = shape_;
-    if (key == "labels") {
-      sizes.erase(sizes.begin() + 1);
-      return input("labels", fmt::format("torch.randint({}, ({}{}))", shape_[1], sizes_text(sizes),
-                                         sizes.size() == 1 ? "," : ""));
-    }
-    ensure(key == "filters", "every brace of the vocabulary has a meaning");
-    std::fill(sizes.begin(), sizes.end(), 3);
-    sizes[0] = shape_[1];
-    sizes[1] = 1;
-    return weight(sizes, " / 3");
-  }
-
-  Chain& chain_;
-  Dice& dice_;
-  Extents shape_;
-  int64_t dim_;
-};
-
-std::string short_name(const Phrase& phrase) {
-  std::string name = phrase.name().substr(phrase.name().rfind('.') + 1);
-  std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
-  return name;
-}
-
-Chain extended(Chain chain, const Phrase& phrase, Dice& dice) {
-  Filler filler(chain, dice);
-  const size_t bar = phrase.code.find('|');
-  std::string code = filler.fill(phrase.code.substr(0, bar));
-  if (phrase.code.starts_with("nn.")) {
-    code = "self." + declare(chain.members, short_name(phrase), code);
-    code += bar == std::string_view::npos ? "(x)" : filler.fill(phrase.code.substr(bar + 1));
-  }
-  chain.steps.push_back(code);
-  chain.phrases.push_back(&phrase);
-  return chain;
-}
-
-Task task_of(const Chain& chain, uint64_t seed, int64_t batch_size) {
-  const std::string names = join(chain.inputs, ", ", [](const auto& input) { return input.first; });
-  std::string text = fmt::format(
-      "\"\"\"Synthesised by a rule of Kernelwright's, from seed {}.\"\"\"\n\nimport torch\nimport torch.nn as nn\n"
-      "import torch.nn.functional as F\n\nbatch_size = {}\n\n\nclass Model(nn.Module):\n    def __init__(self):\n"
-      "        super().__init__()\n",
-      seed, batch_size);
-  for (const auto& [name, code] : chain.members) text += fmt::format("        self.{} = {}\n", name, code);
-  text += fmt::format("\n    def forward(self, {}):\n", names);
-  for (const std::string& step : chain.steps) text += fmt::format("        x = {}\n", step);
-  text += "        return x\n\n\ndef get_inputs():\n";
-  for (const auto& [name, code] : chain.inputs) text += fmt::format("    {} = {}\n", name, code);
-  text += fmt::format("    return [{}]\n\n\ndef get_init_inputs():\n    return []\n", names);
-  return {{"synthesised.py", text}};
-}
-
-bool suits(const Phrase& phrase, const Chain& chain) {
-  const TaskRun& run = chain.last;
-  const bool is_unused = std::count(chain.phrases.begin(), chain.phrases.end(), &phrase) == 0;
-  if (!is_unused || phrase.ranks.find(std::to_string(run.shape.size())) == std::string_view::npos) return false;
-  // With margins, since other draws reach further than those that were seen.
-  const std::array fits{true, run.least > 0.01,
-                        run.least > 0.01 && run.most<0.99, run.least> - 0.95 && run.most<0.95, run.least> 1.05,
-                        run.least > -8 && run.most < 8};
-  return fits.at(static_cast<size_t>(phrase.range));
-}
-
-const Phrase* pick(Dice& dice, const std::function<bool(const Phrase&)>& is_open) {
+const Phrase& any_phrase(Dice& dice) {
   static const std::vector<const Phrase*> kLots = [] {
     std::vector<const Phrase*> lots;
     for (const Phrase& phrase : vocabulary()) {
@@ -199,63 +54,223 @@ const Phrase* pick(Dice& dice, const std::function<bool(const Phrase&)>& is_open
     }
     return lots;
   }();
-  std::vector<const Phrase*> open;
-  std::copy_if(kLots.begin(), kLots.end(), std::back_inserter(open), [&](const Phrase* it) { return is_open(*it); });
-  return dice.among(open);
+  return *dice.among(kLots);
 }
 
-/// An input that suits `first`, and no operator yet.
-Chain start_for(const Phrase& first, Dice& dice) {
-  const int rank = first.ranks[dice.between(0, std::ssize(first.ranks) - 1)] - '0';
-  const std::array<Extents, 4> usual{{{24, 33, 48, 64, 100}, {12, 16, 21, 32}, {6, 8, 9, 10}, {4, 5, 6}}};
-  Extents shape{kBatch};
-  if (rank > 2) shape.push_back(dice.among<int64_t>({3, 4, 6, 8}));
-  while (std::ssize(shape) < rank) shape.push_back(dice.among(usual.at(rank - 2)));
-  constexpr std::array kDraws{
-      "torch.randn({})",          "torch.rand({}) + 0.5", "torch.rand({}) * 0.8 + 0.1", "torch.rand({}) * 1.8 - 0.9",
-      "torch.rand({}) * 3 + 1.5", "torch.randn({})"};
-  const std::string draw = fmt::format(fmt::runtime(kDraws.at(static_cast<size_t>(first.range))), sizes_text(shape));
-  return {.inputs = {{"x", draw}}, .last = {shape}};
-}
+const Pattern& any_pattern(Dice& dice) { return patterns()[dice.between(0, std::ssize(patterns()) - 1)]; }
 
-bool can_go_on(const Extents& shape) { return shape.size() >= 2 && shape.size() <= 5 && shape[0] == kBatch; }
+/// A sketch, and how it runs at the small sizes.
+struct Growth {
+  Sketch sketch;
+  TaskRun run;
+};
 
 struct Grown {
-  Task task;
-  std::vector<const Phrase*> phrases;
+  SynthesisedTask made;
+  std::vector<std::string> words;
   std::string outline;  ///< empty if nothing came of it
   std::string fault;    ///< the last one met
 };
 
-Grown grow(const DataContext& context, const SynthesisOptions& options, uint64_t number) {
-  Dice dice(options.seed, number);
-  Worker observer = start_observer(context.server());
-  const auto length = static_cast<size_t>(dice.between(1, kMostOperators));
-  const Phrase* first = pick(dice, [](const Phrase& /*any*/) { return true; });
-  Chain chain = start_for(*first, dice);
-  for (int misses = 0; chain.steps.size() < length;) {
-    const Phrase* phrase = chain.steps.empty() ? first : pick(dice, [&](auto& it) { return suits(it, chain); });
-    Chain longer = extended(chain, *phrase, dice);
-    longer.last = screen_task(observer, task_of(longer, options.seed, kBatch), true, context.timeout_s);
-    // Passing over it would make the tasks depend on the machine's load.
-    if (!observer.alive()) throw UserError("a chain could not be run: " + longer.last.fault);
-    const Extents& shape = longer.last.shape;
-    if (longer.last.fault.empty() && (longer.steps.size() == length || can_go_on(shape)) &&
-        std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()) <= kMostElements) {
-      chain = std::move(longer);
-      misses = 0;
-    } else if (++misses == kTriesForAnOperator) {
-      return {.fault = longer.last.fault};
+/// Makes the task of one number.
+class Grower {
+ public:
+  Grower(const DataContext& context, const SynthesisOptions& options, uint64_t number)
+      : context_(context),
+        options_(options),
+        dice_(options.seed, number),
+        observer_(start_observer(context.server())) {}
+
+  Grown grow() {
+    const int64_t units = dice_.between(1, kMostUnits);
+    std::optional<Growth> growth = first_of_tries([&] { return first_unit(); });
+    std::vector<std::string> outputs;
+    for (int64_t unit = 1; growth && unit < units && can_go_on(growth->sketch.axes); ++unit) {
+      Growth before = *growth;
+      const std::string output = outputs.empty() && dice_.one_in(5) ? set_aside(before.sketch) : "";
+      const std::optional<Growth> longer = first_of_tries([&] { return next_unit(before); });
+      if (!longer) break;
+      growth = longer;
+      if (!output.empty()) outputs.push_back(output);
+    }
+    if (!growth) return {.fault = fault_};
+    growth->sketch.outputs = outputs;
+    for (int tries = 0; tries < kTriesForSizes; ++tries) {
+      if (std::optional<Grown> grown = at_real_sizes(growth->sketch)) return *grown;
+    }
+    return {.fault = fault_};
+  }
+
+ private:
+  static bool can_go_on(const Axes& axes) { return axes.size() >= 2 && axes.size() <= 5 && !axes[0].empty(); }
+
+  static std::optional<Growth> first_of_tries(const std::function<std::optional<Growth>()>& attempt) {
+    for (int tries = 0; tries < kTriesForAUnit; ++tries) {
+      if (std::optional<Growth> growth = attempt()) return growth;
+    }
+    return std::nullopt;
+  }
+
+  /// Passing over a worker's end would make the tasks depend on the machine's load.
+  void check_alive() const {
+    if (!observer_.alive()) throw UserError("a task could not be run: " + fault_);
+  }
+
+  TaskRun screen(const Sketch& sketch, const Sizes& sizes, std::optional<double> most_noise) {
+    TaskRun run = screen_task(observer_, sketch.task(sizes, options_.seed), most_noise, context_.timeout_s);
+    if (!run.fault.empty()) fault_ = run.fault;
+    check_alive();
+    return run;
+  }
+
+  std::optional<Growth> screened(Sketch sketch) {
+    const TaskRun run = screen(sketch, sketch.small_sizes(), kMostFloat32Noise);
+    if (!run.fault.empty() || TracedNode{.shape = run.shape}.elements() > kMostSmallElements) return std::nullopt;
+    sketch.learn_shape(run.shape);
+    return Growth{sketch, run};
+  }
+
+  /// The input is made to suit it.
+  std::optional<Growth> first_unit() {
+    const Phrase& phrase = any_phrase(dice_);
+    const Pattern* pattern = dice_.one_in(2) ? &any_pattern(dice_) : nullptr;
+    const auto offset = static_cast<size_t>(dice_.between(0, std::ssize(usual_axes()) - 1));
+    for (size_t i = 0; i < usual_axes().size(); ++i) {
+      Sketch sketch(usual_axes()[(offset + i) % usual_axes().size()],
+                    pattern != nullptr ? OperandRange::any : phrase.range);
+      if (pattern != nullptr ? sketch.add(*pattern, dice_) : sketch.add(phrase, dice_)) return screened(sketch);
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Growth> next_unit(const Growth& before) {
+    const int64_t lot = dice_.between(1, 8);
+    return lot == 1   ? with_residual(before)
+           : lot == 2 ? with_branch(before)
+                      : with_step(before, /*is_pattern=*/lot <= 4);
+  }
+
+  std::optional<Growth> with_step(const Growth& before, bool is_pattern) {
+    constexpr int kMostDraws = 50;  // a misfit costs no run
+    for (int draws = 0; draws < kMostDraws; ++draws) {
+      Sketch sketch = before.sketch;
+      const Phrase& phrase = any_phrase(dice_);
+      if (is_pattern ? sketch.add(any_pattern(dice_), dice_)
+                     : is_within(phrase.range, before.run) && sketch.add(phrase, dice_)) {
+        return screened(sketch);
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// One after which `x` has the same shape, at any sizes.
+  std::optional<Growth> with_like_step(const Growth& before, bool is_pattern) {
+    const Axes& axes = before.sketch.axes;
+    if (std::count(axes.begin(), axes.end(), "") > 0) return std::nullopt;
+    std::optional<Growth> after = with_step(before, is_pattern);
+    return after && after->sketch.axes == axes ? after : std::nullopt;
+  }
+
+  std::optional<Growth> with_residual(Growth before) {
+    before.sketch.steps.emplace_back("residual = x");
+    std::optional<Growth> after = with_like_step(before, dice_.one_in(2));
+    if (after && dice_.one_in(2)) after = with_like_step(*after, /*is_pattern=*/false);
+    if (!after) return std::nullopt;
+    after->sketch.steps.emplace_back("x = x + residual");
+    return screened(after->sketch);
+  }
+
+  std::optional<Growth> with_branch(const Growth& before) {
+    std::optional<Growth> after = with_like_step(before, /*is_pattern=*/false);
+    if (!after) return std::nullopt;
+    after->sketch.steps.back().replace(0, 1, "branch");
+    after = with_like_step({after->sketch, before.run}, /*is_pattern=*/false);
+    if (!after) return std::nullopt;
+    after->sketch.steps.emplace_back(
+        dice_.among<const char*>({"x = x * branch", "x = x * torch.sigmoid(branch)", "x = x + branch",
+                                  "x = torch.maximum(x, branch)", "x = torch.cat([x, branch], 1)"}));
+    return screened(after->sketch);
+  }
+
+  /// Keeps `x`, or a statistic of it, to be a second output. Gives its name.
+  std::string set_aside(Sketch& sketch) {
+    const std::string& step =
+        sketch.steps.emplace_back(dice_.among<const char*>({"features = x", "peak = torch.amax(torch.abs(x), -1)",
+                                                            "spread = torch.std(x, 1)", "pooled = torch.mean(x, 1)"}));
+    return step.substr(0, step.find(' '));
+  }
+
+  /// On fake tensors. Nothing if the sizes do not fit together.
+  std::optional<nlohmann::json> trace(const Sketch& sketch, Sizes sizes, int64_t batch_size) {
+    sizes["batch_size"] = batch_size;
+    try {
+      return observer_.call("trace_shapes", {{"task", sketch.task(sizes, options_.seed)}}, context_.timeout_s);
+    } catch (const WorkerFailure& failure) {
+      fault_ = failure.what();
+      check_alive();
+      return std::nullopt;
     }
   }
-  const TaskFacts facts = trace_task(observer, task_of(chain, options.seed, kBatch), context.timeout_s);
-  if (!facts.failure.empty() || facts.flops == 0) return {.fault = facts.failure};
-  const Task task = task_of(chain, options.seed, options.batch_size);
-  const std::string fault =
-      options.batch_size == kBatch ? "" : screen_task(observer, task, false, context.timeout_s).fault;
-  if (!observer.alive()) throw UserError("a chain could not be run at this batch size: " + fault);
-  return {task, chain.phrases, fault.empty() ? facts.outline : "", fault};
-}
+
+  std::optional<EagerCost> cost_of(const Sketch& sketch, const Sizes& sizes, int64_t batch_size) {
+    const std::optional<nlohmann::json> traced = trace(sketch, sizes, batch_size);
+    return traced ? std::optional(eager_cost_of(nodes_in(traced->at("nodes")))) : std::nullopt;
+  }
+
+  /// Whether two samples at the real sizes give an answer worth judging. Makes some sketches half precision.
+  bool settle_precision(Sketch& sketch, const Sizes& sizes) {
+    const TaskRun run = screen(sketch, sizes, std::nullopt);
+    // A mean over the whole batch varies less than that over two samples.
+    if (!run.fault.empty() || run.change < 1e-3) return false;
+    if (dice_.one_in(2) || run.shape.empty() || run.change < 0.1 || std::max(-run.least, run.most) > kMostHalfValue)
+      return true;
+    sketch.half_type = dice_.one_in(3) ? "float16" : "bfloat16";
+    if (!screen(sketch, sketch.small_sizes(), kMostHalfNoise).fault.empty()) sketch.half_type.clear();
+    return true;
+  }
+
+  /// The batch size at which eager takes about `ms`: usually a power of two, else ragged.
+  std::optional<int64_t> batch_size_for(const Sketch& sketch, const Sizes& sizes, double ms) {
+    int64_t batch_size = 4;
+    // Launches and weights cost the same at any batch size, so it is reached in steps.
+    for (int step = 0; step < 5; ++step) {
+      const std::optional<EagerCost> cost = cost_of(sketch, sizes, batch_size);
+      if (!cost) return std::nullopt;
+      if (cost->ms > 0.6 * ms && cost->ms < 1.5 * ms) break;
+      const double factor = cost->ms < ms / 4 ? 2 * ms / cost->ms : ms / cost->ms;
+      batch_size = std::clamp<int64_t>(std::llround(static_cast<double>(batch_size) * factor), 2, 1 << 18);
+    }
+    return dice_.one_in(3) ? batch_size : std::bit_floor<uint64_t>(batch_size * 3 / 2);
+  }
+
+  std::optional<Grown> at_real_sizes(Sketch sketch) {
+    Sizes sizes = sketch.real_sizes(dice_);
+    const std::optional<EagerCost> two = cost_of(sketch, sizes, 2);
+    if (!two || two->most_elements > 2 * kMostSampleElements || two->flops > 2 * kMostSampleFlops ||
+        two->weights > kMostWeights || two->flops == 0 || !settle_precision(sketch, sizes)) {
+      return std::nullopt;
+    }
+    const double wanted_ms = kLeastMs * std::pow(kMostMs / kLeastMs, static_cast<double>(dice_.between(0, 100)) / 100);
+    const std::optional<int64_t> batch_size =
+        options_.batch_size ? *options_.batch_size : batch_size_for(sketch, sizes, wanted_ms);
+    const std::optional<nlohmann::json> traced = batch_size ? trace(sketch, sizes, *batch_size) : std::nullopt;
+    if (!batch_size || !traced) return std::nullopt;
+    const double ms = eager_cost_of(nodes_in(traced->at("nodes"))).ms;
+    if (!options_.batch_size && (ms < kLeastMs / 1.5 || ms > kMostMs * 1.5)) return std::nullopt;
+    if (options_.is_small) sizes = sketch.small_sizes();
+    if (!options_.is_small || options_.batch_size) sizes["batch_size"] = *batch_size;
+    const Task task = sketch.task(sizes, options_.seed);
+    return Grown{{task, difficulty_of(operators_in(task.source.text)), sketch.small_sizes(), ms},
+                 sketch.words,
+                 facts_of_trace(*traced).outline};
+  }
+
+  const DataContext& context_;
+  const SynthesisOptions& options_;
+  Dice dice_;
+  Worker observer_;
+  std::string fault_;
+};
 
 }  // namespace
 
@@ -265,24 +280,22 @@ std::vector<SynthesisedTask> synthesise(const DataContext& context, const Synthe
   std::set<std::string> outlines{""};
   size_t barren = 0;
   for (uint64_t tried = 0; tasks.size() < count;) {
-    std::vector<Grown> batch(std::min(kChainsAtOnce, count - tasks.size()));
-    parallel_for(batch.size(), context.jobs, [&](size_t i) { batch[i] = grow(context, options, tried + i); });
+    std::vector<Grown> batch(std::min(kGraphsAtOnce, count - tasks.size()));
+    parallel_for(batch.size(), context.jobs, [&](size_t i) { batch[i] = Grower(context, options, tried + i).grow(); });
     tried += batch.size();
     for (Grown& grown : batch) {
       if (!outlines.insert(grown.outline).second) {
-        if (++barren == kChainsAtOnce) throw UserError("no chain passes the screening: " + grown.fault);
+        if (++barren == kGraphsAtOnce) throw UserError("no graph passes the screening: " + grown.fault);
         continue;
       }
       barren = 0;
-      std::vector<std::string> operators;
-      for (const Phrase* phrase : grown.phrases) operators.push_back(phrase->name());
-      const auto shown = std::span(grown.phrases).first(std::min<size_t>(3, operators.size()));
-      grown.task.source.name =
-          fmt::format("{}_{}.py", tasks.size() + 1, join(shown, "_", [](auto* it) { return short_name(*it); }));
-      context.archive.add_task({grown.task.source.name, grown.task.source.text, "", {.is_synthetic = true}});
-      tasks.push_back({grown.task, difficulty_of(operators)});
+      grown.words.resize(std::min<size_t>(3, grown.words.size()));
+      Source& source = grown.made.task.source;
+      source.name = fmt::format("{}_{}.py", tasks.size() + 1, join(grown.words, "_"));
+      context.archive.add_task({source.name, source.text, "", {.is_synthetic = true}});
+      tasks.push_back(std::move(grown.made));
     }
-    context.progress(fmt::format("{} of {} tasks, from {} chains", tasks.size(), count, tried));
+    context.progress(fmt::format("{} of {} tasks, from {} graphs", tasks.size(), count, tried));
   }
   return tasks;
 }

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "base/digest.h"
 #include "base/parallel.h"
@@ -25,24 +24,6 @@ using nlohmann::json;
 
 constexpr int64_t kObserverBytes = int64_t{6} << 30;
 constexpr size_t kReportEvery = 100;
-
-Trace nodes_in(const json& listed) {
-  Trace nodes;
-  for (const json& found : listed) {
-    TracedNode node{found.at("op"),
-                    found.at("reads"),
-                    found.at("shape"),
-                    found.at("dtype"),
-                    found.value("settings", ""),
-                    found.at("width"),
-                    found.value("part", 0),
-                    found.value("is_view", false)};
-    if (node.op.ends_with('_') && !node.op.ends_with("__")) node.op.pop_back();
-    std::erase_if(node.reads, [&](size_t read) { return read >= nodes.size(); });
-    nodes.push_back(std::move(node));
-  }
-  return nodes;
-}
 
 /// The nodes that lead to `outputs`, operands first, in an order that does not depend on that of the statements.
 std::vector<size_t> live_nodes(const Trace& nodes, const std::vector<size_t>& outputs) {
@@ -79,22 +60,6 @@ std::string digest_of(const Trace& nodes, const std::vector<size_t>& outputs, bo
     if (with_sizes) text += fmt::format("{}{}[{}]", node.settings, node.dtype, join_numbers(node.shape));
   }
   return digest(text + join(outputs, ",", number));
-}
-
-/// Two for each product of a contraction; for other operators one for each element of the largest tensor.
-double flops_of(const Trace& nodes, const TracedNode& node) {
-  if (node.reads.empty() || node.part > 0 || node.is_view || node.is_copy() || node.is_reshape()) return 0;
-  const auto operand = [&](size_t position) { return nodes[node.reads[std::min(position, node.reads.size() - 1)]]; };
-  const std::set<std::string_view> products{"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "jax.dot_general"};
-  if (products.contains(node.op)) {
-    return 2 * node.elements() * operand(node.op.find("add") == std::string::npos ? 0 : 1).extent(0);
-  }
-  if (node.op == "convolution" && !operand(1).shape.empty()) {
-    const bool is_transposed = node.settings.find("True") != std::string::npos;
-    return 2 * (is_transposed ? operand(0) : node).elements() * operand(1).elements() / operand(1).shape[0];
-  }
-  if (node.op.find("attention") != std::string::npos) return 4 * node.elements() * operand(1).extent(1);
-  return std::max(node.elements(), operand(0).elements());
 }
 
 /// Takes the tensors out of a captured operator's arguments, leaving its settings.
@@ -220,15 +185,15 @@ void FactBook::learn(const std::vector<Task>& tasks) {
   });
 }
 
-TaskRun screen_task(Worker& observer, const Task& task, bool exacting, double timeout_s) {
+TaskRun screen_task(Worker& observer, const Task& task, std::optional<double> most_noise, double timeout_s) {
   try {
-    const json found = observer.call("run", {{"task", task}, {"with_float64", exacting}}, timeout_s);
-    TaskRun run{found.at("shapes").at(0), found.at("least"), found.at("most")};
+    const json found = observer.call("run", {{"task", task}, {"with_float64", most_noise.has_value()}}, timeout_s);
+    TaskRun run{found.at("shapes").at(0), found.at("least"), found.at("most"), found.at("change")};
     if (found.at("is_finite") != true) {
       run.fault = "its output is not finite";
-    } else if (found.at("change") < (exacting ? 1e-2 : 1e-5)) {
+    } else if (run.change < (most_noise ? 1e-2 : 1e-5)) {
       run.fault = "its output hardly depends on its inputs";
-    } else if (found.at("noise") > 2e-6) {
+    } else if (most_noise && found.at("noise") > *most_noise) {
       run.fault = "rounding decides too much of its output";
     }
     return run;

@@ -67,10 +67,11 @@ struct TaskRun {
   std::vector<int64_t> shape;  ///< of the first output
   double least = 0;
   double most = 0;
+  double change = 0;  ///< from one draw to the other, as a share of their size
   std::string fault;  ///< why no kernel could be judged against it; empty if one could
 };
 
-/// With `exacting`, float32 must also stay close to float64, and the outputs must change clearly with the inputs.
-TaskRun screen_task(Worker& observer, const Task& task, bool exacting, double timeout_s);
+/// With `most_noise`, the outputs must also be within that share of float64's, and change clearly with the inputs.
+TaskRun screen_task(Worker& observer, const Task& task, std::optional<double> most_noise, double timeout_s);
 
 }  // namespace kw

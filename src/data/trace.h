@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <nlohmann/json_fwd.hpp>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -27,5 +28,11 @@ struct TracedNode {
 };
 
 using Trace = std::vector<TracedNode>;
+
+/// From the `nodes` of a reply of `kernelwright.dataset.observer.trace`.
+Trace nodes_in(const nlohmann::json& listed);
+
+/// Two for each product of a contraction; for other operators one for each element of the largest tensor.
+double flops_of(const Trace& nodes, const TracedNode& node);
 
 }  // namespace kw

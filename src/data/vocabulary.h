@@ -12,7 +12,7 @@ enum class OperandRange { any, positive, probability, within_one, above_one, mod
 /// One operator that a synthesised task may use.
 struct Phrase {
   /// Python with one call in it. One that starts with `nn.` is a layer's constructor, and then after `|` may say how
-  /// the layer is called. synthesis.cpp fills in the braces.
+  /// the layer is called. sketch.cpp fills in the braces.
   std::string_view code;
   std::string_view ranks = "2345";  ///< of the operands that it suits
   OperandRange range = OperandRange::any;

@@ -2,6 +2,7 @@ import datetime
 import decimal
 import json
 import os
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -149,9 +150,12 @@ def load_with_hugging_face(folder, scratch):
 
 def test_synthesised_tasks_follow_the_seed_and_become_pairs(run, tmp_path):
     listed = run("dataset", "synth", "--count", 3, "--seed", 1, "-o", "tasks")[1]["tasks"]
-    run("dataset", "synth", "--count", 2, "--seed", 1, "-j", 1, "-o", "tasks.parquet")
+    run("dataset", "synth", "--count", 2, "--seed", 1, "-j", 1, "--small", "-o", "tasks.parquet")
     for task, row in zip(listed, rows_of(tmp_path / "tasks.parquet"), strict=False):
-        assert row["reward_model"]["ground_truth"] == (tmp_path / "tasks" / f"{task['task']}.py").read_text()
+        real = shrunk = (tmp_path / "tasks" / f"{task['task']}.py").read_text()
+        for name, size in task["small_sizes"].items():
+            shrunk = re.sub(rf"(?m)^{name} = \d+$", f"{name} = {size}", shrunk)
+        assert row["reward_model"]["ground_truth"] == shrunk != real
         assert (json.loads(row["extra_info"]["ops"]), row["extra_info"]["num_ops"]) == (task["ops"], task["num_ops"])
     assert run("bench", "tasks.parquet", "--only", 2)[0] == 0
     run("dataset", "export", "chat", "-o", "chat.parquet")

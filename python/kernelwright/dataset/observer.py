@@ -73,12 +73,17 @@ def _record(task: Task) -> dict[str, Any]:
     return {"outputs": recorder.nodes_of(outputs), "nodes": recorder.nodes}
 
 
+def trace_shapes(task: dict[str, Any]) -> dict[str, Any]:
+    """On fake tensors, so at any size."""
+    loaded = _load(task)
+    with fake_mode():
+        return _record(loaded)
+
+
 def trace(task: dict[str, Any]) -> dict[str, Any]:
     """On fake tensors, unless the task needs values."""
     try:
-        loaded = _load(task)
-        with fake_mode():
-            return _record(loaded)
+        return trace_shapes(task)
     except TaskError:
         return _record(_load(task))
 
