@@ -114,7 +114,7 @@ std::string job_name(const std::string& session, const Json& id) {
 }  // namespace
 
 Json McpTools::finished(Action action, const Json& arguments, const std::string& job) const {
-  Json result = service_.complete(action, job, arguments);
+  Json result = service_().complete(action, job, arguments);
   if (result.at("state") == "cancelled") throw UserError("the job was cancelled");
   if (result.at("state") != "done") throw UserError("the server is shutting down");
   return result;
@@ -197,7 +197,7 @@ std::string McpTools::answer(const std::string& message, const std::string& sess
     stage = kInvalidParameters;
     const Json parameters = json.value("params", Json::object());
     if (method == "notifications/cancelled" && parameters.contains("requestId")) {
-      service_.cancel(Service::Dialect::v1, job_name(session, parameters.at("requestId")));
+      service_().cancel(Service::Dialect::v1, job_name(session, parameters.at("requestId")));
     }
     if (reply["id"].is_null()) return "";
     const std::string job = job_name(session, reply["id"]);

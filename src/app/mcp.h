@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "app/service.h"
@@ -9,7 +10,9 @@ namespace kw {
 /// The service as tools of the Model Context Protocol: its JSON-RPC messages, whatever carries them. Thread-safe.
 class McpTools {
  public:
-  McpTools(Service& service, ServeSettings settings) : service_(service), settings_(std::move(settings)) {}
+  /// `service` may wait for it to start: only the tools that need it call it.
+  McpTools(std::function<Service&()> service, ServeSettings settings)
+      : service_(std::move(service)), settings_(std::move(settings)) {}
 
   /// Waits for the tool, if the message calls one. Empty if no answer is due. `session` tells clients apart.
   std::string answer(const std::string& message, const std::string& session) const;
@@ -22,7 +25,7 @@ class McpTools {
   Json finished(Action action, const Json& arguments, const std::string& job) const;
   Json search(const Json& arguments) const;
 
-  Service& service_;
+  std::function<Service&()> service_;
   ServeSettings settings_;
 };
 

@@ -86,6 +86,11 @@ struct Judges {
     threads.clear();
   }
 
+  int exit_status() const {
+    if (const std::string cause = service.breakdown(); !cause.empty()) throw std::runtime_error(cause);
+    return kExitPass;
+  }
+
   Session session;
   bool timed;
   Service service;
@@ -111,7 +116,7 @@ int run_serve(const Settings& settings) {
   const int64_t pending = queue.pending();
   Judges judges(settings, queue);
   Service& service = judges.service;
-  const McpTools tools(service, serve);
+  const McpTools tools([&]() -> Service& { return service; }, serve);
 
   drain_on_signals();
   http.start(service, tools, serve.wait_s);
@@ -126,15 +131,15 @@ int run_serve(const Settings& settings) {
   judges.finish();
   std::this_thread::sleep_for(1500ms);  // for clients that poll each second to fetch the last results
   http.stop();
-  if (const std::string cause = service.breakdown(); !cause.empty()) throw std::runtime_error(cause);
-  return kExitPass;
+  return judges.exit_status();
 }
 
 int run_mcp(const Settings& settings) {
   constexpr int64_t kMostWaiting = 1000;
   JobQueue queue("", kMostWaiting);
-  Judges judges(settings, queue);
-  const McpTools tools(judges.service, settings.serve);
+  // A client gives the handshake a few seconds, and the workers may take longer to start.
+  const auto judges = std::async(std::launch::async, [&] { return std::make_unique<Judges>(settings, queue); }).share();
+  const McpTools tools([&]() -> Service& { return judges.get()->service; }, settings.serve);
   std::vector<std::future<void>> calls;
   for (std::string line; std::getline(std::cin, line);) {
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
@@ -144,9 +149,8 @@ int run_mcp(const Settings& settings) {
     }));
   }
   calls.clear();
-  judges.finish();
-  if (const std::string cause = judges.service.breakdown(); !cause.empty()) throw std::runtime_error(cause);
-  return kExitPass;
+  judges.get()->finish();
+  return judges.get()->exit_status();
 }
 
 }  // namespace kw
