@@ -70,7 +70,7 @@ struct StatementNames {
       const std::string_view before = text(i - 1);
       const std::string_view after = text(i + 1);
       const int depth = tokens[i].depth;
-      among_targets = before == "for" || before == "lambda" || (among_targets && text(i) != "in" && text(i) != ":");
+      among_targets = (among_targets || before == "for" || before == "lambda") && text(i) != "in" && text(i) != ":";
       if (!tokens[i].is_name() || before == ".") continue;
       const bool is_listed = before == "(" || before == "," || before == "*";
       const bool is_imported = imports && (is_listed || before == "import") && !is_renamed(tokens, i);

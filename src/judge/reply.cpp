@@ -152,17 +152,52 @@ struct Block {
   Fence fence;
   Lines lines;
 
-  /// Less the indentation of its first statement.
-  std::string text() const {
+  /// Its first line that is not blank or a comment.
+  std::string_view head() const {
     const auto first = std::find_if(lines.begin(), lines.end(), [](std::string_view line) {
       return !stripped(line).empty() && !stripped(line).starts_with('#');
     });
-    const size_t indent = first == lines.end() ? 0 : indent_of(*first);
+    return first == lines.end() ? "" : *first;
+  }
+
+  /// Less the indentation of its head.
+  std::string text() const {
+    const size_t indent = indent_of(head());
     Lines shifted = lines;
     for (std::string_view& line : shifted) line.remove_prefix(std::min(indent, indent_of(line)));
     return text_of(shifted);
   }
 };
+
+/// Joins to a class that has no `forward` yet the block that goes on with its methods.
+std::vector<Block> with_classes_whole(const std::vector<Block>& blocks) {
+  const auto begins = [](std::string_view start) {
+    return [=](std::string_view line) { return stripped(line).starts_with(start); };
+  };
+  std::vector<Block> whole;
+  bool lacks_forward = false;
+  for (const Block& block : blocks) {
+    const bool is_method = begins("def ")(block.head()) || begins("@")(block.head());
+    if (lacks_forward && is_method && indent_of(block.head()) > indent_of(whole.back().head())) {
+      whole.back().lines.insert(whole.back().lines.end(), block.lines.begin(), block.lines.end());
+    } else {
+      whole.push_back(block);
+      lacks_forward = false;
+    }
+    for (const std::string_view line : block.lines)
+      lacks_forward = begins("class ")(line) || (lacks_forward && !begins("def forward(")(line));
+  }
+  return whole;
+}
+
+/// Code that is marked only by its indentation, if it defines the class.
+std::optional<std::string> indented_code(const Lines& lines, std::string_view class_name) {
+  const auto first =
+      std::find_if(lines.begin(), lines.end(), [](std::string_view line) { return begins_code(stripped(line)); });
+  const std::string text = Block{.lines = {first, lines.end()}}.text();
+  const std::optional<std::string> code = unfenced_code(lines_of(text), /*is_reply=*/true);
+  return code && global_names(*code).defined.contains(std::string(class_name)) ? code : std::nullopt;
+}
 
 /// Sorts lines into fenced blocks.
 class BlockReader {
@@ -313,7 +348,9 @@ std::string answer_in(std::string_view reply) {
 }
 
 std::optional<std::string> code_in_reply(std::string_view reply, std::string_view class_name) {
-  if (const Lines lines = lines_of(reply); !has_markup(lines)) return unfenced_code(lines, /*is_reply=*/false);
+  if (const Lines lines = lines_of(reply); !has_markup(lines)) {
+    if (std::optional<std::string> source = unfenced_code(lines, /*is_reply=*/false)) return source;
+  }
   const std::string answer = answer_in(reply);
   BlockReader reader(answer);
   Lines outside;
@@ -327,7 +364,7 @@ std::optional<std::string> code_in_reply(std::string_view reply, std::string_vie
     const Piece piece{*text, global_names(*text)};
     if (reader.blocks().empty() || piece.names.defined.contains(std::string(class_name))) pieces.push_back(piece);
   }
-  for (const Block& block : reader.blocks()) {
+  for (const Block& block : with_classes_whole(reader.blocks())) {
     const std::string text = block.text();
     const Lines lines = lines_of(text);
     const bool has_code = block.fence.language.empty() ? std::any_of(lines.begin(), lines.end(), begins_code)
@@ -337,7 +374,7 @@ std::optional<std::string> code_in_reply(std::string_view reply, std::string_vie
     const bool is_mislabelled = names.definitions.contains(std::string(class_name)) && names.defined.size() > 1;
     if ((is_python(block.fence) && has_code) || is_mislabelled) pieces.push_back({text, std::move(names)});
   }
-  if (pieces.empty()) return std::nullopt;
+  if (pieces.empty()) return indented_code(outside, class_name);
   return program_of(pieces, main_piece(pieces, std::string(class_name)));
 }
 

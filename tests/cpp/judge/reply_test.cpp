@@ -46,6 +46,7 @@ TEST(Reply, FencesAreFoundHoweverTheyAreWritten) {
            fenced("'''never closed\n") + fenced(kFile),
            fenced("__global__ void f() {}\n", "cpp") + fenced(kFile, "cuda") + fenced("python new.py\n", "bash"),
            "Sure! Here it is:\n" + kFile + "It doubles x, and that's it.\n",
+           "Here it is:\n\n" + with_margin("    ", kFile) + "Done.",
            "<answer>\n" + kFile + "</answer>",
            kFile + fenced("python new.py\n", "sh"),
        }) {
@@ -98,6 +99,13 @@ TEST(Reply, BlocksThatMakeOneProgramAreReadTogether) {
   EXPECT_EQ(code(fenced(kImports + kClass) + "It needs:\n" + fenced(kKernel)), kImports + kClass + "\n" + kKernel);
   EXPECT_EQ(code(fenced(kFile) + "Better:\n" + fenced(kKernel) + fenced(kClass)),
             kFile + "\n" + kKernel + "\n" + kClass);
+}
+
+TEST(Reply, AClassMayGoOnInTheNextBlock) {
+  const std::string start = "class ModelNew:\n    def __init__(self):\n        self.run = lambda: double()\n";
+  const std::string rest = "    def forward(self):\n        return self.run()\n";
+  EXPECT_EQ(code(fenced(kKernel) + fenced(start) + fenced(rest) + "Again:" + fenced(rest)),
+            kKernel + "\n" + start + rest);
 }
 
 TEST(Reply, DraftsExcerptsAndExamplesStayOut) {
