@@ -39,7 +39,13 @@ std::string feedback(const Json& verdict) {
   std::string text = fmt::format("{:.600}", verdict.value("message", ""));
   const Json& causes = verdict.at("diagnosis");
   for (size_t i = 0; i < std::min(causes.size(), kMostCauses); ++i) {
-    text += fmt::format("\nCause: {:.300}\nFix: {:.300}", causes[i].value("cause", ""), causes[i].value("fix", ""));
+    const Json& cause = causes[i];
+    if (cause.value("code", Json()).is_string() && cause.at("line").is_number()) {
+      text += fmt::format("\nLine {}: {:.200}", cause.at("line").dump(), cause.value("code", ""));
+    }
+    text += fmt::format("\nCause: {:.400}\nFix: {:.300}", cause.value("cause", ""), cause.value("fix", ""));
+    const std::string evidence = fmt::format("{:.300}", cause.value("evidence", ""));
+    if (text.find(evidence) == std::string::npos) text += "\nEvidence: " + evidence;
   }
   return text;
 }

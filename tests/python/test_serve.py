@@ -28,8 +28,8 @@ SLOW = "import time\ntime.sleep(2)\n" + KERNEL
 
 
 class Server:
-    def __init__(self, process):
-        self.process = process
+    def __init__(self, process, query=""):
+        self.process, self.query = process, query
         self.url = json.loads(process.stdout.readline())["url"]
         self.port = int(self.url.rsplit(":", 1)[1])
 
@@ -43,7 +43,7 @@ class Server:
 
     def submit(self, name, kernel, **fields):
         body = {"task_id": name, "reference_code": RELU, "kernel_code": kernel, **fields}
-        return self.request("POST", "/evaluate?wait=0", body)
+        return self.request("POST", "/evaluate" + self.query, body)
 
     def judge(self, candidate, wait=200, **fields):
         status, job = self.request("POST", f"/v1/jobs?wait={wait}", {"task": RELU, "candidate": candidate, **fields})
@@ -64,7 +64,7 @@ def serving(*arguments):
     environment = {**os.environ, "KERNELWRIGHT_TOKEN": TOKEN}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:
-            yield Server(process)
+            yield Server(process, "?wait=0")
         finally:
             process.kill()
 
@@ -97,6 +97,7 @@ def test_kernelgym_results(server):
         assert results[name]["metadata"]["strict_passed"] == (name == "right")
         assert server.request("GET", f"/results/{name}") == (200, results[name])
     assert "kernel.py:17: SyntaxError" in results["syntax"]["error_message"]
+    assert "Line 9: tl.store(" in results["wrong"]["error_message"]
     assert "power of" in results["jit"]["error_message"]
     assert (results["right"]["speedup"], results["right"]["kernel_runtime"]) == (0, -1)
     assert server.status("bad", wait=200)["metadata"]["fault"] == "task"
@@ -229,6 +230,17 @@ def test_a_group_shares_its_inputs_for_one_turn(server, monkeypatch):
     assert inputs == same
     assert len({inputs, later, turn(index=4)[0]}) == 3
     assert archived(second, "task_id, run, step, sample_group, parent") == ("relu", "r", 7, "3", first)
+
+
+def test_compute_score_takes_the_judges_options_and_no_others():
+    with pytest.raises(UserError, match="no option 'precison'"):
+        compute_score("test", KERNEL, RELU, precison="bf16")
+    draft = f"Perhaps:\n```python\n{KERNEL}```\nBut wait,"
+    options = {"precision": "bf16", "seed": 1, "reward_router_address": None}
+    result = compute_score("test", draft, RELU, feedback=True, prompt_opens_thinking=True, **options)
+    assert (result["score"], result["valid"]) == (0, 1)
+    assert "no code" in result["feedback"]
+    assert archived(result["attempt"], "verdict ->> 'precision'") == ("bf16",)
 
 
 def test_the_same_code_is_judged_once(server):
