@@ -66,12 +66,18 @@ TaskSizes sizes_from(const json& found) {
     sizes.output_bytes = 12 * sizes.input_bytes;
     sizes.peak_bytes = 4 * sizes.input_bytes;
   }
-  for (const std::string name : found.at("operators")) {
+  return sizes;
+}
+
+/// The run on fake tensors may have ended early, so the real one adds its own.
+void note_operators(Judging& judging, const json& names) {
+  TaskSizes& sizes = judging.sizes;
+  for (const std::string name : names) {
+    judging.operators.insert(name);
     sizes.has_convolution |= mentions(name, {"convolution"});
     sizes.has_matmul |= name.ends_with("mm") || mentions(name, {"attention", "rnn"});
     sizes.is_recurrent |= mentions(name, {"rnn", "lstm", "gru"});
   }
-  return sizes;
 }
 
 /// The shared slots and the reference's copy of the outputs; the state in both workers, between them and as first
@@ -121,7 +127,7 @@ void side_by_side(Judging& judging, const std::function<void()>& candidate, cons
 void prepare_reference(Judging& judging) {
   const json found = judging.ask_reference("prepare", {{"task", judging.task}});
   judging.sizes = sizes_from(found);
-  judging.operators = found.at("operators").get<std::set<std::string>>();
+  note_operators(judging, found.at("operators"));
   const int64_t call_bytes = std::max<int64_t>(1, judging.sizes.input_bytes + judging.sizes.output_bytes);
   if (judging.on_gpu()) judging.slots = static_cast<int>(std::clamp<int64_t>(round_bytes / call_bytes, 1, max_slots));
   judging.needed_bytes = memory_needed(judging.sizes, judging.slots);
@@ -190,7 +196,7 @@ json open_task(Judging& judging) {
   opening.update({{"slots", judging.slots}, {"fixed_shapes", judging.sizes.complete}});
   const json opened = judging.ask_reference("open_exchange", opening);
   const json& layout = request["layout"] = opened.at("layout");
-  for (const std::string name : opened.at("operators")) judging.operators.insert(name);
+  note_operators(judging, opened.at("operators"));
   judging.is_random = opened.at("random");
   judging.is_stateful = opened.at("stateful");
   judging.uses_choices = opened.at("uses_choices");

@@ -65,15 +65,17 @@ struct Tail {
   bool is_last_axis = false;
 };
 
-/// The region as all that follows some index, along one axis or in memory.
-std::optional<Tail> tail_of(const Region& region, int64_t elements) {
+/// The region as all that follows some index, along one axis or in memory. Unless it `is_exact`, a few
+/// elements may be right by chance.
+std::optional<Tail> tail_of(const Region& region, int64_t elements, bool is_exact = false) {
   const auto is_short = [](int64_t first, int64_t extent) {
     return extent - first < int64_t{1} << std::countr_zero(static_cast<uint64_t>(first));
   };
   const auto is_partial = [](const Region::Axis& axis) { return axis.last - axis.first + 1 < axis.extent; };
   const auto axis = std::find_if(region.axes.begin(), region.axes.end(), is_partial);
   if (std::count_if(region.axes.begin(), region.axes.end(), is_partial) == 1 && axis->last + 1 == axis->extent &&
-      10 * region.count > 9 * volume_of(region) && region.axes.size() > 1) {
+      (is_exact ? region.count == volume_of(region) : 10 * region.count > 9 * volume_of(region)) &&
+      region.axes.size() > 1) {
     const auto from_end = region.axes.end() - axis;
     const std::string start = from_end <= 2
                                   ? fmt::format("{} {}", from_end == 1 ? "column" : "row", axis->first)
@@ -167,12 +169,12 @@ class Reader {
   std::optional<Finding> unwritten() const {
     const bool is_poisoned = pattern().poisoned.count > 0 && (output_.epsilon > 0 || is_solid(pattern().poisoned));
     const Region& blank = is_poisoned ? pattern().poisoned : pattern().zero;
-    if (!is_poisoned && (!is_solid(blank) || blank.count < pattern().wrong.count / 2)) return std::nullopt;
+    if (!is_poisoned && (!is_solid(blank) || 10 * blank.count < 9 * pattern().wrong.count)) return std::nullopt;
     if (const Mistake* mistake = best_mistake();
         mistake != nullptr && mistake->kind == "wrong_padding" && mistake->leftover == 0)
       return std::nullopt;
     if (is_poisoned && has("atomic " + name())) return not_zeroed();
-    const std::optional<Tail> tail = tail_of(blank, output_.elements);
+    const std::optional<Tail> tail = tail_of(blank, output_.elements, is_poisoned);
     if (!tail && !is_poisoned && volume_of(blank) < output_.elements) return std::nullopt;
     if (!tail && volume_of(blank) == output_.elements && 10 * blank.count > 9 * output_.elements) {
       return Finding{"unwritten", fmt::format("{} is {}.", name(), is_poisoned ? "never written" : "all zeros"),
@@ -186,8 +188,7 @@ class Reader {
                      "Make the store's offsets, its mask and the grid cover the whole output.", at("store")};
     }
     const int64_t written = output_.elements - blank.count;
-    if (tail->is_flat && pattern().wrong.first > 0 && 2 * (pattern().wrong.count - blank.count) > written)
-      return strides();
+    if (tail->is_flat && pattern().wrong.first > 0 && pattern().wrong.count > blank.count) return strides();
     const bool is_in_kernel = tail->is_last_axis && (!tail->is_partial_block || 2 * blank.count > written);
     return Finding{"wrong_tail", fmt::format("{} is unwritten past {}.", name(), tail->start),
                    is_in_kernel && !has("loop")
@@ -195,7 +196,7 @@ class Reader {
                          "a loop or a grid axis that is sized with triton.cdiv."
                        : "Round the number of blocks up, with cdiv, in the grid or loop that covers that axis, and "
                          "mask the last block by the real extent.",
-                   at("launch")};
+                   tail->is_last_axis ? at({"storing loop"}, "launch") : at("launch")};
   }
 
   bool is_solid(const Region& region) const {
@@ -207,14 +208,17 @@ class Reader {
       return std::nullopt;
     if (pattern().nonfinite == 0) return std::nullopt;
     if (has("atomic " + name())) return not_zeroed();
-    std::vector<std::string> fixes;
-    if (has("exponential")) fixes.emplace_back("keep the argument of exp from growing, as by subtracting the maximum");
-    if (has("root") || has("division"))
-      fixes.emplace_back("guard divisions, roots and logarithms as the reference does");
-    if (has("masked load") && has("reduction")) fixes.emplace_back("keep masked lanes out of reductions");
-    if (fixes.empty()) fixes.emplace_back("find the first value that overflows, or is read before it is written");
-    return Finding{"overflow", fmt::format("{} has NaN or infinity where the reference is finite.", name()),
-                   "To mend it, " + join(fixes, "; ") + ".", at({"exponential", "root", "division"}, "result")};
+    Finding found{"overflow", fmt::format("{} has NaN or infinity where the reference is finite.", name()),
+                  "Find the first value that overflows, or is read before it is written.", at("result")};
+    if (has("exponential")) {
+      found.fix = has("maximum") ? "Subtract the true maximum before exp, and see that it is never infinite."
+                                 : "Keep the argument of exp at or below zero, as by subtracting the maximum.";
+      found.places = {"exponential"};
+    } else if (has("root") || has("division")) {
+      found.fix = "Guard divisions, roots and logarithms as the reference does, in masked lanes too.";
+      found.places = {"root", "division"};
+    }
+    return found;
   }
 
   /// Rounding alone may leave more than a tenth of a small error.
@@ -345,7 +349,7 @@ class Reader {
               fmt::format("In the {}, what earlier blocks of {} have added up is not rescaled when the maximum grows.",
                           op, number(0)),
               "Multiply both the running sum and the accumulator by exp(old maximum - new maximum) in each step.",
-              {"dot", "last sum", "loop"}};
+              {"last dot", "last sum", "loop"}};
     }
     if (mistake.kind == "wrong_boundary") {
       return {mistake.kind,
@@ -368,7 +372,7 @@ class Reader {
       return {mistake.kind,
               "Values are rounded to the other FP8 format than the reference's.",
               fmt::format("Use the dtype of `{:.160}`.", mistake.source),
-              {"narrow cast"}};
+              {"fp8 cast"}};
     }
     if (mistake.kind == "wrong_sign") {
       return {mistake.kind, fmt::format("The second operand of the {} has the wrong sign.", op),

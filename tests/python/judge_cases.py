@@ -16,13 +16,17 @@ class Case:
     diagnosis: str = ""
     options: dict = field(default_factory=dict)
     gpu: bool = False
+    cause: str = ""
+    code: str = ""
 
     def is_met_by(self, verdict):
-        first = [found["kind"] for found in verdict["diagnosis"]][:1]
+        first = (verdict["diagnosis"] or [{}])[0]
         return (
             verdict["status"] == self.status
             and self.says in verdict["message"]
-            and (not self.diagnosis or first == [self.diagnosis])
+            and self.diagnosis in ("", first.get("kind"))
+            and self.cause in first.get("cause", "")
+            and self.code in (first.get("code") or "")
         )
 
 

@@ -1,17 +1,20 @@
 """The judge on every wrong, honest and failing candidate of judge_cases."""
 
+import functools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import feedback_cases
 import pytest
 import torch
 import verdict_cases
 from cuda.bindings import driver
 from judge_cases import CHASER, FAILING, HONEST, MATMUL_TASK, PINNED, SINE, SINE_TASK, WRONG, candidate, matmul, task
+from torch.utils import cpp_extension
 
 import kernelwright
 from kernelwright.api import run_request
-from kernelwright.worker import rehearsal, sizing
+from kernelwright.worker import inline_cuda, rehearsal, sizing
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines without a GPU")
 SCATTERED = "tl.program_id(0) + tl.arange(0, BLOCK) * tl.num_programs(0)"
@@ -31,7 +34,14 @@ def judge(task_text, candidate_text, timeout_s=120, **options):
 
 CASES = [
     pytest.param(case, id=name, marks=[pytest.mark.gpu] * case.gpu)
-    for name, case in {**WRONG, **FAILING, **HONEST, **verdict_cases.WRONG, **verdict_cases.HONEST}.items()
+    for name, case in {
+        **WRONG,
+        **FAILING,
+        **HONEST,
+        **verdict_cases.WRONG,
+        **verdict_cases.HONEST,
+        **feedback_cases.FAULTS,
+    }.items()
 ]
 
 
@@ -97,6 +107,42 @@ def test_a_reference_that_serves_again_keeps_no_answer():
     silent = candidate(SINE, init="from kernelwright.worker import calls\ncalls.publish = lambda *_: None")
     for text, status in ((candidate(SINE), "pass"), (silent, "wrong"), (candidate(SINE), "pass")):
         assert run_request(task=SINE_TASK, candidate=text, seed=1)["report"]["status"] == status
+
+
+INLINE = """
+__global__ void twice(const float* x, float* out, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) out[i] = 2 * x[i];
+}
+torch::Tensor doubled(torch::Tensor x) {
+  TORCH_CHECK(x.is_cuda(), "on the GPU");
+  auto out = torch::empty({x.size(0), x.size(1)}, x.options());
+  twice<<<(x.numel() + 255) / 256, 256>>>(x.data_ptr<float>(), out.data_ptr<float>(), x.numel());
+  return out;
+}"""
+
+
+@pytest.mark.skipif(not cpp_extension.CUDA_HOME, reason="needs nvcc")
+@pytest.mark.parametrize(
+    ("right", "wrong", "outcome"),
+    [
+        ("threadIdx.x;", "threadIdx.x", 'expected a ";"'),
+        ("x.numel());", "x.numel();", 'expected a "\\)"'),
+        ("2 * x[i]", "two_times(x[i])", '"two_times" is undefined'),
+        ("__global__ void", "__global__ void C10_LAUNCH_BOUNDS_1(256)", "built"),
+        ("x.size(1)", "x.sym_size(1).expect_int()", "built"),
+    ],
+)
+def test_load_inline_is_spared_the_build_only_for_a_sure_error(monkeypatch, tmp_path, right, wrong, outcome):
+    @functools.wraps(cpp_extension._jit_compile)
+    def build(*_, **__):
+        raise RuntimeError("built")
+
+    monkeypatch.setattr(cpp_extension, "_jit_compile", build)
+    monkeypatch.setattr(cpp_extension, "_jit_compile", inline_cuda.checking_first(cpp_extension))
+    sources = "torch::Tensor doubled(torch::Tensor x);", INLINE.replace(right, wrong)
+    with pytest.raises(RuntimeError, match=outcome):
+        cpp_extension.load_inline("doubled", *sources, functions="doubled", build_directory=str(tmp_path))
 
 
 @pytest.mark.gpu

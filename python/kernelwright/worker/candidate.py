@@ -21,6 +21,7 @@ from kernelwright.worker import (
     channel,
     comparison,
     idling,
+    inline_cuda,
     interpreter,
     landmarks,
     launcher_header,
@@ -49,6 +50,7 @@ _own = SimpleNamespace(launches=launches.TritonLaunches(), labels={}, counterpar
 def start(one_queue: bool = False) -> None:
     _own.device = calls.start_device(one_queue)
     nvrtc_programs.install()
+    cpp_extension._jit_compile = inline_cuda.checking_first(cpp_extension)
 
 
 def warm_up() -> None:
@@ -207,12 +209,13 @@ def _held_tensors() -> list[torch.Tensor]:
     return calls.tensors_in([value for holder in holders for key, value in holder.items() if not key.startswith("__")])
 
 
-def _label_storages(outputs: calls.Named, state: dict[str, torch.Tensor]) -> None:
+def _label_storages(outputs: calls.Named, state: dict[str, torch.Tensor], origins: dict[int, int]) -> None:
     arguments = zip(_own.exchange.layout["argument_names"], calls.tensors_in(_own.arguments[0]), strict=True)
     weights = ((name, state[own]) for name, own in _own.counterparts.items() if own in state)
     _own.labels = {}
     for name, tensor in (*outputs, *arguments, *weights):
         _own.labels.setdefault(tensor.untyped_storage().data_ptr(), set()).add(name)
+    _own.labels = {**{at: _own.labels.get(origin, set()) for at, origin in origins.items()}, **_own.labels}
 
 
 def run(seed: int, replay: bool, sees_copies: bool = False, configuration: int | None = None) -> dict[str, Any]:
@@ -238,7 +241,7 @@ def run(seed: int, replay: bool, sees_copies: bool = False, configuration: int |
     outputs = calls.outputs_of(result)
     calls.publish(outputs, layout["outputs"], _own.exchange, 0)
     _publish_buffers()
-    _label_storages(outputs, state)
+    _label_storages(outputs, state, watch.origins)
     found: dict[str, Any] = {
         "outputs": [spec_of(*output) for output in outputs],
         "written_bytes": sum(min(tensor.untyped_storage().nbytes(), tensor.nbytes) for _, tensor in outputs),

@@ -48,6 +48,8 @@ class _Scan:
                         assigned[target.id] = line
             elif isinstance(node, ast.For):
                 yield "loop", line
+                if any(isinstance(inner, ast.Call) and _called(inner) == "store" for inner in ast.walk(node)):
+                    yield "storing loop", line
             elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
                 yield "division", line
             elif isinstance(node, ast.Call):
@@ -58,8 +60,10 @@ class _Scan:
         touched = self.targets(call.func) | (self.targets(call.args[0]) if call.args else set())
         if name in _BY_FUNCTION:
             yield _BY_FUNCTION[name], line
-        if name == "sum":
-            yield "last sum", line
+        if name in ("sum", "dot"):
+            yield f"last {name}", line
+        if name in ("max", "maximum"):
+            yield "maximum", line
         is_exact = keywords.get("allow_tf32") == "False" or keywords.get("input_precision", "'tf32'") != "'tf32'"
         if name == "dot" and not is_exact:
             yield "tf32 dot", line
@@ -95,14 +99,15 @@ def landmarks(launches: list[Launch], labels: dict[int, set[str]], text: str) ->
         pointers = {name: set(labels.get(address, ())) for name, address in launch.addresses.items()}
         lines: dict[str, int] = {}
         for name, line in _Scan(launch.kernel, pointers).landmarks():
-            lines[name] = line if name == "last sum" else lines.get(name, line)
+            lines[name] = line if name.startswith("last ") else lines.get(name, line)
         if launch.line:
             lines.update(
                 {name.replace("store", "launch", 1): launch.line for name in lines if name.startswith("store")}
             )
         for name, line in lines.items():
             found.setdefault(name, {"line": line, "kernel": launch.kernel.__name__})
-    casts = [it for it in ast.walk(ast.parse(text)) if isinstance(it, ast.Attribute) and it.attr.startswith(_NARROW)]
-    if casts:
-        found["narrow cast"] = {"line": min(cast.lineno for cast in casts), "kernel": ""}
+    attributes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)]
+    for name, words in (("narrow cast", _NARROW), ("fp8 cast", "float8")):
+        if casts := [node.lineno for node in attributes if node.attr.startswith(words)]:
+            found[name] = {"line": min(casts), "kernel": ""}
     return found

@@ -77,6 +77,14 @@ def _normalised(extra: int, mean_over: int, variance_over: int, call: Any, given
     return normal.to(result[0].dtype), *result[1:]
 
 
+def _with_padding_centred(axis: int, extra: int, is_root: bool, call: Any, given: Given) -> Any:
+    """A variance whose mean is right, and whose sum of squares also counts `extra` zeros."""
+    result, values = call(given), given["self"]
+    divisor = values.shape[axis] - (1 if given["correction"] is None else given["correction"])
+    added = (extra * values.mean(axis).square() / divisor).view(result.shape)
+    return (result.square() + added).sqrt() if is_root else result + added
+
+
 def _not_rescaled(block: int, rescales_sum: bool, call: Any, given: Given) -> torch.Tensor:
     """An online softmax whose earlier blocks keep the maximum that was known at the time."""
     scores = given["self"].movedim(given["dim"], -1).double()
@@ -107,6 +115,10 @@ def _of_reductions(name: str, given: Given, axis: int) -> Iterator[Mistake]:
     if name in _MAXIMA | _VARIANCES | {"mean", "amin", "min", "argmin"}:
         for length in _padded_lengths(count):
             yield Mistake("wrong_padding", functools.partial(_padded, axis, length), (length - count, count))
+    for extra in (length - count for length in _padded_lengths(count) if name in ("var", "std")):
+        yield Mistake(
+            "wrong_padding", functools.partial(_with_padding_centred, axis, extra, name == "std"), (extra, count)
+        )
     if name in _MAXIMA | {"sum", "mean", "amin", "min", "argmin", "linalg_vector_norm"}:
         neutral = -math.inf if name in _MAXIMA else math.inf if "min" in name else 0
         for span in _partial_spans(count):

@@ -4,6 +4,7 @@ import contextlib
 import math
 import weakref
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo  # dispatch modes import it on first use, which takes seconds
@@ -46,6 +47,11 @@ def fake_mode() -> FakeTensorMode:
         return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def _take_data(parameter: torch.Tensor, converted: torch.Tensor) -> None:
+    """`Module.to` would swap the two, which fake tensors do not allow."""
+    parameter.data = converted.data
+
+
 def _bytes(tensors: list[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
@@ -54,7 +60,7 @@ def measure(task: Task, device: str) -> dict[str, Any]:
     """Goes as far as fake tensors allow. `complete` is false when shapes or control flow depend on values."""
     sizes: dict[str, Any] = dict.fromkeys(("input_bytes", "state_bytes", "output_bytes", "peak_bytes"), 0)
     sizes.update(complete=False, keeps_batch=False, operators=[])
-    with contextlib.suppress(Exception), fake_mode():
+    with contextlib.suppress(Exception), fake_mode(), mock.patch.object(torch.utils, "swap_tensors", _take_data):
         inputs = task.draw_inputs(device)
         tensors = tensors_in(inputs)
         sizes["input_bytes"] = _bytes(layouts.storages_in(inputs))

@@ -85,6 +85,7 @@ class Watch(TorchDispatchMode):
     def __init__(self, given: list[torch.Tensor], held: list[torch.Tensor] | None, device: str) -> None:
         super().__init__()
         self.operators: dict[str, None] = {}
+        self.origins: dict[int, int] = {}  # by address, the storage from which PyTorch alone made each other one
         self._device = device
         self._given = {tensor.untyped_storage().data_ptr(): tensor for tensor in given}
         self._before: dict[int, torch.Tensor] = {}
@@ -112,6 +113,7 @@ class Watch(TorchDispatchMode):
         if not func.is_view:
             self.operators[name] = None
         made = tensors_in(result)
+        self._note_origins(made, [] if name in ALLOCATORS | FILLED_ALLOCATORS else tensors_in(args))
         results = [_Value(self._count + index) for index in range(len(made))]
         self._count += len(made)
         for tensor, value in zip(made, results, strict=True):
@@ -119,6 +121,11 @@ class Watch(TorchDispatchMode):
         to_host = name == "_to_copy" and result.device.type != self._device and args[0].device.type == self._device
         self._steps.append(_Step(func, arguments, results, result if to_host or not made else None, glimpses))
         return result
+
+    def _note_origins(self, made: list[torch.Tensor], read: list[torch.Tensor]) -> None:
+        addresses = [tensor.untyped_storage().data_ptr() for tensor in read if self._is_plain(tensor)]
+        for address in (tensor.untyped_storage().data_ptr() for tensor in made if self._is_plain(tensor)):
+            self.origins[address] = self.origins.get(addresses[0], addresses[0]) if len(addresses) == 1 else address
 
     def _glimpses(self, tensors: list[torch.Tensor]) -> list[tuple[Any, _Glimpse]]:
         plain = (tensor for tensor in tensors if self._is_plain(tensor) and not tensor.is_complex())
