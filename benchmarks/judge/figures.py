@@ -6,6 +6,7 @@ figures.py cases                                   the tests' wrong, honest and 
 figures.py stability [SEEDS [STEP]]                every STEP-th of the wrong and honest ones, with each seed
 figures.py spread [SEEDS]                          the reward of a few honest candidates, with each seed
 figures.py throughput [GROUPS]                     groups of 8 candidates to a task, each group with one seed
+figures.py feedback                                the share of injected faults that are named rightly
 figures.py soak                                    hangs, crashes and honest candidates in a row
 figures.py dlblas KERNELAGENT_DIR KERNELBENCH_DIR  DLBlas's solutions, on KernelBench's earlier shapes
 figures.py cuda-l1 H100.json [STEP]                every STEP-th of CUDA-L1's solutions
@@ -14,12 +15,15 @@ Verdicts go to standard output as lines of JSON, and the figure to standard erro
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
+import sqlite3
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -29,12 +33,29 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tests" / "python"))
 
+import feedback_cases  # noqa: E402
 import judge_cases as cases  # noqa: E402
 import verdict_cases  # noqa: E402
 
 Json = dict[str, Any]
 HAS_GPU = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 WRONG, HONEST = cases.WRONG | verdict_cases.WRONG, cases.HONEST | verdict_cases.HONEST
+RIGHT_NAMES = {
+    "tail_mask": "illegal_address",
+    "short_grid": "wrong_tail",
+    "short_loop": "short_loop wrong_tail",
+    "stride": "wrong_stride transposed transposed_operand",
+    "causal_boundary": "wrong_boundary",
+    "missing_rescale": "missing_rescale",
+    "unstable_softmax": "overflow",
+    "rotation_sign": "wrong_sign",
+    "missing_scale": "wrong_factor missing_operator",
+    "fp8_format": "wrong_fp8_format",
+    "padding_counted": "wrong_padding",
+    "sample_variance": "wrong_variance",
+    "missing_bias": "missing_bias",
+    "low_precision": "precision",
+}
 RULES = ("strict", "kernelbench")
 
 
@@ -164,6 +185,22 @@ def spread(batch: Batch, seeds: str = "20") -> None:
             say(f"{name}: {len(rewards)} rewards of {usual}, {min(rewards):.3f} to {max(rewards):.3f}")
 
 
+def feedback(batch: Batch) -> None:
+    """The tests' faults, then those of `dataset faults` that give a wrong output."""
+    verdicts = batch.judge(job_for(name, case) for name, case in feedback_cases.FAULTS.items())
+    results = [(it["id"], feedback_cases.FAULTS[it["id"]].is_met_by(it)) for it in verdicts]
+    with tempfile.TemporaryDirectory() as home:
+        command = [sys.executable, "-m", "kernelwright", "dataset", "faults", "-o", f"{home}/faults.jsonl"]
+        command += ["--chip", "h100", "--blocks", "32,128", "--kinds", ",".join(RIGHT_NAMES)]
+        subprocess.run(command, env={**os.environ, "KERNELWRIGHT_HOME": home}, check=True, stdout=subprocess.DEVNULL)
+        query = "SELECT task_name, substr(author, 8), json_extract(verdict, '$.diagnosis[0].kind') FROM attempts"
+        with contextlib.closing(sqlite3.connect(f"{home}/archive.sqlite")) as archive:
+            for task, fault, kind in archive.execute(f"{query} WHERE author LIKE 'fault: %'"):
+                results.append((f"{task}: {fault} as {kind}", kind in RIGHT_NAMES[fault].split()))
+    missed = [name for name, is_right in results if not is_right]
+    say(f"feedback: {len(results) - len(missed)} of {len(results)} named rightly; not {missed}")
+
+
 def group_of(number: int) -> Iterator[Json]:
     """Every task and kernel is new, so nothing is cached. Six of the eight are right, one is wrong, and one fails."""
     task = cases.task(f"return torch.sin(x) * self.scale + {number}", "torch.rand(480, 100)", cases.SCALE)
@@ -236,7 +273,7 @@ def cuda_l1(batch: Batch, path: str, step: str = "1") -> None:
 
 if __name__ == "__main__":
     figures: Json = {"stream": stream, "self": self_timing, "soak": soak, "dlblas": dlblas, "cuda-l1": cuda_l1}
-    figures.update(cases=all_cases, stability=stability, spread=spread, throughput=throughput)
+    figures.update(cases=all_cases, stability=stability, spread=spread, feedback=feedback, throughput=throughput)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("figure", choices=figures)
     parser.add_argument("arguments", nargs="*")

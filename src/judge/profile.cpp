@@ -26,9 +26,10 @@ std::vector<int64_t> extents_from(const json& found) {
   return extents.size() == 3 ? extents : std::vector<int64_t>{};
 }
 
-KernelProfile triton_kernel_from(const json& found) {
+KernelProfile triton_kernel_from(const json& found, const std::string& source) {
   KernelProfile kernel{
-      .name = found.at("name"), .own = true, .launches = found.at("launches"), .line = found.at("line").get<int>()};
+      .name = found.at("name"), .own = true, .launches = found.at("launches"), .line = optional_at<int>(found, "line")};
+  if (!kernel.line) kernel.line = line_defining(kernel.name, source);
   kernel.grid = extents_from(found.at("grid"));
   if (const auto threads = optional_at<int64_t>(found, "threads")) kernel.block = {*threads, 1, 1};
   kernel.registers = optional_at<int>(found, "registers");
@@ -176,7 +177,7 @@ void list_triton_kernels(Judging& judging) {
   judging.verdict.kernels.clear();
   for (const json& found : judging.ask_candidate("triton_kernels", {{"listings", listings}})) {
     if (judging.verdict.kernels.size() == max_kernels) break;
-    KernelProfile& kernel = judging.verdict.kernels.emplace_back(triton_kernel_from(found));
+    KernelProfile& kernel = judging.verdict.kernels.emplace_back(triton_kernel_from(found, judging.code));
     if (!judging.options.profile) kernel.listings.clear();
   }
   list_nvrtc_kernels(judging);

@@ -24,6 +24,22 @@ std::optional<int> line_at(const std::string& source, size_t offset) {
   return 1 + static_cast<int>(std::count(source.begin(), source.begin() + static_cast<long>(offset), '\n'));
 }
 
+constexpr size_t longest_name = 1000;
+
+std::optional<int> line_of_definition(const std::string& name, const std::string& source) {
+  for (size_t at = name.empty() ? npos : source.find(name); at != npos; at = source.find(name, at + 1)) {
+    const size_t after = source.find_first_not_of(" \t\n", at + name.size());
+    if (at == 0 || in_identifier(source[at - 1]) || after == npos || source[after] != '(') continue;
+    const std::string_view before =
+        std::string_view(source).substr(at - std::min<size_t>(at, 200), std::min<size_t>(at, 200));
+    const size_t marker = before.rfind("__global__");
+    if (before.ends_with("def ") || (marker != npos && before.find_first_of(";{", marker) == npos)) {
+      return line_at(source, at);
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string_view ncu_metrics() {
@@ -66,18 +82,19 @@ std::optional<int> line_defining(std::string_view kernel, const std::string& sou
   for (const std::string_view library : {"at::", "cudnn::", "cublas"}) {
     if (kernel.substr(0, kernel.find('<')).find(library) != npos) return std::nullopt;
   }
-  const std::string name = base_name(kernel);
-  for (size_t at = name.empty() ? npos : source.find(name); at != npos; at = source.find(name, at + 1)) {
-    const size_t after = source.find_first_not_of(" \t\n", at + name.size());
-    if (at == 0 || in_identifier(source[at - 1]) || after == npos || source[after] != '(') continue;
-    const std::string_view before =
-        std::string_view(source).substr(at - std::min<size_t>(at, 200), std::min<size_t>(at, 200));
-    const size_t marker = before.rfind("__global__");
-    if (before.ends_with("def ") || (marker != npos && before.find_first_of(";{", marker) == npos)) {
-      return line_at(source, at);
-    }
+  const std::string name = base_name(kernel).substr(0, longest_name);
+  if (const std::optional<int> line = line_of_definition(name, source)) return line;
+  // Helion, TileLang and CuTe DSL name a kernel after the Python function that it comes from.
+  constexpr std::string_view helion = "_helion_";
+  constexpr std::string_view cute = "kernel_cutlass_";
+  if (name.starts_with(helion)) return line_of_definition(name.substr(helion.size()), source);
+  for (size_t end = name.size(); name.starts_with(cute) && end > cute.size(); end = name.rfind('_', end - 1)) {
+    if (const auto line = line_of_definition(name.substr(cute.size(), end - cute.size()), source)) return line;
   }
-  return std::nullopt;
+  const size_t suffix = name.rfind("_kernel");
+  const bool is_tilelangs =
+      suffix != npos && name.find_first_not_of("_0123456789", suffix + 7) == npos && source.find("tilelang") != npos;
+  return is_tilelangs ? line_of_definition(name.substr(0, suffix), source) : std::nullopt;
 }
 
 std::optional<int> line_quoted_after(const std::string& error, const std::string& log, const std::string& source) {

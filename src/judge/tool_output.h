@@ -22,7 +22,7 @@ std::vector<KernelProfile> parse_ptxas(const std::string& text);
 /// "void ns::scale<float>(float*)" gives "scale".
 std::string base_name(std::string_view kernel);
 
-/// The line of `source` that defines the Triton or CUDA kernel with this traced name; none for a library's kernel.
+/// The line of `source` that defines the kernel with this traced name; none for a library's kernel.
 std::optional<int> line_defining(std::string_view kernel, const std::string& source);
 
 /// nvcc follows an error with the line that it is about. Its number in `source`, of which nvcc saw only a string.

@@ -225,8 +225,9 @@ def test_nothing_is_timed_without_a_gpu():
         ),
         (HONEST["CUDA C++"].task, HONEST["CUDA C++"].candidate, "needs a GPU"),
         (HONEST["NVRTC"].task, HONEST["NVRTC"].candidate, ""),
+        (SINE_TASK, GLUON_SINE, "Gluon kernel compiles"),
     ],
-    ids=["too large", "inline assembly", "CUDA C++", "NVRTC"],
+    ids=["too large", "inline assembly", "CUDA C++", "NVRTC", "Gluon"],
 )
 def test_what_needs_a_gpu_is_unsupported(task_text, candidate_text, says):
     verdict = judge(task_text, candidate_text)

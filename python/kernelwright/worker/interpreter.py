@@ -78,6 +78,8 @@ def _rank_first_that_compiles(tuner: Any, *args: Any, config: Any, **kwargs: Any
 
 
 def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], budget_s: float) -> None:
+    if kernel.is_gluon():
+        raise Unsupported("the Gluon kernel compiles, but running it needs a GPU")
     bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kernel.arg_names if name in kwargs})
     bound.apply_defaults()
     extents = (*(int(extent) for extent in (grid(bound.arguments) if callable(grid) else grid)), 1, 1)[:3]

@@ -62,7 +62,7 @@ class TritonLaunches:
                 {name: v for name, v in given.items() if name in tunable and type(v) is int and abs(v) < 2**62}
             )
             key = (kernel, *settings.items())
-            line = line_of(kernel)
+            line = line_of(kernel) if sources.is_users(kernel.fn.__code__.co_filename) else None
             entry = self._kernels.setdefault(key, {"name": kernel.__name__, "line": line, "launches": 0, "grid": []})
             tensors = {v.data_ptr(): v.nbytes for v in given.values() if isinstance(v, torch.Tensor)}
             entry.update(settings=settings, argument_bytes=entry.get("argument_bytes", 0) + sum(tensors.values()))

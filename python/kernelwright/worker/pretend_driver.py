@@ -1,7 +1,9 @@
 """Without a GPU, stands in for `cuda.bindings.driver`, so that a call gets far enough to compile all its CUDA C++."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
@@ -31,6 +33,7 @@ _HANDLES = {
     "cuLaunchKernelEx": (),
     "cuLaunchCooperativeKernel": (),
 }
+_LANGUAGES = {"tilelang": "TileLang", "cutlass": "CuTe DSL", "cupy": "CuPy"}
 _skipped_launches: list[str] = []
 
 
@@ -45,7 +48,17 @@ def _stand_in(name: str) -> Callable[..., Any]:
     return call
 
 
+class _LanguagesForGpus:
+    """Their kernels have no interpreter, and how they fail without a GPU says nothing about the candidate."""
+
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> None:
+        if name in _LANGUAGES and PathFinder.find_spec(name):
+            raise Unsupported(f"{_LANGUAGES[name]} needs a GPU")
+
+
 def install() -> None:
+    sys.meta_path.insert(0, _LanguagesForGpus)
     torch._C._cuda_getCurrentRawStream = lambda device: 0
     for name, member in list(vars(driver).items()):
         if name.startswith("cu") and callable(member) and not isinstance(member, type):

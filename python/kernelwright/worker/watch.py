@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
@@ -104,7 +105,8 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = tree_map_only(torch.Tensor, lambda tensor: self._values.get(tensor, tensor), (args, kwargs or {}))
         name = func.overloadpacket.__name__
-        if self._device == "cuda" and torch.cuda.is_current_stream_capturing():
+        is_traced = FakeTensor in types  # as by a compiler of kernels
+        if is_traced or (self._device == "cuda" and torch.cuda.is_current_stream_capturing()):
             return func(*args, **(kwargs or {}))
         glimpses = self._glimpses(tensors_in(args)) if self._glimpses_left and not func.is_view else []
         result = func(*args, **(kwargs or {}))

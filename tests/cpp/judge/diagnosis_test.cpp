@@ -64,5 +64,17 @@ TEST(ToolOutput, AKernelIsOwnOnlyIfTheSourceDefinesIt) {
   }
 }
 
+// The names are those that Helion 1.0, TileLang 0.1.16 and CuTe DSL 4.9 gave to kernels.
+TEST(ToolOutput, KernelsOfOtherLanguagesAreOwnToo) {
+  const std::string source = "import tilelang\ndef sine(x):\n  def main(x): pass\ndef sine_kernel(x): pass\n";
+  EXPECT_EQ(line_defining("_helion_sine", source), 2);
+  EXPECT_EQ(line_defining("main_kernel", source), 3);
+  EXPECT_EQ(line_defining("main_kernel_1", source), 3);
+  EXPECT_EQ(line_defining("kernel_cutlass_sine_kernel_tensorptrf32generico10001_tensorptrf32generico10001_0", source),
+            4);
+  for (const char* name : {"kernel_cutlass_other_0", "main_kernel_of_cublas", "triton_poi_fused_sine_0"})
+    EXPECT_EQ(line_defining(name, source), std::nullopt) << name;
+}
+
 }  // namespace
 }  // namespace kw
