@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from kernelwright.worker import nvrtc_programs
+from kernelwright.worker import nvrtc_programs, sources
 from kernelwright.worker.interpreter_ops import Unsupported
 
 _HANDLES = {
@@ -53,7 +54,10 @@ class _LanguagesForGpus:
 
     @staticmethod
     def find_spec(name: str, *_: Any) -> None:
-        if name in _LANGUAGES and PathFinder.find_spec(name):
+        if name not in _LANGUAGES or not PathFinder.find_spec(name):
+            return
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        if sources.is_users(next(file for file in files if not file.startswith("<frozen"))):
             raise Unsupported(f"{_LANGUAGES[name]} needs a GPU")
 
 
