@@ -212,7 +212,7 @@ def group_of(number: int) -> Iterator[Json]:
 
 
 def throughput(batch: Batch, groups: str = "16") -> None:
-    batch.judge(group_of(0))
+    batch.judge(list(group_of(0))[:2])
     start = time.perf_counter()
     verdicts = batch.judge(job for number in range(int(groups)) for job in group_of(1 + number))
     rate, statuses = len(verdicts) / (time.perf_counter() - start), Counter(it["status"] for it in verdicts)

@@ -195,7 +195,7 @@ void settle(Judging& judging, const Assessment& assessment, size_t index, bool i
 std::optional<json> try_on_reference(Judging& judging, const std::string& name, std::string_view handler,
                                      const json& arguments) {
   if (judging.lessons.of_task.fatal_requests.contains(name)) return std::nullopt;
-  Worker& worker = judging.workers->reference;
+  ReferenceWorker& worker = judging.workers->reference;
   try {
     json reply = worker.call(handler, arguments, judging.reference_timeout_s(), judging.held_lease());
     return reply.is_null() ? std::nullopt : std::optional(std::move(reply));

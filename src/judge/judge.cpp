@@ -132,9 +132,9 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
   if (is_for_jax && machine.jax.empty()) return {.message = std::string(kInstallJax)};
   const double start = steady_seconds();
   std::random_device entropy;
-  const std::string task_key = nlohmann::json(task).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  const std::string facts_key = fmt::format("{} {} {}", name_of(options.rules), options.chip, task_key);
-  const std::optional<TaskLessons> known = state_->recall(facts_key);
+  const std::string task_text = nlohmann::json(task).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  const std::string key = fmt::format("{} {} {}", name_of(options.rules), options.chip, task_text);
+  const std::optional<TaskLessons> known = state_->recall(key);
   Lessons lessons{.needs_all_queues = !options.peers.empty() || is_for_jax, .of_task = known.value_or(TaskLessons{})};
   const std::optional<std::string> code = code_in_reply(candidate.text, candidate_class(task));
   const bool asks_for_strict = options.reports_strict && options.rules != Rules::strict;
@@ -148,19 +148,18 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
     if (is_for_jax) verdict.jax = JaxRecord{machine.jax};
     try {
       Judging judging{state_->server, machine, task,    candidate,
-                      options,        lessons, verdict, [&] { state_->supply.end_resting(); }};
+                      options,        lessons, verdict, [&] { state_->supply.end_idle(); }};
       judging.code = code.value_or("");
       judging.has_code = code.has_value();
       judging.may_pass_strict = asks_for_strict;
       const bool is_plain = !lessons.needs_all_queues && !lessons.needs_whole_gpu && npu_of(judging) == nullptr;
-      judging.may_reuse_reference = is_plain && (known || options.seed);
+      const bool shares = is_plain && !lessons.of_task.needs_own_reference && (known || options.seed);
       judging.seeds.seed(options.seed.value_or(uint64_t{entropy()} << 32 | entropy()));
       judging.lap_start = steady_seconds();
       if (std::exchange(is_retry, true)) verdict.seconds["abandoned"] = judging.lap_start - start;
-      judging.workers = is_for_jax
-                            ? start_jax_workers(judging)
-                            : state_->supply.take(is_plain ? task_key : "", !options.peers.empty() && judging.on_gpu(),
-                                                  !lessons.needs_all_queues);
+      judging.workers = is_for_jax ? start_jax_workers(judging)
+                                   : state_->supply.take(shares ? key : "", !options.peers.empty() && judging.on_gpu(),
+                                                         !lessons.needs_all_queues);
       judging.workers->reference.cancel_on(options.stop);
       judging.workers->candidate.cancel_on(options.stop);
       judging.lap("starting");
@@ -170,14 +169,17 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       // A worker that has answered has nothing running on the GPU, and one that has not is already gone.
       judging.lease.reset();
       list_kernels_after_failure(judging);
-      state_->supply.take_back(judging, judging.may_reuse_reference ? task_key : "");
-      state_->remember(facts_key, lessons.of_task);
+      state_->supply.take_back(judging);
+      state_->remember(key, lessons.of_task);
       explain(judging);
       judging.lap("ending");
       if (options.reports_strict)
         verdict.strict_passed = verdict.status == Status::pass && (!asks_for_strict || judging.may_pass_strict);
       has_kept_state = !judging.kept_state().empty();
     } catch (const Retry&) {
+      continue;
+    } catch (const SharingFailed&) {
+      lessons.of_task.needs_own_reference = true;
       continue;
     } catch (const Cancelled&) {
       verdict = {.message = "the judging was cancelled"};

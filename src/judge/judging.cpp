@@ -23,6 +23,7 @@ constexpr int64_t mebibyte = int64_t{1} << 20;
 constexpr int64_t gibibyte = int64_t{1} << 30;
 constexpr int64_t max_interpreted_bytes = 64 * mebibyte;
 constexpr int64_t round_bytes = 2 * gibibyte;
+constexpr int64_t most_shared_bytes = gibibyte;
 constexpr int max_slots = 17;
 constexpr double landmarks_timeout_s = 10;
 constexpr int many_kernels = 4;
@@ -110,7 +111,7 @@ void load_candidate(Judging& judging) {
   const json request = {{"task", judging.task}, {"text", judging.code}, {"name", judging.candidate.name}};
   const json loaded = worker.call("load", request, options.timeout_s);
   judging.autotunes = loaded.at("autotunes");
-  judging.has_many_kernels = loaded.value("kernels", 0) >= many_kernels;
+  judging.kernel_count = loaded.value("kernels", 0);
 }
 
 /// Runs the candidate's host work beside the reference's. A fault of the task comes first.
@@ -131,6 +132,10 @@ void prepare_reference(Judging& judging) {
   const int64_t call_bytes = std::max<int64_t>(1, judging.sizes.input_bytes + judging.sizes.output_bytes);
   if (judging.on_gpu()) judging.slots = static_cast<int>(std::clamp<int64_t>(round_bytes / call_bytes, 1, max_slots));
   judging.needed_bytes = memory_needed(judging.sizes, judging.slots);
+  if (const auto& shared = judging.workers->reference.shared(); shared && judging.needed_bytes > most_shared_bytes) {
+    shared->is_open = false;
+    throw SharingFailed{};
+  }
 }
 
 void check_size(Judging& judging) {
@@ -163,7 +168,9 @@ void load_and_compile(Judging& judging) {
       judging,
       [&] {
         Worker& worker = judging.workers->candidate;
-        if (judging.needed_bytes > 2 * gibibyte || judging.has_many_kernels)
+        // In a group, giving up the GPU to compile would mean waiting for all the others' timing.
+        const int enough_kernels = judging.workers->reference.shared().use_count() > 2 ? 1 : many_kernels;
+        if (judging.needed_bytes > 2 * gibibyte || judging.kernel_count >= enough_kernels)
           worker.call("rehearse", {}, judging.options.timeout_s - worker.busy_s());
       },
       [&] {
@@ -231,10 +238,9 @@ void screen_without_candidate(Judging& judging) {
 
 void from_json(const json& found, ErrorSize& size) { size = {found.at("mean"), found.at("worst")}; }
 
-json Judging::ask_reference(std::string_view handler, const json& arguments) {
-  Worker& worker = workers->reference;
+json Judging::ask_reference(std::string_view handler, const json& arguments, Worker* receiver) {
   try {
-    return worker.call(handler, arguments, reference_timeout_s(), held_lease());
+    return workers->reference.call(handler, arguments, reference_timeout_s(), held_lease(), receiver);
   } catch (const WorkerFailure& failure) {
     blame_task(failure);
   }
@@ -286,7 +292,6 @@ bool Judging::is_usual(size_t output, const ErrorSize& difference) const {
 }
 
 void Judging::blame_task(const WorkerFailure& failure) {
-  may_reuse_reference = false;
   retry_if_memory_may_help(*this, failure);
   if (is_out_of_memory(failure)) throw Ruling{Status::unsupported, "the task does not fit in this machine's memory"};
   if (failure.type == "TaskError") throw Ruling{Status::bad_task, failure.what()};
@@ -362,8 +367,7 @@ void set_up(Judging& judging) {
     throw;
   }
   const json request = open_task(judging);
-  judging.ask_reference("begin", {{"secret", judging.next_seed()}});
-  judging.workers->reference.pass_descriptor_to(judging.workers->candidate);
+  judging.ask_reference("begin", {{"secret", judging.next_seed()}}, &judging.workers->candidate);
   judging.ask_candidate("attach", request);
   judging.lap("first run");
 }

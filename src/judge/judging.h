@@ -6,7 +6,7 @@
 
 #include "judge/criteria.h"
 #include "judge/output_diagnosis.h"
-#include "judge/worker.h"
+#include "judge/reference_worker.h"
 
 namespace kw {
 
@@ -16,16 +16,12 @@ struct Ruling {
   std::string message;
 };
 
-struct Screening {
-  bool is_valid = false;
-  std::vector<double> far_scales;  ///< of the inputs, at which they reach a branch that the usual trials do not
-};
-
 /// What holds for a task under some rules, whichever the candidate.
 struct TaskLessons {
   std::optional<Screening> screening;
   std::set<std::string> fatal_requests;  ///< their inputs kill the reference's process or its CUDA context
   bool needs_plain_rounds = false;       ///< the reference has failed on a timed call's renewed inputs
+  bool needs_own_reference = false;      ///< it is large, or has failed in a shared worker
   bool has_one_stream = false;           ///< as a trace of the reference has shown
 };
 
@@ -42,7 +38,7 @@ struct Lessons {
 struct Retry {};
 
 struct WorkerPair {
-  Worker reference;
+  ReferenceWorker reference;
   Worker candidate;
 };
 
@@ -71,7 +67,8 @@ struct Usual {
 /// One attempt to judge one candidate: what its stages share.
 struct Judging {
   /// These turn a worker's failure into a Ruling or a Retry. The candidate is stopped whenever it is not being asked.
-  nlohmann::json ask_reference(std::string_view handler, const nlohmann::json& arguments = {});
+  nlohmann::json ask_reference(std::string_view handler, const nlohmann::json& arguments = {},
+                               Worker* receiver = nullptr);
   nlohmann::json ask_candidate(std::string_view handler, const nlohmann::json& arguments = {});
 
   [[noreturn]] void blame_task(const WorkerFailure& failure);
@@ -107,7 +104,7 @@ struct Judging {
   const JudgeOptions& options;
   Lessons& lessons;
   Verdict& verdict;
-  std::function<void()> free_idle_memory;
+  std::function<void()> free_idle_memory;  ///< that workers hold for later judgings
 
   // Workers end before their memory and their turn on the GPU are given to others.
   std::optional<GpuGate::Reservation> reservation;
@@ -121,7 +118,7 @@ struct Judging {
   TaskSizes sizes;
   int slots = 1;
   bool autotunes = false;
-  bool has_many_kernels = false;
+  int kernel_count = 0;
   int64_t needed_bytes = 0;  ///< of device memory, as predicted
 
   // Of the reference.
@@ -133,7 +130,6 @@ struct Judging {
   bool has_branches = false;
   bool changes_inputs = false;
   bool has_nonfinite_outputs = false;
-  bool may_reuse_reference = false;
   std::vector<std::string> updated_state;
 
   // Of the candidate.

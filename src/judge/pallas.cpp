@@ -136,7 +136,7 @@ WorkerPair start_jax_workers(Judging& judging) {
     return worker;
   };
   auto candidate = std::async(std::launch::async, start, "kernelwright.pallas.candidate");
-  return {start("kernelwright.pallas.reference"), candidate.get()};
+  return {ReferenceWorker(start("kernelwright.pallas.reference")), candidate.get()};
 }
 
 void check_pallas_candidate(Judging& judging) {

@@ -108,8 +108,10 @@ void trace_device(Judging& judging) {
   bool& has_one_stream = judging.lessons.of_task.has_one_stream;
   if (!judging.lessons.needs_all_queues && !has_one_stream &&
       (sizes.has_convolution || sizes.is_recurrent || !sizes.complete)) {
-    judging.may_reuse_reference = false;  // its launches stay slower after a trace
-    retry_if_streams_share_a_queue(judging, judging.ask_reference("trace"));
+    // Launches stay slower in a process after a trace, and a shared reference is still to be timed for others.
+    const bool is_shared = judging.workers->reference.shared() != nullptr;
+    retry_if_streams_share_a_queue(judging,
+                                   is_shared ? judging.ask_candidate("trace_task") : judging.ask_reference("trace"));
     has_one_stream = true;
   }
   std::vector<KernelProfile>& kernels = judging.verdict.kernels;
@@ -186,6 +188,8 @@ void list_triton_kernels(Judging& judging) {
 void account_for_kernels(Judging& judging) {
   Verdict& verdict = judging.verdict;
   list_triton_kernels(judging);
+  // Starting the profiler takes longer than timing a small task does, whose kernels are too short to be interrupted.
+  if (judging.on_gpu() && judging.workers->reference.shared().use_count() > 2) judging.take_gpu(GpuUse::shared);
   if (judging.on_gpu()) trace_device(judging);
   judging.lap("tracing");
   int launches = 0;

@@ -39,6 +39,9 @@ bool rejects_a_constant(Judging& judging, const std::vector<TrialPlan>& trials) 
 
 void screen_task(Judging& judging) {
   std::optional<Screening>& screening = judging.lessons.of_task.screening;
+  const std::shared_ptr<SharedReference>& shared = judging.workers->reference.shared();
+  const std::unique_lock lock = shared ? std::unique_lock(shared->screening_mutex) : std::unique_lock<std::mutex>();
+  if (shared && !screening) screening = shared->screening;
   if (!screening) {
     judging.announce("screening the task");
     judging.ask_reference("begin", {{"secret", screening_seed}});
@@ -51,8 +54,9 @@ void screen_task(Judging& judging) {
                           {{"count", 1}, {"seed", screening_seed}, {"renews", false}, {"is_near", false}});
     judging.ask_reference("time_round", {{"count", 1}, {"seed", screening_seed}});
     screening = {is_valid, scales};
-    judging.lap("screening");
+    if (shared) shared->screening = screening;
   }
+  judging.lap("screening");
   if (!screening->is_valid) {
     throw Ruling{Status::bad_task, fmt::format("{}: a constant would pass: the output does not change by more than the "
                                                "limit with any inputs or weights tried",

@@ -142,7 +142,7 @@ class Rounds {
   }
 
   bool time_peer(const std::string& name, int calls) {
-    Worker& worker = judging_.workers->reference;
+    ReferenceWorker& worker = judging_.workers->reference;
     try {
       peers[name].add(worker.call("time_peer", {{"name", name}, {"count", calls}}, judging_.options.timeout_s,
                                   judging_.held_lease()),
@@ -264,6 +264,8 @@ void run_timed_rounds(Judging& judging) {
   }
   const int calls = static_cast<int>(std::min<double>(judging.slots, 2 + round_ms / rounds.slowest_ms()));
   const bool is_launch_bound = rounds.slowest_ms() < launch_bound_ms;
+  const auto unpin = [](ReferenceWorker* worker) { worker->pin_to(std::nullopt); };
+  const std::unique_ptr<ReferenceWorker, decltype(unpin)> pinned(&judging.workers->reference, unpin);
   if (is_launch_bound) {
     // Such times are mostly the host's, and its cores differ in speed from moment to moment.
     const int core = sched_getcpu();

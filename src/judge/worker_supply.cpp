@@ -11,7 +11,9 @@ constexpr const char* reference_module = "kernelwright.worker.reference";
 constexpr const char* candidate_module = "kernelwright.worker.candidate";
 constexpr double start_timeout_s = 120;
 constexpr size_t spare_workers = 2;
-constexpr size_t most_resting = 8;
+constexpr size_t spare_workers_for_groups = 6;
+constexpr int most_seats = 16;
+constexpr size_t most_idle = 2;
 constexpr double longest_rest_s = 30;
 constexpr int64_t unhurried_bytes = int64_t{1} << 30;
 
@@ -35,64 +37,80 @@ std::future<Worker> WorkerSupply::start(const char* module, bool one_queue) {
   });
 }
 
-std::future<Worker> WorkerSupply::next_of(Spares& spares, const char* module) {
-  do {
-    spares.push_back(start(module, true));
-  } while (has_judged_ && spares.size() <= spare_workers);
+std::future<Worker> WorkerSupply::next_of(Spares& spares, const char* module, bool one_queue, size_t ahead) {
+  if (!one_queue || server_.machine().gpu.empty()) return start(module, one_queue);
+  while (spares.size() <= (has_judged_ ? ahead : 0)) spares.push_back(start(module, true));
   std::future<Worker> next = std::move(spares.front());
   spares.pop_front();
   return next;
 }
 
-WorkerPair WorkerSupply::take(const std::string& task, bool with_peers, bool one_queue) {
+ReferenceWorker WorkerSupply::seat_for(const std::string& key) {
+  const auto table = std::find_if(tables_.begin(), tables_.end(), [&](const Table& it) {
+    return it.key == key && it.reference->is_open && (!it.free_seats.empty() || it.seats < most_seats);
+  });
+  if (table == tables_.end()) {
+    tables_.push_front({key, std::make_shared<SharedReference>()});
+    tables_.front().reference->starting = next_of(references_, reference_module, true, spare_workers);
+  } else {
+    tables_.splice(tables_.begin(), tables_, table);
+  }
+  Table& taken = tables_.front();
+  taken.used_s = steady_seconds();
+  if (taken.free_seats.empty()) return {taken.reference, taken.seats++};
+  const int seat = taken.free_seats.back();
+  taken.free_seats.pop_back();
+  return {taken.reference, seat};
+}
+
+WorkerPair WorkerSupply::take(const std::string& key, bool with_peers, bool one_queue) {
   // Inductor is imported in the server only once someone needs it, and workers forked before that lack it.
   if (with_peers) std::call_once(peers_imported_, [&] { server_.spawn({.module = "kernelwright.worker.peers"}); });
-  const bool has_spares = one_queue && !server_.machine().gpu.empty();
-  std::optional<Worker> rested;
+  std::optional<ReferenceWorker> seated;
   std::future<Worker> reference;
   std::future<Worker> candidate;
   {
     const std::lock_guard lock(mutex_);
-    const auto kept =
-        std::find_if(resting_.begin(), resting_.end(), [&](const Resting& it) { return it.task == task; });
-    if (kept != resting_.end()) {
-      rested = std::move(kept->worker);
-      resting_.erase(kept);
+    if (key.empty()) {
+      reference = next_of(references_, reference_module, one_queue, spare_workers);
     } else {
-      reference = has_spares ? next_of(references_, reference_module) : start(reference_module, one_queue);
+      seated = seat_for(key);
     }
-    candidate = has_spares ? next_of(candidates_, candidate_module) : start(candidate_module, one_queue);
+    const bool is_in_group = seated && seated->shared().use_count() > 2;
+    candidate =
+        next_of(candidates_, candidate_module, one_queue, is_in_group ? spare_workers_for_groups : spare_workers);
     has_judged_ = true;
   }
-  return {rested ? *std::move(rested) : reference.get(), candidate.get()};
+  return {seated ? *std::move(seated) : ReferenceWorker(reference.get()), candidate.get()};
 }
 
-void WorkerSupply::rest(const std::string& task, Worker reference) {
-  try {
-    reference.cancel_on({});
-    reference.unpin();
-    reference.call("rest", {}, start_timeout_s);
-  } catch (const WorkerFailure&) {
-    return;
-  }
-  std::list<Resting> ended;
+void WorkerSupply::give_up_seat(ReferenceWorker reference) {
   const std::lock_guard lock(mutex_);
-  resting_.push_front({task, steady_seconds(), std::move(reference)});
-  while (resting_.size() > most_resting || resting_.back().since_s < steady_seconds() - longest_rest_s)
-    ended.splice(ended.end(), resting_, std::prev(resting_.end()));
+  for (Table& table : tables_) {
+    if (table.reference == reference.shared()) table.free_seats.push_back(reference.seat());
+  }
 }
 
-void WorkerSupply::end_resting() {
-  std::list<Resting> ended;
+void WorkerSupply::end_idle(size_t kept) {
+  std::list<Table> ended;
   {
     const std::lock_guard lock(mutex_);
-    ended.swap(resting_);
+    for (auto next = tables_.begin(); next != tables_.end();) {
+      const auto table = next++;
+      if (table->reference.use_count() > 1) continue;
+      const bool is_kept = kept > 0 && table->reference->is_open && steady_seconds() < table->used_s + longest_rest_s;
+      is_kept ? void(--kept) : ended.splice(ended.end(), tables_, table);
+    }
+  }
+  // One that is still starting needs a lease of its own.
+  for (const Table& table : ended) {
+    if (table.reference->starting.valid()) table.reference->starting.wait();
   }
   const GpuGate::Lease lease(server_.gpu(), ended.empty() ? GpuUse::none : GpuUse::shared);
   ended.clear();
 }
 
-void WorkerSupply::take_back(Judging& judging, const std::string& task) {
+void WorkerSupply::take_back(Judging& judging) {
   if (!judging.workers) return;
   // Nobody need wait for the end of a context, unless it holds much memory.
   if (judging.reservation && judging.reservation->bytes() > unhurried_bytes) {
@@ -104,11 +122,13 @@ void WorkerSupply::take_back(Judging& judging, const std::string& task) {
     return;
   }
   judging.lease.reset();
-  auto end = [this, task, pair = *std::move(judging.workers), on_gpu = judging.on_gpu()]() mutable {
-    const GpuGate::Lease lease(server_.gpu(), on_gpu ? GpuUse::shared : GpuUse::none);
-    if (task.empty() || !pair.reference.alive()) return end_both(pair);
-    pair.candidate.end();  // first, since it can still reach the memory that the next candidate will get
-    rest(task, std::move(pair.reference));
+  auto end = [this, pair = *std::move(judging.workers), on_gpu = judging.on_gpu()]() mutable {
+    {
+      const GpuGate::Lease lease(server_.gpu(), on_gpu ? GpuUse::shared : GpuUse::none);
+      end_both(pair);
+    }
+    give_up_seat(std::move(pair.reference));  // only now that its candidate can no longer reach the seat's memory
+    end_idle(most_idle);
   };
   judging.workers.reset();
   if (!judging.on_gpu()) return end();

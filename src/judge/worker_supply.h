@@ -10,32 +10,35 @@
 namespace kw {
 
 /// Starts and ends the judge's workers. Making a CUDA context is slow and stalls the device, and so is ending one, so
-/// workers are made ahead and ended behind, and a task's reference serves its next candidate too. Thread-safe.
+/// workers are made ahead and ended behind, and the candidates of one task share a reference. Thread-safe.
 class WorkerSupply {
  public:
   explicit WorkerSupply(ForkServer& server) : server_(server) {}
 
-  /// `task` names all that the reference's worker is given. With an empty one, that worker is new.
-  WorkerPair take(const std::string& task, bool with_peers, bool one_queue);
+  /// Those who give the same `key` may share the reference's worker. With an empty one, it is the caller's own.
+  WorkerPair take(const std::string& key, bool with_peers, bool one_queue);
 
-  /// Ends the candidate's worker. The reference's is kept for `task`, unless that is empty.
-  void take_back(Judging& judging, const std::string& task);
+  void take_back(Judging& judging);
 
-  /// Ends the references that are kept, for one who needs their memory.
-  void end_resting();
+  /// Ends the shared references that nobody is using, for one who needs their memory.
+  void end_idle() { end_idle(0); }
 
  private:
-  struct Resting {
-    std::string task;
-    double since_s = 0;
-    Worker worker;
+  struct Table {
+    std::string key;
+    std::shared_ptr<SharedReference> reference;
+    std::vector<int> free_seats;  ///< one that is not given back in good order is never used again
+    int seats = 0;
+    double used_s = 0;
   };
 
   using Spares = std::deque<std::future<Worker>>;
 
   std::future<Worker> start(const char* module, bool one_queue);
-  std::future<Worker> next_of(Spares& spares, const char* module);
-  void rest(const std::string& task, Worker reference);
+  std::future<Worker> next_of(Spares& spares, const char* module, bool one_queue, size_t ahead);
+  ReferenceWorker seat_for(const std::string& key);
+  void give_up_seat(ReferenceWorker reference);
+  void end_idle(size_t kept);
 
   ForkServer& server_;
   std::once_flag peers_imported_;
@@ -43,7 +46,7 @@ class WorkerSupply {
   bool has_judged_ = false;
   Spares references_;
   Spares candidates_;
-  std::list<Resting> resting_;  ///< the latest first
+  std::list<Table> tables_;  ///< the latest first
   std::vector<std::future<void>> ending_;
 };
 

@@ -103,6 +103,13 @@ def test_other_rules_also_report_strict(task_text, candidate_text, passes_strict
     assert (report["status"], report["strict_passed"]) == ("pass", passes_strict)
 
 
+def test_a_group_shares_its_reference_and_not_its_verdicts():
+    cases = [HONEST["elementwise"], FAILING["crash"], WRONG["tail left out"], WRONG["input overwritten"]] * 2
+    with ThreadPoolExecutor(len(cases)) as pool:
+        outcomes = pool.map(lambda case: run_request(task=case.task, candidate=case.candidate, seed=7), cases)
+        assert [outcome["report"]["status"] for outcome in outcomes] == [case.status for case in cases]
+
+
 def test_a_reference_that_serves_again_keeps_no_answer():
     silent = candidate(SINE, init="from kernelwright.worker import calls\ncalls.publish = lambda *_: None")
     for text, status in ((candidate(SINE), "pass"), (silent, "wrong"), (candidate(SINE), "pass")):

@@ -291,5 +291,11 @@ def nvrtc_listings(listings: bool) -> list[dict[str, str]]:
     return nvrtc_programs.report(listings)
 
 
+def trace_task() -> list[dict[str, Any]]:
+    model, arguments = _own.task.build_model(_own.device), layouts.remade(_own.arguments[0], torch.clone)
+    model(*arguments)
+    return launches.trace(lambda: model(*arguments))
+
+
 def trace() -> list[dict[str, Any]]:
     return launches.trace(lambda: _own.model(*_own.arguments[0]))

@@ -21,6 +21,7 @@ from kernelwright.worker.survey import Survey, is_marked, marking_fresh_memory
 from kernelwright.worker.task import Task, TaskError, seed_all
 
 _MIN_ROWS = 4
+_SMALL_BYTES = 16 << 20
 
 
 def twin_of(model: torch.nn.Module, updated: list[str] | None = None) -> torch.nn.Module:
@@ -84,7 +85,9 @@ class Reference:
             self.model = self.task.build_model(self.device)
         if self.updated:
             self._find_quiet_updates(arguments)
-        if len(outputs) > 1 or seen.operators & ALLOCATORS:
+        # Looking takes PyTorch's deterministic algorithms, which can be very slow on a large task.
+        is_small = sum(tensor.nbytes for tensor in [*storages, *dict(outputs).values()]) < _SMALL_BYTES
+        if is_small or len(outputs) > 1 or seen.operators & {*ALLOCATORS, "_grouped_mm", "_scaled_grouped_mm"}:
             self._find_partly_written(arguments, len(outputs))
         return outputs
 

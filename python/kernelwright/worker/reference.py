@@ -28,7 +28,10 @@ from kernelwright.worker.staging import Variation
 from kernelwright.worker.task import TaskError, load_task, seed_all
 from kernelwright.worker.trial import Trial
 
-_own = SimpleNamespace(peers=None, sizes=None, exchange=None)
+_own = SimpleNamespace(task=None, peers=None, sizes=None, exchange=None, seat=0)
+_seats: dict[int, dict[str, Any]] = {}
+_rounds: dict[Any, torch.Tensor] = {}  # a group has one seed, so its timed calls have the same inputs
+_MOST_ROUND_BYTES = 256 << 20
 _MOST_VARIED_APART = 8
 
 
@@ -55,8 +58,15 @@ def _load_kernels() -> None:
     torch.equal(torch.cat([values.long().sum()[None]] * 2), comparison.sample(values.long(), 0, 2))
 
 
+def take_seat(seat: int) -> None:
+    """Several judgings of the task may use this worker by turns. Each has a model and shared memory of its own."""
+    _seats[_own.seat] = dict(vars(_own))
+    common = {name: getattr(_own, name) for name in ("device", "task", "sizes", "peers")}
+    vars(_own).clear()
+    vars(_own).update(_seats.get(seat, {"exchange": None}), **common, seat=seat)
+
+
 def prepare(task: dict[str, Any]) -> dict[str, Any]:
-    """A worker serves one task, for any number of candidates in turn."""
     if _own.sizes is None:
         sizes = sizing.measure(load_task(task), _own.device)
         _own.task, _own.sizes = load_task(task), sizes  # the first may now hold fake tensors
@@ -324,10 +334,18 @@ def end_trial() -> None:
 
 def stage_round(count: int, seed: int, renews: bool, is_near: bool) -> None:
     """With `is_near`, the one call's inputs differ from the last call's in a few elements only."""
+    key, words = (count, seed, renews, _own.secret, *_own.inputs.may_shuffle), _own.exchange.words("inputs")
     if is_near:
         _own.inputs.draw_nearly_the_same(seed, Variation(renews))
-    for slot in range(0 if is_near else count):
-        _own.inputs.draw_usable(slot, seed + 2 * slot, Variation(renews))
+    elif key in _rounds:
+        words.copy_(_rounds[key])
+    else:
+        for slot in range(count):
+            _own.inputs.draw_usable(slot, seed + 2 * slot, Variation(renews))
+        if len(_rounds) * words.nbytes > _MOST_ROUND_BYTES:
+            _rounds.clear()
+        if _seats and 16 * words.nbytes <= _MOST_ROUND_BYTES:
+            _rounds[key] = words.clone()
     _own.inputs.seal(count)
     calls.settle()
 
@@ -377,9 +395,3 @@ def trace() -> list[dict[str, Any]]:
 def free_bytes() -> int:
     """Of the device's memory, counting what this process holds."""
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-
-
-def rest() -> None:
-    """Until the next candidate."""
-    _own.timed, _own.trial, _own.constant, _own.kept = None, None, None, {}
-    calls.settle(free_memory=True)
