@@ -137,7 +137,7 @@ class Decider : public Decided {
   Graph rewritten(const std::set<int>& kept) {
     Graph plain = with_worthwhile_joins(lower(source, kept, merged_, has_fixed_gpu_kernels()));
     if (has_joins(plain) && decide("joins", {"placed", "fused"}) == "fused") plain = lower(source, kept, merged_);
-    plain = rewrite(std::move(plain));
+    plain = rewrite(std::move(plain), !source.jax && chip_.is_gpu());
     if (source.jax || !chip_.is_gpu()) return plain;
     if (chip_.has_fast_float64()) plain = widen_exponents(plain);
     if (has_chained_convolutions(plain) && decide("channels", {"last", "first"}) == "last")

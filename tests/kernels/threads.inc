@@ -162,6 +162,10 @@ constexpr T max(T a, T b) {
 }
 float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+#undef assert
+#define assert(holds) model::check(holds, "index out of range")
+float __fsub_rn(float a, float b) { return a - b; }
+float __fmul_rn(float a, float b) { return a * b; }
 float __fdiv_rn(float a, float b) { return a / b; }
 #define __log2f log2f
 float rsqrtf(float x) { return 1 / std::sqrt(x); }

@@ -121,10 +121,12 @@ def test_rope(hopper, problem):
     check_rope(*problem)
 
 
-def test_rope_gives_nan_for_a_position_outside_its_tables(hopper):
+@pytest.mark.skipif(DEVICE == "cuda", reason="an assertion on the device would end the process's other tests")
+@pytest.mark.parametrize("position", [-1, 4])
+def test_rope_stops_at_a_position_outside_its_tables(hopper, position):
     q, table = draw(1, 1, 3, 64), draw(4, 32, dtype=torch.float32)
-    out, _ = ops.rope(q, q, table, table, torch.tensor([-1, 3, 4], device=DEVICE))
-    assert out[0, 0].isnan().all(-1).tolist() == [True, False, True]
+    with pytest.raises(AssertionError, match="index out of range"):
+        ops.rope(q, q, table, table, torch.tensor([0, 3, position], device=DEVICE))
 
 
 def check_norm(dtype, rows, size, centres):

@@ -57,7 +57,8 @@ def rope(
     """`q` and `k`, each [batch, heads, length, size], with pairs of their first values rotated.
 
     `cos` and `sin` are [positions, pairs]. Pair i is the values i and i + pairs, or with `interleaved` 2i and 2i + 1.
-    `position_ids`, [length] or [batch, length], picks the tables' rows; one outside them gives NaN.
+    `position_ids`, [length] or [batch, length], picks the tables' rows; one outside them is an error, as in
+    an embedding: on a GPU, a device-side assertion.
     """
     require(
         q.dim() == k.dim() == 4 and q.shape[0] == k.shape[0] and q.shape[2:] == k.shape[2:],

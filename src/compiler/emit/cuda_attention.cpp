@@ -12,6 +12,8 @@ namespace kw {
 namespace {
 
 constexpr int64_t kAligned = 8;
+/// The template takes a hidden key to have no weight, which holds if no finite score is lower than its own.
+constexpr double kLowestScores = -3.3e38;
 constexpr double kMatrixShare = 0.6;
 
 bool is_aligned_but_for(const Index& offset, int contiguous) {
@@ -31,6 +33,7 @@ std::vector<CudaSchedule> cuda_attention(const CudaJob& job) {
       !job.kernel.side_outputs.empty())
     return {};
   const AttentionParts parts = *found;
+  if (parts.causality && parts.causality->hidden_score > kLowestScores) return {};
   const auto extent = [&space](int axis) { return axis < 0 ? 1 : space.axes[axis].extent; };
   const Node& root = graph[job.kernel.root];
   const int64_t head = extent(parts.depth_axis);

@@ -40,9 +40,11 @@ std::string literal(const Scalar& value, DType dtype) {
 /// With {0}, {1} and {2} for the operands. Any other operation is the C function of its name.
 std::string pattern_of(Op op, DType dtype, bool divides_exactly) {
   static const std::map<Op, std::string_view> in_float{
-      {Op::Exp, "fast_exp({0})"},     {Op::Tanh, "fast_tanh({0})"}, {Op::Sigmoid, "fast_sigmoid({0})"},
-      {Op::Gelu, "fast_gelu({0})"},   {Op::Mish, "fast_mish({0})"}, {Op::Max, "nan_max({0}, {1})"},
-      {Op::Min, "nan_min({0}, {1})"}, {Op::Rsqrt, "rsqrtf({0})"}};
+      {Op::Exp, "fast_exp({0})"},         {Op::Tanh, "fast_tanh({0})"},
+      {Op::Sigmoid, "fast_sigmoid({0})"}, {Op::Gelu, "fast_gelu({0})"},
+      {Op::Mish, "fast_mish({0})"},       {Op::Max, "nan_max({0}, {1})"},
+      {Op::Min, "nan_min({0}, {1})"},     {Op::Rsqrt, "rsqrtf({0})"},
+      {Op::Sub, "__fsub_rn({0}, {1})"}};  // never fused with a product, which must round as it does elsewhere
   static const std::map<Op, std::string_view> in_any{{Op::Neg, "-({0})"},
                                                      {Op::Not, "~{0}"},
                                                      {Op::Round, "rint({0})"},
@@ -330,6 +332,12 @@ CudaBody::Value CudaBody::apply(NodeId id, const Coordinates& at) {
     varies |= operand.varies;
   }
   std::string text = operands[0];
+  if (op == Op::Within) {
+    const Value counts = condition(inside(id, {at}));
+    return define("i64", "position",
+                  fmt::format("within({}, {}, {})", text, operands[1], counts.text.empty() ? "true" : counts.text),
+                  varies || counts.varies);
+  }
   if (op == Op::Bitcast) {
     if (is_narrow(from)) text = fmt::format("narrow<{}>({})", cuda_type(from), text);
     text = fmt::format("same_bits<{}>({})", cuda_type(node.dtype), text);
@@ -346,7 +354,6 @@ CudaBody::Value CudaBody::apply(NodeId id, const Coordinates& at) {
   return define(held_type(node.dtype), names_.values[id].empty() ? "value" : names_.values[id], text, varies);
 }
 
-/// A position outside the source reads the nearest, and gives NaN where the dtype has one.
 CudaBody::Value CudaBody::gather(NodeId id, const Coordinates& at) {
   const Node& node = graph_[id];
   const int axis = node.as<Gather>()->axis;
@@ -356,11 +363,7 @@ CudaBody::Value CudaBody::gather(NodeId id, const Coordinates& at) {
                                fmt::format("min(max(i64({}), 0ll), {}ll)", wanted.text, extent - 1), wanted.varies);
   Coordinates source = at;
   source[axis] = add_variable(nearest, extent);
-  Value found = value(node.operands[0], source);
-  if (!is_float(node.dtype)) return found;
-  return define(held_type(node.dtype), "gathered",
-                fmt::format("{} == {} ? {} : not_a_number()", nearest.text, wanted.text, found.text),
-                found.varies || wanted.varies);
+  return value(node.operands[0], source);
 }
 
 void CudaBody::store(NodeId tensor, const Coordinates& at, const Value& value) {

@@ -86,14 +86,16 @@ class LineWriter {
     CudaBody body(job_.graph, job_.kernel, job_.names, 1);
     Place place = place_in(body);
     locate(body, place);
+    const Shape& summed = node_.as<Contract>()->summed;
+    const int64_t weights = has_absent_taps(node_) ? summed.back() : element_count(summed);
     const std::string is_real = body.condition(place.real).text;
     return fmt::format(
-        "  {}\n\n  DEVICE float input(int variant, int position, int channel) const {{\n{}  }}\n\n"
+        "  {}\n  {}\n\n  DEVICE float input(int variant, int position, int channel) const {{\n{}  }}\n\n"
         "  DEVICE float weight(int variant, int column, int tap, int channel) const {{\n{}  }}\n\n"
         "  DEVICE bool is_real(int variant, int position) const {{\n{}    return {};\n  }}\n\n"
         "  DEVICE void finish(int variant, int position, int column, Pack<float, kLanes> sums) const {{\n{}  }}\n",
-        form_number("kLanes", lanes), input(), weight(), body.text(), is_real.empty() ? "true" : is_real,
-        finish.value_or(""));
+        form_number("kLanes", lanes), form_number("kFewestWeights", weights / 8), input(), weight(), body.text(),
+        is_real.empty() ? "true" : is_real, finish.value_or(""));
   }
 
  private:

@@ -52,7 +52,7 @@ std::map<NodeId, Role> packing_roles(const SourceGraph& source, const Graph& gra
           roles[operand] = {origin(is_rounded && given.is<Map>() ? given.operands.back() : operand), "packed"};
       }
     }
-    if (!node.is<Guarded>()) continue;
+    if (!node.is<Guarded>() || graph[node.operands[0]].is<Contract>()) continue;
     const Node& scaled = graph[node.operands[0]];
     const Node& inner = graph[scaled.operands[0]];
     const bool packs_both = !inner.is<Contract>();

@@ -20,6 +20,13 @@ using tile::Statement;
 /// A longer expression gets a line of its own.
 constexpr size_t kLongestInlined = 56;
 
+bool asserts(const std::vector<Statement>& body) {
+  return std::any_of(body.begin(), body.end(), [](const Statement& statement) {
+    const auto* loop = statement.as<tile::Loop>();
+    return statement.as<tile::Assert>() != nullptr || (loop != nullptr && asserts(loop->body));
+  });
+}
+
 class Printer {
  public:
   Printer(const tile::Program& program, TritonDialect dialect)
@@ -35,7 +42,8 @@ class Printer {
   std::string print(const std::string& name, const std::string& purpose) {
     std::vector<std::string> parameters = pointers_;
     for (const std::string& size : tile::sizes_of(program_)) parameters.push_back(size);
-    code_ = "@triton.jit\n" + call_lines("", "def " + name, parameters, ":");
+    code_ = (asserts(program_.body) ? "@triton.jit(debug=True)\n" : "@triton.jit\n") +
+            call_lines("", "def " + name, parameters, ":");
     if (!purpose.empty()) code_ += "    \"\"\"" + purpose + "\"\"\"\n";
     if (is_ascend()) {
       program_id_ = identifiers_.fresh("tile");
@@ -50,6 +58,22 @@ class Printer {
   const tile::ValueInfo& info(tile::Value value) const { return program_.values[value]; }
   bool is_ascend() const { return dialect_ == TritonDialect::Ascend; }
 
+  /// Whether its last instruction may be a multiplication that rounds.
+  bool may_be_product(const Statement& statement) const {
+    const auto* apply = statement.as<tile::Apply>();
+    const Op op = apply != nullptr ? apply->op : Op::Cast;
+    if (op == Op::Mul || op == Op::Div || op == Op::Gelu || op == Op::Mish)
+      return is_float(info(statement.result).dtype);
+    const bool passes_on = op == Op::Where || op == Op::Neg || statement.as<tile::Reshape>() != nullptr ||
+                           statement.as<tile::Broadcast>() != nullptr || statement.as<tile::Permute>() != nullptr;
+    return passes_on && reads_product(statement);
+  }
+
+  bool reads_product(const Statement& statement) const {
+    return std::any_of(statement.operands.begin(), statement.operands.end(),
+                       [&](tile::Value value) { return products_.contains(value); });
+  }
+
   /// Counts uses. One from a deeper loop counts twice, which keeps the value out of that loop.
   void survey(const std::vector<Statement>& body) {
     std::set<tile::Value> here;
@@ -57,6 +81,7 @@ class Printer {
     for (const Statement& statement : body) {
       for (const tile::Value read : reads(statement)) use(read);
       here.insert(statement.result);
+      if (may_be_product(statement)) products_.insert(statement.result);
       if (const auto* loop = statement.as<tile::Loop>()) {
         survey(loop->body);
         for (const tile::Carried& carried : loop->carried) ++uses_[carried.next];
@@ -140,6 +165,12 @@ class Printer {
   Expression apply_text(const Statement& statement, Op op) const {
     const DType from = info(statement.operands.back()).dtype;
     const DType to = info(statement.result).dtype;
+    // Fused with the subtraction, a product would keep digits that the same product has lost elsewhere, so that
+    // x * s - max(x * s) would not be zero at the maximum.
+    if (op == Op::Sub && !is_ascend() && reads_product(statement)) {
+      const std::vector<Expression> terms = operand_texts(statement, false);
+      return {fmt::format("libdevice.sub_rn({}, {})", terms[0].text, terms[1].text)};
+    }
     const bool is_library =
         op == Op::Pow || op == Op::Atan2 || (op == Op::Fmod && is_float(from)) || (op == Op::Div && rounds_);
     const std::vector<Expression> operands = operand_texts(statement, arity(op) > 1 && !is_library);
@@ -258,6 +289,8 @@ class Printer {
         code_ += call_lines(indent, "tl.store", arguments);
       } else if (statement.as<tile::Barrier>() != nullptr) {
         code_ += indent + "tl.debug_barrier()\n";
+      } else if (statement.as<tile::Assert>() != nullptr) {
+        code_ += call_lines(indent, "tl.device_assert", {texts_[statement.operands[0]].text, "\"index out of range\""});
       } else if (const auto* load = statement.as<tile::Load>()) {
         const std::vector<std::string> arguments = load_arguments(statement, *load);
         // Triton-Ascend loads truth values as bytes.
@@ -286,6 +319,7 @@ class Printer {
   std::vector<Expression> texts_;
   std::vector<std::optional<Scalar>> literals_;
   std::vector<int> uses_;
+  std::set<tile::Value> products_;
   std::map<tile::Value, std::string> assigned_;
   bool rounds_ = false;  ///< some result is rounded to an integer, where a quotient's last bit would show
   std::string code_;
@@ -310,6 +344,7 @@ std::string triton_launch(const tile::Program& program, const std::string& name,
     arguments.push_back(fmt::format("num_warps={}", program.warps));
     arguments.push_back(fmt::format("num_stages={}", program.stages));
   }
+  if (asserts(program.body)) arguments.emplace_back("sanitize_overflow=False");  // which `debug` would turn on
   return call_lines("    ", fmt::format("{}[({},)]", name, spelled(grid)), arguments);
 }
 

@@ -1,5 +1,7 @@
 #include "compiler/ir/arithmetic.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -125,6 +127,7 @@ uint64_t apply_to_integers(Op op, int64_t a, int64_t b, DType dtype) {
     case Op::Xor: return x ^ y;
     case Op::ShiftLeft: return y < 64 ? x << y : 0;
     case Op::ShiftRight: return a >> std::min<uint64_t>(y, 63);
+    case Op::Within: return x < y ? x : throw UserError(fmt::format("index {} is out of range for size {}", a, b));
     default: broken("a float operation has integer operands");
   }
   // clang-format on

@@ -118,6 +118,11 @@ NodeId Builder::add_map(Node node) {
                                  graph_[last.operands[0]].dtype == node.dtype && last.dtype == compute_type(node.dtype);
     if (undoes_widening) return last.operands[0];
   }
+  if (const auto* iota = graph_[node.operands[0]].as<Iota>(); iota != nullptr && op == Op::Within) {
+    const auto* extent = last.as<Fill>();
+    if (extent != nullptr && Bound{iota->value, std::get<int64_t>(extent->value)}.always_holds())
+      return node.operands[0];
+  }
   std::vector<Scalar> constants;
   for (const NodeId operand : node.operands) {
     const auto* constant = graph_[operand].as<Fill>();

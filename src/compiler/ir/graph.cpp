@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include <array>
 
 #include "base/text.h"
@@ -79,6 +81,20 @@ bool is_full_float32(const Graph& graph, const Node& contraction) {
   return graph[contraction.operands[0]].dtype == DType::Float32 &&
          contraction.as<Contract>()->precision == Precision::Float32;
 }
+
+bool has_absent_taps(const Node& contraction) {
+  const Contract& how = *contraction.as<Contract>();
+  const auto rank = static_cast<int>(contraction.shape.size());
+  return std::any_of(how.rhs.bounds.begin(), how.rhs.bounds.end(), [&](const Bound& bound) {
+    const auto divides = [](const Index::Term& term) { return term.dividend != nullptr; };
+    const std::vector<int> variables = bound.value.variables();
+    const bool follows_phase = !variables.empty() && variables.front() < rank &&
+                               std::any_of(bound.value.terms().begin(), bound.value.terms().end(), divides);
+    return follows_phase && std::find(how.lhs.bounds.begin(), how.lhs.bounds.end(), bound) == how.lhs.bounds.end();
+  });
+}
+
+bool checks_index(const Node& node) { return node.is<Map>() && node.as<Map>()->op == Op::Within; }
 
 std::vector<std::vector<NodeId>> users_of(const Graph& graph) {
   std::vector<std::vector<NodeId>> users(graph.nodes.size());

@@ -143,7 +143,8 @@ struct Contract {
 struct Guarded {};
 
 /// Operands (source, positions): the source with its coordinate on `axis` replaced by `positions`, an integer tensor
-/// of the node's shape and the source's rank, as in torch.gather.
+/// of the node's shape and the source's rank, as in torch.gather. A position outside it reads the nearest element:
+/// those that come from the user pass through Op::Within first.
 struct Gather {
   int axis = 0;
 };
@@ -197,6 +198,11 @@ std::string_view name_of(Precision precision);
 bool gives_pair(Reducer reducer);
 /// Whether a Contract needs every bit of float32 operands, which no tensor core takes in one product.
 bool is_full_float32(const Graph& graph, const Node& contraction);
+
+/// Whether a Contract's right operand is zero at positions where its left one is read: the taps that a phase of a
+/// transposed convolution lacks. Those products are no part of the sum, which shows if the left operand is not finite.
+bool has_absent_taps(const Node& contraction);
+bool checks_index(const Node& node);
 
 /// For each node, the nodes that read it, once for each operand that it is. An output has the user -1.
 std::vector<std::vector<NodeId>> users_of(const Graph& graph);

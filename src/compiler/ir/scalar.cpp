@@ -11,11 +11,11 @@ namespace kw {
 namespace {
 
 constexpr std::array<std::string_view, static_cast<size_t>(Op::Where) + 1> kNames{
-    "cast",  "bitcast",    "neg",         "abs",  "not",   "floor",   "ceil", "trunc", "round", "exp",
-    "expm1", "log",        "log1p",       "sqrt", "rsqrt", "sin",     "cos",  "tan",   "asin",  "acos",
-    "atan",  "sinh",       "cosh",        "tanh", "erf",   "sigmoid", "gelu", "mish",  "add",   "sub",
-    "mul",   "div",        "trunc_div",   "fmod", "pow",   "atan2",   "max",  "min",   "and",   "or",
-    "xor",   "shift_left", "shift_right", "eq",   "ne",    "lt",      "le",   "where"};
+    "cast",  "bitcast",    "neg",         "abs",    "not",   "floor",   "ceil", "trunc", "round", "exp",
+    "expm1", "log",        "log1p",       "sqrt",   "rsqrt", "sin",     "cos",  "tan",   "asin",  "acos",
+    "atan",  "sinh",       "cosh",        "tanh",   "erf",   "sigmoid", "gelu", "mish",  "add",   "sub",
+    "mul",   "div",        "trunc_div",   "fmod",   "pow",   "atan2",   "max",  "min",   "and",   "or",
+    "xor",   "shift_left", "shift_right", "within", "eq",    "ne",      "lt",   "le",    "where"};
 static_assert(kNames.back() == "where", "every operation has a name");
 
 }  // namespace

@@ -60,6 +60,7 @@ enum class Op {
   Xor,
   ShiftLeft,
   ShiftRight,
+  Within,  ///< (position, extent), Int64: the position. It is an error if that is negative or not below the extent.
   Eq,
   Ne,
   Lt,

@@ -39,6 +39,7 @@ struct InstructionText {
   std::string operator()(const Broadcast&) const { return "broadcast"; }
   std::string operator()(const Permute& it) const { return "permute " + join_numbers(it.order); }
   std::string operator()(const Barrier&) const { return "barrier"; }
+  std::string operator()(const Assert&) const { return "assert"; }
   std::string operator()(const Loop&) const { return "loop"; }
 };
 

@@ -78,6 +78,8 @@ struct Permute {
 
 /// Loads that follow it see all that this program stored before it. It has no result.
 struct Barrier {};
+/// Stops the device with an error unless its operand holds everywhere: an index was in range. It has no result.
+struct Assert {};
 
 struct Statement;
 
@@ -97,12 +99,12 @@ struct Loop {
 };
 
 using Instruction = std::variant<ProgramId, Lanes, Constant, Affine, Apply, Load, Store, Dot, RoundedAdd, Fold, Prefix,
-                                 Reshape, Broadcast, Permute, Barrier, Loop>;
+                                 Reshape, Broadcast, Permute, Barrier, Assert, Loop>;
 
 struct Statement {
   Instruction instruction;
   std::vector<Value> operands;
-  Value result = -1;  ///< none for a Store or a Barrier
+  Value result = -1;  ///< none for a Store, a Barrier or an Assert
 
   template <class T>
   const T* as() const {

@@ -83,7 +83,8 @@ Value Builder::add(Instruction instruction, std::vector<Value> operands, DType d
                                       name_of(dtype), join_numbers(shape));
   Scope& scope = scopes_[depth];
   if (const auto found = scope.known.find(key); found != scope.known.end()) return found->second;
-  if (statement.as<Store>() == nullptr) statement.result = new_value({dtype, std::move(shape), {}}, depth);
+  if (statement.as<Store>() == nullptr && statement.as<Assert>() == nullptr)
+    statement.result = new_value({dtype, std::move(shape), {}}, depth);
   scope.known[key] = statement.result;
   return std::get<Loop>(scope.loop.instruction).body.emplace_back(std::move(statement)).result;
 }

@@ -42,6 +42,7 @@ class Builder {
   void store(int buffer, const Coordinates& at, const std::vector<Bound>& bounds, Value value);
   /// At the end of the innermost loop so far. A load stays behind it only if it depends on that loop's counter.
   void barrier() { innermost().body.push_back({Barrier{}}); }
+  void assert_in_range(Value holds) { add(Assert{}, {holds}, DType::Bool, {}); }
   Value dot(Value a, Value b, std::optional<Value> addend, Precision precision, bool in_thirds = false);
   Value rounded_add(Value a, Value b);
   Value fold(Reducer reducer, Value value, int axis);

@@ -12,7 +12,7 @@ namespace {
 
 bool needs_floats(Op op) { return (op >= Op::Floor && op <= Op::Mish) || op == Op::Div || op == Op::Atan2; }
 
-bool needs_integers(Op op) { return op == Op::Not || op == Op::TruncDiv || (op >= Op::And && op <= Op::ShiftRight); }
+bool needs_integers(Op op) { return op == Op::Not || op == Op::TruncDiv || (op >= Op::And && op <= Op::Within); }
 
 bool is_tuple(const Node& node) {
   if (const auto* reduce = node.as<Reduce>()) return gives_pair(reduce->reducer);

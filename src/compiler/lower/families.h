@@ -39,6 +39,8 @@ Value log_softmax(Value x, int axis);
 Value per_channel(Value values, int rank);
 /// Positions 0, 1, ... along one axis, shaped to broadcast against `shape`.
 Value positions_along(Builder& builder, const Shape& shape, int axis);
+/// The user's positions along an axis of this extent, as Int64. One outside it is an error when the kernel runs.
+Value within(Value positions, int64_t extent);
 /// As torch.gather.
 Value gather(Value source, int axis, Value positions);
 /// `x` with an axis of extent one inserted at `axis`.

@@ -12,11 +12,26 @@ constexpr int64_t kMostScattered = 32;
 Results lower_gather(const Call& call) {
   const Value x = call.tensor();
   if (x.rank() == 0 || call.tensor("index").rank() != x.rank()) return {};
-  return {gather(x, call.axis("dim", x.rank()), call.tensor("index"))};
+  const int axis = call.axis("dim", x.rank());
+  return {gather(x, axis, within(call.tensor("index"), x.extent(axis)))};
+}
+
+Results lower_index_select(const Call& call) {
+  const Value x = call.tensor();
+  if (x.rank() == 0) return {};
+  const int axis = call.axis("dim", x.rank());
+  return {take(x, axis, {within(call.tensor("index"), x.extent(axis))})};
+}
+
+Results lower_one_hot(const Call& call) {
+  const Value labels = call.tensor();
+  if (call.integer("num_classes") < 0) return {};
+  const Value chosen = unsqueezed(within(labels, call.shape().back()), labels.rank());
+  return {equal(chosen, positions_along(call.builder(), call.shape(), labels.rank()))};
 }
 
 /// x[:, i, j]. Indexed axes that are not adjacent move to the front.
-Results lower_index(const Call& call) {
+Results lower_index(const Call& call, bool is_checked) {
   Value x = call.tensor();
   std::vector<int> indexed;
   std::vector<Value> positions;
@@ -26,7 +41,9 @@ Results lower_index(const Call& call) {
       const Value at = call.tensor(item);
       if (at.dtype() == DType::Bool || at.dtype() == DType::UInt8) return {};
       indexed.push_back(axis);
-      positions.push_back(where(less(at, 0), at + x.extent(axis), at));
+      const Value wide = at.to(DType::Int64);
+      const Value from_start = where(less(wide, 0), wide + x.extent(axis), wide);
+      positions.push_back(is_checked ? within(from_start, x.extent(axis)) : from_start);
     }
     ++axis;
   }
@@ -47,7 +64,7 @@ Results lower_scatter(const Call& call, bool adds) {
   Shape shape = x.shape();
   shape[axis] = index.extent(axis);
   if (index.shape() != shape || shape[axis] > kMostScattered) return {};
-  const Value named = unsqueezed(index.to(DType::Int64), axis);
+  const Value named = unsqueezed(within(index, x.extent(axis)), axis);
   const Value hits = equal(named, positions_along(call.builder(), unsqueezed(x, axis + 1).shape(), axis));
   if (!call.has("src")) {
     return {where(hits.reduced(Reducer::Max, {axis + 1}).reshaped(x.shape()), call.scalar("value"), x)};
@@ -61,6 +78,8 @@ Results lower_scatter(const Call& call, bool adds) {
 }
 
 }  // namespace
+
+Value within(Value positions, int64_t extent) { return map(Op::Within, positions.to(DType::Int64), extent); }
 
 Value gather(Value source, int axis, Value positions) {
   return source.sibling(
@@ -90,13 +109,14 @@ void add_indexing(Lowerings& table) {
   table.add("gather", lower_gather);
   table.add("scatter.src scatter.value", [](const Call& call) { return lower_scatter(call, false); });
   table.add("scatter_add", [](const Call& call) { return lower_scatter(call, true); });
-  table.add("index.Tensor _unsafe_index.Tensor", lower_index);
-  table.add("embedding",
-            [](const Call& call) { return Results{take(call.tensor("weight"), 0, {call.tensor("indices")})}; });
-  table.add("index_select", [](const Call& call) {
-    const Value x = call.tensor();
-    return Results{x.rank() == 0 ? x : take(x, call.axis("dim", x.rank()), {call.tensor("index")})};
+  table.add("index.Tensor", [](const Call& call) { return lower_index(call, true); });
+  table.add("_unsafe_index.Tensor", [](const Call& call) { return lower_index(call, false); });
+  table.add("embedding", [](const Call& call) {
+    const Value weight = call.tensor("weight");
+    return Results{take(weight, 0, {within(call.tensor("indices"), weight.extent(0))})};
   });
+  table.add("index_select", lower_index_select);
+  table.add("one_hot", lower_one_hot);
 }
 
 }  // namespace kw

@@ -87,7 +87,7 @@ Results lower_class_loss(const Call& call, bool of_logits) {
   shape[axis] = 1;
   const Value target = call.operand("target", DType::Int64).reshaped(shape);
   const Value counts = unequal(target, call.integer("ignore_index"));
-  const Value chosen = where(counts, target, 0);
+  const Value chosen = within(where(counts, target, 0), x.extent(axis));
   Value loss = -gather(call.tensor(), axis, chosen).widened();
   if (of_logits) {
     const Value pair = x.reduced(Reducer::Softmax, {axis});

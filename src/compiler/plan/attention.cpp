@@ -11,8 +11,10 @@ namespace kw {
 namespace {
 
 constexpr int64_t kLargestHead = 256;
-/// A score this low has no weight beside any that a model computes.
-constexpr double kMaskedScore = -0.99e9;
+/// A score this low has no weight beside one of half its size.
+constexpr double kMaskedScore = -1e4;
+/// This one stays as low whatever score is added to it.
+constexpr double kAbsorbingScore = -1e38;
 
 bool is_map(const Node& node, Op op) { return node.is<Map>() && node.as<Map>()->op == op; }
 
@@ -156,6 +158,7 @@ struct Known {
   std::optional<double> scale;
 
   bool is_masked() const { return constant && as_double(*constant) <= kMaskedScore; }
+  bool absorbs() const { return constant && as_double(*constant) <= kAbsorbingScore; }
 };
 
 /// `assumed` is an instance whose value is taken to be `truth`.
@@ -184,8 +187,8 @@ Known known(const Graph& graph, const Space& space, const AttentionParts& parts,
       value.constant = apply(op, constants, graph[node.operands.back()].dtype, node.dtype);
     } else if (op == Op::Cast && is_float(node.dtype) && byte_size(node.dtype) > 1) {
       value = first;
-    } else if (op == Op::Add && (first.is_masked() || last.is_masked())) {
-      value = first.is_masked() ? first : last;
+    } else if (op == Op::Add && (first.absorbs() || last.absorbs())) {
+      value = first.absorbs() ? first : last;
     } else if (scale && constants.size() == 1) {
       const double number = as_double(constants[0]);
       if (op == Op::Mul) value.scale = *scale * number;
@@ -220,8 +223,9 @@ std::optional<Causality> find_causality(const Graph& graph, const Space& space, 
     const Index room = *high - *low - (is_map(node, Op::Lt) ? 1 : 0);  // the test holds where this is not negative
     for (const bool holds : {true, false}) {
       const Index diagonal = (holds ? room : room * -1 - 1) - behind;
-      if (diagonal.is_constant() && diagonal.constant() >= 0 && known(graph, space, parts, id, !holds).is_masked())
-        return Causality{id, holds, diagonal.constant()};
+      if (!diagonal.is_constant() || diagonal.constant() < 0) continue;
+      if (const Known hidden = known(graph, space, parts, id, !holds); hidden.is_masked())
+        return Causality{id, holds, diagonal.constant(), as_double(hidden.constant.value_or(0.0))};
     }
   }
   return std::nullopt;

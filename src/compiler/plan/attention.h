@@ -20,6 +20,8 @@ struct Causality {
   int condition = -1;  ///< the instance that tells
   bool holds_when_seen = true;
   int64_t diagonal = 0;
+  /// What their scores become. Unless that is minus infinity, they have weight in a row whose other scores are as low.
+  double hidden_score = 0;
 };
 
 /// A space's attention, by its instances and axes.

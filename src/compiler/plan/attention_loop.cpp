@@ -48,8 +48,12 @@ class AttentionWriter {
     if (parts_.causality) {
       const Index seen = first_row + parts_.causality->diagonal;
       const tile::Value clear = at_most_all((seen + 1) / keys_, "clear_blocks");
-      const tile::Value end = at_most_all((seen + rows_ + keys_ - 1) / keys_, "seen_blocks");
+      tile::Value end = at_most_all((seen + rows_ + keys_ - 1) / keys_, "seen_blocks");
       state = loop(frame, state, b_.constant(int64_t{0}, DType::Int32), clear, parts_.causality);
+      if (const double hidden = parts_.causality->hidden_score; hidden != kMinusInfinity) {
+        const tile::Value outweighs = b_.apply(Op::Lt, {real(hidden / 2), b_.fold(Reducer::Min, state[0], 0)});
+        end = b_.name(b_.apply(Op::Where, {outweighs, end, b_.cast(b_.affine(blocks), DType::Int32)}), "needed_blocks");
+      }
       state = loop(frame, state, clear, end, std::nullopt);
     } else {
       state = loop(frame, state, b_.constant(int64_t{0}, DType::Int32), b_.affine(blocks), std::nullopt);

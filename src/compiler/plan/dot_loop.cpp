@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <utility>
 
 #include "compiler/plan/contraction_cost.h"
@@ -19,6 +20,12 @@ struct Slice {
   Index start;
   int64_t size = 0;
 };
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// An absent tap is a zero in the dot, which would make NaN of an input that is not finite. So those are summed apart:
+/// how many of them meet a tap, and the signs of the infinite ones' products.
+enum class Terms { All, Finite, Count, Signs };
 
 class DotWriter {
  public:
@@ -49,7 +56,18 @@ class DotWriter {
   }
 
   tile::Value write(const Frame& frame) {
-    return in_tile_axes(schedule_.is_unrolled ? unrolled(frame) : looped(frame));
+    const auto sum = [&](Terms terms) {
+      terms_ = terms;
+      return schedule_.is_unrolled ? unrolled(frame) : looped(frame);
+    };
+    if (!schedule_.is_fallback || !has_absent_taps(node_)) return in_tile_axes(sum(Terms::All));
+    const tile::Value finite = sum(Terms::Finite);
+    const tile::Value count = b_.name(sum(Terms::Count), "not_finite");
+    const tile::Value signs = b_.name(sum(Terms::Signs), "signs");
+    const tile::Value agreed = b_.masked(b_.apply(Op::Eq, {b_.apply(Op::Abs, {signs}), count}), signs, 0.0);
+    const tile::Value infinite = b_.apply(Op::Mul, {agreed, b_.constant_like(agreed, kInfinity)});
+    const tile::Value has_none = b_.apply(Op::Eq, {count, b_.constant_like(count, 0.0)});
+    return in_tile_axes(b_.apply(Op::Add, {finite, b_.masked(b_.apply(Op::Not, {has_none}), infinite, 0.0)}));
   }
 
   State write_with_twin(DotWriter& twin, const Frame& frame) {
@@ -142,6 +160,24 @@ class DotWriter {
                         [&](size_t i) { return offset.factor_of(schedule_.tilings[i].group.axes.back()) == 1; });
   }
 
+  /// What an operand brings to the terms that are being summed.
+  tile::Value factor_of(const Frame& frame, const Instance& source, tile::Value value, bool is_input) {
+    const auto number = [&](double it) { return b_.constant(it, DType::Float32); };
+    const auto one_if = [&](Op op, tile::Value a, tile::Value b) {
+      return b_.cast(b_.apply(op, {a, b}), DType::Float32);
+    };
+    if (terms_ == Terms::Signs) {
+      const Op op = is_input ? Op::Le : Op::Lt;
+      const double limit = is_input ? kInfinity : 0;
+      return b_.apply(Op::Sub, {one_if(op, number(limit), value), one_if(op, value, number(-limit))});
+    }
+    if (!is_input)
+      return terms_ == Terms::Finite ? value : b_.masked(b_.holds(frame.at(source.bounds)), number(1), 0.0);
+    const tile::Value is_finite = b_.apply(Op::Lt, {b_.apply(Op::Abs, {value}), number(kInfinity)});
+    return terms_ == Terms::Finite ? b_.masked(is_finite, value, 0.0)
+                                   : b_.apply(Op::Where, {is_finite, number(0), number(1)});
+  }
+
   /// Operand 0 of the dot is [rows, size] and operand 1 is [size, columns].
   tile::Value matrix(Frame frame, int operand, bool is_correction, const std::vector<int>& summed, const Slice& slice) {
     const auto& [start, size] = slice;
@@ -165,6 +201,8 @@ class DotWriter {
                                     return std::count(source.uses.begin(), source.uses.end(), axis) > 0;
                                   }));
     if (!is_zero_outside) value = b_.masked(b_.holds(frame.inside(summed)), value, 0.0);
+    if (terms_ != Terms::All)
+      value = factor_of(frame, source, b_.cast(value, DType::Float32), instance == instance_.operands[0]);
     Shape shape(2, element_count(blocks));
     shape[depth_axis] = size;
     if (!how_.is_rounded.at(schedule_.is_swapped ? 1 - operand : operand))
@@ -212,6 +250,7 @@ class DotWriter {
   const Graph& graph_;
   const Space& space_;
   int contraction_;
+  Terms terms_ = Terms::All;
   const Instance& instance_;
   const Node& node_;
   const Contract& how_;

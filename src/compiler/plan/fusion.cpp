@@ -16,6 +16,8 @@ constexpr int kMostRepeatedInstructions = 64;
 constexpr int kMostRepeatedReads = 2;
 /// The same, for work that a broadcast or a window repeats.
 constexpr int kMostExpandedInstructions = 3;
+/// A longer kernel gains nothing, and the time to plan and to compile one grows faster than its length.
+constexpr size_t kMostInstances = 600;
 constexpr double kContractionShare = 0.4;
 
 NodeId behind_views(const Graph& graph, NodeId id) {
@@ -98,12 +100,18 @@ class Fuser {
 
   void mark_required() {
     const std::set<NodeId> guarded = guarded_contractions(graph_);
+    std::set<NodeId> only_fallbacks;
+    for (const Node& node : graph_.nodes) {
+      if (node.is<Guarded>() && node.operands[0] != node.operands[1]) only_fallbacks.insert(node.operands[1]);
+    }
     for (const NodeId output : graph_.outputs) use_on_host(output, graph_.size());
+    // An assertion is a call, and the matrix unit of a kernel that has one waits after each product.
+    const bool has_products = std::any_of(graph_.nodes.begin(), graph_.nodes.end(), is_contraction);
     for (NodeId id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
       const bool is_anchor = node.is<Reduce>() || node.is<Scan>() || (is_contraction(node) && !guarded.contains(id));
       const bool is_closed = node.is<Library>() || node.is<Recur>() || node.is<Filled>();
-      if (node.is<Copy>()) use_on_host(id, id);
+      if (node.is<Copy>() || (has_products && checks_index(node))) use_on_host(id, id);
       if (node.is<Slot>()) use_on_host(node.operands[1], id);
       if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || is_closed) in_memory_[id] = true;
       const Contract* contract = node.as<Contract>();
@@ -113,7 +121,8 @@ class Fuser {
         const NodeId source = behind_views(graph_, operand);
         // As a literal it would follow no axis, and leave the product without rows or columns.
         if (contract != nullptr && graph_[source].is<Fill>()) in_memory_[source] = true;
-        if (contract == nullptr || guarded.contains(id) || scores_.contains(source)) continue;
+        if (contract == nullptr || scores_.contains(source)) continue;
+        if (only_fallbacks.contains(id) || (guarded.contains(id) && contract->is_packed)) continue;
         const bool is_prologue = contract->anchor == Anchor::HopperConvolution && large_reads(source) <= 1;
         if (!is_prologue && (graph_[source].is<Map>() || graph_[source].is<Gather>())) in_memory_[source] = true;
       }
@@ -179,7 +188,7 @@ class Fuser {
                element_count(graph_[user].shape) > 2 * element_count(node.shape);
       });
       const bool is_costly = instructions > kMostRepeatedInstructions || reads > kMostRepeatedReads;
-      if ((users[id].size() > 1 && is_costly) ||
+      if ((users[id].size() > 1 && is_costly) || behind[id].size() > kMostInstances ||
           (is_expanded && reads > 0 && instructions > kMostExpandedInstructions)) {
         in_memory_[id] = true;
         behind[id] = {id};
@@ -240,6 +249,10 @@ class Fuser {
     const std::set<NodeId>& readers = readers_[id];
     const auto host = first_host_use_.find(id);
     if (readers.empty() || (host != first_host_use_.end() && host->second < *readers.begin())) return false;
+    if (const Kernel& reader = groups_[*readers.begin()].kernel; reader.space.instances.size() > kMostInstances) {
+      plan_.refused.push_back({id, reader.root, "the kernel is long enough"});
+      return false;
+    }
     Group group = grown(groups_[*readers.begin()], id);
     if (readers.size() > 1 || host != first_host_use_.end()) group.kernel.side_outputs.push_back(id);
     std::optional<std::string> reason = objection(group, id);

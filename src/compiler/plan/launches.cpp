@@ -79,7 +79,8 @@ class Launcher {
     }
     all.launches.push_back(
         {is_exact ? "exact" : "kernel",
-         is_exact ? "Does the work again from float32, only if an operand did not fit float16's range." : "",
+         is_exact ? "Does the work again from the original operands, only if the first kernel could not take them."
+                  : "",
          std::move(tiled.program)});
     if (tiled.partials.empty()) return;
     // The kernel's root may be a view of the reduction.
@@ -93,7 +94,10 @@ class Launcher {
     for (const NodeId misfit : misfits_of(graph_, kernel_)) misfits.push_back(buffer_of(graph_, names_, misfit));
     if (all.cuda && all.cuda->misfits) misfits.push_back(*all.cuda->misfits);
     const Space& space = kernel_.exact_space ? *kernel_.exact_space : kernel_.space;
-    if (!misfits.empty()) add(space, fallback_schedule(graph_, kernel_, space, chip_), misfits);
+    if (misfits.empty()) return;
+    Schedule schedule = fallback_schedule(graph_, kernel_, space, chip_);
+    schedule.is_fallback = true;
+    add(space, schedule, misfits);
   }
 
   Launches all;

@@ -153,6 +153,7 @@ class Planner {
     const Statement& statement = *order_[at];
     const bool is_store = statement.as<tile::Store>() != nullptr;
     if (statement.as<tile::Loop>() != nullptr) return;
+    if (statement.as<tile::Assert>() != nullptr) return keep(statement.operands[0], at);
     if ((is_store || statement.as<tile::Load>() != nullptr) && is_transfer(statement)) {
       if (is_store) keep(statement.operands[0], at);
     } else if (is_store || !values_[statement.result].is_strided || values_[statement.result].is_held) {

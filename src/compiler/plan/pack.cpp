@@ -21,6 +21,8 @@ constexpr int64_t kSampleRun = 32;
 constexpr int64_t kLargestUnsampled = 16384;
 constexpr int64_t kSmallestTally = 1024;
 constexpr int64_t kMostTallies = 16384;
+/// Activations are often sparse, so only a row with as few values as this counts as picking.
+constexpr int64_t kFewestActivations = 32;
 
 /// An operand with its axes in packed order.
 struct Layout {
@@ -96,34 +98,51 @@ Value sample_of(Value operand, const Layout& layout) {
 
 Value bits_as(Value value, DType dtype) { return value.sibling(value.builder().bitcast(value.id(), dtype)); }
 
-/// The power of two which, divided out, puts each row's largest magnitude in [2^exponent, 2^(exponent + 1)).
-Value scale_of(Value values, int first_summed, int exponent) {
-  const Value largest = map(Op::Abs, values).reduced(Reducer::Max, axis_range(first_summed, values.rank()));
+Value largest_of(Value values, int first_summed) {
+  return map(Op::Abs, values).reduced(Reducer::Max, axis_range(first_summed, values.rank()));
+}
+
+/// The power of two which, divided out, puts `largest` in [2^exponent, 2^(exponent + 1)).
+Value scale_of(Value largest, int exponent) {
   const Value biased =
       map(Op::ShiftRight, bits_as(where(equal(largest, 0), 1, largest), DType::Int32), kSignificandBits);
   const Value clamped = clamp(biased, kExponentBias - kWidestExponent, kExponentBias + kWidestExponent);
   return bits_as(map(Op::ShiftLeft, clamped - exponent, kSignificandBits), DType::Float32);
 }
 
+/// A few tiny values may lose bits in packing, as the many large ones of their row outweigh them in every sum. That
+/// fails where the other operand has a row of mostly zeros, which may pick the tiny ones out.
+struct Tolerance {
+  int64_t fewest = 0;      ///< a row that is not all zeros must have more values than this that keep their bits
+  bool keeps_all = false;  ///< none may vanish: the other operand is an image, whose windows are not counted
+};
+
+Tolerance tolerance_of(const Node& exact, bool is_lhs) {
+  const Contract& how = *exact.as<Contract>();
+  const int64_t depth = element_count(how.summed);
+  if (is_windowed(how.lhs, exact.shape.size())) return is_lhs ? Tolerance{} : Tolerance{depth / 8, true};
+  return {is_lhs ? std::min(depth / 16, kFewestActivations) : depth / 16};
+}
+
 /// Weights whose sum is positive if a value is not finite, if more than one nonzero value in 16 is below `smallest`,
 /// where underflow starts to cost bits, or if more than one in 256 has vanished.
-Value misfit_of(Value values, Value kept, double smallest) {
+Value misfit_of(Value values, Value kept, double smallest, bool keeps_all) {
   const double infinity = std::numeric_limits<double>::infinity();
   const Value size = map(Op::Abs, kept);
-  const Value vanished = where(equal(values, 0), values.constant(0.0), 255);
-  return where(less(size, smallest), where(less(size, std::ldexp(1, -24)), vanished, 15),
+  const Value vanished = where(equal(values, 0), values.constant(0.0), keeps_all ? infinity : 255);
+  return where(less(size, smallest), where(less(size, std::ldexp(1, keeps_all ? -18 : -24)), vanished, 15),
                where(less(size, infinity), size.constant(-1.0), infinity));
 }
 
-Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool splits) {
+Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool splits, const Tolerance& tolerance) {
   const Value values = laid_out(operand, layout);
-  const bool samples =
-      is_windowed(layout.access, result_shape.size()) && layout.count_from(layout.first_summed) > kLargestUnsampled;
+  const int64_t row_length = layout.count_from(layout.first_summed);
+  const bool samples = is_windowed(layout.access, result_shape.size()) && row_length > kLargestUnsampled;
   Shape scale_shape = layout.shape;
   std::fill(scale_shape.begin() + layout.first_summed, scale_shape.end(), 1);
   // The largest value lands below 2^15. A sample's lands lower, to leave room for those that it missed.
-  const Value scale = samples ? scale_of(sample_of(operand, layout), layout.first_summed, splits ? 11 : 8)
-                              : scale_of(values, layout.first_summed, 14);
+  const Value largest = largest_of(samples ? sample_of(operand, layout) : values, layout.first_summed);
+  const Value scale = scale_of(largest, samples ? (splits ? 11 : 8) : 14);
   const Value inverse = bits_as((2 * kExponentBias << kSignificandBits) - bits_as(scale, DType::Int32), DType::Float32);
   const Value scaled = values * inverse.reshaped(scale_shape);
 
@@ -138,8 +157,12 @@ Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool
 
   int first_tallied = samples ? layout.rank() - 1 : layout.first_summed;
   while (first_tallied > layout.first_summed && layout.count_from(first_tallied) < kSmallestTally) --first_tallied;
-  Value misfit =
-      misfit_of(values, kept, std::ldexp(1, splits ? -4 : -14)).sum(axis_range(first_tallied, layout.rank()));
+  Value weights = misfit_of(values, kept, std::ldexp(1, splits ? -4 : -14), tolerance.keeps_all && !samples);
+  if (tolerance.fewest > 0) {
+    const double share = (static_cast<double>(tolerance.fewest) + 0.5) / static_cast<double>(row_length);
+    weights = weights + where(equal(largest, 0), largest.constant(0.0), share).reshaped(scale_shape);
+  }
+  Value misfit = weights.sum(axis_range(first_tallied, layout.rank()));
   if (const int64_t tallies = element_count(misfit.shape()); tallies > kMostTallies || is_run_time(tallies))
     misfit = misfit.reduced(Reducer::Max, axis_range(0, layout.rank()));
 
@@ -179,6 +202,18 @@ Value rounded_to_tf32(Value values) {
 }
 
 }  // namespace
+
+NodeId unless_not_finite(Builder& builder, NodeId fast, const Node& exact) {
+  const Value input = Value(builder, exact.operands[0]).widened();
+  int first = 0;
+  for (int64_t tallies = 1; first + 1 < input.rank(); ++first) {
+    tallies *= input.extent(first);
+    if (tallies > kMostTallies || is_run_time(tallies)) break;
+  }
+  const Value is_finite = less(map(Op::Abs, input), std::numeric_limits<double>::infinity());
+  const Value misfit = where(is_finite, input.constant(0.0), 1).reduced(Reducer::Max, axis_range(first, input.rank()));
+  return builder.add({Guarded{}, {fast, builder.add(exact), misfit.id()}, exact.shape, exact.dtype});
+}
 
 bool is_guarded_when_packed(DType operands, Precision precision) {
   return operands == DType::Float32 && precision <= Precision::Tf32;
@@ -242,14 +277,15 @@ NodeId packed_contraction(Builder& builder, const Node& contraction, const Node&
     };
     const bool swaps = saved(rhs, right) > saved(lhs, left);
     if (swaps) std::swap(how.lhs, how.rhs);
-    const Packed b = pack(swaps ? lhs : rhs, swaps ? left : right, contraction.shape, splits);
+    const Packed b =
+        pack(swaps ? lhs : rhs, swaps ? left : right, contraction.shape, splits, tolerance_of(exact, swaps));
     const Value fast =
         contract({laid_out(swaps ? rhs : lhs, swaps ? right : left).id(), b.halves[0], b.halves[1]}) * b.scale;
     return builder.add(
         {Guarded{}, {fast.id(), builder.add(exact), b.misfit.id()}, contraction.shape, contraction.dtype});
   }
-  const Packed a = pack(lhs, left, contraction.shape, splits);
-  const Packed b = pack(rhs, right, contraction.shape, splits);
+  const Packed a = pack(lhs, left, contraction.shape, splits, tolerance_of(exact, true));
+  const Packed b = pack(rhs, right, contraction.shape, splits, tolerance_of(exact, false));
   std::vector<NodeId> operands;
   for (size_t half = 0; half < a.halves.size(); ++half)
     operands.insert(operands.end(), {a.halves[half], b.halves[half]});

@@ -31,6 +31,11 @@ bool may_ride(const Graph& graph, const Kernel& kernel) {
 }
 
 bool may_host(const Graph& graph, const Kernel& host, const Kernel& rider) {
+  const auto asserts = [&](const Instance& it) { return it.is_computed() && checks_index(graph[it.node]); };
+  const auto has_assertion = [&](const Kernel& kernel) {
+    return std::any_of(kernel.space.instances.begin(), kernel.space.instances.end(), asserts);
+  };
+  if (has_assertion(rider) && !computed<Contract>(graph, host.space).empty()) return false;
   // A contraction has few programs for its size, and little of each one's time to spare.
   const int64_t room = computed<Contract>(graph, host.space).empty() ? points_of(host) * 4 : points_of(host) / 2;
   return host.riders.size() < kMostRiders && points_of(rider) <= std::max(kSmallRider, room) &&

@@ -32,6 +32,7 @@ struct Schedule {
   bool in_thirds = false;     ///< as tile::Dot's
 
   bool is_row_major = false;  ///< a tile's axes are in the groups' order, as a block's are, and not in reverse
+  bool is_fallback = false;   ///< its operands may not be finite
   bool is_for_npu = false;    ///< accesses are transfers of boxes, and the matrix unit rounds its sums
   double estimated_seconds = 0;
 

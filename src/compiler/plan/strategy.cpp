@@ -68,6 +68,13 @@ bool may_vanish(const Graph& graph, NodeId id) {
   return false;
 }
 
+/// The left operand is not read where the right one has no tap. That costs a dot its columns.
+Node without_absent_taps(Node node) {
+  Contract& how = std::get<Contract>(node.operation);
+  if (has_absent_taps(node)) how.lhs.bounds.insert(how.lhs.bounds.end(), how.rhs.bounds.begin(), how.rhs.bounds.end());
+  return node;
+}
+
 NodeId as_products(Builder& builder, const Node& node) {
   const Contract& how = *node.as<Contract>();
   Shape shape = node.shape;
@@ -202,22 +209,33 @@ Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int,
     if (!node.is<Contract>() || node.as<Contract>()->anchor != Anchor::Tiles) return builder.add(node);
     const std::vector<std::string> possible = strategies_for(graph, old, chip);
     const auto given = by_operator.find(node.source);
+    // Packing float32, in a kernel or in the template, has a guard of its own.
+    const bool spreads = has_absent_taps(node);
+    const auto guarded = [&](NodeId fast) {
+      const Node& result = builder[fast];
+      const bool has_guard = !result.is<Contract>() || (result.as<Contract>()->anchor == Anchor::HopperConvolution &&
+                                                        builder[node.operands[0]].dtype == DType::Float32);
+      return spreads && !has_guard ? unless_not_finite(builder, fast, node) : fast;
+    };
     if (given != by_operator.end() && given->second == kCudaStrategy) {
-      if (const auto choice = hopper_choice(graph, old, chip)) return on_hopper(builder, node, choice->anchor);
+      if (const auto choice = hopper_choice(graph, old, chip)) return guarded(on_hopper(builder, node, choice->anchor));
     }
     const bool applies = given != by_operator.end() && std::count(possible.begin(), possible.end(), given->second) > 0;
     const std::string& strategy = applies ? given->second : possible[0];
     if (strategy == "fma")
-      return as_products(builder, chip.is_gpu() ? with_weights_along_results(builder, node) : node);
-    if (strategy == "packed") return packed_contraction(builder, node, node);
+      return as_products(builder,
+                         without_absent_taps(chip.is_gpu() ? with_weights_along_results(builder, node) : node));
+    if (strategy == "packed") return guarded(packed_contraction(builder, node, node));
     if (strategy == "arranged") {
       const Node arranged = arranged_contraction(builder, node, is_only_contracted(graph[old].operands[0]));
-      return with_sliced_sum(builder, arranged, sides_alone(graph, old), chip);
+      return spreads ? guarded(builder.add(arranged))
+                     : with_sliced_sum(builder, arranged, sides_alone(graph, old), chip);
     }
     for (const int64_t width : kWidths) {
       if (strategy != wide_name(width)) continue;
       return packed_contraction(builder, widened(builder, node, find_slide(node).value_or(Slide{}), width), node);
     }
+    if (spreads) return chip.is_gpu() ? guarded(builder.add(node)) : builder.add(without_absent_taps(node));
     return with_sliced_sum(builder, node, sides_alone(graph, old), chip);
   });
 }

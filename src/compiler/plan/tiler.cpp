@@ -1,7 +1,6 @@
 #include "compiler/plan/tiler.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "base/error.h"
@@ -300,11 +299,12 @@ class Tiler {
     if (node.is<Guarded>() || node.is<Slot>() || node.is<Copy>()) return evaluate(frame, instance.operands[0]);
     if (const Reduce* reduce = node.as<Reduce>()) return write_reduce(id, reduce->reducer);
     if (const Scan* scan = node.as<Scan>()) return {write_scan(instance, scan->reducer)};
-    if (const Gather* gather = node.as<Gather>()) return {write_gather(frame, instance, gather->axis)};
+    if (node.is<Gather>()) return {write_gather(frame, instance)};
     if (node.is<Contract>()) return {write_contraction(frame, id)};
     const Op op = std::get<Map>(node.operation).op;
     std::vector<tile::Value> operands;
     for (const int operand : instance.operands) operands.push_back(value(frame, operand));
+    if (op == Op::Within) return {write_check(frame, instance, operands[0], operands[1])};
     if (op == Op::Bitcast) return {b_.bitcast(b_.cast(operands[0], graph_[node.operands[0]].dtype), node.dtype)};
     return {op == Op::Cast ? b_.cast(operands[0], node.dtype) : b_.apply(op, operands)};
   }
@@ -390,25 +390,31 @@ class Tiler {
     return accumulator.merge({before}, {scanned})[0];
   }
 
-  /// A position outside the source reads nothing, and gives NaN where the dtype has one.
-  tile::Value write_gather(Frame& frame, const Instance& instance, int gathered) {
+  /// Lanes outside the tensor hold anything, and do not count.
+  tile::Value write_check(const Frame& frame, const Instance& instance, tile::Value position, tile::Value extent) {
+    std::vector<Bound> bounds = frame.inside(instance.at, graph_[instance.node].shape);
+    for (Bound& bound : frame.inside(instance.uses)) bounds.push_back(std::move(bound));
+    const tile::Value is_inside = b_.apply(
+        Op::And,
+        {b_.apply(Op::Le, {b_.constant_like(position, int64_t{0}), position}), b_.apply(Op::Lt, {position, extent})});
+    const std::optional<tile::Value> counts = b_.holds(bounds);
+    b_.assert_in_range(counts ? b_.apply(Op::Or, {is_inside, b_.apply(Op::Not, {*counts})}) : is_inside);
+    return position;
+  }
+
+  tile::Value write_gather(Frame& frame, const Instance& instance) {
     const int chooser = instance.operands[1];
     const tile::Value wanted = b_.cast(value(frame, chooser), DType::Int64);
-    const auto clamped = [&](int64_t extent) {
-      const tile::Value last = is_run_time(extent) ? b_.cast(b_.affine(Index(extent) - 1), DType::Int64)
-                                                   : b_.constant_like(wanted, extent - 1);
-      return b_.name(b_.apply(Op::Min, {b_.apply(Op::Max, {wanted, b_.constant_like(wanted, int64_t{0})}), last}),
-                     "position");
-    };
     for (size_t axis = 0; axis < space_.axes.size(); ++axis) {
       const int64_t extent = space_.axes[axis].extent;
       if (space_.axes[axis].chosen_by != chooser) continue;
-      frame.bind({static_cast<int>(axis)}, tile::Builder::as_index(clamped(extent), extent));
+      const tile::Value last = is_run_time(extent) ? b_.cast(b_.affine(Index(extent) - 1), DType::Int64)
+                                                   : b_.constant_like(wanted, extent - 1);
+      const tile::Value nearest =
+          b_.apply(Op::Min, {b_.apply(Op::Max, {wanted, b_.constant_like(wanted, int64_t{0})}), last});
+      frame.bind({static_cast<int>(axis)}, tile::Builder::as_index(b_.name(nearest, "position"), extent));
     }
-    const tile::Value found = value(frame, instance.operands[0]);
-    const Node& node = graph_[instance.node];
-    const tile::Value is_inside = b_.apply(Op::Eq, {clamped(graph_[node.operands[0]].shape[gathered]), wanted});
-    return is_float(node.dtype) ? b_.masked(is_inside, found, std::numeric_limits<double>::quiet_NaN()) : found;
+    return value(frame, instance.operands[0]);
   }
 
   const Graph& graph_;

@@ -30,13 +30,18 @@ std::optional<WithConstant> match(const Builder& builder, const Node& node) {
   return std::nullopt;
 }
 
-double join(Op op, double a, double b) {
-  if (op == Op::Add || op == Op::Mul) return op == Op::Add ? a + b : a * b;
-  return op == Op::Max ? std::max(a, b) : std::min(a, b);
+/// One constant for both, if that changes no rounding. Two offsets never join: adding and subtracting a large one is
+/// how code rounds to whole numbers.
+std::optional<double> joined(Op op, double a, double b) {
+  if (op == Op::Max || op == Op::Min) return op == Op::Max ? std::max(a, b) : std::min(a, b);
+  const auto is_moderate = [](double factor) { return std::abs(factor) > 0x1p-32 && std::abs(factor) < 0x1p32; };
+  const auto is_exact = [](double factor) {
+    int exponent = 0;
+    return std::abs(std::frexp(factor, &exponent)) == 0.5;
+  };
+  const bool joins = op == Op::Mul && is_moderate(a) && is_moderate(b) && (is_exact(a) || is_exact(b));
+  return joins ? std::optional(a * b) : std::nullopt;
 }
-
-/// Far from where float32 overflows or loses digits.
-bool is_moderate(double constant) { return constant == 0 || (std::abs(constant) > 1e-30 && std::abs(constant) < 1e30); }
 
 }  // namespace
 
@@ -47,13 +52,13 @@ Graph fold_constants(const Graph& graph) {
     if (!outer) return builder.add(node);
     const auto inner = match(builder, builder[outer->operand]);
     const NodeId old_operand = graph[old].operands[node.operands[0] == outer->operand ? 0 : 1];
-    const bool joins = inner && inner->op == outer->op && users[old_operand].size() == 1 &&
-                       is_moderate(join(outer->op, inner->constant, outer->constant));
-    if (joins) outer = {outer->op, inner->operand, join(outer->op, inner->constant, outer->constant)};
+    const bool may_join = inner && inner->op == outer->op && users[old_operand].size() == 1;
+    const std::optional<double> both = may_join ? joined(outer->op, inner->constant, outer->constant) : std::nullopt;
+    if (inner && both) outer = {outer->op, inner->operand, *both};
     const bool is_identity =
         (outer->op == Op::Mul && outer->constant == 1) || (outer->op == Op::Add && outer->constant == 0);
     if (is_identity) return outer->operand;
-    return joins ? map(outer->op, Value(builder, outer->operand), outer->constant).id() : builder.add(node);
+    return both ? map(outer->op, Value(builder, outer->operand), outer->constant).id() : builder.add(node);
   });
 }
 

@@ -14,7 +14,9 @@ constexpr int kMostVisits = 200;
 /// cancelled, so nothing moves unless the end of the way brings a real gain.
 class SumHoister {
  public:
-  SumHoister(const Reductions& graph, NodeId sum) : graph_(graph) { claim_operands(sum); }
+  SumHoister(const Reductions& graph, NodeId sum, bool has_float64) : graph_(graph), has_float64_(has_float64) {
+    claim_operands(sum);
+  }
 
   /// The sums of the tiles in the shape `tiling.counts`, if there is a better way to them.
   std::optional<Value> hoist(const ReducedTiles& tiling) {
@@ -43,7 +45,7 @@ class SumHoister {
       return is_claimed(tiling.source) ? hoist(graph_.through_reduction(tiling)) : std::nullopt;
     }
     if (node.is<Contract>()) {
-      return is_claimed(tiling.source) ? sum_inside(graph_.now(tiling.source), tiling) : std::nullopt;
+      return is_claimed(tiling.source) ? sum_inside(graph_.now(tiling.source), tiling, has_float64_) : std::nullopt;
     }
     if (!node.is<Map>()) return std::nullopt;
     const Op op = node.as<Map>()->op;
@@ -92,16 +94,17 @@ class SumHoister {
   }
 
   const Reductions& graph_;
+  bool has_float64_;
   std::map<NodeId, size_t> reads_;
   int visits_ = 0;
 };
 
 }  // namespace
 
-Graph hoist_sums(const Graph& graph) {
-  return Reductions::rewrite(graph, [](const Reductions& old, NodeId id) -> std::optional<Value> {
+Graph hoist_sums(const Graph& graph, bool has_float64) {
+  return Reductions::rewrite(graph, [=](const Reductions& old, NodeId id) -> std::optional<Value> {
     if (old.reducer_of(id) != Reducer::Sum || !is_float(old[id].dtype)) return std::nullopt;
-    return SumHoister(old, id).hoist(old.tiling_of(id));
+    return SumHoister(old, id, has_float64).hoist(old.tiling_of(id));
   });
 }
 

@@ -10,8 +10,8 @@ Graph recognize_mish(const Graph& graph);
 /// A reduction or scan of one element is elementwise, and would otherwise cut a fused group in two.
 Graph drop_unit_reductions(const Graph& graph);
 
-/// Joins chains of constant factors, offsets and limits, and drops those that do nothing: every instruction in an
-/// epilogue is paid once for each element.
+/// Joins chains of constant factors and limits where no rounding changes, and drops those that do nothing: every
+/// instruction in an epilogue is paid once for each element.
 Graph fold_constants(const Graph& graph);
 
 /// Masks that are built from positions alone often hide nothing. What comes out the same everywhere becomes a constant,
@@ -20,7 +20,7 @@ Graph fold_uniform(const Graph& graph);
 
 /// Sums and average pools move ahead of the affine maps before them, when that lets them pass through a contraction,
 /// which then computes far fewer elements, or frees them from waiting for a norm's statistics.
-Graph hoist_sums(const Graph& graph);
+Graph hoist_sums(const Graph& graph, bool has_float64);
 
 /// A sum that has moved ahead of a norm reads what the norm's statistics read. Moments of the sum's tiles give both, in
 /// one pass that fits a contraction's epilogue.

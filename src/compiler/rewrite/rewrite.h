@@ -5,6 +5,7 @@
 namespace kw {
 
 /// Runs the algebraic passes. Each keeps the graph's meaning for all inputs and weights.
-Graph rewrite(Graph graph);
+/// With `has_float64`, the few products that stand for many are taken in that.
+Graph rewrite(Graph graph, bool has_float64 = false);
 
 }  // namespace kw

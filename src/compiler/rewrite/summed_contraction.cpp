@@ -15,6 +15,7 @@ constexpr double kEpilogueCost = 16;  // of an element of a contraction's result
 constexpr int64_t kMostEdges = 8;
 /// Sums this short are written out, so that those along several axes share a kernel.
 constexpr int64_t kMostUnrolled = 4;
+constexpr double kMostFloat64Products = 1 << 22;
 
 struct Factor {
   Value tensor;
@@ -238,7 +239,7 @@ class Product {
   }
 
   /// Sums each variable that only one factor uses in that factor. One sum can free the next.
-  void sum_factors() {
+  void sum_factors(bool widens = false) {
     for (bool changed = true; changed;) {
       changed = false;
       for (int variable = rank_; variable < static_cast<int>(space_.size()); ++variable) {
@@ -250,6 +251,8 @@ class Product {
           const int axis = axis_using(factor.access, variable);
           if (axis < 0) continue;
           factor = AxisSum(factor, space_, variable, axis).run(spent_);
+          if (widens) factor.tensor = factor.tensor.to(DType::Float64);
+          sums_of_left_ += on_left ? 1 : 0;
         } else {
           repeats_ *= space_[variable];
         }
@@ -258,6 +261,8 @@ class Product {
       }
     }
   }
+
+  bool has_few_products() const { return sums_of_left_ > 0 && size_of(space_) <= kMostFloat64Products; }
 
   Value build() {
     Contract rebuilt = how();
@@ -274,7 +279,8 @@ class Product {
     rebuilt.lhs = factors_[0].access;
     rebuilt.rhs = factors_[1].access;
     const Value lhs = factors_[0].tensor;
-    return lhs.sibling(lhs.builder().contract(lhs.id(), factors_[1].tensor.id(), shape(), rebuilt)) * repeats_;
+    const Value rhs = factors_[1].tensor.to(lhs.dtype());
+    return (lhs.sibling(lhs.builder().contract(lhs.id(), rhs.id(), shape(), rebuilt)) * repeats_).to(node_.dtype);
   }
 
  private:
@@ -302,12 +308,13 @@ class Product {
   Shape space_;
   std::array<Factor, 2> factors_;
   int64_t repeats_ = 1;
+  int sums_of_left_ = 0;
   double spent_ = 0;
 };
 
 }  // namespace
 
-std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, double worthwhile) {
+std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, bool has_float64, double worthwhile) {
   Builder& builder = contraction.builder();
   const Node& node = contraction.node();
   // Sums of half-precision operands would have to be rounded again.
@@ -317,11 +324,15 @@ std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, d
   const double before = summed.cost();
   const std::vector<int> windows = summed.sum_tiles(tiling);
   Product folded = summed;
+  Product wide = summed;
   for (const int window : windows) folded.widen_tap(window);
   summed.sum_factors();
   folded.sum_factors();
   Product& best = folded.cost() < summed.cost() ? folded : summed;
-  return best.cost() < worthwhile * before ? std::optional(best.build()) : std::nullopt;
+  if (best.cost() >= worthwhile * before) return std::nullopt;
+  if (!has_float64 || &best != &summed || !summed.has_few_products()) return best.build();
+  wide.sum_factors(true);
+  return wide.build();
 }
 
 }  // namespace kw

@@ -9,6 +9,10 @@ namespace kw {
 ///
 /// The positions within a tile become summed axes of the contraction. An axis that only one operand depends on is then
 /// summed in that operand alone.
-std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, double worthwhile = 0.7);
+///
+/// Eager's mean of many results averages their roundings away. So if few products are left and the chip `has_float64`,
+/// all that follows the first pass over an operand is done in that.
+std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, bool has_float64,
+                                double worthwhile = 0.7);
 
 }  // namespace kw

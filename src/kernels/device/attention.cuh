@@ -95,11 +95,17 @@ struct Softmax {
       float even = scores[2 * row], odd = scores[2 * row + 1];
 #pragma unroll
       for (int i = 4 + 2 * row; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float top = fmaxf(peak[row], lanes_max<4>(fmaxf(even, odd)) * scale);
+      const float top = fmaxf(peak[row], __fmul_rn(lanes_max<4>(fmaxf(even, odd)), scale));
       shift[row] = top == -infinity() ? 0 : top;
       fade[row] = fast_exp2(peak[row] - shift[row]);
       peak[row] = top;
       sum[row] *= fade[row];
+    }
+    // Below, a score is scaled without the rounding that its row's peak has had. Among huge ones that would overflow.
+    if (__any_sync(kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 65536)) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scale) - shift[i / 2 % 2];
+      scale = 1, shift[0] = shift[1] = 0;
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * scale - shift[i / 2 % 2]);

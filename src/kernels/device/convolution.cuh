@@ -99,7 +99,12 @@ DEVICE bool stage_weights(const Problem& problem, int variant, int input_scale) 
       memory.weights[0][piece][column] = high;
       if (Form::kSplits) memory.weights[Memory::kHalves - 1][piece][column] = low;
     }
-    if (Form::kScales) is_misfit |= (lanes_sum<32>(misfits) > 0) | spread.overflows(scale);
+    if (Form::kScales) {
+      // A column of mostly zeros may pick out the inputs that lost their bits, and such an image a tiny weight.
+      const int fewest = lanes_max<32>(spread.largest) == 0 ? -1 : Problem::kFewestWeights;
+      is_misfit |=
+          (lanes_sum<32>(misfits) >= -fewest) | spread.overflows(scale) | spread.has_below(power_of_two(scale - 18));
+    }
     if (lane == 0) memory.scales[column] = power_of_two(scale + input_scale);
   }
   return is_misfit;

@@ -233,9 +233,13 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
     }
     if constexpr (Memory::kSplits) {
       // An overflow or an infinity in a row of A makes all of that row's sums infinite or NaN.
+      // A row of mostly zeros may pick out the values of B that lost their bits.
+      const int fewest = sizes.depth > 16 ? max(sizes.depth / 4, 16) : 0;
 #pragma unroll
-      for (int row = 0; row < 2; ++row)
-        is_misfit |= lanes_sum<4>(rows.misfits[row]) > 0 || !(fabsf(sums[0][2 * row]) < infinity());
+      for (int row = 0; row < 2; ++row) {
+        const int tally = lanes_sum<4>(rows.misfits[row]);
+        is_misfit |= (tally != 0 && tally >= -fewest) || !(fabsf(sums[0][2 * row]) < infinity());
+      }
     }
     finish_tile<Form>(problem, sizes, tile, first_row, sums[0], sums[kResults - 1]);
   }

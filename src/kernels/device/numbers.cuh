@@ -24,6 +24,12 @@ struct Float8 {  // e4m3
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
 
+// The index. One that `counts` and is out of range stops the device with an assertion, as in PyTorch.
+DEVICE i64 within(i64 index, i64 extent, bool counts) {
+  assert(!counts || (0 <= index && index < extent) || !"index out of range");
+  return index;
+}
+
 DEVICE float widen(float x) { return x; }
 DEVICE float widen(BFloat16 x) {
   float wide;

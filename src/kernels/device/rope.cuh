@@ -55,18 +55,16 @@ DEVICE void rope(Heads<typename Form::Element> q, Heads<typename Form::Element> 
   const u32 at[2] = {are_neighbours ? 2 * slot : slot * kLanes, are_neighbours ? 2 * slot + 1 : slot * kLanes + pairs};
   const Pack<T, kLanes> x[2] = {load<kLanes>(from + at[0]), load<kLanes>(from + at[1])};
 
-  // A position outside the tables gives NaN.
   const i64 position =
       angles.positions != nullptr ? angles.positions[batch * angles.positions_batch_stride + place] : place;
-  const bool is_known = position >= 0 && position < angles.rows;
+  const i64 table_row = min(max(within(position, angles.rows, true), 0ll), angles.rows - 1);
   const auto read = [&](const typename Form::Angle* table, i64 stride) {
     constexpr int kRun = kPairsInPack ? kLanes / 2 : kLanes;
     Pack<float, kLanes> wide;
 #pragma unroll
     for (int run = 0; run < kLanes / kRun; ++run) {
-      const auto given =
-          load<kRun>(table + (is_known ? position : 0) * stride + (Form::kInterleaved ? at[run] / 2 : at[0]));
-      for (int i = 0; i < kRun; ++i) wide[run * kRun + i] = is_known ? widen(given[i]) : not_a_number();
+      const auto given = load<kRun>(table + table_row * stride + (Form::kInterleaved ? at[run] / 2 : at[0]));
+      for (int i = 0; i < kRun; ++i) wide[run * kRun + i] = widen(given[i]);
     }
     return wide;
   };
