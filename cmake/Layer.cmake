@@ -43,6 +43,18 @@ function(add_layer name)
   endif()
 endfunction()
 
+# embed_texts(SOURCE OUTPUT files...) lets SOURCE include OUTPUT, which lists {"name", "text"} for each file.
+function(embed_texts source output)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  foreach(path ${ARGN})
+    cmake_path(GET path FILENAME name)
+    file(READ ${path} text)
+    string(APPEND entries "{\"${name}\", R\"text(${text})text\"},\n")
+  endforeach()
+  file(CONFIGURE OUTPUT ${output} CONTENT "@entries@" @ONLY)
+  set_source_files_properties(${source} PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
 # use_workers_in(TESTS) lets a layer's tests start Python workers, through tests/cpp/judge/server.h.
 function(use_workers_in tests)
   if(TARGET ${tests})

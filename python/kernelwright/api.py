@@ -121,11 +121,28 @@ def compile(
     Its `verdict` is None. Raises UserError if the module fails or cannot be captured.
     """
     with _without_collections():
-        from kernelwright import live_module
+        from kernelwright import live_module, optimized
 
-        inputs = _as_tuple(example_inputs)
-        result = live_module.untuned(module, inputs, dynamic_shapes, freeze)
-        return live_module.with_kernels(module, inputs, result, verdict=None)
+        build = functools.partial(live_module.untuned, shapes=dynamic_shapes, freeze=freeze)
+        return optimized.with_kernels(module, _as_tuple(example_inputs), build)
+
+
+def _judged(module: "torch.nn.Module", inputs: tuple[Any, ...], shapes: Any, **options: Any) -> dict[str, Any]:
+    from kernelwright import live_module
+
+    with tempfile.NamedTemporaryFile(dir=_weights_folder()) as weights:
+        options.update(task_name=type(module).__name__, task=live_module.task_source(module, inputs, weights.name))
+        options.update(dynamic_axes=live_module.dynamic_axes(module, inputs, shapes))
+        on_gpu = live_module.is_on_gpu(module, inputs)
+        outcome = run_request(on_gpu, (_weights_folder(),), action="optimize", explain=True, **options)
+    result = {**outcome["report"], "source": outcome["source"]}
+    for warning in result["warnings"]:
+        warnings.warn(warning, stacklevel=5)
+    if not outcome["usable"]:
+        raise _core.UserError(f"{result['status']}: {result['message']}")
+    if result["status"] != "pass":
+        warnings.warn(f"the kernels are unverified: {result['message']}", stacklevel=5)
+    return result
 
 
 def optimize(
@@ -151,20 +168,8 @@ def optimize(
     Only with `archive` is the attempt kept, and with it the module's code, its small weights and its small integer
     inputs, which reports and exports then show.
     """
-    from kernelwright import live_module
+    from kernelwright import optimized
 
-    inputs = _as_tuple(example_inputs)
-    with tempfile.NamedTemporaryFile(dir=_weights_folder()) as weights:
-        task = live_module.task_source(module, inputs, weights.name)
-        on_gpu = live_module.is_on_gpu(module, inputs)
-        options = {"task_name": type(module).__name__, "task": task, "budget": budget, "verbose": verbose}
-        options.update(dynamic_axes=live_module.dynamic_axes(module, inputs, dynamic_shapes), freeze=freeze)
-        outcome = run_request(on_gpu, (_weights_folder(),), action="optimize", explain=True, archive=archive, **options)
-    result = {**outcome["report"], "source": outcome["source"]}
-    for warning in result["warnings"]:
-        warnings.warn(warning, stacklevel=2)
-    if not outcome["usable"]:
-        raise _core.UserError(f"{result['status']}: {result['message']}")
-    if result["status"] != "pass":
-        warnings.warn(f"the kernels are unverified: {result['message']}", stacklevel=2)
-    return live_module.with_kernels(module, inputs, result, verdict=result)
+    options: dict[str, Any] = {"freeze": freeze, "budget": budget, "verbose": verbose, "archive": archive}
+    build = functools.partial(_judged, shapes=dynamic_shapes, **options)
+    return optimized.with_kernels(module, _as_tuple(example_inputs), build)

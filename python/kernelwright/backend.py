@@ -1,6 +1,5 @@
 """The back end behind `torch.compile(module, backend="kernelwright")`, for inference and for training."""
 
-import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
 from kernelwright import _core, api
-from kernelwright.capture.graph import is_all_of_its_memory
-from kernelwright.capture.tracing import read_by_strides
 
-_OPTIONS = ("budget", "verbose")
+_OPTIONS = ("budget", "verbose", "archive")
+
+# By default Dynamo goes on without a hook that is added to a layer after the first call.
+torch._dynamo.config.skip_nnmodule_hook_guards = False
 
 
 @functools.cache
@@ -31,12 +31,7 @@ class _Replay(torch.nn.Module):
 
     def __init__(self, graph: GraphModule) -> None:
         super().__init__()
-        # Its views were traced with eager's strides, and capture makes inputs contiguous. Nothing writes through them.
-        nodes = copy.deepcopy(graph.graph)
-        for node in nodes.nodes:
-            if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-                node.target = torch.ops.aten.reshape.default
-        code = nodes.python_code("self")
+        code = graph.graph.python_code("self")
         imports = {name: value.__name__ for name, value in code.globals.items() if isinstance(value, ModuleType)}
         self._source = "".join(f"import {module} as {name}\n" for name, module in imports.items()) + code.src
         self._names = {name: value for name, value in code.globals.items() if name not in imports}
@@ -44,8 +39,8 @@ class _Replay(torch.nn.Module):
             self.register_buffer(str(node.target), getattr(graph, str(node.target)))
 
     def forward(self, *arguments: Any) -> Any:
-        names = dict(self._names)
-        exec(_bytecode(self._source), names)
+        names = dict(vars(self)["_names"])  # read so, the code is not among the settings that each call checks
+        exec(_bytecode(vars(self)["_source"]), names)
         return names["forward"](self, *arguments)
 
 
@@ -58,10 +53,6 @@ def _strides(result: Any) -> tuple[int, ...] | None:
     return (
         result.stride() if isinstance(result, torch.Tensor) and is_non_overlapping_and_dense_or_false(result) else None
     )
-
-
-def _contiguous(values: Sequence[Any]) -> list[Any]:
-    return [value.contiguous() if isinstance(value, torch.Tensor) else value for value in values]
 
 
 def _restrided(result: Any, strides: tuple[int, ...] | None) -> Any:
@@ -88,17 +79,14 @@ class _CompiledGraph:
     def _build(self, arguments: list[Any]) -> Callable[..., Any]:
         if len(self.by_sizes) >= torch._dynamo.config.recompile_limit:
             return self._left_to_pytorch(f"it has met more than {torch._dynamo.config.recompile_limit} sets of sizes")
-        if not all(map(is_all_of_its_memory, read_by_strides(self.graph.graph))):
-            return self._left_to_pytorch("it takes as_strided of a tensor that is not contiguous")
         try:
             module = api.optimize(_Replay(self.graph), arguments, **self.options)
         except _core.UserError as error:
             return self._left_to_pytorch(str(error))
-        # The code after this graph was traced with eager's strides, and kernels write contiguous tensors.
+        # The code after this graph counts on the strides of its own trace, which ran on the real device's rules.
         with FakeTensorMode(allow_non_fake_inputs=True):
             strides = list(map(_strides, self.graph(*arguments)))
-        prepared = _contiguous if read_by_strides(self.graph.graph) else tuple
-        return lambda *values: list(map(_restrided, module.forward(*prepared(values)), strides))
+        return lambda *values: list(map(_restrided, module.forward(*values), strides))
 
     def _left_to_pytorch(self, reason: str) -> Callable[..., Any]:
         warnings.warn(f"Kernelwright leaves a graph to PyTorch: {reason}", stacklevel=2)
@@ -108,7 +96,7 @@ class _CompiledGraph:
 def backend(
     graph: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Tunes and judges the forward and the backward graph as `optimize` does, whose `budget` and `verbose` it takes."""
+    """Tunes and judges the forward and the backward graph as `optimize` does, whose options it takes."""
     if unknown := sorted(set(options or {}) - set(_OPTIONS)):
         raise _core.UserError(f"the kernelwright back end has no option {unknown[0]!r} (it has: {', '.join(_OPTIONS)})")
 

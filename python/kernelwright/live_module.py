@@ -1,15 +1,13 @@
-"""Turns a live module into a task that workers can load, and the emitted file back into a live module."""
+"""Turns a live module into a task that workers can load or into an emitted file, and loads such files."""
 
 import contextlib
-import copy
 import functools
 import hashlib
 import inspect
 import json
 import keyword
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -26,6 +24,8 @@ from kernelwright.worker.task import TaskError, blamed
 _CONSTRUCTOR = """
 
 class Model(torch.nn.Module):
+    built_under_autocast = {autocast}
+
     def __init__(self, module):
         super().__init__()
         self.module = module
@@ -80,7 +80,7 @@ def _named_axes(name: str, value: Any, axes: Any) -> list[str]:
     return [f"{name}:{axis}" for axis, d in entries if not isinstance(d, is_fixed) and d != torch.export.Dim.STATIC]
 
 
-def _autocast(on_gpu: bool) -> str:
+def autocast_scope(on_gpu: bool) -> str:
     """The scope that the caller is in, as Python; empty for none."""
     device = "cuda" if on_gpu else "cpu"
     return (
@@ -88,23 +88,32 @@ def _autocast(on_gpu: bool) -> str:
     )
 
 
+def _constructor(on_gpu: bool) -> str:
+    dtype = torch.get_autocast_dtype("cuda" if on_gpu else "cpu") if autocast_scope(on_gpu) else None
+    return _CONSTRUCTOR.format(autocast=dtype)
+
+
 def _model_source(module: torch.nn.Module, inputs: tuple[Any, ...]) -> str:
     if not isinstance(module, torch.nn.Module):
         raise _core.UserError(f"Kernelwright takes a torch.nn.Module, not a {type(module).__name__}")
-    if "forward" in vars(module):
+    if "forward" in vars(module) or hasattr(type(module), "_kernelwright"):
         raise _core.UserError("this module's forward has been replaced; pass the original")
-    scope = _autocast(is_on_gpu(module, inputs))
+    scope = autocast_scope(is_on_gpu(module, inputs))
     parameters = ", ".join(_parameter_names(module, len(inputs)))
     return (
-        "import torch\n" + _CONSTRUCTOR + _FORWARD.format(parameters=parameters, autocast=scope and f"with {scope}: ")
+        "import torch\n"
+        + _constructor(is_on_gpu(module, inputs))
+        + _FORWARD.format(parameters=parameters, autocast=scope and f"with {scope}: ")
     )
 
 
 def task_source(module: torch.nn.Module, inputs: tuple[Any, ...], weights_path: str) -> str:
     model = _model_source(module, inputs)
+    unhooked = object.__new__(type(module))  # its own hooks run around the kernels
+    vars(unhooked).update(vars(module), _forward_pre_hooks=OrderedDict(), _forward_hooks=OrderedDict())
     try:
         packed = {
-            "module": stand_in.dumps(module, weights_path=weights_path),
+            "module": stand_in.dumps(unhooked, weights_path=weights_path),
             "inputs": stand_in.dumps(list(inputs), redraw_floats=True),
         }
     except Exception as error:
@@ -126,7 +135,11 @@ def untuned(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any, freez
 
     try:
         with rehearsal.starting_triton() if on_gpu else contextlib.nullcontext():
-            graph = {**capture.on_either_device(capture_on), "preamble": _CONSTRUCTOR.lstrip(), "frozen": freeze}
+            graph = {
+                **capture.on_either_device(capture_on),
+                "preamble": _constructor(on_gpu).lstrip(),
+                "frozen": freeze,
+            }
     except TaskError as error:
         raise _core.UserError(str(error)) from error
     chip = (
@@ -157,42 +170,27 @@ def interpreting() -> Iterator[None]:
         yield
 
 
-class _Forward:
-    """An object rather than a closure, so that a deep copy of the module runs on the copy's weights."""
-
-    def __init__(self, emitted: torch.nn.Module, on_gpu: bool) -> None:
-        self.emitted = emitted
-        self.on_gpu = on_gpu
-        self.autocast = _autocast(on_gpu)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (scope := _autocast(self.on_gpu)) != self.autocast:
-            raise ValueError(f"built for {self.autocast or 'no autocast'}, but called with {scope or 'no autocast'}")
-        # The file makes its own casts.
-        with torch._C._DisableAutocast(), contextlib.nullcontext() if self.on_gpu else interpreting():
-            return self.emitted.forward(*args, **kwargs)
-
-
-def _save(source: str, path: str | os.PathLike[str]) -> None:
-    Path(path).write_text(source, encoding="utf-8")
-
-
+@functools.cache
 def load(source: str) -> Any:
     name = f"kernelwright_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     path = f"{name}.py"
     return sources.execute(sources.parse(source, path), source, path, path, name, {})
 
 
-def precompile(file: Any, model: Callable[..., Any], inputs: Sequence[Any]) -> None:
+def precompile(file: Any, model: torch.nn.Module, inputs: Sequence[Any]) -> None:
     """Fills the caches on all cores, which a first call of `file`'s `model` would do on one."""
-    stand_ins = {
+    from kernelwright.capture.attributes import HeldTensors
+
+    held = HeldTensors(model)
+    stand_ins: dict[str, Any] = {
         "cuda_aligned": lambda *tensors: tensors,
-        "replayed": lambda module, arguments, kept=None: file.launch_all(module, *arguments),
-        "PREPARED": {},  # the file's own must not keep fake weights
+        "replayed": getattr(file, "launched", None),
+        "MODULE_WATCHES": {},  # the file's own must not keep fake weights
     }
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     # What a dry run cannot reach is compiled by the first call, which also reports any error.
     with (
+        held.standing_in([it.tensor for it in held.all]),  # which undoes what the call assigns
         mock.patch.dict(vars(file), stand_ins),
         in_other_processes(rehearsal.take_templates(vars(file))),
         rehearsal.compiling_on_all_cores(),
@@ -200,19 +198,4 @@ def precompile(file: Any, model: Callable[..., Any], inputs: Sequence[Any]) -> N
         torch.no_grad(),
         fake,
     ):
-        model(*tree_map_only(torch.Tensor, fake.from_tensor, tuple(inputs)))
-
-
-def with_kernels(
-    module: torch.nn.Module, inputs: tuple[Any, ...], result: dict[str, Any], verdict: dict[str, Any] | None
-) -> torch.nn.Module:
-    file = load(result["source"])
-    if on_gpu := is_on_gpu(module, inputs):
-        with torch._C._DisableAutocast():
-            precompile(file, file.ModelNew(module).forward, inputs)
-    optimized = copy.copy(module)
-    vars(optimized).update(forward=_Forward(file.ModelNew(optimized), on_gpu), kernelwright=result)
-    for attribute, value in {"verdict": verdict, "save": functools.partial(_save, result["source"])}.items():
-        if not hasattr(module, attribute):
-            vars(optimized)[attribute] = value
-    return optimized
+        model.forward(*tree_map_only(torch.Tensor, fake.from_tensor, tuple(inputs)))

@@ -18,6 +18,7 @@ import cloudpickle
 import torch
 
 _MOST_COPIED_ELEMENTS = 4096
+_MOST_UNUSED = 64  # times a tensor's size: more memory around it than that is not made again
 _BESIDE_TORCH = os.path.dirname(torch.__path__[0])  # which may be borrowed from another environment
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *site.getsitepackages(), _BESIDE_TORCH)
 
@@ -26,6 +27,15 @@ def _is_users(module: ModuleType | None) -> bool:
     """Workers can import only what is installed."""
     path = getattr(module, "__file__", None)
     return path is not None and not path.startswith(_INSTALLED)
+
+
+def _layout(tensor: torch.Tensor, memories: dict[int, int]) -> tuple[Any, ...] | None:
+    """Its memory, which views of one tensor have in common, and where it lies in that."""
+    if tensor.layout != torch.strided:
+        return None
+    storage = tensor.untyped_storage()
+    number = memories.setdefault(storage._cdata, len(memories))
+    return (number, tensor.dtype), storage.nbytes() // tensor.itemsize, tensor.stride(), tensor.storage_offset()
 
 
 def _describe(tensor: torch.Tensor, redraw_floats: bool) -> dict[str, Any]:
@@ -60,7 +70,23 @@ def _make(description: dict[str, Any], saved: torch.Tensor | None) -> torch.Tens
     else:
         low, high = description["range"]
         tensor = torch.randint(low, high + 1, shape).to(dtype)
-    return torch.nn.Parameter(tensor, tensor.is_floating_point()) if description["parameter"] else tensor
+    return tensor
+
+
+def _laid_out(values: torch.Tensor, layout: tuple[Any, ...], memories: dict[Any, torch.Tensor]) -> torch.Tensor:
+    memory, length, strides, offset = layout
+    if length == values.numel() and values.stride() == strides and memory not in memories:
+        memories[memory] = values.view(-1)
+        return values
+    if length > _MOST_UNUSED * max(values.numel(), _MOST_COPIED_ELEMENTS):  # as a batch of a data set
+        tensor = torch.empty_strided(values.shape, strides, dtype=values.dtype)
+    else:
+        if memory not in memories:
+            memories[memory] = values.flatten().repeat(length // max(values.numel(), 1) + 1)[:length].clone()
+        tensor = memories[memory].as_strided(values.shape, strides, offset).detach()
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    tensor[once].copy_(values[once])
+    return tensor
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -68,13 +94,14 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self.redraw_floats = redraw_floats
         self.by_value: list[ModuleType] = []
+        self.memories: dict[int, int] = {}
         self.tensors: dict[int, tuple[torch.Tensor, int]] = {}
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return None
         _, number = self.tensors.setdefault(id(value), (value, len(self.tensors)))
-        return number, _describe(value, self.redraw_floats)
+        return number, {**_describe(value, self.redraw_floats), "layout": _layout(value, self.memories)}
 
     def reducer_override(self, value: Any) -> Any:
         # Such as torch.ops, which cloudpickle does not take for a module.
@@ -93,11 +120,16 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self.saved = saved
         self.tensors: dict[int, torch.Tensor] = {}
+        self.memories: dict[Any, torch.Tensor] = {}
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         number, description = reference
         if number not in self.tensors:
-            self.tensors[number] = _make(description, self.saved.get(number))
+            tensor = _make(description, self.saved.get(number))
+            if description.get("layout") and tensor.numel():
+                tensor = _laid_out(tensor, description["layout"], self.memories)
+            is_parameter = description["parameter"]
+            self.tensors[number] = torch.nn.Parameter(tensor, tensor.is_floating_point()) if is_parameter else tensor
         return self.tensors[number]
 
 

@@ -5,6 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "compiler/compiler.h"
+#include "compiler/emit/host_support.h"
 #include "compiler/ir/evaluate.h"
 #include "compiler/lower/lower.h"
 #include "compiler/rewrite/rewrite.h"
@@ -44,6 +45,7 @@ nanobind::dict compile_capture(const std::string& capture, const Chip& chip, con
 void bind_graph(nanobind::module_& module) {
   using nanobind::arg;
   module.def("whole_operators", whole_operators);
+  module.def("host_names", host_names);
   nanobind::class_<Chip>(module, "Chip")
       .def("__init__", [](Chip* self, const std::string& name) { new (self) Chip(chip_named(name)); })
       .def("__init__", [](Chip* self, const std::string& gpu, int major,

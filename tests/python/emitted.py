@@ -39,7 +39,7 @@ def _poisoned_memory():
 
 def _run(model, inputs):
     """The results, then the inputs and buffers as the call left them."""
-    inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.clone(), inputs)
+    inputs = copy.deepcopy(inputs)
     torch.manual_seed(1)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), torch.backends.cudnn.flags(enabled=False):
         return [torch.as_tensor(leaf) for leaf in tree_leaves([model(*inputs), inputs, list(model.buffers())])]
@@ -118,8 +118,12 @@ class Compiled:
         model.load_state_dict(self.model.state_dict())
         return model
 
-    def faults(self, compilation, elementwise=False):
-        """How each tensor differs. Errors count against a tensor's largest element, or else against each one."""
+    def faults(self, compilation, elementwise=False, where_finite=False, any_value=False):
+        """How each tensor differs. Errors count against a tensor's largest element, or else against each one.
+
+        `where_finite` leaves out the elements that are not finite in eager or in float64. With `any_value`, the others
+        need only be finite.
+        """
         model = self.load(compilation)
         with _poisoned_memory():
             results = _run(model, self.inputs)
@@ -127,7 +131,11 @@ class Compiled:
         for position, (got, eager, truth) in enumerate(zip(results, self.eager, self.truth, strict=True)):
             if (got.shape, got.dtype) != (eager.shape, eager.dtype):
                 found.append((position, f"{got.dtype}{list(got.shape)} instead of {eager.dtype}{list(eager.shape)}"))
-            elif (wrong := self._wrong(got, eager, truth, elementwise)).any():
+                continue
+            wrong = ~got.isfinite() if any_value else self._wrong(got, eager, truth, elementwise)
+            if where_finite:
+                wrong &= eager.isfinite() & truth.isfinite()
+            if wrong.any():
                 first = wrong.nonzero()[0].tolist()
                 text = f"{got[wrong][:4].tolist()} instead of {eager[wrong][:4].tolist()}"
                 found.append((position, f"{int(wrong.sum())} of {wrong.numel()} wrong from {first}: {text}"))

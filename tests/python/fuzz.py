@@ -1,8 +1,8 @@
 """Builds random modules, and compares their emitted files with PyTorch under random decisions and schedules.
 
-PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [MODE]
+PYTHONPATH=python python tests/python/fuzz.py FIRST_SEED COUNT [MODE ...]
 
-MODE is triton, cuda, network, dynamic, dynamic_network or dynamic_views.
+Each MODE is a key of MODES. With several, the seeds take them in turn.
 """
 
 import math
@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from emitted import DEVICE, Compiled
+from fuzz_calls import check_calls
 from operator_cases import lines, random_convolution, task_text
 
 from kernelwright.worker.task import TaskError
@@ -218,29 +219,70 @@ def check_sizes(seed, most_elements=5000, families=FAMILIES):
     return len(compiled.other_shapes)
 
 
+def _with_holes(x, rng):
+    for _ in range(rng.randint(1, 2)):
+        x[tuple(rng.randrange(extent) for extent in x.shape)] = rng.choice([math.nan, math.nan, math.inf, -math.inf])
+
+
+def _huge(x, rng):
+    x *= rng.choice([1e6, 1e12]) if x.dtype != torch.float16 else 30
+
+
+def _uneven(x, rng):
+    axis = rng.randrange(x.dim())
+    x.select(axis, rng.randrange(x.shape[axis])).mul_(rng.choice([0, 1e-11, 1e-30]))
+
+
+def check_extremes(seed, most_elements=5000, target="triton"):
+    """Likewise with extreme values in the first input. Wherever eager and float64 are finite, the file must be too."""
+    rng = random.Random(seed)
+    with warnings.catch_warnings(action="ignore"):
+        text, precision = random_task(rng, most_elements)
+    compiled, change = Compiled(text, precision), rng.choice([_with_holes, _with_holes, _huge, _uneven])
+    inputs = compiled.task.draw_inputs(DEVICE)
+    change(inputs[0], rng)
+    try:
+        compiled.use_inputs(inputs)
+    except (RuntimeError, IndexError):
+        return
+    try:
+        for compilation in (compiled.compile(target=target), compiled.random_variant(rng, target)):
+            # Among huge values a rounding decides which is the largest, so only that they stay finite is asked.
+            faults = compiled.faults(compilation, where_finite=True, any_value=change is _huge)
+            assert not faults, faults
+    except Exception as error:
+        summary = f"seed {seed}, {precision}, {change.__name__}: {summary_of(error)}"
+        raise AssertionError(f"{summary}\n{text}\n{compiled.source}") from error
+
+
 def summary_of(error):
     return " ".join("".join(traceback.format_exception_only(error)).split())[-400:]
 
 
-def main(first, count, target="triton"):
+MODES = {
+    "triton": lambda seed: check_seed(seed, 400_000 if seed % 4 == 0 else 20_000, variants=3),
+    "cuda": lambda seed: check_seed(seed, 400_000 if seed % 4 == 0 else 20_000, variants=3, target="cuda"),
+    "network": lambda seed: check_seed(seed, 3000, families=NETWORK_FAMILIES),
+    "dynamic": check_sizes,
+    "dynamic_network": lambda seed: check_sizes(seed, 3000, families=NETWORK_FAMILIES),
+    "dynamic_views": lambda seed: check_sizes(seed, 3000, families=VIEW_FAMILIES),
+    "calls": check_calls,
+    "extremes": check_extremes,
+    "cuda_extremes": lambda seed: check_extremes(seed, target="cuda"),
+}
+
+
+def main(first, count, *modes):
     folder = Path(tempfile.mkdtemp(prefix="kernelwright-fuzz-"))
     failures = 0
     for seed in range(first, first + count):
+        mode = (modes or ["triton"])[seed % max(len(modes), 1)]
         try:
-            if target == "dynamic":
-                check_sizes(seed)
-            elif target == "dynamic_network":
-                check_sizes(seed, 3000, families=NETWORK_FAMILIES)
-            elif target == "dynamic_views":
-                check_sizes(seed, 3000, families=VIEW_FAMILIES)
-            elif target == "network":
-                check_seed(seed, 3000, families=NETWORK_FAMILIES)
-            else:
-                check_seed(seed, most_elements=400_000 if seed % 4 == 0 else 20_000, variants=3, target=target)
+            MODES[mode](seed)
         except AssertionError as error:
             failures += 1
             (folder / f"{seed}.txt").write_text(str(error))
-            print(str(error).splitlines()[0], flush=True)
+            print(mode, str(error).splitlines()[0], flush=True)
     print(f"{failures} of {count} failed" + (f"; their sources are in {folder}" if failures else ""))
     return failures > 0
 

@@ -87,7 +87,7 @@ def test_a_network_that_is_replayed_as_a_graph_passes_the_judge():
     module = torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(12)]).to(DEVICE)
     fast = kernelwright.optimize(module, torch.randn(16, 16, device=DEVICE), budget=0)
     assert (fast.verdict["status"], fast.verdict["rejected"]) == ("pass", [])
-    assert "return replayed(" in fast.kernelwright["source"]
+    assert "= replayed(" in fast.kernelwright["source"]
 
 
 class Ranked(torch.nn.Module):
@@ -129,12 +129,11 @@ class Strided(torch.nn.Module):
         return torch.ops.aten.as_strided(x, (2, 2), (1, 2)).tanh()
 
 
-def test_a_module_that_reads_strides_refuses_other_ones():
+def test_a_module_that_reads_strides_is_built_again_for_other_ones():
     x = torch.randn(4, 4, device=DEVICE)
     fast = kernelwright.optimize(Strided(), x, budget=1)
     torch.testing.assert_close(fast(x), Strided()(x))
-    with pytest.raises(ValueError, match="is_contiguous"):
-        fast(x.T)
+    torch.testing.assert_close(fast(x.T), Strided()(x.T))
 
 
 class Branching(torch.nn.Module):

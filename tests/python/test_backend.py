@@ -80,10 +80,17 @@ def test_a_view_that_needs_its_arguments_strides_is_compiled(verdicts):
     assert [verdict["status"] for verdict in verdicts] == ["pass"]
 
 
-def test_as_strided_of_a_transposed_argument_stays_with_pytorch(verdicts):
+def test_as_strided_reads_a_transposed_arguments_memory(verdicts):
     x = torch.arange(16.0, device=DEVICE).view(4, 4).T
-    with pytest.warns(UserWarning, match="leaves a graph to PyTorch: it takes as_strided"):
-        assert torch.compile(lambda x: -x.as_strided([2], [1]), backend=backend)(x).tolist() == [0, -1]
+    assert torch.compile(lambda x: -x.as_strided([2], [1]), backend=backend)(x).tolist() == [0, -1]
+
+
+def test_a_hook_that_is_added_later_runs(verdicts):
+    model, x = nn.Sequential(nn.Tanh(), nn.Sigmoid()), torch.randn(9, device=DEVICE)
+    compiled = torch.compile(lambda x: model(x), backend=backend, options={"budget": 0})
+    compiled(x)
+    model[0].register_forward_hook(lambda layer, inputs, output: output * 2)
+    torch.testing.assert_close(compiled(x), model(x))
 
 
 def test_a_global_pool_of_channels_last_is_compiled(verdicts):

@@ -31,6 +31,10 @@ def broken_guards(captured, model, **arguments):
     return [g["expression"] for g in captured["guards"] if eval(g["expression"], names) != eval(g["literal"], names)]
 
 
+def built_for(captured):
+    return {eval(part["path"]): eval("{" + ", ".join(part["settings"]) + "}") for part in captured["built_for"]}
+
+
 LAYERS = """
     import math, os
     width = 3
@@ -81,14 +85,18 @@ def test_guards_catch_other_arguments_modes_and_settings():
     assert broken_guards(captured, model_class(depth=2, scale=2)) == []
     assert broken_guards(captured, model_class(2, norm=torch.nn.LayerNorm)) == ["self.built_with"]
     assert "self.built_with" in broken_guards(captured, model_class(3))
-    model = model_class(2)
-    model.layers[2].eval()
-    model.scale = 3
-    assert broken_guards(captured, model) == ["self.layers[2].training", "self.scale"]
+    table = built_for(captured)
+    assert (table[""], table["layers.2"]["training"], table["layers"]["_modules"]) == ({"scale": 2.0}, True, 3)
+
+
+def test_layers_that_are_alike_share_an_entry():
+    layers = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ELU(2)) for _ in range(4)])
+    table = built_for(capture_module(layers, [torch.ones(3)]))
+    assert list(table) == ["", "*", "*.0", "*.1"] and table["*.1"]["alpha"] == 2
 
 
 def test_a_mode_that_does_not_matter_is_not_guarded():
-    assert capture_module(torch.nn.Tanh(), [torch.ones(2)])["guards"] == []
+    assert capture_module(torch.nn.Tanh(), [torch.ones(2)])["built_for"] == []
 
 
 def test_an_inherited_constructor_is_guarded():
@@ -124,7 +132,7 @@ def test_nested_arguments_and_results():
     captured = capture(source, "(torch.ones(2), 3), {'shift': torch.ones(2)}", header=header)
     assert captured["parameters"] == 'pair, options, mask=None, *more, gain=float("-inf")'
     assert [entry["expression"] for entry in captured["inputs"]] == ["pair[0]", "options['shift']"]
-    assert eval(captured["result"].format(1, 2)) == {"sum": 1, "rest": (6, [None, "{}", 2])}
+    assert eval(captured["result"].format(1), {"pair": [2]}) == {"sum": 1, "rest": (6, [None, "{}", 2])}
     arguments = {"pair": (0, 4), "options": {"shift": 0}, "mask": torch.ones(2), "more": (), "gain": -float("inf")}
     assert broken_guards(captured, None, **arguments) == ["pair[1]", "mask"]
 
@@ -160,7 +168,7 @@ def test_a_constructor_that_needs_values_runs_for_real():
                 self.rate = torch.linspace(0, 1, 5).tolist()[1]
             def forward(self, x): return x * self.rate
     """)
-    assert captured["guards"] == [{"expression": "self.rate", "literal": "0.25"}]
+    assert built_for(captured) == {"": {"rate": 0.25}}
 
 
 def test_capture_leaves_a_live_module_unchanged():
@@ -169,18 +177,17 @@ def test_capture_leaves_a_live_module_unchanged():
     assert norm.num_batches_tracked == 0 and not norm.running_mean.any()
 
 
-def test_what_forward_stores_on_the_module_is_undone_and_an_assigned_buffer_is_updated():
+def test_what_forward_stores_on_the_module_is_undone_and_left_to_the_file():
     class Model(torch.nn.BatchNorm1d):
         def forward(self, x):
-            self.seen.append(x)
             self.last = self.running_mean = x.mean(0) * isinstance(self.weight, torch.nn.Parameter)
             return x + self.last
 
     model = Model(3)
-    model.seen, mean = [], model.running_mean
+    mean = model.running_mean
     captured = capture_module(model, [torch.randn(4, 3)])
-    assert (model.seen, hasattr(model, "last"), model.running_mean is mean) == ([], False, True)
-    assert [captured["inputs"][number]["expression"] for number in captured["updates"]] == ["self.running_mean"]
+    assert (hasattr(model, "last"), model.running_mean is mean) == (False, True)
+    assert captured["assignments"] == [{"target": f"self.{name}", "value": "{1}"} for name in ("running_mean", "last")]
     assert _core.evaluate(json.dumps(captured), [[1] * 12, [0] * 3]) == [[2] * 12, [1] * 3]
 
 
@@ -235,7 +242,8 @@ def test_changes_through_data_are_followed():
     ("statement", "message"),
     [
         ("x = x if x.sum() > 0 else -x", r"task.py:10: .*depends on a tensor's values"),
-        ("x = x.T.exp().as_strided([2], [1])", r"as_strided of a tensor that is not contiguous"),
+        ("(x := x.T.exp()).as_strided([2], [1]).relu_()", r"as_strided of a tensor that is not contiguous"),
+        ("self.seen.append(x)", r"reads self.seen and assigns it .* or more tensors"),
         ("x = x.no_such_method()", r"task.py:10: AttributeError"),
         ("self.state = x = self.state + x", r"reads self.state and assigns it a tensor of another shape"),
         ("self.calls += 1", r"changes self.calls"),
@@ -256,7 +264,7 @@ def test_what_a_graph_cannot_hold_is_refused(statement, message):
         class Model(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.state, self.calls = torch.zeros(3), 0
+                self.state, self.calls, self.seen = torch.zeros(3), 0, []
                 self.register_buffer("total", torch.zeros(3)), self.register_buffer("first", self.total[0])
             def forward(self, x):
                 {statement}

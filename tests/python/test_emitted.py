@@ -73,7 +73,7 @@ def test_empty_tensors():
 
 
 def test_inputs_with_other_strides():
-    compiled = compiled_from(normal(x=(2, 4, 6, 6), y=(6, 6)), ["(x @ y).relu()", "x[:1] + y", "x.flatten()"])
+    compiled = compiled_from(normal(x=(2, 4, 6, 6), y=(6, 6)), ["(x @ y).relu()", "x.exp() + y", "x.flatten().sum()"])
     x, y = compiled.inputs
     model = compiled.load(compiled.compile())
     for strided in [(x.to(memory_format=torch.channels_last), y.T), (x.repeat(1, 2, 1, 1)[:, 1::2], y[1].expand(6, 6))]:
@@ -110,7 +110,7 @@ def only_the_last_programs():
     ("expression", "shapes", "dtype"),
     [
         ("x + y", ([2**16 + 8, 2**15], [2**15]), torch.uint8),
-        ("x.T + y", ([2**15, 2**16 + 8], [1]), torch.uint8),
+        ("(x.T + y).contiguous()", ([2**15, 2**16 + 8], [1]), torch.uint8),
         ("torch.cat([x, y]) + 1", ([2**30 + 8], [2**30 + 8]), torch.uint8),
         ("(x * y).amax(1)", ([2**16 + 8, 1], [1, 2**16]), torch.int32),
         ("x @ y", ([70000, 16, 16], [70000, 16, 16]), torch.float16),

@@ -53,7 +53,7 @@ def test_frozen_norms_are_folded_and_weights_packed_once(strategy):
 def test_frozen_weights_are_prepared_again_only_when_they_change():
     compiled = network(frozen=True, dynamic_axes=["auto"])
     model = compiled.load(compiled.compile())
-    names = model.forward.__func__.__globals__
+    names = vars(inspect.getmodule(type(model)))
     x = torch.randn(3, 8, 4, 4, device=DEVICE)
     with mock.patch.dict(names, prepare_weights=mock.Mock(wraps=names["prepare_weights"])), torch.no_grad():
         model(x)[1].zero_()
@@ -83,23 +83,22 @@ def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen):
     """Without a GPU this checks only the file's direct path."""
     compiled = network(frozen=frozen)
     reference, model = compiled.model, compiled.load(compiled.compile({"launches": "graph"}))
-    assert "return replayed(self, [x]" in compiled.source
+    assert "= replayed(launch_all, self, [x]" in compiled.source
     got, wanted = [], []
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
         for call in range(9):
             for side in (reference, model):
                 if call == 3:
                     side.gain.mul_(2)
-                if call == 6 and not frozen:
+                if call == 6:
                     side.gain = torch.nn.Parameter(side.gain + 1)
             x = torch.randn(5, 8, 4, 4, device=DEVICE)
             got.append(model(x))
             wanted.append(reference(x))
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-3)
-    assert [replay.graph is not None for replay in model.forward.__func__.__globals__["Replay"].of_module.values()] == [
-        True
-    ] * (DEVICE == "cuda")
+    if DEVICE == "cuda":
+        assert inspect.getmodule(type(model)).GRAPH_REPLAYS[model].graph is not None
 
 
 BRANCHES = lines("""

@@ -8,11 +8,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from kernelwright.capture import autocast, sizes
+from kernelwright.capture import autocast, geometry, settings, sharing, sizes, tracing
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
-from kernelwright.capture.tracing import read_by_strides, trace
 from kernelwright.worker.task import Task, TaskError
 
 
@@ -22,15 +21,24 @@ def capture_module(
     """The capture of `module(*inputs)`, but for the source of its constructor. Nothing is computed or changed."""
     signature = Signature(module, inputs)
     tensors = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
-    traced = trace(module, inputs, device, sizes.free_axes(module, signature.tensors, tensors, dynamic_axes))
-    reads_strides = bool(read_by_strides(traced.program.graph))
-    layouts = [(f"{tensor}.is_contiguous()", "True") for tensor in signature.tensors if reads_strides]
+    subject = tracing.Subject(module, inputs, device, sizes.free_axes(module, signature.tensors, tensors, dynamic_axes))
+    traced = sharing.trace_as_shared(subject, signature.tensors)
+    tracing.check_nothing_kept(traced)
+    if traced.filled:
+        tracing.check_caches(subject, traced)
+    table, shared_layers = settings.table_of(traced)
+    ranks = [
+        (f"{name}.dim()", str(len(order)))
+        for name, order in zip(signature.tensors, traced.orders, strict=True)
+        if not geometry.is_in_order(order)
+    ]
     return {
         "preamble": "",
         "base_class": type(module).__name__,
         "parameters": signature.parameters,
-        "guards": [{"expression": e, "literal": value} for e, value in signature.guards + traced.guards + layouts],
-        "result": traced.result,
+        "guards": [{"expression": e, "literal": value} for e, value in signature.guards + ranks + shared_layers],
+        "built_for": settings.spelled_entries(table),
+        "checks": sharing.layout_checks(subject, traced, signature.tensors),
         **describe_graph(traced, signature, tensors, dynamic_axes),
     }
 

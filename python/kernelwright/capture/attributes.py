@@ -1,27 +1,44 @@
-"""The tensors that a module holds, and how others take their place while it is traced."""
+"""The tensors that a module holds, how others take their place while it is traced, and what `forward` assigns."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
+from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
 
-from kernelwright.capture.spelling import CaptureError, attribute
+from kernelwright.capture.owners import REGISTRIES, Owner, owners_of
+from kernelwright.capture.spelling import attribute
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-_BUILT_IN = vars(torch.nn.Module()).keys() - _REGISTRIES
+Key = tuple[int, str]  # an owner's number, and the name of its attribute
+ABSENT = object()
 
 
 class Held(NamedTuple):
+    key: Key
     path: str
     expression: str  # Python that yields it
     tensor: torch.Tensor
     is_registered: bool  # as a parameter or a buffer
 
 
-def _own(module: torch.nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _BUILT_IN}
+class Contents(NamedTuple):
+    """An attribute's value, and what was in it."""
+
+    value: Any
+    leaves: list[Any]
+    structure: TreeSpec
+
+    @staticmethod
+    def of(value: Any) -> "Contents":
+        return Contents(value, *tree_flatten(value, is_leaf=_is_size))
+
+    def is_same(self, other: "Contents") -> bool:
+        return self.structure == other.structure and all(map(_is_same_leaf, self.leaves, other.leaves))
+
+
+def _is_same_leaf(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str | torch.dtype | torch.device) and a == b)
 
 
 def _is_size(value: Any) -> bool:
@@ -29,81 +46,81 @@ def _is_size(value: Any) -> bool:
     return isinstance(value, torch.Size)
 
 
+def _is_container(value: Any) -> bool:
+    return isinstance(value, list | dict | tuple) or hasattr(value, "__iter__")
+
+
 class HeldTensors:
-    """Plain attributes, also inside lists and dicts, and then the parameters and the buffers."""
+    """Plain attributes, also inside lists and dicts, and then the parameters and the buffers.
+
+    A tensor that is held in two places counts twice, so that the kernels follow when it is tied or untied.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
-        self._modules = list(model.named_modules())
-        for path, module in self._modules:
-            if isinstance(module, torch.jit.ScriptModule):
-                raise CaptureError(f"{attribute(model, path)} is TorchScript; use the module that it was made from")
-        registered = dict((*model.named_parameters(), *model.named_buffers()))
-        known = set(map(id, registered.values()))
-        plain = [
-            Held(expression.removeprefix("self."), expression, tensor, False)
-            for expression, tensor in self._plain().items()
-            if id(tensor) not in known
-        ]
-        self.all = plain + [Held(path, attribute(model, path), tensor, True) for path, tensor in registered.items()]
-        self.replaced: list[str] = []  # what `forward` replaces with something of another shape or dtype
+        self.model = model
+        self.owners: list[Owner] = owners_of(model)
+        found = [held for number in range(len(self.owners)) for held in self._held_by(number)]
+        self.all = sorted(found, key=lambda held: (held.is_registered, not isinstance(held.tensor, torch.nn.Parameter)))
+        self.installed: dict[Key, Contents] = {}
 
-    def shares_memory(self, held: Held) -> bool:
-        others = (other.tensor for other in self.all if other.tensor is not held.tensor)
-        is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-        return any(other.layout == torch.strided and is_alias(other, held.tensor) for other in others)
+    def expression(self, key: Key) -> str:
+        return attribute(self.model, f"{self.owners[key[0]].paths[0]}.{key[1]}")
 
-    def _plain(self) -> dict[str, torch.Tensor]:
+    def _held_by(self, number: int) -> Iterator[Held]:
+        owner = self.owners[number]
+        for name, value in owner.attributes().items():
+            path = f"{owner.paths[0]}.{name}".removeprefix(".")
+            if isinstance(value, torch.Tensor):
+                yield Held(
+                    (number, name),
+                    path,
+                    self.expression((number, name)),
+                    value,
+                    owner.table_of(name) is not vars(owner.value),
+                )
+            elif _is_container(value) and not isinstance(value, torch.nn.Module):
+                for keys, leaf in tree_flatten_with_path(value, is_leaf=_is_size)[0]:
+                    if isinstance(leaf, torch.Tensor):
+                        yield Held(
+                            (number, name),
+                            path + keystr(keys),
+                            self.expression((number, name)) + keystr(keys),
+                            leaf,
+                            False,
+                        )
+
+    def contents(self) -> dict[Key, Contents]:
         return {
-            attribute(self._model, f"{path}.{name}") + keystr(keys): leaf
-            for path, module in self._modules
-            for name, value in _own(module).items()
-            if name not in _REGISTRIES
-            for keys, leaf in tree_flatten_with_path(value)[0]
-            if isinstance(leaf, torch.Tensor)
+            (number, name): Contents.of(value)
+            for number, owner in enumerate(self.owners)
+            for name, value in owner.attributes().items()
         }
 
-    def _current(self) -> list[Any]:
-        plain = self._plain()
-        registered = {
-            f"{path}.{name}".removeprefix("."): tensor
-            for path, module in self._modules
-            for name, tensor in (*module._parameters.items(), *module._buffers.items())
-        }
-        return [registered.get(held.path) if held.is_registered else plain.get(held.expression) for held in self.all]
+    def changes(self, before: dict[Key, Contents]) -> dict[Key, tuple[Contents, Contents]]:
+        """The attributes that have been assigned, deleted or changed inside: what they were, and what they are."""
+        now, absent = self.contents(), Contents.of(ABSENT)
+        pairs = {key: (before.get(key, absent), now.get(key, absent)) for key in {**before, **now}}
+        return {key: (old, new) for key, (old, new) in pairs.items() if not old.is_same(new)}
 
     @contextlib.contextmanager
     def standing_in(self, traced: Sequence[torch.Tensor]) -> Iterator[None]:
-        """Puts `traced` in the place of `all`. Assigning one meanwhile counts as overwriting it.
-
-        Afterwards the modules have the attributes that they had before, with the same contents.
-        """
-        by_identity = {id(held.tensor): tensor for held, tensor in zip(self.all, traced, strict=True)}
-        saved = [(module, dict(vars(module))) for _, module in self._modules]
+        """Puts `traced` in the place of `all`. Afterwards the owners have the attributes that they had before."""
+        stand_ins = {(held.key, id(held.tensor)): tensor for held, tensor in zip(self.all, traced, strict=True)}
+        saved = [(vars(owner.value), dict(vars(owner.value))) for owner in self.owners]
         try:
-            for module, _ in saved:
-                own = tree_map(lambda leaf: by_identity.get(id(leaf), leaf), _own(module), is_leaf=_is_size)
-                vars(module).update(own)
-            before, known = self._current(), dict(self._model.named_parameters())
+            for number, owner in enumerate(self.owners):
+                own = vars(owner.value)
+                own.update({name: dict(own[name]) for name in REGISTRIES if name in own})
+                for name, value in owner.attributes().items():
+                    _, leaves, structure = Contents.of(value)
+                    leaves = [stand_ins.get(((number, name), id(leaf)), leaf) for leaf in leaves]
+                    owner.table_of(name)[name] = tree_unflatten(leaves, structure)
+                if isinstance(owner.value, torch.nn.RNNBase):
+                    own["_flat_weights"] = [getattr(owner.value, name, None) for name in own["_flat_weights_names"]]
+            self.installed = self.contents()
             yield
-            if created := dict(self._model.named_parameters()).keys() - known:
-                raise CaptureError(f"forward creates the parameter {min(created)}; create it in the constructor")
-            self._overwrite(before, self._current())
         finally:
-            for module, attributes in saved:
-                vars(module).clear()
-                vars(module).update(attributes)
-
-    def _overwrite(self, before: list[Any], after: list[Any]) -> None:
-        updates = []
-        for held, old, new in zip(self.all, before, after, strict=True):
-            if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
-                if held.is_registered:
-                    raise CaptureError(f"forward assigns {held.expression} a tensor of another shape or dtype")
-                self.replaced.append(held.expression)
-            elif new is not old and not held.is_registered and self.shares_memory(held):
-                self.replaced.append(held.expression)  # as spectral_norm's weight, which starts as the parameter's data
-            elif new is not old:
-                updates.append((old, new.clone()))
-        for old, new in updates:
-            old.copy_(new)
+            self.installed = {}
+            for own, attributes in saved:
+                own.clear()
+                own.update(attributes)

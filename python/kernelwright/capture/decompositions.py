@@ -26,6 +26,16 @@ def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, fro
     return torch.ops.aten.instance_norm.default._op_dk(composite, x, weight, bias, mean, variance, from_input, *rest)
 
 
+def _einsum(equation: str, tensors: Any, **options: Any) -> Any:
+    """Of one tensor it may give a view, which its schema hides."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return (
+        NotImplemented
+        if len(tensors) > 1
+        else torch.ops.aten.einsum.default._op_dk(composite, equation, tensors, **options)
+    )
+
+
 @functools.cache
 def _tables() -> tuple[Table, Table]:
     """For composite operators, which the dispatcher takes apart before a tracer sees them, and for the others."""
@@ -41,7 +51,9 @@ def _tables() -> tuple[Table, Table]:
             composites[op] = others.pop(op)
         elif stays(op) or op in PRESERVED_ATEN_CIA_OPS:
             composites[op] = _special_op_to_preserve_cia
-    return {**composites, torch.ops.aten.instance_norm.default: _instance_norm}, others
+    composites[torch.ops.aten.instance_norm.default] = _instance_norm
+    composites[torch.ops.aten.einsum.default] = _einsum
+    return composites, others
 
 
 @contextlib.contextmanager

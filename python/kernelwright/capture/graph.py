@@ -10,17 +10,16 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from kernelwright.capture import geometry, results
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.sizes import Sizes, check_free
 from kernelwright.capture.spelling import CaptureError, Names, literal
+from kernelwright.capture.striding import with_eagers_strides
 from kernelwright.capture.tracing import Trace
+from kernelwright.host.memory import laid_out, strided_view
 
 _LARGEST_SPELLED_CONSTANT = 1 << 16
-
-
-def is_all_of_its_memory(tensor: torch.Tensor) -> bool:
-    """Kernels write contiguous tensors, so only there do strides mean the same to them as to eager."""
-    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
+_OF_THE_HOST = (laid_out, strided_view)
 
 
 class _Writer:
@@ -91,56 +90,60 @@ class _Writer:
     def add_operator(self, node: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         target = operator.not_ if target is torch.sym_not else target
         is_aten = isinstance(target, torch._ops.OpOverload)
-        if not is_aten and getattr(target, "__module__", "") != "_operator":
+        if not is_aten and target not in _OF_THE_HOST and getattr(target, "__module__", "") != "_operator":
             raise CaptureError(f"forward uses {getattr(target, '__name__', target)}, which is not a PyTorch operator")
-        if is_aten and target.__name__.startswith("as_strided") and not is_all_of_its_memory(args[0].meta["val"]):
-            raise CaptureError("forward takes as_strided of a tensor that is not contiguous; call .contiguous() first")
         value = node.meta.get("val")
-        results = list(value) if isinstance(value, list | tuple) else [value]
-        types = list(map(self.type_of, results))
-        if is_aten and target.overloadpacket is torch.ops.aten.squeeze:
-            self.sizes.keep_axes(args[0].meta["val"].shape, *args[1:])
+        types = list(map(self.type_of, value if isinstance(value, list | tuple) else [value]))
         is_counter = self.type_of(value) == {"shape": [], "dtype": "int64"}
         layer = "" if is_counter else node.meta.get("layer", "")
         self.operators.append(
             {
-                "target": str(target) if is_aten else f"python.{target.__name__}",
+                "target": str(target)
+                if is_aten
+                else f"{'host' if target in _OF_THE_HOST else 'python'}.{target.__name__}",
                 "name": self.names.fresh(layer or target.__name__.split(".")[0]),
                 "arguments": self.arguments(target, args, kwargs),
                 "results": types,
                 "tuple": isinstance(value, list | tuple),
                 "random": is_aten and torch.Tag.nondeterministic_seeded in target.tags,
+                "view": target.is_view if is_aten else target in _OF_THE_HOST,
             }
         )
         self.numbers[node] = self.count
-        self.count += len(results)
+        self.count += len(types)
+
+
+def _add_inputs(writer: _Writer, signature: Signature, placeholders: list[Node]) -> None:
+    traced, count = writer.traced, len(signature.tensors)
+    for node, expression, order in zip(placeholders, signature.tensors, traced.orders, strict=False):
+        if geometry.is_in_order(order):
+            name = expression if expression.isascii() and expression.isidentifier() else writer.names.fresh(expression)
+        else:
+            name, expression = writer.names.fresh(expression), f"{expression}.permute({', '.join(map(str, order))})"
+        writer.add_input(node, name, expression, "argument")
+    for position, (node, held) in enumerate(zip(placeholders[count:], traced.held.all, strict=True), count):
+        if node.users and held.tensor.layout != torch.strided:
+            raise CaptureError(f"forward reads {held.expression}, which is sparse; make it dense")
+        if node.users or position in traced.updated:
+            # Moving a module leaves its plain attributes behind.
+            stays = held.is_registered or position in traced.updated
+            expression = held.expression if stays else f"{held.expression}.to(device)"
+            role = "argument" if held.key in traced.assigned else "weight" if held.is_registered else "other"
+            writer.add_input(node, writer.names.fresh(held.path), expression, role)
+        elif held.key in traced.read and held.key not in traced.filled:  # for its shape, or to be handed out
+            role = "argument" if held.key in traced.assigned else "weight"
+            writer.add_input(node, writer.names.fresh(held.path), held.expression, role)
 
 
 def describe_graph(
     traced: Trace, signature: Signature, example: Sequence[torch.Tensor], dynamic_axes: Sequence[str]
 ) -> dict[str, Any]:
     graph = traced.program.graph
+    with_eagers_strides(graph)
     placeholders = graph.find_nodes(op="placeholder")
-    arguments = placeholders[: len(signature.tensors)]
-    given = [node.meta["val"] for node in arguments]
-    check_free(signature.tensors, given, dynamic_axes)
-    writer = _Writer(traced, signature, given)
-    for node, expression in zip(arguments, signature.tensors, strict=True):
-        is_usable = expression.isascii() and expression.isidentifier()
-        writer.add_input(node, expression if is_usable else writer.names.fresh(expression), expression, "argument")
-
-    overwritten = [placeholders[position] for position in traced.updated]
-    for node, (path, expression, tensor, is_registered) in zip(
-        placeholders[len(arguments) :], traced.held, strict=True
-    ):
-        if node.users and tensor.layout != torch.strided:
-            raise CaptureError(f"forward reads {expression}, which is sparse; make it dense")
-        if node.users and expression in traced.replaced:
-            raise CaptureError(f"forward reads {expression} and assigns it a tensor of another shape or dtype")
-        if node.users or node in overwritten:
-            # Moving a module leaves its plain attributes behind.
-            moved = expression if is_registered or node in overwritten else f"{expression}.to(device)"
-            writer.add_input(node, writer.names.fresh(path), moved, "weight" if is_registered else "other")
+    check_free(signature.tensors, traced.arguments, dynamic_axes)
+    writer = _Writer(traced, signature, traced.arguments)
+    _add_inputs(writer, signature, placeholders)
     numbers = [
         (n, number) for n in graph.nodes if n.op == "get_attr" and (number := writer.add_constant(n)) is not None
     ]
@@ -149,18 +152,27 @@ def describe_graph(
         writer.add_operator(node, torch.ops.aten.full.default, (node.meta["val"].shape, number), options)
 
     for node in graph.nodes:
-        if writer.sizes.knows(node.meta.get("val")):
+        if writer.sizes.knows(node.meta.get("val")) or node in writer.numbers:
             continue
         if node.target is operator.getitem:
             writer.numbers[node] = writer.numbers[node.args[0]] + node.args[1]
         elif node.op == "call_function" and (node.users or node.meta.get("val") is not None):
             writer.add_operator(node, node.target, node.args, node.kwargs)
 
+    for shape, *axes in traced.squeezes:
+        writer.sizes.keep_axes(shape, *axes)
     writer.sizes.check_serves({name: tensor.shape for name, tensor in zip(signature.tensors, example, strict=True)})
+    inputs = [*signature.tensors, *(held.expression for held in traced.held.all)]
+    speller = results.Speller(inputs, writer.sizes.spelled, writer.names.fresh)
     return {
         "inputs": writer.inputs,
         "operators": writer.operators,
         "outputs": [writer.numbers[node] for node in tree_leaves(graph.output_node().args)],
-        "updates": [writer.numbers[node] for node in overwritten],
+        "updates": [writer.numbers[placeholders[position]] for position in traced.updated],
+        "result": speller.spell(traced.result),
+        "assignments": [
+            {"target": traced.held.expression(key), "value": speller.spell(value)}
+            for key, value in traced.assigned.items()
+        ],
         **writer.sizes.describe(),
     }

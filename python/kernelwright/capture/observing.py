@@ -1,6 +1,8 @@
-"""Calls a module, and watches what its `forward` depends on beside tensors."""
+"""Calls a module, and watches what its `forward` depends on and changes beside tensors' values."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -9,17 +11,20 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from kernelwright.capture.attributes import ABSENT, Contents, HeldTensors, Key
 from kernelwright.capture.data_attribute import FollowingData
-from kernelwright.capture.spelling import CaptureError, Guard, attribute, guard, literal, sequence
+from kernelwright.capture.spelling import CaptureError, literal
 from kernelwright.worker.task import OnDevice
 
-_MOST_MODE_GUARDS = 3
+_IMMUTABLE_TYPE = 1 << 8
 
 
 class Observed(NamedTuple):
-    outputs: list[torch.Tensor]
-    result: str  # Python for what `forward` returns, with {0}, {1}, ... for the outputs
-    guards: list[Guard]
+    result: Any
+    read: set[Key]  # the attributes that it read as it found them, absent ones too
+    assigned: dict[Key, Any]  # those that each call gives a new value
+    filled: dict[Key, list[torch.Tensor]]  # those that it read and then gave another form, as a cache is filled
+    dropped: set[Key]  # those that it gave a value that is no state
 
 
 def _generator_states() -> tuple[Any, ...]:
@@ -27,20 +32,46 @@ def _generator_states() -> tuple[Any, ...]:
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
 
 
-def observe(model: torch.nn.Module, inputs: list[Any], device: str) -> Observed:
-    before = {path: (module, dict(vars(module))) for path, module in model.named_modules()}
-    paths = {id(module): path for path, (module, _) in before.items()}
-    read: dict[tuple[str, str], None] = {}
+@contextlib.contextmanager
+def _noting_reads(held: HeldTensors, read: set[Key]) -> Iterator[None]:
+    numbers = {id(owner.value): number for number, owner in enumerate(held.owners)}
+    tables = [vars(owner.value) for owner in held.owners]
 
-    def spy(module: torch.nn.Module, name: str) -> Any:
-        if id(module) in paths:
-            read[paths[id(module)], name] = None
-        return object.__getattribute__(module, name)
+    def spy_on(kind: type) -> Any:
+        original = kind.__getattribute__
 
-    generators = _generator_states()
-    with mock.patch.object(torch.nn.Module, "__getattribute__", spy), OnDevice(device), FollowingData():
+        def spy(owner: Any, name: str) -> Any:
+            if (number := numbers.get(id(owner))) is not None and (number, name) not in read:
+                found = held.installed.get((number, name))
+                if (
+                    name not in tables[number]
+                    or (found is not None and found.value is tables[number][name])
+                    or name in ("_modules", "_parameters", "_buffers")
+                ):
+                    read.add((number, name))
+            return original(owner, name)  # type: ignore[call-arg]
+
+        return mock.patch.object(kind, "__getattribute__", spy)
+
+    kinds = {
+        torch.nn.Module if isinstance(owner.value, torch.nn.Module) else type(owner.value) for owner in held.owners
+    }
+    with contextlib.ExitStack() as spies:
+        for kind in kinds:
+            if not kind.__flags__ & _IMMUTABLE_TYPE:
+                spies.enter_context(spy_on(kind))
+        yield
+    for number, owner in enumerate(held.owners):
+        if type(owner.value).__flags__ & _IMMUTABLE_TYPE:
+            read.update(key for key in held.installed if key[0] == number)
+
+
+def call_forward(model: torch.nn.Module, inputs: list[Any], device: str) -> Any:
+    """The module's own hooks are left out: they run around the emitted forward too."""
+    generators, arguments = _generator_states(), Contents.of(inputs)
+    with OnDevice(device), FollowingData():
         try:
-            output = model(*inputs)
+            result = model.forward(*inputs)
         except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
             refusal = CaptureError(
                 "what forward does next depends on a tensor's values; choose with torch.where, "
@@ -49,43 +80,55 @@ def observe(model: torch.nn.Module, inputs: list[Any], device: str) -> Observed:
             raise refusal.with_traceback(error.__traceback__) from None
     if generators != _generator_states():
         raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
-
-    settings = {(path, name): before[path][1][name] for path, name in read if name in before[path][1]}
-    changed = {
-        (path, name): old for (path, name), old in settings.items() if vars(before[path][0]).get(name) is not old
-    }
-    for (path, name), old in changed.items():
-        if isinstance(old, int | float) and old != vars(before[path][0]).get(name):
-            raise CaptureError(f"forward changes {attribute(model, path)}.{name}; keep such state in a buffer")
-    outputs: list[torch.Tensor] = []
-    result = _spell_result(output, outputs)
-    return Observed(outputs, result, _guards(model, {k: value for k, value in settings.items() if k not in changed}))
+    if not arguments.is_same(Contents.of(inputs)):
+        raise CaptureError("forward changes a list or dict that it is given; return the new items instead")
+    return result
 
 
-def _guards(model: torch.nn.Module, settings: dict[tuple[str, str], Any]) -> list[Guard]:
-    """On the modes that mattered, and on the top module's own settings. The constructor's guard covers the rest."""
-    modes = [
-        (f"{attribute(model, path)}.training", repr(v)) for (path, name), v in settings.items() if name == "training"
-    ]
-    if len(modes) > _MOST_MODE_GUARDS and all(module.training == model.training for module in model.modules()):
-        modes = [("training_modes(self)", repr({model.training}))]
-    own = [
-        guard(attribute(model, name), value)
-        for (path, name), value in settings.items()
-        if not path and name != "training" and not name.startswith("_") and literal(value) is not None
-    ]
-    return modes + own
+def _has_form_of(old: Contents, new: Contents) -> bool:
+    def is_alike(a: Any, b: Any) -> bool:
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+            return (a.shape, a.dtype) == (b.shape, b.dtype)
+        return a is b
+
+    return old.structure == new.structure and all(map(is_alike, old.leaves, new.leaves))
 
 
-def _spell_result(value: Any, outputs: list[torch.Tensor]) -> str:
-    if isinstance(value, torch.Tensor):
-        outputs.append(value)
-        return f"{{{len(outputs) - 1}}}"
-    if isinstance(value, list | tuple):
-        return sequence([_spell_result(item, outputs) for item in value], isinstance(value, tuple))
-    if isinstance(value, dict):
-        pairs = [f"{_spell_result(key, outputs)}: {_spell_result(item, outputs)}" for key, item in value.items()]
-        return "{{" + ", ".join(pairs) + "}}"
-    if (text := literal(value)) is None:
-        raise CaptureError(f"forward returns a {type(value).__name__}: return tensors, numbers, tuples, lists or dicts")
-    return text.replace("{", "{{").replace("}", "}}")
+def _is_spelled(contents: Contents) -> bool:
+    """Whether Python can be written for it, of plain tuples, lists and dicts."""
+
+    def is_plain(value: Any) -> bool:
+        if type(value) in (tuple, list, dict):
+            return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+        return isinstance(value, torch.Tensor) or literal(value) is not None
+
+    return is_plain(contents.value)
+
+
+def observe(model: torch.nn.Module, held: HeldTensors, inputs: list[Any], device: str) -> Observed:
+    read: set[Key] = set()
+    with _noting_reads(held, read):
+        result = call_forward(model, inputs, device)
+    seen = Observed(result, read, {}, {}, set())
+    for key, (old, new) in held.changes(held.installed).items():
+        owner, name = held.owners[key[0]], held.expression(key) if new.value is not ABSENT else key[1]
+        tensors = [leaf for leaf in new.leaves if isinstance(leaf, torch.Tensor)]
+        layers = [leaf for leaf in new.leaves if isinstance(leaf, torch.nn.Module)]
+        is_registered = owner.table_of(key[1]) is not vars(owner.value)
+        if key[1] in vars(owner.value).get("_parameters", ()) or any(list(layer.parameters()) for layer in layers):
+            raise CaptureError(
+                f"forward creates the parameter {name.removeprefix('self.')}; create it in the constructor"
+            )
+        if is_registered and isinstance(old.value, torch.Tensor) and not _has_form_of(old, new):
+            raise CaptureError(f"forward assigns {name} a tensor of another shape or dtype")
+        if key in read and isinstance(old.value, int | float):
+            raise CaptureError(f"forward changes {name}; keep such state in a buffer")
+        if key in read and not _has_form_of(old, new):
+            seen.filled[key] = tensors
+        elif _is_spelled(new):
+            seen.assigned[key] = new.value
+        elif tensors:
+            raise CaptureError(f"forward stores tensors in {name}, which is not a plain tuple, list or dict")
+        else:
+            seen.dropped.add(key)
+    return seen

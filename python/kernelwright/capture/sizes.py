@@ -137,6 +137,13 @@ class Sizes:
     def python(self, expression: sympy.Basic) -> str:
         return str(_Printer(self.names).doprint(expression))
 
+    def spelled(self, number: int | torch.SymInt) -> str:
+        if isinstance(number, int) or number.node.expr.is_number:
+            return str(int(number))
+        if not self.knows(number):
+            raise CaptureError("forward returns a size that depends on a tensor's values; return it as a tensor")
+        return self.python(number.node.expr)
+
     def extent(self, extent: int | torch.SymInt) -> Any:
         """A number, or a multiple of a product of sizes."""
         if isinstance(extent, int) or self._at_example(extent.node.expr) == 0:

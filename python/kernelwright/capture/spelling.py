@@ -4,11 +4,14 @@ import builtins
 import keyword
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
+
+from kernelwright import _core
 
 Guard = tuple[str, str]
 
@@ -21,6 +24,8 @@ def literal(value: Any) -> str | None:
     """Python that equals `value` and needs only torch, if there is any."""
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
+    if value is ...:
+        return "..."
     if value is None or type(value) in (bool, int, complex, str, bytes, torch.dtype):
         return repr(value)
     if isinstance(value, dict):
@@ -62,7 +67,8 @@ def guard(expression: str, value: Any) -> Guard:
 
 def attribute(root: torch.nn.Module, path: str) -> str:
     """Python for the attribute with this dotted path: "self.layers[0].weight"."""
-    text, owner = "self", root
+    text = "self"
+    owner: Any = root
     for name in filter(None, path.split(".")):
         if name.isidentifier() and not keyword.iskeyword(name):
             text += f".{name}"
@@ -70,7 +76,7 @@ def attribute(root: torch.nn.Module, path: str) -> str:
             text += f"[{list(owner._modules).index(name)}]"
         else:
             text = f"getattr({text}, {name!r})"
-        owner = getattr(owner, name)
+        owner = getattr(owner, name, None)
     return text
 
 
@@ -79,13 +85,15 @@ class Names:
 
     def __init__(self, taken: Iterable[str]) -> None:
         self.taken = {*taken, *keyword.kwlist, *vars(builtins), "self", "device", "torch", "triton", "tl"}
+        self.counts: Counter[str] = Counter()
+        self.taken.update(_core.host_names())
 
     def fresh(self, wish: str) -> str:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_") or "value"
         stem = f"layer_{stem}" if stem[0].isdigit() else stem
-        name, number = stem, 0
+        name = stem
         while name in self.taken:
-            number += 1
-            name = f"{stem}_{number}"
+            self.counts[stem] += 1
+            name = f"{stem}_{self.counts[stem]}"
         self.taken.add(name)
         return name

@@ -1,8 +1,9 @@
 """Traces a module to functional ATen, in one run of its `forward` on fake tensors."""
 
 import contextlib
+import gc
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -13,57 +14,89 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _over
 from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelwright.capture import decompositions, slices
-from kernelwright.capture.attributes import Held, HeldTensors
-from kernelwright.capture.observing import observe
+from kernelwright.capture import decompositions, geometry, results, slices
+from kernelwright.capture.attributes import Held, HeldTensors, Key
+from kernelwright.capture.layouts import FollowingLayouts
+from kernelwright.capture.observing import Observed, call_forward, observe
+from kernelwright.capture.overwriting import KeepingStrides
 from kernelwright.capture.sizes import KeepingSizes
-from kernelwright.capture.spelling import CaptureError, Guard
+from kernelwright.capture.spelling import CaptureError
 
 
 @dataclass
 class Trace:
-    """The graph takes the arguments' tensors and then those `held`. It gives the results and then the `updated`."""
+    """The graph takes the arguments' tensors and then those `held`. It gives the outputs and then the `updated`.
+
+    It takes each argument with its axes in the order that they have in memory.
+    """
 
     program: GraphModule  # a node that a layer of `torch.nn` made has that layer's path as its `meta["layer"]`
-    held: list[Held]
-    result: str  # Python for what `forward` returns, with {0}, {1}, ... for the graph's outputs
-    guards: list[Guard]
+    held: HeldTensors
+    arguments: list[torch.Tensor]  # as `forward` saw them
+    orders: list[list[int]]
+    same: Mapping[int, int]  # the inputs that were traced as an earlier one
+    layouts: FollowingLayouts
+    result: Any  # with a Placement for each tensor
+    assigned: dict[Key, Any]  # likewise
+    read: set[Key]
+    filled: set[Key]
+    dropped: set[Key]
     updated: list[int]  # the graph's inputs that `forward` overwrites
-    replaced: list[str]  # the attributes that it replaces with something of another shape or dtype
+    squeezes: list[tuple[Any, ...]]  # the shape and any axes of each, also of those that the host's views stand for
 
 
-def read_by_strides(graph: torch.fx.Graph) -> list[torch.Tensor]:
-    """The traced tensors that `as_strided` and its like are taken of."""
-    return [node.args[0].meta["val"] for node in graph.nodes if str(node.target).startswith("aten.as_strided")]
+@dataclass
+class Subject:
+    """What is traced. `free_axes` has, for each tensor in `inputs`, the axes that may stay symbolic."""
+
+    model: torch.nn.Module
+    inputs: Sequence[Any]
+    device: str
+    free_axes: Sequence[set[int]]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in tree_leaves(list(self.inputs)) if isinstance(leaf, torch.Tensor)]
 
 
-def _fake_argument(mode: FakeTensorMode, tensor: torch.Tensor, position: int, axes: set[int], device: str) -> Any:
+def _like(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    """Without values, but with its strides and offset."""
+    if tensor.layout != torch.strided:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if tensor.storage_offset() == 0 or tensor.numel() == 0:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    memory = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device=device)
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+
+def _fake_argument(
+    mode: FakeTensorMode, tensor: torch.Tensor, order: list[int], position: int, axes: set[int], device: str
+) -> Any:
+    if not axes:
+        with mode:
+            return geometry.permuted(_like(tensor, device), order).detach()
     # An axis of one would be taken to stay so.
-    shape = [2 if axis in axes and extent == 1 else extent for axis, extent in enumerate(tensor.shape)]
+    shape = [2 if axis in axes and tensor.shape[axis] == 1 else tensor.shape[axis] for axis in order]
     with FakeTensorMode():
         example = torch.empty(shape, dtype=tensor.dtype, device=device)
-    kinds = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(len(shape))]
+    kinds = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in order]
     context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
     source = LocalSource(f"argument_{position}")
     return mode.from_tensor(example, static_shapes=False, source=source, symbolic_context=context)
 
 
 def _fake_held(mode: FakeTensorMode, held: Held, device: str) -> torch.Tensor:
-    tensor = held.tensor
-    if torch.nn.parameter.is_lazy(tensor):
+    if torch.nn.parameter.is_lazy(held.tensor):
         raise CaptureError(f"{held.expression} has no shape yet; call the module once, or give its layer a size")
-    keeps_strides = held.is_registered and tensor.layout == torch.strided
-    strides = tensor.stride() if keeps_strides else torch._prims_common.make_contiguous_strides_for(tensor.shape)
     with mode:
-        fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
-    return fake.requires_grad_(tensor.requires_grad and held.is_registered)
+        return _like(held.tensor, device).requires_grad_(held.tensor.requires_grad and held.is_registered)
 
 
 @contextlib.contextmanager
@@ -91,42 +124,103 @@ def _final(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
-def _updated(fakes: Sequence[torch.Tensor], tracked: Sequence[Any], held: HeldTensors) -> list[int]:
-    positions = [i for i, (fake, tensor) in enumerate(zip(fakes, tracked, strict=True)) if _final(tensor) is not fake]
-    first_held = len(fakes) - len(held.all)
+def _updated(given: Sequence[torch.Tensor], tracked: Sequence[Any], held: HeldTensors) -> list[int]:
+    positions = [i for i, tensor in enumerate(given) if tensor is not None and _final(tracked[i]) is not tensor]
+    first_held = len(given) - len(held.all)
     for i in positions:
         name = held.all[i - first_held].expression if i >= first_held else "an argument"
+        if geometry.is_expanded(given[i]):
+            raise CaptureError(f"forward overwrites {name}, which is expanded and so shares its memory with itself")
         if torch._functionalize_has_metadata_mutation(tracked[i].elem):
             raise CaptureError(f"forward changes the shape or strides of {name} in place; take a view instead")
-        if i >= first_held and held.shares_memory(held.all[i - first_held]):
-            raise CaptureError(f"forward overwrites {name}, which shares its memory with another attribute")
     return positions
 
 
-def trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes: Sequence[set[int]]) -> Trace:
-    """`free_axes` has, for each tensor in `inputs`, the axes that stay symbolic unless the module fixes them."""
-    if not any(free_axes):
-        return _trace(model, inputs, device, free_axes)
+def _state_error(held: HeldTensors, key: Key) -> CaptureError:
+    return CaptureError(
+        f"forward reads {held.expression(key)} and assigns it a tensor of another shape or dtype, or more tensors; "
+        "give such state its lasting form before the first call"
+    )
+
+
+def _filled_once(subject: Subject, held: HeldTensors, arguments: list[Any], seen: Observed) -> list[torch.Tensor]:
+    """The tensors that a call has put into caches, if a second call leaves them alone."""
+    cached = {key: [(tensor, tensor._version) for tensor in tensors] for key, tensors in seen.filled.items()}
+    before = held.contents()
+    call_forward(subject.model, arguments, subject.device)
+    changed = held.changes(before)
+    for key, tensors in cached.items():
+        if key in changed or any(tensor._version != version for tensor, version in tensors):
+            raise _state_error(held, key)
+    return [tensor for tensors in seen.filled.values() for tensor in tensors]
+
+
+def check_caches(subject: Subject, traced: Trace) -> None:
+    """What `forward` fills must be the same whichever call fills it, as the kernels compute it at each."""
+    graph = trace(subject, traced.same, only_caches=True).program.graph
+    arguments = graph.find_nodes(op="placeholder")[: len(traced.arguments)]
+    waiting: list[Node] = graph.output_node().all_input_nodes
+    reached = set(waiting)
+    for node in waiting:
+        if node in arguments or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise _state_error(traced.held, min(traced.filled))
+        is_size = not isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+        waiting += [] if is_size else [it for it in node.all_input_nodes if it not in reached]
+        reached.update(waiting)
+
+
+def check_nothing_kept(traced: Trace) -> None:
+    """A hook that collects activations would get none from the kernels."""
+    hooked = [
+        owner
+        for owner in traced.held.owners[1:]
+        if getattr(owner.value, "_forward_hooks", None) or getattr(owner.value, "_forward_pre_hooks", None)
+    ]
+    if hooked and any(tensor() is not None for tensor in traced.layouts.made):
+        gc.collect()
+        if any(tensor() is not None for tensor in traced.layouts.made):
+            raise CaptureError(
+                f"a hook keeps a tensor, which the kernels would not give it (self.{hooked[0].paths[0]} has hooks): "
+                "remove the hook, or return the tensor from forward"
+            )
+
+
+def trace(subject: Subject, same: Mapping[int, int], only_caches: bool = False) -> Trace:
+    if not any(subject.free_axes):
+        return _trace(subject, same, only_caches)
     # A slice that may be cut short, such as `x[:512]`, serves more sizes if its length can stay unknown.
     with contextlib.suppress(CaptureError), slices.known_lengths(of_all=False):
-        return _trace(model, inputs, device, free_axes)
+        return _trace(subject, same, only_caches)
     with slices.known_lengths(of_all=True):
-        return _trace(model, inputs, device, free_axes)
+        return _trace(subject, same, only_caches)
 
 
-def _trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes: Sequence[set[int]]) -> Trace:
+def _order_of(tensor: torch.Tensor) -> list[int]:
+    is_ordered = geometry.has_strides(tensor) and not geometry.is_expanded(tensor)
+    return geometry.stride_order(tensor) if is_ordered else list(range(tensor.dim()))
+
+
+def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trace:
+    model, device, free_axes, leaves = subject.model, subject.device, subject.free_axes, subject.tensors
     held = HeldTensors(model)
-    leaves = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
-    seen: dict[str, Any] = {}
+    orders = list(map(_order_of, leaves))
+    found: dict[str, Any] = {}
 
     def run(fakes: list[torch.Tensor]) -> list[torch.Tensor]:
+        given: list[Any] = [*map(geometry.permuted, fakes, map(geometry.inverse, orders)), *fakes[len(leaves) :]]
+        found["arguments"] = given[: len(leaves)]
         with FunctionalTensorMode():
-            tracked = list(map(FunctionalTensor.to_functional, fakes))
+            tracked = list(map(FunctionalTensor.to_functional, given))
+            for position, earlier in same.items():
+                tracked[position], given[position] = tracked[earlier], None
             remaining = iter(tracked)
-            arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(inputs))
+            arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(subject.inputs))
             stand_ins = list(remaining)
             for entry, stand_in in zip(held.all, stand_ins, strict=True):
                 vars(stand_in)["_is_param"] = isinstance(entry.tensor, torch.nn.Parameter)
+            layouts = FollowingLayouts(
+                [it if i < len(leaves) or it.dim() > 1 else None for i, it in enumerate(tracked)]
+            )
             with (
                 held.standing_in(stand_ins),
                 _naming_layers(model),
@@ -134,12 +228,22 @@ def _trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes
                 _override_builtin_ops(),
                 torch.compiler.set_stance("force_eager"),  # for parts that the user has compiled
                 KeepingSizes() if any(free_axes) else contextlib.nullcontext(),
+                KeepingStrides(tracked, given),
+                layouts,
             ):
-                outputs, seen["result"], seen["guards"] = observe(model, arguments, device)
-            seen["updated"] = _updated(fakes, tracked, held)
-            return list(map(_final, [*outputs, *(tracked[i] for i in seen["updated"])]))
+                seen = observe(model, held, arguments, device)
+                cached = _filled_once(subject, held, arguments, seen) if only_caches else []
+            (result, assigned), outputs = results.place(
+                (seen.result, list(seen.assigned.values())), tracked, len(leaves), layouts
+            )
+            updated = _updated(given, tracked, held)
+            outputs += [geometry.permuted(tracked[i], orders[i] if i < len(orders) else []) for i in updated]
+            found.update(result=result, assigned=dict(zip(seen.assigned, assigned, strict=True)), updated=updated)
+            found.update(layouts=layouts, read=seen.read, filled=set(seen.filled), dropped=seen.dropped)
+            return list(map(_final, cached if only_caches else outputs))
 
     with (
+        torch.inference_mode(False),  # whose tensors count no versions
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
         # Without this, every size is taken to be at least two, and no test for one is recorded.
@@ -150,9 +254,11 @@ def _trace(model: torch.nn.Module, inputs: Sequence[Any], device: str, free_axes
         decompositions.dispatching() as table,
     ):
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True, export=True)
-        fakes = [_fake_argument(mode, leaf, i, free_axes[i], device) for i, leaf in enumerate(leaves)]
+        fakes = [_fake_argument(mode, leaf, orders[i], i, free_axes[i], device) for i, leaf in enumerate(leaves)]
         fakes += [_fake_held(mode, entry, device) for entry in held.all]
         with mode:
             program = make_fx(run, table, _error_on_data_dependent_ops=False)(fakes)
+    squeezes = [n for n in program.graph.nodes if getattr(n.target, "overloadpacket", None) is torch.ops.aten.squeeze]
+    found["squeezes"] = [(node.args[0].meta["val"].shape, *node.args[1:]) for node in squeezes]
     program.graph.eliminate_dead_code()
-    return Trace(program, held.all, replaced=held.replaced, **seen)
+    return Trace(program, held, orders=orders, same=same, **found)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from kernelwright import _core, live_module
 from kernelwright.cuda_launch import CudaKernel
@@ -68,10 +69,11 @@ def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], capability
     tensors = [place for place, it in enumerate(signature) if isinstance(it, tuple)]
 
     def of_tensors(*given: Tensor) -> Any:
-        return definition(*{**dict(enumerate(arguments)), **dict(zip(tensors, given, strict=True))}.values())
+        results = definition(*{**dict(enumerate(arguments)), **dict(zip(tensors, given, strict=True))}.values())
+        return tree_map(Tensor.contiguous, results)
 
     capture = capture_module(_Defined(of_tensors), [arguments[place] for place in tensors])
-    capture.update(preamble="\nModel = torch.nn.Module\n", base_class="Model", guards=[])
+    capture.update(preamble="\nModel = torch.nn.Module\n", base_class="Model", guards=[], built_for=[], checks=[])
     return str(_core.compile_capture(json.dumps(capture), _core.Chip("", *capability), {}, {})["source"])
 
 
@@ -93,5 +95,9 @@ def in_triton(definition: Callable[..., Any], *arguments: Any) -> Any:
     capability = torch.cuda.get_device_capability(tensors[0].device) if on_gpu else (9, 0)
     uses_fp8 = "fp8" in definition.__name__
     require(capability >= (8, 9) or not uses_fp8, "FP8 needs a GPU of compute capability 8.9 or later")
-    with torch.no_grad(), contextlib.nullcontext() if on_gpu else live_module.interpreting():
+    with (
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        contextlib.nullcontext() if on_gpu else live_module.interpreting(),
+    ):
         return _compiled(definition, signature, capability)(*tensors)

@@ -136,7 +136,7 @@ def _wrapping(file: ModuleType, names: list[str], wrapper: Callable[..., Any]) -
     """Has the file's `forward` call `wrapper(name, step, *arguments)` in place of each named step."""
     changed: dict[str, Any] = {name: functools.partial(wrapper, name, getattr(file, name)) for name in names}
     if _replays(file):
-        changed["replayed"] = lambda module, arguments, kept=None: file.launch_all(module, *arguments)
+        changed["replayed"] = file.launched
     originals = {name: getattr(file, name) for name in changed}
     vars(file).update(changed)
     try:

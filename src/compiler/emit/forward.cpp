@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <functional>
 #include <map>
-#include <utility>
 
 #include "base/text.h"
 #include "compiler/emit/host.h"
@@ -35,7 +35,10 @@ class Forward {
     const auto keep = [&](NodeId tensor) {
       if (frozen_[tensor]) kept_.insert(tensor);
     };
+    for (const SourceInput& input : source_.inputs) locals_.reserve(input.tensor.name);
     for (NodeId id = 0; id < graph_.size(); ++id) {
+      locals_.reserve(names_[id]);
+      if (const Input* input = graph_[id].as<Input>()) read_inputs_.insert(input->position);
       for (const NodeId tensor : reads(id)) {
         last_read_[tensor] = id;
         if (!frozen_[id]) keep(tensor);
@@ -51,34 +54,32 @@ class Forward {
 
   std::string write() && {
     if (!kept_.empty()) write_preparation();
-    const auto is_argument = [&](NodeId id) { return input_at(id).role == InputRole::Argument; };
-    std::vector<NodeId> inputs = inputs_where(false);
-    std::vector<std::string> arguments;
-    if (program_.is_replayed) {
-      const auto weights = std::stable_partition(inputs.begin(), inputs.end(), is_argument);
-      for (auto it = inputs.begin(); it != weights; ++it) arguments.push_back(names_[*it]);
-      open("def launch_all(self, " + join(arguments, ", ") + "):", "    ");
-      line("device = " + arguments[0] + ".device");
-      write_inputs({weights, inputs.end()});
-      write_work();
-      inputs.erase(weights, inputs.end());
-    }
+    const std::vector<std::string> arguments = program_.is_replayed ? write_launch_all() : std::vector<std::string>{};
     open(fmt::format("class {0}New({0}):\n    @inference_only\n    def forward(self{1}{2}):", source_.base_class,
                      source_.parameters.empty() ? "" : ", ", source_.parameters),
          "        ");
+    const bool checks_while_replaying = program_.is_replayed && is_pure();
+    const bool is_watched = !source_.built_for.empty() || !kept_.empty() || program_.is_replayed;
     for (const Guard& guard : source_.guards) {
       code_ += call_lines(indent_, "expect", {python_string(guard.expression), guard.expression, guard.literal});
     }
+    if (is_watched && !checks_while_replaying) line("watched(self, BUILT_FOR)");
     line(source_.inputs.empty() ? "device = torch.get_default_device()"
                                 : "device = " + source_.inputs[0].expression + ".device");
     write_sizes();
-    write_inputs(inputs);
-    if (program_.is_replayed) {
-      line(fmt::format("return replayed(self, [{}]{})", join(arguments, ", "),
-                       kept_.empty() ? "" : ", prepared(self, device)"));
-    } else {
-      write_work();
+    write_inputs(
+        [&](int position) { return is_argument(position) || !(program_.is_replayed || is_prepared(position)); });
+    for (const std::string& check : source_.checks) line(check);
+    if (!program_.is_replayed) {
+      write_return(write_work());
+      return std::move(code_);
     }
+    std::vector<std::string> results;
+    for (size_t i = 0; i < result_count(); ++i) results.push_back(locals_.fresh(names_[graph_.outputs[i]] + "_copy"));
+    code_ += list_lines(indent_, "", results,
+                        fmt::format(" = replayed(launch_all, self, [{}], {})", join(arguments, ", "),
+                                    checks_while_replaying ? "BUILT_FOR" : "None"));
+    write_return(results);
     return std::move(code_);
   }
 
@@ -88,14 +89,15 @@ class Forward {
     indent_ = indent;
   }
 
-  const SourceInput& input_at(NodeId id) const { return source_.inputs[graph_[id].as<Input>()->position]; }
+  size_t result_count() const { return graph_.outputs.size() - source_.updates.size(); }
+  bool is_argument(int position) const { return source_.inputs[position].role == InputRole::Argument; }
+  bool is_prepared(int position) const { return !kept_.empty() && source_.is_frozen_input(position); }
 
-  std::vector<NodeId> inputs_where(bool is_frozen) const {
-    std::vector<NodeId> found;
-    for (NodeId id = 0; id < graph_.size(); ++id) {
-      if (graph_[id].is<Input>() && frozen_[id] == is_frozen) found.push_back(id);
-    }
-    return found;
+  /// Whether a call that turns out to be refused would have done no harm by running.
+  bool is_pure() const {
+    return source_.updates.empty() && source_.assignments.empty() &&
+           std::none_of(source_.operators.begin(), source_.operators.end(),
+                        [](const SourceOperator& op) { return op.is_random; });
   }
 
   template <class Tensors>
@@ -108,17 +110,46 @@ class Forward {
   void write_preparation() {
     open("def prepare_weights(self, device):", "    ");
     line(R"("""The frozen weights, and all that forward needs of what follows from them alone.""")");
-    write_inputs(inputs_where(true));
+    write_inputs([&](int position) { return is_prepared(position); });
     write_nodes(true);
-    code_ += list_lines(indent_, "frozen_weights = ", names_of(inputs_where(true)));
-    code_ += list_lines(indent_, "return frozen_weights, ", names_of(kept_));
+    code_ += list_lines(indent_, "return ", names_of(kept_));
   }
 
-  void write_work() {
-    if (!kept_.empty()) code_ += list_lines(indent_, "", names_of(kept_), " = prepared(self, device)");
+  /// Gives its parameters.
+  std::vector<std::string> write_launch_all() {
+    std::vector<std::string> arguments;
+    for (const int position : read_inputs_) {
+      if (is_argument(position)) arguments.push_back(source_.inputs[position].tensor.name);
+    }
+    open("def launch_all(self, " + join(arguments, ", ") + "):", "    ");
+    line("device = " + arguments[0] + ".device");
+    write_inputs([&](int position) { return !is_argument(position) && !is_prepared(position); });
+    const std::vector<std::string> results = write_work();
+    code_ += list_lines(indent_, "return ", results);
+    return arguments;
+  }
+
+  /// Gives Python for the results.
+  std::vector<std::string> write_work() {
+    if (!kept_.empty()) code_ += list_lines(indent_, "", names_of(kept_), " = prepared(prepare_weights, self, device)");
     write_nodes(false);
     for (const NodeId view : plan_.returned_views) write_node(view);
-    write_results();
+    std::vector<std::string> values = own_outputs();
+    write_updates({values.begin() + static_cast<int>(result_count()), values.end()});
+    values.resize(result_count());
+    return values;
+  }
+
+  /// The result may be an attribute's value from before it is assigned.
+  void write_return(const std::vector<std::string>& results) {
+    const std::string result = filled_in(source_.result, results);
+    if (source_.assignments.empty()) return line("return " + result);
+    const std::string name = locals_.fresh("result");
+    line(name + " = " + result);
+    const auto& all = source_.assignments;
+    line(join(all, ", ", [](const AssignedAttribute& it) { return it.target; }) + " = " +
+         join(all, ", ", [&](const AssignedAttribute& it) { return filled_in(it.value, results); }));
+    line("return " + name);
   }
 
   void write_nodes(bool is_frozen) {
@@ -180,20 +211,26 @@ class Forward {
     return is_alias || graph_[owner_of(graph_, id)].is<Library>() ? graph_[id].operands : std::vector<NodeId>{};
   }
 
-  void write_inputs(const std::vector<NodeId>& inputs) {
-    for (const NodeId id : inputs) {
-      const SourceInput& input = input_at(id);
-      const SourceTensor& tensor = input.tensor;
-      const std::string dtype = input.opaque_dtype.empty() ? torch_type(tensor.dtype) : "torch." + input.opaque_dtype;
-      code_ += call_lines(indent_, names_[id] + " = checked",
-                          {python_string(tensor.name), input.expression, python_tuple(tensor.shape), dtype});
+  /// One that no kernel reads is checked all the same: its shape may be in the graph, or a view of it in the result.
+  void write_inputs(const std::function<bool(int position)>& is_wanted) {
+    for (int position = 0; position < std::ssize(source_.inputs); ++position) {
+      const auto& [tensor, expression, opaque_dtype, role] = source_.inputs[position];
+      const bool is_read = read_inputs_.contains(position);
+      if (!is_wanted(position) || (!is_read && role == InputRole::Other)) continue;
+      const std::string dtype = opaque_dtype.empty() ? torch_type(tensor.dtype) : "torch." + opaque_dtype;
+      code_ += call_lines(indent_, is_read ? tensor.name + " = checked" : "checked",
+                          {python_string(role == InputRole::Argument ? expression : tensor.name), expression,
+                           python_tuple(tensor.shape), dtype});
     }
   }
 
-  std::string contiguous(NodeId tensor) const {
+  bool may_have_strides(NodeId tensor) const {
     const Node& owner = graph_[owner_of(graph_, tensor)];
-    return names_[tensor] +
-           (owner.is<Input>() || owner.is<Library>() || plan_.aliases.contains(tensor) ? ".contiguous()" : "");
+    return owner.is<Input>() || owner.is<Library>() || plan_.aliases.contains(tensor);
+  }
+
+  std::string contiguous(NodeId tensor) const {
+    return names_[tensor] + (may_have_strides(tensor) ? ".contiguous()" : "");
   }
 
   std::string alias_text(const Node& node) const {
@@ -247,24 +284,42 @@ class Forward {
     if (!freed.empty() && id + 1 < graph_.size()) line("del " + join(freed, ", "));
   }
 
-  /// Results that would share memory with an input or with each other are copied, before any input is overwritten.
-  void write_results() {
-    const size_t result_count = graph_.outputs.size() - source_.updates.size();
+  /// The tensor whose memory it may be a view of.
+  NodeId memory_of(NodeId tensor) const {
+    const Node& node = graph_[owner_of(graph_, tensor)];
+    const bool is_view =
+        plan_.aliases.contains(tensor) || (node.is<Library>() && source_.operators[node.source].is_view);
+    return is_view && !node.operands.empty() ? memory_of(node.operands[0]) : tensor;
+  }
+
+  /// The outputs, each contiguous and in memory of its own. Those that must be copied are, before any input changes.
+  std::vector<std::string> own_outputs() {
     std::vector<std::string> values;
     std::set<NodeId> returned;
-    Identifiers copies;
-    for (const std::string& name : names_) copies.reserve(name);
     for (size_t i = 0; i < graph_.outputs.size(); ++i) {
-      NodeId memory = graph_.outputs[i];
-      values.push_back(names_[memory]);
-      while (plan_.aliases.contains(memory) && !graph_[memory].operands.empty()) memory = graph_[memory].operands[0];
-      if (graph_[memory].is<Input>() || frozen_[memory] || (i < result_count && !returned.insert(memory).second)) {
-        const std::string copy = copies.fresh(values.back() + "_copy");
-        line(copy + " = " + std::exchange(values.back(), copy) + ".clone()");
+      const NodeId output = graph_.outputs[i];
+      const NodeId memory = memory_of(output);
+      const bool is_result = i < result_count();
+      const bool is_shared =
+          graph_[memory].is<Input>() || frozen_[memory] || (is_result && !returned.insert(memory).second);
+      values.push_back(names_[output]);
+      if (is_shared) {
+        values.back() = locals_.fresh(names_[output] + "_copy");
+        line(values.back() + " = " + names_[output] + ".clone(memory_format=torch.contiguous_format)");
+      } else if (is_result && may_have_strides(output) && !is_opaque(source_.outputs[i])) {
+        line(values.back() + " = " + contiguous(output));
       }
     }
-    write_updates({values.begin() + static_cast<int>(result_count), values.end()});
-    line("return " + filled_in(source_.result, values));
+    return values;
+  }
+
+  bool is_opaque(TensorId id) const {
+    auto number = id.number - std::ssize(source_.inputs);
+    for (const SourceOperator& op : source_.operators) {
+      if (number >= 0 && number < std::ssize(op.results)) return op.results[number].is_opaque;
+      number -= std::ssize(op.results);
+    }
+    return false;
   }
 
   /// Many buffers of one dtype are overwritten by one launch.
@@ -297,6 +352,8 @@ class Forward {
   std::set<NodeId> kept_;  ///< the frozen tensors that a call reads
   std::map<NodeId, size_t> kernel_at_;
   std::map<NodeId, NodeId> last_read_;
+  std::set<int> read_inputs_;
+  Identifiers locals_;
   std::string indent_;
   std::string code_;
 };
@@ -305,7 +362,9 @@ class Forward {
 
 bool can_replay(const SourceGraph& source, const Graph& graph, const Plan& plan) {
   const auto is_opaque = [](const SourceOperator& op) {
-    return std::any_of(op.results.begin(), op.results.end(), [](const SourceResult& it) { return it.is_opaque; });
+    // A graph reads a copy of each argument, without the memory around it.
+    return op.target == "host.strided_view" ||
+           std::any_of(op.results.begin(), op.results.end(), [](const SourceResult& it) { return it.is_opaque; });
   };
   const auto is_loose = [](const SourceInput& it) { return it.role == InputRole::Other; };
   const auto updates_argument = [&](int position) { return source.inputs[position].role == InputRole::Argument; };
@@ -322,5 +381,14 @@ bool can_replay(const SourceGraph& source, const Graph& graph, const Plan& plan)
 }
 
 std::string module_class(const HostProgram& program, const Chip& chip) { return Forward(program, chip).write(); }
+
+std::string built_for_table(const HostProgram& program, const std::string& module) {
+  if (module.find("BUILT_FOR") == std::string::npos) return "";
+  std::string entries;
+  for (const WatchedPart& part : program.source.built_for)
+    entries += dict_lines("    ", part.path + ": ", part.settings, ",");
+  return "\n\n# What each part of the module was when the kernels were built.\nBUILT_FOR = {" +
+         (entries.empty() ? "'': {}" : "\n" + entries) + "}\n";
+}
 
 }  // namespace kw

@@ -26,5 +26,7 @@ bool can_replay(const SourceGraph& source, const Graph& graph, const Plan& plan)
 
 /// The module class whose `forward` runs the plan, after any functions that it leaves part of that to.
 std::string module_class(const HostProgram& program, const Chip& chip);
+/// The table that `module` checks the module against, if it does.
+std::string built_for_table(const HostProgram& program, const std::string& module);
 
 }  // namespace kw

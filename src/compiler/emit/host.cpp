@@ -77,11 +77,12 @@ std::string step_file(const std::string& code) {
 std::string module_file(const HostProgram& program, const std::string& code, const Chip& chip) {
   const std::string kernels = cuda_support(code) + triton_functions(code) + code;
   const std::string module = module_class(program, chip);
-  const std::string host = host_functions(module) + module;
+  const HostSupport support = host_support(module);
   return fmt::format("\"\"\"Kernels for {}, scheduled for the {} by Kernelwright.\"\"\"\n\n", program.source.base_class,
                      chip.name) +
-         host_imports(host) + cuda_imports(code) + triton_imports(kernels) +
-         (chip.npu ? "import torch_npu  # registers the npu device\n" : "") + program.source.preamble + kernels + host;
+         merged_imports(support.imports + cuda_imports(code) + triton_imports(kernels)) +
+         (chip.npu ? "import torch_npu  # registers the npu device\n" : "") + program.source.preamble + kernels +
+         support.decorators + module + support.definitions + built_for_table(program, module);
 }
 
 }  // namespace kw

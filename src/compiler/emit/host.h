@@ -5,14 +5,6 @@
 
 namespace kw {
 
-/// Checks a Guard.
-inline constexpr std::string_view kExpectFunction = R"(
-
-def expect(name, value, built_for):
-    if value != built_for:
-        raise ValueError(f"these kernels were built for {name} = {built_for!r}, not {value!r}: compile them again")
-)";
-
 /// A library call or a result, with `values` for its {0}, {1}, ...
 std::string filled_in(const std::string& pattern, const std::vector<std::string>& values);
 

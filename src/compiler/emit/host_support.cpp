@@ -1,178 +1,146 @@
 #include "compiler/emit/host_support.h"
 
+#include <algorithm>
 #include <array>
+#include <cctype>
+#include <map>
+#include <set>
+#include <sstream>
 #include <string_view>
 
-#include "compiler/emit/host.h"
+#include "base/text.h"
 
 namespace kw {
 
 namespace {
 
-constexpr std::string_view kChecked = R"(
-
-def checked(name, tensor, shape, dtype):
-    if tensor.shape != shape or tensor.dtype != dtype:
-        raise ValueError(
-            f"these kernels were built for {name} of shape {shape} and {dtype}, "
-            f"not {tuple(tensor.shape)} and {tensor.dtype}: compile them again"
-        )
-    return tensor
-)";
-
-constexpr std::string_view kSizeOf = R"(
-
-def size_of(name, tensor, axis):
-    if tensor.dim() <= axis or tensor.shape[axis] == 0:
-        raise ValueError(f"these kernels need an axis {axis} of {name} that is not empty: got {tuple(tensor.shape)}")
-    return tensor.shape[axis]
-)";
-
-constexpr std::string_view kRequire = R"(
-
-def require(holds, condition):
-    if not holds:
-        raise ValueError(f"these kernels were built for sizes with {condition}: compile them again")
-)";
-
-constexpr std::string_view kTrainingModes = R"(
-
-def training_modes(module):
-    """Several times faster than going through module.modules()."""
-    parts = [module]
-    for part in parts:
-        if part is not None and part._modules:
-            parts += part._modules.values()
-    return {part.training for part in parts if part is not None}
-)";
-
-constexpr std::string_view kCopyAll = R"(
-
-def copy_all(*pairs):
-    torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
-)";
-
-constexpr std::string_view kPrepared = R"(
-
-PREPARED = weakref.WeakKeyDictionary()
-
-
-def prepared(module, device):
-    """What prepare_weights gave, until the device changes or a weight is changed in place."""
-    weights, stamp, results = PREPARED.get(module, ((), None, None))
-    if stamp != (device, [weight._version for weight in weights]):
-        weights, results = prepare_weights(module, device)
-        weights = [weight for weight in weights if not weight.is_inference()]
-        PREPARED[module] = weights, (device, [weight._version for weight in weights]), results
-    return results
-)";
-
-constexpr std::string_view kReplayed = R"(
-
-class Replay:
-    """One module's CUDA graph. It is recorded again whenever a weight moves in memory."""
-
-    of_module = weakref.WeakKeyDictionary()
-
-    def __init__(self):
-        self.lock, self.slots, self.stamp, self.graph = threading.Lock(), None, None, None
-
-    def weights(self):
-        return [table[name].data_ptr() for table, name in self.slots]
-
-    def __call__(self, module, arguments, kept):
-        stream = torch.cuda.current_stream(arguments[0].device)
-        if self.slots is None or self.stamp != self.weights() or self.kept is not kept:
-            results = launch_all(module, *arguments)  # also compiles the kernels, which a recording cannot
-            tables = [table for part in module.modules() for table in (part._parameters, part._buffers)]
-            self.slots = [(table, name) for table in tables for name in table if table[name] is not None]
-            self.stamp, self.kept, self.graph = self.weights(), kept, None
-            return results
-        if self.graph is None:
-            with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(stream.device):
-                self.arguments = [torch.empty_like(it, memory_format=torch.contiguous_format) for it in arguments]
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                    self.results = launch_all(module, *self.arguments)
-            self.graph, self.stream = graph, stream
-        if stream != self.stream:
-            stream.wait_stream(self.stream)
-            self.stream = stream
-        for own, given in zip(self.arguments, arguments):
-            own.copy_(given)
-        self.graph.replay()
-        if isinstance(self.results, torch.Tensor):
-            return self.results.clone()
-        return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, self.results)
-
-
-def replayed(module, arguments, kept=None):
-    """Does launch_all with one launch, from the second call on. The results are copies, and the caller's own."""
-    if arguments[0].get_device() < 0 or torch.cuda.is_current_stream_capturing():
-        return launch_all(module, *arguments)
-    replay = Replay.of_module.get(module) or Replay.of_module.setdefault(module, Replay())
-    with replay.lock:
-        return replay(module, arguments, kept)
-)";
-
-constexpr std::string_view kInferenceOnly = R"(
-
-class NoGradients(torch.autograd.Function):
-    """Ties a result to its sources, so that a backward pass fails here instead of leaving them out."""
-
-    @staticmethod
-    def forward(context, result, *sources):
-        return result.detach()
-
-    @staticmethod
-    def backward(context, gradient):
-        raise RuntimeError("these kernels are for inference and compute no gradients")
-
-
-def inference_only(forward):
-    def call(self, *args, **kwargs):
-        if not torch.is_grad_enabled():
-            return forward(self, *args, **kwargs)
-        with torch.no_grad():
-            results = forward(self, *args, **kwargs)
-        tree = torch.utils._pytree
-        sources = tree.tree_leaves([args, kwargs, *self.parameters()])
-        return tree.tree_map_only(torch.Tensor, lambda result: NoGradients.apply(result, *sources), results)
-
-    return call
-)";
-
-struct Support {
-  std::string_view use;
-  std::string_view text;
+/// A top-level statement: an import, or a definition, which two blank lines end.
+struct Definition {
+  std::string name;
+  std::string text;
+  bool is_import = false;
 };
 
-template <size_t count>
-std::string needed_by(const std::string& code, const std::array<Support, count>& table) {
-  std::string text;
-  for (const auto& [use, definition] : table) text += code.find(use) == std::string::npos ? "" : definition;
-  return text;
+bool is_in_word(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
+
+/// Those that are not attributes.
+std::set<std::string> names_in(std::string_view code) {
+  std::set<std::string> names;
+  for (auto at = code.begin(); (at = std::find_if(at, code.end(), is_in_word)) != code.end();) {
+    const auto end = std::find_if_not(at, code.end(), is_in_word);
+    if (at == code.begin() || *(at - 1) != '.') names.emplace(at, end);
+    at = end;
+  }
+  return names;
+}
+
+std::vector<std::string> lines_of(const std::string& text) {
+  std::vector<std::string> lines;
+  std::istringstream stream(text);
+  for (std::string line; std::getline(stream, line);) lines.push_back(line);
+  return lines;
+}
+
+/// "from typing import A, B" counts as one statement for each name.
+void add_imports(const std::string& line, std::vector<Definition>& all) {
+  if (line.starts_with("from kernelwright") || line == "import torch") return;
+  const size_t names = line.find("import ") + std::string_view("import ").size();
+  for (const std::string& name : names_in(std::string_view(line).substr(names)))
+    all.push_back({name, line.substr(0, names) + name + "\n", true});
+}
+
+const std::vector<Definition>& definitions() {
+  static const std::vector<Definition> table = [] {
+    const std::map<std::string_view, std::string> files{
+#include "host_texts.inc"
+    };
+    std::vector<Definition> all{{"math", "import math\n", true}};
+    for (const auto& [file, text] : files) {
+      size_t end = text.find("\n\n\n");
+      for (const std::string& line : lines_of(text.substr(0, end))) {
+        if (line.starts_with("import ") || line.starts_with("from ")) add_imports(line, all);
+      }
+      while (end != std::string::npos) {
+        const size_t start = end + 3;
+        end = text.find("\n\n\n", start);
+        const std::string block = end == std::string::npos ? text.substr(start) : text.substr(start, end + 1 - start);
+        size_t name = block.starts_with('@') ? block.find('\n') + 1 : 0;
+        if (block.compare(name, 4, "def ") == 0 || block.compare(name, 6, "class ") == 0)
+          name = block.find(' ', name) + 1;
+        all.push_back({{block.begin() + name, std::find_if_not(block.begin() + name, block.end(), is_in_word)}, block});
+      }
+    }
+    return all;
+  }();
+  return table;
+}
+
+/// The name, and all that its definition leads to.
+void add_needed(const std::string& name, std::set<std::string>& needed) {
+  const auto& all = definitions();
+  const auto found = std::find_if(all.begin(), all.end(), [&](const Definition& it) { return it.name == name; });
+  if (found == all.end() || !needed.insert(name).second || found->is_import) return;
+  for (const std::string& other : names_in(found->text)) {
+    const auto is_used = [&](const char* after) { return found->text.find(other + after) != std::string::npos; };
+    // A definition's name may also be a word of a message.
+    if (std::isupper(static_cast<unsigned char>(other[0])) != 0 || is_used("(") || is_used("."))
+      add_needed(other, needed);
+  }
 }
 
 }  // namespace
 
-std::string host_imports(const std::string& code) {
-  const std::array<Support, 3> table{
-      {{"math.", "import math\n"}, {"threading.", "import threading\n"}, {"weakref.", "import weakref\n"}}};
-  return needed_by(code, table);
+HostSupport host_support(const std::string& code) {
+  std::set<std::string> early;
+  std::set<std::string> needed;
+  for (const Definition& definition : definitions()) {
+    const auto has = [&](const std::string& text) { return code.find(text) != std::string::npos; };
+    const std::string& name = definition.name;
+    if (has("@" + name + "\n")) add_needed(name, early);
+    if (definition.is_import ? has(name + ".") && name == "math" : has(name + "(") || has(name + "["))
+      add_needed(name, needed);
+  }
+  HostSupport support;
+  for (const auto& [name, text, is_import] : definitions()) {
+    if (!early.contains(name) && !needed.contains(name)) continue;
+    (is_import ? support.imports : (early.contains(name) ? support.decorators : support.definitions)) +=
+        (is_import ? "" : "\n\n") + text;
+  }
+  return support;
 }
 
-std::string host_functions(const std::string& code) {
-  const std::array<Support, 9> table{{{" expect(", kExpectFunction},
-                                      {" checked(", kChecked},
-                                      {" size_of(", kSizeOf},
-                                      {" require(", kRequire},
-                                      {" copy_all(", kCopyAll},
-                                      {" training_modes(", kTrainingModes},
-                                      {" prepared(", kPrepared},
-                                      {" replayed(", kReplayed},
-                                      {"@inference_only", kInferenceOnly}}};
-  return needed_by(code, table);
+const std::vector<std::string>& host_names() {
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> all;
+    for (const Definition& definition : definitions()) all.push_back(definition.name);
+    return all;
+  }();
+  return names;
+}
+
+std::string merged_imports(const std::string& lines) {
+  constexpr std::array<std::string_view, 4> kPackages{"torch", "triton", "cuda", "jax"};
+  // By whether it is a package's, whether it takes names from a module, and the module.
+  std::map<std::tuple<bool, bool, std::string>, std::set<std::string>> imports;
+  for (const std::string& line : lines_of(lines)) {
+    if (line.empty()) continue;
+    const bool takes_names = line.starts_with("from ");
+    const size_t start = line.find(' ') + 1;
+    const size_t names = takes_names ? line.find(" import ") : line.size();
+    const std::string module = line.substr(start, names - start);
+    const bool is_package =
+        std::any_of(kPackages.begin(), kPackages.end(), [&](std::string_view it) { return module.starts_with(it); });
+    std::set<std::string>& taken = imports[{is_package, takes_names, module}];
+    std::istringstream items(takes_names ? line.substr(names + std::string_view(" import ").size()) : "");
+    for (std::string item; std::getline(items >> std::ws, item, ',');) taken.insert(item);
+  }
+  std::array<std::string, 2> groups;
+  for (const auto& [key, taken] : imports) {
+    const auto& [is_package, takes_names, module] = key;
+    groups.at(is_package ? 1 : 0) +=
+        takes_names ? "from " + module + " import " + join(taken, ", ") + "\n" : "import " + module + "\n";
+  }
+  return groups[0] + (groups[0].empty() ? "" : "\n") + groups[1];
 }
 
 }  // namespace kw

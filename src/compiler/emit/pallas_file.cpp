@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "compiler/emit/host.h"
+#include "compiler/emit/host_support.h"
 #include "compiler/emit/pallas_step.h"
 
 namespace kw {
@@ -130,11 +131,13 @@ std::string pallas_module_file(const SourceGraph& source, const Graph& graph, co
                                const std::vector<std::string>& functions, const std::string& code, const Chip& chip) {
   const PallasDialect dialect = dialect_of(source, chip);
   std::string text = (source.preamble.empty() ? "" : "\n\n") + source.preamble + pallas_functions(code) + code;
-  if (!source.guards.empty()) text += kExpectFunction;
+  const HostSupport support = host_support(source.guards.empty() ? "" : "expect()");
+  text += support.definitions;
   text += std::string(kChecked) + forward_text(source, graph, plan, names, functions, dialect);
   text += interface_text(source, source.jax && source.jax->is_class);
   return fmt::format("\"\"\"Pallas kernels for {}, scheduled for the {}{} by Kernelwright.\"\"\"\n\n{}{}",
-                     source.base_class, chip.tpu ? "TPU " : "", chip.name, pallas_imports(text, dialect), text);
+                     source.base_class, chip.tpu ? "TPU " : "", chip.name,
+                     merged_imports(support.imports + pallas_imports(text, dialect)), text);
 }
 
 std::string unchanged_task_file(const SourceGraph& source) {

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "compiler/emit/host_support.h"
 
 namespace kw {
 
@@ -31,74 +32,18 @@ std::string wrapped(const std::string& indent, const std::string& head, const st
 }  // namespace
 
 Identifiers::Identifiers()
-    : taken_{"False",
-             "None",
-             "True",
-             "and",
-             "as",
-             "assert",
-             "async",
-             "await",
-             "break",
-             "class",
-             "continue",
-             "def",
-             "del",
-             "elif",
-             "else",
-             "except",
-             "finally",
-             "for",
-             "from",
-             "global",
-             "if",
-             "import",
-             "in",
-             "is",
-             "lambda",
-             "nonlocal",
-             "not",
-             "or",
-             "pass",
-             "raise",
-             "return",
-             "try",
-             "while",
-             "with",
-             "yield",
-             "float",
-             "range",
-             "self",
-             "torch",
-             "triton",
-             "tl",
-             "device",
-             "libdevice",
-             "expect",
-             "checked",
-             "nan_max",
-             "nan_min",
-             "times",
-             "exp_f32",
-             "tanh_f32",
-             "sigmoid_f32",
-             "gelu_f32",
-             "mish_f32",
-             "gelu_f64",
-             "mish_f64",
-             "CudaKernel",
-             "CudaTiles",
-             "cuda_aligned",
-             "cuda_misfits",
-             "CUDA_HEADERS",
-             "require",
-             "size_of",
-             "math",
-             "prepared",
-             "prepare_weights",
-             "replayed",
-             "launch_all",
-             "frozen_weights"} {
+    : taken_{"False",       "None",         "True",         "and",          "as",       "assert",
+             "async",       "await",        "break",        "class",        "continue", "def",
+             "del",         "elif",         "else",         "except",       "finally",  "for",
+             "from",        "global",       "if",           "import",       "in",       "is",
+             "lambda",      "nonlocal",     "not",          "or",           "pass",     "raise",
+             "return",      "try",          "while",        "with",         "yield",    "float",
+             "range",       "self",         "torch",        "triton",       "tl",       "device",
+             "libdevice",   "nan_max",      "nan_min",      "times",        "exp_f32",  "tanh_f32",
+             "sigmoid_f32", "gelu_f32",     "mish_f32",     "gelu_f64",     "mish_f64", "CudaKernel",
+             "CudaTiles",   "cuda_aligned", "cuda_misfits", "CUDA_HEADERS", "math",     "prepare_weights",
+             "launch_all",  "BUILT_FOR"} {
+  for (const std::string& name : host_names()) reserve(name);
   const SizeScope* scope = SizeScope::current();
   for (size_t i = 0; scope != nullptr && i < scope->size_count(); ++i) reserve(scope->symbols()[i].text);
 }
@@ -142,6 +87,11 @@ std::string call_lines(const std::string& indent, const std::string& head, const
 std::string list_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
                        const std::string& tail) {
   return wrapped(indent, head + "[", items, "]" + tail);
+}
+
+std::string dict_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
+                       const std::string& tail) {
+  return wrapped(indent, head + "{", items, "}" + tail);
 }
 
 }  // namespace kw

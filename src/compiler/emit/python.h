@@ -36,5 +36,8 @@ std::string call_lines(const std::string& indent, const std::string& head, const
 /// `head[items]tail`, likewise.
 std::string list_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
                        const std::string& tail = "");
+/// `head{items}tail`, likewise.
+std::string dict_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
+                       const std::string& tail = "");
 
 }  // namespace kw

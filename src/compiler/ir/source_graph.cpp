@@ -42,6 +42,11 @@ class Parser {
       fixed_.insert(graph.sizes.back().example);
     }
     for (const Json& guard : root.at("guards")) graph.guards.push_back({guard.at("expression"), guard.at("literal")});
+    for (const Json& part : root.value("built_for", Json::array()))
+      graph.built_for.push_back({part.at("path"), part.at("settings")});
+    graph.checks = root.value("checks", std::vector<std::string>{});
+    for (const Json& assignment : root.value("assignments", Json::array()))
+      graph.assignments.push_back({assignment.at("target"), assignment.at("value")});
     for (const Json& input : root.at("inputs")) graph.inputs.push_back(parse_input(input));
     for (const Json& op : root.at("operators")) graph.operators.push_back(parse_operator(op));
     for (const Json& output : root.at("outputs")) graph.outputs.push_back({output.get<int>()});
@@ -108,6 +113,7 @@ class Parser {
     for (const Json& result : json.at("results")) op.results.push_back(parse_result(result));
     op.returns_tuple = json.at("tuple");
     op.is_random = json.at("random");
+    op.is_view = json.value("view", false);
     return op;
   }
 

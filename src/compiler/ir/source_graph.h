@@ -82,12 +82,25 @@ struct SourceOperator {
   std::vector<SourceResult> results;
   bool returns_tuple = false;
   bool is_random = false;  ///< may draw from PyTorch's generator
+  bool is_view = false;    ///< its result may share the memory of its first tensor
 };
 
 /// Something that capture took as fixed, which `forward` checks: ("self.training", "True"), ("scale", "3.14").
 struct Guard {
   std::string expression;
   std::string literal;
+};
+
+/// What one part of the module must stay: an entry of the table that `host/watching.py` reads. All of it is Python.
+struct WatchedPart {
+  std::string path;
+  std::vector<std::string> settings;  ///< each "name: description"
+};
+
+/// An attribute that `forward` gives a new value, which is written as `SourceGraph::result` is.
+struct AssignedAttribute {
+  std::string target;
+  std::string value;
 };
 
 /// What only a JAX task has. Its `base_class` may be a function's name.
@@ -106,10 +119,13 @@ struct SourceGraph {
   std::string base_class;  ///< "Model"; the emitted class is this plus "New"
   std::string parameters;  ///< of `forward`, after self: "x, y, scale=1.0"
   std::vector<Guard> guards;
+  std::vector<WatchedPart> built_for;
+  std::vector<std::string> checks;  ///< Python statements, on how the inputs lie in memory
   std::vector<SourceInput> inputs;
   std::vector<SourceOperator> operators;
   /// What `forward` returns, with {0}, {1}, ... for the graph's results: "({0}, [{1}, 3])". Other braces are doubled.
   std::string result;
+  std::vector<AssignedAttribute> assignments;
   /// Positions in `inputs` of the tensors that `forward` overwrites.
   std::vector<int> updates;
   /// The results, then the new value of each of `updates`.

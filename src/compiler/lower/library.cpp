@@ -121,6 +121,7 @@ std::string function_of(const std::string& target) {
   if (target == "aten.view.default" || target == "aten._unsafe_view.default") return "torch.reshape";
   if (target.ends_with(".from"))
     return fmt::format("getattr(torch.ops.{}, \"from\")", target.substr(0, target.size() - 5));
+  if (target.starts_with("host.")) return target.substr(target.find('.') + 1);
   // Arithmetic on sizes that depend on data.
   if (target.starts_with("python.")) return "__import__(\"operator\")." + target.substr(target.find('.') + 1);
   return "torch.ops." + target;

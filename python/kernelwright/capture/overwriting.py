@@ -1,0 +1,70 @@
+"""A tensor keeps its strides when it is overwritten. Tracing gives it its new value's, which later views show."""
+
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
+from torch.overrides import TorchFunctionMode
+
+from kernelwright.capture import geometry
+from kernelwright.capture.spelling import CaptureError
+
+
+def _place_of(tensor: torch.Tensor) -> list[Any]:
+    shape, strides = geometry.at_example(tensor.shape), geometry.at_example(tensor.stride())
+    return [geometry.span_of(tensor), *(stride for stride, extent in zip(strides, shape, strict=True) if extent > 1)]
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return tensor._version
+
+
+def _has_moved(tensor: Any) -> bool:
+    value = tensor.from_functional()
+    return geometry.at_example(value.shape) == geometry.at_example(tensor.shape) and _place_of(value) != _place_of(
+        tensor
+    )
+
+
+class KeepingStrides(TorchFunctionMode):
+    """`tracked` are the inputs as `forward` sees them, and `given` as the graph does."""
+
+    def __init__(self, tracked: Sequence[torch.Tensor], given: Sequence[torch.Tensor | None]) -> None:
+        super().__init__()
+        pairs = zip(tracked, given, strict=True)
+        self._inputs = {geometry.storage_of(tensor): (tensor, fake) for tensor, fake in pairs if fake is not None}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = kwargs.get("out", args[0] if args else None)
+        if not isinstance(target, FunctionalTensor):
+            return func(*args, **kwargs)
+        version = _version_of(target)
+        result = func(*args, **kwargs)
+        if _version_of(target) != version and geometry.has_strides(target):
+            self._restride(target)
+        return result
+
+    def _restride(self, target: torch.Tensor) -> None:
+        if geometry.is_expanded(target):
+            raise CaptureError("forward overwrites a tensor that is expanded, and so shares its memory with itself")
+        whole: Any
+        whole, like = self._inputs.get(
+            geometry.storage_of(target), (target if target._base is None else target._base, None)
+        )
+        if not (_has_moved(target) or _has_moved(whole)) or geometry.is_expanded(whole):
+            return
+        value = whole.from_functional()
+        if like is None and (not geometry.is_dense(whole) or whole.storage_offset() != 0):
+            return
+        shape, strides = whole.shape, whole.stride()
+        # A result that comes from the cache of fake tensors loses its offset.
+        with disable_functional_mode(), mock.patch.object(value.fake_mode, "cache_enabled", False):
+            like = value.new_empty_strided(shape, strides) if like is None else like
+            # It is the one operator that keeps gaps and offsets, and its lowering is just the new value.
+            kept = torch.slice_scatter(like, value) if value.dim() else torch.slice_scatter(like[None], value[None])[0]
+            torch._functionalize_replace(whole.elem, kept)
+            torch._functionalize_commit_update(whole.elem)

@@ -1,0 +1,92 @@
+"""Edits a trace where an operator reads strides, since a kernel's tensors are contiguous whatever eager's were."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from kernelwright.capture import geometry
+from kernelwright.capture.spelling import CaptureError
+from kernelwright.host.memory import laid_out, strided_view
+
+aten = torch.ops.aten
+# Random operators fill their result in the order of its memory, and those of other libraries may assume anything.
+_WANT_EAGERS_STRIDES = (aten.view_as_complex, aten._scaled_mm, aten._grouped_mm)
+
+
+def _value(node: Any) -> Any:
+    return node.meta["val"] if isinstance(node, Node) else node
+
+
+def _insert(graph: Graph, before: Node, target: Callable[..., Any], *args: Any) -> Node:
+    with graph.inserting_before(before):
+        node = graph.call_function(target, args)
+    node.meta["val"] = target(*map(_value, args))
+    return node
+
+
+def _in_memory_order(graph: Graph, before: Node, tensor: Node) -> Node:
+    order = geometry.stride_order(_value(tensor))
+    return tensor if geometry.is_in_order(order) else _insert(graph, before, aten.permute.default, tensor, order)
+
+
+def _root(node: Node) -> Node:
+    """What it is a view of."""
+    while node.args and isinstance(node.args[0], Node) and isinstance(inner := _value(node.args[0]), torch.Tensor):
+        if geometry.storage_of(inner) != geometry.storage_of(_value(node)) or inner.dtype != _value(node).dtype:
+            break
+        node = node.args[0]
+    return node
+
+
+def _address_from_root(graph: Graph, node: Node) -> None:
+    """Has `as_strided` count from the start of a contiguous tensor, or else leaves it to the host."""
+    result, root = _value(node), _root(node.args[0])  # type: ignore[arg-type]
+    skipped = geometry.span_of(result).start - geometry.span_of(_value(root)).start
+    if not geometry.is_fixed(result) and skipped != 0:
+        raise CaptureError("forward takes as_strided at an offset, which run-time sizes do not allow")
+    if geometry.is_dense(_value(root)) and geometry.covers(geometry.span_of(_value(root)), geometry.span_of(result)):
+        node.args, node.kwargs = (_in_memory_order(graph, node, root), *node.args[1:3], skipped // result.itemsize), {}
+    elif root.op == "placeholder" and geometry.is_fixed(result):
+        node.target, node.args, node.kwargs = strided_view, (root, *node.args[1:3], skipped), {}
+    else:
+        raise CaptureError("forward takes as_strided of a tensor with gaps; call .contiguous() first")
+
+
+def _reads_strides(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and (
+        target.overloadpacket in _WANT_EAGERS_STRIDES
+        or torch.Tag.nondeterministic_seeded in target.tags
+        or target.namespace not in ("aten", "prims")
+    )
+
+
+def with_eagers_strides(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target is aten.as_strided.default:
+            _address_from_root(graph, node)
+        elif node.target in (aten.as_strided_scatter.default, aten.as_strided_copy.default):
+            whole = _value(node.args[0])
+            if not (whole.is_contiguous() and whole.untyped_storage().nbytes() == whole.numel() * whole.itemsize):
+                raise CaptureError(
+                    "forward takes as_strided of a tensor that is not contiguous; call .contiguous() first"
+                )
+        elif (
+            _reads_strides(node.target)
+            and "attention" not in str(node.target)
+            and not node.target.__name__.startswith(("lstm", "gru", "rnn_"))
+        ):
+            for operand in node.all_input_nodes:
+                value = _value(operand)
+                if (
+                    isinstance(value, torch.Tensor)
+                    and geometry.has_strides(value)
+                    and value.dim() > 1
+                    and not geometry.is_expanded(value)
+                ):
+                    with graph.inserting_before(node):
+                        restrided = graph.call_function(laid_out, (operand, geometry.stride_order(value)))
+                    restrided.meta["val"] = value
+                    node.replace_input_with(operand, restrided)
+    graph.eliminate_dead_code()

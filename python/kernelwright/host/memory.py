@@ -1,0 +1,102 @@
+"""Where tensors lie in memory: their strides, and what they share."""
+
+import functools
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+class LayoutError(ValueError):
+    """Tensors lie in memory in another way than the example's did, and the caller would see the difference."""
+
+
+def check_layout(name: str, tensor: torch.Tensor, holds: bool, built_for: str) -> None:
+    if not holds:
+        raise LayoutError(
+            f"these kernels were built for {name} {built_for}, and it has strides {tensor.stride()} and offset "
+            f"{tensor.storage_offset()}. The results or their strides depend on that: compile them for such an example"
+        )
+
+
+def check_order(name: str, tensor: torch.Tensor, order: list[int]) -> None:
+    """It may have gaps, as a slice does."""
+    if not tensor.is_contiguous() or order != sorted(order):
+        strides = [tensor.stride(axis) for axis in order if tensor.shape[axis] > 1]
+        is_ordered = all(outer > inner for outer, inner in zip(strides, [*strides[1:], 0], strict=False))
+        check_layout(name, tensor, is_ordered, f"with its axes in the order {order} in memory")
+
+
+def laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """The tensor without gaps, and with its axes in this order in memory."""
+    return tensor.permute(order).contiguous().movedim(list(range(len(order))), order)
+
+
+def check_unexpanded(name: str, tensor: torch.Tensor) -> None:
+    if 0 in tensor.stride():
+        repeats = any(stride == 0 and extent > 1 for stride, extent in zip(tensor.stride(), tensor.shape, strict=True))
+        check_layout(name, tensor, not repeats, "that is not expanded")
+
+
+def laid_out_like(argument: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """An elementwise result, with the strides that eager takes from its first operand."""
+    if result.stride() == argument.stride():
+        return result
+    wanted = torch.empty_like(argument, dtype=result.dtype)
+    return result if result.stride() == wanted.stride() else wanted.copy_(result)
+
+
+def strided_view(tensor: torch.Tensor, shape: Any, strides: Any, skipped: int, dtype: Any = None) -> torch.Tensor:
+    """Of its memory, from `skipped` bytes after its own start, which may lie outside it."""
+    view = tensor.new_empty(0, dtype=dtype)
+    offset = (tensor.storage_offset() * tensor.itemsize + skipped) // view.itemsize
+    return view.set_(tensor.untyped_storage(), offset, shape, strides)
+
+
+def byte_layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Its offset, shape and strides as an array of bytes."""
+    width = tensor.itemsize
+    return tensor.storage_offset() * width, (*tensor.shape, width), (*(s * width for s in tensor.stride()), 1)
+
+
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or (a.untyped_storage() is b.untyped_storage() and byte_layout(a) == byte_layout(b))
+
+
+def check_same(names: str, a: torch.Tensor, b: torch.Tensor) -> None:
+    if not is_same_view(a, b):
+        raise LayoutError(f"these kernels were built for {names} being one tensor: compile them for such an example")
+
+
+@functools.lru_cache(256)
+def layouts_meet(*layouts: tuple[Any, ...]) -> bool:
+    """NumPy tells this exactly, also of interleaved slices, and reads no memory for it."""
+    import numpy
+
+    interfaces = (
+        {"data": (offset + 1, True), "shape": shape, "strides": strides, "typestr": "|u1", "version": 3}
+        for offset, shape, strides in layouts
+    )
+    first, second = (numpy.asarray(SimpleNamespace(__array_interface__=it)) for it in interfaces)
+    return numpy.shares_memory(first, second)
+
+
+def memory_overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
+    is_dense = a.layout == b.layout == torch.strided
+    return is_dense and a.untyped_storage() is b.untyped_storage() and layouts_meet(byte_layout(a), byte_layout(b))
+
+
+def check_apart(overwritten: Mapping[str, torch.Tensor], others: Mapping[str, torch.Tensor]) -> None:
+    """Kernels read all their inputs before any is overwritten, which only tensors that lie apart cannot tell."""
+    for name, tensor in overwritten.items():
+        for other_name, other in (*overwritten.items(), *others.items()):
+            if other_name != name and memory_overlaps(tensor, other):
+                raise LayoutError(
+                    f"forward overwrites {name}, which shares its memory with {other_name}, "
+                    "and these kernels were built for tensors that lie apart"
+                )
+
+
+def copy_all(*pairs: tuple[torch.Tensor, torch.Tensor]) -> None:
+    torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])

@@ -1,0 +1,209 @@
+"""Notices that a module is no longer what its kernels were built for.
+
+Capture writes a table with an entry for each part that `forward` used: its path, in which `*` stands for every layer of
+a container, and the description of each attribute that was read. Names in brackets are not attributes.
+"""
+
+import enum
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kernelwright.host.checks import expect
+from kernelwright.host.memory import LayoutError, check_apart
+
+
+def parts_at(path: str, root: Any) -> list[tuple[str, Any]]:
+    parts = [("self", root)]
+    for name in filter(None, path.split(".")):
+        parts = [
+            (f"{where}.{key}", getattr(part, key, None))
+            for where, part in parts
+            for key in (getattr(part, "_modules", ()) if name == "*" else [name])
+        ]
+    return parts
+
+
+def description_of(value: Any, met: list[Any]) -> Any:
+    """A literal that tells settings apart in any process. `met` gets the value and all that is in it."""
+    met.append(value)
+    if isinstance(value, dict):
+        return {repr(description_of(key, met)): description_of(item, met) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [description_of(item, met) for item in value]
+    if isinstance(value, (set, frozenset)):
+        return sorted(repr(description_of(item, met)) for item in value)
+    if isinstance(value, functools.partial):
+        return description_of((value.func, value.args, value.keywords), met)
+    if isinstance(value, torch.Tensor):
+        return "Tensor"
+    if isinstance(value, (enum.Enum, torch.dtype, slice, range, complex, bytes)):
+        return str(value)
+    if isinstance(value, torch.device) or (type(value) is str and value.split(":")[0] in ("cpu", "cuda", "npu")):
+        return "device"
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return description_of(value.tolist(), [])
+    if value is None or value is ... or isinstance(value, (int, float, str)):
+        return value if value == value else "nan"
+    return value.__name__ if callable(value) and hasattr(value, "__name__") else type(value).__name__
+
+
+def setting_of(part: Any, name: str, met: list[Any]) -> Any:
+    """The description of an attribute, `...` if there is none, or of what a name in brackets stands for."""
+    if name == "(class)":
+        return type(part).__name__
+    if name == "(hooks)":
+        tables = [getattr(part, table, {}) for table in ("_forward_pre_hooks", "_forward_hooks")]
+        met += tables
+        return [description_of(hook, met) for table in tables for hook in table.values()]
+    if name == "(overrides)":
+        return [key for key in getattr(part, "__dict__", ()) if callable(getattr(type(part), key, None))]
+    if name in ("_modules", "_parameters", "_buffers"):
+        keys = list(getattr(part, name))
+        return len(keys) if keys == [str(i) for i in range(len(keys))] else keys
+    return description_of(getattr(part, name, ...), met)
+
+
+def runs_hooks(module: Any, part: Any) -> bool:
+    """Whether PyTorch has run the part's hooks around this call, as it does those of the module that was called."""
+    return part is module or id(part) == getattr(module, "called_as", None)
+
+
+class ModuleWatch:
+    """A module that has been checked against its table, and what a quick look must find unchanged from then on."""
+
+    def __init__(self, module: Any, built_for: dict[str, dict[str, Any]], earlier: "ModuleWatch | None") -> None:
+        self.slots: list[tuple[dict[str, Any], Any]] = []
+        self.containers: list[Any] = []
+        self.parts: list[Any] = []
+        self.inherited: list[tuple[type, str]] = []
+        self.functions: dict[str, Any] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.overwritten: dict[str, torch.Tensor] = {}
+        self.strided: list[torch.Tensor] = []
+        for path, settings in built_for.items():
+            for where, part in parts_at(path, module):
+                self.check_part(where, part, settings, module)
+        if any(isinstance(part, torch.nn.Module) and not runs_hooks(module, part) for part in self.parts):
+            hooks = [getattr(torch.nn.modules.module, f"_global_forward_{kind}") for kind in ("pre_hooks", "hooks")]
+            expect("the number of hooks on all modules", sum(map(len, hooks)), 0)
+            self.containers += hooks
+        for name, function in earlier.functions.items() if earlier else ():
+            if self.functions.get(name, function) is not function:
+                raise ValueError(f"{name} has been replaced since these kernels first ran: compile them again")
+        self.by_storage: dict[int, dict[str, torch.Tensor]] = {}
+        self.tables, self.keys = [table for table, _ in self.slots], [key for _, key in self.slots]
+        self.sequences = [it for it in self.containers if not isinstance(it, dict)]
+        self.objects, self.measures = list(self.current_objects()), self.current_measures()
+        self.frozen: list[torch.Tensor] = []
+        self.versions: list[Any] = []
+        self.prepared: tuple[Any, Any] = (None, None)
+
+    def check_part(self, where: str, part: Any, settings: dict[str, Any], module: Any) -> None:
+        wanted = dict(settings)
+        if part is not module:
+            self.parts.append(part)
+            wanted.setdefault("(overrides)", [])
+        if not runs_hooks(module, part):
+            wanted.setdefault("(hooks)", [])
+        overwrites, strides = wanted.pop("(overwrites)", []), wanted.pop("(strides)", {})
+        ignored = wanted.pop("(ignores)", [])
+        own = getattr(part, "__dict__", {})
+        registries = [own[name] for name in ("_parameters", "_buffers", "_modules") if name in own]
+        self.containers += [own, *registries]
+        for name, built_for in wanted.items():
+            met: list[Any] = []
+            expect(f"{where}.{name}".replace(".(", " ("), setting_of(part, name, met), built_for)
+            self.keep(f"{where}.{name}", met, name in overwrites)
+            if name in own:
+                self.slots.append((own, name))
+            elif hasattr(type(part), name):
+                self.inherited.append((type(part), name))
+        for table in registries:
+            for name in table.keys() - ignored:
+                self.slots.append((table, name))
+                self.keep(f"{where}.{name}", [table[name]], name in overwrites)
+        for name, built_for in strides.items():
+            self.strided.append(getattr(part, name))
+            if self.strided[-1].stride() != built_for:
+                raise LayoutError(
+                    f"these kernels were built for {where}.{name} with strides {built_for}: compile them again"
+                )
+
+    def keep(self, name: str, values: list[Any], is_overwritten: bool) -> None:
+        for number, value in enumerate(values):
+            key = f"{name} (item {number})" if number else name
+            if isinstance(value, dict):
+                self.slots += [(value, item) for item in value]
+            if isinstance(value, (dict, list, set)):
+                self.containers.append(value)
+            elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                self.tensors[key] = value
+                self.overwritten.update({key: value} if is_overwritten else {})
+            elif hasattr(value, "__code__"):
+                self.functions[key] = getattr(value, "__func__", value)
+
+    def current_objects(self) -> Iterator[Any]:
+        return itertools.chain(
+            map(dict.get, self.tables, self.keys),
+            itertools.chain.from_iterable(self.sequences),
+            map(type, self.parts),
+            itertools.starmap(getattr, self.inherited),
+        )
+
+    def current_measures(self) -> list[Any]:
+        return [*map(len, self.containers), *map(torch.Tensor.stride, self.strided)]
+
+    def current_versions(self) -> list[Any]:
+        return [
+            (t.untyped_storage(), t.storage_offset(), t.stride(), t.is_inference() or t._version) for t in self.frozen
+        ]
+
+    def is_current(self) -> bool:
+        return (
+            self.current_measures() == self.measures
+            and all(map(operator.is_, self.current_objects(), self.objects))
+            and (not self.frozen or self.current_versions() == self.versions)
+        )
+
+
+MODULE_WATCHES: "weakref.WeakKeyDictionary[Any, ModuleWatch]" = weakref.WeakKeyDictionary()
+
+
+def watched(module: Any, built_for: dict[str, dict[str, Any]]) -> ModuleWatch:
+    """Raises a ValueError that names what has changed, unless the kernels follow it. The watch is then a new one."""
+    watch = MODULE_WATCHES.get(module)
+    if watch is None or not watch.is_current():
+        watch = MODULE_WATCHES[module] = ModuleWatch(module, built_for, watch)
+    return watch
+
+
+def prepared(prepare: Callable[..., Any], module: Any, device: torch.device) -> Any:
+    """What `prepare` gave, until the module, one of its tensors or the device changes."""
+    watch = MODULE_WATCHES[module]
+    if watch.prepared[0] != device:
+        watch.prepared = device, prepare(module, device)
+        watch.frozen = [tensor for name, tensor in watch.tensors.items() if name not in watch.overwritten]
+        watch.versions = watch.current_versions()
+    return watch.prepared[1]
+
+
+def check_apart_from(module: Any, overwritten: dict[str, torch.Tensor], others: dict[str, torch.Tensor]) -> None:
+    """As `check_apart`, among the module's own tensors and between those and these arguments."""
+    watch = MODULE_WATCHES[module]
+    if not watch.by_storage:
+        by_storage: dict[int, dict[str, torch.Tensor]] = {}
+        for name, tensor in watch.tensors.items():
+            by_storage.setdefault(id(tensor.untyped_storage()), {})[name] = tensor
+        for name, tensor in watch.overwritten.items():
+            check_apart({name: tensor}, by_storage[id(tensor.untyped_storage())])
+        watch.by_storage = by_storage
+    for name, tensor in (*overwritten.items(), *others.items()):
+        if tensor.layout == torch.strided and (near := watch.by_storage.get(id(tensor.untyped_storage()))):
+            check_apart({key: it for key, it in near.items() if key in watch.overwritten}, {name: tensor})
+            check_apart({name: tensor} if name in overwritten else {}, near)
