@@ -156,7 +156,7 @@ def test_eval_builds_for_inference(examples, tmp_path):
     output = tmp_path / "new.py"
     run = kernelwright("optimize", examples / "linear_batch_norm.py", "--eval", "--no-gpu", "-o", output)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "self.norm.training, False" in output.read_text()
+    assert "'training': False" in output.read_text()
     assert "num_batches_tracked" not in output.read_text()
 
 

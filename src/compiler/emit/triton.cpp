@@ -62,8 +62,7 @@ class Printer {
   bool may_be_product(const Statement& statement) const {
     const auto* apply = statement.as<tile::Apply>();
     const Op op = apply != nullptr ? apply->op : Op::Cast;
-    if (op == Op::Mul || op == Op::Div || op == Op::Gelu || op == Op::Mish)
-      return is_float(info(statement.result).dtype);
+    if (op == Op::Mul || op == Op::Gelu || op == Op::Mish) return is_float(info(statement.result).dtype);
     const bool passes_on = op == Op::Where || op == Op::Neg || statement.as<tile::Reshape>() != nullptr ||
                            statement.as<tile::Broadcast>() != nullptr || statement.as<tile::Permute>() != nullptr;
     return passes_on && reads_product(statement);
