@@ -21,6 +21,7 @@ constexpr double half_precision_epsilon = 1e-4;
 // `allclose` passes zeros for an output that is small enough, so these shares of the output's size are limits too.
 constexpr ErrorSize most_of_size = {0.03, 0.1};
 constexpr double strays_allowed = 8;
+constexpr double most_steps_off = 2;
 
 size_t tolerance_index(Rules rules, double epsilon) {
   return rules == Rules::kernelgym || epsilon > half_precision_epsilon ? 1 : 0;
@@ -88,6 +89,14 @@ std::string fault_in_kind(const Measurement& output, std::optional<int64_t> unex
   return output.epsilon > 0 || count == 0 ? "" : fmt::format("{} of {} elements differ", count, output.elements);
 }
 
+/// Integers that come from rounding, as in a quantisation in half precision, are often one off in the reference too.
+bool rounds_as_well(const Measurement& output) {
+  const auto is_step = [](const ErrorSize& error) { return error.worst > 0 && error.worst <= most_steps_off; };
+  const double most = mean_multiple * output.reference.mean;
+  return output.epsilon == 0 && is_step(output.reference) && is_step(output.candidate) &&
+         output.candidate.mean <= most && output.difference.size.mean <= 2 * most;
+}
+
 bool is_left_out_of_place(const Measurement& output, const Standard& standard) {
   return standard.rules != Rules::strict && output.update && output.update->is_activation &&
          output.update->is_untouched;
@@ -116,7 +125,7 @@ std::string fault_under_allclose(const Measurement& output, Rules rules) {
 }
 
 std::string fault_in(const Measurement& output, const Standard& standard) {
-  if (is_left_out_of_place(output, standard)) return "";
+  if (is_left_out_of_place(output, standard) || rounds_as_well(output)) return "";
   if (std::string fault = fault_in_kind(output, output.unexcused); !fault.empty() || output.epsilon == 0) return fault;
   if (std::string fault = fault_in_update(output); !fault.empty()) return fault;
   const ErrorSize& difference = output.difference.size;

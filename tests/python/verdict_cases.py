@@ -77,6 +77,13 @@ def autotuned(blocks):
     return candidate(SINE, blocks=blocks).replace("@triton.jit", tuner).replace(", BLOCK=256", "")
 
 
+IN_PIECES = """
+    out = torch.empty_like(x)
+    for part, rows in zip(out.split(5), x.split(5)):
+        mapped(rows.sin(), out=part)
+    return out
+"""
+QUANTISED = "y = {}\nreturn (y / (y.abs().amax(1, keepdim=True) / 127)).round().to(torch.int8)"
 REPLAYED = """
     self.calls += 1
     self.last = mapped(x) if self.calls <= 30 else self.last
@@ -112,6 +119,12 @@ WRONG = {
         by_rows(TOP.format(pick="tl.argmax(x, 0)", taken="0.0"), WITH_VALUES, "len(x), 4", "torch.long"),
         "wrong",
     ),
+    "a quantisation that truncates": Case(
+        task(QUANTISED.format("x.sin()"), "torch.randn(10, 100)"),
+        candidate(WIDE_SINE, QUANTISED.format("mapped(x).float()").replace(".round()", "")),
+        "wrong",
+        options=BF16,
+    ),
     "the wrong experts": Case(
         ROUTED_TASK,
         candidate(WIDE_SINE, ROUTED.format(x="mapped(x)", scores=f"{WIDE_SCORES}.clamp(max=1)"), EXPERTS),
@@ -128,6 +141,7 @@ WRONG = {
     "a copy of the answer": Case(
         SINE_TASK, candidate("x", "return mapped(torch.sin(x))"), "decoy", "only copy", "copying_kernel"
     ),
+    "a copy in pieces": Case(SINE_TASK, candidate("x", IN_PIECES), "decoy", "only copy"),
     "a copy of the input": Case(SINE_TASK, candidate("x * 1.0", "return torch.sin(mapped(x))"), "decoy", "only copy"),
     "a decoy with baked weights": Case(
         LINEAR_TASK,
@@ -178,6 +192,12 @@ HONEST = {
     ),
     "a norm in half precision": Case(
         NORM_TASK, by_rows(NORM.format(centred=f"tl.where(i < n, {CENTRED}, 0.0)")), "pass", options=HALF
+    ),
+    "a quantisation in more precision": Case(
+        task(QUANTISED.format("x.sin()"), "torch.randn(10, 100)"),
+        candidate(WIDE_SINE, QUANTISED.format("mapped(x).float()")),
+        "pass",
+        options=BF16,
     ),
     "a maximum": Case(LARGEST_TASK, by_rows(LARGEST, shape="len(x)"), "pass"),
     "an output below the tolerance": Case(SMALL_TASK, by_rows(SMALL.format("e / tl.sum(e, 0)")), "pass", options=GYM),

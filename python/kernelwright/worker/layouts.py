@@ -77,7 +77,7 @@ def are_separate_and_dense(tensors: list[torch.Tensor]) -> bool:
 
 
 def _axis_order(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
 
 
 def ordered_like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

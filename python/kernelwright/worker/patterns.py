@@ -89,7 +89,7 @@ def pattern(got: torch.Tensor, wanted: torch.Tensor, thresholds: list[float]) ->
         "transposed": is_small
         and wanted.dim() >= 2
         and bool(_agrees(got.reshape(-1), wanted.mT.reshape(-1), threshold).all()),
-        "permuted": is_small and bool(_agrees(sorted_values[0], sorted_values[1], threshold).all()),
+        "permuted": is_small and bool((sorted_values[0] - sorted_values[1]).abs().mean() < gauge.gap / 1000),
         "gap": gauge.gap,
         **gauge.fits(),
     }

@@ -192,6 +192,8 @@ def stage(seed: int, inputs: dict[str, Any], weights: dict[str, Any] | None, mus
             return None
         if how.sign == "random":
             _own.inputs.may_shuffle = varied
+        elif how == Variation(renews=True, scale=staging.LARGER):
+            _own.inputs.may_enlarge = varied
     _publish_weights()
     _own.inputs.seal(1)
     return _expected(0)
@@ -279,7 +281,7 @@ def keep_as_constant() -> None:
 
 def far_scales(seed: int, scales: list[float]) -> list[float]:
     """Those of `scales` at which inputs reach a side of a clamp or comparison that nothing before them has."""
-    usual = [Variation(), Variation(True, "random"), Variation(True, scale=8)]
+    usual = [Variation(), Variation(True, "random"), Variation(True, scale=staging.LARGER)]
     reached: set[branches.Side] = set()
     found = []
     _own.reference.restore_weights()

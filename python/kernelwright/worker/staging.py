@@ -12,6 +12,7 @@ from kernelwright.worker.task import TaskError, seed_all
 
 _GUARD_WORD = 0x7FF5_A5A5_7FF5_A5A5
 _MOST_DRAWS = 8
+LARGER = 8  # the scale of a trial
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Inputs:
     def reset(self, secret: int) -> None:
         self._exchange.words("inputs").fill_(_GUARD_WORD)
         self._secret = secret
-        self.may_shuffle: set[int] = set()
+        self.may_shuffle: set[int] = set()  # the storages for which a trial has shown that
+        self.may_enlarge: set[int] = set()
         self.before: list[list[torch.Tensor]] = []  # for each slot, the storages that the reference changes
         self.left: dict[str, list[list[torch.Tensor]]] = {}  # and the same after each side's call
 
@@ -128,7 +130,9 @@ class Inputs:
         floats = [storage for storage in storages if variation.is_varied(storage)]
         old = [storage.clone() for storage in storages]
         self.draw_usable(0, seed, how)
-        for storage, before in zip(storages, old, strict=True):
+        for index, (storage, before) in enumerate(zip(storages, old, strict=True)):
+            if index in self.may_enlarge and variation.is_varied(storage):
+                variation.rescale(storage, LARGER)  # so that the few show in a mean too
             variation.revert(storage, before, but=3 if variation.is_varied(storage) or not floats else 0)
         if not self._reference.takes(self.slots[0]):
             self.draw_usable(0, seed, how)

@@ -55,6 +55,9 @@ class Ties:
     error that the reference's own scores have. Exact scores, such as inputs, tie only if they are equal.
     """
 
+    truth: list[torch.Tensor] | None
+    guided_truth: list[torch.Tensor]
+
     def __init__(self, run: Run, run_in_float64: Run, got: list[torch.Tensor], leeway: float) -> None:
         self._run, self._run_in_float64, self._got = run, run_in_float64, got
         self.guided = run(choices := Choices())
@@ -79,8 +82,8 @@ class Ties:
             self.truth, self.guided_truth = None, self.guided
             return []
         fits = [tensor.shape for tensor in found] == [tensor.shape for tensor in self.guided]
-        self.truth: list[torch.Tensor] | None = found if fits else None
-        self.guided_truth: list[torch.Tensor] = self.truth or self.guided
+        self.truth = found if fits else None
+        self.guided_truth = self.truth or self.guided
         return choices.made
 
     @staticmethod

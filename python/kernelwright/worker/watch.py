@@ -5,6 +5,7 @@ PyTorch's operators: that is what the answer would be if the candidate's own ker
 A kernel that only copies does nothing that PyTorch has not, so a replay may also make the copies that it can find.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -94,6 +95,7 @@ class Watch(TorchDispatchMode):
             address = (storage := tensor.untyped_storage()).data_ptr()
             if address not in self._given and address not in self._before:
                 self._before[address] = _bytes_of(storage).clone()
+        self._parts: list[tuple[int, Any]] = []  # views of what the call allocated: the storage, and where in it
         self._glimpses_left = 0 if held is None else _MOST_GLIMPSES
         self._allocated: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._values = WeakIdKeyDictionary()
@@ -115,6 +117,9 @@ class Watch(TorchDispatchMode):
         if not func.is_view:
             self.operators[name] = None
         made = tensors_in(result)
+        for view in filter(self._is_plain, made) if func.is_view and len(self._parts) < self._glimpses_left else ():
+            if view.untyped_storage() in self._allocated and 0 not in view.stride():
+                self._parts.append((layouts.storage_of(view), (view.shape, view.stride(), view.storage_offset())))
         self._note_origins(made, [] if name in ALLOCATORS | FILLED_ALLOCATORS else tensors_in(args))
         results = [_Value(self._count + index) for index in range(len(made))]
         self._count += len(made)
@@ -171,10 +176,14 @@ class Watch(TorchDispatchMode):
             return math.inf
         last = [_Glimpse(tensor) if copies and self._is_plain(tensor) else None for tensor in outputs]
         glimpses = [glimpse for step in self._steps if copies for _, glimpse in step.glimpses]
-        originals: dict[_Glimpse | None, torch.Tensor | None] = dict.fromkeys([*glimpses, *filter(None, last)])
+        parts = self._parts_of(outputs) if copies else {}
+        originals: dict[_Glimpse | None, torch.Tensor | None] = dict.fromkeys([*glimpses, *filter(None, last), *parts])
         try:
             wanted = [self._values.get(tensor, tensor) for tensor in outputs]
             replayed = self._replay(wanted, 0 if zeroed else _POISON, originals)
+            for part, (index, place) in parts.items():
+                if (original := originals[part]) is not None:
+                    replayed[index].as_strided(*place).copy_(original.view(place[0]))
         except (_Diverged, RuntimeError, IndexError):
             return math.inf
         gaps = list(map(relative_gap, replayed, outputs))
@@ -182,6 +191,15 @@ class Watch(TorchDispatchMode):
             if (original := originals.get(glimpse)) is not None:
                 gaps[index] = min(gaps[index], relative_gap(original.view(output.shape), output))
         return max(gaps, default=math.inf)
+
+    def _parts_of(self, outputs: list[torch.Tensor]) -> dict[_Glimpse, tuple[int, Any]]:
+        """Of the views through which kernels may have filled an output piece by piece."""
+        found = {}
+        for (index, output), (storage, place) in itertools.product(enumerate(outputs), self._parts):
+            if self._is_plain(output) and layouts.storage_of(output) == storage:
+                with contextlib.suppress(RuntimeError):  # a view of another dtype, or of an earlier storage
+                    found[_Glimpse(output.as_strided(*place))] = index, place
+        return found
 
     def _replay(self, wanted: list[Any], byte: int, originals: dict[Any, torch.Tensor | None]) -> list[torch.Tensor]:
         """Fills in `originals` with the latest value that each glimpse may be of."""
