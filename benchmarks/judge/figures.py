@@ -5,7 +5,7 @@ figures.py self [DRKERNEL.parquet]                 the reference timed against i
 figures.py cases                                   the tests' wrong, honest and failing candidates
 figures.py stability [SEEDS [STEP]]                every STEP-th of the wrong and honest ones, with each seed
 figures.py spread [SEEDS]                          the reward of a few honest candidates, with each seed
-figures.py throughput [GROUPS]                     groups of 8 candidates to a task, each group with one seed
+figures.py throughput [GROUPS [TIMING]]            groups of 8 candidates to a task, each group with one seed
 figures.py feedback                                the share of injected faults that are named rightly
 figures.py soak                                    hangs, crashes and honest candidates in a row
 figures.py dlblas KERNELAGENT_DIR KERNELBENCH_DIR  DLBlas's solutions, on KernelBench's earlier shapes
@@ -56,7 +56,6 @@ RIGHT_NAMES = {
     "missing_bias": "missing_bias",
     "low_precision": "precision",
 }
-RULES = ("strict", "kernelbench")
 
 
 class Batch:
@@ -211,10 +210,10 @@ def group_of(number: int) -> Iterator[Json]:
         yield {"id": f"group {number}", "task": task, "candidate": text, **options}
 
 
-def throughput(batch: Batch, groups: str = "16") -> None:
+def throughput(batch: Batch, groups: str = "16", timing_s: str = "0.12") -> None:
     batch.judge(list(group_of(0))[:2])
     start = time.perf_counter()
-    verdicts = batch.judge(job for number in range(int(groups)) for job in group_of(1 + number))
+    verdicts = batch.judge({**job, "timing_s": float(timing_s)} for number in range(int(groups)) for job in group_of(1 + number))
     rate, statuses = len(verdicts) / (time.perf_counter() - start), Counter(it["status"] for it in verdicts)
     say(f"throughput: {rate:.2f} verdicts a second; {dict(statuses)}")
     passed = [verdict["seconds"] for verdict in verdicts if verdict["status"] == "pass"]
@@ -237,19 +236,12 @@ def soak(batch: Batch, count: str = "500") -> None:
 
 def compare_rules(batch: Batch, jobs: list[Json]) -> None:
     for job in jobs:
-        job.update(timeout_s=150, timing_s=0)
+        job.update(timeout_s=150 if HAS_GPU else 12, timing_s=0, rules="kernelgym", reports_strict=True)
         if not HAS_GPU and "\nbatch_size = " in job["task"]:
             job["overrides"] = {"batch_size": "2"}  # so that more of them can be interpreted
-    both = ({**job, "id": f"{job['id']} {rules}", "rules": rules} for job in jobs for rules in RULES)
-    verdicts = {verdict["id"]: verdict for verdict in batch.judge(both)}
-    counts: Counter[tuple[str, str]] = Counter()
-    for job in jobs:
-        strict, loose = (verdicts.get(f"{job['id']} {rules}") for rules in RULES)
-        if strict and loose:
-            counts[strict["status"], loose["status"]] += 1
-            if strict["status"] != loose["status"]:
-                say(f"{job['id']}: {strict['message']} | {loose['message']}")
-    say(f"under strict and kernelbench: {dict(counts)}")
+    verdicts = batch.judge(jobs)
+    counts = Counter((it["status"], (it["kernelbench"] or {}).get("passes"), it["strict_passed"]) for it in verdicts)
+    say(f"status under kernelgym, KernelBench's tolerance, and strict: {dict(counts)}")
 
 
 def dlblas(batch: Batch, solutions: str, kernelbench: str) -> None:

@@ -148,7 +148,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
     if (is_for_jax) verdict.jax = JaxRecord{machine.jax};
     try {
       Judging judging{state_->server, machine, task,    candidate,
-                      options,        lessons, verdict, [&] { state_->supply.end_idle(); }};
+                      options,        lessons, verdict, state_->supply};
       judging.code = code.value_or("");
       judging.has_code = code.has_value();
       judging.may_pass_strict = asks_for_strict;

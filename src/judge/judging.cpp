@@ -12,6 +12,7 @@
 #include "judge/npu_judging.h"
 #include "judge/pallas.h"
 #include "judge/tool_output.h"
+#include "judge/worker_supply.h"
 
 namespace kw {
 namespace {
@@ -169,7 +170,7 @@ void load_and_compile(Judging& judging) {
       [&] {
         Worker& worker = judging.workers->candidate;
         // In a group, giving up the GPU to compile would mean waiting for all the others' timing.
-        const int enough_kernels = judging.workers->reference.shared().use_count() > 2 ? 1 : many_kernels;
+        const int enough_kernels = judging.is_in_gpu_group() ? 1 : many_kernels;
         if (judging.needed_bytes > 2 * gibibyte || judging.kernel_count >= enough_kernels)
           worker.call("rehearse", {}, judging.options.timeout_s - worker.busy_s());
       },
@@ -184,7 +185,7 @@ json open_task(Judging& judging) {
   check_size(judging);
   const int64_t needed = judging.lessons.needs_whole_gpu ? judging.machine.memory_bytes : judging.needed_bytes;
   if (judging.on_gpu()) {
-    if (needed > judging.machine.memory_bytes / 4) judging.free_idle_memory();
+    if (needed > judging.machine.memory_bytes / 4) judging.supply.free_memory();
     judging.reservation.emplace(judging.server.gpu(), needed, judging.options.stop);
   }
   judging.workers->candidate.freeze();

@@ -37,6 +37,8 @@ struct Lessons {
 /// Thrown to start again with new workers.
 struct Retry {};
 
+class WorkerSupply;
+
 struct WorkerPair {
   ReferenceWorker reference;
   Worker candidate;
@@ -95,6 +97,7 @@ struct Judging {
   void announce(std::string_view stage) const;
   void note(const std::string& text);
   uint64_t next_seed() { return seeds() >> 16; }
+  bool is_in_gpu_group() const { return on_gpu() && workers && workers->reference.is_in_group(); }
   bool on_gpu() const { return !machine.gpu.empty(); }
 
   ForkServer& server;
@@ -104,7 +107,7 @@ struct Judging {
   const JudgeOptions& options;
   Lessons& lessons;
   Verdict& verdict;
-  std::function<void()> free_idle_memory;  ///< that workers hold for later judgings
+  WorkerSupply& supply;
 
   // Workers end before their memory and their turn on the GPU are given to others.
   std::optional<GpuGate::Reservation> reservation;

@@ -188,8 +188,8 @@ void list_triton_kernels(Judging& judging) {
 void account_for_kernels(Judging& judging) {
   Verdict& verdict = judging.verdict;
   list_triton_kernels(judging);
-  // Starting the profiler takes longer than timing a small task does, whose kernels are too short to be interrupted.
-  if (judging.on_gpu() && judging.workers->reference.shared().use_count() > 2) judging.take_gpu(GpuUse::shared);
+  // The others need not wait while the profiler starts: a small task's kernels are too short to be interrupted.
+  if (judging.is_in_gpu_group()) judging.take_gpu(GpuUse::shared);
   if (judging.on_gpu()) trace_device(judging);
   judging.lap("tracing");
   int launches = 0;

@@ -49,6 +49,8 @@ class ReferenceWorker {
   bool alive() const { return !own_ || own_->alive(); }
 
   const std::shared_ptr<SharedReference>& shared() const { return shared_; }
+  /// Whether another judging has the same worker now. Whoever supplied it holds it too.
+  bool is_in_group() const { return shared_.use_count() > 2; }
   int seat() const { return seat_; }
 
  private:

@@ -7,6 +7,7 @@
 
 #include "judge/clock.h"
 #include "judge/npu_judging.h"
+#include "judge/worker_supply.h"
 
 namespace kw {
 namespace {
@@ -248,12 +249,18 @@ void run_timed_rounds(Judging& judging) {
   judging.ask_reference("restore_weights");
   build_candidate(judging);
   judging.lap("checking");
-  judging.take_gpu(GpuUse::exclusive);
 
-  // The first round allocates, and tunes whatever tunes itself.
+  // The first round allocates, and tunes whatever tunes itself. A group's others should not have to wait for that.
+  const bool is_in_group = judging.is_in_gpu_group() && judging.slots > 1;
+  if (!is_in_group) judging.take_gpu(GpuUse::exclusive);
   Rounds rounds(judging);
   rounds.run(1);
   if (!judging.verdict.jax) rounds.run(1, /*is_near=*/true);
+  if (is_in_group) {
+    judging.lap("warming up");
+    judging.take_gpu(GpuUse::exclusive);
+    judging.supply.open_ahead();
+  }
   if (judging.slots > 1) rounds.run(2);
   judging.lap("warming up");
   if (!judging.on_gpu()) {

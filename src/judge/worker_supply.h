@@ -20,8 +20,11 @@ class WorkerSupply {
 
   void take_back(Judging& judging);
 
-  /// Ends the shared references that nobody is using, for one who needs their memory.
-  void end_idle() { end_idle(0); }
+  /// Has workers open the driver, which is slow but stalls nobody. Best done while it cannot be making contexts.
+  void open_ahead();
+
+  /// Ends those, and the shared references that nobody is using, for one who needs their memory.
+  void free_memory();
 
  private:
   struct Table {
@@ -46,6 +49,7 @@ class WorkerSupply {
   bool has_judged_ = false;
   Spares references_;
   Spares candidates_;
+  Spares opened_;
   std::list<Table> tables_;  ///< the latest first
   std::vector<std::future<void>> ending_;
 };

@@ -62,7 +62,7 @@ class Reference:
         generators = self._generator_states()
         self._domains = DomainCheck()
         with self._state_kept(), self.task.blamed():
-            with Survey() as seen, self._domains:
+            with self._domains, Survey() as seen:
                 result = outputs_of(self.model(*arguments))
             outputs = [(name, self._detached(tensor)) for name, tensor in result]
             self.updated = [
@@ -134,9 +134,13 @@ class Reference:
         marked = self._run_marked(arguments, seed) if self.partly_written else []
         return {index: is_marked(marked[index][1]) for index in self.partly_written}
 
+    @property
+    def has_indices(self) -> bool:
+        return self._domains.checks > 0
+
     def takes(self, arguments: Any) -> bool:
         """Whether every index that they lead to is in range."""
-        return not self._domains.checks or self.runs_under(arguments, DomainCheck(self._domains))
+        return not self.has_indices or self.runs_under(arguments, DomainCheck(self._domains))
 
     def runs_under(self, arguments: Any, mode: AbstractContextManager[Any]) -> bool:
         try:

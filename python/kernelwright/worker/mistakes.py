@@ -64,13 +64,16 @@ def _within(name: str, axis: int, span: tuple[int, int], neutral: float, call: A
 
 
 def _normalised(extra: int, mean_over: int, variance_over: int, call: Any, given: Given) -> Any:
-    """A layer or group norm whose variance also counts `extra` zeros, and whose two sums have these divisors."""
+    """A norm whose variance also counts `extra` zeros, and whose two sums have these divisors."""
     result, values = call(given), given["input"].double()
+    by_channel = "training" in given
+    values = values.transpose(0, 1).contiguous() if by_channel else values
     rows = values.reshape(result[1].numel(), -1)
     mean = rows.sum(1, keepdim=True) / mean_over
     variance = ((rows - mean).square().sum(1, keepdim=True) + extra * mean.square()) / variance_over
-    normal = ((rows - mean) * (variance + given["eps"]).rsqrt()).view(values.shape)
-    trailing = [1] * (values.dim() - 2) if "group" in given else []
+    normal = ((rows - mean) * (variance + given.get("eps", given.get("epsilon"))).rsqrt()).view(values.shape)
+    normal = normal.transpose(0, 1).contiguous() if by_channel else normal
+    trailing = [] if "normalized_shape" in given else [1] * (values.dim() - 2)
     for name, apply in (("weight", torch.mul), ("bias", torch.add)):
         if given[name] is not None:
             normal = apply(normal, given[name].view(*given[name].shape, *trailing))
@@ -96,9 +99,11 @@ def _not_rescaled(block: int, rescales_sum: bool, call: Any, given: Given) -> to
 
 
 def _of_norms(given: Given) -> Iterator[Mistake]:
-    count = (
-        math.prod(given["normalized_shape"]) if "group" not in given else given["C"] * given["HxW"] // given["group"]
-    )
+    shape = given["input"].shape
+    if "normalized_shape" in given:
+        count = math.prod(given["normalized_shape"])
+    else:
+        count = shape.numel() // (shape[0] * given["group"] if "group" in given else shape[1])
     yield Mistake("wrong_variance", functools.partial(_normalised, 0, count, count - 1), (count - 1, count))
     for length in _padded_lengths(count):
         for way in ((length - count, count, count), (length - count, length, length), (0, length, length)):
@@ -133,7 +138,7 @@ def _of_reductions(name: str, given: Given, axis: int) -> Iterator[Mistake]:
 
 def particular_to(operator: Any, given: Given) -> Iterator[Mistake]:
     name, axes = name_of(operator), given.get("dim")
-    if name in ("native_layer_norm", "native_group_norm"):
+    if name in ("native_layer_norm", "native_group_norm") or (name.endswith("_batch_norm") and given.get("training")):
         yield from _of_norms(given)
     elif name in _LEFT_FACTORS:
         count = given[_LEFT_FACTORS[name]].shape[-1]

@@ -1,7 +1,8 @@
 """The reference's worker. It draws the inputs, knows the answers, and measures the candidate's outputs against them."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -153,9 +154,9 @@ def restore_inputs(side: str) -> bool:
     return is_intact
 
 
-def _try_trial(seed: int, how: Variation, varied: set[int], must_be_finite: bool) -> bool:
+def _try_trial(seed: int, draw: Callable[[], None], must_be_finite: bool) -> bool:
     _own.trial = None
-    _own.inputs.draw(0, seed, how, varied)
+    draw()
     with contextlib.suppress(TaskError):
         if _own.reference.takes(_own.arguments[0]):
             trial = Trial(_own.reference, _own.arguments[0], seed)
@@ -164,17 +165,19 @@ def _try_trial(seed: int, how: Variation, varied: set[int], must_be_finite: bool
     return _own.trial is not None
 
 
-def _vary_what_can_be(seed: int, how: Variation, must_be_finite: bool) -> set[int] | None:
+def _vary_what_can_be(seed: int, draw_seed: int, how: Variation, must_be_finite: bool) -> set[int] | None:
     """Leaves alone the inputs whose variation the reference does not take, such as probabilities. Gives the others."""
+
+    def works(varied: set[int]) -> bool:
+        return _try_trial(seed, functools.partial(_own.inputs.draw, 0, draw_seed, how, varied), must_be_finite)
+
     everything: set[int] = _own.inputs.all
-    if _try_trial(seed, how, everything, must_be_finite):
-        return everything
-    if _own.reference.restore_weights(only_integers=True) and _try_trial(seed, how, everything, must_be_finite):
+    if works(everything) or (_own.reference.restore_weights(only_integers=True) and works(everything)):
         return everything
     varied: set[int] = set()
     for index in everything if 1 < len(everything) <= _MOST_VARIED_APART else ():
-        varied |= {index} if _try_trial(seed, how, varied | {index}, must_be_finite) else set()
-    return varied if varied and _try_trial(seed, how, varied, must_be_finite) else None
+        varied |= {index} if works(varied | {index}) else set()
+    return varied if varied and works(varied) else None
 
 
 def stage(seed: int, inputs: dict[str, Any], weights: dict[str, Any] | None, must_be_finite: bool) -> Any:
@@ -182,13 +185,15 @@ def stage(seed: int, inputs: dict[str, Any], weights: dict[str, Any] | None, mus
     how, reference = Variation(**inputs), _own.reference
     reference.restore_weights()
     if weights is None:
-        if not any(_try_trial(each, how, set(), False) for each in _own.inputs.seeds_to_try(seed)):
+        draws = (functools.partial(_own.inputs.draw, 0, each, how) for each in _own.inputs.seeds_to_try(seed))
+        if not any(_try_trial(seed, draw, False) for draw in draws):
             _own.trial = Trial(reference, _own.arguments[0], seed)  # raises the task's own error
     else:
+        draw_seed = _own.inputs.usable_seed(seed)
         seed_all(seed + 1)
         shared = set(dict(calls.named_state(reference.model))) if weights["shared"] is None else set(weights["shared"])
         reference.perturb_weights(shared, set(weights["baked"]), how.shifts)
-        if (varied := _vary_what_can_be(seed, how, must_be_finite)) is None:
+        if (varied := _vary_what_can_be(seed, draw_seed, how, must_be_finite)) is None:
             return None
         if how.sign == "random":
             _own.inputs.may_shuffle = varied

@@ -116,6 +116,14 @@ class Inputs:
     def seeds_to_try(self, seed: int) -> list[int]:
         return [seed, seed + (1 << 20), seed + (2 << 20), self._first_seed]
 
+    def usable_seed(self, seed: int) -> int:
+        """One whose draw, as the task makes it, has its indices in range."""
+        for each in self.seeds_to_try(seed) if self._reference.has_indices else ():
+            self.draw(0, each, Variation())
+            if self._reference.takes(self.slots[0]):
+                return each
+        return seed
+
     def draw_usable(self, slot: int, seed: int, how: Variation) -> None:
         """Draws again, and then leaves out the variation, while the reference would get an index out of range."""
         for each_seed, each_way in [*((it, how) for it in self.seeds_to_try(seed)), (seed, Variation())]:

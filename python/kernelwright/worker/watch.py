@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kernelwright.worker import comparison, layouts
 from kernelwright.worker.calls import tensors_in
-from kernelwright.worker.operators import ALLOCATORS, FILLED_ALLOCATORS, computes
+from kernelwright.worker.operators import ALLOCATORS, FILLED_ALLOCATORS, computes, name_of
 
 _POISON = 0xFF  # NaN in every float format, and -1
 _GUARD = 0xA5
@@ -165,7 +165,8 @@ class Watch(TorchDispatchMode):
         """How much was written past the ends of the tensors that the call allocated."""
         alive = [(storage, size) for link, size in self._guarded if (storage := link()) is not None]
         guards = [_bytes_of(storage)[size:] for storage, size in alive if storage.nbytes() == size + _GUARD_BYTES]
-        return int((torch.cat(guards) != _GUARD).sum()) if guards else 0
+        # On the host: each of PyTorch's kernels that a new process uses must first be loaded.
+        return sum(int((guard.cpu() != _GUARD).sum()) for guard in guards)
 
     def replay_gap(self, outputs: list[torch.Tensor], zeroed: bool, copies: bool) -> float:
         """How far a replay's outputs are from `outputs`, relative to their size. Unwritten memory is NaN or zero.
@@ -174,6 +175,9 @@ class Watch(TorchDispatchMode):
         """
         if copies and not any(computes(step.operator) for step in self._steps):
             return math.inf
+        is_fresh = any(self._is_plain(tensor) and tensor.untyped_storage() in self._allocated for tensor in outputs)
+        if is_fresh and all(step.operator.is_view or name_of(step.operator) in ALLOCATORS for step in self._steps):
+            return math.inf  # PyTorch wrote nothing
         last = [_Glimpse(tensor) if copies and self._is_plain(tensor) else None for tensor in outputs]
         glimpses = [glimpse for step in self._steps if copies for _, glimpse in step.glimpses]
         parts = self._parts_of(outputs) if copies else {}
