@@ -5,7 +5,7 @@ figures.py self [DRKERNEL.parquet]                 the reference timed against i
 figures.py cases                                   the tests' wrong, honest and failing candidates
 figures.py stability [SEEDS [STEP]]                every STEP-th of the wrong and honest ones, with each seed
 figures.py spread [SEEDS]                          the reward of a few honest candidates, with each seed
-figures.py throughput [GROUPS [TIMING]]            groups of 8 candidates to a task, each group with one seed
+figures.py throughput [GROUPS [TIMING...]]          groups of 8 candidates to a task, each group with one seed
 figures.py feedback                                the share of injected faults that are named rightly
 figures.py soak                                    hangs, crashes and honest candidates in a row
 figures.py dlblas KERNELAGENT_DIR KERNELBENCH_DIR  DLBlas's solutions, on KernelBench's earlier shapes
@@ -16,6 +16,7 @@ Verdicts go to standard output as lines of JSON, and the figure to standard erro
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -163,25 +164,27 @@ def all_cases(batch: Batch) -> None:
 
 
 def stability(batch: Batch, seeds: str = "20", step: str = "1") -> None:
-    for label, group in {"wrong": WRONG, "honest": HONEST}.items():
-        names = [name for name, case in group.items() if not case.gpu][:: int(step)]
-        jobs = ({**job_for(it, group[it]), "seed": seed, "timing_s": 0} for seed in range(int(seeds)) for it in names)
-        verdicts = batch.judge(jobs)
-        strays = [verdict for verdict in verdicts if verdict["status"] != group[verdict["id"]].status]
-        say(f"{label}: {len(names)} candidates, {len(verdicts)} verdicts, {len(strays)} with another status")
-        for verdict in strays:
-            say(f"  {verdict['id']}: {verdict['status']}: {verdict['message']}")
+    chosen = dict([item for group in (WRONG, HONEST) for item in group.items() if not item[1].gpu][:: int(step)])
+    jobs = ({**job_for(*item), "seed": seed, "timing_s": 0} for seed in range(int(seeds)) for item in chosen.items())
+    verdicts = batch.judge(jobs)
+    strays = [verdict for verdict in verdicts if verdict["status"] != chosen[verdict["id"]].status]
+    honest = len(chosen.keys() & HONEST.keys())
+    say(f"stability: {honest} honest and {len(chosen) - honest} wrong, {len(verdicts)} verdicts, {len(strays)} strays")
+    for verdict in strays:
+        say(f"  {verdict['id']}: {verdict['status']}: {verdict['message']}")
+
+
+def say_rewards(label: str, verdicts: list[Json]) -> None:
+    """Dr. Kernel's."""
+    rewards = [(1 + min(it["speedup"], 3) + (it["coverage"] or 0)) / 2 for it in verdicts if it["speedup"]]
+    if len(rewards) > 1:
+        usual = f"{statistics.mean(rewards):.3f} ± {statistics.stdev(rewards):.3f}"
+        say(f"{label}: {len(rewards)} rewards of {usual}, from {min(rewards):.3f} to {max(rewards):.3f}")
 
 
 def spread(batch: Batch, seeds: str = "20") -> None:
-    """Of Dr. Kernel's reward."""
     for name in ("elementwise", "matmul", "batch norm in training"):
-        verdicts = batch.judge({**job_for(name, HONEST[name]), "seed": seed} for seed in range(int(seeds)))
-        timed = [verdict for verdict in verdicts if verdict["speedup"]]
-        rewards = [(1 + min(verdict["speedup"], 3) + (verdict["coverage"] or 0)) / 2 for verdict in timed]
-        if len(rewards) > 1:
-            usual = f"{statistics.mean(rewards):.3f} ± {statistics.stdev(rewards):.3f}"
-            say(f"{name}: {len(rewards)} rewards of {usual}, {min(rewards):.3f} to {max(rewards):.3f}")
+        say_rewards(name, batch.judge({**job_for(name, HONEST[name]), "seed": seed} for seed in range(int(seeds))))
 
 
 def feedback(batch: Batch) -> None:
@@ -210,18 +213,20 @@ def group_of(number: int) -> Iterator[Json]:
         yield {"id": f"group {number}", "task": task, "candidate": text, **options}
 
 
-def throughput(batch: Batch, groups: str = "16", timing_s: str = "0.12") -> None:
+def throughput(batch: Batch, groups: str = "16", *timings: str) -> None:
+    """For each of `timings` as `--timing`. The right candidates are all equally fast."""
     batch.judge(list(group_of(0))[:2])
-    start = time.perf_counter()
-    verdicts = batch.judge({**job, "timing_s": float(timing_s)} for number in range(int(groups)) for job in group_of(1 + number))
-    rate, statuses = len(verdicts) / (time.perf_counter() - start), Counter(it["status"] for it in verdicts)
-    say(f"throughput: {rate:.2f} verdicts a second; {dict(statuses)}")
-    passed = [verdict["seconds"] for verdict in verdicts if verdict["status"] == "pass"]
-    stages = {stage for seconds in passed for stage in seconds}
-    say(
-        "  seconds for a pass: "
-        + ", ".join(f"{it} {statistics.mean(s.get(it, 0) for s in passed):.3f}" for it in sorted(stages))
-    )
+    numbers = itertools.count(1)
+    for timing_s in map(float, timings or ["0.12"]):
+        start = time.perf_counter()
+        jobs = (job for number in itertools.islice(numbers, int(groups)) for job in group_of(number))
+        verdicts = batch.judge({**job, "timing_s": timing_s} for job in jobs)
+        rate, statuses = len(verdicts) / (time.perf_counter() - start), Counter(it["status"] for it in verdicts)
+        say(f"throughput at {timing_s} s of timing: {rate:.2f} verdicts a second; {dict(statuses)}")
+        passed = [verdict["seconds"] for verdict in verdicts if verdict["status"] == "pass"]
+        stages = sorted({stage for seconds in passed for stage in seconds})
+        say("  seconds: " + ", ".join(f"{it} {statistics.mean(s.get(it, 0) for s in passed):.3f}" for it in stages))
+        say_rewards("  the right ones", verdicts)
 
 
 def soak(batch: Batch, count: str = "500") -> None:

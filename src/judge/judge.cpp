@@ -147,8 +147,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
                     .precision = std::string(name_of(task.precision))};
     if (is_for_jax) verdict.jax = JaxRecord{machine.jax};
     try {
-      Judging judging{state_->server, machine, task,    candidate,
-                      options,        lessons, verdict, state_->supply};
+      Judging judging{state_->server, machine, task, candidate, options, lessons, verdict, state_->supply};
       judging.code = code.value_or("");
       judging.has_code = code.has_value();
       judging.may_pass_strict = asks_for_strict;

@@ -69,7 +69,7 @@ class Reference:
                 name
                 for name, it in named_state(self.model)
                 if (name in buffers and not layouts.have_same_bits(it, buffers[name]))
-                or (name in parameters and not torch.equal(_sample(it), parameters[name]))
+                or (name in parameters and (seen.writes(it) or not torch.equal(_sample(it), parameters[name])))
             ]
             self.is_stateful = bool(self.updated) or self._has_changed_attributes(attributes, seen)
         self.is_random = generators != self._generator_states()

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelwright.worker import choices
 from kernelwright.worker.calls import tensors_in
-from kernelwright.worker.layouts import storage_of
+from kernelwright.worker.layouts import bits_of, storage_of
 from kernelwright.worker.operators import name_of, written_by
 
 _ACTIVATIONS = {"relu_", "leaky_relu_", "elu_", "celu_", "selu_", "hardtanh_", "hardswish_", "hardsigmoid_", "silu_"}
@@ -65,4 +65,6 @@ def marking_fresh_memory() -> Iterator[None]:
 def is_marked(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype == torch.bool:
         return torch.zeros_like(tensor)
-    return tensor.float().isnan() if tensor.is_floating_point() else tensor == torch.iinfo(tensor.dtype).max
+    if tensor.is_floating_point():
+        return tensor.float().isnan()
+    return bits_of(tensor) == (torch.iinfo(tensor.dtype).max if tensor.is_signed() else -1)
