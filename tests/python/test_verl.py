@@ -1,37 +1,19 @@
 """The guide's commands, and the configuration in verl's own code where that is installed."""
 
 import asyncio
-import os
-import re
-import signal
 import socket
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from command_line import KERNEL, RELU, WRONG
-
-ROOT = Path(__file__).resolve().parents[2]
+from guide import ROOT, follow, script_of
 
 
 def test_the_guides_commands(tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/guides/reward-server.md").read_text(), re.DOTALL)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / "kernelwright").write_text(f'#!/bin/sh\nexec "{sys.executable}" -P -m kernelwright "$@"\n')
-    (tmp_path / "kernelwright").chmod(0o755)
-    script = "".join(block for block in blocks if "verl.trainer" not in block).replace("10907", port) + "wait %1\n"
-    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
-    environment = {**os.environ, "PATH": path, "KERNELWRIGHT_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
-    with (tmp_path / "log").open("w") as log:
-        shell = subprocess.Popen(["bash", "-ec", script], cwd=tmp_path, env=environment, stdout=log, process_group=0)
-    if shell.wait() != 0:
-        os.killpg(shell.pid, signal.SIGKILL)
-    printed = (tmp_path / "log").read_text()
-    assert shell.returncode == 0, printed
+    script = script_of("reward-server", leave_out="verl.trainer").replace("10907", port)
+    printed = follow(script + "wait %1\n", tmp_path)
     for line in ("first turn: 0.0", "second turn: 1.0", 'kernelwright_verdicts_total{status="pass"} 1'):
         assert line in printed
     assert "PyTorch is fast enough." in (tmp_path / "conversations.jsonl").read_text()
