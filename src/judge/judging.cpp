@@ -217,22 +217,27 @@ json open_task(Judging& judging) {
   return request;
 }
 
-/// A candidate that fails early is still not to blame for anything on a task that is bad.
-void screen_without_candidate(Judging& judging) {
+/// A candidate that fails early is not to blame for anything on a task that is bad, or that this machine cannot run.
+void screen_without_candidate(Judging& judging, const Ruling& early) {
   if (judging.lessons.of_task.screening.value_or(Screening{}).is_valid || !judging.workers->reference.alive()) return;
-  const std::string log = judging.verdict.log;
+  Verdict& verdict = judging.verdict;
+  std::vector<Diagnosis> diagnosis = std::exchange(verdict.diagnosis, {});
+  std::string log = std::exchange(verdict.log, {});
   try {
-    if (judging.verdict.jax) judging.ask_reference("describe", {{"task", judging.task}});
+    if (verdict.jax) judging.ask_reference("describe", {{"task", judging.task}});
     prepare_reference(judging);
     open_task(judging);
   } catch (const Ruling& ruling) {
-    if (ruling.status != Status::bad_task) {
-      judging.verdict.log = log;
-      return;
+    // Lowering, an NPU's limits and the compiler's own files are checked at sizes that cannot be run.
+    const bool needs_no_run = verdict.jax || npu_of(judging) != nullptr || judging.options.allow_library;
+    if (ruling.status == Status::bad_task) throw;
+    if (!needs_no_run && early.status != Status::unsupported) {
+      judging.note(fmt::format("the candidate fails too: {}", early.message));
+      throw;
     }
-    judging.verdict.diagnosis.clear();
-    throw;
   }
+  verdict.diagnosis = std::move(diagnosis);
+  verdict.log = std::move(log);
 }
 
 }  // namespace
@@ -295,6 +300,11 @@ bool Judging::is_usual(size_t output, const ErrorSize& difference) const {
 void Judging::blame_task(const WorkerFailure& failure) {
   retry_if_memory_may_help(*this, failure);
   if (is_out_of_memory(failure)) throw Ruling{Status::unsupported, "the task does not fit in this machine's memory"};
+  verdict.diagnosis.clear();
+  if (failure.type == "TaskError" && failure.cause == "ModuleNotFoundError") {
+    verdict.diagnosis = {{"missing_package", "The task imports a package that workers cannot find.",
+                          "Install it, or name its folder with --allow-read.", failure.what()}};
+  }
   if (failure.type == "TaskError") throw Ruling{Status::bad_task, failure.what()};
   verdict.log = failure.detail;
   if (failure.kind == Kind::raised && !mentions(failure.what(), {"CUDA error"})) {
@@ -364,7 +374,7 @@ void set_up(Judging& judging) {
   try {
     load_and_compile(judging);
   } catch (const Ruling& ruling) {
-    if (ruling.status != Status::bad_task) screen_without_candidate(judging);
+    if (ruling.status != Status::bad_task) screen_without_candidate(judging, ruling);
     throw;
   }
   const json request = open_task(judging);

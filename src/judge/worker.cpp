@@ -48,6 +48,7 @@ json parse_reply(const std::string& line) {
 WorkerFailure raised(const json& error) {
   WorkerFailure failure(Kind::raised, error.at("message").get<std::string>().substr(0, 2000));
   failure.type = error.at("type");
+  failure.cause = error.value("cause", "");
   failure.detail = error.at("detail").get<std::string>().substr(0, 20'000);
   if (!error.at("line").is_null()) failure.line = error.at("line").get<int>();
   if (const json file = error.value("file", json()); !file.is_null()) failure.file = file;

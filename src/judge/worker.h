@@ -22,6 +22,7 @@ struct WorkerFailure : std::runtime_error {
 
   Kind kind;
   std::string type;         ///< the exception's class; "TaskError" for a fault of the task
+  std::string cause;        ///< the class of the exception that it was raised from, or its own
   std::string detail;       ///< its whole text and traceback
   std::optional<int> line;  ///< in the user's file
   std::string file;         ///< that file's name

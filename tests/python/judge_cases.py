@@ -525,6 +525,7 @@ FAILING = {
     "a constant task": Case(task("return x - x"), candidate("x - x"), "bad_task", "a constant would pass"),
     "a task that raises": Case(task("return x @ x"), candidate("x"), "bad_task", "task.py:10: RuntimeError"),
     "a task that does not parse": Case("x = (", candidate("x"), "bad_task", "task.py:1: SyntaxError"),
+    "a task with a missing package": Case("import nowhere", candidate("x"), "bad_task", "", "missing_package"),
     "a task with no model": Case("x = 1", candidate("x"), "bad_task", "no class Model"),
     "a task that crashes": Case("import os; os._exit(3)", candidate("x"), "bad_task", "status 3"),
 }

@@ -225,6 +225,7 @@ def test_nothing_is_timed_without_a_gpu():
     ("task_text", "candidate_text", "says"),
     [
         (task("return x.sin()", "torch.rand(1 << 32)"), candidate(SINE), "--set"),
+        (task("return x.sin()", "torch.rand(1 << 32)"), "def (", "--set"),
         (
             SINE_TASK,
             candidate('tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)'),
@@ -234,7 +235,7 @@ def test_nothing_is_timed_without_a_gpu():
         (HONEST["NVRTC"].task, HONEST["NVRTC"].candidate, ""),
         (SINE_TASK, GLUON_SINE, "Gluon kernel compiles"),
     ],
-    ids=["too large", "inline assembly", "CUDA C++", "NVRTC", "Gluon"],
+    ids=["too large", "too large, whatever the reply", "inline assembly", "CUDA C++", "NVRTC", "Gluon"],
 )
 def test_what_needs_a_gpu_is_unsupported(task_text, candidate_text, says):
     verdict = judge(task_text, candidate_text)

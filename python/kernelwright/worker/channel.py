@@ -106,6 +106,7 @@ def _report(error: BaseException) -> dict[str, Any]:
     is_task_error = type(error).__name__ == "TaskError"
     return {
         "type": type(error if is_task_error else sources.causes(error)[-1]).__name__,
+        "cause": type(sources.causes(error)[-1]).__name__,
         "message": str(error) if is_task_error else sources.describe(error),
         "file": place and place[0],
         "line": place and place[1],
