@@ -1,4 +1,4 @@
-"""Parquet files as rows of plain values. Types are written as in `src/data/column_types.h`."""
+"""Parquet files as rows of plain values. Types are written as in `src/data/formats/column_types.h`."""
 
 import base64
 from collections.abc import Iterator

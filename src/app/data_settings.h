@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "data/export_options.h"
+#include "data/formats/export_options.h"
 #include "data/generation_options.h"
 
 namespace kw {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "app/data_settings.h"
-#include "app/request.h"
-#include "app/reward.h"
-#include "data/parquet.h"
+#include "app/session/request.h"
+#include "app/session/reward.h"
+#include "data/formats/parquet.h"
 #include "search/chat.h"
 #include "search/writing.h"
 

@@ -1,10 +1,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "app/command_line.h"
+#include "app/cli/command_line.h"
 #include "app/fields.h"
 #include "app/output.h"
-#include "app/session.h"
+#include "app/session/session.h"
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "store/json_lines.h"

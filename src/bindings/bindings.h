@@ -3,7 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include "base/error.h"
-#include "data/parquet.h"
+#include "data/formats/parquet.h"
 
 namespace kw {
 

@@ -6,8 +6,8 @@
 
 #include "base/digest.h"
 #include "base/parallel.h"
+#include "data/formats/verifying.h"
 #include "data/json_view.h"
-#include "data/verifying.h"
 #include "store/json_lines.h"
 
 namespace kw {

@@ -6,7 +6,7 @@
 
 #include "data/hearing.h"
 #include "data/record.h"
-#include "data/task_facts.h"
+#include "data/tasks/task_facts.h"
 
 namespace kw {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "app/scores.h"
+#include "app/bench/scores.h"
 #include "data/json_view.h"
-#include "data/task_facts.h"
+#include "data/tasks/task_facts.h"
 
 namespace kw {
 

@@ -1,9 +1,9 @@
-#include "app/reward.h"
+#include "app/session/reward.h"
 
 #include <gmock/gmock.h>
 
-#include "app/kernelgym.h"
-#include "app/outcome.h"
+#include "app/serve/kernelgym.h"
+#include "app/session/outcome.h"
 
 namespace kw {
 namespace {

@@ -1,4 +1,4 @@
-#include "app/scores.h"
+#include "app/bench/scores.h"
 
 #include <gmock/gmock.h>
 

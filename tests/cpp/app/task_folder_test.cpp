@@ -1,4 +1,4 @@
-#include "app/task_folder.h"
+#include "app/bench/task_folder.h"
 
 #include <gmock/gmock.h>
 #include <unistd.h>

@@ -1,8 +1,8 @@
-#include "data/preferences.h"
+#include "data/formats/preferences.h"
 
 #include <gmock/gmock.h>
 
-#include "data/difficulty.h"
+#include "data/tasks/difficulty.h"
 
 namespace kw {
 namespace {

@@ -1,4 +1,4 @@
-#include "data/sketch.h"
+#include "data/synth/sketch.h"
 
 #include <gmock/gmock.h>
 

@@ -3,15 +3,15 @@
 #include <random>
 #include <set>
 
-#include "data/difficulty.h"
-#include "data/injection.h"
-#include "data/kernel_finder.h"
-#include "data/python_text.h"
-#include "data/repository.h"
-#include "data/source_tree.h"
-#include "data/task_text.h"
+#include "data/corpus/kernel_finder.h"
+#include "data/corpus/repository.h"
+#include "data/corpus/source_tree.h"
+#include "data/faults/injection.h"
+#include "data/synth/vocabulary.h"
+#include "data/tasks/difficulty.h"
+#include "data/tasks/python_text.h"
+#include "data/tasks/task_text.h"
 #include "data/text_diff.h"
-#include "data/vocabulary.h"
 
 namespace kw {
 namespace {

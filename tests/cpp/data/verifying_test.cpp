@@ -1,4 +1,4 @@
-#include "data/verifying.h"
+#include "data/formats/verifying.h"
 
 #include <gmock/gmock.h>
 

@@ -1,0 +1,225 @@
+#include "app/cli/data_flags.h"
+
+#include <fmt/core.h>
+
+#include <sstream>
+
+#include "app/cli/data_commands.h"
+#include "base/error.h"
+
+namespace kw {
+
+namespace {
+
+/// Under `bench` a task's budget also runs while it waits for cores and the GPU.
+constexpr double kBenchBudgetS = 120;
+constexpr const char* kDefaultFolder = "bench-results";
+
+void add_bench_options(CLI::App& command, Settings& settings) {
+  JudgeOptions& judge = settings.request.options.judge;
+  command.add_option("--candidates", settings.candidate_path, "Judge this folder's files, named as the tasks are")
+      ->type_name("DIR");
+  add_selection(command, settings);
+  add_fleet_options(command, settings);
+  command
+      .add_option_function<double>(
+          "--time-limit", [&](double seconds) { settings.bench.time_limit_s = seconds; },
+          "Stop after this long and summarise what is done; 0 only summarises")
+      ->type_name("SECONDS")
+      ->check(between(0, kMostSeconds));
+  command.add_option("--redo", settings.bench.redo, "Run again tasks that an earlier run finished")
+      ->check(CLI::IsMember({"failed", "all"}));
+  add_text(command, "--peers", "WHICH",
+           "Beside eager: none; compile (the default); graphs, which adds its reduce-overhead mode; cudnn, which adds "
+           "cudnn.benchmark; or all",
+           [&](const std::string& which) { judge.peers = peers_named(which); });
+  add_candidate_options(command, settings);
+  command.add_flag("-v,--verbose", settings.verbose, "Show each task's phases and plans");
+}
+
+std::pair<double, double> shares_in(const std::string& range) {
+  std::istringstream words(range);
+  double least = 0;
+  double most = 0;
+  char dash = 0;
+  if (!(words >> least >> dash >> most) || dash != '-' || !words.eof() || least < 0 || least > most || most > 1) {
+    throw UserError(fmt::format("--pass-rate {}: expected two shares from 0 to 1, as in 0.1-0.9", range));
+  }
+  return {least, most};
+}
+
+void add_export_options(CLI::App& command, Settings& settings) {
+  ExportOptions& options = settings.data.exporting;
+  add_text(command, "FORMAT", "", "kernelbook, chat, verl, archive, repair, corpus or preference",
+           [&](const std::string& name) { options.format = format_named(name); })
+      ->required();
+  add_output(command, settings, "FILE", "A .parquet or .jsonl file, or a folder for the Hugging Face hub", "");
+  command.get_option("-o")->required();
+  std::vector<std::string> statuses;
+  for (int i = 0; i <= static_cast<int>(Status::unsupported); ++i)
+    statuses.emplace_back(name_of(static_cast<Status>(i)));
+  add_list(command, "--status", options.statuses, "Only rows to which the judge gave one of these")
+      ->check(CLI::IsMember(statuses).description(""));
+  add_text(command, "--target", "T", "Only kernels in this language; for verl, the edition: triton or ascend",
+           [&](const std::string& name) { options.target = target_named(name); });
+  command
+      .add_option_function<double>(
+          "--min-speedup", [&](double least) { options.least_speedup = least; }, "Only kernels timed at this or more")
+      ->type_name("X")
+      ->check(between(0, 1e6));
+  command
+      .add_option_function<double>(
+          "--min-coverage", [&](double least) { options.least_coverage = least; },
+          "Only answers whose own kernels take this share of their time")
+      ->type_name("P")
+      ->check(between(0, 1));
+  add_list(command, "--author", options.authors, "Only these authors' attempts");
+  add_list(command, "--run", options.runs, "Only the attempts of these training runs");
+  add_text(command, "--pass-rate", "LOW-HIGH", "Only tasks that models pass so often, as in 0.1-0.9",
+           [&](const std::string& range) { options.pass_rates = shares_in(range); });
+  add_list(command, "--level", options.levels, "Only tasks of these levels");
+  command
+      .add_option("--exclude", settings.data.exclude,
+                  "Leave out these tasks and their near duplicates; may be repeated")
+      ->type_name("TASKS")
+      ->allow_extra_args(false);
+  add_number(command, "--test-share", options.test_share, 0, 1, "Of the graphs, for a split named test");
+  add_list(command, "--from", options.from, "own, imports, or imported files' names; by default all");
+  command.add_flag("--verified", options.only_verified, "Of imported rows, only those that verify found sound");
+  command.add_flag("--dedupe", options.dedupes, "Remove near duplicates, and from imported rows too");
+  command.add_flag("--conversations", options.conversations, "For chat: with the attempts and feedback before a pass");
+}
+
+}  // namespace
+
+void add_bench_command(CLI::App& app, Settings& settings, Runners& runners) {
+  CLI::App& bench = add_command(app, "bench", "Optimize many tasks, or judge candidates, against peers", settings);
+  bench.add_option("TASKS", settings.task_path, "A folder of task files, or a dataset in Parquet or JSON Lines")
+      ->required()
+      ->type_name("");
+  add_output(bench, settings, "DIR", "Where results and kernels go, and a run resumes from", kDefaultFolder);
+  bench.preparse_callback([&](size_t /*arguments*/) {
+    settings.output = kDefaultFolder;
+    settings.jobs.reset();
+    settings.request.options.limits.budget_s = kBenchBudgetS;
+    settings.request.options.judge.peers = {Peer::compile};
+  });
+  add_bench_options(bench, settings);
+  add_compiler_options(bench, settings);
+  add_tuner_options(bench, settings, kBenchBudgetS);
+  add_task_options(bench, settings);
+  add_judge_options(bench, settings);
+  add_model_options(bench, settings.model);
+  bench.get_option("--llm")->excludes("--candidates");
+  bench.get_option("--allow-read")->excludes("--ray");
+  runners[&bench] = run_bench;
+}
+
+void add_diagnose_command(CLI::App& app, Settings& settings, Runners& runners) {
+  CLI::App& diagnose = add_command(app, "diagnose", "Find causes and fixes in a profile or a compiler's log", settings);
+  diagnose
+      .add_option("FILE", settings.task_path,
+                  "The output of ncu --csv, msprof, ptxas -v, compute-sanitizer, Triton or nvcc")
+      ->required()
+      ->type_name("");
+  add_chip_option(diagnose, settings);
+  runners[&diagnose] = run_diagnose;
+}
+
+void add_data_commands(CLI::App& app, Settings& settings, Runners& runners) {
+  DataSettings& data = settings.data;
+  const auto add = [&](CLI::App& group, const std::string& name, const std::string& help, auto run,
+                       const std::string& output = "", double timeout_s = 60) -> CLI::App& {
+    CLI::App& command = add_command(group, name, help, settings);
+    runners[&command] = run;
+    command.preparse_callback([&settings, output, timeout_s](size_t /*arguments*/) {
+      settings.jobs.reset();
+      settings.output = output;
+      settings.request.options.judge.timeout_s = timeout_s;
+    });
+    if (name == "import" || name == "search") return command;
+    command
+        .add_option_function<int>(
+            "-j,--jobs", [&settings](int jobs) { settings.jobs = jobs; }, "Jobs at once; by default as the cores allow")
+        ->type_name("N")
+        ->check(between(1, 256));
+    if (name == "verify") return command;
+    add_number(command, "--timeout", settings.request.options.judge.timeout_s, 0.001, kMostSeconds,
+               "Seconds that one task or candidate may take")
+        ->default_str(fmt::format("{:g}", timeout_s));
+    return command;
+  };
+  const double judging_s = JudgeOptions{}.timeout_s;
+  const std::string file_help =
+      "Parquet or JSON Lines, in the format kernelbook, chat, verl, archive, repair, corpus or preference";
+
+  CLI::App& dataset =
+      *app.add_subcommand("dataset", "Import, verify, export and make training data")->require_subcommand(1);
+  add(dataset, "import", "Keep a dataset's rows for export", run_dataset_import)
+      .add_option("FILE", settings.task_path, file_help)
+      ->required()
+      ->type_name("");
+
+  CLI::App& verify =
+      add(dataset, "verify", "Judge a dataset's rows, and list false labels", run_dataset_verify, "", judging_s);
+  verify.add_option("FILE", settings.task_path, file_help)->required()->type_name("");
+  add_output(verify, settings, "FILE", "Where to write the sound rows, unchanged", "");
+  verify.add_flag("--resume", data.resumes, "Keep what earlier runs found of the same rows");
+  verify.add_flag("--allow-library", settings.request.options.judge.allow_library,
+                  "Pass a right candidate that has no kernel of its own");
+  add_selection(verify, settings);
+  add_task_options(verify, settings);
+  add_judge_options(verify, settings);
+
+  add_export_options(add(dataset, "export", "Write the archive and imported rows as a dataset", run_dataset_export),
+                     settings);
+
+  CLI::App& synth = add(dataset, "synth", "Make new tasks from a seed", run_dataset_synth, "synth-tasks");
+  add_output(synth, settings, "DIR", "A folder for task files, or a .parquet or .jsonl file", "synth-tasks");
+  add_number(synth, "--count", data.synthesis.count, 1, 1e6, "Tasks to make");
+  synth.add_option("--seed", data.synthesis.seed, "The same seed gives the same tasks")
+      ->type_name("S")
+      ->capture_default_str();
+  synth
+      .add_option_function<int64_t>(
+          "--batch-size", [&](int64_t size) { data.synthesis.batch_size = size; },
+          "Of every task; by default what gives each real work for an H100")
+      ->type_name("N")
+      ->check(between(2, 1 << 16));
+  synth.add_flag("--small", data.synthesis.is_small, "Write the same tasks at sizes that run without a GPU");
+
+  CLI::App& faults = add(dataset, "faults", "Break passing kernels, and keep each failure with its fix",
+                         run_dataset_faults, "faults.parquet", judging_s);
+  add_output(faults, settings, "FILE", "Where to write the repair rows", "faults.parquet");
+  add_chip_option(faults, settings);
+  add_list(faults, "--blocks", data.injection.blocks, "Of 32, 64, 128 and 256, for each chip");
+  add_list(faults, "--only", data.injection.operations, "Of attention, rope, swiglu and layer_norm");
+  add_list(faults, "--kinds", data.injection.kinds, "The faults to inject, as in tail_mask,spill");
+  add_number(faults, "--timing", settings.request.options.judge.timing_s, 0, 10, "Seconds that timing may go on");
+
+  CLI::App& corpus =
+      *app.add_subcommand("corpus", "Index and search others' kernels and modules")->require_subcommand(1);
+  CLI::App& index =
+      add(corpus, "add", "Index a source tree's kernels, and try its modules as tasks", run_corpus_add, "", 20);
+  index.add_option("DIR", settings.task_path, "A repository, an installed package, or a folder of them")
+      ->required()
+      ->type_name("");
+  add_output(index, settings, "DIR", "Where to write the tasks as files too", "");
+  index.add_flag("--kernels-only", data.only_kernels, "Try no module, and so run none of the tree's code");
+  index.add_flag("-v,--verbose", settings.verbose, "Say why a module is no task");
+
+  CLI::App& search = add(corpus, "search", "Find kernels by words in their names, paths and code", run_corpus_search);
+  search.add_option("WORDS", data.words, "As in: paged attention")->required()->type_name("");
+  search.add_option("--language", data.language, "Only these")
+      ->check(CLI::IsMember({"triton", "pallas", "cuda", "task"}));
+  add_number(search, "--limit", data.most_hits, 1, 1e6, "Results");
+  search.add_flag("-v,--verbose", settings.verbose, "Show the code");
+
+  CLI::App& report = add(app, "report", "Write the archive as one HTML page", run_report, "report.html");
+  add_output(report, settings, "FILE", "Where to write it", "report.html");
+  add_selection(report, settings);
+  add_list(report, "--author", data.authors, "Only these authors' attempts");
+  add_number(report, "--attempts", data.most_attempts, 0, 1e5, "The latest so many have their code in the page");
+}
+
+}  // namespace kw

@@ -1,0 +1,167 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "app/bench/task_folder.h"
+#include "app/cli/data_commands.h"
+#include "app/cli/data_session.h"
+#include "app/cli/output_guard.h"
+#include "app/output.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "base/written_files.h"
+#include "data/faults/injection.h"
+#include "data/formats/exporting.h"
+#include "data/formats/importing.h"
+#include "data/formats/rows.h"
+#include "data/formats/table.h"
+#include "data/synth/synthesis.h"
+#include "store/json_lines.h"
+
+namespace kw {
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr size_t kMostListed = 1000;
+
+Json summary_json(const DatasetSummary& summary) {
+  return {{"rows", summary.rows},         {"splits", summary.splits},
+          {"files", summary.files},       {"card", summary.card.empty() ? Json() : Json(summary.card)},
+          {"imported", summary.imported}, {"left_out", summary.left_out}};
+}
+
+std::string describe(const DatasetSummary& summary) {
+  std::string text = summary.rows == 0 ? "There are no such rows, so nothing was written.\n"
+                                       : fmt::format("Wrote {} rows to {}, and the card {}.\n", summary.rows,
+                                                     join(summary.files, ", "), summary.card);
+  for (const auto& [source, count] : summary.imported) text += fmt::format("  {} from {}\n", count, source);
+  for (const auto& [reason, count] : summary.left_out) text += fmt::format("  {} left out: {}\n", count, reason);
+  return text;
+}
+
+std::vector<Task> excluded_tasks(const Settings& settings) {
+  std::vector<Task> tasks;
+  for (const std::string& path : settings.data.exclude) {
+    for (const TaskFile& file : tasks_at(settings.parquet, path, {})) {
+      tasks.push_back(file.row ? *file.row : Task{read_source(file.path)});
+    }
+  }
+  return tasks;
+}
+
+DatasetOutput output_of(const Settings& settings) {
+  if (!names_a_table(settings.output) && !std::filesystem::is_regular_file(settings.output)) {
+    check_output_folder(settings.output);
+  }
+  return {settings.output, [&](const std::string& file) { check_output_file(file, settings.data.exclude); }};
+}
+
+}  // namespace
+
+int run_dataset_import(const Settings& settings) {
+  DataSession session(settings);
+  Json skipped = Json::array();
+  int64_t skips = 0;
+  const auto skip = [&](int64_t number, const std::string& fault) {
+    print_progress(fmt::format("{}: row {} is skipped: {}", settings.task_path, number, fault));
+    if (++skips <= static_cast<int64_t>(kMostListed)) skipped.push_back({{"row", number}, {"reason", fault}});
+  };
+  const ImportedFile file = import_dataset(session.archive(), settings.parquet, settings.task_path, skip);
+  settings.json ? print_json({{"format", file.format}, {"rows", file.rows}, {"skipped", skips}, {"bad_rows", skipped}})
+                : print(fmt::format("Imported {} rows in the {} format, and skipped {}. No label has been checked: "
+                                    "`kernelwright dataset verify` does that.\n",
+                                    file.rows, file.format, skips));
+  return kExitPass;
+}
+
+int run_dataset_export(const Settings& settings) {
+  DataSession session(settings);
+  const DatasetSummary summary = export_dataset(session.context(), session.answers(), settings.parquet,
+                                                settings.data.exporting, excluded_tasks(settings), output_of(settings));
+  settings.json ? print_json(summary_json(summary)) : print(describe(summary));
+  return summary.rows > 0 ? kExitPass : kExitOtherVerdict;
+}
+
+int run_dataset_synth(const Settings& settings) {
+  DataSession session(settings);
+  std::optional<DatasetFiles> table;
+  if (names_a_table(settings.output)) {
+    table.emplace(settings.parquet, output_of(settings), DatasetFormat::verl,
+                  columns_of(DatasetFormat::verl, /*for_ascend=*/true));
+  }
+  WrittenFiles folder(settings.output);
+  if (!table) {
+    check_output_folder(settings.output);
+    check_output_file(settings.output + "/tasks.jsonl", {});
+    folder.check("tasks.jsonl");
+  }
+  Json listed = Json::array();
+  std::string index;
+  std::set<std::string> operators;
+  for (const auto& [task, difficulty, small_sizes, estimated_ms] :
+       synthesise(session.context(), settings.data.synthesis)) {
+    Json entry = {{"task", short_name_of(task)}, {"ops", difficulty.operators}};
+    entry.update(difficulty_json(difficulty));
+    entry.update({{"small_sizes", small_sizes}, {"estimated_ms", estimated_ms}});
+    listed.push_back(entry);
+    index += json_line(entry) + "\n";
+    operators.insert(difficulty.operators.begin(), difficulty.operators.end());
+    if (table) {
+      table->add("train", verl_row(task, {.is_synthetic = true}, /*for_ascend=*/false));
+      ++table->summary.sources["synthesised by a rule"];
+    } else {
+      folder.write(task.source.name, task.source.text);
+    }
+  }
+  table ? table->close() : folder.write("tasks.jsonl", index);
+  settings.json
+      ? print_json(
+            {{"output", settings.output}, {"count", listed.size()}, {"operators", operators.size()}, {"tasks", listed}})
+      : print(fmt::format("Wrote {} tasks, which use {} operators, to {}.\n", listed.size(), operators.size(),
+                          settings.output));
+  return kExitPass;
+}
+
+int run_dataset_faults(const Settings& settings) {
+  DataSession session(settings);
+  // Refuses a bad output before the long work.
+  DatasetFiles(settings.parquet, output_of(settings), DatasetFormat::repair, {}).close();
+  InjectionOptions options = settings.data.injection;
+  if (!settings.request.options.chip.empty()) options.chips = {settings.request.options.chip};
+  if (!chip_named(options.chips[0]).is_gpu()) throw UserError("faults are injected into kernels for GPUs");
+  ExportOptions exporting{.format = DatasetFormat::repair, .from = {"own"}};
+  std::map<std::string, int> kinds;
+  std::map<std::string, int> symptoms;
+  Json dropped = Json::array();
+  std::string text;
+  for (const Injection& fault : inject_faults(session.context(), session.hear(), options, session.local_chip())) {
+    if (fault.symptom.empty()) {
+      dropped.push_back({{"operation", fault.subject},
+                         {"kind", fault.kind},
+                         {"chip", fault.chip},
+                         {"block", fault.block},
+                         {"reason", fault.reason}});
+      text += fmt::format("dropped {} in {} ({}, block {}): {}\n", fault.kind, fault.subject, fault.chip, fault.block,
+                          fault.reason);
+      continue;
+    }
+    exporting.attempts.push_back(fault.attempt);
+    ++kinds[fault.kind];
+    ++symptoms[fault.symptom];
+  }
+  const DatasetSummary summary =
+      exporting.attempts.empty()
+          ? DatasetSummary{}
+          : export_dataset(session.context(), session.answers(), settings.parquet, exporting, {}, output_of(settings));
+  Json json = summary_json(summary);
+  json.update({{"kinds", kinds}, {"diagnoses", symptoms}, {"dropped", dropped}});
+  text += fmt::format("{} kinds of fault showed, as {} kinds of diagnosis.\n", kinds.size(), symptoms.size());
+  settings.json ? print_json(json) : print(text + describe(summary));
+  return summary.rows > 0 ? kExitPass : kExitOtherVerdict;
+}
+
+}  // namespace kw

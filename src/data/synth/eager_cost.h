@@ -1,0 +1,17 @@
+#pragma once
+
+#include "data/tasks/trace.h"
+
+namespace kw {
+
+/// What a forward pass would cost on an H100, by a rule of thumb for each operator: enough to choose sizes by.
+struct EagerCost {
+  double ms = 0;
+  double flops = 0;
+  double most_elements = 0;  ///< of a tensor that is not a weight
+  double weights = 0;
+};
+
+EagerCost eager_cost_of(const Trace& nodes);
+
+}  // namespace kw
