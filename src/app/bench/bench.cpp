@@ -13,7 +13,7 @@
 #include "app/bench/bench_inputs.h"
 #include "app/bench/scores.h"
 #include "app/bench/task_folder.h"
-#include "app/cli/data_commands.h"
+#include "app/cli/commands.h"
 #include "app/cli/output_guard.h"
 #include "app/output.h"
 #include "app/session/assistant.h"

@@ -52,12 +52,9 @@ void add_serve_options(CLI::App& command, Settings& settings) {
   command.add_flag("--no-token", serve.no_token, "Serve without a token, for clients that cannot send one");
   add_text(command, "--rules", "R", "For KernelGYM's routes: kernelgym (the default), kernelbench or strict",
            [&](const std::string& name) { judge.rules = rules_named(name); });
-  command
-      .add_option_function<double>(
-          "--wait", [&](double seconds) { serve.wait_s = seconds; },
-          "How long a submission waits for its result; by default an hour for /evaluate, and 0 for /v1/jobs")
-      ->type_name("SECONDS")
-      ->check(between(0, 3600));
+  add_optional_number(
+      command, "--wait", "SECONDS", serve.wait_s, 0, 3600,
+      "How long a submission waits for its result; by default an hour for /evaluate, and 0 for /v1/jobs");
   command.add_option("--queue", serve.queue_path, "The file of jobs; by default in the state folder")
       ->type_name("FILE");
   add_number(command, "--capacity", serve.capacity, 1, 1e12, "Waiting jobs, past which the answer is 429");

@@ -17,5 +17,15 @@ int run_repair(const Settings& settings);
 int run_serve(const Settings& settings);
 int run_mcp(const Settings& settings);
 int run_doctor(const Settings& settings);
+int run_diagnose(const Settings& settings);
+int run_bench(const Settings& settings);
+int run_dataset_import(const Settings& settings);
+int run_dataset_verify(const Settings& settings);
+int run_dataset_export(const Settings& settings);
+int run_dataset_synth(const Settings& settings);
+int run_dataset_faults(const Settings& settings);
+int run_corpus_add(const Settings& settings);
+int run_corpus_search(const Settings& settings);
+int run_report(const Settings& settings);
 
 }  // namespace kw

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "app/cli/data_commands.h"
+#include "app/cli/commands.h"
 #include "app/cli/data_session.h"
 #include "app/cli/output_guard.h"
 #include "app/output.h"

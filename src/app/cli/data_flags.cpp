@@ -4,7 +4,7 @@
 
 #include <sstream>
 
-#include "app/cli/data_commands.h"
+#include "app/cli/commands.h"
 #include "base/error.h"
 
 namespace kw {
@@ -21,12 +21,8 @@ void add_bench_options(CLI::App& command, Settings& settings) {
       ->type_name("DIR");
   add_selection(command, settings);
   add_fleet_options(command, settings);
-  command
-      .add_option_function<double>(
-          "--time-limit", [&](double seconds) { settings.bench.time_limit_s = seconds; },
-          "Stop after this long and summarise what is done; 0 only summarises")
-      ->type_name("SECONDS")
-      ->check(between(0, kMostSeconds));
+  add_optional_number(command, "--time-limit", "SECONDS", settings.bench.time_limit_s, 0, kMostSeconds,
+                      "Stop after this long and summarise what is done; 0 only summarises");
   command.add_option("--redo", settings.bench.redo, "Run again tasks that an earlier run finished")
       ->check(CLI::IsMember({"failed", "all"}));
   add_text(command, "--peers", "WHICH",
@@ -62,17 +58,10 @@ void add_export_options(CLI::App& command, Settings& settings) {
       ->check(CLI::IsMember(statuses).description(""));
   add_text(command, "--target", "T", "Only kernels in this language; for verl, the edition: triton or ascend",
            [&](const std::string& name) { options.target = target_named(name); });
-  command
-      .add_option_function<double>(
-          "--min-speedup", [&](double least) { options.least_speedup = least; }, "Only kernels timed at this or more")
-      ->type_name("X")
-      ->check(between(0, 1e6));
-  command
-      .add_option_function<double>(
-          "--min-coverage", [&](double least) { options.least_coverage = least; },
-          "Only answers whose own kernels take this share of their time")
-      ->type_name("P")
-      ->check(between(0, 1));
+  add_optional_number(command, "--min-speedup", "X", options.least_speedup, 0, 1e6,
+                      "Only kernels timed at this or more");
+  add_optional_number(command, "--min-coverage", "P", options.least_coverage, 0, 1,
+                      "Only answers whose own kernels take this share of their time");
   add_list(command, "--author", options.authors, "Only these authors' attempts");
   add_list(command, "--run", options.runs, "Only the attempts of these training runs");
   add_text(command, "--pass-rate", "LOW-HIGH", "Only tasks that models pass so often, as in 0.1-0.9",
@@ -138,11 +127,8 @@ void add_data_commands(CLI::App& app, Settings& settings, Runners& runners) {
       settings.request.options.judge.timeout_s = timeout_s;
     });
     if (name == "import" || name == "search") return command;
-    command
-        .add_option_function<int>(
-            "-j,--jobs", [&settings](int jobs) { settings.jobs = jobs; }, "Jobs at once; by default as the cores allow")
-        ->type_name("N")
-        ->check(between(1, 256));
+    add_optional_number(command, "-j,--jobs", "N", settings.jobs, 1, 256,
+                        "Jobs at once; by default as the cores allow");
     if (name == "verify") return command;
     add_number(command, "--timeout", settings.request.options.judge.timeout_s, 0.001, kMostSeconds,
                "Seconds that one task or candidate may take")
@@ -180,12 +166,8 @@ void add_data_commands(CLI::App& app, Settings& settings, Runners& runners) {
   synth.add_option("--seed", data.synthesis.seed, "The same seed gives the same tasks")
       ->type_name("S")
       ->capture_default_str();
-  synth
-      .add_option_function<int64_t>(
-          "--batch-size", [&](int64_t size) { data.synthesis.batch_size = size; },
-          "Of every task; by default what gives each real work for an H100")
-      ->type_name("N")
-      ->check(between(2, 1 << 16));
+  add_optional_number(synth, "--batch-size", "N", data.synthesis.batch_size, 2, 1 << 16,
+                      "Of every task; by default what gives each real work for an H100");
   synth.add_flag("--small", data.synthesis.is_small, "Write the same tasks at sizes that run without a GPU");
 
   CLI::App& faults = add(dataset, "faults", "Break passing kernels, and keep each failure with its fix",

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "app/bench/task_folder.h"
-#include "app/cli/data_commands.h"
+#include "app/cli/commands.h"
 #include "app/cli/data_session.h"
 #include "app/cli/output_guard.h"
 #include "app/output.h"

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "app/cli/data_commands.h"
+#include "app/cli/commands.h"
 #include "app/output.h"
 #include "base/csv_rows.h"
 #include "base/error.h"

@@ -133,12 +133,8 @@ void add_tuner_options(CLI::App& command, Settings& settings, double budget_s) {
 }
 
 void add_fleet_options(CLI::App& command, Settings& settings) {
-  command
-      .add_option_function<int>(
-          "-j,--jobs", [&](int jobs) { settings.jobs = jobs; },
-          "Jobs in progress at once for each GPU; by default as the cores allow")
-      ->type_name("N")
-      ->check(between(1, 256));
+  add_optional_number(command, "-j,--jobs", "N", settings.jobs, 1, 256,
+                      "Jobs in progress at once for each GPU; by default as the cores allow");
   command.add_option("--ray", settings.ray_address, "Do the work on this Ray cluster")->type_name("ADDRESS");
 }
 

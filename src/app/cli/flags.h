@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,14 @@ template <typename T>
 CLI::Option* add_number(CLI::App& command, const std::string& flag, T& value, double least, double most,
                         const std::string& help) {
   return command.add_option(flag, value, help)->type_name("N")->check(between(least, most))->capture_default_str();
+}
+
+/// For a number whose default is no constant, and which `help` therefore describes.
+template <typename T>
+void add_optional_number(CLI::App& command, const std::string& flag, const std::string& type, std::optional<T>& value,
+                         double least, double most, const std::string& help) {
+  const auto take = [&value](T number) { value = number; };
+  command.add_option_function<T>(flag, take, help)->type_name(type)->check(between(least, most));
 }
 
 template <typename T>

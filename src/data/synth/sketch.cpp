@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cctype>
-#include <sstream>
 
 #include "base/error.h"
+#include "base/lines.h"
 #include "base/text.h"
 
 namespace kw {
@@ -53,13 +53,6 @@ std::vector<std::string> in_order(const std::set<std::string>& names) {
     if (names.contains(std::string(constant.name))) ordered.emplace_back(constant.name);
   }
   return ordered;
-}
-
-std::vector<std::string> lines_of(const std::string& text) {
-  std::vector<std::string> lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
 }
 
 /// The line, with any float tensor or layer with weights that it makes in `dtype`. PyTorch cannot trace `Module.to` on
