@@ -189,11 +189,15 @@ class Bench {
   }
 
   Outcome outcome_for(const TaskFile& file, Request request) {
+    const auto tell = [&](const std::string& line) { print_progress(fmt::format("{}: {}", file.name, line)); };
     request.options.progress = [&](const std::string& line) {
-      if (settings_.verbose || line.starts_with("warning")) print_progress(fmt::format("{}: {}", file.name, line));
+      if (settings_.verbose) tell(line);
     };
     if (optimizes()) {
       Outcome outcome = assistant_.run(session_, request);
+      for (const Json& warning : outcome.report.value("warnings", Json())) {
+        if (!settings_.verbose) tell("warning: " + warning.get<std::string>());
+      }
       folder_.keep_files(file.name, outcome);
       return outcome;
     }
