@@ -1,12 +1,16 @@
 #include "data/corpus/repository.h"
 
+#include <git2.h>
+
 #include <algorithm>
 #include <cctype>
 #include <filesystem>
+#include <memory>
 #include <set>
 #include <sstream>
 
 #include "base/files.h"
+#include "data/libgit.h"
 
 namespace kw {
 
@@ -97,17 +101,30 @@ std::string public_link(std::string url) {
   return url.ends_with(".git") ? url.substr(0, url.size() - 4) : url;
 }
 
-void read_git(const fs::path& git, Origin& origin) {
-  origin.link = public_link(value_after(text_if_any(git / "config"), "url = "));
-  std::string commit = text_if_any(git / "HEAD");
-  if (const std::string branch = value_after(commit, "ref: "); !branch.empty()) {
-    const std::string packed = text_if_any(git / "packed-refs");
-    const size_t at = packed.find(" " + branch + "\n");
-    commit = text_if_any(git / branch);
-    if (commit.empty() && at != npos) commit = packed.substr(packed.rfind('\n', at) + 1);
+/// The address of the first remote, as the repository's own settings spell it.
+std::string remote_in(const fs::path& settings) {
+  git_config* config = nullptr;
+  if (git_config_open_ondisk(&config, settings.c_str()) != 0) return "";
+  const std::unique_ptr<git_config, decltype(&git_config_free)> owner(config, git_config_free);
+  std::string url;
+  const auto take = [](const git_config_entry* entry, void* first) {
+    if (entry->value != nullptr) *static_cast<std::string*>(first) = entry->value;
+    return 1;
+  };
+  git_config_foreach_match(config, R"(^remote\..*\.url$)", take, &url);
+  return url;
+}
+
+/// A repository that libgit2 cannot open has no known commit, but its settings may still name its remote.
+void read_git(const fs::path& folder, Origin& origin) {
+  start_libgit();
+  git_repository* repository = nullptr;
+  const bool is_open = git_repository_open(&repository, folder.c_str()) == 0;
+  const std::unique_ptr<git_repository, decltype(&git_repository_free)> owner(repository, git_repository_free);
+  origin.link = public_link(remote_in((is_open ? git_repository_commondir(repository) : folder / ".git") / "config"));
+  if (git_oid head; is_open && git_reference_name_to_id(&head, repository, "HEAD") == 0) {
+    origin.commit = git_oid_tostr_s(&head);
   }
-  commit = commit.substr(0, commit.find_first_not_of("0123456789abcdef"));
-  if (commit.size() >= 40) origin.commit = commit;
 }
 
 /// Finds the package's metadata beside `folder`, by the files that it lists.
@@ -150,7 +167,7 @@ Origin origin_of_folder(const std::string& folder) {
     if (place.filename() == "site-packages") break;
     if (origin.licences.empty()) origin.licences = licences_of(place);
     if (!fs::exists(place / ".git", missing)) continue;
-    read_git(place / ".git", origin);
+    read_git(place, origin);
     const size_t path = origin.link.find('/', std::string_view("https://").size());
     origin.repository = path == npos ? place.filename().string() : origin.link.substr(path + 1);
     return origin;

@@ -108,6 +108,9 @@ TEST(TextDiff, HasHunksWithContext) {
   EXPECT_EQ(unified_diff("1\n2\n3\n4\n5\n6\n7\n8\n9\n", "0\n1\n2\n3\n4\n5\n6\n7\n8\nx"),
             "--- before.py\n+++ after.py\n@@ -1,3 +1,4 @@\n+0\n 1\n 2\n 3\n"
             "@@ -6,4 +7,4 @@\n 6\n 7\n 8\n-9\n+x\n\\ No newline at end of file\n");
+  EXPECT_EQ(unified_diff("", "a\n"), "--- before.py\n+++ after.py\n@@ -0,0 +1,1 @@\n+a\n");
+  EXPECT_EQ(unified_diff("a", ""), "--- before.py\n+++ after.py\n@@ -1,1 +0,0 @@\n-a\n\\ No newline at end of file\n");
+  EXPECT_THAT(unified_diff(std::string_view("\0\n", 2), "a\r\n"), testing::EndsWith("\n+a\r\n"));
 }
 
 std::vector<std::string> found_in(const std::string& path, const std::string& content) {
