@@ -124,7 +124,7 @@ std::string strided_text(const std::string& array, const Shape& shape, const Str
 
 std::string pallas_step_file(const std::string& code, const PallasDialect& dialect) {
   const std::string functions = pallas_functions(code) + code;
-  return pallas_imports(functions, dialect) + functions;
+  return pallas_imports(functions, dialect) + pallas_settings(functions, dialect) + functions;
 }
 
 std::string pallas_module_file(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
@@ -137,7 +137,8 @@ std::string pallas_module_file(const SourceGraph& source, const Graph& graph, co
   text += interface_text(source, source.jax && source.jax->is_class);
   return fmt::format("\"\"\"Pallas kernels for {}, scheduled for the {}{} by Kernelwright.\"\"\"\n\n{}{}",
                      source.base_class, chip.tpu ? "TPU " : "", chip.name,
-                     merged_imports(support.imports + pallas_imports(text, dialect)), text);
+                     merged_imports(support.imports + pallas_imports(text, dialect)),
+                     pallas_settings(text, dialect) + text);
 }
 
 std::string unchanged_task_file(const SourceGraph& source) {

@@ -146,9 +146,14 @@ std::string pallas_imports(const std::string& code, const PallasDialect& dialect
   if (code.find("pl.pallas_call") != std::string::npos) {
     text += "from jax.experimental import pallas as pl\nfrom jax.experimental.pallas import ";
     text += dialect.is_for_tpu ? "tpu as pltpu\n" : "triton as plgpu\n";
-    text += "\nINTERPRET = False  # True runs the kernels on any device, slowly\n";
   }
-  return text + (dialect.has_64_bits ? "jax.config.update(\"jax_enable_x64\", True)\n" : "");
+  return text;
+}
+
+std::string pallas_settings(const std::string& code, const PallasDialect& dialect) {
+  const bool has_kernels = code.find("pl.pallas_call") != std::string::npos;
+  return std::string(has_kernels ? "\nINTERPRET = False  # True runs the kernels on any device, slowly\n" : "") +
+         (dialect.has_64_bits ? "jax.config.update(\"jax_enable_x64\", True)\n" : "");
 }
 
 std::string pallas_functions(const std::string& code) {

@@ -28,6 +28,7 @@ Identifiers pallas_identifiers();
 
 /// The imports that `code` needs, and the functions of ours that it calls.
 std::string pallas_imports(const std::string& code, const PallasDialect& dialect);
+std::string pallas_settings(const std::string& code, const PallasDialect& dialect);
 std::string pallas_functions(const std::string& code);
 
 }  // namespace kw
