@@ -30,7 +30,7 @@ PAIRS = ["torch.randn(2, *{s}).unbind()", "torch.randn(*{s}, 2).unbind(-1)"]
 VALUES = lines("""
     {x}.tanh(); {x} * 2; {x} + {y}; {x}.relu() * {y}; 1 - {x}; F.gelu({x}); {x}.clone(); {x}.softmax({d}); {x}.sum({d})
     {x}.mean({d}, keepdim=True); {x}.cumsum({d}); torch.where({x} > 0, {x}, {y}); torch.cat([{x}, {y}], {d})
-    F.pad({x}, (1, 1)); F.pad({x}, (1, 1, 1, 0), "reflect"); self.conv({x}); F.max_pool2d({x}, 2); {x}.flip({d})
+    F.pad({x}, (1, 1)); reflected({x}); self.conv({x}); F.max_pool2d({x}, 2); {x}.flip({d})
     F.adaptive_avg_pool2d({x}, 1); F.layer_norm({x}, {x}.shape[-1:]); torch.zeros_like({x}); {x}.double().float()
     self.linear({x}); F.interpolate({x}, scale_factor=2); {x}.masked_fill({y} > 0, 1); {x}.amax({d})
     self.norm({x}); F.avg_pool2d({x}, 2); {x}.sort({d}).values; {x}.tril(); {x} @ {y}.mT; torch.stack([{x}, {y}])
@@ -49,11 +49,17 @@ ASSIGNMENTS = lines("""
     self.state = (self.state + {x}).tanh(); self.state = self.state * 0.5 + {x}.mean(); self.last = {x}
     self.plain = self.plain + {x}.sum(); self.state, self.plain = self.plain, self.state
 """)
-REFUSALS = lines("shares its memory with; takes as_strided of; several views; has internal overlap")
+REFUSALS = lines(
+    "shares its memory with; takes as_strided of; several views; has internal overlap; was an as_strided() call"
+)
 
 TASK = """import torch
 import torch.nn.functional as F
 from torch import nn
+
+def reflected(x):
+    # Files give CUDA's strides. The CPU's own kernel keeps channels last, which CUDA's does not.
+    return F.pad(x if x.is_cuda else x.contiguous(), (1, 1, 1, 0), "reflect")
 
 class Model(nn.Module):
     def __init__(self):

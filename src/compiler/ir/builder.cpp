@@ -218,6 +218,8 @@ NodeId Builder::contract(NodeId lhs, NodeId rhs, Shape shape, Contract how) {
     }
   }
   if (element_count(how.summed) == 1) {
+    // A tap that is absent must not meet an input that is not finite.
+    how.lhs.bounds.insert(how.lhs.bounds.end(), how.rhs.bounds.begin(), how.rhs.bounds.end());
     return map(Op::Mul, {view(cast(lhs, dtype), shape, how.lhs), view(cast(rhs, dtype), shape, how.rhs)});
   }
   return add({std::move(how), {lhs, rhs}, std::move(shape), dtype});

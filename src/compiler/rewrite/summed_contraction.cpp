@@ -319,6 +319,9 @@ std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, b
   const Node& node = contraction.node();
   // Sums of half-precision operands would have to be rounded again.
   if (!node.is<Contract>() || builder[node.operands[0]].dtype != node.dtype) return std::nullopt;
+  // The holes of a dilated transposed convolution would become zeros among the summed weights.
+  const std::vector<Bound>& taps = node.as<Contract>()->rhs.bounds;
+  if (std::any_of(taps.begin(), taps.end(), [](const Bound& it) { return it.limit == 1; })) return std::nullopt;
   builder.set_source(node.source);
   Product summed(contraction);
   const double before = summed.cost();
