@@ -37,6 +37,7 @@ nanobind::dict compile_capture(const std::string& capture, const Chip& chip, con
   result["decisions"] = options;
   result["schedules"] = steps;
   result["library_calls"] = compilation.library_calls;
+  result["explanation"] = compilation.explanation;
   return result;
 }
 

@@ -135,33 +135,64 @@ std::vector<Way>::const_iterator find_schedule(const std::vector<Way>& schedules
   return std::find_if(schedules.begin(), schedules.end(), [&](const Way& it) { return it.name == name; });
 }
 
-void explain(const Planned& planned, Compilation& result) {
+/// Lines of "subject: remark", in which the subjects of one remark share a line.
+class Remarks {
+ public:
+  void add(const std::string& subject, const std::string& remark) {
+    std::vector<std::string>& subjects = subjects_[remark];
+    if (subjects.empty()) remarks_.push_back(remark);
+    subjects.push_back(subject);
+  }
+
+  void append_to(std::vector<std::string>& lines) const {
+    constexpr size_t kMostListed = 3;
+    for (const std::string& remark : remarks_) {
+      std::vector<std::string> subjects = subjects_.at(remark);
+      const size_t rest = subjects.size() > kMostListed + 1 ? subjects.size() - kMostListed : 0;
+      subjects.resize(subjects.size() - rest);
+      lines.push_back(join(subjects, ", ") + (rest > 0 ? fmt::format(" and {} more: ", rest) : ": ") + remark);
+    }
+  }
+
+ private:
+  std::vector<std::string> remarks_;
+  std::map<std::string, std::vector<std::string>> subjects_;
+};
+
+/// `functions` has, for each kernel, the name of the function that it shares with its repeats.
+void explain(const Planned& planned, const std::vector<std::string>& functions, Compilation& result) {
   const SourceGraph& source = planned.source;
   for (const RunTimeSize& size : source.sizes)
     result.explanation.push_back(fmt::format("{}: a run-time size, {}", size.name, size.expression));
+  Remarks decided;
   for (const Decision& decision : planned.decisions) {
     if (decision.name == kWholeModule && decision.chosen != kLibrary) continue;
-    result.explanation.push_back(
-        fmt::format("{}: {} (of {})", decision.name, decision.chosen, join(decision.options, ", ")));
+    decided.add(decision.name, fmt::format("{} (of {})", decision.chosen, join(decision.options, ", ")));
   }
+  decided.append_to(result.explanation);
   for (size_t kernel = 0; kernel < planned.plan.kernels.size(); ++kernel) {
-    result.explanation.push_back(planned.naming.steps[kernel] + ": " + planned.naming.purposes[kernel]);
+    if (functions[kernel] != planned.naming.steps[kernel]) continue;
+    const auto calls = std::count(functions.begin(), functions.end(), functions[kernel]);
+    result.explanation.push_back(functions[kernel] + ": " + planned.naming.purposes[kernel] +
+                                 (calls > 1 ? fmt::format(" It is called {} times.", calls) : ""));
     for (const Refused& refused : planned.plan.refused) {
       if (refused.reader != planned.plan.kernels[kernel].root) continue;
       const std::string tensor = planned.naming.names.tensors[tensors_of(planned.graph, refused.node)[0]];
       result.explanation.push_back(fmt::format("  does not fuse {}: {}", tensor, refused.reason));
     }
   }
+  Remarks left;
   for (const Node& node : planned.graph.nodes) {
     const Library* library = node.as<Library>();
     if (library == nullptr) continue;
     ++result.launches;
-    result.explanation.push_back(fmt::format("{}: left to {} as {}", operator_name(source, node),
-                                             source.jax ? "JAX" : "PyTorch", library->name));
+    left.add(operator_name(source, node),
+             fmt::format("left to {} as {}", source.jax ? "JAX" : "PyTorch", library->name));
     if (std::count(result.library_calls.begin(), result.library_calls.end(), library->name) == 0) {
       result.library_calls.push_back(library->name);
     }
   }
+  left.append_to(result.explanation);
 }
 
 /// Plans the module, with stand-ins from `least` for any run-time sizes, and gives the plan to `use` while they hold.
@@ -218,7 +249,7 @@ Compilation written(const Planned& planned, const Chip& chip, const Choices& cho
     result.uses.push_back(
         {functions[kernel], sides ? operator_name(source, planned.graph[space[sides->instance].node]) : next});
   }
-  explain(planned, result);
+  explain(planned, functions, result);
   return result;
 }
 

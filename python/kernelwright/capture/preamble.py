@@ -88,7 +88,7 @@ def drop_method(model: ast.ClassDef, forward: str) -> None:
     of_forward = reached({forward} & methods.keys())
     unused = of_forward - reached(methods.keys() - of_forward)
     model.body = [node for node in model.body if not (isinstance(node, ast.FunctionDef) and node.name in unused)]
-    model.body = model.body or [ast.Pass()]
+    model.body = model.body or [ast.Expr(ast.Constant(...))]
 
 
 def _record_arguments(model: ast.ClassDef, model_class: type[Any], task: Task) -> list[Guard]:
@@ -137,7 +137,7 @@ def write_preamble(task: Task, model_class: type[Any]) -> tuple[str, list[Guard]
         raise CaptureError(f"{task.entry_point} must be a subclass of torch.nn.Module")
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == task.entry_point]
     if not classes:
-        classes = [cast(ast.ClassDef, ast.parse(f"class {task.entry_point}({task.entry_point}): pass").body[0])]
+        classes = [cast(ast.ClassDef, ast.parse(f"class {task.entry_point}({task.entry_point}): ...").body[0])]
         tree.body.append(classes[0])
     drop_method(classes[-1], "forward")
     guards = _record_arguments(classes[-1], model_class, task)

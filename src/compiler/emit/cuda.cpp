@@ -93,8 +93,13 @@ std::string cuda_imports(const std::string& code) {
 
 std::string cuda_support(const std::string& code) {
   if (!has_cuda(code)) return "";
-  std::string text(launcher_text().substr(launcher_text().find("\n\n\n") + 1));
-  text += "\n\nCUDA_HEADERS = {}\n";
+  return std::string(launcher_text().substr(launcher_text().find("\n\n\n") + 1)) +
+         "\n\nCUDA_HEADERS = {}  # filled in at the end of the file\n";
+}
+
+std::string cuda_headers(const std::string& code) {
+  if (!has_cuda(code)) return "";
+  std::string text = "\n";
   for (const auto& [name, header] : headers_of(code))
     text += fmt::format("\nCUDA_HEADERS[\"{}\"] = r\"\"\"\n{}\"\"\"\n", name, header);
   return text;

@@ -24,5 +24,7 @@ std::string cuda_definition(const CudaKernel& kernel);
 /// The imports, and the launcher and headers, that `code` needs: empty if it has no CUDA C++.
 std::string cuda_imports(const std::string& code);
 std::string cuda_support(const std::string& code);
+/// The text of the headers that `code` includes, which ends a file.
+std::string cuda_headers(const std::string& code);
 
 }  // namespace kw

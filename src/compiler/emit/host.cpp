@@ -71,7 +71,7 @@ std::string step_code(const Launches& launches, const std::string& name, const s
 
 std::string step_file(const std::string& code) {
   const std::string functions = triton_functions(code) + code;
-  return cuda_imports(code) + triton_imports(functions) + cuda_support(code) + functions;
+  return cuda_imports(code) + triton_imports(functions) + cuda_support(code) + functions + cuda_headers(code);
 }
 
 std::string module_file(const HostProgram& program, const std::string& code, const Chip& chip) {
@@ -82,7 +82,7 @@ std::string module_file(const HostProgram& program, const std::string& code, con
                      chip.name) +
          merged_imports(support.imports + cuda_imports(code) + triton_imports(kernels)) +
          (chip.npu ? "import torch_npu  # registers the npu device\n" : "") + program.source.preamble + kernels +
-         support.decorators + module + support.definitions + built_for_table(program, module);
+         support.decorators + module + support.definitions + built_for_table(program, module) + cuda_headers(code);
 }
 
 }  // namespace kw

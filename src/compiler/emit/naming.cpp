@@ -12,7 +12,8 @@ namespace kw {
 
 namespace {
 
-constexpr size_t kMostNamedOperators = 4;
+/// With the number of a repeat and the role of a launch, as in "_12_kernel", a name stays within 40 characters.
+constexpr size_t kLongestStepName = 26;
 
 /// Keeps every word of the user's own code from being shadowed.
 void reserve_words(Identifiers& identifiers, const std::string& code) {
@@ -116,17 +117,46 @@ std::string statistic_name(const Graph& graph, const Node& node) {
   return part->position == 0 ? "_values" : "_indices";
 }
 
-/// The operators that a kernel computes, in order.
-std::vector<std::string> operators_of(const SourceGraph& source, const Graph& graph, const Kernel& kernel) {
+/// The positions of the operators that a kernel computes.
+std::set<int> operators_of(const Graph& graph, const Kernel& kernel) {
   std::set<int> found;
   for (const Instance& instance : kernel.space.instances) {
     const Node& node = graph[instance.node];
     if (!instance.is_load && node.source >= 0 && !node.operands.empty()) found.insert(node.source);
   }
-  std::vector<std::string> names;
-  for (const int position : found) names.push_back(source.operators[position].name);
-  if (names.empty()) names.push_back(operator_name(source, graph[kernel.root]));
-  return names;
+  if (found.empty()) found.insert(graph[kernel.root].source);
+  return found;
+}
+
+bool is_numbered(const std::string& name) {
+  const auto starts_number = [](char a, char b) { return a == '_' && b >= '0' && b <= '9'; };
+  return std::adjacent_find(name.begin(), name.end(), starts_number) != name.end();
+}
+
+/// What an operator does, in a word: the user's name for its layer if that is short and unnumbered, else its kind.
+std::string word_for(const SourceOperator& computed) {
+  if (!is_numbered(computed.name) && computed.name.size() <= kLongestStepName / 2) return computed.name;
+  const size_t start = computed.target.find_first_not_of('_', computed.target.find('.') + 1);
+  std::string kind = computed.target.substr(start, computed.target.find('.', start) - start);
+  std::replace(kind.begin(), kind.end(), '-', '_');
+  return kind == "scaled_dot_product_attention" ? "attention" : kind;
+}
+
+/// As many of its words as fit, each once; arithmetic goes first. Casts are named only where nothing else is done.
+std::string step_name(std::vector<std::string> words) {
+  std::set<std::string> seen{"to_copy"};
+  std::erase_if(words, [&](const std::string& word) { return !seen.insert(word).second; });
+  if (words.empty()) return "run_cast";
+  const std::string prefix = words.size() > 1 ? "fused_" : "run_";
+  static const std::set<std::string> kArithmetic{"add", "sub", "mul", "div", "neg", "lt", "le", "gt", "ge", "iota"};
+  for (size_t i = words.size(); i-- > 0 && prefix.size() + join(words, "_").size() > kLongestStepName;) {
+    if (kArithmetic.contains(words[i])) words.erase(words.begin() + static_cast<std::ptrdiff_t>(i));
+  }
+  std::string name = prefix + words[0];
+  for (size_t i = 1; i < words.size() && name.size() + 1 + words[i].size() <= kLongestStepName; ++i) {
+    name += "_" + words[i];
+  }
+  return name.size() <= kLongestStepName ? name : name.substr(0, name.rfind('_', kLongestStepName));
 }
 
 }  // namespace
@@ -167,10 +197,15 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
 
   reserve_words(locals, source.preamble);
   for (const Kernel& kernel : plan.kernels) {
-    std::vector<std::string> operators = operators_of(source, graph, kernel);
+    std::vector<std::string> operators;
+    std::vector<std::string> words;
+    for (const int position : operators_of(graph, kernel)) {
+      operators.push_back(position < 0 ? "value" : source.operators[position].name);
+      words.push_back(position < 0 ? "value" : word_for(source.operators[position]));
+    }
     if (graph[kernel.root].is<Recur>()) {
       naming.purposes.push_back("Takes one layer of " + operators.back() + " through all its time steps.");
-      naming.steps.push_back(locals.fresh("loop_" + operators.back()));
+      naming.steps.push_back(locals.fresh("loop_" + words.back()));
       continue;
     }
     const auto tensor = [&](const Kernel& rider) { return naming.names.tensors[rider.root]; };
@@ -179,13 +214,14 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
     if (role == roles.end()) {
       naming.purposes.push_back((operators.size() > 1 ? "Fuses " : "Computes ") + join(operators, ", ") + "." +
                                 besides);
-      operators.resize(std::min(operators.size(), kMostNamedOperators));
-      naming.steps.push_back(locals.fresh((operators.size() > 1 ? "fused_" : "run_") + join(operators, "_")));
+      naming.steps.push_back(locals.fresh(step_name(words)));
       continue;
     }
     const auto& [operand, suffix] = role->second;
     const bool packs = suffix != "peak" && (suffix != "misfit" || !kernel.side_outputs.empty());
-    naming.steps.push_back(locals.fresh((packs ? "pack_" : "measure_") + operand));
+    const std::string verb = packs ? "pack_" : "measure_";
+    const bool is_plain = !is_numbered(operand) && verb.size() + operand.size() <= kLongestStepName;
+    naming.steps.push_back(locals.fresh(verb + (is_plain ? operand : "operand")));
     naming.purposes.push_back((packs ? "Lays out " + operand + " for " : "Measures " + operand + "'s range for ") +
                               operators.back() + "." + besides);
   }

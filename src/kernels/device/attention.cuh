@@ -1,4 +1,4 @@
-// Attention's forward pass. One thread loads tiles, and two warpgroups take 64 queries each. A warpgroup computes one
+// Attention, forward only. One thread loads tiles, and two warpgroups take 64 queries each. A warpgroup computes one
 // block's softmax while the tensor cores apply the block before to the values, and then give the other warpgroup its
 // turn. A persistent block runs all its tiles through that one pipeline, which therefore never drains between them.
 //
@@ -225,7 +225,7 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
   memory.ring.wait_until_full(at);
   turns.take();
   start_scores();
-  turns.pass();
+  turns.hand_over();
   wait_for_products<0>();
   absorb_scores();
   round_weights();
@@ -235,7 +235,7 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
     turns.take();
     start_scores();
     start_weighing(adds);
-    turns.pass();
+    turns.hand_over();
     wait_for_products<1>();
     const Pack<float, 2> fade = absorb_scores();
     memory.ring.wait_until_full(at);  // as a loop, it also keeps ptxas from moving the next wait above the softmax

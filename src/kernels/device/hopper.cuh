@@ -34,10 +34,10 @@ DEVICE void signal_threads(int name, int threads) {
 struct Turns {
   int mine;
   DEVICE explicit Turns(int warpgroup) : mine(warpgroup) {
-    if (mine == 1) pass();
+    if (mine == 1) hand_over();
   }
   DEVICE void take() const { sync_threads(1 + mine, 2 * kWarpgroup); }
-  DEVICE void pass() const { signal_threads(2 - mine, 2 * kWarpgroup); }
+  DEVICE void hand_over() const { signal_threads(2 - mine, 2 * kWarpgroup); }
 };
 
 template <int kCount>
@@ -158,7 +158,7 @@ DEVICE u64 matrix_at(u32 address, int leading_bytes, int eight_rows_bytes, bool 
 DEVICE u32 offset_of(const void* shared) { return address_of(shared) & 0x3ffff; }
 DEVICE u64 tile_at(const void* tile, int slab_bytes = 16) { return matrix_at(offset_of(tile), slab_bytes, 1024, true); }
 
-// Ordinary stores to shared memory must pass this before wgmma reads them.
+// Ordinary stores to shared memory must go through this before wgmma reads them.
 DEVICE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

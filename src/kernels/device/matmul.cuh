@@ -173,7 +173,7 @@ DEVICE void multiply_tiles(int warpgroup, const Problem& problem, const MatmulSi
     begin_products();
     products();
     commit_products();
-    if (Form::kTakesTurns) turns.pass();
+    if (Form::kTakesTurns) turns.hand_over();
     wait_for_products<0>();
   };
   bool is_misfit = false;
