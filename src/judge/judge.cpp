@@ -16,6 +16,7 @@
 #include "judge/pallas.h"
 #include "judge/pallas_diagnosis.h"
 #include "judge/reply.h"
+#include "judge/tool_output.h"
 #include "judge/worker_supply.h"
 
 namespace kw {
@@ -82,7 +83,10 @@ void explain(Judging& judging) {
     if (!kernel.own || (verdict.status != Status::pass && verdict.status != Status::unsupported)) continue;
     for (Diagnosis& found : diagnose_kernel(kernel)) verdict.diagnosis.push_back(std::move(found));
   }
-  for (Diagnosis& found : verdict.diagnosis) found.code = found.line ? line_of(judging.code, *found.line) : "";
+  for (Diagnosis& found : verdict.diagnosis) {
+    if (!found.line && describes_wrong_output(found.kind)) found.line = line_of_only_cuda_kernel(judging.code);
+    if (found.line) found.code = line_of(judging.code, *found.line);
+  }
   if (verdict.jax) std::for_each(verdict.diagnosis.begin(), verdict.diagnosis.end(), reword_for_pallas);
   if (verdict.status != Status::pass) {
     verdict.speedup.reset();

@@ -192,9 +192,9 @@ class Reader {
     const bool is_in_kernel = tail->is_last_axis && (!tail->is_partial_block || 2 * blank.count > written);
     return Finding{"wrong_tail", fmt::format("{} is unwritten past {}.", name(), tail->start),
                    is_in_kernel && !has("loop")
-                       ? "Make the block at least as long as the row (triton.next_power_of_2), or cover the row with "
-                         "a loop or a grid axis that is sized with triton.cdiv."
-                       : "Round the number of blocks up, with cdiv, in the grid or loop that covers that axis, and "
+                       ? "Make the block at least as long as the row, or cover the row with a loop or another "
+                         "axis of the grid."
+                       : "Round the number of blocks up in the grid or loop that covers that axis, and "
                          "mask the last block by the real extent.",
                    tail->is_last_axis ? at({"storing loop"}, "launch") : at("launch")};
   }
@@ -323,11 +323,9 @@ class Reader {
       return {mistake.kind,
               fmt::format("The padding of the block takes part in the {}, as zeros beside the {} real values.", op,
                           number(1)),
-              is_sum ? fmt::format("Zero the masked lanes with tl.where after subtracting any mean, and divide by {}.",
-                                   number(1))
-                     : fmt::format(
-                           "Give masked lanes the value {}float(\"inf\"), with other= in the load or with tl.where.",
-                           mistake.op.find("min") == std::string::npos ? "-" : ""),
+              is_sum ? fmt::format("Zero the masked lanes after subtracting any mean, and divide by {}.", number(1))
+                     : fmt::format("Give masked lanes the value {}inf instead of zero.",
+                                   mistake.op.find("min") == std::string::npos ? "-" : ""),
               is_sum ? Places{"last sum", "masked load"} : Places{"masked load", "reduction"}};
     }
     if (mistake.kind == "wrong_variance") {
@@ -511,7 +509,12 @@ void blame_configuration(const std::string& settings, const Landmarks& landmarks
                         "Compute the grid and every size from the configuration, as in lambda meta: (triton.cdiv(n, "
                         "meta[\"BLOCK\"]),), or drop that configuration.",
                         {"launch"}};
-  found = {placed(finding, landmarks, found.empty() ? "" : found[0].evidence)};
+  const std::set<std::string> of_grids = {"unwritten", "wrong_tail", "wrong_tile", "illegal_address"};
+  if (found.empty() || of_grids.contains(found[0].kind)) {
+    found = {placed(finding, landmarks, found.empty() ? "" : found[0].evidence)};
+  } else {
+    found[0].cause = finding.cause;
+  }
 }
 
 bool describes_wrong_output(std::string_view kind) {

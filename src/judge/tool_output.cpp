@@ -97,6 +97,11 @@ std::optional<int> line_defining(std::string_view kernel, const std::string& sou
   return is_tilelangs ? line_of_definition(name.substr(0, suffix), source) : std::nullopt;
 }
 
+std::optional<int> line_of_only_cuda_kernel(const std::string& source) {
+  const size_t at = source.find("__global__");
+  return at == source.rfind("__global__") ? line_at(source, at) : std::nullopt;
+}
+
 std::optional<int> line_quoted_after(const std::string& error, const std::string& log, const std::string& source) {
   const size_t at = error.find("): error") == npos ? npos : log.find(error + '\n');
   const size_t start = at == npos ? npos : log.find_first_not_of(" \n", at + error.size());

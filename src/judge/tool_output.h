@@ -25,6 +25,9 @@ std::string base_name(std::string_view kernel);
 /// The line of `source` that defines the kernel with this traced name; none for a library's kernel.
 std::optional<int> line_defining(std::string_view kernel, const std::string& source);
 
+/// None unless `source` has exactly one.
+std::optional<int> line_of_only_cuda_kernel(const std::string& source);
+
 /// nvcc follows an error with the line that it is about. Its number in `source`, of which nvcc saw only a string.
 std::optional<int> line_quoted_after(const std::string& error, const std::string& log, const std::string& source);
 

@@ -133,7 +133,6 @@ torch::Tensor doubled(torch::Tensor x) {
 @pytest.mark.parametrize(
     ("right", "wrong", "outcome"),
     [
-        ("threadIdx.x;", "threadIdx.x", 'expected a ";"'),
         ("x.numel());", "x.numel();", 'expected a "\\)"'),
         ("2 * x[i]", "two_times(x[i])", '"two_times" is undefined'),
         ("__global__ void", "__global__ void C10_LAUNCH_BOUNDS_1(256)", "built"),

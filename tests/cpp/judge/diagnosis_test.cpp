@@ -57,6 +57,9 @@ TEST(ToolOutput, AKernelIsOwnOnlyIfTheSourceDefinesIt) {
       "# sm90_gemm(fast)\ndef fused(x):\n  pass\ntemplate <int n>\n__global__ void __launch_bounds__(256)\n"
       "elementwise_kernel(float* x) { helper(x); }\n";
   EXPECT_EQ(line_defining("fused", source), 2);
+  EXPECT_EQ(line_of_only_cuda_kernel(source), 5);
+  EXPECT_EQ(line_of_only_cuda_kernel(source + source), std::nullopt);
+  EXPECT_EQ(line_of_only_cuda_kernel("x = 1"), std::nullopt);
   EXPECT_EQ(line_defining("void (anonymous namespace)::elementwise_kernel<4>(float*)", source), 6);
   for (const char* name : {"void at::native::elementwise_kernel<4>(int)", "sm90_gemm", "helper", "used",
                            "Memcpy DtoD (Device -> Device)"}) {
