@@ -122,12 +122,31 @@ class Lowerer {
     builder_.set_source(position);
     const Call call = call_at(position);
     const std::string& target = call.op().target;
+    if (target == "host.laid_out") {
+      tensors_[first_results_[position]].node = call.lowered(tensors_read_by(call.op())[0]).node;
+      unmet_layouts_[first_results_[position]] = position;
+      return;
+    }
     const bool joins =
         keeps_joins_ && (target == "aten.cat.default" || target == "aten.stack.default") && has_plain_tensors(call);
     Results results = kept_.contains(position) ? Results() : (joins ? lower_as_join(call) : lower_natively(call));
-    if (results.empty()) results = source_.jax ? call_primitive(call) : call_library(call);
+    if (results.empty()) {
+      lay_out_operands(position);
+      results = source_.jax ? call_primitive(call) : call_library(call);
+    }
     for (size_t i = 0; i < std::min(results.size(), call.op().results.size()); ++i)
       tensors_[first_results_[position] + i].node = results[i].id();
+  }
+
+  /// Eager's strides are restored only for an operator that is left to PyTorch: a kernel reads any layout.
+  void lay_out_operands(int position) {
+    for (const TensorId id : tensors_read_by(source_.operators[position])) {
+      const auto layout = unmet_layouts_.extract(id.number);
+      if (layout.empty()) continue;
+      builder_.set_source(layout.mapped());
+      tensors_[id.number].node = call_library(call_at(layout.mapped()))[0].id();
+    }
+    builder_.set_source(position);
   }
 
   void lower_together(const ParallelLayers& group) {
@@ -152,6 +171,7 @@ class Lowerer {
   std::vector<LoweredTensor> tensors_;
   std::vector<int> first_results_;  ///< by operator
   std::set<int> done_;
+  std::map<int, int> unmet_layouts_;  ///< by tensor, the operator that would lay it out
 };
 
 }  // namespace
