@@ -91,7 +91,10 @@ void allow_for_ties(Judging& judging, Assessment& assessment) {
   for (const bool searches : {false, true}) {
     if (meets_all(assessment) && (searches || !any_output(assessment, has_flipped))) return;
     const double leeway = std::max(assessment.standard.leeway, assessment.standard.min_epsilon);
-    const json request = {{"tolerances", fixed_tolerances}, {"leeway", leeway}, {"searches", searches}};
+    const json request = {{"tolerances", fixed_tolerances},
+                          {"leeway", leeway},
+                          {"searches", searches},
+                          {"must_fit", !judging.lessons.needs_whole_gpu}};
     read_measurements(judging, judging.ask_reference("allow_for_ties", request), assessment);
   }
 }
@@ -163,6 +166,10 @@ Assessment compare(Judging& judging, const TrialPlan& trial, Answer answer) {
     if (!found.is_null()) read_measurements(judging, found, assessment);
   };
   const bool with_truth = rules == Rules::strict || (judging.may_pass_strict && answer != Answer::constant);
+  if (trial.is_probe && with_truth && answer == Answer::trial) {
+    measure(false);  // a probe's limit is so wide that float64 is seldom needed
+    if (meets_all(assessment)) return assessment;
+  }
   measure(with_truth);
   const auto is_far = [](const Measurement& output) { return output.difference.size.mean > 0.1 * output.scale.mean; };
   if (answer == Answer::constant) {

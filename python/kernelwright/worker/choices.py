@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelwright.worker import comparison
 from kernelwright.worker.operators import by_name
 
 aten = torch.ops.aten
@@ -22,7 +23,7 @@ class Choice:
         self._axis, self._shape = given["dim"], args[0].shape
         self.is_ordered, self.is_stable = given.get("sorted", True), bool(given.get("stable"))
         self.indices = indices
-        self.scores = self._as_rows(args[0]).clone()
+        self.scores = self._as_rows(args[0]).clone(memory_format=torch.contiguous_format)
         self.picked = self._as_rows(indices).clone()
 
     def _as_rows(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -44,13 +45,15 @@ class Choice:
 
     def error_against(self, exact: "Choice | None") -> float:
         """Of the scores that are near the picked ones. A masked score's rounding decides nothing."""
-        scores = self.scores.double().nan_to_num(0, 0, 0)
         if not self.scores.is_floating_point():
             return 0
-        if exact is None or exact.scores.shape != scores.shape:
-            return torch.finfo(self.scores.dtype).eps * self.size()
-        errors = (scores - exact.scores.nan_to_num(0, 0, 0)).abs()
-        return float(errors.masked_fill(scores.abs() > 16 * self.size(), 0).max())
+        size = self.size()
+        if exact is None or exact.scores.shape != self.scores.shape:
+            return torch.finfo(self.scores.dtype).eps * size
+        return max(
+            float((ours - wide).nan_to_num_(0, 0, 0).abs_().masked_fill_(ours.abs() > 16 * size, 0).max())
+            for ours, wide in comparison.slices(self.scores, exact.scores, dtype=torch.float64)
+        )
 
     def size(self) -> float:
         return float(self.scores.gather(-1, self.picked).double().nan_to_num(0, 0, 0).abs().max())

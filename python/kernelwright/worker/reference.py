@@ -271,8 +271,9 @@ def compare(tolerances: list[float], truth_share: float, must_fit: bool, answer:
     return _measurements(tolerances)
 
 
-def allow_for_ties(tolerances: list[float], leeway: float, searches: bool) -> dict[str, Any]:
-    _own.trial.allow_for_ties(leeway, searches)
+def allow_for_ties(tolerances: list[float], leeway: float, searches: bool, must_fit: bool) -> dict[str, Any]:
+    with contextlib.nullcontext() if must_fit else contextlib.suppress(torch.OutOfMemoryError):
+        _own.trial.allow_for_ties(leeway, searches)
     return _measurements(tolerances)
 
 

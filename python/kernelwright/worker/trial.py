@@ -82,15 +82,14 @@ class Trial:
 
     def allow_for_ties(self, leeway: float, searches: bool) -> None:
         """Where scores tie to within their rounding, takes the outcome nearest to the answer as the right one."""
-        self._ties = Ties(self.run, self.run_in_float64, self.got, leeway)
+        self._ties = None
+        ties = Ties(self.run, self.run_in_float64, self.got, leeway)
         if searches:
-            self._ties.search()
-        if all(ours.shape == theirs.shape for ours, theirs in zip(self._ties.expected, self.own, strict=True)):
-            self.expected, self.rows = self._ties.expected, slice(None)
-            self.has_truth = self.has_truth and self._ties.truth is not None
-            self.truth = self._ties.truth if self.has_truth and self._ties.truth else self.expected
-        else:
-            self._ties = None
+            ties.search()
+        if all(ours.shape == theirs.shape for ours, theirs in zip(ties.expected, self.own, strict=True)):
+            self._ties, self.expected, self.rows = ties, ties.expected, slice(None)
+            self.has_truth = self.has_truth and ties.truth is not None
+            self.truth = ties.truth if self.has_truth and ties.truth else self.expected
 
     def measure(self, tolerances: list[float]) -> list[dict[str, Any]]:
         outputs = []
