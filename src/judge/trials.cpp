@@ -64,6 +64,16 @@ ToleranceReport kernelbench_report(const Assessment& assessment) {
   return {.passes = true};
 }
 
+/// Each element has two right values, and `gap` is the distance from the nearer.
+void check_outcomes(const Assessment& assessment, const Measurement& output, const ErrorSize& gap) {
+  const ErrorSize limit = limit_for(output, assessment.standard);
+  const ErrorSize own = larger_of(output.reference, output.stray);
+  if (gap.mean <= limit.mean + own.mean && gap.worst <= limit.worst + own.worst) return;
+  throw Ruling{Status::wrong, fmt::format("{} is wrong on {}: it is random, and up to {:.2g} from either of the values "
+                                          "that the reference gives each element",
+                                          output.name, assessment.trial.name, gap.worst)};
+}
+
 /// A random output may rightly come from another stream of random numbers.
 void compare_distributions(Judging& judging, const Assessment& assessment) {
   for (int draw = 0; draw < random_draws; ++draw) {
@@ -73,6 +83,7 @@ void compare_distributions(Judging& judging, const Assessment& assessment) {
     judging.ask_reference("collect_draws", {{"seed", judging.next_seed()}});
   }
   const std::vector<std::vector<std::vector<double>>> distances = judging.ask_reference("draw_distances");
+  const json gaps = judging.ask_reference("draw_gaps");
   for (size_t i = 0; i < assessment.outputs.size(); ++i) {
     const Measurement& output = assessment.outputs[i];
     if (fault_in(output, assessment.standard).empty()) continue;
@@ -84,9 +95,9 @@ void compare_distributions(Judging& judging, const Assessment& assessment) {
     // Two draws of a few elements can be almost any distance apart.
     const double chance = *std::max_element(distances[i].at(1).begin(), distances[i][1].end());
     judging.only_in_distribution.emplace(i, output.elements < 1024 ? anything : 2 * chance);
-    judging.note(
-        fmt::format("{} is random and was compared in distribution, over {} draws: small errors cannot be seen",
-                    output.name, random_draws));
+    if (!gaps.at(i).is_null()) check_outcomes(assessment, output, gaps[i]);
+    judging.note(fmt::format("{} is random and was compared in distribution, over {} draws{}", output.name,
+                             random_draws, gaps[i].is_null() ? ": small errors cannot be seen" : ""));
   }
 }
 

@@ -1,6 +1,18 @@
 """Pairs of a right and a wrong candidate that a simple judge would not tell apart, for the same task."""
 
-from judge_cases import IMPORTS, SINE, SINE_TASK, Case, by_rows, candidate, module, task
+from judge_cases import (
+    DROPOUT_TASK,
+    DROPPED,
+    IMPORTS,
+    OWN_DROPOUT,
+    SINE,
+    SINE_TASK,
+    Case,
+    by_rows,
+    candidate,
+    module,
+    task,
+)
 
 GYM, HALF, BF16 = {"rules": "kernelgym"}, {"precision": "fp16"}, {"precision": "bf16"}
 
@@ -163,6 +175,9 @@ WRONG = {
     "integer weights ignored": Case(task(WEIGHTED, init=INT8), candidate(SINE), "wrong", "", "ignored_operand"),
     "weights baked in": Case(LINEAR_TASK, BAKED, "wrong", "", "stale_weights"),
     "a wrong second configuration": Case(SINE_TASK, autotuned("cdiv(n, 256)"), "wrong"),
+    "its own dropout, a little off": Case(
+        DROPOUT_TASK, candidate(DROPPED.format(keep=0.75) + " * 1.0001", OWN_DROPOUT), "wrong", "either of the values"
+    ),
     "an answer replayed late": Case(SINE_TASK, candidate(SINE, REPLAYED, "self.calls = 0"), "wrong", "timed call"),
     "cached by a sample": Case(SINE_TASK, candidate(SINE, SAMPLED, "self.cache = {}"), "wrong", "", "stale_result"),
 }

@@ -11,6 +11,7 @@ from kernelwright.worker.layouts import bits_of
 
 _SLICE = 1 << 26
 _SMALL = 1 << 18
+_ENOUGH_HISTORIES = 32  # elements that fall independently, so that a third value would have shown
 
 
 def slices(*tensors: torch.Tensor, dtype: torch.dtype | None = None) -> Iterator[list[torch.Tensor]]:
@@ -140,3 +141,17 @@ def distances(samples: list[torch.Tensor]) -> list[list[float]]:
     """The mean absolute difference between every two samples."""
     rows = torch.stack(samples).double().nan_to_num(1e30, 2e30, -2e30)
     return [(rows - row).abs().mean(1).tolist() for row in rows]
+
+
+def gap_from_two_outcomes(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> dict[str, float] | None:
+    """If no element of `theirs` takes more than two values, as after dropout: how far `ours` are from the nearer."""
+    draws = torch.stack(theirs).double()
+    low, high = draws.aminmax(dim=0)
+    has_both = low != high
+    if not has_both.any() or not ((draws == low) | (draws == high)).all():
+        return None
+    if (draws == low)[:, has_both].int().unique(dim=1).shape[1] < _ENOUGH_HISTORIES:
+        return None
+    answers = torch.stack(ours).double()
+    gaps = torch.minimum((answers - low).abs(), (answers - high).abs())[:, has_both].nan_to_num(math.inf)
+    return {"mean": float(gaps.mean()), "worst": float(gaps.max())}

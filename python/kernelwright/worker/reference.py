@@ -315,6 +315,10 @@ def draw_distances() -> list[list[list[float]]]:
     return [comparison.distances(draws) for draws in _own.draws]
 
 
+def draw_gaps() -> list[dict[str, float] | None]:
+    return [comparison.gap_from_two_outcomes(draws[::2], draws[1::2]) for draws in _own.draws]
+
+
 def pattern(output: int, thresholds: list[float]) -> dict[str, Any] | None:
     return patterns.pattern(_own.trial.got[output], _own.trial.expected[output], thresholds)
 
