@@ -80,7 +80,7 @@ RowCheck Verifier::screen(const Claim& claim) {
                   entry_point_in(claim.task));
   const Json verdict = verdict_on({claim.task, stand_in});
   if (verdict.at("status") == "pass") return found(kSound, "the task runs, and can tell right from wrong", verdict);
-  const bool lacks_package = text_at(verdict, "message").find("ModuleNotFoundError") != std::string::npos;
+  const bool lacks_package = !diagnosis_in(verdict, "missing_package").is_null();
   if (verdict.at("status") == "unsupported" || lacks_package) return found(kUnverifiable, ruling_in(verdict), verdict);
   if (verdict.at("status") == "bad_task") return found(kBadTask, text_at(verdict, "message"), verdict);
   return found(kBadTask, "the reference does not pass against itself: " + ruling_in(verdict), verdict);
