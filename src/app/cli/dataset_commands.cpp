@@ -133,6 +133,7 @@ int run_dataset_faults(const Settings& settings) {
   InjectionOptions options = settings.data.injection;
   if (!settings.request.options.chip.empty()) options.chips = {settings.request.options.chip};
   if (!chip_named(options.chips[0]).is_gpu()) throw UserError("faults are injected into kernels for GPUs");
+  check_kinds(options.kinds);
   ExportOptions exporting{.format = DatasetFormat::repair, .from = {"own"}};
   std::map<std::string, int> kinds;
   std::map<std::string, int> symptoms;

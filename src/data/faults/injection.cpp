@@ -107,7 +107,6 @@ struct Specimen {
 };
 
 std::vector<Specimen> specimens_of(const std::vector<FaultSubject>& subjects, const InjectionOptions& options) {
-  for (const std::string& kind : options.kinds) kind_named(kind);
   std::vector<std::pair<std::string, int>> variants;
   for (size_t i = 0; i < kBlocks.size() && options.blocks.empty(); ++i) {
     variants.emplace_back(options.chips.at(i % options.chips.size()), kBlocks[i]);
@@ -176,6 +175,10 @@ std::string kernel_of(const FaultSubject& subject, const Fault* fault, int block
     text.replace(at, right.size(), wrong);
   }
   return filled(text, block);
+}
+
+void check_kinds(const std::vector<std::string>& kinds) {
+  for (const std::string& kind : kinds) kind_named(kind);
 }
 
 std::vector<Injection> inject_faults(const DataContext& context, const Hear& hear, const InjectionOptions& options,

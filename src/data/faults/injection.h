@@ -26,6 +26,9 @@ std::vector<FaultSubject> fault_subjects();
 /// The subject's kernel with the fault in it, or with none.
 std::string kernel_of(const FaultSubject& subject, const Fault* fault, int block);
 
+/// Throws a UserError for a name that is no kind of fault.
+void check_kinds(const std::vector<std::string>& kinds);
+
 /// Judges each kernel as it is and with each fault. A fault is kept, in the archive, only if the kernel passes without
 /// it and the judge finds what it should cause. `local_chip` is this machine's, if it has one.
 std::vector<Injection> inject_faults(const DataContext& context, const Hear& hear, const InjectionOptions& options,
