@@ -53,6 +53,7 @@ def folder(tmp_path_factory):
     other, library = RELU.replace("relu", "sin"), {"library_calls": ["aten.sin", "aten.add"]}
     decoy = add_attempt(folder, "class ModelNew: 1\n", {"status": "decoy", **library}, other, author="lazy")
     add_attempt(folder, "class ModelNew: 2\n", {**PASS, **library}, other, author="lazy", parent=decoy)
+    exported(folder, "verl")  # traces both tasks, so that later exports need not start workers for that
     return folder
 
 
@@ -69,8 +70,11 @@ def test_only_strict_answers_whose_kernels_work_are_offered(folder):
     assert [(row["failed_triton_attempt"], row["fixed_triton_code"]) for row in rows] == [(WRONG, KERNEL)]
 
 
-def test_a_task_that_has_passed_is_not_bad_for_one_bad_run(tmp_path):
+def test_a_task_that_has_passed_is_not_bad_for_one_bad_run(folder, tmp_path):
     command_in(tmp_path)("report")
+    with contextlib.closing(sqlite3.connect(tmp_path / "home/archive.sqlite")) as archive, archive:
+        archive.execute("ATTACH ? AS traced", [str(folder / "home/archive.sqlite")])
+        archive.execute("INSERT INTO graphs SELECT * FROM traced.graphs")
     add_attempt(tmp_path, KERNEL, {"status": "bad_task"})
     assert exported(tmp_path, "verl")[0] == []
     add_attempt(tmp_path, KERNEL, PASS)

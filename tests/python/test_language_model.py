@@ -60,7 +60,7 @@ def listening(tls=None):
         server.address = f"127.0.0.1:{server.server_port}"
         url = f"{'https' if tls else 'http'}://{server.address}/v1/"
         server.options = "--llm", url, "--model", "scripted", "--samples", 1
-        threading.Thread(target=server.serve_forever).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         try:
             yield server
         finally:
@@ -73,14 +73,21 @@ def endpoint():
         yield server
 
 
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELWRIGHT_HOME", str(tmp_path / "home"))
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/kernels.py").write_text(KERNEL + "@triton.jit\ndef unrelated(x):\n    pass\n")
+    assert kernelwright("corpus", "add", tmp_path / "tree", "--kernels-only").returncode == 0
+
+
 def with_key(*arguments, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     return kernelwright(*arguments, "--json", "--no-gpu", env={**environment, "OPENAI_API_KEY": KEY, **variables})
 
 
-def test_the_loop_recovers_from_everything_and_keeps_the_key(endpoint, task, tmp_path, monkeypatch):
-    # Reading the shared archive as a file would drop the locks that this process holds on it.
-    monkeypatch.setenv("KERNELWRIGHT_HOME", str(tmp_path / "home"))
+def test_the_loop_recovers_from_everything_and_keeps_the_key(endpoint, task, tmp_path, corpus):
+    # `corpus` gives it a state folder of its own: reading the shared archive would drop this process's locks on it.
     endpoint.script = [
         (429, {"Retry-After": "2"}, {}),
         writes(f"import os\nprint(os.environ)  # {KEY}\n{WRONG}"),
@@ -103,6 +110,7 @@ def test_the_loop_recovers_from_everything_and_keeps_the_key(endpoint, task, tmp
     told = [request["messages"][-1]["content"] for request in endpoint.requests]
     assert RELU in told[0]
     assert "@triton.jit" not in told[0]
+    assert "shifted_relu" not in told[0], "the corpus was not asked for"
     assert "is wrong" in told[2]
     assert "no code" in told[4]
     assert "cut off" in told[6]
@@ -137,6 +145,7 @@ def test_a_rate_limit_is_ridden_out_and_a_failure_is_not_the_models(endpoint, ta
     row, _ = map(json.loads, run.stdout.splitlines())
     assert (len(row["llm"]["drafts"]), row["llm"]["endpoint_failures"]) == (1, [{"turn": 2, "sample": 1}])
     assert "trying again in 1 s" in run.stderr
+    assert f"relu: warning: {row['warnings'][0]}" in run.stderr
 
 
 def test_https_and_proxies(endpoint, task, tmp_path):
@@ -176,16 +185,11 @@ def test_the_compilers_kernel_is_the_one_to_beat_and_outlives_a_refusal(endpoint
     assert (tmp_path / "new.py").read_text() in endpoint.requests[0]["messages"][0]["content"]
 
 
-def test_the_prompt_has_examples_from_the_corpus_only_when_asked(endpoint, task, tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNELWRIGHT_HOME", str(tmp_path / "home"))
-    (tmp_path / "tree").mkdir()
-    (tmp_path / "tree/kernels.py").write_text(KERNEL + "@triton.jit\ndef unrelated(x):\n    pass\n")
-    assert kernelwright("corpus", "add", tmp_path / "tree", "--kernels-only").returncode == 0
-    endpoint.script = [says("No."), says("No.")]
-    for asked in ((), ("--examples", 2)):
-        with_key("optimize", task, "--from-scratch", "--turns", 1, "-o", tmp_path / "new.py", *endpoint.options, *asked)
-    unasked, prompt = (request["messages"][0]["content"] for request in endpoint.requests)
-    assert "shifted_relu" not in unasked
+def test_the_prompt_has_examples_from_the_corpus_when_asked(endpoint, task, tmp_path, corpus):
+    endpoint.script = [says("No.")]
+    options = "--from-scratch", "--turns", 1, "--examples", 2
+    with_key("optimize", task, "-o", tmp_path / "new.py", *endpoint.options, *options)
+    (prompt,) = (request["messages"][0]["content"] for request in endpoint.requests)
     assert "tree/kernels.py" in prompt and "def shifted_relu" in prompt and "unrelated" not in prompt
 
 
