@@ -47,7 +47,7 @@ WRITES = lines("""
 """)
 ASSIGNMENTS = lines("""
     self.state = (self.state + {x}).tanh(); self.state = self.state * 0.5 + {x}.mean(); self.last = {x}
-    self.plain = self.plain + {x}.sum(); self.state, self.plain = self.plain, self.state
+    self.plain = self.plain + {x}.mean(); self.state, self.plain = self.plain, self.state
 """)
 REFUSALS = lines(
     "shares its memory with; takes as_strided of; several views; has internal overlap; was an as_strided() call"

@@ -67,6 +67,14 @@ def test_views_read_memory_as_eager_does():
         torch.testing.assert_close(fast(*arguments), views(*arguments))
 
 
+def test_a_detached_view_keeps_its_gaps():
+    def views(x):
+        return x.exp().diagonal().detach(), x.sin()[::2].data
+
+    x = randn(4, 4)
+    torch.testing.assert_close(compiled_function(views, x)(x), views(x), check_stride=True)
+
+
 def test_results_have_eagers_strides_whatever_the_arguments_have():
     conv = nn.Conv2d(4, 4, 1).to(DEVICE)
 

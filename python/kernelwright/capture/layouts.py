@@ -59,6 +59,7 @@ class FollowingLayouts(TorchFunctionMode):
         self.followed: set[int] = set()  # those whose order a result takes
         self.pins_offsets = False
         self.made: list[weakref.ref[torch.Tensor]] = []
+        self.detached: list[torch.Tensor] = []  # views whose detached aliases no longer say what they are views of
         self._known = WeakTensorKeyDictionary()
         self._undecided: list[tuple[torch.Tensor, torch.Tensor, int, int]] = []
         self._viewed: set[int] = set()  # the inputs whose gaps would turn a view into a copy of another order
@@ -94,6 +95,9 @@ class FollowingLayouts(TorchFunctionMode):
             self.pins_offsets |= bool(sources) and (has_offset or name == "storage_offset")
         if sources and (name in _VIEW_OR_COPY or "memory_format" in kwargs) and results:
             self._undecided.append((operands[0], results[0], operands[0]._version, results[0]._version))
+        if results and operands and operands[0]._base is not None and results[0]._base is None:
+            is_alias = geometry.storage_of(operands[0]) == geometry.storage_of(results[0])
+            self.detached += operands[:1] if is_alias else []
         for tensor in results:
             if not any(tensor is operand for operand in operands):
                 self.made.append(weakref.ref(tensor))

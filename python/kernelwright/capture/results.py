@@ -113,9 +113,10 @@ def _whole(output: int, tensor: torch.Tensor) -> Placement:
     return Placement(output, axes=geometry.inverse(order))
 
 
-def _base_of(tensors: list[torch.Tensor]) -> torch.Tensor | None:
+def _base_of(tensors: list[torch.Tensor], detached: list[torch.Tensor]) -> torch.Tensor | None:
     """A tensor without gaps that holds all of these."""
-    for base in (*tensors, *(tensor._base for tensor in tensors if tensor._base is not None)):
+    views = [*tensors, *(it for it in detached if geometry.storage_of(it) == geometry.storage_of(tensors[0]))]
+    for base in (*tensors, *(view._base for view in views if view._base is not None)):
         if geometry.is_dense(base) and all(
             geometry.covers(geometry.span_of(base), geometry.span_of(tensor)) for tensor in tensors
         ):
@@ -146,7 +147,7 @@ def place(
                 )
                 layouts.pinned |= set() if is_input else {position}
             continue
-        base = _base_of(group) if all(map(geometry.has_strides, group)) else None
+        base = _base_of(group, layouts.detached) if all(map(geometry.has_strides, group)) else None
         if base is None and len(group) > 1:
             raise CaptureError(
                 "forward returns several views of a tensor that has gaps or no fixed size; return clones of them"
@@ -165,6 +166,8 @@ def place(
                 layouts.followed.add(follows)
             else:
                 layouts.keep_order(sources)
+
+    layouts.detached.clear()
 
     def use(tensor: torch.Tensor) -> Placement:
         placements[id(tensor)].uses += 1

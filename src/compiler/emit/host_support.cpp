@@ -8,6 +8,7 @@
 #include <sstream>
 #include <string_view>
 
+#include "base/lines.h"
 #include "base/text.h"
 
 namespace kw {
@@ -32,13 +33,6 @@ std::set<std::string> names_in(std::string_view code) {
     at = end;
   }
   return names;
-}
-
-std::vector<std::string> lines_of(const std::string& text) {
-  std::vector<std::string> lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
 }
 
 /// "from typing import A, B" counts as one statement for each name.
