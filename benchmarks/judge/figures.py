@@ -63,6 +63,7 @@ class Batch:
     def __init__(self, options: argparse.Namespace) -> None:
         self._at_once, self._deadline = options.jobs, time.monotonic() + options.seconds
         self._earlier = {found["id"]: found for found in map(json.loads, options.resume)}
+        self._said: set[str] = set()
         command = [options.program, sys.executable, str(options.jobs)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -74,6 +75,9 @@ class Batch:
         def receive() -> None:
             verdicts.append(json.loads(replies.readline()))
             print(json.dumps(verdicts[-1]), flush=True)
+            if verdicts[-1]["status"] == "unsupported" and (message := verdicts[-1]["message"]) not in self._said:
+                self._said.add(message)
+                say(f"unsupported: {message}\n{verdicts[-1]['log'][-1000:]}".strip())
 
         sent = 0
         for job in jobs:

@@ -7,7 +7,6 @@
 
 #include "judge/clock.h"
 #include "judge/npu_judging.h"
-#include "judge/worker_supply.h"
 
 namespace kw {
 namespace {
@@ -259,7 +258,6 @@ void run_timed_rounds(Judging& judging) {
   if (is_in_group) {
     judging.lap("warming up");
     judging.take_gpu(GpuUse::exclusive);
-    judging.supply.open_ahead();
   }
   if (judging.slots > 1) rounds.run(2);
   judging.lap("warming up");

@@ -12,7 +12,6 @@ constexpr const char* candidate_module = "kernelwright.worker.candidate";
 constexpr double start_timeout_s = 120;
 constexpr size_t spare_workers = 2;
 constexpr size_t spare_workers_for_groups = 6;
-constexpr size_t most_opened = 16;
 constexpr int most_seats = 16;
 constexpr size_t most_idle = 2;
 constexpr double longest_rest_s = 30;
@@ -27,13 +26,8 @@ void end_both(WorkerPair& pair) {
 
 /// The driver makes and ends contexts one at a time, and one with a single hardware queue takes under half as long.
 std::future<Worker> WorkerSupply::start(const char* module, bool one_queue) {
-  std::future<Worker> opened;
-  if (std::string_view(module) == candidate_module && one_queue && !opened_.empty()) {
-    opened = std::move(opened_.front());
-    opened_.pop_front();
-  }
-  return std::async(std::launch::async, [this, module, one_queue, opened = std::move(opened)]() mutable {
-    Worker worker = opened.valid() ? opened.get() : server_.spawn({.module = module});
+  return std::async(std::launch::async, [this, module, one_queue] {
+    Worker worker = server_.spawn({.module = module});
     // Making a context stalls the whole device, and loading kernels slows other processes' launches by a third.
     const GpuGate::Lease lease(server_.gpu(), GpuUse::shared);
     worker.call("start", {{"one_queue", one_queue}}, start_timeout_s);
@@ -49,27 +43,6 @@ std::future<Worker> WorkerSupply::next_of(Spares& spares, const char* module, bo
   std::future<Worker> next = std::move(spares.front());
   spares.pop_front();
   return next;
-}
-
-void WorkerSupply::open_ahead() {
-  const std::lock_guard lock(mutex_);
-  // Candidates that fail never come to be timed, so each that does stands for two.
-  for (int count = 0; count < 2 && opened_.size() < most_opened; ++count) {
-    opened_.push_back(std::async(std::launch::async, [this] {
-      Worker worker = server_.spawn({.module = candidate_module});
-      worker.call("open_driver", {}, start_timeout_s);
-      return worker;
-    }));
-  }
-}
-
-void WorkerSupply::free_memory() {
-  Spares ended;
-  {
-    const std::lock_guard lock(mutex_);
-    ended.swap(opened_);
-  }
-  end_idle(0);
 }
 
 ReferenceWorker WorkerSupply::seat_for(const std::string& key) {

@@ -20,11 +20,8 @@ class WorkerSupply {
 
   void take_back(Judging& judging);
 
-  /// Has workers open the driver, which is slow but stalls nobody. Best done while it cannot be making contexts.
-  void open_ahead();
-
-  /// Ends those, and the shared references that nobody is using, for one who needs their memory.
-  void free_memory();
+  /// Ends the shared references that nobody is using, for one who needs their memory.
+  void free_memory() { end_idle(0); }
 
  private:
   struct Table {
@@ -49,7 +46,6 @@ class WorkerSupply {
   bool has_judged_ = false;
   Spares references_;
   Spares candidates_;
-  Spares opened_;
   std::list<Table> tables_;  ///< the latest first
   std::vector<std::future<void>> ending_;
 };

@@ -20,15 +20,11 @@ Named = list[tuple[str, torch.Tensor]]
 _WAKER = torch.nn.ReLU()
 
 
-def ask_for_one_queue() -> None:
-    """All of CUDA's streams will share one of the hardware's queues."""
-    os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="1", CUDA_DEVICE_MAX_COPY_CONNECTIONS="1")
-
-
 def start_device(one_queue: bool) -> str:
+    """With `one_queue`, all of CUDA's streams share one of the hardware's queues."""
     torch.set_grad_enabled(False)
     if one_queue:
-        ask_for_one_queue()
+        os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="1", CUDA_DEVICE_MAX_COPY_CONNECTIONS="1")
     if not torch.cuda.is_available():
         return "cpu"
     _WAKER(torch.zeros(1, device="cuda"))

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import triton
-from cuda.bindings import driver
 
 from kernelwright.worker import (
     autotuning,
@@ -46,12 +45,6 @@ logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # withou
 cpp_extension: Any = importlib.import_module("torch.utils.cpp_extension")
 
 _own = SimpleNamespace(launches=launches.TritonLaunches(), labels={}, counterparts=None, model=None)
-
-
-def open_driver() -> None:
-    """The part of `start` that makes no context, and so does not stall the device."""
-    calls.ask_for_one_queue()
-    driver.cuInit(0)
 
 
 def start(one_queue: bool = False) -> None:
