@@ -1,2 +1,2 @@
-find_library(CSV_LIBRARY libcsv.a REQUIRED)
+find_library(CSV_LIBRARY csv REQUIRED)
 add_layer(base ${CSV_LIBRARY})
