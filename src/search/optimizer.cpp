@@ -116,10 +116,8 @@ class Optimizer::Run {
       space.compile({});
       return {Choices{}};
     }
-    const TuningJob job{task_.source.name, device_, options_.limits, [&](const std::string& line) {
-                          constexpr std::string_view kWarning = "warning: ";
-                          line.starts_with(kWarning) ? warn(line.substr(kWarning.size())) : options_.progress(line);
-                        }};
+    const TuningJob job{task_.source.name, device_, options_.limits, options_.progress,
+                        [&](const std::string& message) { warn(message); }};
     DeviceTimer timer(owner_.workshop_, task_, graph, *chip_);
     phase("tune", [&] { result_.variants = tune(space, timer, owner_.cache_, job); });
     std::vector<Choices> ranking;

@@ -95,7 +95,7 @@ class Tuner {
       Compilation compilation = space_.compile(choices);
       if (seen_.insert(compilation.source).second) queue.push_back({choices, std::move(compilation), {}});
     } catch (const InternalError& error) {
-      job_.progress(fmt::format("warning: a plan was skipped: {}", error.what()));
+      job_.warn(fmt::format("a plan was skipped: {}", error.what()));
     }
   }
 
@@ -110,8 +110,11 @@ class Tuner {
 
   void report(const Variant& variant) const {
     const std::string plan = describe_decisions(variant.compilation);
-    job_.progress(variant.reading.ms ? fmt::format("{:9.4f} ms  {}", *variant.reading.ms, plan)
-                                     : fmt::format("warning: {} failed: {}", plan, variant.reading.error));
+    if (variant.reading.ms) {
+      job_.progress(fmt::format("{:9.4f} ms  {}", *variant.reading.ms, plan));
+    } else {
+      job_.warn(fmt::format("{} failed: {}", plan, variant.reading.error));
+    }
   }
 
   size_t fastest_own_plan() const {
@@ -177,7 +180,7 @@ class Tuner {
       try {
         tune_schedules(variant);
       } catch (const InternalError& error) {
-        job_.progress(fmt::format("warning: a plan was left untuned: {}", error.what()));
+        job_.warn(fmt::format("a plan was left untuned: {}", error.what()));
       }
       best_ms = std::min(best_ms, ms_of(variant));
     }

@@ -29,6 +29,7 @@ struct TuningJob {
   std::string device;  ///< TuningKey::device
   TuningLimits limits;
   std::function<void(const std::string&)> progress = [](const std::string&) {};
+  std::function<void(const std::string&)> warn = [](const std::string&) {};
 };
 
 /// One plan of the module, at the best schedules found for it.
