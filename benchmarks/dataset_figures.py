@@ -1,4 +1,4 @@
-"""Measures the figures of docs/datasets.md and docs/corpus.md, each in a state folder of its own.
+"""Measures the figures of datasets and the corpus in docs/performance.md, each in a state folder of its own.
 
 PYTHONPATH=python .venv/bin/python benchmarks/dataset_figures.py FOLDER import drkernel.parquet
 PYTHONPATH=python .venv/bin/python benchmarks/dataset_figures.py FOLDER synth|wide|faults|corpus
