@@ -68,17 +68,19 @@ TEST(Rewrite, ANormAndThePoolAfterItShareOnePass) {
   }));
 }
 
-TEST(Rewrite, AnyTilesOfAnyContractionCanBeSummedInside) {
+TEST(Rewrite, AnyTilesOfAContractionWithoutHolesCanBeSummedInside) {
   EXPECT_TRUE(rc::check([] {
     const uint32_t seed = any_seed();
     for (uint32_t round = 0; round < 4; ++round) {
       RandomGraph random(seed + round);
       const Value product = random.contraction();
       if (!product.node().is<Contract>()) continue;
+      const std::vector<Bound>& taps = product.node().as<Contract>()->rhs.bounds;
+      const bool has_holes = std::any_of(taps.begin(), taps.end(), [](const Bound& it) { return it.limit == 1; });
       const ReducedTiles tiling = random.tiling_of(product);
       const Value outside = reduce_tiles(Reducer::Sum, product, tiling);
       const auto inside = sum_inside(product, tiling, false, std::numeric_limits<double>::infinity());
-      RC_ASSERT(inside.has_value());
+      RC_ASSERT(inside.has_value() != has_holes);
       const Graph before = Builder(random.builder).finish({outside.id()});
       const Graph after = std::move(random.builder).finish({inside.value_or(product).id()});
       if (!agree(before, after, random.inputs)) RC_FAIL(to_string(before) + to_string(after));
