@@ -17,7 +17,7 @@ namespace {
 constexpr const char* kDefaultFile = "model_new.py";
 constexpr const char* kDefaultRepair = "repaired.py";
 /// Timing has the GPU alone, so it bounds a server's throughput.
-constexpr double kServiceTimingS = 0.12;
+constexpr double kServiceTimingS = 0.05;
 
 /// Of both `serve` and `mcp`.
 void add_service_options(CLI::App& command, Settings& settings) {

@@ -81,6 +81,7 @@ TEST(Rewrite, AnyTilesOfAContractionWithoutHolesCanBeSummedInside) {
       const Value outside = reduce_tiles(Reducer::Sum, product, tiling);
       const auto inside = sum_inside(product, tiling, false, std::numeric_limits<double>::infinity());
       RC_ASSERT(inside.has_value() != has_holes);
+      if (has_holes) continue;
       const Graph before = Builder(random.builder).finish({outside.id()});
       const Graph after = std::move(random.builder).finish({inside.value_or(product).id()});
       if (!agree(before, after, random.inputs)) RC_FAIL(to_string(before) + to_string(after));
