@@ -93,9 +93,10 @@ def _class_for(base: type, taken: frozenset[str]) -> type:
 
 def _around(kernels: _Kernels) -> torch.nn.Module:
     """The two modules have one `__dict__`, so a change to either is a change to both."""
-    module: Any = kernels.module
+    module = kernels.module
+    base: type = type(module)
     taken = frozenset(name for name in ("verdict", "save") if hasattr(module, name))
-    optimized: torch.nn.Module = object.__new__(_class_for(type(module), taken))
+    optimized: torch.nn.Module = object.__new__(_class_for(base, taken))
     object.__setattr__(optimized, "__dict__", vars(module))
     object.__setattr__(optimized, "_kernelwright", kernels)
     return optimized

@@ -86,7 +86,10 @@ def test_what_is_not_finite_reaches_only_its_own_taps_of_a_transposed_convolutio
 
 
 def test_nan_stays_out_of_the_gaps_that_a_stride_or_a_dilation_leaves():
-    cases = "F.conv_transpose1d(x[:, :1], w[:1, :, :1], stride=3); F.avg_pool1d(F.conv_transpose1d(x, w, None, 2, dilation=5), 2)"
+    cases = """
+        F.conv_transpose1d(x[:, :1], w[:1, :, :1], stride=3)
+        F.avg_pool1d(F.conv_transpose1d(x, w, None, 2, dilation=5), 2)
+    """
     compiled = Compiled(task_text(normal(x=(4, 2, 200), w=(2, 16, 3)), lines(cases)))
     inputs = compiled.task.draw_inputs(DEVICE)
     inputs[0][0, 0, 50] = torch.nan
