@@ -5,7 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "compiler/compiler.h"
-#include "compiler/emit/host_support.h"
+#include "compiler/host/host_support.h"
 #include "compiler/ir/evaluate.h"
 #include "compiler/lower/lower.h"
 #include "compiler/rewrite/rewrite.h"

@@ -5,20 +5,20 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "compiler/emit/forward.h"
-#include "compiler/emit/naming.h"
+#include "compiler/anchors/attention/attention.h"
+#include "compiler/anchors/contraction/strategy.h"
+#include "compiler/anchors/recurrence/recurrence.h"
+#include "compiler/fuse/frozen.h"
+#include "compiler/fuse/joins.h"
+#include "compiler/fuse/layouts.h"
+#include "compiler/fuse/riders.h"
+#include "compiler/host/forward.h"
+#include "compiler/host/naming.h"
 #include "compiler/lower/lower.h"
-#include "compiler/plan/attention.h"
-#include "compiler/plan/frozen.h"
-#include "compiler/plan/hopper.h"
-#include "compiler/plan/joins.h"
-#include "compiler/plan/layouts.h"
-#include "compiler/plan/npu_schedules.h"
-#include "compiler/plan/recurrence.h"
-#include "compiler/plan/riders.h"
-#include "compiler/plan/strategy.h"
 #include "compiler/rewrite/rewrite.h"
 #include "compiler/rewrite/widen_exponents.h"
+#include "compiler/targets/ascend/npu_schedules.h"
+#include "compiler/targets/cuda/hopper.h"
 
 namespace kw {
 

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "compiler/compiler.h"
-#include "compiler/plan/fusion.h"
+#include "compiler/fuse/fusion.h"
 
 namespace kw {
 

@@ -7,12 +7,12 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "compiler/emit/pallas_file.h"
-#include "compiler/emit/pallas_tpu.h"
+#include "compiler/anchors/contraction/strategy.h"
 #include "compiler/lower/lower.h"
-#include "compiler/plan/strategy.h"
 #include "compiler/rewrite/rewrite.h"
 #include "compiler/rewrite/select_gathers.h"
+#include "compiler/targets/pallas/pallas_file.h"
+#include "compiler/targets/pallas/pallas_tpu.h"
 
 namespace kw {
 

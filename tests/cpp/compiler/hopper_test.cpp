@@ -1,10 +1,10 @@
-#include "compiler/plan/hopper.h"
+#include "compiler/targets/cuda/hopper.h"
 
 #include <gtest/gtest.h>
 
-#include "compiler/plan/attention.h"
-#include "compiler/plan/fusion.h"
-#include "compiler/plan/strategy.h"
+#include "compiler/anchors/attention/attention.h"
+#include "compiler/anchors/contraction/strategy.h"
+#include "compiler/fuse/fusion.h"
 #include "random_graph.h"
 
 namespace kw {

@@ -6,12 +6,12 @@
 #include <random>
 
 #include "base/error.h"
+#include "compiler/anchors/contraction/strategy.h"
+#include "compiler/fuse/fusion.h"
 #include "compiler/ir/evaluate.h"
 #include "compiler/ir/tile_builder.h"
 #include "compiler/ir/value.h"
-#include "compiler/plan/fusion.h"
-#include "compiler/plan/schedule.h"
-#include "compiler/plan/strategy.h"
+#include "compiler/tile/schedule.h"
 
 namespace kw {
 namespace {

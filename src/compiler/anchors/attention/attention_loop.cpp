@@ -1,0 +1,191 @@
+#include "compiler/anchors/attention/attention_loop.h"
+
+#include <limits>
+
+#include "compiler/anchors/contraction/contraction_cost.h"
+
+namespace kw {
+
+namespace {
+
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+constexpr double kMatrixShare = 0.4;
+constexpr int64_t kWideHead = 128;
+
+bool is_exact(const Node& contraction) {
+  return contraction.dtype == DType::Float32 && contraction.as<Contract>()->precision == Precision::Float32;
+}
+
+int64_t dot_side(const Space& space, int axis) {
+  return std::max(round_up_to_power_of_two(space.axes[axis].extent), kSmallestDot);
+}
+
+class AttentionWriter {
+ public:
+  AttentionWriter(tile::Builder& builder, const Graph& graph, const Space& space, const AttentionParts& parts,
+                  const Schedule& schedule, const std::function<tile::Value(Frame&, int)>& evaluate)
+      : b_(builder),
+        space_(space),
+        parts_(parts),
+        node_(graph[space[parts.result].node]),
+        precision_(graph[space[parts.scores].node].as<Contract>()->precision),
+        rows_(schedule.tilings.back().block),
+        keys_(schedule.depth_block),
+        depth_(dot_side(space, parts.depth_axis)),
+        columns_(dot_side(space, parts.column_axis)),
+        in_thirds_(schedule.in_thirds),
+        evaluate_(evaluate) {}
+
+  tile::Value write(const Frame& frame, const Index& first_row) {
+    State state{b_.constant(kMinusInfinity, DType::Float32, {rows_, 1}), b_.constant(0.0, DType::Float32, {rows_, 1}),
+                b_.constant(0.0, DType::Float32, {rows_, columns_})};
+    const int64_t blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
+    const auto at_most_all = [&](const Index& count, const std::string& name) {
+      const tile::Value value = b_.cast(b_.affine(count), DType::Int32);
+      return b_.name(
+          (count - 1).stays_below(blocks) ? value : b_.apply(Op::Min, {value, b_.constant_like(value, blocks)}), name);
+    };
+    if (parts_.causality) {
+      const Index seen = first_row + parts_.causality->diagonal;
+      const tile::Value clear = at_most_all((seen + 1) / keys_, "clear_blocks");
+      tile::Value end = at_most_all((seen + rows_ + keys_ - 1) / keys_, "seen_blocks");
+      state = loop(frame, state, b_.constant(int64_t{0}, DType::Int32), clear, parts_.causality);
+      if (const double hidden = parts_.causality->hidden_score; hidden != kMinusInfinity) {
+        const tile::Value outweighs = b_.apply(Op::Lt, {real(hidden / 2), b_.fold(Reducer::Min, state[0], 0)});
+        end = b_.name(b_.apply(Op::Where, {outweighs, end, b_.cast(b_.affine(blocks), DType::Int32)}), "needed_blocks");
+      }
+      state = loop(frame, state, clear, end, std::nullopt);
+    } else {
+      state = loop(frame, state, b_.constant(int64_t{0}, DType::Int32), b_.affine(blocks), std::nullopt);
+    }
+    tile::Value inverse = b_.apply(Op::Div, {real(1), state[1]});
+    if (node_.as<Contract>()->zeroes_masked_rows)
+      inverse = b_.apply(Op::Where, {b_.apply(Op::Eq, {state[1], real(0)}), real(0), inverse});
+    return b_.cast(b_.apply(Op::Mul, {state[2], inverse}), node_.dtype);
+  }
+
+ private:
+  tile::Value real(double number) { return b_.constant(number, DType::Float32); }
+
+  /// An operand as a matrix, with zeros beyond the end of the axis that the dot sums over.
+  tile::Value matrix(Frame& frame, int instance, int summed, const Shape& shape, Precision precision) {
+    tile::Value value = evaluate_(frame, instance);
+    const Instance& source = space_[instance];
+    if (!source.is_load || as_double(source.fill) != 0 || !source.depends_on(summed))
+      value = b_.masked(b_.holds(frame.inside({summed})), value, 0.0);
+    return b_.broadcast(dot_operand(b_, value, node_.dtype, precision), shape);
+  }
+
+  /// Over the blocks of keys from `first` to `end`, in all of which a `settled` mask shows every key.
+  State loop(Frame frame, State state, tile::Value first, tile::Value end, const std::optional<Causality>& settled) {
+    const int64_t blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
+    const Index step = b_.open_loop(b_.apply(Op::Sub, {end, first}), blocks, "step", {});
+    const std::array<std::string, 3> names{"peak", "total", "acc"};
+    for (size_t i = 0; i < state.size(); ++i) state[i] = b_.carry(state[i], names.at(i));
+    const Index start = tile::Builder::as_index(b_.apply(Op::Add, {first, b_.affine(step)}), blocks) * keys_;
+
+    frame.bind({parts_.depth_axis}, b_.lanes(depth_, 1, 2, "depth_lane"));
+    frame.bind({parts_.key_axis}, start + b_.lanes(keys_, 0, 2, "key_lane"));
+    const Precision weighing = node_.as<Contract>()->precision;
+    const tile::Value query = matrix(frame, parts_.query, parts_.depth_axis, {rows_, depth_}, precision_);
+    const tile::Value key = matrix(frame, parts_.key, parts_.depth_axis, {keys_, depth_}, precision_);
+    const tile::Value values = matrix(frame, parts_.value, parts_.key_axis, {keys_, columns_}, weighing);
+
+    frame.bind({parts_.key_axis}, start + b_.lanes(keys_, 1, 2, "key_column"));
+    frame.values[parts_.scores] = {
+        b_.name(b_.dot(query, b_.permute(key, {1, 0}), std::nullopt, precision_, in_thirds_), "scores")};
+    if (settled) frame.values[settled->condition] = {b_.constant(int64_t{settled->holds_when_seen}, DType::Bool)};
+    const tile::Value logits = b_.name(b_.masked(b_.holds(frame.inside({parts_.key_axis})),
+                                                 evaluate_(frame, space_[parts_.result].operands[0]), kMinusInfinity),
+                                       "logits");
+    const tile::Value peak = b_.name(b_.apply(Op::Max, {state[0], b_.fold(Reducer::Max, logits, 1)}), "new_peak");
+    const tile::Value shift =
+        b_.name(b_.apply(Op::Where, {b_.apply(Op::Eq, {peak, real(kMinusInfinity)}), real(0), peak}), "shift");
+    const tile::Value weights = b_.name(b_.apply(Op::Exp, {b_.apply(Op::Sub, {logits, shift})}), "weights");
+    const tile::Value fade = b_.name(b_.apply(Op::Exp, {b_.apply(Op::Sub, {state[0], shift})}), "fade");
+    const tile::Value faded = b_.apply(Op::Mul, {state[2], fade});
+    const tile::Value narrowed = dot_operand(b_, weights, node_.dtype, weighing);
+    b_.set_next(state[0], peak);
+    b_.set_next(state[1], b_.apply(Op::Add, {b_.apply(Op::Mul, {state[1], fade}), b_.fold(Reducer::Sum, weights, 1)}));
+    b_.set_next(
+        state[2],
+        b_.name(is_exact(node_) ? b_.rounded_add(faded, b_.dot(narrowed, values, std::nullopt, weighing, in_thirds_))
+                                : b_.dot(narrowed, values, faded, weighing),
+                "weighted"));
+    return b_.close_loop();
+  }
+
+  tile::Builder& b_;
+  const Space& space_;
+  const AttentionParts& parts_;
+  const Node& node_;
+  Precision precision_;  ///< of the scores
+  int64_t rows_;
+  int64_t keys_;
+  int64_t depth_;
+  int64_t columns_;
+  bool in_thirds_;
+  const std::function<tile::Value(Frame&, int)>& evaluate_;
+};
+
+}  // namespace
+
+std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space, const AttentionParts& parts,
+                                          const Chip& chip) {
+  struct Recipe {
+    int64_t rows;
+    int64_t keys;
+    int warps;
+    int stages;
+  };
+  const Node& result = graph[space[parts.result].node];
+  const int64_t bytes = byte_size(result.dtype);
+  const int64_t depth = dot_side(space, parts.depth_axis);
+  const int64_t columns = dot_side(space, parts.column_axis);
+  const double flops =
+      2 * static_cast<double>(typical(space.points(space[parts.scores].uses))) * static_cast<double>(depth + columns);
+  std::vector<Schedule> schedules;
+  for (const Recipe& recipe : std::vector<Recipe>{{128, 64, 8, 3},
+                                                  {128, 128, 8, 3},
+                                                  {64, 64, 4, 3},
+                                                  {128, 64, 4, 3},
+                                                  {128, 64, 8, 2},
+                                                  {64, 64, 4, 2},
+                                                  {128, 32, 8, 2},
+                                                  {64, 32, 4, 2},
+                                                  {32, 32, 4, 2},
+                                                  {16, 16, 4, 1}}) {
+    const int64_t rows = std::min(
+        recipe.rows, std::max(round_up_to_power_of_two(typical(space.axes[parts.query_axis].extent)), kSmallestDot));
+    const int64_t keys = std::min(recipe.keys, dot_side(space, parts.key_axis));
+    // float32 operands are held twice, as their high and low parts.
+    const int64_t copies = bytes == 4 ? 2 : 1;
+    const int64_t shared =
+        bytes * (rows * depth * copies + keys * (depth + columns) * (recipe.stages + 2 * copies - 2));
+    const int64_t registers = rows * (columns + 2 * keys) * copies / (int64_t{32} * recipe.warps);
+    if (recipe.stages > 1 && (shared > chip.shared_bytes_per_block || registers > 200)) continue;
+    Schedule schedule{
+        .warps = rows < 64 ? 4 : std::min<int>(recipe.warps, rows / 16), .stages = recipe.stages, .depth_block = keys};
+    for (const int axis : space.tiled_axes()) {
+      if (axis != parts.column_axis && axis != parts.query_axis)
+        schedule.tilings.push_back({{{axis}, space.axes[axis].extent}});
+    }
+    schedule.tilings.push_back({{{parts.column_axis}, space.axes[parts.column_axis].extent}, columns});
+    schedule.tilings.push_back({{{parts.query_axis}, space.axes[parts.query_axis].extent}, rows});
+    schedule.estimated_seconds = flops / (bytes == 4 ? chip.tf32_flops / 3 : chip.half_flops) / kMatrixShare;
+    schedules.push_back(schedule);
+    if (!is_exact(result)) continue;
+    // TF32 products need the values transposed on chip, which for wide heads takes longer than bfloat16's extra parts.
+    schedule.in_thirds = true;
+    schedules.insert(schedules.end() - (columns >= kWideHead ? 1 : 0), std::move(schedule));
+  }
+  return schedules;
+}
+
+tile::Value write_attention_loop(tile::Builder& builder, const Graph& graph, const Space& space,
+                                 const AttentionParts& parts, const Schedule& schedule, const Placement& rows,
+                                 const Frame& frame, const std::function<tile::Value(Frame&, int instance)>& evaluate) {
+  return AttentionWriter(builder, graph, space, parts, schedule, evaluate).write(frame, rows.origin);
+}
+
+}  // namespace kw

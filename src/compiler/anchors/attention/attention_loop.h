@@ -1,0 +1,18 @@
+#pragma once
+
+#include "compiler/anchors/attention/attention.h"
+#include "compiler/anchors/contraction/dot_loop.h"
+
+namespace kw {
+
+/// A tile is some queries by all the values' columns, and `depth_block` keys are taken at a time.
+std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space, const AttentionParts& parts,
+                                          const Chip& chip);
+
+/// Writes one tile's loop over the keys, with a running softmax. Under a causal mask it stops at the diagonal, and
+/// tests the mask only there.
+tile::Value write_attention_loop(tile::Builder& builder, const Graph& graph, const Space& space,
+                                 const AttentionParts& parts, const Schedule& schedule, const Placement& rows,
+                                 const Frame& frame, const std::function<tile::Value(Frame&, int instance)>& evaluate);
+
+}  // namespace kw

@@ -1,0 +1,243 @@
+#include "compiler/anchors/contraction/strategy.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "compiler/anchors/contraction/pack.h"
+#include "compiler/anchors/contraction/sides.h"
+#include "compiler/anchors/contraction/widen.h"
+#include "compiler/ir/value.h"
+#include "compiler/targets/cuda/hopper.h"
+
+namespace kw {
+
+namespace {
+
+/// Shares of the chip's peak rates that each strategy reaches.
+constexpr double kPackedShare = 0.55;
+constexpr double kDirectShare = 0.5;
+constexpr double kGatheredShare = 0.25;
+/// How much faster than memory the cache serves tiles.
+constexpr double kCacheSpeedup = 2;
+constexpr std::array<int64_t, 3> kWidths{2, 4, 8};
+constexpr double kPackingLaunchSeconds = 40e-6;
+constexpr double kGatheredPerSecond = 4e9;  // elements, by one core
+constexpr double kRoundingSeconds = 5e-9;
+/// A strategy estimated to be this many times slower than the best is not worth timing.
+constexpr double kHopeless = 2.5;
+constexpr int64_t kTileArea = int64_t{128} * 128;
+constexpr int64_t kShortestSlice = 512;
+constexpr int64_t kThinSide = 16;
+constexpr double kMostThinProducts = 1.2e7;
+
+std::string wide_name(int64_t width) { return "packed" + std::to_string(width); }
+
+double bytes_of(const Node& node) {
+  return static_cast<double>(typical(element_count(node.shape)) * byte_size(node.dtype));
+}
+
+/// A depthwise convolution that has its channels last wants its weights so too.
+Node with_weights_along_results(Builder& builder, Node node) {
+  Access& weights = std::get<Contract>(node.operation).rhs;
+  const int last = static_cast<int>(node.shape.size()) - 1;
+  const Value given(builder, node.operands[1]);
+  if (!is_windowed(node.as<Contract>()->lhs, node.shape.size()) || given.rank() < 2 ||
+      weights.coordinates[0].as_variable() != last || !node.as<Contract>()->lhs.uses(last)) {
+    return node;
+  }
+  std::vector<int> order = axis_range(1, given.rank());
+  order.push_back(0);
+  std::rotate(weights.coordinates.begin(), weights.coordinates.begin() + 1, weights.coordinates.end());
+  const Value moved = given.permuted(order);
+  node.operands[1] = builder.add({Copy{}, {moved.id()}, moved.shape(), moved.dtype()});
+  return node;
+}
+
+/// Whether a tensor comes from an exponential, as a softmax's does, and so is likely to underflow float16.
+bool may_vanish(const Graph& graph, NodeId id) {
+  constexpr int kFurthest = 24;
+  std::set<NodeId> waiting{id};
+  for (int seen = 0; seen < kFurthest && !waiting.empty(); ++seen) {
+    const Node& node = graph[waiting.extract(*waiting.rbegin()).value()];
+    if (node.is<Reduce>() && node.as<Reduce>()->reducer == Reducer::Softmax) return true;
+    if (!node.is<Contract>()) waiting.insert(node.operands.begin(), node.operands.end());
+  }
+  return false;
+}
+
+/// The left operand is not read where the right one has no tap. That costs a dot its columns.
+Node without_absent_taps(Node node) {
+  Contract& how = std::get<Contract>(node.operation);
+  if (has_absent_taps(node)) how.lhs.bounds.insert(how.lhs.bounds.end(), how.rhs.bounds.begin(), how.rhs.bounds.end());
+  return node;
+}
+
+NodeId as_products(Builder& builder, const Node& node) {
+  const Contract& how = *node.as<Contract>();
+  Shape shape = node.shape;
+  shape.insert(shape.end(), how.summed.begin(), how.summed.end());
+  std::vector<int> summed(how.summed.size());
+  std::iota(summed.begin(), summed.end(), static_cast<int>(node.shape.size()));
+  const auto factor = [&](NodeId operand, const Access& access) {
+    return builder.cast(builder.view(operand, shape, access), node.dtype);
+  };
+  const NodeId products = builder.map(Op::Mul, {factor(node.operands[0], how.lhs), factor(node.operands[1], how.rhs)});
+  return builder.reshape(builder.reduce(Reducer::Sum, products, summed), node.shape);
+}
+
+/// Where the result has too few tiles to fill the chip, a long sum is cut into slices that run side by side.
+NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, const Chip& chip) {
+  const Contract& how = *node.as<Contract>();
+  const int64_t tiles = sides.batch * ceil_div(sides.rows * sides.columns, kTileArea);
+  int64_t slices = 1;
+  const bool may_slice = how.summed.size() == 1 || how.is_packed;
+  const int64_t innermost = how.summed.back();
+  // A few tiles wait for memory at each step, so shorter slices still pay for their merge.
+  const int64_t shortest = tiles * 16 <= chip.cores && chip.is_gpu() ? kShortestSlice / 2 : kShortestSlice;
+  while (tiles * slices <= chip.cores && may_slice && sides.depth / slices >= 2 * shortest && innermost / slices >= 128)
+    slices *= 2;
+  if (slices < 4 || chip.tpu || is_run_time(sides.depth)) return builder.add(node);
+  const int64_t length = ceil_div(innermost, slices * 64) * 64;
+  Shape shape{ceil_div(innermost, length)};
+  shape.insert(shape.end(), node.shape.begin(), node.shape.end());
+  Coordinates point = axes_of(node.shape, 1);
+  Contract sliced = how;
+  sliced.summed.back() = length;
+  for (const Index& summed : axes_of(sliced.summed, static_cast<int>(shape.size()))) point.push_back(summed);
+  point.back() = point.back() + Index::variable(0, shape[0]) * length;
+  sliced.lhs = how.lhs.at(point);
+  sliced.rhs = how.rhs.at(point);
+  if (const Bound inside{point.back(), innermost}; !inside.always_holds()) {
+    sliced.lhs.bounds.push_back(inside);
+    sliced.rhs.bounds.push_back(inside);
+  }
+  const NodeId partial = builder.add({sliced, node.operands, shape, node.dtype});
+  return builder.reshape(builder.reduce(Reducer::Sum, partial, {0}), node.shape);
+}
+
+}  // namespace
+
+std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const Chip& chip) {
+  const Node& node = graph[contraction];
+  const Contract& how = *node.as<Contract>();
+  const Sides sides = sides_alone(graph, contraction);
+  const DType given = graph[node.operands[0]].dtype;
+  if (std::min(sides.rows, sides.columns) < 4 || sides.depth < 4 || given == DType::Float64) return {"fma"};
+  if (!chip.is_gpu()) return {"direct"};  // their matrix units take float32 as it is
+  if (!can_pack(graph, contraction)) return {"direct"};
+
+  const bool is_wide = given == DType::Float32;
+  const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());
+  const double flops = 2 * sides.products();
+  const double terms = is_full_float32(graph, node) ? 3 : 1;
+  const double read = (bytes_of(graph[node.operands[0]]) + bytes_of(graph[node.operands[1]])) / chip.memory_bytes_per_s;
+  const double floor = read + bytes_of(node) / chip.memory_bytes_per_s;
+  const double direct_rate = (is_wide ? chip.tf32_flops : chip.half_flops) * (windowed ? kGatheredShare : kDirectShare);
+  std::vector<std::pair<double, std::string>> ranked{{std::max(floor, flops * terms / direct_rate), "direct"}};
+  const bool is_laid_out = has_packed_lhs(graph, contraction);
+  const double weights = bytes_of(graph[node.operands[1]]) / chip.memory_bytes_per_s;
+  const double packing =
+      is_laid_out && !is_wide ? 2 * weights : kPackingLaunchSeconds + read * (terms > 1 || !is_wide ? 2 : 1.5);
+  // `growth` is how much longer each sum is than the original, and each row of the product gives `width` results.
+  const auto packed_seconds = [&](double growth, int64_t width, int64_t run) {
+    const auto columns = static_cast<double>(sides.columns * width);
+    const double narrowness = std::max(1.0, (64 + columns) / (2 * columns));
+    const double loaded = flops * growth * (terms > 1 ? 2 : 1) * (1 / std::min(columns, 128.0) + 1.0 / 256);
+    const double load_rate =
+        chip.memory_bytes_per_s * kCacheSpeedup * std::min(1.0, std::sqrt(static_cast<double>(run) / 64));
+    return packing + std::max({floor, flops * growth * terms * narrowness / (chip.half_flops * kPackedShare),
+                               loaded / load_rate});
+  };
+  const std::optional<Slide> slide = find_slide(node);
+  const int64_t channels = std::max<int64_t>(how.summed.back(), 4);
+  if (is_wide || (windowed && given != DType::Float8))
+    ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
+  for (const int64_t width : kWidths) {
+    if (!slide || is_run_time(node.shape.back()) || !is_guarded_when_packed(given, how.precision) ||
+        node.shape.back() < 4 * width)
+      break;
+    if (sides.columns * width > 128 || (sides.columns * width < 32 && width < kWidths.back())) continue;
+    const double growth = static_cast<double>(slide->span(width)) / static_cast<double>(slide->taps);
+    ranked.emplace_back(packed_seconds(growth, width, slide->span(width) * channels), wide_name(width));
+  }
+  const bool stores_channels_last =
+      node.shape.size() > 2 && is_convolution(node, static_cast<int>(node.shape.size()) - 1);
+  const bool is_tf32 = how.precision == Precision::Tf32;
+  const bool may_arrange =
+      is_wide && how.precision <= Precision::Tf32 && (windowed || is_tf32) && (is_laid_out || stores_channels_last);
+  if (may_arrange) {
+    // The kernel that computes an operand can store it in any layout.
+    const double copied = is_laid_out || !graph[node.operands[0]].is<Input>() ? weights : read;
+    const double seconds = 2 * copied + std::max(floor, flops * terms / (chip.tf32_flops * kPackedShare));
+    ranked.emplace_back(seconds, "arranged");
+    for (auto& [estimate, name] : ranked) {
+      if (name.starts_with("packed") && may_vanish(graph, node.operands[0])) estimate = std::max(estimate, 2 * seconds);
+    }
+  }
+  // Operands that a dot must round or gather hold up each of its steps.
+  if (may_arrange || (windowed && is_laid_out))
+    ranked[0].first += 2 * weights + floor / 2 + kRoundingSeconds * static_cast<double>(sides.depth);
+  if (windowed && !is_wide) {
+    const double gathered = sides.products() * (1 / std::min(static_cast<double>(sides.columns), 128.0) + 1.0 / 128);
+    ranked[0].first = std::max(ranked[0].first, gathered / (kGatheredPerSecond * chip.cores));
+  }
+  std::sort(ranked.begin(), ranked.end());
+  std::vector<std::string> names;
+  for (const auto& [seconds, name] : ranked) {
+    if (seconds <= kHopeless * ranked[0].first + kPackingLaunchSeconds) names.push_back(name);
+  }
+  // A dot would give a small, long product to a few programs, which each wait for memory at every step.
+  if (is_wide && !windowed && std::min(sides.rows, sides.columns) <= kThinSide && sides.depth >= kShortestSlice &&
+      sides.products() <= kMostThinProducts) {
+    names.insert(names.begin(), "fma");
+  }
+  return names;
+}
+
+Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int, std::string>& by_operator) {
+  const std::vector<std::vector<NodeId>> users = users_of(graph);
+  // Such a tensor can be stored rounded by the kernel that computes it.
+  const auto is_only_contracted = [&](NodeId id) {
+    return (graph[id].is<Map>() || graph[id].is<Reduce>() || graph[id].is<Contract>()) &&
+           std::all_of(users[id].begin(), users[id].end(),
+                       [&](NodeId user) { return user >= 0 && graph[user].is<Contract>(); });
+  };
+  return rebuild(graph, [&](Builder& builder, const Node& node, NodeId old) {
+    if (!node.is<Contract>() || node.as<Contract>()->anchor != Anchor::Tiles) return builder.add(node);
+    const std::vector<std::string> possible = strategies_for(graph, old, chip);
+    const auto given = by_operator.find(node.source);
+    // Packing float32, in a kernel or in the template, has a guard of its own.
+    const bool spreads = has_absent_taps(node);
+    const auto guarded = [&](NodeId fast) {
+      const Node& result = builder[fast];
+      const bool has_guard = !result.is<Contract>() || (result.as<Contract>()->anchor == Anchor::HopperConvolution &&
+                                                        builder[node.operands[0]].dtype == DType::Float32);
+      return spreads && !has_guard ? unless_not_finite(builder, fast, node) : fast;
+    };
+    if (given != by_operator.end() && given->second == kCudaStrategy) {
+      if (const auto choice = hopper_choice(graph, old, chip)) return guarded(on_hopper(builder, node, choice->anchor));
+    }
+    const bool applies = given != by_operator.end() && std::count(possible.begin(), possible.end(), given->second) > 0;
+    const std::string& strategy = applies ? given->second : possible[0];
+    if (strategy == "fma")
+      return as_products(builder,
+                         without_absent_taps(chip.is_gpu() ? with_weights_along_results(builder, node) : node));
+    if (strategy == "packed") return guarded(packed_contraction(builder, node, node));
+    if (strategy == "arranged") {
+      const Node arranged = arranged_contraction(builder, node, is_only_contracted(graph[old].operands[0]));
+      return spreads ? guarded(builder.add(arranged))
+                     : with_sliced_sum(builder, arranged, sides_alone(graph, old), chip);
+    }
+    for (const int64_t width : kWidths) {
+      if (strategy != wide_name(width)) continue;
+      return packed_contraction(builder, widened(builder, node, find_slide(node).value_or(Slide{}), width), node);
+    }
+    if (spreads) return chip.is_gpu() ? guarded(builder.add(node)) : builder.add(without_absent_taps(node));
+    return with_sliced_sum(builder, node, sides_alone(graph, old), chip);
+  });
+}
+
+}  // namespace kw

@@ -1,0 +1,205 @@
+#include "compiler/anchors/stream/stream_schedules.h"
+
+#include <algorithm>
+
+#include "compiler/fuse/refusal.h"
+
+namespace kw {
+
+namespace {
+
+constexpr int64_t kWarp = 32;
+constexpr int64_t kSmallestTile = 256;
+constexpr int64_t kLargestWindow = 512;
+constexpr int64_t kLargestUnsplit = int64_t{1} << 21;
+constexpr double kLaunchSeconds = 2e-6;
+constexpr double kMemoryShare = 0.85;
+
+enum class Windows {
+  InTile,     ///< reduced like any other axis
+  Looped,     ///< one position at a time
+  InnerTiled  ///< the innermost in the tile, the others looped
+};
+
+/// What a schedule is made from.
+struct Recipe {
+  int64_t tile = 1024;  ///< elements
+  int per_thread = 8;
+  int64_t width = 0;  ///< the most positions of the innermost group, if others need a share of the tile
+  Windows windows = Windows::InTile;
+  bool holds_rows = true;
+  bool flat = false;
+};
+
+int64_t held_elements(const std::vector<Group>& groups) {
+  int64_t count = 1;
+  for (const Group& group : groups) count *= group.is_reused ? round_up_to_power_of_two(group.extent) : 1;
+  return count;
+}
+
+bool is_inner_window(const Group& group) {
+  return group.is_reduced && !group.is_reused && !group.may_split && !group.is_stored_innermost &&
+         group.extent <= kWarp;
+}
+
+/// As when statistics follow a pool or a depthwise convolution that has its channels last.
+bool has_inner_windows(const std::vector<Group>& groups) {
+  return std::any_of(groups.begin(), groups.end(), is_inner_window) &&
+         std::any_of(groups.begin(), groups.end(), [](const Group& it) { return it.may_split; }) &&
+         groups.back().is_stored_innermost && !groups.back().may_split && !is_inner_window(groups.back());
+}
+
+/// Spreads a reduction that only the root needs over more programs, until there are enough to fill the chip.
+void split(Schedule& schedule, bool has_long_steps, const Chip& chip) {
+  int64_t steps = 1;
+  for (const Tiling& tiling : schedule.tilings) steps *= tiling.group.may_split ? tiling.steps : 1;
+  if (steps <= (has_long_steps ? 1 : (schedule.programs() < int64_t{6} * chip.cores ? 8 : 64))) return;
+  int64_t wanted =
+      std::max(std::min(ceil_div(int64_t{8} * chip.cores, schedule.programs()), has_long_steps ? steps : steps / 2),
+               std::min(ceil_div(int64_t{256} * chip.cores, schedule.programs()), steps / 16));
+  for (Tiling& tiling : schedule.tilings) {
+    if (!tiling.group.may_split) continue;
+    tiling.steps = ceil_div(tiling.steps, std::min(wanted, tiling.steps));
+    wanted = ceil_div(wanted, tiling.parts());
+  }
+}
+
+Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip& chip) {
+  Schedule schedule;
+  int64_t total = 1;
+  int64_t row = 1;
+  for (const Group& group : groups) {
+    schedule.tilings.push_back({group});
+    total *= group.extent;
+    row *= group.is_reduced ? group.extent : 1;
+  }
+  int64_t room = std::min(recipe.tile, round_up_to_power_of_two(std::max({kSmallestTile, row, total / chip.cores})));
+  const bool holds = recipe.holds_rows && held_elements(groups) <= kLargestHeldRow;
+  const bool loops_windows = has_inner_windows(groups);
+  std::vector<Tiling*> open;
+  bool has_window = false;
+  for (auto it = schedule.tilings.rbegin(); it != schedule.tilings.rend(); ++it) {
+    const bool is_window = it->group.is_reduced && !it->group.is_reused && recipe.windows != Windows::InTile;
+    if ((it->group.is_reused && holds) || (is_window && recipe.windows == Windows::InnerTiled && !has_window)) {
+      it->block = round_up_to_power_of_two(it->group.extent);
+      room /= it->block;
+      has_window = has_window || is_window;
+    } else if (!is_window && !(loops_windows && is_inner_window(it->group))) {
+      open.push_back(&*it);
+    }
+  }
+  // After the innermost group, those that some tensor is contiguous along come first, then the reduced ones.
+  const auto rank = [](const Tiling* it) { return it->group.is_stored_innermost ? 0 : (it->group.is_reduced ? 1 : 2); };
+  if (!open.empty()) {
+    const bool leads = open[0] == &schedule.tilings.back() || recipe.windows != Windows::InTile;
+    std::stable_sort(open.begin() + (leads ? 1 : 0), open.end(), [&](auto* a, auto* b) { return rank(a) < rank(b); });
+  }
+  for (size_t i = 0; i < open.size(); ++i) {
+    int64_t most = room;
+    if (i == 0 && recipe.width > 0) {
+      int64_t others = 1;
+      for (size_t j = 1; j < open.size(); ++j) others *= round_up_to_power_of_two(open[j]->group.extent);
+      most = std::min(room, std::max(recipe.width, room / others));
+    }
+    // Whole sectors of memory, even where held rows already fill the tile.
+    if (open[i]->group.is_stored_innermost) most = std::max<int64_t>(most, room < 8 && holds ? 8 : 1);
+    open[i]->block = block_for(open[i]->group.extent, most, kWarp);
+    room /= open[i]->block;
+  }
+  int64_t elements = 1;
+  for (Tiling& tiling : schedule.tilings) {
+    elements *= tiling.block;
+    if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
+  }
+  schedule.warps = static_cast<int>(std::clamp<int64_t>(elements / (kWarp * recipe.per_thread), 1, 32));
+  split(schedule, loops_windows, chip);
+  return schedule;
+}
+
+std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bool is_all_pairs, const Chip& chip) {
+  int64_t window = 1;
+  int64_t parallel = 1;
+  int contiguous = 0;
+  for (const Group& group : groups) {
+    (group.is_reduced && !group.is_reused ? window : parallel) *= group.extent;
+    contiguous += group.is_stored_innermost && !(group.is_reduced && group.extent <= 16) ? 1 : 0;
+  }
+  const int64_t held = held_elements(groups);
+  const bool ends_reduced = !groups.empty() && groups.back().is_reduced;
+  const bool is_slid = window > 1 && window <= kLargestWindow && parallel >= int64_t{256} * chip.cores &&
+                       !(ends_reduced && !groups.back().is_reused && groups.back().extent >= kWarp) && contiguous < 2;
+  const Windows loop = Windows::Looped;
+  if (has_inner_windows(groups) && held == 1)
+    return {{1024, 8, 32}, {2048, 16, 64}, {2048, 16, 32}, {1024, 8, 64}, {512, 4, 32}};
+  if (is_all_pairs && window > 1 && held == 1 && parallel >= int64_t{4096} * chip.cores)
+    return {{8192, 64, 64, loop}, {4096, 32, 64, loop}, {4096, 32, 32, loop}, {1024, 8, 32, loop}};
+  if (is_slid && held <= kLargestWindow) {
+    return {{256, 2, 64, loop},  {512, 4, 0, loop}, {2048, 16, 0, Windows::InnerTiled}, {1024, 8, 0, loop},
+            {512, 4, 128, loop}, {256, 2, 0, loop}, {1024, 8, 0, Windows::InnerTiled},  {512, 4, 0, loop, true, true}};
+  }
+  if (held > 1) {
+    const bool is_outer = !groups.back().is_reduced && groups.back().is_stored_innermost;
+    const int64_t width = is_outer ? kWarp : 0;
+    const int64_t smallest_tile = held * std::max<int64_t>(width, 1);
+    const auto looped = [&](int64_t tile, int per_thread) {
+      return Recipe{tile, per_thread, width, Windows::InTile, false};
+    };
+    if (scans && held > kLargestHeldRow) return {looped(2048, 8), looped(4096, 16), looped(8192, 16)};
+    if (is_outer && smallest_tile > kLargestHeldRow / 2)
+      return {looped(8192, 16), looped(16384, 16), looped(4096, 16), {16384, 16}};
+    if (smallest_tile > 4 * kLargestHeldRow)
+      return {looped(16384, 16), looped(8192, 16), looped(32768, 32), looped(4096, 8)};
+    if (smallest_tile > kLargestHeldRow) return {looped(32768, 32), looped(16384, 16), looped(8192, 16)};
+    std::vector<Recipe> recipes{{2048, 8}, {4096, 16}, {1024, 8}, {4096, 32}, {16384, 32}};
+    if (is_outer) recipes = {{smallest_tile, 16}, {smallest_tile * 4, 32}, {smallest_tile * 2, 16}, {2048, 8}};
+    std::erase_if(recipes, [](const Recipe& recipe) { return recipe.tile > kLargestHeldRow; });
+    if (window > 1 && window <= kWarp) {
+      recipes.insert(recipes.begin(), {{2048, 8, 0, Windows::Looped, true, true}, {2048, 16, 0, Windows::Looped}});
+    }
+    // A scan passes over its row only once, so it has no reason to hold a long one.
+    if (smallest_tile > 4096)
+      recipes.insert(scans ? recipes.begin() : recipes.end(), {looped(2048, 8), looped(8192, 16)});
+    return recipes;
+  }
+  if (contiguous > 1)
+    return {{4096, 16, 128}, {2048, 16, 32}, {2048, 8, 64}, {4096, 16, 64}, {2048, 8, 128}, {1024, 8, 32}};
+  if (window == 1)
+    return {{1024, 8}, {512, 4}, {2048, 8, 512}, {1024, 8, 0, Windows::InTile, true, true}, {4096, 16, 256}};
+  if (ends_reduced) return {{4096, 16}, {2048, 8}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
+  std::vector<Recipe> recipes{{2048, 4, 128}, {4096, 4, 256}, {1024, 4, 64},
+                              {2048, 8, 128}, {512, 4, 64},   {2048, 16, 32}};
+  // Narrow tiles take a small tensor's columns whole, which saves the launch that merges their parts.
+  // Columns that cannot be split have no other way to fill the chip.
+  const bool is_small = window <= 2048 && parallel >= 128 && window * parallel <= kLargestUnsplit;
+  const bool is_whole = parallel < int64_t{128} * chip.cores &&
+                        std::none_of(groups.begin(), groups.end(), [](const Group& it) { return it.may_split; });
+  if (chip.is_gpu() && window >= 256 && (is_small || is_whole)) {
+    const int64_t width = round_up_to_power_of_two(std::max<int64_t>(parallel / (2 * chip.cores), 8));
+    recipes.insert(recipes.begin(), {{4096, 8, width}, {4096, 16, width}, {8192, 16, 2 * width}});
+  }
+  return recipes;
+}
+
+}  // namespace
+
+std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
+  double bytes = 0;
+  double loaded = 0;
+  for (const Traffic& access : traffic_of(graph, kernel, space)) {
+    bytes += access.bytes;
+    loaded += access.is_store ? 0 : access.bytes;
+  }
+  // As in distances between points: each element loaded goes into many results, so tiles should be large and square.
+  const bool is_all_pairs = loaded * 32 < bytes;
+  const double operations = static_cast<double>(typical(space.points(space.tiled_axes()))) * 8;
+  const double seconds = std::max(bytes / (chip.memory_bytes_per_s * kMemoryShare), operations / chip.float32_flops);
+  const std::vector<Group> groups = groups_of(graph, kernel, space, false);
+  std::vector<Schedule> schedules;
+  for (const Recipe& recipe : recipes_for(groups, !computed<Scan>(graph, space).empty(), is_all_pairs, chip)) {
+    schedules.push_back(cook(recipe.flat ? groups_of(graph, kernel, space, true) : groups, recipe, chip));
+    schedules.back().estimated_seconds = kLaunchSeconds + seconds;
+  }
+  return schedules;
+}
+
+}  // namespace kw

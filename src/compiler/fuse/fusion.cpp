@@ -1,0 +1,311 @@
+#include "compiler/fuse/fusion.h"
+
+#include <algorithm>
+#include <map>
+
+#include "compiler/anchors/attention/attention.h"
+#include "compiler/anchors/contraction/sides.h"
+#include "compiler/fuse/refusal.h"
+
+namespace kw {
+
+namespace {
+
+/// Elementwise work with several users is worth a tensor once it takes more instructions or reads than this.
+constexpr int kMostRepeatedInstructions = 64;
+constexpr int kMostRepeatedReads = 2;
+/// The same, for work that a broadcast or a window repeats.
+constexpr int kMostExpandedInstructions = 3;
+/// A longer kernel gains nothing, and the time to plan and to compile one grows faster than its length.
+constexpr size_t kMostInstances = 600;
+constexpr double kContractionShare = 0.4;
+
+NodeId behind_views(const Graph& graph, NodeId id) {
+  while (graph[id].is<View>()) id = graph[id].operands[0];
+  return id;
+}
+
+/// The Contract nodes that make up Guarded ones.
+std::set<NodeId> guarded_contractions(const Graph& graph) {
+  std::set<NodeId> found;
+  for (const Node& node : graph.nodes) {
+    if (!node.is<Guarded>()) continue;
+    NodeId fast = node.operands[0];
+    while (!graph[fast].is<Contract>()) fast = graph[fast].operands[0];
+    found.insert({fast, node.operands[1]});
+  }
+  return found;
+}
+
+class Fuser {
+ public:
+  Fuser(const Graph& graph, const Chip& chip, std::vector<bool> frozen)
+      : graph_(graph), chip_(chip), scores_(score_nodes(graph)), frozen_(std::move(frozen)), in_memory_(graph.size()) {
+    frozen_.resize(graph.size());
+  }
+
+  Plan run(const std::function<bool(const Recomputable&)>& recomputes) {
+    mark_required();
+    mark_frozen();
+    mark_narrowings();
+    mark_costly();
+    for (NodeId id = graph_.size(); id-- > 0;) {
+      const Node& node = graph_[id];
+      if (!in_memory_[id] || node.is<Input>() || node.is<Library>()) continue;
+      if (readers_[id].empty() && !first_host_use_.contains(id)) continue;
+      if (element_count(node.shape) == 0 || node.is<Blank>() || node.is<Filled>()) {
+        plan_.aliases.insert(id);
+      } else if (is_alias(id)) {
+        plan_.aliases.insert(id);
+        const auto host = first_host_use_.find(id);
+        if (readers_[id].empty() && host->second == graph_.size() && !frozen_[id]) plan_.returned_views.insert(id);
+        use_on_host(node.operands[0], id);
+      } else if (node.is<Recur>()) {
+        groups_[id] = grown({}, id);  // as with a library call, nothing fuses into it or out of it
+      } else if (!recompute(id, recomputes) && !move_into_first_reader(id)) {
+        adopt(grown({}, id));
+      }
+    }
+    for (auto& [root, group] : groups_) plan_.kernels.push_back(std::move(group.kernel));
+    std::reverse(plan_.refused.begin(), plan_.refused.end());
+    return std::move(plan_);
+  }
+
+ private:
+  struct Group {
+    Kernel kernel;
+    std::set<NodeId> fused;
+  };
+
+  void use_on_host(NodeId tensor, NodeId position) {
+    const NodeId id = owner_of(graph_, tensor);
+    in_memory_[id] = true;
+    NodeId& first = first_host_use_.try_emplace(id, position).first->second;
+    first = std::min(first, position);
+  }
+
+  /// How many tensors of about its own size a node is computed from.
+  int large_reads(NodeId id) const {
+    int count = 0;
+    for (std::set<NodeId> waiting{id}; !waiting.empty();) {
+      const NodeId next = waiting.extract(*waiting.rbegin()).value();
+      if (!in_memory_[owner_of(graph_, next)]) {
+        waiting.insert(graph_[next].operands.begin(), graph_[next].operands.end());
+      } else if (2 * element_count(graph_[next].shape) > element_count(graph_[id].shape)) {
+        ++count;
+      }
+    }
+    return count;
+  }
+
+  void mark_required() {
+    const std::set<NodeId> guarded = guarded_contractions(graph_);
+    std::set<NodeId> only_fallbacks;
+    for (const Node& node : graph_.nodes) {
+      if (node.is<Guarded>() && node.operands[0] != node.operands[1]) only_fallbacks.insert(node.operands[1]);
+    }
+    for (const NodeId output : graph_.outputs) use_on_host(output, graph_.size());
+    // An assertion is a call, and the matrix unit of a kernel that has one waits after each product.
+    const bool has_products = std::any_of(graph_.nodes.begin(), graph_.nodes.end(), is_contraction);
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      const Node& node = graph_[id];
+      const bool is_anchor = node.is<Reduce>() || node.is<Scan>() || (is_contraction(node) && !guarded.contains(id));
+      const bool is_closed = node.is<Library>() || node.is<Recur>() || node.is<Filled>();
+      if (node.is<Copy>() || (has_products && checks_index(node))) use_on_host(id, id);
+      if (node.is<Slot>()) use_on_host(node.operands[1], id);
+      if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || is_closed) in_memory_[id] = true;
+      const Contract* contract = node.as<Contract>();
+      for (const NodeId operand : node.operands) {
+        if (is_closed) use_on_host(operand, id);
+        if (contract != nullptr && contract->is_packed) in_memory_[owner_of(graph_, operand)] = true;
+        const NodeId source = behind_views(graph_, operand);
+        // As a literal it would follow no axis, and leave the product without rows or columns.
+        if (contract != nullptr && graph_[source].is<Fill>()) in_memory_[source] = true;
+        if (contract == nullptr || scores_.contains(source)) continue;
+        if (only_fallbacks.contains(id) || (guarded.contains(id) && contract->is_packed)) continue;
+        const bool is_prologue = contract->anchor == Anchor::HopperConvolution && large_reads(source) <= 1;
+        if (!is_prologue && (graph_[source].is<Map>() || graph_[source].is<Gather>())) in_memory_[source] = true;
+      }
+    }
+  }
+
+  /// Marks the last frozen node on each way into a node that is not.
+  void mark_frozen() {
+    const auto is_free = [&](const Node& node) {
+      return node.is<View>() || (node.is<Map>() && node.as<Map>()->op == Op::Cast &&
+                                 byte_size(node.dtype) > byte_size(graph_[node.operands[0]].dtype));
+    };
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      for (NodeId operand : graph_[id].operands) {
+        if (frozen_[id] || !frozen_[operand] || scores_.contains(operand)) continue;
+        while (is_free(graph_[operand])) operand = graph_[operand].operands[0];
+        in_memory_[owner_of(graph_, operand)] = true;
+      }
+    }
+  }
+
+  /// A contraction of half-precision operands that is stored must not be stored wide, and rounded only by its readers.
+  void mark_narrowings() {
+    const std::vector<std::vector<NodeId>> users = users_of(graph_);
+    for (NodeId id = 0; id < graph_.size() && chip_.is_gpu(); ++id) {
+      const Node& node = graph_[id];
+      if (!node.is<Contract>() || !in_memory_[id] || byte_size(graph_[node.operands[0]].dtype) > 2) continue;
+      NodeId last = id;
+      while (users[last].size() == 1 && users[last][0] >= 0 && graph_[last].dtype == node.dtype &&
+             graph_[users[last][0]].is<Map>() && (last == id || !in_memory_[last])) {
+        last = users[last][0];
+      }
+      if (!is_float(graph_[last].dtype) || byte_size(graph_[last].dtype) >= byte_size(node.dtype) || in_memory_[last] ||
+          scores_.contains(last)) {
+        continue;
+      }
+      in_memory_[last] = true;
+      narrowed_[last] = id;
+    }
+  }
+
+  /// Marks the elementwise nodes that are too costly to compute again for every reader.
+  void mark_costly() {
+    const std::vector<std::vector<NodeId>> users = users_of(graph_);
+    std::vector<std::set<NodeId>> behind(graph_.size());
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      const Node& node = graph_[id];
+      behind[id] = {id};
+      if (in_memory_[owner_of(graph_, id)] || node.is<Contract>() || scores_.contains(id)) continue;
+      for (const NodeId operand : node.operands) behind[id].insert(behind[operand].begin(), behind[operand].end());
+      if (!node.is<Map>() && !node.is<Gather>()) continue;
+      int instructions = 0;
+      int reads = 0;
+      for (const NodeId earlier : behind[id]) {
+        if (in_memory_[owner_of(graph_, earlier)]) {
+          reads += 2 * element_count(graph_[earlier].shape) > element_count(node.shape) ? 1 : 0;
+        } else if (const Map* map = graph_[earlier].as<Map>()) {
+          instructions += instruction_count(map->op);
+        }
+      }
+      const bool is_expanded = std::any_of(users[id].begin(), users[id].end(), [&](NodeId user) {
+        return user >= 0 && graph_[user].is<View>() &&
+               element_count(graph_[user].shape) > 2 * element_count(node.shape);
+      });
+      const bool is_costly = instructions > kMostRepeatedInstructions || reads > kMostRepeatedReads;
+      if ((users[id].size() > 1 && is_costly) || behind[id].size() > kMostInstances ||
+          (is_expanded && reads > 0 && instructions > kMostExpandedInstructions)) {
+        in_memory_[id] = true;
+        behind[id] = {id};
+      }
+    }
+  }
+
+  /// Whether the host can make this view of a tensor in memory, which saves a copy.
+  bool is_alias(NodeId id) {
+    const Node& node = graph_[id];
+    const View* view = node.as<View>();
+    if (view == nullptr || !view->access.bounds.empty()) return false;
+    const Node& operand = graph_[node.operands[0]];
+    if (!in_memory_[owner_of(graph_, node.operands[0])]) return false;
+    const Index offset = flatten(view->access.coordinates, operand.shape);
+    if (offset == flatten(axes_of(node.shape), node.shape)) return true;
+    if (operand.is<Blank>()) return true;
+    const bool is_strided = std::all_of(offset.terms().begin(), offset.terms().end(), [](const Index::Term& term) {
+      return term.kind == Index::Kind::Variable && term.factor > 0;
+    });
+    return is_strided && readers_[id].empty() && std::count(graph_.outputs.begin(), graph_.outputs.end(), id) == 0;
+  }
+
+  /// `group` with `node` computed in it: as its root if it has none.
+  Group grown(Group group, NodeId node) const {
+    Kernel& kernel = group.kernel;
+    if (kernel.root < 0) kernel.root = node;
+    group.fused.insert(node);
+    const auto is_loaded = [&](NodeId id) {
+      return in_memory_[owner_of(graph_, id)] && !group.fused.contains(owner_of(graph_, id));
+    };
+    kernel.space = find_space(graph_, kernel.root, is_loaded);
+    if (!computed<Guarded>(graph_, kernel.space).empty()) {
+      kernel.exact_space = find_space(graph_, kernel.root, is_loaded, Branch::Exact);
+    }
+    return group;
+  }
+
+  void adopt(Group group) {
+    const NodeId root = group.kernel.root;
+    for (const NodeId tensor : tensors_read(graph_, group.kernel)) readers_[owner_of(graph_, tensor)].insert(root);
+    groups_[root] = std::move(group);
+  }
+
+  std::optional<std::string> objection(const Group& group, NodeId node) const {
+    if (frozen_[node] && !frozen_[group.kernel.root]) return "it is computed once, from frozen weights";
+    if (auto reason = refusal(graph_, group.kernel, node, chip_)) return reason;
+    const Kernel& kernel = group.kernel;
+    const bool stores_all = std::all_of(kernel.side_outputs.begin(), kernel.side_outputs.end(), [&](NodeId stored) {
+      return covers_once(graph_, kernel.space, stored) &&
+             (!kernel.exact_space || covers_once(graph_, *kernel.exact_space, stored));
+    });
+    if (!stores_all) return "others need all of it, and this kernel does not compute each element once";
+    return std::nullopt;
+  }
+
+  bool move_into_first_reader(NodeId id) {
+    const std::set<NodeId>& readers = readers_[id];
+    const auto host = first_host_use_.find(id);
+    if (readers.empty() || (host != first_host_use_.end() && host->second < *readers.begin())) return false;
+    if (const Kernel& reader = groups_[*readers.begin()].kernel; reader.space.instances.size() > kMostInstances) {
+      plan_.refused.push_back({id, reader.root, "the kernel is long enough"});
+      return false;
+    }
+    Group group = grown(groups_[*readers.begin()], id);
+    if (readers.size() > 1 || host != first_host_use_.end()) group.kernel.side_outputs.push_back(id);
+    std::optional<std::string> reason = objection(group, id);
+    if (const auto wide = narrowed_.find(id); !reason && wide != narrowed_.end())
+      reason = objection(grown(group, wide->second), wide->second);
+    if (reason) {
+      plan_.refused.push_back({id, group.kernel.root, *reason});
+      return false;
+    }
+    adopt(std::move(group));
+    return true;
+  }
+
+  bool recompute(NodeId id, const std::function<bool(const Recomputable&)>& recomputes) {
+    const Node& node = graph_[id];
+    if (!is_contraction(node) || readers_[id].size() != 2 || first_host_use_.contains(id)) return false;
+    std::vector<Group> groups;
+    for (const NodeId reader : readers_[id]) {
+      groups.push_back(grown(groups_[reader], id));
+      if (objection(groups.back(), id)) return false;
+    }
+    const Contract& how = *graph_[node.is<Guarded>() ? node.operands[1] : id].as<Contract>();
+    if (how.anchor != Anchor::Tiles) return false;
+    const double flops = 2 * sides_alone(graph_, id).products() * (how.precision == Precision::Float32 ? 3 : 1);
+    const double computing = flops / (chip_.half_flops * kContractionShare);
+    const int64_t bytes = typical(element_count(node.shape)) * byte_size(node.dtype);
+    const double storing = 2.0 * static_cast<double>(bytes) / chip_.memory_bytes_per_s;
+    if (computing > 2 * storing) return false;
+    Recomputable choice{id, computing < storing / 2 && 2 * bytes > chip_.l2_bytes};
+    choice.is_recomputed = recomputes(choice);
+    plan_.recomputable.push_back(choice);
+    if (!choice.is_recomputed) return false;
+    for (Group& group : groups) adopt(std::move(group));
+    return true;
+  }
+
+  const Graph& graph_;
+  const Chip& chip_;
+  std::set<NodeId> scores_;
+  std::vector<bool> frozen_;
+  std::vector<bool> in_memory_;        ///< unless a kernel takes the node in
+  std::map<NodeId, NodeId> narrowed_;  ///< the contraction that a cast rounds: neither moves without the other
+  std::map<NodeId, NodeId> first_host_use_;
+  std::map<NodeId, std::set<NodeId>> readers_;  ///< the roots of the kernels that load a node
+  std::map<NodeId, Group> groups_;
+  Plan plan_;
+};
+
+}  // namespace
+
+Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes,
+          std::vector<bool> frozen) {
+  return Fuser(graph, chip, std::move(frozen)).run(recomputes);
+}
+
+}  // namespace kw

@@ -1,0 +1,103 @@
+#include "compiler/fuse/kernel.h"
+
+#include <algorithm>
+
+namespace kw {
+
+std::vector<NodeId> tensors_of(const Graph& graph, NodeId node) {
+  const auto* reduce = graph[node].as<Reduce>();
+  const auto* library = graph[node].as<Library>();
+  if (!(reduce != nullptr && gives_pair(reduce->reducer)) && !(library != nullptr && library->returns_tuple))
+    return {node};
+  std::vector<NodeId> parts;
+  const size_t most = reduce != nullptr ? 2 : graph.nodes.size();
+  for (NodeId id = node + 1; id < graph.size() && parts.size() < most; ++id) {
+    if (owner_of(graph, id) == node) parts.push_back(id);
+  }
+  return parts;
+}
+
+NodeId owner_of(const Graph& graph, NodeId tensor) {
+  return graph[tensor].is<Part>() ? graph[tensor].operands[0] : tensor;
+}
+
+Destination destination_of(const Graph& graph, NodeId tensor, const Coordinates& at) {
+  const Slot* slot = graph[tensor].as<Slot>();
+  return slot != nullptr ? Destination{graph[tensor].operands[1], {slot->position.substitute(at)}}
+                         : Destination{tensor, at};
+}
+
+Index stored_offset(const Graph& graph, NodeId tensor, const Coordinates& at) {
+  const Destination destination = destination_of(graph, tensor, at);
+  return flatten(destination.at, graph[destination.tensor].shape);
+}
+
+std::vector<NodeId> tensors_written(const Graph& graph, const Kernel& kernel) {
+  std::vector<NodeId> written = tensors_of(graph, kernel.root);
+  for (const NodeId node : kernel.side_outputs) {
+    for (const NodeId tensor : tensors_of(graph, node)) written.push_back(tensor);
+  }
+  for (const Kernel& rider : kernel.riders) {
+    for (const NodeId tensor : tensors_written(graph, rider)) written.push_back(tensor);
+  }
+  std::sort(written.begin(), written.end());
+  return written;
+}
+
+std::vector<NodeId> misfits_of(const Graph& graph, const Kernel& kernel) {
+  const std::vector<int> guarded = computed<Guarded>(graph, kernel.space);
+  if (guarded.empty()) return {};
+  const std::vector<NodeId>& operands = graph[kernel.space[guarded[0]].node].operands;
+  return {operands.begin() + 2, operands.end()};
+}
+
+std::vector<NodeId> tensors_read(const Graph& graph, const Kernel& kernel) {
+  const std::vector<NodeId> misfits = misfits_of(graph, kernel);
+  std::set<NodeId> read(misfits.begin(), misfits.end());
+  for (const Space* space : {&kernel.space, kernel.exact_space ? &*kernel.exact_space : &kernel.space}) {
+    for (const Instance& instance : space->instances) {
+      if (instance.is_load) read.insert(instance.node);
+    }
+  }
+  if (graph[kernel.root].is<Slot>()) read.insert(graph[kernel.root].operands[1]);
+  for (const Kernel& rider : kernel.riders) {
+    for (const NodeId tensor : tensors_read(graph, rider)) read.insert(tensor);
+  }
+  return {read.begin(), read.end()};
+}
+
+std::set<int> operand_instances(const Graph& graph, const Space& space) {
+  std::set<int> found;
+  for (const int contraction : computed<Contract>(graph, space)) {
+    for (const int operand : space[contraction].operands) found.merge(closure(space, operand));
+  }
+  return found;
+}
+
+std::vector<Traffic> traffic_of(const Graph& graph, const Kernel& kernel, const Space& space) {
+  std::vector<Traffic> traffic;
+  const auto add = [&](NodeId id, const Coordinates& at, bool is_store) {
+    const Node& node = graph[id];
+    const int64_t elements = std::min(typical(element_count(node.shape)), typical(space.points(variables_of(at))));
+    traffic.push_back({flatten(at, node.shape), static_cast<double>(elements * byte_size(node.dtype)), is_store});
+  };
+  const std::set<int> contracted = operand_instances(graph, space);
+  for (size_t id = 0; id < space.instances.size(); ++id) {
+    const Instance& instance = space.instances[id];
+    if (instance.is_load && !contracted.contains(static_cast<int>(id))) add(instance.node, instance.at, false);
+  }
+  add(kernel.root, space.root_at, true);
+  for (const NodeId node : kernel.side_outputs) add(node, space[space.instances_of(node)[0]].at, true);
+  std::stable_sort(traffic.begin(), traffic.end(),
+                   [](const Traffic& a, const Traffic& b) { return a.bytes > b.bytes; });
+  return traffic;
+}
+
+int instruction_count(Op op) {
+  if (op == Op::Exp || op == Op::Sqrt || op == Op::Rsqrt || op == Op::Div || op == Op::Sigmoid) return 5;
+  if (op == Op::Gelu || op == Op::Tanh || op == Op::Mish) return 12;
+  const bool is_series = (op >= Op::Expm1 && op <= Op::Erf) || op == Op::Pow || op == Op::Atan2 || op == Op::Fmod;
+  return is_series ? 20 : 1;
+}
+
+}  // namespace kw

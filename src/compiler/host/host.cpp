@@ -1,0 +1,88 @@
+#include "compiler/host/host.h"
+
+#include <fmt/args.h>
+#include <fmt/core.h>
+
+#include "base/text.h"
+#include "compiler/host/host_support.h"
+#include "compiler/targets/cuda/cuda.h"
+#include "compiler/targets/triton/triton.h"
+#include "compiler/targets/triton/triton_ops.h"
+
+namespace kw {
+
+namespace {
+
+std::vector<std::string> names_of(const std::vector<tile::Buffer>& buffers) {
+  std::vector<std::string> names;
+  for (const tile::Buffer& buffer : buffers) names.push_back(buffer.name);
+  return names;
+}
+
+std::string placement_lines(const Placed& placed, const Shape& shape) {
+  const int64_t start = placed.position.constant();
+  const std::string from = placed.input + (start == 0 ? "" : fmt::format("[{}:]", start));
+  Shape strides;
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    strides.push_back(placed.position.factor_of(static_cast<int>(axis)));
+  return call_lines("    ", placed.output + " = " + from + ".as_strided", {python_tuple(shape), python_tuple(strides)});
+}
+
+}  // namespace
+
+std::string filled_in(const std::string& pattern, const std::vector<std::string>& values) {
+  fmt::dynamic_format_arg_store<fmt::format_context> arguments;
+  for (const std::string& value : values) arguments.push_back(value);
+  arguments.push_back(fmt::arg("device", "device"));
+  return fmt::vformat(pattern, arguments);
+}
+
+std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose, const Chip& chip) {
+  const std::vector<std::string> parameters =
+      launches.inputs.empty() ? std::vector<std::string>{"like"} : names_of(launches.inputs);
+  std::string kernels;
+  std::vector<std::string> all_parameters = parameters;
+  for (const std::string& size : sizes_of(launches)) all_parameters.push_back(size);
+  std::string host = call_lines("", "def " + name, all_parameters, ":") + "    \"\"\"" + purpose + "\"\"\"\n";
+  if (launches.cuda && !launches.inputs.empty())
+    host += call_lines("    ", "[" + join(parameters, ", ") + "] = cuda_aligned", parameters);
+  for (const std::vector<tile::Buffer>* buffers : {&launches.outputs, &launches.scratch}) {
+    for (const tile::Buffer& buffer : *buffers) {
+      if (launches.placed && launches.placed->output == buffer.name) {
+        host += placement_lines(*launches.placed, buffer.shape);
+        continue;
+      }
+      host += call_lines("    ", buffer.name + " = " + parameters[0] + ".new_empty",
+                         {python_tuple(buffer.shape), "dtype=" + torch_type(buffer.dtype)});
+    }
+  }
+  if (launches.cuda) {
+    kernels += "\n\n" + cuda_definition(launches.cuda->kernel);
+    std::vector<std::string> arguments = launches.cuda->arguments;
+    arguments.insert(arguments.begin(), std::to_string(launches.cuda->blocks));
+    host += call_lines("    ", launches.cuda->kernel.name, arguments);
+  }
+  for (const auto& [role, about, program] : launches.launches) {
+    kernels += "\n\n" + triton_kernel(program, name + "_" + role, about, chip);
+    host += triton_launch(program, name + "_" + role, chip);
+  }
+  return kernels + "\n\n" + host + "    return " + join(names_of(launches.outputs), ", ") + "\n";
+}
+
+std::string step_file(const std::string& code) {
+  const std::string functions = triton_functions(code) + code;
+  return cuda_imports(code) + triton_imports(functions) + cuda_support(code) + functions + cuda_headers(code);
+}
+
+std::string module_file(const HostProgram& program, const std::string& code, const Chip& chip) {
+  const std::string kernels = cuda_support(code) + triton_functions(code) + code;
+  const std::string module = module_class(program, chip);
+  const HostSupport support = host_support(module);
+  return fmt::format("\"\"\"Kernels for {}, scheduled for the {} by Kernelwright.\"\"\"\n\n", program.source.base_class,
+                     chip.name) +
+         merged_imports(support.imports + cuda_imports(code) + triton_imports(kernels)) +
+         (chip.npu ? "import torch_npu  # registers the npu device\n" : "") + program.source.preamble + kernels +
+         support.decorators + module + support.definitions + built_for_table(program, module) + cuda_headers(code);
+}
+
+}  // namespace kw

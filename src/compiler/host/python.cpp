@@ -1,0 +1,97 @@
+#include "compiler/host/python.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "base/text.h"
+#include "compiler/host/host_support.h"
+
+namespace kw {
+
+namespace {
+
+constexpr size_t kLineWidth = 120;
+
+std::string wrapped(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
+                    const std::string& tail) {
+  const std::string whole = indent + head + join(items, ", ") + tail;
+  if (whole.size() <= kLineWidth) return whole + "\n";
+  std::string text = indent + head + "\n";
+  std::string line;
+  for (const std::string& item : items) {
+    if (!line.empty() && line.size() + item.size() + 2 > kLineWidth) {
+      text += line + "\n";
+      line.clear();
+    }
+    line += (line.empty() ? indent + "    " : " ") + item + ",";
+  }
+  return text + line + "\n" + indent + tail + "\n";
+}
+
+}  // namespace
+
+Identifiers::Identifiers()
+    : taken_{"False",       "None",         "True",         "and",          "as",       "assert",
+             "async",       "await",        "break",        "class",        "continue", "def",
+             "del",         "elif",         "else",         "except",       "finally",  "for",
+             "from",        "global",       "if",           "import",       "in",       "is",
+             "lambda",      "nonlocal",     "not",          "or",           "pass",     "raise",
+             "return",      "try",          "while",        "with",         "yield",    "float",
+             "range",       "self",         "torch",        "triton",       "tl",       "device",
+             "libdevice",   "nan_max",      "nan_min",      "times",        "exp_f32",  "tanh_f32",
+             "sigmoid_f32", "gelu_f32",     "mish_f32",     "gelu_f64",     "mish_f64", "CudaKernel",
+             "CudaTiles",   "cuda_aligned", "cuda_misfits", "CUDA_HEADERS", "math",     "prepare_weights",
+             "launch_all",  "BUILT_FOR"} {
+  for (const std::string& name : host_names()) reserve(name);
+  const SizeScope* scope = SizeScope::current();
+  for (size_t i = 0; scope != nullptr && i < scope->size_count(); ++i) reserve(scope->symbols()[i].text);
+}
+
+std::string Identifiers::fresh(const std::string& wanted) {
+  std::string name = wanted;
+  int& number = last_number_.try_emplace(wanted, 1).first->second;
+  while (!taken_.insert(name).second) name = fmt::format("{}_{}", wanted, ++number);
+  return name;
+}
+
+std::string python_tuple(const Shape& numbers) {
+  return "(" + join(numbers, ", ", spelled) + (numbers.size() == 1 ? ",)" : ")");
+}
+
+std::string torch_type(DType dtype) { return "torch." + std::string(name_of(dtype)); }
+
+std::string python_literal(const Scalar& value) {
+  if (const auto* integer = std::get_if<int64_t>(&value)) return spelled(*integer);
+  const double number = std::get<double>(value);
+  if (std::isnan(number)) return "float(\"nan\")";
+  if (std::isinf(number)) return number > 0 ? "float(\"inf\")" : "float(\"-inf\")";
+  const std::string text = fmt::format("{}", number);
+  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+}
+
+std::string python_string(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char character : text) {
+    if (character == '"' || character == '\\') quoted += '\\';
+    quoted += character == '\n' ? std::string("\\n") : std::string(1, character);
+  }
+  return quoted + '"';
+}
+
+std::string call_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& arguments,
+                       const std::string& tail) {
+  return wrapped(indent, head + "(", arguments, ")" + tail);
+}
+
+std::string list_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
+                       const std::string& tail) {
+  return wrapped(indent, head + "[", items, "]" + tail);
+}
+
+std::string dict_lines(const std::string& indent, const std::string& head, const std::vector<std::string>& items,
+                       const std::string& tail) {
+  return wrapped(indent, head + "{", items, "}" + tail);
+}
+
+}  // namespace kw

@@ -1,0 +1,245 @@
+#include "compiler/targets/pallas/pallas_blocks.h"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+#include <set>
+#include <utility>
+
+namespace kw {
+
+namespace {
+
+using tile::Statement;
+
+/// An axis of a view. `tile_axis` runs along it, if any does.
+struct ViewAxis {
+  int64_t stride = 0;  ///< 0 for an axis of extent one that is there to give the block the tile's rank
+  int64_t extent = 1;
+  int tile_axis = -1;
+};
+
+/// An offset, as lanes with a stride for each tile axis, from a scalar origin.
+struct Footing {
+  const Statement* statement = nullptr;
+  Shape shape;
+  Shape strides;
+  Coordinates lanes;
+  Index origin;
+};
+
+class Finder {
+ public:
+  explicit Finder(const tile::Program& program)
+      : program_(program), definitions_(program.values.size()), accesses_(program.buffers.size()) {
+    survey(program.body);
+  }
+
+  BlockViews find() && {
+    for (size_t buffer = 0; buffer < accesses_.size(); ++buffer) {
+      const Shape& shape = program_.buffers[buffer].shape;
+      std::optional<BlockView> view = view_of(buffer, shape);
+      if (!view) view = view_of(buffer, {element_count(shape)});
+      found_.of_buffer.push_back(view.value_or(BlockView{{element_count(shape)}}));
+    }
+    return std::move(found_);
+  }
+
+ private:
+  void survey(const std::vector<Statement>& body) {
+    for (const Statement& statement : body) {
+      if (statement.result >= 0) definitions_[statement.result] = &statement;
+      if (const auto* loop = statement.as<tile::Loop>()) survey(loop->body);
+      if (const auto* load = statement.as<tile::Load>()) accesses_[load->buffer].push_back(&statement);
+      if (const auto* store = statement.as<tile::Store>()) accesses_[store->buffer].push_back(&statement);
+    }
+  }
+
+  template <class T>
+  const T* defined_as(tile::Value value) const {
+    return definitions_[value] != nullptr ? definitions_[value]->as<T>() : nullptr;
+  }
+
+  /// With named sums written out, and quotients and remainders too if `divisions`.
+  Index expanded(const Index& index, bool divisions) const {
+    return index.substitute([&](int value, int64_t extent) {
+      const auto* affine = defined_as<tile::Affine>(value);
+      const bool expands = affine != nullptr && (divisions || !affine->index.terms()[0].dividend);
+      return expands ? expanded(affine->index, divisions) : Index::variable(value, extent);
+    });
+  }
+
+  bool follows_program(const Index& index) const {
+    const std::vector<int> variables = expanded(index, true).variables();
+    return std::all_of(variables.begin(), variables.end(),
+                       [&](int value) { return defined_as<tile::ProgramId>(value) != nullptr; });
+  }
+
+  /// Whether `mask` is set only where `position` is below `extent`.
+  bool keeps_below(tile::Value mask, const Index& position, int64_t extent) const {
+    const auto* apply = defined_as<tile::Apply>(mask);
+    if (apply == nullptr || (apply->op != Op::And && apply->op != Op::Lt)) return false;
+    const std::vector<tile::Value>& sides = definitions_[mask]->operands;
+    if (apply->op == Op::And) return keeps_below(sides[0], position, extent) || keeps_below(sides[1], position, extent);
+    const auto* limit = defined_as<tile::Constant>(sides[1]);
+    if (limit == nullptr || as_double(limit->value) > static_cast<double>(extent)) return false;
+    return position.as_variable() == sides[0] || expanded(Index::variable(sides[0], extent + 1), false) == position;
+  }
+
+  static std::optional<tile::Value> mask_of(const Statement& access) {
+    const size_t position = access.as<tile::Store>() != nullptr ? 1 : 0;
+    return position < access.operands.size() ? std::optional(access.operands[position]) : std::nullopt;
+  }
+
+  std::optional<Footing> footing_of(const Statement& access) const {
+    const auto* load = access.as<tile::Load>();
+    Footing footing{&access, access_shape(program_, access)};
+    footing.origin = expanded(load != nullptr ? load->offset : access.as<tile::Store>()->offset, false);
+    footing.strides.resize(footing.shape.size());
+    footing.lanes.resize(footing.shape.size());
+    for (const Index::Term& term : std::vector(footing.origin.terms())) {
+      const Shape& shape = program_.values[term.variable].shape;
+      if (shape.empty()) continue;
+      const auto axis = static_cast<size_t>(std::max_element(shape.begin(), shape.end()) - shape.begin());
+      if (defined_as<tile::Lanes>(term.variable) == nullptr || term.factor < 0 || footing.strides[axis] != 0) return {};
+      footing.strides[axis] = term.factor;
+      footing.lanes[axis] = Index::variable(term.variable, term.size);
+      footing.origin = footing.origin - Index::of(term);
+    }
+    for (size_t axis = 0; axis < footing.shape.size(); ++axis) {
+      if (footing.lanes[axis].range().high + 1 != footing.shape[axis]) return {};
+    }
+    return footing.origin.constant() >= 0 ? std::optional(footing) : std::nullopt;
+  }
+
+  /// The axes of `shape`, cut where the lanes' strides fall inside one. Empty if they do not nest.
+  static std::vector<ViewAxis> axes_for(const Shape& shape, const Shape& lane_strides) {
+    const Shape own = contiguous_strides(shape);
+    std::set<int64_t, std::greater<>> strides(lane_strides.begin(), lane_strides.end());
+    for (size_t axis = 0; axis < shape.size(); ++axis) strides.insert(shape[axis] > 1 ? own[axis] : 1);
+    strides.insert(1);
+    strides.erase(0);
+    std::vector<ViewAxis> axes;
+    int64_t outer = element_count(shape);
+    for (const int64_t stride : strides) {
+      if (outer % stride != 0 || std::count(lane_strides.begin(), lane_strides.end(), stride) > 1) return {};
+      const auto lane = std::find(lane_strides.begin(), lane_strides.end(), stride);
+      axes.push_back(
+          {stride, outer / stride, lane == lane_strides.end() ? -1 : static_cast<int>(lane - lane_strides.begin())});
+      outer = stride;
+    }
+    for (int missing = 0; missing < std::ssize(lane_strides); ++missing) {
+      if (lane_strides[missing] != 0) continue;
+      axes.insert(std::find_if(axes.begin(), axes.end(), [&](const ViewAxis& it) { return it.tile_axis > missing; }),
+                  {0, 1, missing});
+    }
+    return axes;
+  }
+
+  /// The origin on each axis. Nothing if an element that is touched could lie past the end of an inner axis.
+  std::optional<Coordinates> origin_on(const std::vector<ViewAxis>& axes, const Footing& footing) const {
+    Coordinates starts;
+    Index rest = footing.origin;
+    bool is_outermost = true;
+    for (const ViewAxis& axis : axes) {
+      Index& start = starts.emplace_back();
+      if (axis.stride == 0) continue;
+      start = rest.constant() / axis.stride;
+      for (const Index::Term& term : rest.terms()) {
+        if (term.factor % axis.stride == 0) start = start + Index::of(term) / axis.stride;
+      }
+      rest = rest - start * axis.stride;
+      const Index position = start + (axis.tile_axis >= 0 ? footing.lanes[axis.tile_axis] : Index());
+      const std::optional<tile::Value> mask = mask_of(*footing.statement);
+      const bool is_inside = std::exchange(is_outermost, false) || position.range().high < axis.extent ||
+                             (mask && keeps_below(*mask, position, axis.extent));
+      if (start.range().low < 0 || !is_inside) return {};
+    }
+    return starts;
+  }
+
+  /// Sets the block and its index on one axis, and leaves in `starts` what the kernel adds.
+  void place_block(BlockView& view, const ViewAxis& axis, Coordinates& starts, const Shape& sizes) const {
+    Coordinates shares(starts.size());
+    int64_t span = 1;
+    for (size_t i = 0; i < starts.size(); ++i) {
+      for (const Index::Term& term : starts[i].terms()) {
+        if (term.factor > 0 && follows_program(Index::of(term))) shares[i] = shares[i] + Index::of(term);
+      }
+      span = std::max(span, (starts[i] - shares[i]).range().high + std::max<int64_t>(sizes[i], 1));
+    }
+    int64_t block = 0;
+    for (const Index::Term& term : shares[0].terms()) block = std::gcd(block, term.factor);
+    const bool moves = span <= block && std::count(shares.begin(), shares.end(), shares[0]) == std::ssize(shares);
+    if (moves) {
+      for (Index& start : starts) start = start - shares[0];
+      if (axis.tile_axis < 0 && span == 1) block = 0;
+    } else {
+      block = shares[0].is_constant() ? std::max(axis.extent, span) : axis.extent;
+    }
+    view.block.push_back(block);
+    view.index.push_back(moves ? expanded(shares[0] / std::max<int64_t>(block, 1), true) : Index());
+  }
+
+  std::optional<BlockView> view_of(size_t buffer, const Shape& shape) {
+    std::vector<Footing> footings;
+    for (const Statement* access : accesses_[buffer]) {
+      const std::optional<Footing> footing = footing_of(*access);
+      if (!footing || (!footings.empty() && footing->strides != footings[0].strides)) return {};
+      footings.push_back(*footing);
+    }
+    if (footings.empty()) return {};
+    const std::vector<ViewAxis> axes = axes_for(shape, footings[0].strides);
+    std::vector<int> order;
+    for (const ViewAxis& axis : axes) {
+      if (axis.tile_axis >= 0) order.push_back(axis.tile_axis);
+    }
+    const bool is_transposed = !std::is_sorted(order.begin(), order.end());
+    if (axes.empty() || (is_transposed && order.size() > 2)) return {};
+
+    std::vector<Coordinates> starts(axes.size());
+    for (const Footing& footing : footings) {
+      const std::optional<Coordinates> origin = origin_on(axes, footing);
+      // Triton cannot see through a transposed mask that neighbouring elements load together.
+      if (!origin || (is_transposed && mask_of(*footing.statement))) return {};
+      for (size_t i = 0; i < axes.size(); ++i) starts[i].push_back((*origin)[i]);
+    }
+    BlockView view;
+    for (size_t i = 0; i < axes.size(); ++i) {
+      Shape sizes;
+      for (const Footing& it : footings) sizes.push_back(axes[i].tile_axis >= 0 ? it.shape[axes[i].tile_axis] : 0);
+      view.shape.push_back(axes[i].extent);
+      place_block(view, axes[i], starts[i], sizes);
+      for (size_t j = 0; j < footings.size(); ++j) {
+        Slices& slices = found_.of_access[footings[j].statement];
+        slices.is_transposed = is_transposed;
+        if (view.block[i] == 0) continue;
+        slices.starts.push_back(starts[i][j]);
+        slices.sizes.push_back(sizes[j]);
+        slices.block.push_back(view.block[i]);
+      }
+    }
+    return view;
+  }
+
+  const tile::Program& program_;
+  std::vector<const Statement*> definitions_;
+  std::vector<std::vector<const Statement*>> accesses_;
+  BlockViews found_;
+};
+
+}  // namespace
+
+BlockViews find_block_views(const tile::Program& program) { return Finder(program).find(); }
+
+Shape access_shape(const tile::Program& program, const tile::Statement& access) {
+  Shape joint;
+  for (const tile::Value value : reads(access)) {
+    const Shape& shape = program.values[value].shape;
+    joint.resize(std::max(joint.size(), shape.size()), 1);
+    for (size_t axis = 0; axis < shape.size(); ++axis) joint[axis] = std::max(joint[axis], shape[axis]);
+  }
+  return joint;
+}
+
+}  // namespace kw

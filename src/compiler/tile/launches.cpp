@@ -1,0 +1,147 @@
+#include "compiler/tile/launches.h"
+
+#include <algorithm>
+
+#include "compiler/anchors/contraction/contraction_schedules.h"
+
+namespace kw {
+
+namespace {
+
+/// A merge of few results waits for memory once in each step, so its tiles are narrow and take many parts at once.
+void spread_merge(Schedule& schedule, const Chip& chip) {
+  constexpr int64_t kTile = 2048;
+  if (schedule.tilings.size() != 2 || !schedule.tilings[0].group.is_reduced) return;
+  Tiling& parts = schedule.tilings[0];
+  Tiling& results = schedule.tilings[1];
+  if (results.parts() >= chip.cores) return;
+  const int64_t all_parts = round_up_to_power_of_two(parts.group.extent);
+  const int64_t wanted =
+      std::max(ceil_div(results.group.extent, chip.cores), std::clamp<int64_t>(kTile / all_parts, 1, 8));
+  results.block = std::min(round_up_to_power_of_two(wanted), results.block);
+  parts.block = std::clamp<int64_t>(kTile / results.block, 1, all_parts);
+  schedule.warps = static_cast<int>(std::clamp<int64_t>(parts.block * results.block / 128, 1, 8));
+}
+
+/// The program that merges a split reduction's partial states into the root's tensors.
+tile::Program merging(const Graph& graph, NodeId root, Reducer reducer, const std::vector<tile::Buffer>& partials,
+                      const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip) {
+  Graph small;
+  Names small_names;
+  const auto add = [&](Node node, const std::string& name) {
+    small.nodes.push_back(std::move(node));
+    small_names.tensors.push_back(name);
+    small_names.values.emplace_back();
+    return small.size() - 1;
+  };
+  Node merged{Reduce{reducer, {0}}, {}, partials[0].shape, graph[root].dtype};
+  merged.shape[0] = 1;
+  for (const tile::Buffer& partial : partials)
+    merged.operands.push_back(add({Input{}, {}, partial.shape, partial.dtype}, partial.name));
+  Kernel kernel{add(merged, names.tensors[root])};
+  for (const NodeId tensor : tensors_of(graph, root)) {
+    if (tensor != root)
+      add({graph[tensor].operation, {kernel.root}, merged.shape, graph[tensor].dtype}, names.tensors[tensor]);
+  }
+  kernel.space = find_space(small, kernel.root, [](NodeId) { return true; });
+  Schedule schedule = schedules_for(small, kernel, kernel.space, chip)[0];
+  if (chip.is_gpu()) spread_merge(schedule, chip);
+  for (Tiling& tiling : schedule.tilings) {
+    if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
+  }
+  return tile_kernel(small, kernel, kernel.space, schedule, small_names, misfits, chip).program;
+}
+
+tile::Buffer buffer_of(const Graph& graph, const Names& names, NodeId id) {
+  return {names.tensors[id], graph[id].shape, graph[id].dtype};
+}
+
+class Launcher {
+ public:
+  Launcher(const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip)
+      : graph_(graph), kernel_(kernel), names_(names), chip_(chip) {
+    for (const NodeId tensor : tensors_read(graph, kernel)) all.inputs.push_back(buffer_of(graph, names, tensor));
+    for (const NodeId tensor : tensors_written(graph, kernel)) all.outputs.push_back(buffer_of(graph, names, tensor));
+    const Node& root = graph[kernel.root];
+    if (const Slot* slot = root.as<Slot>())
+      all.placed = {names.tensors[kernel.root], names.tensors[root.operands[1]], slot->position};
+  }
+
+  void add(const Space& space, const Schedule& how, const std::vector<tile::Buffer>& misfits) {
+    const bool is_exact = !misfits.empty();
+    TiledKernel tiled = tile_kernel(graph_, kernel_, space, how, names_, misfits, chip_);
+    for (tile::Buffer& partial : tiled.partials) {
+      for (tile::Buffer& used : tiled.program.buffers) {
+        if (is_exact && used.name == partial.name) used.name += "_exact";
+      }
+      if (is_exact) partial.name += "_exact";
+      all.scratch.push_back(partial);
+    }
+    all.launches.push_back(
+        {is_exact ? "exact" : "kernel",
+         is_exact ? "Does the work again from the original operands, only if the first kernel could not take them."
+                  : "",
+         std::move(tiled.program)});
+    if (tiled.partials.empty()) return;
+    // The kernel's root may be a view of the reduction.
+    const Reducer reducer = graph_[space[space.root].node].as<Reduce>()->reducer;
+    all.launches.push_back({is_exact ? "exact_merge" : "merge", "Merges the programs' partial results.",
+                            merging(graph_, kernel_.root, reducer, tiled.partials, names_, misfits, chip_)});
+  }
+
+  void add_fallback() {
+    std::vector<tile::Buffer> misfits;
+    for (const NodeId misfit : misfits_of(graph_, kernel_)) misfits.push_back(buffer_of(graph_, names_, misfit));
+    if (all.cuda && all.cuda->misfits) misfits.push_back(*all.cuda->misfits);
+    const Space& space = kernel_.exact_space ? *kernel_.exact_space : kernel_.space;
+    if (misfits.empty()) return;
+    Schedule schedule = fallback_schedule(graph_, kernel_, space, chip_);
+    schedule.is_fallback = true;
+    add(space, schedule, misfits);
+  }
+
+  Launches all;
+
+ private:
+  const Graph& graph_;
+  const Kernel& kernel_;
+  const Names& names_;
+  const Chip& chip_;
+};
+
+}  // namespace
+
+std::vector<std::string> sizes_of(const Launches& all) {
+  if (SizeScope::current() == nullptr) return {};
+  std::string text;
+  for (const Launch& launch : all.launches) text += tile::to_string(launch.program);
+  for (const tile::Buffer& output : all.outputs) text += " " + spelled(element_count(output.shape));
+  for (const tile::Buffer& input : all.inputs) text += " " + spelled(element_count(input.shape));
+  return sizes_in(text);
+}
+
+Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
+                     const Chip& chip, bool with_fallback) {
+  Launcher launcher(graph, kernel, names, chip);
+  launcher.add(kernel.space, schedule, {});
+  if (with_fallback) launcher.add_fallback();
+  return std::move(launcher.all);
+}
+
+Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names, const Chip& chip,
+                     bool with_fallback) {
+  Launcher launcher(graph, kernel, names, chip);
+  if (call.misfits) launcher.all.scratch.push_back(*call.misfits);
+  launcher.all.cuda = std::move(call);
+  if (with_fallback) launcher.add_fallback();
+  return std::move(launcher.all);
+}
+
+Launches launches_of(const Graph& graph, const Kernel& kernel, tile::Program program, const Names& names,
+                     const Chip& chip) {
+  Launcher launcher(graph, kernel, names, chip);
+  launcher.all.launches.push_back({"kernel", "", std::move(program)});
+  return std::move(launcher.all);
+}
+
+}  // namespace kw

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "compiler/tile/tiler.h"
+#include "kernels/source.h"
+
+namespace kw {
+
+struct Launch {
+  std::string role;     ///< "kernel", "merge", "exact" or "exact_merge"
+  std::string purpose;  ///< a sentence, for all but the first
+  tile::Program program;
+};
+
+/// A launch of CUDA C++.
+struct CudaCall {
+  CudaKernel kernel;
+  int64_t blocks = 0;
+  std::vector<std::string> arguments;   ///< in Python
+  std::optional<tile::Buffer> misfits;  ///< where it reports that a float32 operand did not fit float16
+};
+
+/// An output that is not allocated, but written into one of the inputs.
+struct Placed {
+  std::string output;
+  std::string input;
+  Index position;  ///< over the output's axes
+};
+
+/// All that runs for one kernel, in order.
+struct Launches {
+  std::vector<tile::Buffer> inputs;
+  std::vector<tile::Buffer> outputs;
+  std::vector<tile::Buffer> scratch;
+  std::optional<Placed> placed;
+  std::optional<CudaCall> cuda;
+  std::vector<Launch> launches;
+};
+
+/// The run-time sizes that its allocations, grids and kernels use.
+std::vector<std::string> sizes_of(const Launches& all);
+
+/// The kernel itself, the merging of its partial results if it splits a reduction, and if it is guarded, the same
+/// again from the original operands, which runs only when they did not fit.
+Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
+                     const Chip& chip, bool with_fallback);
+
+/// The same, with `call` in place of the kernel itself.
+Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names, const Chip& chip,
+                     bool with_fallback);
+
+/// One launch of a program that does all the kernel's work.
+Launches launches_of(const Graph& graph, const Kernel& kernel, tile::Program program, const Names& names,
+                     const Chip& chip);
+
+}  // namespace kw

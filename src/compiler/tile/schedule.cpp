@@ -1,0 +1,80 @@
+#include "compiler/tile/schedule.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "base/text.h"
+#include "compiler/anchors/attention/attention_loop.h"
+#include "compiler/anchors/contraction/contraction_schedules.h"
+#include "compiler/anchors/stream/stream_schedules.h"
+#include "compiler/targets/ascend/npu_schedules.h"
+
+namespace kw {
+
+int64_t Schedule::programs() const {
+  int64_t count = 1;
+  for (const Tiling& tiling : tilings) count *= tiling.parts();
+  return count;
+}
+
+int64_t Schedule::tiles_in_a_program() const {
+  int64_t count = 1;
+  for (const Tiling& tiling : tilings) count *= tiling.steps;
+  return count;
+}
+
+int64_t Schedule::partial_results() const {
+  int64_t count = 1;
+  for (const Tiling& tiling : tilings) count *= tiling.group.is_reduced ? tiling.parts() : 1;
+  return count;
+}
+
+std::string to_string(const Schedule& schedule) {
+  const auto each = [&](int64_t Tiling::*field) {
+    return join(schedule.tilings, "x", [&](const Tiling& tiling) { return std::to_string(tiling.*field); });
+  };
+  std::string text = "tile=" + each(&Tiling::block);
+  if (std::any_of(schedule.tilings.begin(), schedule.tilings.end(), [](const Tiling& it) { return it.steps > 1; })) {
+    text += " steps=" + each(&Tiling::steps);
+  }
+  if (schedule.depth_block > 0) text += fmt::format(" k={}", schedule.depth_block);
+  text += fmt::format(" warps={}", schedule.warps);
+  if (schedule.stages > 1) text += fmt::format(" stages={}", schedule.stages);
+  if (schedule.in_thirds) text += " thirds";
+  return text + (schedule.is_unrolled ? " unrolled" : "") + (schedule.is_swapped ? " swapped" : "");
+}
+
+std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
+  const std::optional<Sides> sides = find_sides(graph, space);
+  const std::optional<AttentionParts> attention = find_attention(graph, space);
+  std::vector<Schedule> schedules = chip.npu    ? npu_schedules(graph, kernel, space, chip)
+                                    : attention ? attention_schedules(graph, space, *attention, chip)
+                                    : sides     ? contraction_schedules(graph, kernel, space, *sides, chip)
+                                                : stream_schedules(graph, kernel, space, chip);
+  std::set<std::string> seen;
+  std::erase_if(schedules, [&](const Schedule& schedule) { return !seen.insert(to_string(schedule)).second; });
+  return schedules;
+}
+
+Schedule at_run_time_extents(Schedule schedule, const Space& space) {
+  for (Tiling& tiling : schedule.tilings) {
+    const int64_t extent = space.points(tiling.group.axes);
+    if (!is_run_time(extent)) continue;
+    tiling.is_whole = tiling.group.is_reduced && tiling.parts() == 1;
+    if (tiling.is_whole) tiling.steps = tiles_in(extent, tiling.block);
+    tiling.group.extent = extent;
+  }
+  return schedule;
+}
+
+int64_t round_up_to_power_of_two(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }
+
+int64_t block_for(int64_t extent, int64_t most, int64_t least) {
+  int64_t block = std::min(round_up_to_power_of_two(extent), std::max<int64_t>(most, 1));
+  while (block > least && ceil_div(extent, block) * block * 7 > extent * 8) block /= 2;
+  return block;
+}
+
+}  // namespace kw

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <string>
+
+#include "compiler/tile/groups.h"
+#include "hardware/chip.h"
+
+namespace kw {
+
+/// How one group is spread out: a tile holds `block` positions, a program takes `steps` tiles in turn, and the grid
+/// has as many parts as it then takes to cover the group.
+struct Tiling {
+  Group group;
+  int64_t block = 1;
+  int64_t steps = 1;
+  bool is_whole = false;  ///< `steps` is as many as a run-time extent takes
+
+  int64_t parts() const { return is_whole ? 1 : tiles_in(group.extent, block * steps); }
+};
+
+/// The tunable choices of one kernel.
+struct Schedule {
+  std::vector<Tiling> tilings;
+  int warps = 4;
+  int stages = 1;
+
+  // Of a contraction.
+  int64_t depth_block = 0;    ///< summed positions in one dot
+  bool is_unrolled = false;   ///< the sum is written out, so a loop around it keeps the invariant operand on chip
+  bool is_swapped = false;    ///< the right operand gives the dot's rows
+  Side fastest = Side::None;  ///< the side that neighbouring programs differ in
+  bool in_thirds = false;     ///< as tile::Dot's
+
+  bool is_row_major = false;  ///< a tile's axes are in the groups' order, as a block's are, and not in reverse
+  bool is_fallback = false;   ///< its operands may not be finite
+  bool is_for_npu = false;    ///< accesses are transfers of boxes, and the matrix unit rounds its sums
+  double estimated_seconds = 0;
+
+  /// Whether this side's groups make up the dot's rows, not its columns.
+  bool gives_rows(Side side) const { return (side == Side::Rhs) == is_swapped; }
+  int64_t programs() const;
+  int64_t tiles_in_a_program() const;
+  /// How many partial results each result is merged from.
+  int64_t partial_results() const;
+};
+
+/// Names a schedule among those of its kernel: "tile=128x64 k=32 warps=4 stages=3".
+std::string to_string(const Schedule& schedule);
+
+/// The schedules worth timing for one of a kernel's spaces, the cost model's favourite first.
+std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip);
+
+/// Schedules are made for typical extents. In this one a program loops over all of a run-time extent that it had
+/// covered, and the grid grows with any other.
+Schedule at_run_time_extents(Schedule schedule, const Space& space);
+
+int64_t round_up_to_power_of_two(int64_t value);
+/// The largest block up to `most` that does not overhang the extent by much, or else `least`.
+int64_t block_for(int64_t extent, int64_t most, int64_t least);
+
+}  // namespace kw

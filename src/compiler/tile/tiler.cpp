@@ -1,0 +1,474 @@
+#include "compiler/tile/tiler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "compiler/anchors/attention/attention_loop.h"
+#include "compiler/anchors/contraction/dot_loop.h"
+#include "compiler/targets/ascend/npu_access.h"
+
+namespace kw {
+
+namespace {
+
+/// Neighbouring programs take at most this many tiles of one side before moving along the other, so that the tiles
+/// in flight share their operands in the cache.
+constexpr int64_t kLongestBand = 16;
+constexpr int64_t kLongestUnrolledLoop = 32;
+
+/// A program that is being written, by a kernel and then by its riders.
+struct Sheet {
+  tile::Builder builder;
+  std::map<NodeId, int> buffers;
+};
+
+/// Opens a loop in which `grid` programs share `tiles` tiles, if `is_needed`. Gives the tile.
+Index open_shared_loop(tile::Builder& builder, const Index& first, int64_t grid, int64_t tiles,
+                       std::optional<tile::Value> is_needed) {
+  const tile::Value turns =
+      builder.masked(is_needed, builder.affine((Index(tiles) + (grid - 1) - first) / grid), int64_t{0});
+  const Index turn =
+      builder.open_loop(builder.name(turns, "turns"), tiles_in(tiles, grid), "turn", {.may_not_run = true});
+  return tile::Builder::as_index(builder.name(builder.affine(turn * grid + first), "tile"), tiles);
+}
+
+/// A few programs look at the tallies, and share all the tiles if there is anything to do.
+Index open_fallback_loop(tile::Builder& builder, const std::vector<tile::Buffer>& misfits, int64_t programs,
+                         const Chip& chip) {
+  const int64_t grid = std::min<int64_t>(typical(programs), int64_t{2} * chip.cores);
+  const Index first = builder.program_id(grid);
+  const tile::Value zero = builder.constant(0.0, DType::Float32);
+  tile::Value worst = zero;
+  for (const tile::Buffer& misfit : misfits) {
+    const Shape& shape = misfit.shape;
+    const Index lane = builder.lanes(round_up_to_power_of_two(element_count(shape)), 0, 1, "row");
+    const tile::Value tally = builder.name(
+        builder.load(builder.buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}}), "tally");
+    worst = builder.apply(Op::Max, {worst, lane.is_constant() ? tally : builder.fold(Reducer::Max, tally, 0)});
+  }
+  return open_shared_loop(builder, first, grid, programs, builder.apply(Op::Lt, {zero, builder.name(worst, "misfit")}));
+}
+
+class Tiler {
+ public:
+  Tiler(Sheet& sheet, const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule,
+        const Names& names)
+      : graph_(graph),
+        kernel_(kernel),
+        space_(space),
+        schedule_(schedule),
+        names_(names),
+        b_(sheet.builder),
+        buffers_(sheet.buffers),
+        frame_(b_, graph, space) {
+    // Innermost first: where Triton can prove no axis contiguous, it gives neighbouring threads the first.
+    placements_.resize(schedule.tilings.size());
+    for (size_t i = placements_.size(); i-- > 0;)
+      placements_[i].tile_axis = schedule.tilings[i].block > 1 ? rank_++ : -1;
+    for (Placement& placement : placements_) {
+      if (schedule.is_row_major && placement.tile_axis >= 0) placement.tile_axis = rank_ - 1 - placement.tile_axis;
+    }
+    parts_.resize(placements_.size());
+  }
+
+  int64_t programs() const { return band_count() > 1 ? programs_in_bands() : schedule_.programs(); }
+
+  void declare_inputs() {
+    for (const NodeId tensor : tensors_read(graph_, kernel_)) {
+      const auto loads = [&](const Instance& instance) { return instance.is_load && instance.node == tensor; };
+      if (std::any_of(space_.instances.begin(), space_.instances.end(), loads)) buffer(tensor);
+    }
+  }
+
+  /// Writes one program's work. Gives the buffers of its partial results, if it has any.
+  std::vector<tile::Buffer> write(const Index& program) {
+    place_parts(program);
+    const std::vector<size_t> repeated =
+        tilings_where([](const Tiling& it) { return it.steps > 1 && !it.group.is_reduced; });
+    if (!repeated.empty()) open_loop(repeated, false);
+    write_root();
+    if (!repeated.empty()) b_.close_loop();
+    return std::move(partials_);
+  }
+
+ private:
+  int buffer(NodeId tensor) {
+    const auto [entry, is_new] = buffers_.try_emplace(tensor);
+    if (is_new) entry->second = b_.buffer({names_.tensors[tensor], graph_[tensor].shape, graph_[tensor].dtype});
+    return entry->second;
+  }
+
+  template <class Test>
+  std::vector<size_t> tilings_where(const Test& test) const {
+    std::vector<size_t> found;
+    for (size_t i = 0; i < schedule_.tilings.size(); ++i) {
+      if (test(schedule_.tilings[i])) found.push_back(i);
+    }
+    return found;
+  }
+
+  std::vector<size_t> tilings_of(const std::vector<int>& axes, bool only_looped) const {
+    return tilings_where([&](const Tiling& tiling) {
+      return (tiling.steps > 1 || !only_looped) && std::count(axes.begin(), axes.end(), tiling.group.axes[0]) > 0;
+    });
+  }
+
+  std::vector<size_t> fast_tilings() const {
+    return tilings_where(
+        [&](const Tiling& it) { return schedule_.fastest != Side::None && it.group.side == schedule_.fastest; });
+  }
+
+  int64_t band_count() const {
+    const std::vector<size_t> fast = fast_tilings();
+    return fast.size() == 1 && !is_run_time(schedule_.tilings[fast[0]].parts())
+               ? ceil_div(schedule_.tilings[fast[0]].parts(), kLongestBand)
+               : 1;
+  }
+
+  int64_t programs_in_bands() const {
+    const int64_t parts = schedule_.tilings[fast_tilings()[0]].parts();
+    return schedule_.programs() / parts * band_count() * ceil_div(parts, band_count());
+  }
+
+  /// Finds this program's part of each group, and places the groups that no loop runs over.
+  void place_parts(const Index& program) {
+    const std::vector<size_t> fast = fast_tilings();
+    std::vector<size_t> order = tilings_where([](const Tiling& it) { return it.group.side == Side::Both; });
+    const size_t batch = order.size();
+    for (size_t i = 0; i < placements_.size(); ++i) {
+      if (schedule_.tilings[i].group.side != Side::Both && std::count(fast.begin(), fast.end(), i) == 0)
+        order.push_back(i);
+    }
+    order.insert(order.end(), fast.begin(), fast.end());
+    Shape counts;
+    for (const size_t i : order) counts.push_back(schedule_.tilings[i].parts());
+    const int64_t bands = band_count();
+    if (bands > 1) counts.back() = ceil_div(counts.back(), bands);
+    counts.insert(counts.begin() + static_cast<int>(batch), bands);
+    Coordinates parts = unflatten(program, counts);
+    parts.back() = parts.back() + parts[batch] * counts.back();
+    parts.erase(parts.begin() + static_cast<int>(batch));
+    for (size_t i = 0; i < order.size(); ++i) {
+      parts_[order[i]] = b_.named(parts[i], frame_.name_of(schedule_.tilings[order[i]].group.axes) + "_part");
+    }
+    for (const size_t i : tilings_where([](const Tiling& it) { return it.steps == 1; })) place(i, 0);
+  }
+
+  void place(size_t i, const Index& step) {
+    const Tiling& tiling = schedule_.tilings[i];
+    Placement& placement = placements_[i];
+    const std::string name = frame_.name_of(tiling.group.axes);
+    placement.origin = b_.named(parts_[i] * tiling.steps + step, name + "_block") * tiling.block;
+    const Index lane = tiling.block > 1 ? b_.lanes(tiling.block, placement.tile_axis, rank_, name + "_lane") : Index();
+    frame_.bind(tiling.group.axes, placement.origin + lane);
+  }
+
+  /// One loop over all the steps of these tilings.
+  void open_loop(const std::vector<size_t>& tilings, bool backwards) {
+    Shape steps;
+    bool is_window = schedule_.depth_block == 0;
+    for (const size_t i : tilings) {
+      steps.push_back(schedule_.tilings[i].steps);
+      is_window = is_window && schedule_.tilings[i].block == 1 && schedule_.tilings[i].parts() == 1;
+    }
+    const int64_t count = element_count(steps);
+    const int64_t unroll =
+        count <= kLongestUnrolledLoop ? count : (steps.back() <= kLongestUnrolledLoop ? steps.back() : 1);
+    const Index step =
+        b_.open_loop(b_.constant(count, DType::Int32), count, "step", {is_window ? static_cast<int>(unroll) : 1});
+    Index position = backwards ? Index(count) - 1 - step : step;
+    // Dividing would take a run-time count out of the difference, and leave a negative dividend.
+    if (backwards && is_run_time(count) && steps.size() > 1)
+      position = tile::Builder::as_index(b_.name(b_.affine(position), "step_back"), count);
+    const Coordinates each = unflatten(position, steps);
+    for (size_t i = 0; i < tilings.size(); ++i) place(tilings[i], each[i]);
+  }
+
+  /// Computes, before a loop over `tilings` opens, the reductions and contractions under `id` that it does not change.
+  void hoist(int id, const std::vector<size_t>& tilings) {
+    std::set<int> moving;
+    for (const size_t i : tilings)
+      moving.insert(schedule_.tilings[i].group.axes.begin(), schedule_.tilings[i].group.axes.end());
+    for (const int behind : closure(space_, id)) {
+      const Instance& instance = space_[behind];
+      const bool is_fixed = std::all_of(instance.uses.begin(), instance.uses.end(),
+                                        [&](int axis) { return frame_.is_bound(axis) && !moving.contains(axis); });
+      if (is_fixed && !instance.own_axes.empty()) evaluate(frame_, behind);
+    }
+  }
+
+  void write_root() {
+    const std::vector<int> axes = variables_of(space_.root_at);
+    std::vector<size_t> looped = tilings_of(axes, true);
+    std::erase_if(looped, [&](size_t i) { return !schedule_.tilings[i].group.is_reduced; });
+    if (!looped.empty()) {
+      hoist(space_.root, looped);
+      // A last pass starts where the pass before it ended, which the cache still holds.
+      const bool scans = !computed<Scan>(graph_, space_).empty();
+      reuse_ = scans ? tile::Reuse::Unknown : tile::Reuse::Never;
+      open_loop(looped, !scans);
+    }
+    const State state = evaluate(frame_, space_.root);
+    if (schedule_.partial_results() > 1) {
+      store_partials(state, axes);
+    } else {
+      store(kernel_.root, state, frame_.at(space_.root_at), frame_.real(axes));
+    }
+    if (!looped.empty()) b_.close_loop();
+  }
+
+  void store_in(int target, const Shape& shape, const Coordinates& at, const std::vector<Bound>& bounds,
+                tile::Value value) {
+    schedule_.is_for_npu ? npu_store(b_, target, shape, at, bounds, value) : b_.store(target, at, bounds, value);
+  }
+
+  void store(NodeId node, const State& state, const Coordinates& at, const std::vector<Bound>& bounds) {
+    for (const NodeId tensor : tensors_of(graph_, node)) {
+      const Part* part = graph_[tensor].as<Part>();
+      const Destination to = destination_of(graph_, tensor, at);
+      store_in(buffer(to.tensor), graph_[to.tensor].shape, to.at, bounds, state[part != nullptr ? part->position : 0]);
+    }
+  }
+
+  void store_partials(const State& state, const std::vector<int>& axes) {
+    Index part;
+    std::vector<Bound> bounds = frame_.real(axes);
+    for (const size_t i : tilings_where([](const Tiling& it) { return it.group.is_reduced; })) {
+      part = part * schedule_.tilings[i].parts() + parts_[i];
+      bounds.push_back({parts_[i], schedule_.tilings[i].parts()});
+    }
+    Coordinates at = frame_.at(space_.root_at);
+    at.insert(at.begin(), part);
+    Shape shape = graph_[kernel_.root].shape;
+    shape.insert(shape.begin(), schedule_.partial_results());
+    const std::vector<std::string> names =
+        Accumulator(b_, graph_[space_[space_.root].node].as<Reduce>()->reducer).names();
+    for (size_t i = 0; i < state.size(); ++i) {
+      partials_.push_back({"partial_" + names[i], shape, b_[state[i]].dtype});
+      store_in(b_.buffer(partials_.back()), shape, at, bounds, state[i]);
+    }
+  }
+
+  State evaluate(Frame& frame, int id) {
+    if (const auto found = frame.values.find(id); found != frame.values.end()) return found->second;
+    const Instance& instance = space_[id];
+    return keep(frame, id, instance.is_computed() ? compute(frame, id) : State{read(frame, instance)});
+  }
+
+  /// Names and remembers an instance's value, and stores it if it is a side output.
+  State keep(Frame& frame, int id, const State& state) {
+    const Instance& instance = space_[id];
+    if (instance.is_computed() && !names_.values[instance.node].empty())
+      b_.name(state[0], names_.values[instance.node]);
+    const std::vector<NodeId>& stored = kernel_.side_outputs;
+    if (instance.is_computed() && std::count(stored.begin(), stored.end(), instance.node) > 0 &&
+        stored_.insert(id).second) {
+      store(instance.node, state, frame.at(instance.at), frame.inside(instance.at, graph_[instance.node].shape));
+    }
+    return frame.values[id] = state;
+  }
+
+  tile::Value value(Frame& frame, int id) { return evaluate(frame, id)[0]; }
+
+  tile::Value read(Frame& frame, const Instance& instance) {
+    std::vector<Bound> bounds = frame.at(instance.bounds);
+    if (!instance.is_load) {
+      const tile::Value inner = value(frame, instance.operands[0]);
+      return b_.masked(b_.holds(bounds), inner, instance.fill);
+    }
+    for (Bound& bound : frame.inside(instance.at, graph_[instance.node].shape)) bounds.push_back(std::move(bound));
+    for (Bound& bound : frame.inside(instance.uses)) bounds.push_back(std::move(bound));
+    if (schedule_.is_for_npu) {
+      return b_.name(npu_load(b_, buffer(instance.node), graph_[instance.node].shape, frame.at(instance.at), bounds,
+                              instance.fill),
+                     names_.tensors[instance.node]);
+    }
+    const bool is_streamed = element_count(graph_[instance.node].shape) * 2 > space_.points(space_.tiled_axes());
+    const tile::Value loaded = b_.load(buffer(instance.node), frame.at(instance.at), bounds, instance.fill,
+                                       is_streamed ? reuse_ : tile::Reuse::Unknown);
+    return b_.name(loaded, names_.tensors[instance.node]);
+  }
+
+  State compute(Frame& frame, int id) {
+    const Instance& instance = space_[id];
+    const Node& node = graph_[instance.node];
+    if (const Fill* fill = node.as<Fill>()) return {b_.constant(fill->value, compute_type(node.dtype))};
+    if (node.is<Iota>()) return {b_.cast(b_.affine(frame.at(instance.position)), DType::Int64)};
+    if (const Part* part = node.as<Part>()) return {evaluate(frame, instance.operands[0])[part->position]};
+    if (node.is<Guarded>() || node.is<Slot>() || node.is<Copy>()) return evaluate(frame, instance.operands[0]);
+    if (const Reduce* reduce = node.as<Reduce>()) return write_reduce(id, reduce->reducer);
+    if (const Scan* scan = node.as<Scan>()) return {write_scan(instance, scan->reducer)};
+    if (node.is<Gather>()) return {write_gather(frame, instance)};
+    if (node.is<Contract>()) return {write_contraction(frame, id)};
+    const Op op = std::get<Map>(node.operation).op;
+    std::vector<tile::Value> operands;
+    for (const int operand : instance.operands) operands.push_back(value(frame, operand));
+    if (op == Op::Within) return {write_check(frame, instance, operands[0], operands[1])};
+    if (op == Op::Bitcast) return {b_.bitcast(b_.cast(operands[0], graph_[node.operands[0]].dtype), node.dtype)};
+    return {op == Op::Cast ? b_.cast(operands[0], node.dtype) : b_.apply(op, operands)};
+  }
+
+  tile::Value write_contraction(Frame& frame, int id) {
+    const auto operand = [&](Frame& inner, int instance) { return value(inner, instance); };
+    if (const std::optional<AttentionParts> parts = find_attention(graph_, space_))
+      return write_attention_loop(b_, graph_, space_, *parts, schedule_, placements_.back(), frame, operand);
+    const std::vector<int> all = computed<Contract>(graph_, space_);
+    const State sums = write_dot_loop(b_, graph_, space_, all, schedule_, placements_, frame, operand);
+    for (size_t i = 0; i < all.size(); ++i) keep(frame, all[i], {sums[i]});
+    return frame.values[id][0];
+  }
+
+  /// The tile's extents along these tilings, and one along the others.
+  Shape extents_of(const std::vector<size_t>& tilings) const {
+    Shape extents(rank_, 1);
+    for (const size_t i : tilings) {
+      if (placements_[i].tile_axis >= 0) extents[placements_[i].tile_axis] = schedule_.tilings[i].block;
+    }
+    return extents;
+  }
+
+  State write_reduce(int id, Reducer reducer) {
+    const Instance& instance = space_[id];
+    const Accumulator accumulator(b_, reducer);
+    const std::vector<std::string> names = accumulator.names();
+    std::vector<size_t> unfolded = tilings_of(instance.own_axes, false);
+    const std::vector<size_t> looped = tilings_of(instance.own_axes, true);
+    const auto elements = [&] {
+      State state;
+      for (const int operand : instance.operands) state.push_back(value(frame_, operand));
+      if (state.size() == 1) state = accumulator.of_elements(state[0], frame_.at(instance.position));
+      return accumulator.masked(b_.holds(frame_.real(instance.own_axes)), state);
+    };
+    State state;
+    if (looped.empty()) {
+      state = elements();
+    } else {
+      for (const int operand : instance.operands) hoist(operand, looped);
+      const Frame outside = frame_;
+      const std::vector<Placement> placed = placements_;
+      const bool comes_back =
+          std::any_of(looped.begin(), looped.end(), [&](size_t i) { return schedule_.tilings[i].group.is_reused; });
+      const tile::Reuse outer_reuse = std::exchange(reuse_, comes_back ? tile::Reuse::Again : tile::Reuse::Unknown);
+      open_loop(looped, false);
+      State next = elements();
+      // Beside a dot there are no registers for a second whole tile, so each step is folded at once.
+      if (schedule_.depth_block > 0) {
+        next = accumulator.fold(next, extents_of(looped));
+        std::erase_if(unfolded, [&](size_t i) { return schedule_.tilings[i].steps > 1; });
+      }
+      State carried = accumulator.empty(next);
+      for (size_t i = 0; i < carried.size(); ++i) carried[i] = b_.carry(carried[i], names[i]);
+      next = accumulator.merge(carried, next);
+      for (size_t i = 0; i < carried.size(); ++i) b_.set_next(carried[i], next[i]);
+      state = b_.close_loop();
+      frame_ = outside;
+      placements_ = placed;
+      reuse_ = outer_reuse;
+    }
+    state = accumulator.fold(state, extents_of(unfolded));
+    for (size_t i = 0; i < state.size(); ++i) b_.name(state[i], names[i]);
+    return id == space_.root && schedule_.partial_results() > 1 ? state : accumulator.results(state);
+  }
+
+  tile::Value write_scan(const Instance& instance, Reducer reducer) {
+    const Accumulator accumulator(b_, reducer);
+    const tile::Value operand = value(frame_, instance.operands[0]);
+    if (instance.own_axes.empty()) return operand;
+    ensure(instance.own_axes.size() == 1, "a scan runs along one axis");
+    const size_t tiling = tilings_of(instance.own_axes, false)[0];
+    const Index position = frame_.at(instance.position);
+    const auto started = b_.holds({{position, position.range().high + 1}});
+    const Shape extents = extents_of({tiling});
+    const tile::Value elements = b_.broadcast(accumulator.masked(started, {operand})[0], extents);
+    const int axis = placements_[tiling].tile_axis;
+    const tile::Value scanned = axis >= 0 ? b_.prefix(reducer, elements, axis) : elements;
+    if (schedule_.tilings[tiling].steps == 1) return scanned;
+    const State whole = accumulator.fold({elements}, extents);
+    const tile::Value before = b_.carry(accumulator.empty(whole)[0], "before");
+    b_.set_next(before, accumulator.merge({before}, whole)[0]);
+    return accumulator.merge({before}, {scanned})[0];
+  }
+
+  /// Lanes outside the tensor hold anything, and do not count.
+  tile::Value write_check(const Frame& frame, const Instance& instance, tile::Value position, tile::Value extent) {
+    std::vector<Bound> bounds = frame.inside(instance.at, graph_[instance.node].shape);
+    for (Bound& bound : frame.inside(instance.uses)) bounds.push_back(std::move(bound));
+    const tile::Value is_inside = b_.apply(
+        Op::And,
+        {b_.apply(Op::Le, {b_.constant_like(position, int64_t{0}), position}), b_.apply(Op::Lt, {position, extent})});
+    const std::optional<tile::Value> counts = b_.holds(bounds);
+    b_.assert_in_range(counts ? b_.apply(Op::Or, {is_inside, b_.apply(Op::Not, {*counts})}) : is_inside);
+    return position;
+  }
+
+  tile::Value write_gather(Frame& frame, const Instance& instance) {
+    const int chooser = instance.operands[1];
+    const tile::Value wanted = b_.cast(value(frame, chooser), DType::Int64);
+    for (size_t axis = 0; axis < space_.axes.size(); ++axis) {
+      const int64_t extent = space_.axes[axis].extent;
+      if (space_.axes[axis].chosen_by != chooser) continue;
+      const tile::Value last = is_run_time(extent) ? b_.cast(b_.affine(Index(extent) - 1), DType::Int64)
+                                                   : b_.constant_like(wanted, extent - 1);
+      const tile::Value nearest =
+          b_.apply(Op::Min, {b_.apply(Op::Max, {wanted, b_.constant_like(wanted, int64_t{0})}), last});
+      frame.bind({static_cast<int>(axis)}, tile::Builder::as_index(b_.name(nearest, "position"), extent));
+    }
+    return value(frame, instance.operands[0]);
+  }
+
+  const Graph& graph_;
+  const Kernel& kernel_;
+  const Space& space_;
+  const Schedule& schedule_;
+  const Names& names_;
+  tile::Builder& b_;
+  std::map<NodeId, int>& buffers_;
+  Frame frame_;
+  int rank_ = 0;
+  std::vector<Placement> placements_;  ///< by tiling
+  Coordinates parts_;                  ///< by tiling
+  std::vector<tile::Buffer> partials_;
+  std::set<int> stored_;
+  tile::Reuse reuse_ = tile::Reuse::Unknown;
+};
+
+/// Each rider starts at the program after the last one's, so that few programs do two.
+void write_riders(Sheet& sheet, const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip,
+                  const Index& program, int64_t grid) {
+  int64_t taken = 0;
+  for (const Kernel& rider : kernel.riders) {
+    const Schedule schedule = schedules_for(graph, rider, rider.space, chip)[0];
+    Tiler tiler(sheet, graph, rider, rider.space, schedule, names);
+    const Index first = (program + (grid - taken % grid)) % grid;
+    tiler.write(open_shared_loop(sheet.builder, first, grid, tiler.programs(), std::nullopt));
+    sheet.builder.close_loop();
+    taken += tiler.programs();
+  }
+}
+
+}  // namespace
+
+TiledKernel tile_kernel(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule,
+                        const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip) {
+  Sheet sheet;
+  const Schedule actual = at_run_time_extents(schedule, space);
+  Tiler tiler(sheet, graph, kernel, space, actual, names);
+  tiler.declare_inputs();
+  TiledKernel tiled;
+  if (misfits.empty()) {
+    const Index program = sheet.builder.program_id(tiler.programs());
+    tiled.partials = tiler.write(program);
+    write_riders(sheet, graph, kernel, names, chip, program, tiler.programs());
+  } else {
+    tiled.partials = tiler.write(open_fallback_loop(sheet.builder, misfits, tiler.programs(), chip));
+    sheet.builder.close_loop();
+  }
+  tiled.program = std::move(sheet.builder).finish();
+  tiled.program.warps = schedule.warps;
+  tiled.program.stages = schedule.stages;
+  tile::verify(tiled.program);
+  return tiled;
+}
+
+}  // namespace kw
