@@ -1,20 +1,19 @@
 #include "judge/python_names.h"
 
 #include <algorithm>
-#include <cctype>
-#include <sstream>
 #include <vector>
+
+#include "base/lines.h"
+#include "base/words.h"
 
 namespace kw {
 namespace {
-
-bool is_in_name(char c) { return c == '_' || std::isalnum(static_cast<unsigned char>(c)) != 0; }
 
 struct Token {
   std::string text;
   int depth = 0;  ///< of the brackets around it
 
-  bool is_name() const { return is_in_name(text[0]); }
+  bool is_name() const { return is_in_word(text[0]); }
 };
 
 /// A statement, which may go on over several lines.
@@ -24,7 +23,7 @@ struct LogicalLine {
 };
 
 size_t token_length(std::string_view rest) {
-  if (is_in_name(rest[0])) return std::find_if_not(rest.begin(), rest.end(), is_in_name) - rest.begin();
+  if (is_in_word(rest[0])) return std::find_if_not(rest.begin(), rest.end(), is_in_word) - rest.begin();
   if (rest.starts_with("...")) return 3;
   const bool takes_equals = std::string_view("=<>!+-*/%&|^@").find(rest[0]) != std::string_view::npos;
   return takes_equals && rest.substr(1).starts_with('=') ? 2 : 1;
@@ -35,8 +34,7 @@ std::vector<LogicalLine> logical_lines(std::string_view code) {
   LiteralMask mask;
   int depth = 0;
   bool goes_on = false;
-  std::istringstream lines{std::string(code)};
-  for (std::string line; std::getline(lines, line);) {
+  for (const std::string& line : lines_of(std::string(code))) {
     if (!goes_on) found.push_back({line.starts_with(' ') || line.starts_with('\t')});
     const std::string bare = mask.apply(line);
     for (size_t at = 0; (at = bare.find_first_not_of(" \t\\", at)) != std::string::npos;) {

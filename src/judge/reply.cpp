@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/words.h"
 #include "judge/python_names.h"
 
 namespace kw {
@@ -62,7 +63,6 @@ bool is_among(std::string_view word, std::initializer_list<std::string_view> wor
 }
 
 std::string_view first_word(std::string_view line) {
-  const auto is_in_word = [](unsigned char c) { return c == '_' || std::isalnum(c) != 0; };
   return line.substr(0, std::find_if_not(line.begin(), line.end(), is_in_word) - line.begin());
 }
 

@@ -2,16 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstdlib>
-#include <sstream>
+
+#include "base/lines.h"
+#include "base/words.h"
 
 namespace kw {
 namespace {
 
 constexpr size_t npos = std::string::npos;
-
-bool in_identifier(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
 std::optional<int> number_before(const std::string& line, std::string_view words) {
   const size_t end = line.find(words);
@@ -29,7 +28,7 @@ constexpr size_t longest_name = 1000;
 std::optional<int> line_of_definition(const std::string& name, const std::string& source) {
   for (size_t at = name.empty() ? npos : source.find(name); at != npos; at = source.find(name, at + 1)) {
     const size_t after = source.find_first_not_of(" \t\n", at + name.size());
-    if (at == 0 || in_identifier(source[at - 1]) || after == npos || source[after] != '(') continue;
+    if (at == 0 || is_in_word(source[at - 1]) || after == npos || source[after] != '(') continue;
     const std::string_view before =
         std::string_view(source).substr(at - std::min<size_t>(at, 200), std::min<size_t>(at, 200));
     const size_t marker = before.rfind("__global__");
@@ -54,8 +53,7 @@ std::string_view ncu_metrics() {
 std::vector<KernelProfile> parse_ptxas(const std::string& text) {
   constexpr std::string_view opening = "Compiling entry function '";
   std::vector<KernelProfile> kernels;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
+  for (const std::string& line : lines_of(text)) {
     if (const size_t found = line.find(opening); found != npos) {
       const size_t start = found + opening.size();
       kernels.push_back({.name = line.substr(start, line.find('\'', start) - start)});
@@ -75,7 +73,7 @@ std::string base_name(std::string_view kernel) {
   if (const size_t found = name.find(anonymous); found != npos && found < name.find('<'))
     name.erase(0, found + anonymous.size());
   name.erase(std::min(name.size(), name.find_first_of("<(")));
-  return {std::find_if_not(name.rbegin(), name.rend(), in_identifier).base(), name.end()};
+  return {std::find_if_not(name.rbegin(), name.rend(), is_in_word).base(), name.end()};
 }
 
 std::optional<int> line_defining(std::string_view kernel, const std::string& source) {

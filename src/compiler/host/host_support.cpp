@@ -10,6 +10,7 @@
 
 #include "base/lines.h"
 #include "base/text.h"
+#include "base/words.h"
 
 namespace kw {
 
@@ -21,8 +22,6 @@ struct Definition {
   std::string text;
   bool is_import = false;
 };
-
-bool is_in_word(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
 
 /// Those that are not attributes.
 std::set<std::string> names_in(std::string_view code) {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <map>
 #include <utility>
 
 #include "base/text.h"
+#include "base/words.h"
 
 namespace kw {
 
@@ -19,7 +19,7 @@ constexpr size_t kLongestStepName = 26;
 void reserve_words(Identifiers& identifiers, const std::string& code) {
   std::string word;
   for (const char character : code + " ") {
-    if (std::isalnum(static_cast<unsigned char>(character)) != 0 || character == '_' || character < 0) {
+    if (is_in_word(character) || character < 0) {
       word += character;
     } else {
       identifiers.reserve(std::exchange(word, {}));

@@ -3,11 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/words.h"
 #include "compiler/ir/index.h"
 
 namespace kw {
@@ -34,9 +34,7 @@ std::vector<const Symbol*> symbols_in(int64_t number) {
 }
 
 bool has_word(std::string_view text, std::string_view word) {
-  const auto is_letter = [&](size_t at) {
-    return at < text.size() && (std::isalnum(static_cast<unsigned char>(text[at])) != 0 || text[at] == '_');
-  };
+  const auto is_letter = [&](size_t at) { return at < text.size() && is_in_word(text[at]); };
   for (size_t at = text.find(word); at != std::string_view::npos; at = text.find(word, at + 1)) {
     if (!is_letter(at - 1) && !is_letter(at + word.size())) return true;
   }

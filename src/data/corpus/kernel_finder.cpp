@@ -1,10 +1,10 @@
 #include "data/corpus/kernel_finder.h"
 
 #include <algorithm>
-#include <cctype>
 #include <filesystem>
 #include <set>
 
+#include "base/words.h"
 #include "data/tasks/python_text.h"
 
 namespace kw {
@@ -12,8 +12,6 @@ namespace kw {
 namespace {
 
 constexpr size_t npos = std::string::npos;
-
-bool is_word_byte(unsigned char c) { return std::isalnum(c) != 0 || c == '_'; }
 
 /// With spaces for its comments and literals. `in_python`: the strings are where the code is.
 std::string without_comments(std::string text, bool in_python) {
@@ -54,7 +52,7 @@ std::vector<Excerpt> cuda_kernels(const std::string& content, bool in_python) {
     if (end == npos) continue;
     const size_t name_end = code.find_last_not_of(" \t\r\n", parameters - 1) + 1;
     size_t name_start = name_end;
-    while (name_start > at && is_word_byte(code[name_start - 1])) --name_start;
+    while (name_start > at && is_in_word(code[name_start - 1])) --name_start;
     if (name_start == name_end) continue;
     size_t start = code.rfind('\n', at) + 1;
     const size_t before = code.rfind("template", at);

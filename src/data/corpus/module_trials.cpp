@@ -3,12 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
 #include "base/wall_clock.h"
+#include "base/words.h"
 #include "data/tasks/task_facts.h"
 #include "data/tasks/task_text.h"
 
@@ -145,8 +145,7 @@ class Trials {
       const size_t at = fault_.find(kMissing);
       if (!built.is_null() || at == std::string::npos || settings_.size() == kMostSettings) return built;
       const std::string name = fault_.substr(at + kMissing.size());
-      const bool is_name =
-          std::all_of(name.begin(), name.end(), [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; });
+      const bool is_name = std::all_of(name.begin(), name.end(), is_in_word);
       if (!is_name || !settings_.emplace(name, guesses_for(name, "")[0]).second) return built;
     }
   }

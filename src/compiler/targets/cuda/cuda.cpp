@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "base/words.h"
 #include "compiler/targets/cuda/cuda_body.h"
 #include "compiler/targets/cuda/cuda_problem.h"
 #include "compiler/targets/cuda/hopper.h"
@@ -25,7 +26,7 @@ bool pairs_elements(const Graph& graph, const Kernel& kernel) {
 
 bool mentions(const std::string& code, const std::string& word) {
   for (size_t at = code.find(word); at != std::string::npos; at = code.find(word, at + 1)) {
-    if (std::isalnum(static_cast<unsigned char>(code[at - 1])) == 0 && code[at - 1] != '_') return true;
+    if (!is_in_word(code[at - 1])) return true;
   }
   return false;
 }
