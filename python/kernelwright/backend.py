@@ -7,18 +7,17 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 
 from kernelwright import _core, api
+from kernelwright.compat.torch import dynamo
+from kernelwright.compat.torch.fakes import FakeTensorMode
+from kernelwright.compat.torch.modes import no_autocast
+from kernelwright.compat.torch.tensors import is_dense
 
 _OPTIONS = ("budget", "verbose", "archive")
 
-# By default Dynamo goes on without a hook that is added to a layer after the first call.
-torch._dynamo.config.skip_nnmodule_hook_guards = False
+dynamo.guard_on_hooks()
 
 
 @functools.cache
@@ -50,9 +49,7 @@ def _key(argument: Any) -> Any:
 
 def _strides(result: Any) -> tuple[int, ...] | None:
     """Those of a tensor that can be copied into: a broadcast one cannot."""
-    return (
-        result.stride() if isinstance(result, torch.Tensor) and is_non_overlapping_and_dense_or_false(result) else None
-    )
+    return result.stride() if isinstance(result, torch.Tensor) and is_dense(result) else None
 
 
 def _restrided(result: Any, strides: tuple[int, ...] | None) -> Any:
@@ -61,24 +58,23 @@ def _restrided(result: Any, strides: tuple[int, ...] | None) -> Any:
     return result.new_empty_strided(result.shape, strides).copy_(result)
 
 
-class _CompiledGraph:
+class _CompiledGraph(dynamo.TakesOneList):
     """Builds kernels when it first meets each set of sizes: only real arguments show the range of an index."""
 
     def __init__(self, graph: GraphModule, options: Mapping[str, Any]) -> None:
-        self._boxed_call = True  # tells AOTAutograd to pass the arguments as one list
         self.graph, self.options = graph, options
         self.by_sizes: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def __call__(self, arguments: list[Any]) -> Any:
         key = tuple(map(_key, arguments))
-        with torch.no_grad(), torch._C._DisableAutocast():  # the graph has its casts already
+        with torch.no_grad(), no_autocast():  # the graph has its casts already
             if key not in self.by_sizes:
                 self.by_sizes[key] = self._build(arguments)
             return self.by_sizes[key](*arguments)
 
     def _build(self, arguments: list[Any]) -> Callable[..., Any]:
-        if len(self.by_sizes) >= torch._dynamo.config.recompile_limit:
-            return self._left_to_pytorch(f"it has met more than {torch._dynamo.config.recompile_limit} sets of sizes")
+        if len(self.by_sizes) >= torch.compiler.config.recompile_limit:
+            return self._left_to_pytorch(f"it has met more than {torch.compiler.config.recompile_limit} sets of sizes")
         try:
             module = api.optimize(_Replay(self.graph), arguments, **self.options)
         except _core.UserError as error:
@@ -103,5 +99,4 @@ def backend(
     def compile_graph(functional: GraphModule, _: Sequence[Any]) -> _CompiledGraph:
         return _CompiledGraph(functional, options or {})
 
-    compiler = aot_autograd(fw_compiler=compile_graph, partition_fn=min_cut_rematerialization_partition)
-    return compiler(graph, example_inputs)
+    return dynamo.forward_and_backward(graph, example_inputs, compile_graph)

@@ -6,16 +6,16 @@ import hashlib
 import inspect
 import json
 import keyword
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright import _core, stand_in
+from kernelwright.compat.torch.fakes import FakeTensorMode
+from kernelwright.compat.torch.modules import without_forward_hooks
+from kernelwright.compat.torch.trees import tree_leaves, tree_map_only
 from kernelwright.worker import rehearsal, sources
 from kernelwright.worker.forking import in_other_processes
 from kernelwright.worker.task import TaskError, blamed
@@ -109,8 +109,7 @@ def _model_source(module: torch.nn.Module, inputs: tuple[Any, ...]) -> str:
 
 def task_source(module: torch.nn.Module, inputs: tuple[Any, ...], weights_path: str) -> str:
     model = _model_source(module, inputs)
-    unhooked = object.__new__(type(module))  # its own hooks run around the kernels
-    vars(unhooked).update(vars(module), _forward_pre_hooks=OrderedDict(), _forward_hooks=OrderedDict())
+    unhooked = without_forward_hooks(module)  # its own hooks run around the kernels
     try:
         packed = {
             "module": stand_in.dumps(unhooked, weights_path=weights_path),
@@ -155,19 +154,11 @@ def is_on_gpu(module: torch.nn.Module, inputs: tuple[Any, ...]) -> bool:
     return any(getattr(leaf, "is_cuda", False) for leaf in (*tree_leaves(inputs), *module.parameters()))
 
 
-@contextlib.contextmanager
-def interpreting() -> Iterator[None]:
-    """The interpreter is made for a worker that it owns; here Triton is put back as it was."""
-    from triton.runtime import Autotuner, JITFunction, driver
-
+def interpreting() -> contextlib.AbstractContextManager[None]:
+    """Inside, Triton's kernels run on the CPU."""
     from kernelwright.worker import interpreter
 
-    patched = (JITFunction, "run"), (JITFunction, "__call__"), (Autotuner, "_bench"), (driver, "_active")
-    with contextlib.ExitStack() as restorer:
-        for owner, name in patched:
-            restorer.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
-        interpreter.install()
-        yield
+    return interpreter.installed()
 
 
 @functools.cache

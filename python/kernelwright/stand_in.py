@@ -17,6 +17,10 @@ from typing import Any
 import cloudpickle
 import torch
 
+from kernelwright.compat.torch.fakes import is_faking
+from kernelwright.compat.torch.modes import no_function_modes
+from kernelwright.compat.torch.tensors import storage_id
+
 _MOST_COPIED_ELEMENTS = 4096
 _MOST_UNUSED = 64  # times a tensor's size: more memory around it than that is not made again
 _BESIDE_TORCH = os.path.dirname(torch.__path__[0])  # which may be borrowed from another environment
@@ -34,7 +38,7 @@ def _layout(tensor: torch.Tensor, memories: dict[int, int]) -> tuple[Any, ...] |
     if tensor.layout != torch.strided:
         return None
     storage = tensor.untyped_storage()
-    number = memories.setdefault(storage._cdata, len(memories))
+    number = memories.setdefault(storage_id(tensor), len(memories))
     return (number, tensor.dtype), storage.nbytes() // tensor.itemsize, tensor.stride(), tensor.storage_offset()
 
 
@@ -150,7 +154,7 @@ def dumps(value: Any, redraw_floats: bool = False, weights_path: str = "") -> st
 
 def loads(text: str, weights_path: str = "") -> Any:
     saved = {}
-    if os.access(weights_path, os.R_OK) and not torch._guards.active_fake_mode():
-        with torch._C.DisableTorchFunction():  # which would move them to the device, and out of the mapping
+    if os.access(weights_path, os.R_OK) and not is_faking():
+        with no_function_modes():  # which would move them to the device, and out of the mapping
             saved = torch.load(weights_path, map_location="cpu", mmap=True)
     return _Unpickler(io.BytesIO(base64.b64decode(text)), saved).load()

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves
 
 from kernelwright.capture import autocast, geometry, settings, sharing, sizes, tracing
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
+from kernelwright.compat.torch.fakes import FakeTensorMode
+from kernelwright.compat.torch.trees import tree_leaves
 from kernelwright.worker.task import Task, TaskError
 
 

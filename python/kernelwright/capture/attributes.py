@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
 
-from kernelwright.capture.owners import REGISTRIES, Owner, owners_of
+from kernelwright.capture.owners import Owner, owners_of
 from kernelwright.capture.spelling import attribute
+from kernelwright.compat.torch.modules import REGISTRIES, follow_parameters
+from kernelwright.compat.torch.trees import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
 
 Key = tuple[int, str]  # an owner's number, and the name of its attribute
 ABSENT = object()
@@ -116,7 +117,7 @@ class HeldTensors:
                     leaves = [stand_ins.get(((number, name), id(leaf)), leaf) for leaf in leaves]
                     owner.table_of(name)[name] = tree_unflatten(leaves, structure)
                 if isinstance(owner.value, torch.nn.RNNBase):
-                    own["_flat_weights"] = [getattr(owner.value, name, None) for name in own["_flat_weights_names"]]
+                    follow_parameters(owner.value)
             self.installed = self.contents()
             yield
         finally:

@@ -7,6 +7,8 @@ from unittest import mock
 
 import torch
 
+from kernelwright.compat.torch.modes import is_enabled
+
 
 @contextlib.contextmanager
 def as_on_a_gpu() -> Iterator[list[torch.autocast]]:
@@ -15,7 +17,7 @@ def as_on_a_gpu() -> Iterator[list[torch.autocast]]:
     enter = torch.autocast.__enter__
 
     def noted(scope: Any) -> Any:
-        if scope.device == "cuda" and scope._enabled:
+        if scope.device == "cuda" and is_enabled(scope):
             scopes.append(scope)
         return enter(scope)
 

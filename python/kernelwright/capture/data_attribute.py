@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from kernelwright.capture.spelling import CaptureError
 
-_DATA = vars(torch._C.TensorBase)["data"]
+_DATA: Any = torch.Tensor.data
 
 
 class FollowingData(TorchFunctionMode):

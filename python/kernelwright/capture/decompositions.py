@@ -2,37 +2,32 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd
-from torch._dispatch.python import enable_python_dispatcher
-from torch._export.utils import _collect_all_valid_cia_ops_for_aten_namespace, _special_op_to_preserve_cia
-from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
-from torch.export.exported_program import _override_composite_implicit_decomp
 
 from kernelwright import _core
 from kernelwright.capture import recurrent
-
-Table = dict[Any, Callable[..., Any]]
+from kernelwright.compat.torch import decompositions as rules
+from kernelwright.compat.torch.decompositions import Table
 
 
 def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, from_input: bool, *rest: Any) -> Any:
     """Its schema hides that it may update the running statistics, so that form has to be taken apart."""
     if mean is None or not from_input:
         return NotImplemented
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    return torch.ops.aten.instance_norm.default._op_dk(composite, x, weight, bias, mean, variance, from_input, *rest)
+    return rules.call_composite(
+        torch.ops.aten.instance_norm.default, x, weight, bias, mean, variance, from_input, *rest
+    )
 
 
 def _einsum(equation: str, tensors: Any, **options: Any) -> Any:
     """Of one tensor it may give a view, which its schema hides."""
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return (
         NotImplemented
         if len(tensors) > 1
-        else torch.ops.aten.einsum.default._op_dk(composite, equation, tensors, **options)
+        else rules.call_composite(torch.ops.aten.einsum.default, equation, tensors, **options)
     )
 
 
@@ -44,13 +39,13 @@ def _tables() -> tuple[Table, Table]:
     def stays(op: Any) -> bool:
         return str(op) in whole or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
-    others = {op: parts for op, parts in _core_aten_decompositions_post_autograd().items() if not stays(op)}
+    others = {op: parts for op, parts in rules.into_core_aten().items() if not stays(op)}
     composites: Table = {}
-    for op in _collect_all_valid_cia_ops_for_aten_namespace():
+    for op in rules.composite_operators():
         if op in others:
             composites[op] = others.pop(op)
-        elif stays(op) or op in PRESERVED_ATEN_CIA_OPS:
-            composites[op] = _special_op_to_preserve_cia
+        elif stays(op) or rules.is_kept_by_export(op):
+            composites[op] = rules.KEEP_WHOLE
     composites[torch.ops.aten.instance_norm.default] = _instance_norm
     composites[torch.ops.aten.einsum.default] = _einsum
     return composites, others
@@ -60,7 +55,7 @@ def _tables() -> tuple[Table, Table]:
 def _without_vendor_libraries() -> Iterator[None]:
     """With them on, a composite operator may come apart into a library's own operators.
 
-    `torch.export._trace` has such a scope too, but importing it brings in AOTAutograd and networkx.
+    `torch.export` has such a scope too, but importing it brings in AOTAutograd and networkx.
     """
     with contextlib.ExitStack() as restorer:
         for library in (torch.backends.mkldnn, torch.backends.nnpack, torch.backends.cudnn):
@@ -74,8 +69,7 @@ def dispatching() -> Iterator[Table]:
     composites, others = _tables()
     with (
         recurrent.shapes_only(),
-        _override_composite_implicit_decomp(composites),
+        rules.with_composite_rules(composites),
         _without_vendor_libraries(),
-        enable_python_dispatcher(),
     ):
         yield others

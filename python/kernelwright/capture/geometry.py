@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 
+from kernelwright.compat.torch.symbols import example_of
+from kernelwright.compat.torch.tensors import storage_id
+
 
 def at_example(numbers: Sequence[Any]) -> list[Any]:
     """None for one that depends on data."""
-    return [number if isinstance(number, int) else number.node.hint for number in numbers]
+    return [number if isinstance(number, int) else example_of(number) for number in numbers]
 
 
 def has_strides(tensor: torch.Tensor) -> bool:
@@ -70,4 +73,4 @@ def covers(outer: range, inner: range) -> bool:
 
 def storage_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that share their memory, while they live."""
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+    return storage_id(tensor) if tensor.layout == torch.strided else id(tensor)

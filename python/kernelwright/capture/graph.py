@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from kernelwright.capture import geometry, results
 from kernelwright.capture.interface import Signature
@@ -16,6 +14,9 @@ from kernelwright.capture.sizes import Sizes, check_free
 from kernelwright.capture.spelling import CaptureError, Names, literal
 from kernelwright.capture.striding import with_eagers_strides
 from kernelwright.capture.tracing import Trace
+from kernelwright.compat.torch.fakes import is_fake
+from kernelwright.compat.torch.operators import OpOverload, formals_of
+from kernelwright.compat.torch.trees import tree_leaves
 from kernelwright.host.memory import laid_out, strided_view
 
 _LARGEST_SPELLED_CONSTANT = 1 << 16
@@ -73,9 +74,9 @@ class _Writer:
         return {"device": True} if isinstance(value, torch.device) else {"python": repr(value)}
 
     def arguments(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[dict[str, Any]]:
-        if not isinstance(target, torch._ops.OpOverload):
+        if not isinstance(target, OpOverload):
             return [{"name": "", "value": self.value(value)} for value in args]
-        formals = target._schema.arguments
+        formals = formals_of(target)
         given = {**dict(zip((formal.name for formal in formals), args, strict=False)), **kwargs}
         return [
             {
@@ -89,7 +90,7 @@ class _Writer:
 
     def add_operator(self, node: Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         target = operator.not_ if target is torch.sym_not else target
-        is_aten = isinstance(target, torch._ops.OpOverload)
+        is_aten = isinstance(target, OpOverload)
         if not is_aten and target not in _OF_THE_HOST and getattr(target, "__module__", "") != "_operator":
             raise CaptureError(f"forward uses {getattr(target, '__name__', target)}, which is not a PyTorch operator")
         value = node.meta.get("val")

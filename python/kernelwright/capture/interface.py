@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from kernelwright.capture.spelling import Guard, guard, literal
+from kernelwright.compat.torch.trees import keystr, tree_flatten_with_path
 
 
 class Signature:

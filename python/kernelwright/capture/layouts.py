@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from kernelwright.capture import geometry
+from kernelwright.compat.torch.modes import no_function_modes
+from kernelwright.compat.torch.tensors import base_of, version_of
+from kernelwright.compat.torch.trees import tree_leaves
 
 
 def _names(text: str) -> frozenset[str]:
@@ -82,7 +84,7 @@ class FollowingLayouts(TorchFunctionMode):
             it for it in (result if isinstance(result, tuple | list) else [result]) if isinstance(it, torch.Tensor)
         ]
         if results or name in _READ_STRIDES or name == "storage_offset":
-            with torch._C.DisableTorchFunction():  # the other modes would see each look at a shape
+            with no_function_modes():  # the other modes would see each look at a shape
                 self._note(name, args, kwargs, results)
         return result
 
@@ -94,8 +96,8 @@ class FollowingLayouts(TorchFunctionMode):
             has_offset = name in _ADDRESS_MEMORY and (len(args) > 3 or "storage_offset" in kwargs)
             self.pins_offsets |= bool(sources) and (has_offset or name == "storage_offset")
         if sources and (name in _VIEW_OR_COPY or "memory_format" in kwargs) and results:
-            self._undecided.append((operands[0], results[0], operands[0]._version, results[0]._version))
-        if results and operands and operands[0]._base is not None and results[0]._base is None:
+            self._undecided.append((operands[0], results[0], version_of(operands[0]), version_of(results[0])))
+        if results and operands and base_of(operands[0]) is not None and base_of(results[0]) is None:
             is_alias = geometry.storage_of(operands[0]) == geometry.storage_of(results[0])
             self.detached += operands[:1] if is_alias else []
         for tensor in results:
@@ -131,7 +133,7 @@ class FollowingLayouts(TorchFunctionMode):
         for operand, result, *versions in self._undecided:
             before, after = geometry.storage_of(operand), geometry.storage_of(result)
             is_shared = after in returned and (before in given or returned.count(before) > (before == after))
-            if is_shared or versions != [operand._version, result._version]:
+            if is_shared or versions != [version_of(operand), version_of(result)]:
                 self.pinned |= self.dependence(operand).sources
             elif geometry.has_strides(result) and not geometry.is_in_order(geometry.stride_order(result)):
                 self._viewed |= self.dependence(operand).sources

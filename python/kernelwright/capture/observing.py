@@ -8,12 +8,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from kernelwright.capture.attributes import ABSENT, Contents, HeldTensors, Key
 from kernelwright.capture.data_attribute import FollowingData
 from kernelwright.capture.spelling import CaptureError, literal
+from kernelwright.compat.torch.modules import PARAMETERS, REGISTRIES
+from kernelwright.compat.torch.symbols import DATA_DEPENDENT_ERRORS
 from kernelwright.worker.task import OnDevice
 
 _IMMUTABLE_TYPE = 1 << 8
@@ -46,7 +46,7 @@ def _noting_reads(held: HeldTensors, read: set[Key]) -> Iterator[None]:
                 if (
                     name not in tables[number]
                     or (found is not None and found.value is tables[number][name])
-                    or name in ("_modules", "_parameters", "_buffers")
+                    or name in REGISTRIES
                 ):
                     read.add((number, name))
             return original(owner, name)  # type: ignore[call-arg]
@@ -72,7 +72,7 @@ def call_forward(model: torch.nn.Module, inputs: list[Any], device: str) -> Any:
     with OnDevice(device), FollowingData():
         try:
             result = model.forward(*inputs)
-        except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
+        except DATA_DEPENDENT_ERRORS as error:
             refusal = CaptureError(
                 "what forward does next depends on a tensor's values; choose with torch.where, "
                 'or compile in pieces with torch.compile(backend="kernelwright")'
@@ -115,7 +115,7 @@ def observe(model: torch.nn.Module, held: HeldTensors, inputs: list[Any], device
         tensors = [leaf for leaf in new.leaves if isinstance(leaf, torch.Tensor)]
         layers = [leaf for leaf in new.leaves if isinstance(leaf, torch.nn.Module)]
         is_registered = owner.table_of(key[1]) is not vars(owner.value)
-        if key[1] in vars(owner.value).get("_parameters", ()) or any(list(layer.parameters()) for layer in layers):
+        if key[1] in vars(owner.value).get(PARAMETERS, ()) or any(list(layer.parameters()) for layer in layers):
             raise CaptureError(
                 f"forward creates the parameter {name.removeprefix('self.')}; create it in the constructor"
             )

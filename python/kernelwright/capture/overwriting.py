@@ -5,11 +5,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.overrides import TorchFunctionMode
 
 from kernelwright.capture import geometry
 from kernelwright.capture.spelling import CaptureError
+from kernelwright.compat.torch.functional import FunctionalTensor, disable_functional_mode, replace_value
+from kernelwright.compat.torch.modes import no_function_modes
+from kernelwright.compat.torch.tensors import base_of, version_of
 
 
 def _place_of(tensor: torch.Tensor) -> list[Any]:
@@ -18,8 +20,8 @@ def _place_of(tensor: torch.Tensor) -> list[Any]:
 
 
 def _version_of(tensor: torch.Tensor) -> int:
-    with torch._C.DisableTorchFunction():
-        return tensor._version
+    with no_function_modes():
+        return version_of(tensor)
 
 
 def _has_moved(tensor: Any) -> bool:
@@ -52,9 +54,8 @@ class KeepingStrides(TorchFunctionMode):
         if geometry.is_expanded(target):
             raise CaptureError("forward overwrites a tensor that is expanded, and so shares its memory with itself")
         whole: Any
-        whole, like = self._inputs.get(
-            geometry.storage_of(target), (target if target._base is None else target._base, None)
-        )
+        base = base_of(target)
+        whole, like = self._inputs.get(geometry.storage_of(target), (target if base is None else base, None))
         if not (_has_moved(target) or _has_moved(whole)) or geometry.is_expanded(whole):
             return
         value = whole.from_functional()
@@ -66,5 +67,4 @@ class KeepingStrides(TorchFunctionMode):
             like = value.new_empty_strided(shape, strides) if like is None else like
             # It is the one operator that keeps gaps and offsets, and its lowering is just the new value.
             kept = torch.slice_scatter(like, value) if value.dim() else torch.slice_scatter(like[None], value[None])[0]
-            torch._functionalize_replace(whole.elem, kept)
-            torch._functionalize_commit_update(whole.elem)
+            replace_value(whole, kept)

@@ -10,11 +10,8 @@ from typing import Any
 import torch
 
 from kernelwright.capture.spelling import CaptureError, attribute
+from kernelwright.compat.torch.modules import BUILT_IN, DERIVED_IN_RNNS, REGISTRIES
 
-REGISTRIES = ("_parameters", "_buffers", "_modules")
-_BUILT_IN = {*vars(torch.nn.Module()), "_compiled_call_impl"} - {"training", *REGISTRIES}
-# A recurrent layer keeps these in step with its parameters.
-_DERIVED = ("_flat_weights", "_flat_weight_refs")
 _DEEPEST_OBJECT = 3
 
 
@@ -30,9 +27,9 @@ class Owner:
         return functools.reduce(lambda joined, table: {**joined, **table}, registries, own)
 
     def is_state(self, name: str) -> bool:
-        if isinstance(self.value, torch.nn.RNNBase) and name in _DERIVED:
+        if isinstance(self.value, torch.nn.RNNBase) and name in DERIVED_IN_RNNS:
             return False
-        return not (isinstance(self.value, torch.nn.Module) and name in _BUILT_IN) and not name.startswith("__")
+        return not (isinstance(self.value, torch.nn.Module) and name in BUILT_IN) and not name.startswith("__")
 
     def table_of(self, name: str) -> dict[str, Any]:
         """Where the attribute is kept."""

@@ -5,16 +5,14 @@ LSTM's last states an axis too many.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._decomp import decomposition_table
+
+from kernelwright.compat.torch.decompositions import around_python_rule
 
 aten = torch.ops.aten
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def _results(stepwise: Callable[..., Any], x: torch.Tensor, first: Any, *settings: Any) -> tuple[torch.Tensor, ...]:
@@ -32,9 +30,5 @@ def shapes_only() -> Iterator[None]:
     """Inside, these operators compute nothing, so the trace must keep them whole."""
     with contextlib.ExitStack() as stack:
         for operator in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
-            kernel = functools.partial(_results, operator.py_kernels[_COMPOSITE])
-            stack.enter_context(mock.patch.dict(operator.py_kernels, {_COMPOSITE: kernel}))
-            stack.enter_context(mock.patch.dict(decomposition_table, {operator: kernel}))
-            operator._dispatch_cache.clear()
-            stack.callback(operator._dispatch_cache.clear)
+            stack.enter_context(around_python_rule(operator, _results))
         yield

@@ -10,6 +10,7 @@ import torch
 from kernelwright.capture import geometry
 from kernelwright.capture.layouts import FollowingLayouts
 from kernelwright.capture.spelling import CaptureError, literal, sequence
+from kernelwright.compat.torch.tensors import base_of, contiguous_strides
 
 
 class Strided(NamedTuple):
@@ -107,16 +108,16 @@ def _whole(output: int, tensor: torch.Tensor) -> Placement:
     """From the output that holds it with its axes in their order in memory."""
     order = geometry.stride_order(tensor)
     if geometry.is_fixed(tensor) and tensor.numel() > 1:
-        strides = torch._prims_common.make_contiguous_strides_for([tensor.shape[axis] for axis in order])
+        strides = contiguous_strides([tensor.shape[axis] for axis in order])
         if [strides[axis] for axis in geometry.inverse(order)] != list(tensor.stride()):  # along an axis of one
             return Placement(output, strided=_as_view(tensor, tensor))
     return Placement(output, axes=geometry.inverse(order))
 
 
-def _base_of(tensors: list[torch.Tensor], detached: list[torch.Tensor]) -> torch.Tensor | None:
+def _holder_of(tensors: list[torch.Tensor], detached: list[torch.Tensor]) -> torch.Tensor | None:
     """A tensor without gaps that holds all of these."""
     views = [*tensors, *(it for it in detached if geometry.storage_of(it) == geometry.storage_of(tensors[0]))]
-    for base in (*tensors, *(view._base for view in views if view._base is not None)):
+    for base in (*tensors, *(it for it in map(base_of, views) if it is not None)):
         if geometry.is_dense(base) and all(
             geometry.covers(geometry.span_of(base), geometry.span_of(tensor)) for tensor in tensors
         ):
@@ -147,7 +148,7 @@ def place(
                 )
                 layouts.pinned |= set() if is_input else {position}
             continue
-        base = _base_of(group, layouts.detached) if all(map(geometry.has_strides, group)) else None
+        base = _holder_of(group, layouts.detached) if all(map(geometry.has_strides, group)) else None
         if base is None and len(group) > 1:
             raise CaptureError(
                 "forward returns several views of a tensor that has gaps or no fixed size; return clones of them"

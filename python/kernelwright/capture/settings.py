@@ -10,6 +10,7 @@ from kernelwright.capture.attributes import Key
 from kernelwright.capture.owners import Owner
 from kernelwright.capture.spelling import Guard, attribute, literal
 from kernelwright.capture.tracing import Trace
+from kernelwright.compat.torch.modules import CALLERS
 from kernelwright.host.watching import parts_at, setting_of
 
 Table = dict[str, dict[str, Any]]
@@ -30,7 +31,7 @@ def _entry(owner: Owner, names: list[str], is_root: bool) -> dict[str, Any]:
     entry = {name: setting_of(owner.value, name, []) for name in names if _is_setting(owner, name)}
     if is_root:
         return entry
-    kinds = ["(class)", "(overrides)"] + ["(hooks)"] * ("_call_impl" in names or "_wrapped_call_impl" in names)
+    kinds = ["(class)", "(overrides)"] + ["(hooks)"] * bool(CALLERS.intersection(names))
     return {**{kind: value for kind in kinds if (value := setting_of(owner.value, kind, []))}, **entry}
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
 
 from kernelwright.capture import geometry
 from kernelwright.capture.spelling import CaptureError
 from kernelwright.capture.tracing import Subject, Trace, trace
+from kernelwright.compat.torch.trees import tree_map_only
 from kernelwright.host.memory import is_same_view, memory_overlaps
 
 

@@ -1,16 +1,15 @@
 """Run-time sizes: which axes tracing leaves free, and how its symbols are written for the compiler."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._sympy.printers import PythonPrinter
 
 from kernelwright.capture.spelling import CaptureError, Names
+from kernelwright.compat.torch.symbols import Assumptions, as_python, example_of, expression_of
 
 AUTOMATIC = "auto"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -57,16 +56,6 @@ def _batches_and_sequences(module: torch.nn.Module, tensors: Sequence[torch.Tens
     ]
 
 
-def _only_chooses_a_route(guard: Any) -> bool:
-    """Whether it is a test inside PyTorch's own operators, after which both branches give the same values."""
-    place = guard.sloc.framework_loc
-    if not getattr(place, "filename", "").startswith(os.path.join(os.path.dirname(torch.__file__), "_")):
-        return False
-    if isinstance(guard.expr, sympy.Ne) and (guard.expr.rhs == 1 or place.name == "conv"):  # is it contiguous?
-        return True
-    return bool(place.name == "div_rtn")
-
-
 class KeepingSizes(TorchFunctionMode):
     """Takes one-dimensional max pools as two-dimensional ones: PyTorch's own fix the length."""
 
@@ -90,15 +79,6 @@ def _max_pool1d(
     return torch.max_pool2d(input.unsqueeze(-2), window, step, pad, gap, ceil_mode).squeeze(-2)
 
 
-class _Printer(PythonPrinter):
-    def __init__(self, names: dict[sympy.Expr, str]) -> None:
-        super().__init__()
-        self.names = names
-
-    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
-        return self.names[symbol]
-
-
 class Sizes:
     """The symbols in the arguments' shapes, and a name for every other factor of an extent."""
 
@@ -108,20 +88,20 @@ class Sizes:
         self.names: dict[sympy.Expr, str] = {}
         self.examples: dict[sympy.Symbol, int] = {}
         self.table: list[dict[str, Any]] = []
-        self.shape_env: Any = None
+        self.traced: Assumptions | None = None
         self.assumed: list[sympy.Basic] = []
         for expression, tensor in arguments.items():
             for axis, extent in enumerate(tensor.shape):
-                if isinstance(extent, torch.SymInt) and extent.node.expr.is_Symbol:
+                if isinstance(extent, torch.SymInt) and expression_of(extent).is_Symbol:
                     self._add_symbol(extent, axis, f"size_of({expression!r}, {expression}, {axis})")
         if not all(self.knows(extent) for shape in self.shapes for extent in shape if not isinstance(extent, int)):
             raise CaptureError("forward ties a dynamic axis to a size that no argument has: name fewer axes")
 
     def _add_symbol(self, extent: torch.SymInt, axis: int, expression: str) -> None:
-        if extent.node.expr not in self.names:
-            self.shape_env = extent.node.shape_env
-            self.examples[extent.node.expr] = extent.node.hint
-            self._add(extent.node.expr, "length" if axis else "batch", expression)
+        if expression_of(extent) not in self.names:
+            self.traced = Assumptions(extent)
+            self.examples[expression_of(extent)] = example_of(extent)
+            self._add(expression_of(extent), "length" if axis else "batch", expression)
 
     def _add(self, factor: sympy.Expr, wish: str, expression: str) -> None:
         self.names[factor] = self.fresh(wish)
@@ -132,23 +112,27 @@ class Sizes:
 
     def knows(self, value: Any) -> bool:
         """Whether it is a symbolic number that follows from the arguments' shapes, and not from data."""
-        return bool(self.examples) and isinstance(value, _SYMBOLIC) and value.node.expr.free_symbols <= {*self.examples}
+        return (
+            bool(self.examples)
+            and isinstance(value, _SYMBOLIC)
+            and expression_of(value).free_symbols <= {*self.examples}
+        )
 
     def python(self, expression: sympy.Basic) -> str:
-        return str(_Printer(self.names).doprint(expression))
+        return as_python(expression, self.names)
 
     def spelled(self, number: int | torch.SymInt) -> str:
-        if isinstance(number, int) or number.node.expr.is_number:
+        if isinstance(number, int) or expression_of(number).is_number:
             return str(int(number))
         if not self.knows(number):
             raise CaptureError("forward returns a size that depends on a tensor's values; return it as a tensor")
-        return self.python(number.node.expr)
+        return self.python(expression_of(number))
 
     def extent(self, extent: int | torch.SymInt) -> Any:
         """A number, or a multiple of a product of sizes."""
-        if isinstance(extent, int) or self._at_example(extent.node.expr) == 0:
+        if isinstance(extent, int) or self._at_example(expression_of(extent)) == 0:
             return int(extent)
-        for factor in self._factors(extent.node.expr)[1]:
+        for factor in self._factors(expression_of(extent))[1]:
             if factor not in self.names:
                 self._add(factor, "extent", self.python(factor))
         return self.number(extent)
@@ -162,10 +146,10 @@ class Sizes:
     def number(self, value: Any) -> Any:
         """An operator's argument: as `extent` writes it where it can, else as Python."""
         if isinstance(value, torch.SymInt):
-            times, factors = self._factors(value.node.expr)
+            times, factors = self._factors(expression_of(value))
             if all(factor in self.names for factor in factors):
                 return {"times": times, "sizes": [self.names[factor] for factor in factors]} if factors else times
-        return {"python": f"({self.python(value.node.expr)})"}
+        return {"python": f"({self.python(expression_of(value))})"}
 
     def keep_axes(self, shape: torch.Size, axes: int | Sequence[int] | None = None) -> None:
         """For a squeeze, which tracing takes to leave every symbolic axis in place."""
@@ -174,15 +158,13 @@ class Sizes:
 
     def conditions(self) -> list[sympy.Basic]:
         """What tracing assumed on its way through `forward`, and that no extent is empty."""
-        env = self.shape_env
-        asserted = [entry.expr for entries in env.deferred_runtime_asserts.values() for entry in entries]
-        guards = [guard.expr for guard in env.guards if not _only_chooses_a_route(guard)]
-        found = [env.replace(condition) for condition in (*guards, *asserted)]
-        found += self.assumed
+        if self.traced is None:
+            return []
+        found = self.traced.conditions() + self.assumed
         for symbol in self.examples:
-            bounds = env.var_to_range[symbol]
-            found += [sympy.Ge(symbol, bounds.lower)] if bounds.lower > 1 else []
-            found += [sympy.Le(symbol, bounds.upper)] if bounds.upper < 2**31 else []
+            lower, upper = self.traced.bounds(symbol)
+            found += [sympy.Ge(symbol, lower)] if lower > 1 else []
+            found += [sympy.Le(symbol, upper)] if upper < 2**31 else []
         found += [sympy.Ge(factor, 1) for factor in self.names if not factor.is_Symbol]
         return [it for it in dict.fromkeys(found) if it.free_symbols and it.free_symbols <= {*self.examples}]
 
@@ -230,7 +212,7 @@ def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Se
     """Raises CaptureError if a wanted axis of `tensors`, the traced arguments, can have one size only."""
 
     def is_free(extent: Any) -> bool:
-        return isinstance(extent, torch.SymInt) and not extent.node.expr.is_number
+        return isinstance(extent, torch.SymInt) and not expression_of(extent).is_number
 
     for entry in wanted:
         if entry == AUTOMATIC:
@@ -240,5 +222,5 @@ def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Se
         position, axis = _parse(entry, names, tensors)
         if not is_free(extent := tensors[position].shape[axis]):
             raise CaptureError(f"the axis {entry} cannot be dynamic: forward or the weights fix it at {extent}")
-        if isinstance(extent, torch.SymInt) and extent.node.hint == 0:
+        if isinstance(extent, torch.SymInt) and example_of(extent) == 0:
             raise CaptureError(f"the dynamic axis {entry} is empty in the example: give a larger one")

@@ -8,11 +8,11 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._subclasses.fake_impls import op_implementations_dict, slice_forward
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from kernelwright.compat.torch.decompositions import around_fake_rule
+from kernelwright.compat.torch.symbols import is_from_data
 
 
 def _is_open(end: Any) -> bool:
@@ -46,11 +46,11 @@ def _sliced(x: torch.Tensor, dim: int, start: Any, end: Any, step: int) -> torch
 def known_lengths(of_all: bool) -> Iterator[None]:
     """Inside, the bounds of a slice that only trims, or `of_all`, must stay on the example's side of the ends."""
 
-    def sliced(mode: Any, op: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-        is_from_data = any(free_unbacked_symbols(it) for it in (x.size(dim), start, end) if it is not None)
-        if step > 0 and not is_from_data and (of_all or _only_trims(start, end)):
+    def sliced(rule: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+        is_unknown = any(is_from_data(it) for it in (x.size(dim), start, end) if it is not None)
+        if step > 0 and not is_unknown and (of_all or _only_trims(start, end)):
             return _sliced(x, dim, start, end, step)
-        return slice_forward(mode, op, x, dim, start, end, step)
+        return rule(x, dim, start, end, step)
 
-    with mock.patch.dict(op_implementations_dict, {torch.ops.aten.slice.Tensor: sliced}):
+    with around_fake_rule(torch.ops.aten.slice.Tensor, sliced):
         yield

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from kernelwright import _core
+from kernelwright.compat.torch import trees
+from kernelwright.compat.torch.modules import LAYERS
 
 Guard = tuple[str, str]
 
@@ -50,9 +51,9 @@ def guard(expression: str, value: Any) -> Guard:
     if isinstance(value, torch.Tensor | torch.device):
         return f"{expression} is None", "False"
     # A tensor's values and device may change, so its text is no part of a check.
-    if pytree.tree_any(torch.is_tensor, value):
-        mapped = f"torch.utils._pytree.tree_map_only(torch.Tensor, torch.is_tensor, {expression})"
-        return guard(mapped, pytree.tree_map_only(torch.Tensor, torch.is_tensor, value))
+    if trees.tree_any(torch.is_tensor, value):
+        mapped = f"{trees.IN_EMITTED_CODE}.tree_map_only(torch.Tensor, torch.is_tensor, {expression})"
+        return guard(mapped, trees.tree_map_only(torch.Tensor, torch.is_tensor, value))
     if not any(it in repr(value) for it in (" at 0x", "tensor(")) and not isinstance(value, type | set | frozenset):
         return f"repr({expression})", repr(repr(value))
     if hasattr(value, "__name__"):
@@ -72,8 +73,8 @@ def attribute(root: torch.nn.Module, path: str) -> str:
     for name in filter(None, path.split(".")):
         if name.isidentifier() and not keyword.iskeyword(name):
             text += f".{name}"
-        elif isinstance(owner, torch.nn.Sequential | torch.nn.ModuleList) and name in owner._modules:
-            text += f"[{list(owner._modules).index(name)}]"
+        elif isinstance(owner, torch.nn.Sequential | torch.nn.ModuleList) and name in vars(owner)[LAYERS]:
+            text += f"[{list(vars(owner)[LAYERS]).index(name)}]"
         else:
             text = f"getattr({text}, {name!r})"
         owner = getattr(owner, name, None)

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from kernelwright.capture import geometry
 from kernelwright.capture.spelling import CaptureError
+from kernelwright.compat.torch.operators import OpOverload
 from kernelwright.host.memory import laid_out, strided_view
 
 aten = torch.ops.aten
@@ -55,7 +56,7 @@ def _address_from_root(graph: Graph, node: Node) -> None:
 
 
 def _reads_strides(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and (
+    return isinstance(target, OpOverload) and (
         target.overloadpacket in _WANT_EAGERS_STRIDES
         or torch.Tag.nondeterministic_seeded in target.tags
         or target.namespace not in ("aten", "prims")

@@ -6,20 +6,9 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._dynamo.source import LocalSource
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
-from torch._export.utils import _compiling_state_context
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx import GraphModule, Node
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental import _config as symbolic_config
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright.capture import decompositions, geometry, results, slices
 from kernelwright.capture.attributes import Held, HeldTensors, Key
@@ -28,6 +17,12 @@ from kernelwright.capture.observing import Observed, call_forward, observe
 from kernelwright.capture.overwriting import KeepingStrides
 from kernelwright.capture.sizes import KeepingSizes
 from kernelwright.capture.spelling import CaptureError
+from kernelwright.compat.torch import modules
+from kernelwright.compat.torch import tracing as recorder
+from kernelwright.compat.torch.fakes import FakeTensorMode
+from kernelwright.compat.torch.functional import FunctionalTensor, FunctionalTensorMode, has_changed_geometry
+from kernelwright.compat.torch.tensors import set_is_parameter, version_of
+from kernelwright.compat.torch.trees import tree_leaves, tree_map_only
 
 
 @dataclass
@@ -86,10 +81,7 @@ def _fake_argument(
     shape = [2 if axis in axes and tensor.shape[axis] == 1 else tensor.shape[axis] for axis in order]
     with FakeTensorMode():
         example = torch.empty(shape, dtype=tensor.dtype, device=device)
-    kinds = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in order]
-    context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
-    source = LocalSource(f"argument_{position}")
-    return mode.from_tensor(example, static_shapes=False, source=source, symbolic_context=context)
+    return recorder.with_free_sizes(mode, example, f"argument_{position}", [axis in axes for axis in order])
 
 
 def _fake_held(mode: FakeTensorMode, held: Held, device: str) -> torch.Tensor:
@@ -101,13 +93,12 @@ def _fake_held(mode: FakeTensorMode, held: Held, device: str) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _naming_layers(model: torch.nn.Module) -> Iterator[None]:
-    graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+    graph = recorder.graph_so_far()
     layers = {
         id(layer): path for path, layer in model.named_modules() if type(layer).__module__.startswith("torch.nn.")
     }
-    call = torch.nn.Module._call_impl
 
-    def named_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def named_call(call: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         last = next(iter(reversed(graph.nodes)))
         result = call(module, *args, **kwargs)
         for node in reversed(graph.nodes):
@@ -116,7 +107,7 @@ def _naming_layers(model: torch.nn.Module) -> Iterator[None]:
             node.meta.setdefault("layer", layers.get(id(module), ""))
         return result
 
-    with mock.patch.object(torch.nn.Module, "_call_impl", named_call):
+    with modules.around_calls(named_call):
         yield
 
 
@@ -131,7 +122,7 @@ def _updated(given: Sequence[torch.Tensor], tracked: Sequence[Any], held: HeldTe
         name = held.all[i - first_held].expression if i >= first_held else "an argument"
         if geometry.is_expanded(given[i]):
             raise CaptureError(f"forward overwrites {name}, which is expanded and so shares its memory with itself")
-        if torch._functionalize_has_metadata_mutation(tracked[i].elem):
+        if has_changed_geometry(tracked[i]):
             raise CaptureError(f"forward changes the shape or strides of {name} in place; take a view instead")
     return positions
 
@@ -145,12 +136,12 @@ def _state_error(held: HeldTensors, key: Key) -> CaptureError:
 
 def _filled_once(subject: Subject, held: HeldTensors, arguments: list[Any], seen: Observed) -> list[torch.Tensor]:
     """The tensors that a call has put into caches, if a second call leaves them alone."""
-    cached = {key: [(tensor, tensor._version) for tensor in tensors] for key, tensors in seen.filled.items()}
+    cached = {key: [(tensor, version_of(tensor)) for tensor in tensors] for key, tensors in seen.filled.items()}
     before = held.contents()
     call_forward(subject.model, arguments, subject.device)
     changed = held.changes(before)
     for key, tensors in cached.items():
-        if key in changed or any(tensor._version != version for tensor, version in tensors):
+        if key in changed or any(version_of(tensor) != version for tensor, version in tensors):
             raise _state_error(held, key)
     return [tensor for tensors in seen.filled.values() for tensor in tensors]
 
@@ -171,11 +162,7 @@ def check_caches(subject: Subject, traced: Trace) -> None:
 
 def check_nothing_kept(traced: Trace) -> None:
     """A hook that collects activations would get none from the kernels."""
-    hooked = [
-        owner
-        for owner in traced.held.owners[1:]
-        if getattr(owner.value, "_forward_hooks", None) or getattr(owner.value, "_forward_pre_hooks", None)
-    ]
+    hooked = [owner for owner in traced.held.owners[1:] if modules.has_forward_hooks(owner.value)]
     if hooked and any(tensor() is not None for tensor in traced.layouts.made):
         gc.collect()
         if any(tensor() is not None for tensor in traced.layouts.made):
@@ -217,15 +204,14 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
             arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(subject.inputs))
             stand_ins = list(remaining)
             for entry, stand_in in zip(held.all, stand_ins, strict=True):
-                vars(stand_in)["_is_param"] = isinstance(entry.tensor, torch.nn.Parameter)
+                set_is_parameter(stand_in, isinstance(entry.tensor, torch.nn.Parameter))
             layouts = FollowingLayouts(
                 [it if i < len(leaves) or it.dim() > 1 else None for i, it in enumerate(tracked)]
             )
             with (
                 held.standing_in(stand_ins),
                 _naming_layers(model),
-                _NonStrictTorchFunctionHandler(),
-                _override_builtin_ops(),
+                recorder.following_python(),
                 torch.compiler.set_stance("force_eager"),  # for parts that the user has compiled
                 KeepingSizes() if any(free_axes) else contextlib.nullcontext(),
                 KeepingStrides(tracked, given),
@@ -246,18 +232,13 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
         torch.inference_mode(False),  # whose tensors count no versions
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
-        # Without this, every size is taken to be at least two, and no test for one is recorded.
-        symbolic_config.patch(backed_size_oblivious=any(free_axes)),  # type: ignore[attr-defined]
-        torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False),
-        _compiling_state_context(),
-        _use_lazy_graph_module(True),
+        recorder.exporting(any(free_axes)) as mode,
         decompositions.dispatching() as table,
     ):
-        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True, export=True)
         fakes = [_fake_argument(mode, leaf, orders[i], i, free_axes[i], device) for i, leaf in enumerate(leaves)]
         fakes += [_fake_held(mode, entry, device) for entry in held.all]
         with mode:
-            program = make_fx(run, table, _error_on_data_dependent_ops=False)(fakes)
+            program = recorder.record(run, table, fakes)
     squeezes = [n for n in program.graph.nodes if getattr(n.target, "overloadpacket", None) is torch.ops.aten.squeeze]
     found["squeezes"] = [(node.args[0].meta["val"].shape, *node.args[1:]) for node in squeezes]
     program.graph.eliminate_dead_code()

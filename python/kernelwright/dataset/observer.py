@@ -5,9 +5,11 @@ import os
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from kernelwright.compat.torch.modes import TorchDispatchMode
+from kernelwright.compat.torch.operators import is_mutable
+from kernelwright.compat.torch.tensors import storage_id
+from kernelwright.compat.torch.trees import tree_map_only
 from kernelwright.worker.calls import named_state, tensors_in
 from kernelwright.worker.sizing import fake_mode
 from kernelwright.worker.task import OnDevice, Task, TaskError, load_task, seed_all
@@ -41,7 +43,7 @@ class _Recorder(TorchDispatchMode):
             if id(tensor) not in self._made:
                 self.add(tensor, "state", [])
         made = [self._made[id(tensor)] for tensor in tensors]
-        writes = [self._written.get(tensor.untyped_storage()._cdata, -1) for tensor in tensors]
+        writes = [self._written.get(storage_id(tensor), -1) for tensor in tensors]
         return made + [write for write, node in zip(writes, made, strict=True) if write > node]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,8 +54,8 @@ class _Recorder(TorchDispatchMode):
         settings = repr(tree_map_only(torch.Tensor, lambda _: ..., (args, kwargs or {})))
         for part, tensor in enumerate(results):
             self.add(tensor, func.overloadpacket.__name__, reads, settings=settings, part=part, is_view=func.is_view)
-            if func._schema.is_mutable:
-                self._written[tensor.untyped_storage()._cdata] = len(self.nodes) - 1
+            if is_mutable(func):
+                self._written[storage_id(tensor)] = len(self.nodes) - 1
         return result
 
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernelwright.compat.torch.operators import scaled_mm
+
 LARGEST_FP8 = 448.0
 
 
@@ -34,7 +36,7 @@ def swiglu_fp8(
 ) -> Tensor:
     def product(weight: Tensor, scale: Tensor) -> Tensor:
         rows, columns = x_scale.reshape(-1, 1).expand(len(x), 1), scale.reshape(1, -1).expand(1, len(weight))
-        return torch._scaled_mm(x, weight.t(), rows.contiguous(), columns.contiguous(), out_dtype=torch.float32)
+        return scaled_mm(x, weight.t(), rows.contiguous(), columns.contiguous(), out_dtype=torch.float32)
 
     return (functional.silu(product(gate, gate_scale)) * product(up, up_scale)).to(dtype)
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from kernelwright import _core, live_module
+from kernelwright.compat.torch.modes import no_autocast, with_autograd_keys
+from kernelwright.compat.torch.trees import tree_map
 from kernelwright.cuda_launch import CudaKernel
 
 ELEMENTS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
@@ -81,8 +82,7 @@ def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], capability
 def _compiled(
     definition: Callable[..., Any], signature: tuple[Any, ...], capability: tuple[int, int]
 ) -> Callable[..., Any]:
-    # Inside an operator, the dispatcher leaves out keys that tracing needs.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+    with with_autograd_keys():
         source = _emit(definition, signature, capability)
     return live_module.load(source).ModelNew().forward
 
@@ -97,7 +97,7 @@ def in_triton(definition: Callable[..., Any], *arguments: Any) -> Any:
     require(capability >= (8, 9) or not uses_fp8, "FP8 needs a GPU of compute capability 8.9 or later")
     with (
         torch.no_grad(),
-        torch._C._DisableAutocast(),
+        no_autocast(),
         contextlib.nullcontext() if on_gpu else live_module.interpreting(),
     ):
         return _compiled(definition, signature, capability)(*tensors)

@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from kernelwright.compat.torch.trees import tree_leaves
 from kernelwright.tuning import fingerprint, precision
 from kernelwright.tuning.program import Program, compile_steps, compiled_kernels, load_file
 from kernelwright.worker import interpreter

@@ -4,11 +4,12 @@ import os
 from typing import Any
 
 import torch
-import torch._export.non_strict_utils  # slow imports of the first export, paid once in the fork server
-import torch.export._trace
 
 from kernelwright.capture import capture_task
+from kernelwright.compat.torch.tracing import import_lazy_parts
 from kernelwright.worker.task import load_task
+
+import_lazy_parts()
 
 
 def trace(task: dict[str, Any], dynamic_axes: list[str], frozen: bool) -> dict[str, Any]:

@@ -5,6 +5,7 @@ through the real compiler's front end, so that what a GPU would refuse is refuse
 """
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -14,12 +15,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime import driver
 from triton.runtime import interpreter as stock
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, TensorWrapper, get_jit_fn_file_line
@@ -28,7 +31,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kernelwright.worker import interpreter_ops, interpreter_types, offline
 from kernelwright.worker.interpreter_ops import FailedAssertion, IllegalAddress, Unsupported
 
-__all__ = ["IllegalAddress", "Unsupported", "install"]
+__all__ = ["IllegalAddress", "Unsupported", "install", "installed"]
 
 _builder = stock.interpreter_builder
 _semantic = stock.interpreter_semantic
@@ -65,6 +68,17 @@ def install(
     JITFunction.run = run
     JITFunction.__call__ = lambda function, *args, **kwargs: _rewritten(function)(*args, **kwargs)
     Autotuner._bench = _rank_first_that_compiles
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    """For a process that is not a worker: afterwards Triton is as it was."""
+    patched = (JITFunction, "run"), (JITFunction, "__call__"), (Autotuner, "_bench"), (driver, "_active")
+    with contextlib.ExitStack() as restorer:
+        for owner, name in patched:
+            restorer.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
+        install()
+        yield
 
 
 def _rank_first_that_compiles(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
