@@ -24,7 +24,10 @@ LAYOUTS = lines("""
     torch.randn({s}[1:]).expand({s}); torch.randn({s}).repeat_interleave(2, 0)[::2]
 """)
 SECOND_ARGUMENTS = [*LAYOUTS, "x", "x", "x[:]", "x.flip(0)"]
-PAIRS = ["torch.randn(2, *{s}).unbind()", "torch.randn(*{s}, 2).unbind(-1)"]
+PAIRS = lines("""
+    torch.randn(2, *{s}).unbind(); torch.randn(*{s}, 2).unbind(-1); (z := torch.randn({s})), z[0].expand({s})
+    (z := torch.randn(2, *{s}))[0], z.flatten(0, 1)[1:][:{s}[0]]
+""")
 
 # {x} is a recent value, {y} any earlier one, {d} and {e} axes.
 VALUES = lines("""
@@ -43,15 +46,19 @@ VIEWS = lines("""
 """)
 WRITES = lines("""
     {x}.relu_(); {x}.mul_(3); {x}.add_({y}.clone()); {x}.copy_({y}.tanh()); {x}[0].zero_(); {x}.clamp_(-0.5, 0.5)
-    self.state.add_({x}.mean()); self.plain.mul_(0.5); {x}[..., :1].fill_(2)
+    self.state.add_({x}.mean()); self.plain.mul_(0.5); {x}[..., :1].fill_(2); {x}.diagonal().add_(1)
+    {x}.index_copy_({d}, at({x}, {d}), {y}.index_select({d}, at({y}, {d}))); {x}.index_fill_({d}, at({x}, {d}), 3)
+    {x}.index_add_({d}, at({x}, {d}).repeat(2), {y}.index_select({d}, at({y}, {d}).repeat(2)))
+    {x}.scatter_add_({d}, {y}.argmax({d}, True), {y}.tanh()); {x}.scatter_({d}, {y}.argmin({d}, True), 0.5)
+    {x}.index_put_([at({x}, 0) - len({x})], {y}[-1].clone(), True); {x}.index_put_([{y} > 0], {x}[{y} > 0] * 2)
+    self.state.index_copy_({d}, at({x}, {d})[:1], {x}.sum({d}, True)); self.state[0].copy_(self.state[-1] + {x}[0])
+    {x}.as_strided((2, 2), (1, 3)).mul_(2); {x}.select({d}, 0).copy_({y}.mean({d})); {x}[1:].copy_({x}[:-1] * 2)
 """)
 ASSIGNMENTS = lines("""
     self.state = (self.state + {x}).tanh(); self.state = self.state * 0.5 + {x}.mean(); self.last = {x}
     self.plain = self.plain + {x}.mean(); self.state, self.plain = self.plain, self.state
 """)
-REFUSALS = lines(
-    "shares its memory with; takes as_strided of; several views; has internal overlap; was an as_strided() call"
-)
+REFUSALS = lines("is expanded; takes as_strided of; several views; has internal overlap")
 
 TASK = """import torch
 import torch.nn.functional as F
@@ -60,6 +67,10 @@ from torch import nn
 def reflected(x):
     # Files give CUDA's strides. The CPU's own kernel keeps channels last, which CUDA's does not.
     return F.pad(x if x.is_cuda else x.contiguous(), (1, 1, 1, 0), "reflect")
+
+def at(x, axis):
+    first = x[(0,) * x.dim()] > 0.1
+    return (torch.arange(min(x.shape[axis], 2), device=x.device) + first) % x.shape[axis]
 
 class Model(nn.Module):
     def __init__(self):
@@ -88,7 +99,7 @@ def random_arguments(rng, shape):
 
     return (
         f"x, y = {laid_out(PAIRS)}"
-        if rng.random() < 0.1
+        if rng.random() < 0.2
         else f"x = {laid_out(LAYOUTS)}; y = {laid_out(SECOND_ARGUMENTS)}"
     )
 

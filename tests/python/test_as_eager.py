@@ -111,11 +111,38 @@ def test_one_tensor_as_two_arguments():
         assert torch.allclose(fast(*(a.clone(),) * 2), 6 * a)
         pairs = torch.stack([a, b], 1)
         assert torch.allclose(fast(*pairs.unbind(1)), 3 * a + b)
-        with pytest.raises(kernelwright.UserError, match=r"overwrites .*, which shares its memory"):
-            fast(pairs.view(-1)[:6], pairs.view(-1)[2:8])
+        ours, eagers = pairs.flatten().clone(), pairs.flatten().clone()
+        assert torch.allclose(fast(ours[:6], ours[2:8]), triple_and_add(eagers[:6], eagers[2:8]))
+        assert torch.equal(ours, eagers)
     model, _ = emitted(normal(a=(6,), b=(6,)), ["a.mul_(3) + b"])
     with pytest.raises(ValueError, match="overwrites a, which shares its memory with b"):
         model(a, a)
+
+
+def test_a_write_shows_through_every_input_that_overlaps_it():
+    layers = ["self.register_buffer('all', torch.randn(3, 4))", "self.register_buffer('row', self.all[1])"]
+    model, eager = emitted(
+        normal(x=(4,)), ["self.all.sum() + self.row.add_(x) + self.all[1]", "self.all.mul_(2).sum(0)"], layers
+    )
+    for x in randn(2, 4):
+        torch.testing.assert_close(model(x), eager(x))
+    model.row = model.all[2]
+    with pytest.raises(ValueError, match=r"self\.all and self\.row lying as the example did"):
+        model(x)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: (y := x.T.exp(), y.as_strided([2], [3]).neg_())[0],
+        lambda x: (y := x.exp(), y[1:].as_strided([2], [3]).neg_())[0],
+        lambda x: x.as_strided([3], [2], 1).add_(x[0, :3].clone()) * x.sum(),
+    ],
+)
+def test_writes_through_as_strided(write):
+    eagers = (ours := randn(4, 6)).clone()
+    torch.testing.assert_close(compiled_function(write, randn(4, 6)[1:, :4])(ours[1:, :4]), write(eagers[1:, :4]))
+    torch.testing.assert_close(ours, eagers)
 
 
 def test_a_result_that_is_a_view_of_an_argument_or_of_another_result_stays_one():

@@ -242,7 +242,6 @@ def test_changes_through_data_are_followed():
     ("statement", "message"),
     [
         ("x = x if x.sum() > 0 else -x", r"task.py:10: .*depends on a tensor's values"),
-        ("(x := x.T.exp()).as_strided([2], [1]).relu_()", r"as_strided of a tensor that is not contiguous"),
         ("self.seen.append(x)", r"reads self.seen and assigns it .* or more tensors"),
         ("x = x.no_such_method()", r"task.py:10: AttributeError"),
         ("self.state = x = self.state + x", r"reads self.state and assigns it a tensor of another shape"),
@@ -253,7 +252,7 @@ def test_changes_through_data_are_followed():
         ("x.unsqueeze_(0)", r"changes the shape or strides of an argument"),
         ("self.late = nn.Linear(3, 3)", r"creates the parameter late"),
         ("self.total = x", r"assigns self.total a tensor of another shape"),
-        ("self.first.add_(1)", r"overwrites self.first, which shares its memory"),
+        ("self.first.add_(1)", r"memory that self.total and self.first share, and they differ in dtype"),
         ("x.data = x + 1", r"task.py:10: .*assigns a tensor's .data"),
         ("x.data = self.state.data", r"assigns a tensor's .data"),
         ("x.data = x.data.unsqueeze_(0)", r"assigns a tensor's .data"),
@@ -265,7 +264,8 @@ def test_what_a_graph_cannot_hold_is_refused(statement, message):
             def __init__(self):
                 super().__init__()
                 self.state, self.calls, self.seen = torch.zeros(3), 0, []
-                self.register_buffer("total", torch.zeros(3)), self.register_buffer("first", self.total[0])
+                self.register_buffer("total", torch.zeros(3))
+                self.register_buffer("first", self.total.view(torch.int32)[0])
             def forward(self, x):
                 {statement}
                 return x

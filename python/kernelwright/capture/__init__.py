@@ -38,6 +38,7 @@ def capture_module(
         "parameters": signature.parameters,
         "guards": [{"expression": e, "literal": value} for e, value in signature.guards + ranks + shared_layers],
         "built_for": settings.spelled_entries(table),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
         "checks": sharing.layout_checks(subject, traced, signature.tensors),
         **describe_graph(traced, signature, tensors, dynamic_axes),
     }

@@ -71,6 +71,10 @@ def covers(outer: range, inner: range) -> bool:
     return not inner or (outer.start <= inner.start and inner.stop <= outer.stop)
 
 
+def meet(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
 def storage_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that share their memory, while they live."""
     return storage_id(tensor) if tensor.layout == torch.strided else id(tensor)

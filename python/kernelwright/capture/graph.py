@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from kernelwright.capture import geometry, results
 from kernelwright.capture.interface import Signature
+from kernelwright.capture.masks import without_masked_selections
 from kernelwright.capture.sizes import Sizes, check_free
 from kernelwright.capture.spelling import CaptureError, Names, literal
 from kernelwright.capture.striding import with_eagers_strides
@@ -122,7 +123,7 @@ def _add_inputs(writer: _Writer, signature: Signature, placeholders: list[Node])
         else:
             name, expression = writer.names.fresh(expression), f"{expression}.permute({', '.join(map(str, order))})"
         writer.add_input(node, name, expression, "argument")
-    for position, (node, held) in enumerate(zip(placeholders[count:], traced.held.all, strict=True), count):
+    for position, (node, held) in enumerate(zip(placeholders[count:], traced.held.all, strict=False), count):
         if node.users and held.tensor.layout != torch.strided:
             raise CaptureError(f"forward reads {held.expression}, which is sparse; make it dense")
         if node.users or position in traced.updated:
@@ -131,15 +132,22 @@ def _add_inputs(writer: _Writer, signature: Signature, placeholders: list[Node])
             expression = held.expression if stays else f"{held.expression}.to(device)"
             role = "argument" if held.key in traced.assigned else "weight" if held.is_registered else "other"
             writer.add_input(node, writer.names.fresh(held.path), expression, role)
+            order = geometry.stride_order(node.meta["val"])
+            is_permuted = geometry.is_dense(node.meta["val"]) and not geometry.is_in_order(order)
+            if is_permuted and position not in traced.layouts.addressed:
+                writer.inputs[-1]["order"] = order
         elif held.key in traced.read and held.key not in traced.filled:  # for its shape, or to be handed out
             role = "argument" if held.key in traced.assigned else "weight"
             writer.add_input(node, writer.names.fresh(held.path), held.expression, role)
+    for node, memory in zip(placeholders[count + len(traced.held.all) :], traced.memories, strict=True):
+        writer.add_input(node, writer.names.fresh("memory"), memory.expression, "argument")
 
 
 def describe_graph(
     traced: Trace, signature: Signature, example: Sequence[torch.Tensor], dynamic_axes: Sequence[str]
 ) -> dict[str, Any]:
     graph = traced.program.graph
+    without_masked_selections(graph)
     with_eagers_strides(graph)
     placeholders = graph.find_nodes(op="placeholder")
     check_free(signature.tensors, traced.arguments, dynamic_axes)

@@ -59,6 +59,7 @@ class FollowingLayouts(TorchFunctionMode):
         self.pinned: set[int] = set()  # the inputs that must have the example's strides
         self.ordered: set[int] = set()  # those that must have the example's order of axes
         self.followed: set[int] = set()  # those whose order a result takes
+        self.addressed: set[int] = set()  # those whose memory may be read by position
         self.pins_offsets = False
         self.made: list[weakref.ref[torch.Tensor]] = []
         self.detached: list[torch.Tensor] = []  # views whose detached aliases no longer say what they are views of
@@ -93,6 +94,7 @@ class FollowingLayouts(TorchFunctionMode):
         sources = frozenset[int]().union(*(self.dependence(operand).sources for operand in operands))
         if name in _READ_STRIDES | _ADDRESS_MEMORY or name == "storage_offset":
             self.pinned |= sources
+            self.addressed |= sources if name in _ADDRESS_MEMORY else set()
             has_offset = name in _ADDRESS_MEMORY and (len(args) > 3 or "storage_offset" in kwargs)
             self.pins_offsets |= bool(sources) and (has_offset or name == "storage_offset")
         if sources and (name in _VIEW_OR_COPY or "memory_format" in kwargs) and results:

@@ -13,6 +13,8 @@ from kernelwright.compat.torch.functional import FunctionalTensor, disable_funct
 from kernelwright.compat.torch.modes import no_function_modes
 from kernelwright.compat.torch.tensors import base_of, version_of
 
+_AS_STRIDED = (torch.as_strided, torch.Tensor.as_strided)
+
 
 def _place_of(tensor: torch.Tensor) -> list[Any]:
     shape, strides = geometry.at_example(tensor.shape), geometry.at_example(tensor.stride())
@@ -44,6 +46,11 @@ class KeepingStrides(TorchFunctionMode):
         target = kwargs.get("out", args[0] if args else None)
         if not isinstance(target, FunctionalTensor):
             return func(*args, **kwargs)
+        if func in _AS_STRIDED and args and (base := base_of(target)) is not None and base.dtype == target.dtype:
+            # Tracing can write through such a view only if it is taken of the base, which addresses the same memory.
+            given = {**dict(zip(("size", "stride", "storage_offset"), args[1:], strict=False)), **kwargs}
+            offset = target.storage_offset() if given.get("storage_offset") is None else given["storage_offset"]
+            return base.as_strided(given["size"], given["stride"], offset)
         version = _version_of(target)
         result = func(*args, **kwargs)
         if _version_of(target) != version and geometry.has_strides(target):

@@ -142,11 +142,10 @@ def place(
     for storage, group in by_storage.items():
         if (position := positions.get(storage)) is not None:
             for tensor in group:
-                is_input = tensor is inputs[position]
-                placements[id(tensor)] = Placement(
-                    input=position, strided=None if is_input else _as_view(tensor, inputs[position])
-                )
-                layouts.pinned |= set() if is_input else {position}
+                own = next((i for i, it in enumerate(inputs) if it is tensor), None)
+                view = _as_view(tensor, inputs[position]) if own is None else None
+                placements[id(tensor)] = Placement(input=position if own is None else own, strided=view)
+                layouts.pinned |= {position} if view else set()
             continue
         base = _holder_of(group, layouts.detached) if all(map(geometry.has_strides, group)) else None
         if base is None and len(group) > 1:

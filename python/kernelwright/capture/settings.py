@@ -37,13 +37,15 @@ def _entry(owner: Owner, names: list[str], is_root: bool) -> dict[str, Any]:
 
 def _keys(traced: Trace, positions: Iterable[int]) -> set[Key]:
     count = len(traced.arguments)
-    return {traced.held.all[position - count].key for position in positions if position >= count}
+    return {
+        traced.held.all[position - count].key for position in positions if 0 <= position - count < len(traced.held.all)
+    }
 
 
 def table_of(traced: Trace) -> tuple[Table, list[Guard]]:
     """The table, and a guard for each layer with weights that is used in several places."""
     held, read = traced.held, traced.read
-    ignored = {*traced.assigned, *traced.filled, *traced.dropped, *_keys(traced, traced.same)}
+    ignored = {*traced.assigned, *traced.filled, *traced.dropped, *_keys(traced, [*traced.same, *traced.members])}
     overwritten = _keys(traced, traced.updated) - ignored
     direct = {it.key for it in held.all if getattr(held.owners[it.key[0]].value, it.key[1]) is it.tensor}
     strided = (_keys(traced, traced.layouts.pinned | traced.layouts.ordered) & direct) - ignored

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from kernelwright.capture import geometry
 from kernelwright.capture.spelling import CaptureError
@@ -27,15 +28,26 @@ def _insert(graph: Graph, before: Node, target: Callable[..., Any], *args: Any) 
     return node
 
 
+def _laid_out(graph: Graph, before: Node, tensor: Node) -> Node:
+    with graph.inserting_before(before):
+        node = graph.call_function(laid_out, (tensor, geometry.stride_order(_value(tensor))))
+    node.meta["val"] = _value(tensor)
+    return node
+
+
 def _in_memory_order(graph: Graph, before: Node, tensor: Node) -> Node:
     order = geometry.stride_order(_value(tensor))
-    return tensor if geometry.is_in_order(order) else _insert(graph, before, aten.permute.default, tensor, order)
+    ordered = tensor if geometry.is_in_order(order) else _insert(graph, before, aten.permute.default, tensor, order)
+    return _laid_out(graph, before, ordered)
 
 
 def _root(node: Node) -> Node:
     """What it is a view of."""
     while node.args and isinstance(node.args[0], Node) and isinstance(inner := _value(node.args[0]), torch.Tensor):
-        if geometry.storage_of(inner) != geometry.storage_of(_value(node)) or inner.dtype != _value(node).dtype:
+        is_view = (
+            geometry.storage_of(inner) == geometry.storage_of(_value(node)) and node.target is not aten.copy.default
+        )
+        if not is_view or inner.dtype != _value(node).dtype:
             break
         node = node.args[0]
     return node
@@ -55,6 +67,27 @@ def _address_from_root(graph: Graph, node: Node) -> None:
         raise CaptureError("forward takes as_strided of a tensor with gaps; call .contiguous() first")
 
 
+def _write_in_memory_order(graph: Graph, node: Node) -> None:
+    """Has `as_strided_scatter` or `as_strided_copy` count from the start of a contiguous tensor."""
+    operand: Any = node.args[0]
+    whole, writes = _value(operand), node.target is aten.as_strided_scatter.default
+    leading, place = node.args[: 1 + writes], node.args[1 + writes :]
+    view = whole.as_strided(*map_arg(place, _value), **map_arg(node.kwargs, _value))
+    skipped = (geometry.span_of(view).start - geometry.span_of(whole).start) // whole.itemsize
+    if not geometry.is_dense(whole) or not geometry.covers(geometry.span_of(whole), geometry.span_of(view)):
+        raise CaptureError("forward takes as_strided of a tensor with gaps; call .contiguous() first")
+    if not geometry.is_fixed(view) and skipped != 0:
+        raise CaptureError("forward takes as_strided at an offset, which run-time sizes do not allow")
+    ordered = _in_memory_order(graph, node, operand)
+    node.args, node.kwargs = (ordered, *leading[1:], *place[:2], skipped), {}
+    if writes and not geometry.is_in_order(geometry.stride_order(whole)):
+        with graph.inserting_after(node):
+            restored = graph.call_function(aten.permute.default, (node, geometry.inverse(geometry.stride_order(whole))))
+        node.replace_all_uses_with(restored, lambda user: user is not restored)
+        restored.meta["val"] = _value(node)
+        node.meta["val"] = geometry.permuted(_value(node), geometry.stride_order(whole))
+
+
 def _reads_strides(target: Any) -> bool:
     return isinstance(target, OpOverload) and (
         target.overloadpacket in _WANT_EAGERS_STRIDES
@@ -65,14 +98,12 @@ def _reads_strides(target: Any) -> bool:
 
 def with_eagers_strides(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.target is aten.as_strided.default:
+        if node.target is aten.copy_.default:  # by which a decomposition gives its new result eager's strides
+            node.target = aten.copy.default
+        elif node.target is aten.as_strided.default:
             _address_from_root(graph, node)
         elif node.target in (aten.as_strided_scatter.default, aten.as_strided_copy.default):
-            whole = _value(node.args[0])
-            if not (whole.is_contiguous() and whole.untyped_storage().nbytes() == whole.numel() * whole.itemsize):
-                raise CaptureError(
-                    "forward takes as_strided of a tensor that is not contiguous; call .contiguous() first"
-                )
+            _write_in_memory_order(graph, node)
         elif (
             _reads_strides(node.target)
             and "attention" not in str(node.target)
@@ -86,8 +117,5 @@ def with_eagers_strides(graph: Graph) -> None:
                     and value.dim() > 1
                     and not geometry.is_expanded(value)
                 ):
-                    with graph.inserting_before(node):
-                        restrided = graph.call_function(laid_out, (operand, geometry.stride_order(value)))
-                    restrided.meta["val"] = value
-                    node.replace_input_with(operand, restrided)
+                    node.replace_input_with(operand, _laid_out(graph, node, operand))
     graph.eliminate_dead_code()

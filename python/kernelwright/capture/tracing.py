@@ -4,7 +4,7 @@ import contextlib
 import gc
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from kernelwright.capture import decompositions, geometry, results, slices
 from kernelwright.capture.attributes import Held, HeldTensors, Key
 from kernelwright.capture.layouts import FollowingLayouts
+from kernelwright.capture.memories import Memory
 from kernelwright.capture.observing import Observed, call_forward, observe
 from kernelwright.capture.overwriting import KeepingStrides
 from kernelwright.capture.sizes import KeepingSizes
@@ -27,7 +28,7 @@ from kernelwright.compat.torch.trees import tree_leaves, tree_map_only
 
 @dataclass
 class Trace:
-    """The graph takes the arguments' tensors and then those `held`. It gives the outputs and then the `updated`.
+    """The graph takes the arguments' tensors, those `held` and the `memories`. It gives the outputs and the `updated`.
 
     It takes each argument with its axes in the order that they have in memory.
     """
@@ -37,6 +38,7 @@ class Trace:
     arguments: list[torch.Tensor]  # as `forward` saw them
     orders: list[list[int]]
     same: Mapping[int, int]  # the inputs that were traced as an earlier one
+    memories: Sequence[Memory]
     layouts: FollowingLayouts
     result: Any  # with a Placement for each tensor
     assigned: dict[Key, Any]  # likewise
@@ -45,6 +47,10 @@ class Trace:
     dropped: set[Key]
     updated: list[int]  # the graph's inputs that `forward` overwrites
     squeezes: list[tuple[Any, ...]]  # the shape and any axes of each, also of those that the host's views stand for
+
+    @property
+    def members(self) -> set[int]:
+        return {position for memory in self.memories for position in memory.members}
 
 
 @dataclass
@@ -55,6 +61,7 @@ class Subject:
     inputs: Sequence[Any]
     device: str
     free_axes: Sequence[set[int]]
+    memories: Sequence[Memory] = ()
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -69,6 +76,11 @@ def _like(tensor: torch.Tensor, device: str) -> torch.Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
     memory = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device=device)
     return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+
+def _fake_memory(mode: FakeTensorMode, memory: Memory, dtype: torch.dtype, device: str) -> torch.Tensor:
+    with mode:
+        return torch.empty(memory.first + memory.length, dtype=dtype, device=device)[memory.first :].detach()
 
 
 def _fake_argument(
@@ -115,15 +127,15 @@ def _final(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
-def _updated(given: Sequence[torch.Tensor], tracked: Sequence[Any], held: HeldTensors) -> list[int]:
-    positions = [i for i, tensor in enumerate(given) if tensor is not None and _final(tracked[i]) is not tensor]
-    first_held = len(given) - len(held.all)
-    for i in positions:
-        name = held.all[i - first_held].expression if i >= first_held else "an argument"
-        if geometry.is_expanded(given[i]):
-            raise CaptureError(f"forward overwrites {name}, which is expanded and so shares its memory with itself")
+def _updated(given: Sequence[torch.Tensor | None], tracked: Sequence[Any], names: Sequence[str]) -> list[int]:
+    positions = []
+    for i, (tensor, name) in enumerate(zip(given, names, strict=True)):
         if has_changed_geometry(tracked[i]):
             raise CaptureError(f"forward changes the shape or strides of {name} in place; take a view instead")
+        if tensor is not None and _final(tracked[i]) is not tensor:
+            if geometry.is_expanded(tensor):
+                raise CaptureError(f"forward overwrites {name}, which is expanded and so shares its memory with itself")
+            positions.append(i)
     return positions
 
 
@@ -148,8 +160,9 @@ def _filled_once(subject: Subject, held: HeldTensors, arguments: list[Any], seen
 
 def check_caches(subject: Subject, traced: Trace) -> None:
     """What `forward` fills must be the same whichever call fills it, as the kernels compute it at each."""
-    graph = trace(subject, traced.same, only_caches=True).program.graph
-    arguments = graph.find_nodes(op="placeholder")[: len(traced.arguments)]
+    graph = trace(replace(subject, memories=traced.memories), traced.same, only_caches=True).program.graph
+    inputs = graph.find_nodes(op="placeholder")
+    arguments = inputs[: len(traced.arguments)] + inputs[len(inputs) - len(traced.memories) :]
     waiting: list[Node] = graph.output_node().all_input_nodes
     reached = set(waiting)
     for node in waiting:
@@ -191,6 +204,8 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
     model, device, free_axes, leaves = subject.model, subject.device, subject.free_axes, subject.tensors
     held = HeldTensors(model)
     orders = list(map(_order_of, leaves))
+    names = [*["an argument"] * len(leaves), *(it.expression for it in held.all), *(it.name for it in subject.memories)]
+    first_memory = len(leaves) + len(held.all)
     found: dict[str, Any] = {}
 
     def run(fakes: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -198,9 +213,13 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
         found["arguments"] = given[: len(leaves)]
         with FunctionalTensorMode():
             tracked = list(map(FunctionalTensor.to_functional, given))
+            for memory, whole in zip(subject.memories, tracked[first_memory:], strict=True):
+                for i in memory.members:
+                    place = given[i].shape, given[i].stride(), given[i].storage_offset()
+                    tracked[i], given[i] = whole.as_strided(*place), None
             for position, earlier in same.items():
                 tracked[position], given[position] = tracked[earlier], None
-            remaining = iter(tracked)
+            remaining = iter(tracked[:first_memory])
             arguments = tree_map_only(torch.Tensor, lambda _: next(remaining), list(subject.inputs))
             stand_ins = list(remaining)
             for entry, stand_in in zip(held.all, stand_ins, strict=True):
@@ -222,7 +241,7 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
             (result, assigned), outputs = results.place(
                 (seen.result, list(seen.assigned.values())), tracked, len(leaves), layouts
             )
-            updated = _updated(given, tracked, held)
+            updated = _updated(given, tracked, names)
             outputs += [geometry.permuted(tracked[i], orders[i] if i < len(orders) else []) for i in updated]
             found.update(result=result, assigned=dict(zip(seen.assigned, assigned, strict=True)), updated=updated)
             found.update(layouts=layouts, read=seen.read, filled=set(seen.filled), dropped=seen.dropped)
@@ -237,9 +256,10 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
     ):
         fakes = [_fake_argument(mode, leaf, orders[i], i, free_axes[i], device) for i, leaf in enumerate(leaves)]
         fakes += [_fake_held(mode, entry, device) for entry in held.all]
+        fakes += [_fake_memory(mode, it, fakes[it.members[0]].dtype, device) for it in subject.memories]
         with mode:
             program = recorder.record(run, table, fakes)
     squeezes = [n for n in program.graph.nodes if getattr(n.target, "overloadpacket", None) is torch.ops.aten.squeeze]
     found["squeezes"] = [(node.args[0].meta["val"].shape, *node.args[1:]) for node in squeezes]
     program.graph.eliminate_dead_code()
-    return Trace(program, held, orders=orders, same=same, **found)
+    return Trace(program, held, orders=orders, same=same, memories=subject.memories, **found)

@@ -1,6 +1,7 @@
 """Where tensors lie in memory: their strides, and what they share."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -29,8 +30,9 @@ def check_order(name: str, tensor: torch.Tensor, order: list[int]) -> None:
 
 
 def laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """The tensor without gaps, and with its axes in this order in memory."""
-    return tensor.permute(order).contiguous().movedim(list(range(len(order))), order)
+    """The tensor without gaps, at the start of its memory, and with its axes in this order there."""
+    ordered = tensor.permute(order).contiguous()
+    return (ordered.clone() if ordered.storage_offset() else ordered).movedim(list(range(len(order))), order)
 
 
 def check_unexpanded(name: str, tensor: torch.Tensor) -> None:
@@ -52,6 +54,28 @@ def strided_view(tensor: torch.Tensor, shape: Any, strides: Any, skipped: int, d
     view = tensor.new_empty(0, dtype=dtype)
     offset = (tensor.storage_offset() * tensor.itemsize + skipped) // view.itemsize
     return view.set_(tensor.untyped_storage(), offset, shape, strides)
+
+
+def memory_under(names: str, length: int, *members: tuple[torch.Tensor, tuple[int, ...], int]) -> torch.Tensor:
+    """The flat memory that holds these tensors, each of which must have the given strides and offset in it."""
+    first, _, skipped = members[0]
+    start, storage = first.storage_offset() - skipped, first.untyped_storage()
+    is_held = all(
+        tensor.untyped_storage() is storage and tensor.stride() == strides and tensor.storage_offset() == start + offset
+        for tensor, strides, offset in members
+    )
+    if not is_held or start < 0 or (start + length) * first.itemsize > storage.nbytes():
+        raise LayoutError(f"these kernels were built for {names} lying as the example did: compile them for this one")
+    return first.as_strided((length,), (1,), start)
+
+
+def check_order_is_free() -> None:
+    """Like PyTorch's own operators that have no deterministic form."""
+    if torch.are_deterministic_algorithms_enabled():
+        message = "these kernels scatter in no fixed order: compile them with deterministic algorithms turned on"
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise LayoutError(message)
+        warnings.warn(message, stacklevel=2)
 
 
 def byte_layout(tensor: torch.Tensor) -> tuple[Any, ...]:
