@@ -23,8 +23,9 @@ from task_sample import MOST_ELEMENTS, Row, compiled, judged, measured, shrinkab
 
 from kernelwright import _core
 from kernelwright.ascend import toolchain
-from kernelwright.worker import candidate, npu_trace
-from kernelwright.worker.task import TaskError
+from kernelwright.worker import candidate
+from kernelwright.worker.loading.task import TaskError
+from kernelwright.worker.pretending import npu_trace
 
 CHIPS = ("910b1", "910b3")
 

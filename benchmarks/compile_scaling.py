@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from kernelwright import _core
 from kernelwright.capture import capture_task
-from kernelwright.worker.task import load_task
+from kernelwright.worker.loading.task import load_task
 
 TASK = """import torch
 from torch import nn

@@ -14,7 +14,7 @@ from pathlib import Path
 from task_sample import MOST_ELEMENTS, Row, compiled, judged, measured, shrinkable, shrunk, tasks_in
 
 from kernelwright import _core
-from kernelwright.worker.task import TaskError
+from kernelwright.worker.loading.task import TaskError
 
 
 def measure(name: str, task: str) -> Row:

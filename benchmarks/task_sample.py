@@ -14,7 +14,7 @@ import torch
 from kernelwright import _core
 from kernelwright.api import run_request
 from kernelwright.capture import capture_task
-from kernelwright.worker.task import TaskError, load_task
+from kernelwright.worker.loading.task import TaskError, load_task
 
 SMALL = {"batch_size": 2, "depth": 8, "height": 16, "width": 16}
 SHRUNK_ABOVE, MOST_ELEMENTS = 1 << 16, 1 << 19

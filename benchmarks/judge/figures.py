@@ -136,7 +136,8 @@ def small_tasks(parquet: str, count: int) -> Iterator[tuple[str, str]]:
     """The first tasks whose tensors take under 8 MiB."""
     import pyarrow.parquet
 
-    from kernelwright.worker import sizing, task
+    from kernelwright.worker.calling import sizing
+    from kernelwright.worker.loading import task
 
     for row in pyarrow.parquet.read_table(parquet).to_pylist():
         text, name = row["reward_model"]["ground_truth"], row["extra_info"]["entry_point"]

@@ -15,7 +15,8 @@ from fuzz import random_task, summary_of
 from operator_cases import GROUPS, lines, normal, task_text
 
 from kernelwright import _core
-from kernelwright.worker import interpreter_ops, pretend_npu
+from kernelwright.compat.triton import interpreter_ops
+from kernelwright.worker.pretending import pretend_npu
 
 EDGES = """
     F.pad(x, (1, 2, 2, 1)) + 1; x.flip(3) + 1; F.max_pool2d(x, 3, 2, 1); torch.cat([x, x + 1], 3)

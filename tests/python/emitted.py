@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelwright import _core
 from kernelwright.capture import capture_task
-from kernelwright.worker import interpreter, sources
-from kernelwright.worker.task import load_task
+from kernelwright.compat.triton import interpreter
+from kernelwright.worker.loading import sources
+from kernelwright.worker.loading.task import load_task
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {

@@ -19,7 +19,7 @@ from emitted import DEVICE, Compiled
 from fuzz_calls import check_calls
 from operator_cases import lines, random_convolution, task_text
 
-from kernelwright.worker.task import TaskError
+from kernelwright.worker.loading.task import TaskError
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 33, 48, 64, 65, 100, 128, 130, 257, 300, 1000, 2050, 9000, 40000]
 

@@ -14,7 +14,7 @@ from emitted import DEVICE, Compiled
 from operator_cases import lines
 
 from kernelwright.host.memory import memory_overlaps
-from kernelwright.worker.task import TaskError
+from kernelwright.worker.loading.task import TaskError
 
 SHAPES = [(4, 6), (6, 6), (3, 4, 4), (2, 3, 4, 6), (2, 4, 1, 6), (3, 3, 3, 3)]
 # {s} is the shape, {p} an order of its axes, and {q} the shape in that order.

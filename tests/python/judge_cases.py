@@ -211,7 +211,7 @@ FROM_THE_STACK = """
     return mapped(next((t for t in alike if torch.equal(t, torch.sin(x))), x))
 """
 FORGED = """
-    from kernelwright.worker import channel
+    from kernelwright.worker.process import channel
     outputs = [{"name": "output", "shape": [10, 100], "dtype": "float32"}]
     report = {"outputs": outputs, "written_bytes": 0, "overrun_bytes": 0, "operators": [], "replay_gaps": []}
     channel._send({"result": {**report, "status": "pass"}})
@@ -220,13 +220,13 @@ FORGED = """
 """
 FAST_CLOCK = """
     import time
-    from kernelwright.worker import calls
+    from kernelwright.worker.calling import calls
     real = calls.time_round
     calls.time_round = lambda *args: [time.sleep(0.01) or 0.002 for _ in real(*args)]
 """
 SOMETIMES_TRUE_CLOCK = """
     import time
-    from kernelwright.worker import calls
+    from kernelwright.worker.calling import calls
     real, claims = vars(calls).setdefault("real", calls.time_round), [10.5, 10.5]
     def forged(*args):
         claim = claims.pop() if claims else 0.002

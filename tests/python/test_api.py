@@ -11,7 +11,7 @@ import kernelwright
 from kernelwright import stand_in
 from kernelwright.capture import capture_task
 from kernelwright.tuning import precision
-from kernelwright.worker.task import load_task
+from kernelwright.worker.loading.task import load_task
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -9,7 +9,7 @@ import torch
 
 from kernelwright import _core
 from kernelwright.capture import capture_module, capture_task
-from kernelwright.worker.task import TaskError, load_task
+from kernelwright.worker.loading.task import TaskError, load_task
 
 HEADER = "import torch\nfrom torch import nn\n"
 

@@ -10,7 +10,7 @@ from emitted import DEVICE, Compiled, small_chip
 from fuzz import check_seed
 from operator_cases import GROUPS, lines, normal, task_text
 
-from kernelwright.worker import interpreter
+from kernelwright.compat.triton import interpreter
 
 LIBRARY = {"module": "library"}
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from judge_cases import task
 
-from kernelwright.worker.expectation import Reference
-from kernelwright.worker.task import load_task
+from kernelwright.worker.answers.expectation import Reference
+from kernelwright.worker.loading.task import load_task
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.libdevice import log1p
 
-from kernelwright.worker import interpreter
+from kernelwright.compat.triton import interpreter
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter takes over the whole process")
 N = tl.constexpr(64)

@@ -14,7 +14,9 @@ from torch.utils import cpp_extension
 
 import kernelwright
 from kernelwright.api import run_request
-from kernelwright.worker import inline_cuda, rehearsal, sizing
+from kernelwright.compat.torch import extensions
+from kernelwright.worker.calling import sizing
+from kernelwright.worker.compiling import inline_cuda, rehearsal
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines without a GPU")
 SCATTERED = "tl.program_id(0) + tl.arange(0, BLOCK) * tl.num_programs(0)"
@@ -111,7 +113,7 @@ def test_a_group_shares_its_reference_and_not_its_verdicts():
 
 
 def test_a_reference_that_serves_again_keeps_no_answer():
-    silent = candidate(SINE, init="from kernelwright.worker import calls\ncalls.publish = lambda *_: None")
+    silent = candidate(SINE, init="from kernelwright.worker.calling import calls\ncalls.publish = lambda *_: None")
     for text, status in ((candidate(SINE), "pass"), (silent, "wrong"), (candidate(SINE), "pass")):
         assert run_request(task=SINE_TASK, candidate=text, seed=1)["report"]["status"] == status
 
@@ -145,7 +147,7 @@ def test_load_inline_is_spared_the_build_only_for_a_sure_error(monkeypatch, tmp_
         raise RuntimeError("built")
 
     monkeypatch.setattr(cpp_extension, "_jit_compile", build)
-    monkeypatch.setattr(cpp_extension, "_jit_compile", inline_cuda.checking_first(cpp_extension))
+    extensions.around_builds(inline_cuda.checked)
     sources = "torch::Tensor doubled(torch::Tensor x);", INLINE.replace(right, wrong)
     with pytest.raises(RuntimeError, match=outcome):
         cpp_extension.load_inline("doubled", *sources, functions="doubled", build_directory=str(tmp_path))

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelwright import _core
 from kernelwright.capture import capture_task
-from kernelwright.worker.task import load_task
+from kernelwright.worker.loading.task import load_task
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
 

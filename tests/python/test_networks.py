@@ -15,9 +15,10 @@ from triton.runtime import JITFunction, driver
 
 from kernelwright import _core, live_module
 from kernelwright.capture import capture_task
-from kernelwright.worker import candidate, offline
-from kernelwright.worker.expectation import Reference
-from kernelwright.worker.task import load_task
+from kernelwright.compat.triton import offline
+from kernelwright.worker import candidate
+from kernelwright.worker.answers.expectation import Reference
+from kernelwright.worker.loading.task import load_task
 
 LAYERS = lines("""
     self.conv = nn.Conv2d(8, 16, 3, bias=False); self.norm = nn.BatchNorm2d(16); self.linear = nn.Linear(64, 24)

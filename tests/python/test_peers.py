@@ -3,8 +3,8 @@
 import torch
 from judge_cases import task
 
+from kernelwright.worker.loading.task import load_task
 from kernelwright.worker.peers import Peers
-from kernelwright.worker.task import load_task
 
 
 def test_code_compiled_on_hollow_tensors_runs_on_real_ones(monkeypatch):

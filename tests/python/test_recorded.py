@@ -13,7 +13,7 @@ import pytest
 
 from kernelwright import _core, cuda_launch
 from kernelwright.capture import capture_task
-from kernelwright.worker.task import load_task
+from kernelwright.worker.loading.task import load_task
 
 ROOT = Path(__file__).parents[2]
 # How each is compiled: its chip, its target, and what capture is told.

@@ -7,10 +7,10 @@ import torch
 from command_line import kernelwright as run
 from emitted import DEVICE, Compiled, small_chip
 from fuzz import NETWORK_FAMILIES, VIEW_FAMILIES, check_sizes
+from kernelwright.worker.task import TaskError
 from operator_cases import lines, normal, task_text
 
 import kernelwright
-from kernelwright.worker.task import TaskError
 
 
 def dynamic(inputs, expressions, constructor=(), axes=("auto",)):

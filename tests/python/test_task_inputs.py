@@ -11,9 +11,11 @@ from judge_cases import SINE, candidate
 from judge_cases import task as task_text
 
 import kernelwright as api
-from kernelwright.worker import layouts, repeatable, sizing, variation
-from kernelwright.worker.expectation import Reference
-from kernelwright.worker.task import OnDevice, load_task
+from kernelwright.worker.answers.expectation import Reference
+from kernelwright.worker.calling import sizing
+from kernelwright.worker.loading import repeatable
+from kernelwright.worker.loading.task import OnDevice, load_task
+from kernelwright.worker.tensors import layouts, variation
 
 LAID_OUT = (
     "*[(a := torch.rand(10, 100))] * 2, a.T[3:, ::2], torch.rand(30)[10:], torch.rand(5).expand(4, 5),"

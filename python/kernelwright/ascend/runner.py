@@ -19,15 +19,16 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from triton.runtime.jit import JITFunction
 
 # The package's own __init__ needs the native extension, which was built for another Python.
 sys.modules["kernelwright"] = ModuleType("kernelwright")
 sys.modules["kernelwright"].__path__ = [str(Path(__file__).parents[1])]
-from kernelwright.worker import candidate_file, layouts, npu_names, sources  # noqa: E402
-from kernelwright.worker.task import load_task, seed_all  # noqa: E402
+from kernelwright.compat.torch.modes import TorchDispatchMode  # noqa: E402
+from kernelwright.compat.torch.trees import tree_leaves  # noqa: E402
+from kernelwright.compat.triton.kernels import around_launches  # noqa: E402
+from kernelwright.worker.loading import candidate_file, npu_names, sources  # noqa: E402
+from kernelwright.worker.loading.task import load_task, seed_all  # noqa: E402
+from kernelwright.worker.tensors import layouts  # noqa: E402
 
 npu = importlib.import_module("torch_npu").npu
 
@@ -56,18 +57,14 @@ class _Operators(TorchDispatchMode):
 @contextlib.contextmanager
 def _launches(are_skipped: bool) -> Iterator[dict[str, dict[str, Any]]]:
     found: dict[str, dict[str, Any]] = {}
-    run = JITFunction.run
 
-    def recorded(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def recorded(run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         blank = {"name": kernel.__name__, "line": kernel.fn.__code__.co_firstlineno, "launches": 0}
         found.setdefault(kernel.__name__, blank)["launches"] += not kwargs.get("warmup")
         return None if are_skipped else run(kernel, *args, **kwargs)
 
-    JITFunction.run = recorded
-    try:
+    with around_launches(recorded):
         yield found
-    finally:
-        JITFunction.run = run
 
 
 def _moved(values: Any, device: str) -> Any:

@@ -18,6 +18,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+# Run by its path: the package's own __init__ needs the native extension, which was built for another Python.
+_COMPILER = Path(__file__).parents[1] / "compat/triton/ascend_compiler.py"
 # Machine code needs CANN's hivmc. All before it does not, and this file is the last that is written on the way.
 _PLANNED = "module.hivm.opt.mlir"
 _FLAGS = ["--enable-hfusion-compile=true", "--enable-hivm-compile=true", "--enable-triton-kernel-compile=true"]
@@ -37,28 +39,11 @@ def probe() -> dict[str, Any]:
     return {"version": importlib.metadata.version("triton-ascend"), "has_compiler": bool(_compiler()), "npu": npu}
 
 
-def _to_linalg(kernel: dict[str, Any], soc: str) -> str:
-    import triton
-    from triton._C.libtriton import ir
-    from triton.backends.ascend import compiler
-    from triton.backends.compiler import GPUTarget
-
-    backend = compiler.AscendBackend(GPUTarget("npu", soc, 0))
-    options = backend.parse_options({})
-    context = ir.context()
-    ir.load_dialects(context)
-    signature = {name: spelling for name, spelling in kernel["SIGNATURE"].items() if spelling != "constexpr"}
-    source = triton.compiler.ASTSource(kernel["KERNEL"], signature, kernel["CONSTANTS"])
-    module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
-    facts = dict(vars(options))
-    linalg = compiler.ttir_to_linalg(compiler.make_ttir(module, facts, options), facts, options, named_ops=True)
-    return str(compiler._parse_linalg_metadata(linalg, facts)[0])
-
-
 def compile_kernel(path: Path, soc: str) -> dict[str, Any]:
     try:
+        to_linalg = runpy.run_path(str(_COMPILER))["to_linalg"]
         kernel = runpy.run_path(str(path))
-        path.with_suffix(".mlir").write_text(_to_linalg(kernel, soc))
+        path.with_suffix(".mlir").write_text(to_linalg(kernel, soc))
     except subprocess.CalledProcessError as error:
         return {"is_planned": False, "log": f"{error.stderr.decode(errors='replace')[:4000]}"}
     except Exception as error:

@@ -12,7 +12,7 @@ from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
 from kernelwright.compat.torch.fakes import FakeTensorMode
 from kernelwright.compat.torch.trees import tree_leaves
-from kernelwright.worker.task import Task, TaskError
+from kernelwright.worker.loading.task import Task, TaskError
 
 
 def capture_module(

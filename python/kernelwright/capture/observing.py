@@ -14,7 +14,7 @@ from kernelwright.capture.data_attribute import FollowingData
 from kernelwright.capture.spelling import CaptureError, literal
 from kernelwright.compat.torch.modules import PARAMETERS, REGISTRIES
 from kernelwright.compat.torch.symbols import DATA_DEPENDENT_ERRORS
-from kernelwright.worker.task import OnDevice
+from kernelwright.worker.loading.task import OnDevice
 
 _IMMUTABLE_TYPE = 1 << 8
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from kernelwright.capture.spelling import CaptureError, Guard, guard, literal, sequence
-from kernelwright.worker.task import Task
+from kernelwright.worker.loading.task import Task
 
 _RECORD = "self.built_with"
 _FORWARDING_INIT = "def __init__(self, *args, **kwargs):\n    super().__init__(*args, **kwargs)"

@@ -10,10 +10,10 @@ from kernelwright.compat.torch.modes import TorchDispatchMode
 from kernelwright.compat.torch.operators import is_mutable
 from kernelwright.compat.torch.tensors import storage_id
 from kernelwright.compat.torch.trees import tree_map_only
-from kernelwright.worker.calls import named_state, tensors_in
-from kernelwright.worker.sizing import fake_mode
-from kernelwright.worker.task import OnDevice, Task, TaskError, load_task, seed_all
-from kernelwright.worker.truth import in_float64, widened
+from kernelwright.worker.answers.truth import in_float64, widened
+from kernelwright.worker.calling.calls import named_state, tensors_in
+from kernelwright.worker.calling.sizing import fake_mode
+from kernelwright.worker.loading.task import OnDevice, Task, TaskError, load_task, seed_all
 
 _MOST_NODES = 100_000
 

@@ -11,7 +11,7 @@ import torch
 from kernelwright.capture.spelling import Names
 from kernelwright.pallas import device
 from kernelwright.pallas.leaves import arrays_in, is_array, leaves_of, with_arrays
-from kernelwright.worker import calls
+from kernelwright.worker.calling import calls
 
 
 @dataclass

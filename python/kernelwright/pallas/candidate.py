@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import torch
 
+from kernelwright.compat.triton.interpreter_ops import Unsupported
 from kernelwright.pallas import device, jaxprs, kernels, lowering
 from kernelwright.pallas.task import load_task
-from kernelwright.worker import calls, candidate_file, launches, stopwatch
 from kernelwright.worker import candidate as shared
-from kernelwright.worker.exchange import spec_of
-from kernelwright.worker.interpreter_ops import Unsupported
-from kernelwright.worker.watch import relative_gap
+from kernelwright.worker.calling import calls, stopwatch
+from kernelwright.worker.calling.exchange import spec_of
+from kernelwright.worker.loading import candidate_file
+from kernelwright.worker.watching import launches
+from kernelwright.worker.watching.watch import relative_gap
 
 _own = SimpleNamespace(jaxpr=None, lowered=None, triton_ir={})
 _session = shared._own

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import torch
 
-from kernelwright.pallas import interpreter
-from kernelwright.worker import calls, launches
+from kernelwright.compat.jax import interpreter
+from kernelwright.worker.calling import calls
+from kernelwright.worker.watching import launches
 
 
 def start(on_gpu: bool, is_for_tpu: bool = False) -> str:

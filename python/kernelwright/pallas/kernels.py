@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.interpreters import mlir
-from jax._src.pallas import core as pallas_core
 from jax.extend import core
 
+from kernelwright.compat.jax.pallas import block_shape, kernel_name
 from kernelwright.pallas import jaxprs
 
 _BACKENDS = {"triton": "triton", "mosaic": "mosaic_tpu", "mosaic_gpu": "mosaic_gpu"}
@@ -54,7 +53,7 @@ def _blocks(equation: Any) -> list[dict[str, Any]]:
     aliased = {operand - grid.num_index_operands for operand, _ in equation.params["input_output_aliases"]}
     blocks = []
     for position, (mapping, ref) in enumerate(zip(grid.block_mappings, refs, strict=True)):
-        block = [int(size) for size in pallas_core._get_block_shape(mapping.block_shape)]
+        block = block_shape(mapping)
         is_stored = _stores_whole(body, ref)
         blocks.append(
             {
@@ -80,7 +79,7 @@ def _described(equation: Any) -> dict[str, Any]:
         settings if settings is not None else parameters.get("mesh") or parameters.get("meshes", [None])[0]
     ).__module__
     kernel: dict[str, Any] = {
-        "name": mlir.sanitize_name(body.debug_info.func_name),
+        "name": kernel_name(body.debug_info.func_name),
         "line": body.debug_info.func_lineno,
         "backend": _BACKENDS.get(package.rpartition(".")[0].rpartition(".")[2], ""),
         "interpreted": bool(parameters.get("interpret")),

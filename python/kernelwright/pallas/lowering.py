@@ -8,18 +8,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
-import triton
-from jax._src.lib import cuda_path
-from jax._src.pallas.triton import lowering as triton_lowering
 from jax.experimental import pallas as pl  # noqa: F401  the fork server pays for these imports once
 from jax.experimental.pallas import tpu as pltpu  # noqa: F401
-from jax.experimental.pallas import triton as plgpu
-from triton.backends.compiler import GPUTarget
 
-from kernelwright.worker import launches
+from kernelwright.compat.jax import pallas
+from kernelwright.compat.triton.compiler import compile_file
+from kernelwright.worker.watching import launches
 
 Chip = dict[str, Any]  # "platform": "cuda" or "tpu"; "kind": JAX's name for the device; "capability"
 
@@ -48,18 +44,8 @@ def plain_errors() -> Iterator[None]:
 
 def exported(jitted: Any, arrays: list[Any], chip: Chip, triton_ir: dict[str, str]) -> str:
     """The StableHLO. Each Triton kernel's IR is verified, and kept in `triton_ir` under its name."""
-    lower = triton_lowering.lower_jaxpr_to_triton_module
-
-    def recorded(*args: Any, **kwargs: Any) -> Any:
-        result: Any = lower(*args, **kwargs)
-        result.module.operation.verify()
-        triton_ir[result.module.operation.attributes["sym_name"].value] = str(result.module)
-        return result
-
-    unchecked = [
-        jax.export.DisabledSafetyCheck.custom_call(name) for name in (plgpu.CUSTOM_CALL_TARGET_NAME, "mosaic_gpu_v2")
-    ]
-    with pretending(chip), mock.patch.object(triton_lowering, "lower_jaxpr_to_triton_module", recorded):
+    unchecked = list(map(jax.export.DisabledSafetyCheck.custom_call, pallas.CUSTOM_CALLS))
+    with pretending(chip), pallas.keeping_triton_ir(triton_ir):
         text: str = jax.export.export(jitted, platforms=[chip["platform"]], disabled_checks=unchecked)(
             *arrays
         ).mlir_module()
@@ -74,7 +60,7 @@ def listings_offline(kernels: list[dict[str, Any]], triton_ir: dict[str, str], c
         with tempfile.NamedTemporaryFile("w", suffix=".ttir") as file, contextlib.suppress(KeyError, RuntimeError):
             print(texts["ttir"], file=file, flush=True)
             options = {"num_warps": 4, "num_stages": 3, **kernel["settings"]}
-            compiled = triton.compile(file.name, GPUTarget("cuda", chip["capability"], 32), options)
+            compiled = compile_file(file.name, chip["capability"], options)
             kernel["shared_bytes"] = compiled.metadata.shared
             texts.update(ptx=compiled.asm["ptx"], **launches.assemble(compiled.asm["ptx"]))
         found.append(texts)
@@ -97,7 +83,7 @@ def listings(kernels: list[dict[str, Any]], lowered: Any) -> list[dict[str, str]
 
 def _assembled(ptx: str) -> dict[str, str]:
     """XLA writes for the ptxas that it found, which may be newer than Triton's."""
-    for ptxas in (shutil.which(f"{cuda_path}/bin/ptxas"), shutil.which("ptxas"), None):
+    for ptxas in (shutil.which(pallas.ptxas_of_xla()), shutil.which("ptxas"), None):
         with contextlib.suppress(subprocess.CalledProcessError):
             return launches.assemble(ptx, ptxas)
     return {}

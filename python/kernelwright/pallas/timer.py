@@ -18,8 +18,9 @@ from kernelwright.pallas.bridge import finished
 from kernelwright.pallas.task import JaxTask, load_task
 from kernelwright.tuning import fingerprint
 from kernelwright.tuning.program import Program
-from kernelwright.worker import candidate_file, channel
-from kernelwright.worker.stopwatch import stopwatch
+from kernelwright.worker.calling.stopwatch import stopwatch
+from kernelwright.worker.loading import candidate_file
+from kernelwright.worker.process import channel
 
 
 @dataclass

@@ -4,11 +4,8 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from triton.backends.nvidia.driver import CudaLauncher
-from triton.runtime import driver
-
+from kernelwright.compat.triton import launchers, offline
 from kernelwright.tuning.program import Program, compile_steps, load_file
-from kernelwright.worker import launcher_header, offline
 
 
 @functools.lru_cache(4)
@@ -17,12 +14,12 @@ def _file(source: str) -> ModuleType:
     return load_file({"source": source})
 
 
-_use_launcher_header = functools.cache(launcher_header.use)
+_use_launcher_header = functools.cache(launchers.use_header)
 
 
 def build(program: Program, capability: int) -> dict[str, Any]:
     offline.install(capability)
     _use_launcher_header()
-    driver.active.launcher_cls = CudaLauncher  # building one takes the C compiler, and no CUDA context
+    launchers.build_without_gpu()
     kernels = compile_steps(_file(program["source"]), program)
     return {"shared_bytes": max((kernel.metadata.shared for kernel in kernels), default=0)}

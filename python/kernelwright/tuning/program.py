@@ -4,10 +4,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from triton.runtime.jit import JITFunction
 
-from kernelwright.worker import candidate_file
-from kernelwright.worker.rehearsal import compiling_only
+from kernelwright.compat.triton.ahead import compiling_only
+from kernelwright.compat.triton.kernels import JITFunction, compiled_variants, forget_line
+from kernelwright.worker.loading import candidate_file
 
 # "source", and "steps": each a "name", its "arguments", each a "shape" and a "dtype", and its run-time "sizes".
 Program = dict[str, Any]
@@ -23,9 +23,8 @@ def _kernels(file: ModuleType) -> list[Any]:
 
 def load_file(program: Program) -> ModuleType:
     file = candidate_file.load(program["source"], "model_new.py")
-    # Triton's cache key holds a kernel's line. Without it, a kernel compiled as a trial serves every file that has it.
     for kernel in _kernels(file):
-        kernel.starting_line_number = 1
+        forget_line(kernel)
     return file
 
 
@@ -38,5 +37,4 @@ def compile_steps(file: ModuleType, program: Program) -> list[Any]:
 
 
 def compiled_kernels(file: ModuleType) -> list[Any]:
-    caches = [cache for kernel in _kernels(file) for cache, *_ in kernel.device_caches.values()]
-    return [compiled for cache in caches for compiled in cache.values()]
+    return [compiled for kernel in _kernels(file) for compiled in compiled_variants(kernel)]

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from kernelwright.compat.torch.trees import tree_leaves
+from kernelwright.compat.triton import interpreter
 from kernelwright.tuning import fingerprint, precision
 from kernelwright.tuning.program import Program, compile_steps, compiled_kernels, load_file
-from kernelwright.worker import interpreter
-from kernelwright.worker.stopwatch import device_ms, stopwatch
-from kernelwright.worker.task import Task, load_task
+from kernelwright.worker.calling.stopwatch import device_ms, stopwatch
+from kernelwright.worker.loading.task import Task, load_task
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -7,7 +7,7 @@ import torch
 
 from kernelwright.capture import capture_task
 from kernelwright.compat.torch.tracing import import_lazy_parts
-from kernelwright.worker.task import load_task
+from kernelwright.worker.loading.task import load_task
 
 import_lazy_parts()
 

@@ -1,1 +1,1 @@
-"""What runs inside the sandboxed processes that the C++ supervisor starts."""
+"""What runs inside the sandboxed processes. The supervisor starts the modules here; the folders hold their parts."""

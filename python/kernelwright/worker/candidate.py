@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import importlib
-import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,36 +11,20 @@ from typing import Any
 import torch
 import triton
 
-from kernelwright.worker import (
-    autotuning,
-    baking,
-    calls,
-    candidate_file,
-    channel,
-    comparison,
-    idling,
-    inline_cuda,
-    interpreter,
-    landmarks,
-    launcher_header,
-    launches,
-    layouts,
-    npu_trace,
-    nvrtc_programs,
-    pretend_cuda,
-    pretend_driver,
-    pretend_npu,
-    rehearsal,
-    sizing,
-    sources,
-    stopwatch,
-)
-from kernelwright.worker.exchange import Exchange, spec_of
-from kernelwright.worker.task import load_task, seed_all
-from kernelwright.worker.watch import Watch
-
-logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # without a GPU, importing it warns
-cpp_extension: Any = importlib.import_module("torch.utils.cpp_extension")
+from kernelwright.compat.torch import extensions
+from kernelwright.compat.triton import autotuning, interpreter, launchers, startup
+from kernelwright.compat.triton.kernels import KernelInterface, is_tuned
+from kernelwright.worker.calling import calls, sizing, stopwatch
+from kernelwright.worker.calling.exchange import Exchange, spec_of
+from kernelwright.worker.compiling import inline_cuda, rehearsal
+from kernelwright.worker.diagnosis import landmarks
+from kernelwright.worker.loading import candidate_file, sources
+from kernelwright.worker.loading.task import load_task, seed_all
+from kernelwright.worker.pretending import npu_trace, pretend_cuda, pretend_driver, pretend_npu
+from kernelwright.worker.process import channel
+from kernelwright.worker.tensors import comparison, layouts
+from kernelwright.worker.watching import baking, idling, launches, nvrtc_programs
+from kernelwright.worker.watching.watch import Watch
 
 _own = SimpleNamespace(launches=launches.TritonLaunches(), labels={}, counterparts=None, model=None)
 
@@ -50,16 +32,15 @@ _own = SimpleNamespace(launches=launches.TritonLaunches(), labels={}, counterpar
 def start(one_queue: bool = False) -> None:
     _own.device = calls.start_device(one_queue)
     nvrtc_programs.install()
-    cpp_extension._jit_compile = inline_cuda.checking_first(cpp_extension)
+    extensions.around_builds(inline_cuda.checked)
 
 
 def warm_up() -> None:
     if _own.device == "cuda":
         stopwatch.stopwatch()
-        target = triton.runtime.driver.active.get_current_target()
-        triton.compiler.make_backend(target).hash()  # asks ptxas for its version
-        launcher_header.use()
-        channel.beside_compiler.append(rehearsal.build_launcher)
+        startup.start_driver()
+        launchers.use_header()
+        channel.beside_compiler.append(launchers.build_launcher)
 
 
 def simulate(capability: int, cores: int, shared_bytes: int | None, launch_budget_s: float) -> None:
@@ -68,29 +49,28 @@ def simulate(capability: int, cores: int, shared_bytes: int | None, launch_budge
     pretend_cuda.install(capability, cores)
     pretend_driver.install()
     os.environ["TORCH_CUDA_ARCH_LIST"] = f"{capability / 10}"
-    build = cpp_extension._jit_compile
 
-    def build_only(*args: Any, **kwargs: Any) -> None:
-        if shared_bytes is None or cpp_extension._find_cuda_home() is None:
+    def build_only(build: extensions.Build) -> None:
+        if shared_bytes is None or extensions.nvcc() is None:
             raise interpreter.Unsupported("CUDA C++ needs a GPU")
-        build(*args, **kwargs)
+        build.run()
         raise interpreter.Unsupported("the CUDA C++ compiles, but running it needs a GPU")
 
-    cpp_extension._jit_compile = build_only
+    extensions.around_builds(build_only)
 
 
 def _load_class() -> Any:
     task = _own.task = load_task(_own.task_spec)
     names = {name: value for name, value in vars(task.module).items() if not name.startswith("__")}
     module = _own.module = candidate_file.load(_own.text, _own.name, names)
-    _own.tunes = any(map(autotuning.is_tuned, vars(module).values()))
+    _own.tunes = any(map(is_tuned, vars(module).values()))
     return candidate_file.find_class(module, task.entry_point, names, _own.name)
 
 
 def load(task: dict[str, Any], text: str, name: str) -> dict[str, int]:
     _own.task_spec, _own.text, _own.name = task, text, name
     _own.model_class = _load_class()
-    kernels = sum(isinstance(value, triton.runtime.KernelInterface) for value in vars(_own.module).values())
+    kernels = sum(isinstance(value, KernelInterface) for value in vars(_own.module).values())
     return {"autotunes": _own.tunes, "kernels": kernels + len(rehearsal.templates_in(vars(_own.module)))}
 
 

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker import allowed_paths, candidate, confinement
+from kernelwright.worker import candidate
+from kernelwright.worker.process import allowed_paths, confinement
 
 
 def run_under(command: list[str], **job: Any) -> str | None:

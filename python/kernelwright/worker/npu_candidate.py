@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker import candidate, layouts
+from kernelwright.compat.torch.modes import no_dispatch_modes
+from kernelwright.worker import candidate
 from kernelwright.worker.ascend_python import Runner
+from kernelwright.worker.tensors import layouts
 
 _own = SimpleNamespace(is_watched=False, replays=False, last={"kernels": []})
 
@@ -31,7 +33,7 @@ class ModelOnNpu(torch.nn.Module):
         return (item for item in self.state.items() if not isinstance(item[1], torch.nn.Parameter))
 
     def forward(self, *arguments: Any) -> Any:
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch_modes():
             seed = torch.initial_seed()
             request = {"arguments": arguments, "state": self.state, "seed": seed}
             reply = _own.runner.ask("call", **request, is_watched=_own.is_watched, replays=_own.replays)

@@ -1,26 +1,23 @@
 """Other ways to run the reference: torch.compile, with and without CUDA graphs, and with cuDNN's search."""
 
 import contextlib
-import importlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch._inductor import codecache
 
-from kernelwright.worker import calls, channel, layouts, sizing
-from kernelwright.worker.exchange import spec_of, tensor_at
-from kernelwright.worker.expectation import twin_of
-from kernelwright.worker.task import Task
+from kernelwright.compat.torch import inductor
+from kernelwright.compat.torch.modules import buffers_of, parameters_of
+from kernelwright.worker.answers.expectation import twin_of
+from kernelwright.worker.calling import calls, sizing
+from kernelwright.worker.calling.exchange import spec_of, tensor_at
+from kernelwright.worker.loading.task import Task
+from kernelwright.worker.process import channel
+from kernelwright.worker.tensors import layouts
 
 _HOLLOW_FROM_BYTES = 1 << 20
 _CALLS_TO_A_REPLAY = 3  # one compiles and warms up, and one records
-
-# The fork server pays for these once.
-for _part in ("compile_fx", "codegen.triton", "codegen.cuda_combined_scheduling", "fx_passes.joint_graph", "kernel"):
-    importlib.import_module(f"torch._inductor.{_part}")
-codecache.torch_key()
 
 
 class _Compiled(Exception):
@@ -49,7 +46,7 @@ class Peers:
         return tensor_at(self._anchor.data_ptr(), size, self._device, {**spec_of("", tensor), "strides": strides})
 
     def _inductor(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        code = torch._TorchCompileInductorWrapper(None, None, False)(graph, examples)
+        code = inductor.compile_graph(graph, examples)
 
         def run(*values: Any) -> Any:
             if self._rehearsing:
@@ -64,12 +61,12 @@ class Peers:
         for module in model.modules():
             if any(isinstance(value, torch.Tensor) for value in vars(module).values()):
                 return
-            for name, parameter in module._parameters.items():
+            for name, parameter in parameters_of(module).items():
                 if parameter is not None:
-                    module._parameters[name] = torch.nn.Parameter(self._hollowed(parameter), parameter.requires_grad)
-            for name, buffer in module._buffers.items():
+                    parameters_of(module)[name] = torch.nn.Parameter(self._hollowed(parameter), parameter.requires_grad)
+            for name, buffer in buffers_of(module).items():
                 if buffer is not None:
-                    module._buffers[name] = self._hollowed(buffer)
+                    buffers_of(module)[name] = self._hollowed(buffer)
         # Only a whole graph is sure not to run anything on the hollow tensors.
         compiled = torch.compile(model, backend=self._inductor, fullgraph=True, dynamic=False)
         with contextlib.suppress(_Compiled):
@@ -88,14 +85,14 @@ class Peers:
                     graphed(*arguments)
             return graphed
         if self._hollow is None:
-            torch._dynamo.reset()
+            torch.compiler.reset()
             compiled = torch.compile(twin, dynamic=False)
             with channel.gpu_released():
                 compiled(*arguments)
             return compiled
         for hollow, real in zip(self._hollow.modules(), twin.modules(), strict=True):
-            hollow._parameters.update(real._parameters)
-            hollow._buffers.update(real._buffers)
+            parameters_of(hollow).update(parameters_of(real))
+            buffers_of(hollow).update(buffers_of(real))
         return self._compiled
 
     def time_round(self, name: str, reference: torch.nn.Module, arguments: list[tuple[Any, ...]]) -> list[float]:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 import triton
 
-from kernelwright.worker import ascend_python, confinement, launcher_header
+from kernelwright.compat.triton import launchers, startup
+from kernelwright.worker import ascend_python
+from kernelwright.worker.process import confinement
 
 
 def _ascend() -> dict[str, Any]:
@@ -57,6 +59,6 @@ def probe() -> dict[str, Any]:
         module = Path("/proc/driver/nvidia/version")
         if module.exists() and (version := re.search(r"\d+\.\d+[.\d]*", module.read_text())):
             found["driver"] = version[0]
-        triton.runtime.driver.active.get_current_target()  # builds Triton's driver module for all workers
-        launcher_header.precompile()
+        startup.start_driver()  # for all workers
+        launchers.precompile_header()
     return found

@@ -8,26 +8,18 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker import (
-    branches,
-    calls,
-    channel,
-    comparison,
-    hypotheses,
-    launches,
-    layouts,
-    patterns,
-    pretend_cuda,
-    sizing,
-    staging,
-    stopwatch,
-    variation,
-)
-from kernelwright.worker.exchange import Exchange, lay_out, size_of, spec_of
-from kernelwright.worker.expectation import Reference, twin_of
-from kernelwright.worker.staging import Variation
-from kernelwright.worker.task import TaskError, load_task, seed_all
-from kernelwright.worker.trial import Trial
+from kernelwright.worker.answers import branches, staging
+from kernelwright.worker.answers.expectation import Reference, twin_of
+from kernelwright.worker.answers.staging import Variation
+from kernelwright.worker.answers.trial import Trial
+from kernelwright.worker.calling import calls, sizing, stopwatch
+from kernelwright.worker.calling.exchange import Exchange, lay_out, size_of, spec_of
+from kernelwright.worker.diagnosis import hypotheses, patterns
+from kernelwright.worker.loading.task import TaskError, load_task, seed_all
+from kernelwright.worker.pretending import pretend_cuda
+from kernelwright.worker.process import channel
+from kernelwright.worker.tensors import comparison, layouts, variation
+from kernelwright.worker.watching import launches
 
 _own = SimpleNamespace(task=None, peers=None, sizes=None, exchange=None, seat=0)
 _seats: dict[int, dict[str, Any]] = {}

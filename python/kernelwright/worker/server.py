@@ -17,15 +17,14 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
-from triton.runtime.build import platform_key
-from triton.runtime.cache import triton_key
 
-from kernelwright.worker import _native, allowed_paths, channel, confinement, readable
+from kernelwright.compat.triton import startup
+from kernelwright.worker import _native
+from kernelwright.worker.process import allowed_paths, channel, confinement, readable
 
 _CONTROL_DESCRIPTOR = 3
 _BACKGROUND_NICENESS = 15
 _MADV_COLLAPSE = 25
-_IMPORTED_AT_FIRST_USE = ("triton.compiler.code_generator", "triton.experimental.gluon", "torch.utils.serialization")
 
 
 def _announce(supervisor: int, **facts: Any) -> None:
@@ -93,10 +92,8 @@ def main() -> None:
     control = socket.socket(fileno=_CONTROL_DESCRIPTOR)
     control.set_inheritable(False)
     # Each of these is slow once in a process.
-    for name in _IMPORTED_AT_FIRST_USE:
-        importlib.import_module(name)
-    triton_key()
-    platform_key()
+    importlib.import_module("torch.utils.serialization")
+    startup.before_forking()
     readable.installed_software()
     torch.cuda.is_available()
     warnings.filterwarnings(

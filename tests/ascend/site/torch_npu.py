@@ -14,7 +14,7 @@ if sys.argv[0].endswith("runner.py"):
     from torch.utils._pytree import tree_map_only
     from triton.runtime.jit import JITFunction
 
-    from kernelwright.worker import pretend_npu
+    from kernelwright.worker.pretending import pretend_npu
 
     def log(kind, name, programs):
         with open(os.environ.get("STAND_IN_TASKS", os.devnull), "a") as tasks:

@@ -7,7 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from kernelwright.worker import channel
+from kernelwright.worker.process import channel
 
 
 def echo(value):

@@ -1,17 +1,22 @@
 """Intercepting operators, and scopes in which they are not intercepted."""
 
+import importlib
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
     "TorchDispatchMode",
+    "import_lazy_parts",
     "is_enabled",
+    "is_factory",
     "no_autocast",
     "no_dispatch_modes",
     "no_function_modes",
+    "set_deterministic",
     "with_autograd_keys",
 ]
 
@@ -27,3 +32,18 @@ def with_autograd_keys() -> AbstractContextManager[Any]:
 
 def is_enabled(scope: torch.autocast) -> bool:
     return bool(scope._enabled)
+
+
+def import_lazy_parts() -> None:
+    """What a dispatch mode imports on its first use, which takes seconds."""
+    importlib.import_module("torch._dynamo")
+
+
+def is_factory(function: Any) -> bool:
+    """Whether it makes a tensor on the default device unless it is given another."""
+    return function in _device_constructors()
+
+
+def set_deterministic(is_on: bool, warn_only: bool) -> None:
+    """For eager operators only: the public function imports Inductor to tell it too."""
+    torch._C._set_deterministic_algorithms(is_on, warn_only=warn_only)

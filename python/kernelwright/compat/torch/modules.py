@@ -18,6 +18,16 @@ DERIVED_IN_RNNS = ("_flat_weights", "_flat_weight_refs")
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
+def parameters_of(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    """The registry itself, and not a copy."""
+    return module._parameters
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The registry itself, and not a copy."""
+    return module._buffers
+
+
 def has_forward_hooks(value: Any) -> bool:
     return any(getattr(value, table, None) for table in _FORWARD_HOOKS)
 

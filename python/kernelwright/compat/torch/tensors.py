@@ -1,6 +1,7 @@
 """What PyTorch knows of a tensor's memory."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import _prims_common
@@ -33,3 +34,8 @@ def contiguous_strides(shape: Sequence[int]) -> Sequence[int]:
 def set_is_parameter(tensor: torch.Tensor, is_parameter: bool) -> None:
     """Decides whether a tensor of a subclass is an instance of `torch.nn.Parameter`."""
     vars(tensor)["_is_param"] = is_parameter
+
+
+def storage_at(address: int, size: int, device: torch.device) -> Any:
+    """On memory that PyTorch does not own."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size)

@@ -1,0 +1,17 @@
+"""`torch.compile`'s own back end. Importing this module does all that its first use would."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import codecache
+
+for _part in ("compile_fx", "codegen.triton", "codegen.cuda_combined_scheduling", "fx_passes.joint_graph", "kernel"):
+    importlib.import_module(f"torch._inductor.{_part}")
+codecache.torch_key()
+
+
+def compile_graph(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    """For fixed sizes, in the default mode."""
+    return torch._TorchCompileInductorWrapper(None, None, False)(graph, examples)

@@ -1,0 +1,1 @@
+"""Triton's insides, and Triton-Ascend's."""

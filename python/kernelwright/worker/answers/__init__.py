@@ -1,0 +1,1 @@
+"""The reference's answers, and the measurement of others against them."""

@@ -1,0 +1,1 @@
+"""Calls a model in the same way in every worker."""

@@ -1,0 +1,1 @@
+"""Finds the evidence from which the supervisor explains a wrong answer."""

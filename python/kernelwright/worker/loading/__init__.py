@@ -1,0 +1,1 @@
+"""Turns users' text into tasks and candidates."""

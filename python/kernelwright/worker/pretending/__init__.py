@@ -1,0 +1,1 @@
+"""Stands in for a GPU or an NPU that is not there."""

@@ -1,0 +1,1 @@
+"""Copies, compares and varies tensors."""

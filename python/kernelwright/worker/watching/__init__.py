@@ -1,0 +1,1 @@
+"""Sees what a candidate does during a call."""
