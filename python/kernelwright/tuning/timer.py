@@ -32,6 +32,7 @@ class _Turn:
     model: Any = None
     caught_step: str | None = None
     arguments: tuple[Any, ...] = ()
+    overwritten: list[torch.Tensor] = field(default_factory=list)  # among the arguments
     expected: fingerprint.Fingerprint = field(default_factory=list)
 
 
@@ -149,6 +150,18 @@ def _replays(file: ModuleType) -> bool:
     return hasattr(file, "launch_all") and _DEVICE == "cuda"
 
 
+def _reset(tensor: torch.Tensor) -> torch.Tensor:
+    """What a step finds in an argument that it overwrites. Integers may be positions, of which zero is always one."""
+    return tensor.fill_(tensor.is_floating_point())
+
+
+def _for_repeats(arguments: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
+    """A step returns the arguments that it overwrites. Run again, it gets others, and leaves the model's alone."""
+    returned = {id(leaf) for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
+    others = {id(it): _reset(torch.empty_like(it)) for it in arguments if id(it) in returned}
+    return tuple(others.get(id(it), it) for it in arguments)
+
+
 def _profile_replay(program: Program) -> dict[str, Any]:
     """A graph has no host between its steps, so each is timed alone on the device, at its first call."""
     file, forward = _file(program), _forward(program)
@@ -158,7 +171,7 @@ def _profile_replay(program: Program) -> dict[str, Any]:
     def timed(name: str, step: Callable[..., Any], *arguments: Any) -> Any:
         result = step(*arguments)
         if name not in first_ms:
-            first_ms[name] = min(device_ms(functools.partial(step, *arguments), 1))
+            first_ms[name] = min(device_ms(functools.partial(step, *_for_repeats(arguments, result)), 1))
         calls[name] += 1
         return result
 
@@ -199,7 +212,9 @@ def _spend(result: Any) -> fingerprint.Fingerprint:
     numbers = fingerprint.of(tensors)
     kept = {a.untyped_storage().data_ptr() for a in _turns[0].arguments if isinstance(a, torch.Tensor)}
     for tensor in tensors:
-        if tensor.is_floating_point() and tensor.is_contiguous() and tensor.untyped_storage().data_ptr() not in kept:
+        if any(tensor is argument for argument in _turns[0].overwritten):
+            _reset(tensor)
+        elif tensor.is_floating_point() and tensor.is_contiguous() and tensor.untyped_storage().data_ptr() not in kept:
             tensor.fill_(torch.nan)
     return numbers
 
@@ -213,10 +228,13 @@ def catch_arguments(program: Program, step: str) -> fingerprint.Fingerprint:
         raise _CaughtError
 
     if turn.caught_step != step:
-        turn.caught_step, turn.arguments = None, ()
+        turn.caught_step, turn.arguments, turn.overwritten = None, (), []
         with contextlib.suppress(_CaughtError), _wrapping(_file(program), [step], catch):
             _forward(program)()
-        turn.expected = _spend(getattr(_file(program), step)(*turn.arguments))
+        function = getattr(_file(program), step)
+        given, turn.arguments = turn.arguments, _for_repeats(turn.arguments, function(*turn.arguments))
+        turn.overwritten = [own for own, models in zip(turn.arguments, given, strict=True) if own is not models]
+        turn.expected = _spend(function(*turn.arguments))
         turn.caught_step = step
     return turn.expected
 
@@ -233,7 +251,10 @@ def try_step(program: Program) -> dict[str, Any]:
 
 def time_step(program: Program, repeats: int) -> list[float]:
     step = _step(program)
-    return device_ms(step, repeats) if _DEVICE == "cuda" else [_whole_ms(step)[0] for _ in range(repeats)]
+    times = device_ms(step, repeats) if _DEVICE == "cuda" else [_whole_ms(step)[0] for _ in range(repeats)]
+    for tensor in _turns[0].overwritten:
+        _reset(tensor)
+    return times
 
 
 def probe_precision(target: str, arguments: dict[str, Any], nudge: float) -> float:

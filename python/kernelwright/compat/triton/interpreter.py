@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.cuda import gdc
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import driver
 from triton.runtime import interpreter as stock
@@ -166,6 +167,8 @@ def _patches() -> list[tuple[Any, str, Any]]:
     for name, function in vars(cuda_libdevice).items():
         if inspect.isfunction(getattr(libdevice, name, None)):
             scope.set_attr(libdevice, name, function)
+    for owner, name in itertools.product((tl.extra.cuda, gdc), ("gdc_wait", "gdc_launch_dependents")):
+        scope.set_attr(owner, name, lambda: None)  # here no launch starts before the last has ended
     for language in (tl, tl.core):
         scope.set_attr(language, "reduce", interpreter_ops.reduce)
         scope.set_attr(language, "associative_scan", interpreter_ops.associative_scan)

@@ -1,5 +1,6 @@
 """The operations that Triton's interpreter lacks or computes differently from a GPU."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,17 @@ def _handle(values: Array, dtype: Any) -> Any:
     if packed.itemsize == 1:  # a GPU's conversion to FP8 saturates
         wide = wide.clamp(-torch.finfo(packed).max, torch.finfo(packed).max)
     return TensorHandle(wide.to(packed).view(torch.uint16 if packed.itemsize == 2 else torch.uint8).numpy(), dtype)
+
+
+def _add_bfloat16(ptrs: Any, values: Any, mask: Any) -> Any:
+    """One lane after another, each rounded. Gives what each found."""
+    found, terms = np.zeros(ptrs.data.shape, np.uint16), _values(values)
+    for lane in zip(*np.nonzero(np.broadcast_to(mask.data, found.shape)), strict=True):
+        cell = ctypes.c_uint16.from_address(int(ptrs.data[lane]))
+        found[lane] = cell.value
+        total = _values(TensorHandle(np.array([cell.value], np.uint16), tl.bfloat16)) + terms[lane]
+        cell.value = int(_handle(total, tl.bfloat16).data[0])
+    return TensorHandle(found, tl.bfloat16)
 
 
 def _viewed(handle: Any, kind: str) -> Array:
@@ -248,7 +260,9 @@ class Builder(stock.InterpreterBuilder):
     def create_atomic_rmw(self, op: Any, ptr: Any, val: Any, mask: Any, sem: Any, scope: Any) -> Any:
         self._check("atomic update", ptr, mask)
         if val.dtype.scalar == tl.bfloat16:
-            raise Unsupported("the interpreter has no bfloat16 atomics")
+            if op != ir.ATOMIC_OP.FADD:
+                raise Unsupported("the interpreter's only bfloat16 atomic is addition")
+            return _add_bfloat16(ptr, val, mask)
         return super().create_atomic_rmw(op, ptr, val, mask, sem, scope)
 
     def _check(self, access: str, ptrs: Any, mask: Any) -> None:
