@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/digest.h"
 #include "base/error.h"
@@ -12,7 +11,7 @@
 #include "compiler/anchors/recurrence/recurrence.h"
 #include "compiler/decisions.h"
 #include "compiler/host/host.h"
-#include "compiler/lower/any_size.h"
+
 #include "compiler/lower/freezing.h"
 #include "compiler/pallas.h"
 #include "compiler/targets/cuda/cuda.h"
@@ -24,15 +23,6 @@ namespace kw {
 
 namespace {
 
-/// Stand-ins start from the first of these. They are too long for a tile, so no plan counts on a row being short.
-constexpr std::array<int64_t, 4> kLeastStandIns{1409, 1453, 1511, 1567};
-
-std::vector<int64_t> example_values(const std::vector<std::string>& names) {
-  std::vector<int64_t> values;
-  for (const std::string& name : names) values.push_back(typical(SizeScope::current()->stand_in_for(name, 1)));
-  return values;
-}
-
 /// Tile programs have no names in them, so equal ones on the same arguments are the same work.
 std::string key_of(const Launches& all) {
   std::vector<tile::Buffer> arguments = all.inputs;
@@ -42,10 +32,10 @@ std::string key_of(const Launches& all) {
     return std::to_string(std::find_if(arguments.begin(), arguments.end(), same) - arguments.begin());
   };
   // CUDA C++ sees its tensors flat, but the step allocates its results in their shapes.
-  const auto shape = [](const tile::Buffer& buffer) { return join_numbers(buffer.shape); };
+  const auto shape = [](const tile::Buffer& buffer) { return spelled(buffer.shape); };
   const std::string cuda =
       all.cuda ? all.cuda->kernel.source + join(all.cuda->arguments, ",") + join(all.outputs, ";", shape) : "";
-  const std::string sizes = join_numbers(example_values(sizes_of(all)));
+  const std::string sizes = join_numbers(typical(sizes_of(all)));
   return digest(cuda + sizes + join(all.launches, "", [&](const Launch& launch) {
                   return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);
                 }));
@@ -61,8 +51,8 @@ struct Way {
 /// A decided module with its names, and the ways to run each of its kernels.
 class Planned : public Decided {
  public:
-  Planned(SourceGraph given, const Chip& chip, const Choices& choices, std::set<int> kept)
-      : Decided(decide_module(std::move(given), chip, choices, std::move(kept))), chip_(chip), choices_(choices) {
+  Planned(SourceGraph given, const Chip& chip, const Choices& choices)
+      : Decided(decide_module(std::move(given), chip, choices)), chip_(chip), choices_(choices) {
     if (source.jax) pallas = dialect_of(source, chip);
     naming = name_plan(source, graph, plan);
   }
@@ -195,17 +185,12 @@ void explain(const Planned& planned, const std::vector<std::string>& functions, 
   left.append_to(result.explanation);
 }
 
-/// Plans the module, with stand-ins from `least` for any run-time sizes, and gives the plan to `use` while they hold.
-template <class Use>
-auto with_plan(const SourceGraph& captured, const Chip& chip, const Choices& choices, int64_t least, const Use& use) {
+Planned plan_module(const SourceGraph& captured, const Chip& chip, const Choices& choices) {
+  if (!captured.sizes.empty() && (choices.target == Target::Cuda || !chip.is_gpu()))
+    throw UserError("run-time sizes need the triton target");
   const auto whole = choices.decisions.find(std::string(kWholeModule));
   const bool folds = captured.is_frozen && (whole == choices.decisions.end() || whole->second != kLibrary);
-  const auto prepared = [&](const SourceGraph& source) { return folds ? with_folded_norms(source) : source; };
-  if (captured.sizes.empty()) return use(Planned(prepared(captured), chip, choices, {}));
-  if (choices.target == Target::Cuda || !chip.is_gpu()) throw UserError("run-time sizes need the triton target");
-  const std::set<int> kept = size_bound_operators(captured, prepared);
-  const SizeScope scope(captured.sizes, captured.fixed_numbers, least);
-  return use(Planned(prepared(at_stand_ins(captured)), chip, choices, kept));
+  return {folds ? with_folded_norms(captured) : captured, chip, choices};
 }
 
 Compilation written(const Planned& planned, const Chip& chip, const Choices& choices) {
@@ -228,11 +213,9 @@ Compilation written(const Planned& planned, const Chip& chip, const Choices& cho
     if (chosen == schedules.end()) chosen = schedules.begin();
     if (chosen != schedules.begin()) launches = chosen->launches(true);
     code += planned.code(kernel, launches);
-    for (tile::Buffer input : launches.inputs) {
-      std::transform(input.shape.begin(), input.shape.end(), input.shape.begin(), typical);
-      step.arguments.push_back({input.name, input.shape, input.dtype});
-    }
-    step.sizes = example_values(sizes_of(launches));
+    for (const tile::Buffer& input : launches.inputs)
+      step.arguments.push_back({input.name, typical(input.shape), input.dtype});
+    step.sizes = typical(sizes_of(launches));
     if (step.arguments.empty() && !source.jax) step.arguments.push_back({"like", {0}});
     for (const Way& schedule : schedules) step.schedules.push_back(schedule.name);
     step.chosen = chosen->name;
@@ -274,25 +257,17 @@ std::vector<std::string> step_files(const Planned& planned, std::string_view ste
 Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& choices) {
   check_framework(source, choices.target, chip);
   if (std::optional<Compilation> whole = compile_without_schedules(source, chip, choices)) return std::move(*whole);
-  // A fixed number that the planner comes upon may happen to be a multiple of a stand-in, but hardly of two.
-  std::set<std::string> seen;
-  for (const int64_t least : kLeastStandIns) {
-    Compilation result = with_plan(source, chip, choices, least,
-                                   [&](const Planned& planned) { return written(planned, chip, choices); });
-    if (source.sizes.empty() || !seen.insert(result.source).second) return result;
-  }
-  broken("the kernels do not depend on what stands in for the run-time sizes");
+  return written(plan_module(source, chip, choices), chip, choices);
 }
 
 std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chip, const Choices& choices,
                                       const std::vector<Step>& steps) {
-  return with_plan(source, chip, choices, kLeastStandIns[0], [&](const Planned& planned) {
-    std::vector<std::string> files;
-    for (const Step& step : steps) {
-      for (std::string& file : step_files(planned, step.name, step.schedules)) files.push_back(std::move(file));
-    }
-    return files;
-  });
+  const Planned planned = plan_module(source, chip, choices);
+  std::vector<std::string> files;
+  for (const Step& step : steps) {
+    for (std::string& file : step_files(planned, step.name, step.schedules)) files.push_back(std::move(file));
+  }
+  return files;
 }
 
 }  // namespace kw

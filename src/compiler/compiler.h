@@ -25,13 +25,20 @@ struct Decision {
   std::string chosen;
 };
 
+/// A tensor that a step is given, at the example's sizes.
+struct StepArgument {
+  std::string name;
+  FixedShape shape;
+  DType dtype = DType::Float32;
+};
+
 /// One fused group: a module-level function of the emitted file that takes contiguous tensors, allocates its results
 /// and launches its kernels. It never writes to its arguments.
 struct Step {
   std::string name;  ///< of the function
   std::string key;   ///< equal for steps that compute the same thing on the same shapes, whatever their names
-  std::vector<SourceTensor> arguments;
-  std::vector<int64_t> sizes;          ///< the run-time sizes that follow them; these and the shapes are the example's
+  std::vector<StepArgument> arguments;
+  std::vector<int64_t> sizes;          ///< the run-time sizes that follow them; as in the example
   std::vector<std::string> schedules;  ///< those worth timing, the cost model's favourite first
   std::string chosen;
   double estimated_ms = 0;  ///< the cost model's guess, to spend tuning time where it matters

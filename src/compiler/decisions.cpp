@@ -49,13 +49,14 @@ std::set<int> fp8_operators(const Graph& graph) {
 
 class Decider : public Decided {
  public:
-  Decider(SourceGraph given, const Chip& chip, const Choices& choices, std::set<int> kept)
+  Decider(SourceGraph given, const Chip& chip, const Choices& choices)
       : Decided{std::move(given)}, chip_(chip), choices_(choices) {
     may_use_cuda = chip.capability == kHopper && has_fixed_gpu_kernels() &&
                    (choices.target == Target::Cuda || (choices.target == Target::Fastest && choices.is_timed));
     if (choices.target == Target::Cuda && chip.capability != kHopper)
       throw UserError(fmt::format(
           "the cuda target is for Hopper GPUs, and not the {}: add --chip h100, or use --target triton", chip.name));
+    std::set<int> kept;
     if (decide(std::string(kWholeModule), {"kernels", std::string(kLibrary)}) == kLibrary) {
       for (size_t i = 0; i < source.operators.size(); ++i) kept.insert(static_cast<int>(i));
       graph = lower(source, kept);
@@ -94,10 +95,11 @@ class Decider : public Decided {
   bool favours_replay() const {
     int64_t bytes = 0;
     for (const SourceInput& input : source.inputs) {
-      if (input.role == InputRole::Argument) bytes += element_count(input.tensor.shape) * byte_size(input.tensor.dtype);
+      if (input.role == InputRole::Argument)
+        bytes += typical(element_count(input.tensor.shape)) * byte_size(input.tensor.dtype);
     }
     for (const NodeId output : graph.outputs)
-      bytes += element_count(graph[output].shape) * byte_size(graph[output].dtype);
+      bytes += typical(element_count(graph[output].shape)) * byte_size(graph[output].dtype);
     const double copying = 2 * static_cast<double>(bytes) / chip_.memory_bytes_per_s;
     return plan.kernels.size() >= kFewestFavouringReplay &&
            copying < kReplaySecondsPerKernel * static_cast<double>(plan.kernels.size());
@@ -195,8 +197,8 @@ class Decider : public Decided {
 
 }  // namespace
 
-Decided decide_module(SourceGraph source, const Chip& chip, const Choices& choices, std::set<int> kept) {
-  Decider decider(std::move(source), chip, choices, std::move(kept));
+Decided decide_module(SourceGraph source, const Chip& chip, const Choices& choices) {
+  Decider decider(std::move(source), chip, choices);
   return std::move(static_cast<Decided&>(decider));
 }
 

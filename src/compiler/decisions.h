@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "compiler/compiler.h"
 #include "compiler/fuse/fusion.h"
 
@@ -20,8 +18,7 @@ struct Decided {
   bool may_use_cuda = false;
 };
 
-/// Lowers, rewrites and fuses. Each decision on the way is that of `choices`, or else the cost model's. `kept` are the
-/// positions of operators that must be left to the library.
-Decided decide_module(SourceGraph source, const Chip& chip, const Choices& choices, std::set<int> kept);
+/// Lowers, rewrites and fuses. Each decision on the way is that of `choices`, or else the cost model's.
+Decided decide_module(SourceGraph source, const Chip& chip, const Choices& choices);
 
 }  // namespace kw

@@ -53,7 +53,8 @@ std::optional<std::string> never_on_tpu(const Graph& graph, const Node& node, bo
   if (const View* view = node.as<View>()) {
     const Coordinates& at = view->access.coordinates;
     const auto runs_back = [](const Index& index) {
-      return std::any_of(index.terms().begin(), index.terms().end(), [](const auto& term) { return term.factor < 0; });
+      return std::any_of(index.terms().begin(), index.terms().end(),
+                         [](const auto& term) { return fixed(term.factor) < 0; });
     };
     if (!view->access.bounds.empty() || std::any_of(at.begin(), at.end(), runs_back)) return "it is not read in blocks";
   }

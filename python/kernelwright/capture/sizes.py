@@ -107,6 +107,21 @@ class Sizes:
         self.names[factor] = self.fresh(wish)
         self.table.append({"name": self.names[factor], "expression": expression, "example": self._at_example(factor)})
 
+    def _facts(self, factor: sympy.Expr) -> dict[str, Any]:
+        """A symbol's range, or the terms of a sum of symbols' products."""
+        if factor.is_Symbol:
+            lower, upper = self.traced.bounds(factor)
+            return {"least": int(max(lower, 1))} | ({"most": int(upper)} if upper < 2**31 else {})
+        terms = []
+        for term in sympy.Add.make_args(sympy.expand(factor)):
+            times, rest = term.as_coeff_Mul()
+            powers = {base: power for base, power in rest.as_powers_dict().items() if base != 1}
+            if not times.is_Integer or not all(base.is_Symbol and power > 0 for base, power in powers.items()):
+                return {}
+            sizes = [self.names[base] for base, power in powers.items() for _ in range(int(power))]
+            terms.append({"times": int(times), "sizes": sizes})
+        return {"terms": terms}
+
     def _at_example(self, expression: sympy.Expr) -> int:
         return int(expression.subs(self.examples))
 
@@ -149,7 +164,7 @@ class Sizes:
             times, factors = self._factors(expression_of(value))
             if all(factor in self.names for factor in factors):
                 return {"times": times, "sizes": [self.names[factor] for factor in factors]} if factors else times
-        return {"python": f"({self.python(expression_of(value))})"}
+        return {"python": f"({self.python(expression_of(value))})", "reads_sizes": True}
 
     def keep_axes(self, shape: torch.Size, axes: int | Sequence[int] | None = None) -> None:
         """For a squeeze, which tracing takes to leave every symbolic axis in place."""
@@ -205,7 +220,8 @@ class Sizes:
         if not self.table:
             return {}
         conditions = [self.python(condition) for condition in self.conditions()]
-        return {"sizes": self.table, "size_conditions": conditions, "other_shapes": self.trials()}
+        sizes = [entry | self._facts(factor) for entry, factor in zip(self.table, self.names, strict=True)]
+        return {"sizes": sizes, "size_conditions": conditions, "other_shapes": self.trials()}
 
 
 def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Sequence[str]) -> None:

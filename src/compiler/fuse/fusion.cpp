@@ -20,6 +20,8 @@ constexpr int kMostExpandedInstructions = 3;
 constexpr size_t kMostInstances = 600;
 constexpr double kContractionShare = 0.4;
 
+double size_of(const Node& node) { return generous(element_count(node.shape)); }
+
 NodeId behind_views(const Graph& graph, NodeId id) {
   while (graph[id].is<View>()) id = graph[id].operands[0];
   return id;
@@ -91,7 +93,7 @@ class Fuser {
       const NodeId next = waiting.extract(*waiting.rbegin()).value();
       if (!in_memory_[owner_of(graph_, next)]) {
         waiting.insert(graph_[next].operands.begin(), graph_[next].operands.end());
-      } else if (2 * element_count(graph_[next].shape) > element_count(graph_[id].shape)) {
+      } else if (2 * size_of(graph_[next]) > size_of(graph_[id])) {
         ++count;
       }
     }
@@ -178,14 +180,13 @@ class Fuser {
       int reads = 0;
       for (const NodeId earlier : behind[id]) {
         if (in_memory_[owner_of(graph_, earlier)]) {
-          reads += 2 * element_count(graph_[earlier].shape) > element_count(node.shape) ? 1 : 0;
+          reads += 2 * size_of(graph_[earlier]) > size_of(node) ? 1 : 0;
         } else if (const Map* map = graph_[earlier].as<Map>()) {
           instructions += instruction_count(map->op);
         }
       }
       const bool is_expanded = std::any_of(users[id].begin(), users[id].end(), [&](NodeId user) {
-        return user >= 0 && graph_[user].is<View>() &&
-               element_count(graph_[user].shape) > 2 * element_count(node.shape);
+        return user >= 0 && graph_[user].is<View>() && size_of(graph_[user]) > 2 * size_of(node);
       });
       const bool is_costly = instructions > kMostRepeatedInstructions || reads > kMostRepeatedReads;
       if ((users[id].size() > 1 && is_costly) || behind[id].size() > kMostInstances ||
@@ -206,8 +207,9 @@ class Fuser {
     const Index offset = flatten(view->access.coordinates, operand.shape);
     if (offset == flatten(axes_of(node.shape), node.shape)) return true;
     if (operand.is<Blank>()) return true;
-    const bool is_strided = std::all_of(offset.terms().begin(), offset.terms().end(), [](const Index::Term& term) {
-      return term.kind == Index::Kind::Variable && term.factor > 0;
+    const bool is_strided = std::all_of(offset.terms().begin(), offset.terms().end(), [&](const Index::Term& term) {
+      return term.kind == Index::Kind::Variable && term.factor.factor() > 0 &&
+             term.factor == offset.factor_of(term.variable);
     });
     return is_strided && readers_[id].empty() && std::count(graph_.outputs.begin(), graph_.outputs.end(), id) == 0;
   }

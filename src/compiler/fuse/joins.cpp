@@ -69,7 +69,7 @@ std::vector<bool> wanted_in_memory(const Graph& graph) {
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
     const bool slides = node.is<View>() && node.shape.size() > graph[node.operands[0]].shape.size() &&
-                        element_count(node.shape) > element_count(graph[node.operands[0]].shape);
+                        typical(element_count(node.shape)) > typical(element_count(graph[node.operands[0]].shape));
     if (!node.is<Contract>() && !node.is<Library>() && !slides && !(node.is<View>() && wanted[id])) continue;
     for (const NodeId operand : node.operands) wanted[operand] = true;
   }
@@ -86,8 +86,9 @@ NodeId slot_for(Value piece, Value blank, int axis, int64_t start) {
   Coordinates at = axes_of(piece.shape());
   at[axis] = at[axis] + start;
   const Index position = flatten(at, blank.shape());
-  const int64_t first = position.constant() / kAlignment * kAlignment;
-  const Value run = blank.reshaped({element_count(blank.shape())}).sliced(0, first, position.range().high + 1 - first);
+  const Extent all = element_count(blank.shape());
+  const int64_t first = is_run_time(all) ? 0 : position.constant() / kAlignment * kAlignment;
+  const Value run = blank.reshaped({all}).sliced(0, first, is_run_time(all) ? all : (position - first).end());
   return piece.builder().add({Slot{position - first}, {piece.id(), run.id()}, piece.shape(), piece.dtype()});
 }
 
@@ -107,8 +108,8 @@ Graph with_worthwhile_joins(const Graph& graph) {
   for (const auto& [id, whole] : longest) {
     const std::vector<NodeId>& pieces = flat[id].operands;
     int64_t computed = 0;
-    for (const NodeId piece : pieces) computed += is_epilogue[piece] ? element_count(flat[piece].shape) : 0;
-    const bool has_kernels = 2 * computed >= element_count(flat[id].shape);
+    for (const NodeId piece : pieces) computed += is_epilogue[piece] ? typical(element_count(flat[piece].shape)) : 0;
+    const bool has_kernels = 2 * computed >= typical(element_count(flat[id].shape));
     if (pieces.size() > kMostConcatenated || (has_kernels && (is_wanted[id] || pieces.size() > kMostFusedPieces)))
       kept.insert(whole);
   }
@@ -134,7 +135,7 @@ Graph with_joins_in_place(const Graph& graph) {
     while (filling.nodes.size() <= node.operands.size()) {
       const Value piece(builder, node.operands[filling.nodes.size() - 1]);
       filling.nodes.push_back(slot_for(piece, blank, axis, filling.length));
-      filling.length += piece.extent(axis);
+      filling.length += fixed(piece.extent(axis));
     }
     const Value filled(builder, builder.add({Filled{}, filling.nodes, blank.shape(), node.dtype}));
     return filled.sliced(axis, 0, node.shape[axis]).id();

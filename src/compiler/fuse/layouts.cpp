@@ -27,7 +27,7 @@ Shape in_order(const Shape& shape, const Order& order) {
 /// Such a convolution has little work for each element, too little to change their order on the way.
 bool is_depthwise(const Node& convolution) {
   const Contract& how = *convolution.as<Contract>();
-  return how.lhs.uses(1) && how.summed.back() < 4;
+  return how.lhs.uses(1) && is_at_most(how.summed.back(), 3);
 }
 
 /// Where a node's value goes, short of passing through a contraction.

@@ -27,7 +27,8 @@ bool is_on_grid(const Space& space, int axis) {
   return reducers.empty() || reducers == std::vector{space.root};
 }
 
-/// How often the kernel evaluates a node: once for each point that it depends on, in each program that needs it.
+/// How often the kernel evaluates a node, at generous sizes: once for each point that it depends on, in each program
+/// that needs it.
 double evaluations(const Space& space, NodeId node, bool across_programs) {
   double total = 0;
   for (const int id : space.instances_of(node)) {
@@ -36,7 +37,7 @@ double evaluations(const Space& space, NodeId node, bool across_programs) {
     for (const int axis : space.tiled_axes()) {
       const bool owned = std::count(instance.own_axes.begin(), instance.own_axes.end(), axis) > 0;
       if (owned || instance.depends_on(axis) || (across_programs && is_on_grid(space, axis))) {
-        count *= static_cast<double>(space.axes[axis].extent);
+        count *= generous(space.axes[axis].extent);
       }
     }
     total += count;
@@ -75,7 +76,7 @@ bool crosses_batch(const Graph& graph, NodeId node) {
 int64_t independent_points(const Space& space) {
   std::vector<int> axes = space.tiled_axes();
   std::erase_if(axes, [&](int axis) { return !is_on_grid(space, axis); });
-  return space.points(axes);
+  return typical(space.points(axes));
 }
 
 /// What a template or attention's loop cannot hold.
@@ -126,8 +127,7 @@ Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space,
   const Sides alone = sides_alone(graph, node);
   const bool loses_side = (sides.rows == 1 && alone.rows > 1) || (sides.columns == 1 && alone.columns > 1);
   if (sides.batch > alone.batch || loses_side) return "its tile would no longer be a matrix product";
-  if (evaluations(space, space[sides.instance].node, true) >
-      kMostRecomputation * static_cast<double>(alone.rows * alone.columns * alone.batch)) {
+  if (evaluations(space, space[sides.instance].node, true) > kMostRecomputation * generous(alone.results)) {
     return "its results would be computed several times";
   }
   const Index stored = flatten(space.root_at, graph[root].shape);
@@ -137,17 +137,18 @@ Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space,
     const Axis& axis = space.axes[id];
     const Side side = sides.of_axis[id];
     if (side == Side::Both && !axis.reducers.empty()) return "the reduction runs across its batch";
-    if (side == Side::Both && stored.factor_of(id) == 1 && axis.extent >= kNarrowestLoad &&
+    if (side == Side::Both && stored.factor_of(id) == 1 && typical(axis.extent) >= kNarrowestLoad &&
         static_cast<double>(sides.rows * sides.columns) > kTrivialWork / 8) {
       return "its batch would be innermost in memory, so no two results of a tile would be neighbours";
     }
     if (side == Side::None) return "the kernel has an axis that the contraction lacks";
     if (is_reused(axis)) {
-      (side == Side::Lhs ? held_rows : held_columns) *= round_up_to_power_of_two(axis.extent);
+      if (is_run_time(axis.extent)) return "a row that is passed over twice may not fit in one tile";
+      (side == Side::Lhs ? held_rows : held_columns) *= round_up_to_power_of_two(fixed(axis.extent));
     }
   }
   const int64_t independent = independent_points(space);
-  if (chip.is_gpu() && space.points(space.tiled_axes()) > independent * kLongestTileSide &&
+  if (chip.is_gpu() && typical(space.points(space.tiled_axes())) > independent * kLongestTileSide &&
       independent < int64_t{4} * chip.cores && sides.products() > kTrivialWork * 2 * static_cast<double>(independent)) {
     return "too few programs would share its work";
   }
@@ -162,22 +163,22 @@ Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space,
 
 Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chip& chip) {
   const Space& space = kernel.space;
-  const int64_t inputs = element_count(graph[graph[node].operands[0]].shape);
-  const int64_t results = element_count(graph[node].shape);
+  const Extent all_inputs = element_count(graph[graph[node].operands[0]].shape);
+  const int64_t inputs = typical(all_inputs);
+  const int64_t results = typical(element_count(graph[node].shape));
   const int64_t length = inputs / results;
   const double work = evaluations(space, node, true);
-  const int64_t points = space.points(space.tiled_axes());
+  const int64_t points = typical(space.points(space.tiled_axes()));
   if (points > 4 * inputs && static_cast<double>(points) > kTrivialWork && length > kLongestTileSide) {
     return "it reads too little for the kernel to wait for it";
   }
   const auto is_large = [&](const Node& earlier) {
     const Node& read = earlier.is<Reduce>() ? graph[earlier.operands[0]] : earlier;
-    return (earlier.is<Reduce>() || is_contraction(earlier)) &&
-           static_cast<double>(element_count(read.shape)) > kTrivialWork;
+    return (earlier.is<Reduce>() || is_contraction(earlier)) && generous(element_count(read.shape)) > kTrivialWork;
   };
   if (work <= kTrivialWork && length <= kLargestHeldRow && (length <= 8 || !follows(graph, node, true, is_large)))
     return std::nullopt;
-  if (work > kMostRecomputation * static_cast<double>(inputs)) return "it would be computed several times";
+  if (work > kMostRecomputation * generous(all_inputs)) return "it would be computed several times";
 
   const std::vector<int>& own = space[space.instances_of(node)[0]].own_axes;
   const Index largest = traffic_of(graph, kernel, space)[0].offset;
@@ -200,10 +201,11 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
 }
 
 /// The count of consecutive positions from zero that `index` takes once each, or 0 if it skips or repeats any.
-int64_t positions_covered(const Index& index) {
+Extent positions_covered(const Index& index) {
   std::vector<Index::Term> terms = index.terms();
-  std::sort(terms.begin(), terms.end(), [](const auto& a, const auto& b) { return a.factor < b.factor; });
-  int64_t covered = 1;
+  std::sort(terms.begin(), terms.end(),
+            [](const auto& a, const auto& b) { return typical(a.factor) < typical(b.factor); });
+  Extent covered = 1;
   for (const Index::Term& term : terms) {
     if (term.kind != Index::Kind::Variable || term.factor != covered) return 0;
     covered *= term.size;
@@ -237,8 +239,7 @@ Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chi
   }
   if (graph[node].is<Reduce>()) return reduction_refusal(graph, kernel, node, chip);
   const double work = evaluations(kernel.space, node, graph[node].is<Scan>());
-  if (!is_contraction(graph[node]) &&
-      work > std::max(kTrivialWork, 2 * static_cast<double>(element_count(graph[node].shape)))) {
+  if (!is_contraction(graph[node]) && work > std::max(kTrivialWork, 2 * generous(element_count(graph[node].shape)))) {
     return "it would be computed several times";
   }
   return std::nullopt;
@@ -255,8 +256,8 @@ bool covers_once(const Graph& graph, const Space& space, NodeId node) {
   bool each_covered = true;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     terms += at[axis].terms().size();
-    const int64_t covered = positions_covered(at[axis]);
-    each_covered = each_covered && covered > 0 && Index::variable(0, shape[axis]).stays_below(covered);
+    const Extent covered = positions_covered(at[axis]);
+    each_covered = each_covered && covered != 0 && Index::variable(0, shape[axis]).stays_below(covered);
   }
   if (each_covered) return terms == axes.size();
   return space.guards.empty() && positions_covered(flatten(at, shape)) == element_count(shape);

@@ -20,7 +20,9 @@ constexpr int64_t kLargestRider = int64_t{1} << 20;
 /// A host is sought among this many kernels on either side.
 constexpr int kFurthestHost = 12;
 
-int64_t points_of(const Kernel& kernel) { return kernel.space.points(kernel.space.tiled_axes()); }
+Extent all_points(const Kernel& kernel) { return kernel.space.points(kernel.space.tiled_axes()); }
+
+int64_t points_of(const Kernel& kernel) { return typical(all_points(kernel)); }
 
 bool may_ride(const Graph& graph, const Kernel& kernel) {
   const auto is_elementwise = [&](const Instance& it) {
@@ -36,6 +38,8 @@ bool may_host(const Graph& graph, const Kernel& host, const Kernel& rider) {
     return std::any_of(kernel.space.instances.begin(), kernel.space.instances.end(), asserts);
   };
   if (has_assertion(rider) && !computed<Contract>(graph, host.space).empty()) return false;
+  // It must not grow where its host does not.
+  if (!is_multiple(all_points(host), all_points(rider).run_time_part())) return false;
   // A contraction has few programs for its size, and little of each one's time to spare.
   const int64_t room = computed<Contract>(graph, host.space).empty() ? points_of(host) * 4 : points_of(host) / 2;
   return host.riders.size() < kMostRiders && points_of(rider) <= std::max(kSmallRider, room) &&

@@ -13,14 +13,14 @@ namespace {
 /// Names an axis across rebuilds: the node that needed it, that node's axis, then 0 or 1 for each split.
 using AxisPath = std::vector<int>;
 /// The extent of the inner half, or kReversed.
-using Splits = std::map<AxisPath, int64_t>;
+using Splits = std::map<AxisPath, Extent>;
 constexpr int64_t kReversed = -1;
 constexpr size_t kMostSplits = 32;
 
 /// A run of positions that a reduction can take over: one axis, or the halves of a guarded split.
 struct Unit {
   Index value;
-  int64_t extent = 1;
+  Extent extent = 1;
 };
 
 /// One attempt at a space. When it sees that an axis should be split, it notes that and the caller starts again.
@@ -55,21 +55,21 @@ class SpaceFinder {
     return value;
   }
 
-  Index new_axis(const AxisPath& path, int64_t extent, std::vector<Unit>& units) {
+  Index new_axis(const AxisPath& path, Extent extent, std::vector<Unit>& units) {
     const auto split = splits_.find(path);
     if (split == splits_.end()) {
       Index value = plain_axis({extent}, path);
-      if (extent > 1) units.push_back({value, extent});
+      if (extent != 1) units.push_back({value, extent});
       return value;
     }
-    const auto half = [&](int which, int64_t size, std::vector<Unit>& into) {
+    const auto half = [&](int which, Extent size, std::vector<Unit>& into) {
       AxisPath longer = path;
       longer.push_back(which);
       return new_axis(longer, size, into);
     };
-    const int64_t factor = split->second;
+    const Extent factor = split->second;
     if (factor == kReversed) return Index(extent) - 1 - half(0, extent, units);
-    const bool exact = extent % factor == 0;
+    const bool exact = is_multiple(extent, factor);
     std::vector<Unit> hidden;
     const Index outer = half(0, tiles_in(extent, factor), exact ? units : hidden);
     Index value = outer * factor + half(1, factor, exact ? units : hidden);
@@ -80,7 +80,7 @@ class SpaceFinder {
     return value;
   }
 
-  void want(int axis, int64_t factor) {
+  void want(int axis, Extent factor) {
     if (wanted_ || paths_[axis].empty() || splits_.size() >= kMostSplits) return;
     if (factor == kReversed && splits_.contains({paths_[axis].begin(), paths_[axis].end() - 1})) return;
     wanted_.emplace(paths_[axis], factor);
@@ -92,12 +92,13 @@ class SpaceFinder {
       if (!atom.dividend) continue;
       refine(*atom.dividend, may_guard);
       for (const Index::Term& term : atom.dividend->terms()) {
-        if (term.kind != Index::Kind::Variable || term.factor <= 0 || atom.size % term.factor != 0) continue;
-        const int64_t factor = atom.size / term.factor;
-        const Range rest = (*atom.dividend - Index::of(term)).range();
-        const bool leads = rest.low >= 0 && rest.high < term.factor;
+        if (term.kind != Index::Kind::Variable || term.factor.factor() <= 0 || !is_multiple(atom.size, term.factor))
+          continue;
+        const Extent factor = atom.size / term.factor;
+        const bool leads = Bound{*atom.dividend - Index::of(term), term.factor}.always_holds();
         const bool may_overhang = may_guard && leads && !is_run_time(factor);
-        if (factor < term.size && (term.size % factor == 0 || may_overhang)) want(term.variable, factor);
+        const bool is_shorter = factor != term.size && !is_at_most(term.size, factor.factor());
+        if (is_shorter && (is_multiple(term.size, factor) || may_overhang)) want(term.variable, factor);
       }
     }
   }
@@ -183,16 +184,16 @@ class SpaceFinder {
   }
 
   /// A run of existing units with `count` positions in all, none of which `at` depends on.
-  std::vector<Unit> free_units(const Coordinates& at, int64_t count) const {
+  std::vector<Unit> free_units(const Coordinates& at, Extent count) const {
     const std::vector<int> taken = axes_behind(at);
     for (std::vector<Unit> units : {scope_, units_}) {
       std::erase_if(units, [&](const Unit& unit) {
         return std::any_of(taken.begin(), taken.end(), [&](int axis) { return unit.value.uses(axis); });
       });
       for (auto first = units.begin(); first != units.end(); ++first) {
-        int64_t product = 1;
+        Extent product = 1;
         auto last = first;
-        while (last != units.end() && product < count) product *= (last++)->extent;
+        while (last != units.end() && product != count && is_multiple(count, product)) product *= (last++)->extent;
         if (product == count) return {first, last};
       }
     }
@@ -231,7 +232,7 @@ class SpaceFinder {
 
   int visit_contract(NodeId id, const Contract& contract, const Coordinates& at) {
     Coordinates summed;
-    for (const int64_t extent : contract.summed) summed.push_back(plain_axis({extent, false, true}));
+    for (const Extent extent : contract.summed) summed.push_back(plain_axis({extent, false, true}));
     Coordinates point = at;
     point.insert(point.end(), summed.begin(), summed.end());
     const std::vector<Access> accesses{contract.lhs.at(point), contract.rhs.at(point)};
@@ -282,7 +283,7 @@ std::vector<int> Space::instances_of(NodeId node) const {
   return found;
 }
 
-int64_t Space::points(const std::vector<int>& of_axes) const {
+Extent Space::points(const std::vector<int>& of_axes) const {
   Shape extents;
   for (const int axis : of_axes) extents.push_back(axes[axis].extent);
   return element_count(extents);

@@ -10,7 +10,7 @@ namespace kw {
 
 /// One axis of a kernel's iteration space. Its number is its variable in the space's index expressions.
 struct Axis {
-  int64_t extent = 1;
+  Extent extent = 1;
   bool in_output = false;     ///< the root's coordinates use it
   bool summed = false;        ///< a contraction sums over it
   int chosen_by = -1;         ///< for a gather: the instance whose value this axis takes
@@ -53,7 +53,7 @@ struct Space {
 
   const Instance& operator[](int instance) const { return instances[instance]; }
   std::vector<int> instances_of(NodeId node) const;
-  int64_t points(const std::vector<int>& of_axes) const;
+  Extent points(const std::vector<int>& of_axes) const;
   std::vector<int> tiled_axes() const;
 };
 

@@ -35,6 +35,7 @@ class Forward {
     const auto keep = [&](NodeId tensor) {
       if (frozen_[tensor]) kept_.insert(tensor);
     };
+    for (const RunTimeSize& size : source_.sizes) locals_.reserve(size.name);
     for (const SourceInput& input : source_.inputs) locals_.reserve(input.tensor.name);
     for (NodeId id = 0; id < graph_.size(); ++id) {
       locals_.reserve(names_[id]);
@@ -166,11 +167,11 @@ class Forward {
   }
 
   /// Of the extents that kernels count up to, those that no other is a multiple of.
-  std::vector<int64_t> largest_extents() const {
-    std::map<int64_t, int64_t> by_sizes;
-    const auto add = [&](int64_t count) {
-      int64_t& largest = by_sizes[run_time_part(count)];
-      largest = std::max(largest, count);
+  std::vector<Extent> largest_extents() const {
+    std::map<Extent, Extent, ExtentOrder> by_sizes;
+    const auto add = [&](Extent count) {
+      Extent& largest = by_sizes[count.run_time_part()];
+      if (count.factor() > largest.factor()) largest = count;
     };
     for (const Kernel& kernel : plan_.kernels) {
       for (const Instance& instance : kernel.space.instances) {
@@ -179,14 +180,14 @@ class Forward {
       }
       for (const NodeId tensor : tensors_written(graph_, kernel)) add(element_count(graph_[tensor].shape));
     }
-    std::vector<int64_t> extents;
+    std::vector<Extent> extents;
     for (const auto& entry : by_sizes) {
       const auto outgrows = [&](const auto& other) {
         return other != entry && Index::variable(0, entry.second).stays_below(other.second);
       };
-      if (entry.first > 1 && std::none_of(by_sizes.begin(), by_sizes.end(), outgrows)) extents.push_back(entry.second);
+      if (entry.first != 1 && std::none_of(by_sizes.begin(), by_sizes.end(), outgrows)) extents.push_back(entry.second);
     }
-    std::sort(extents.begin(), extents.end(), [](int64_t a, int64_t b) { return spelled(a) < spelled(b); });
+
     return extents;
   }
 
@@ -194,7 +195,7 @@ class Forward {
     if (source_.sizes.empty()) return;
     for (const RunTimeSize& size : source_.sizes) line(size.name + " = " + size.expression);
     std::vector<std::string> conditions = source_.size_conditions;
-    for (const int64_t extent : largest_extents())
+    for (const Extent extent : largest_extents())
       conditions.push_back(fmt::format("{} <= {}", spelled(extent), kMostElements));
     for (const std::string& condition : conditions)
       code_ += call_lines(indent_, "require", {condition, python_string(condition)});
@@ -207,7 +208,7 @@ class Forward {
     if (const auto kernel = kernel_at_.find(id); kernel != kernel_at_.end())
       return tensors_read(graph_, plan_.kernels[kernel->second]);
     if (graph_[id].is<Filled>()) return {graph_[id].operands[0]};
-    const bool is_alias = plan_.aliases.contains(id) && element_count(graph_[id].shape) > 0;
+    const bool is_alias = plan_.aliases.contains(id) && element_count(graph_[id].shape) != 0;
     return is_alias || graph_[owner_of(graph_, id)].is<Library>() ? graph_[id].operands : std::vector<NodeId>{};
   }
 
@@ -257,7 +258,7 @@ class Forward {
       for (const NodeId tensor : reads(id)) arguments.push_back(contiguous(tensor));
       if (arguments.empty()) arguments.emplace_back("torch.empty(0, device=device)");
       const StepCall& call = program_.calls[found->second];
-      arguments.insert(arguments.end(), call.sizes.begin(), call.sizes.end());
+      for (const Extent size : call.sizes) arguments.push_back(spelled(size));
       const std::string results = join(tensors_written(graph_, plan_.kernels[found->second]), ", ", name);
       code_ += call_lines(indent_, results + " = " + call.function, arguments);
     } else if (plan_.aliases.contains(id)) {

@@ -8,7 +8,7 @@ namespace kw {
 /// How the host calls one kernel's step.
 struct StepCall {
   std::string function;
-  std::vector<std::string> sizes;  ///< the run-time sizes that follow its tensors
+  std::vector<Extent> sizes;  ///< the run-time sizes that follow its tensors
 };
 
 /// A plan, ready to be written out as calls.

@@ -42,7 +42,7 @@ std::string step_code(const Launches& launches, const std::string& name, const s
       launches.inputs.empty() ? std::vector<std::string>{"like"} : names_of(launches.inputs);
   std::string kernels;
   std::vector<std::string> all_parameters = parameters;
-  for (const std::string& size : sizes_of(launches)) all_parameters.push_back(size);
+  for (const Extent size : sizes_of(launches)) all_parameters.push_back(spelled(size));
   std::string host = call_lines("", "def " + name, all_parameters, ":") + "    \"\"\"" + purpose + "\"\"\"\n";
   if (launches.cuda && !launches.inputs.empty())
     host += call_lines("    ", "[" + join(parameters, ", ") + "] = cuda_aligned", parameters);

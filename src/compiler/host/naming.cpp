@@ -174,6 +174,7 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
     for (const NodeId tensor : tensors_written(graph, kernel)) tensors.insert(tensor);
   }
   Identifiers locals;
+  for (const RunTimeSize& size : source.sizes) locals.reserve(size.name);
   reserve_words(locals, source.parameters);
   for (const SourceInput& input : source.inputs) locals.reserve(input.tensor.name);
 

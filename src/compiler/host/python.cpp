@@ -44,8 +44,6 @@ Identifiers::Identifiers()
              "CudaTiles",   "cuda_aligned", "cuda_misfits", "CUDA_HEADERS", "math",     "prepare_weights",
              "launch_all",  "BUILT_FOR"} {
   for (const std::string& name : host_names()) reserve(name);
-  const SizeScope* scope = SizeScope::current();
-  for (size_t i = 0; scope != nullptr && i < scope->size_count(); ++i) reserve(scope->symbols()[i].text);
 }
 
 std::string Identifiers::fresh(const std::string& wanted) {
@@ -55,14 +53,14 @@ std::string Identifiers::fresh(const std::string& wanted) {
   return name;
 }
 
-std::string python_tuple(const Shape& numbers) {
-  return "(" + join(numbers, ", ", spelled) + (numbers.size() == 1 ? ",)" : ")");
-}
+std::string python_tuple(const Shape& numbers) { return "(" + spelled(numbers) + (numbers.size() == 1 ? ",)" : ")"); }
+
+std::string python_tuple(const FixedShape& numbers) { return python_tuple(extents_of(numbers)); }
 
 std::string torch_type(DType dtype) { return "torch." + std::string(name_of(dtype)); }
 
 std::string python_literal(const Scalar& value) {
-  if (const auto* integer = std::get_if<int64_t>(&value)) return spelled(*integer);
+  if (const auto* integer = std::get_if<int64_t>(&value)) return std::to_string(*integer);
   const double number = std::get<double>(value);
   if (std::isnan(number)) return "float(\"nan\")";
   if (std::isinf(number)) return number > 0 ? "float(\"inf\")" : "float(\"-inf\")";

@@ -24,6 +24,7 @@ class Identifiers {
 
 /// "(3,)", "(2, 3)".
 std::string python_tuple(const Shape& numbers);
+std::string python_tuple(const FixedShape& numbers);
 /// "torch.float32"
 std::string torch_type(DType dtype);
 std::string python_literal(const Scalar& value);

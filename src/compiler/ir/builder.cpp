@@ -45,6 +45,13 @@ bool never_reads(const Access& access) {
   return std::any_of(access.bounds.begin(), access.bounds.end(), [](const Bound& b) { return b.never_holds(); });
 }
 
+/// With run-time sizes, two shapes may agree for a reason that only capture knows.
+void ensure_fit(bool fits, const Shape& a, const Shape& b, std::string_view rule) {
+  if (!fits && is_run_time(element_count(a) * element_count(b).run_time_part()))
+    throw NeedsFixedSize(std::string(rule));
+  ensure(fits, rule);
+}
+
 bool is_random(const Node& node) { return node.is<Library>() && node.as<Library>()->is_random; }
 
 }  // namespace
@@ -65,11 +72,7 @@ NodeId Builder::add(Node node) {
   if (const auto* iota = node.as<Iota>(); iota != nullptr && iota->value.is_constant()) {
     node.operation = Fill{iota->value.constant()};
   }
-  if (auto* constant = std::get_if<Fill>(&node.operation)) {
-    const auto* number = std::get_if<int64_t>(&constant->value);
-    if (number != nullptr && is_run_time(*number)) return cast(iota(*number, node.shape), node.dtype);
-    constant->value = literal(constant->value, node.dtype);
-  }
+  if (auto* constant = std::get_if<Fill>(&node.operation)) constant->value = literal(constant->value, node.dtype);
   return append(std::move(node));
 }
 
@@ -163,15 +166,15 @@ NodeId Builder::view(NodeId value, Shape shape, Access access, Scalar fill) {
 NodeId Builder::reshape(NodeId value, Shape shape) {
   const Shape& from = graph_[value].shape;
   if (from == shape) return value;
-  ensure(element_count(from) == element_count(shape), "a reshape changes the number of elements");
+  ensure_fit(element_count(from) == element_count(shape), from, shape, "a reshape changes the number of elements");
   // Runs of axes that hold equally many elements on both sides are reshaped apart, which keeps coordinates simple.
   const Coordinates axes = axes_of(shape);
   Access access;
   for (size_t old_axis = 0, new_axis = 0; old_axis < from.size();) {
     Shape run{from[old_axis++]};
     Index position;
-    for (int64_t count = 1; count != element_count(run);) {
-      if (count > element_count(run)) {
+    for (Extent count = 1; count != element_count(run);) {
+      if (is_multiple(count, element_count(run))) {
         run.push_back(from[old_axis++]);
       } else {
         position = position * shape[new_axis] + axes[new_axis];
@@ -196,7 +199,8 @@ NodeId Builder::permute(NodeId value, const std::vector<int>& order) {
 NodeId Builder::broadcast(NodeId value, Shape shape) {
   const Shape& from = graph_[value].shape;
   if (from == shape) return value;
-  ensure(broadcast_shapes(from, shape) == shape && broadcast_shapes(shape, from) == shape, "shapes do not broadcast");
+  ensure_fit(broadcast_shapes(from, shape) == shape && broadcast_shapes(shape, from) == shape, from, shape,
+             "shapes do not broadcast");
   Access access{axes_of(from, static_cast<int>(shape.size() - from.size()))};
   return view(value, std::move(shape), std::move(access));
 }

@@ -15,7 +15,8 @@ using Point = std::vector<int64_t>;
 
 /// Visits the points of a shape in row-major order.
 template <class Visit>
-void for_each_point(const Shape& shape, const Visit& visit) {
+void for_each_point(const Shape& extents, const Visit& visit) {
+  const FixedShape shape = fixed(extents);
   Point point(shape.size());
   for (int64_t left = element_count(shape); left > 0; --left) {
     visit(point);
@@ -26,8 +27,8 @@ void for_each_point(const Shape& shape, const Visit& visit) {
 int64_t position_in(const Shape& shape, const Point& point) {
   int64_t position = 0;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    ensure(point[axis] >= 0 && point[axis] < shape[axis], "a node reads outside its operand");
-    position = position * shape[axis] + point[axis];
+    ensure(point[axis] >= 0 && point[axis] < fixed(shape[axis]), "a node reads outside its operand");
+    position = position * fixed(shape[axis]) + point[axis];
   }
   return position;
 }
@@ -119,9 +120,9 @@ class Step {
 
   Elements operator()(const Scan& scan) const {
     Elements result = value(0);
-    const int64_t stride = contiguous_strides(node_.shape)[scan.axis];
-    for (int64_t i = 0; i < element_count(node_.shape); ++i) {
-      if (i / stride % node_.shape[scan.axis] == 0) continue;
+    const int64_t stride = fixed(contiguous_strides(node_.shape)[scan.axis]);
+    for (int64_t i = 0; i < std::ssize(result); ++i) {
+      if (i / stride % fixed(node_.shape[scan.axis]) == 0) continue;
       result[i] = combine(scan.reducer, result[i - stride], result[i], node_.dtype);
     }
     return result;
@@ -141,8 +142,8 @@ class Step {
   }
 
   Elements operator()(const Recur& recur) const {
-    const int64_t steps = node_.shape[1];
-    const int64_t units = shape(2)[2];
+    const int64_t steps = fixed(node_.shape[1]);
+    const int64_t units = fixed(shape(2)[2]);
     const auto number = [&](size_t operand, const Point& at) {
       return as_double(value(operand)[position_in(shape(operand), at)]);
     };
@@ -179,10 +180,10 @@ class Step {
         return as_double(read(operand, operand == 0 ? contract.lhs : contract.rhs, point, 0.0));
       };
       double peak = std::numeric_limits<double>::lowest();
-      for (int64_t key = 0; key < contract.summed[0]; ++key) peak = std::max(peak, at(0, key));
+      for (int64_t key = 0; key < fixed(contract.summed[0]); ++key) peak = std::max(peak, at(0, key));
       double weights = 0;
       double total = 0;
-      for (int64_t key = 0; key < contract.summed[0]; ++key) {
+      for (int64_t key = 0; key < fixed(contract.summed[0]); ++key) {
         weights += std::exp(at(0, key) - peak);
         total += std::exp(at(0, key) - peak) * at(1, key);
       }
@@ -226,7 +227,8 @@ class Step {
   Elements operator()(const Join& joined) const {
     return tabulate([&](Point point) {
       size_t piece = 0;
-      while (point[joined.axis] >= shape(piece)[joined.axis]) point[joined.axis] -= shape(piece++)[joined.axis];
+      while (point[joined.axis] >= fixed(shape(piece)[joined.axis]))
+        point[joined.axis] -= fixed(shape(piece++)[joined.axis]);
       return value(piece)[position_in(shape(piece), point)];
     });
   }
@@ -251,12 +253,12 @@ class Step {
   Elements operator()(const Library& library) const { broken("the evaluator cannot call " + library.name); }
 
   Elements operator()(const Part& part) const {
-    const auto first = value(0).begin() + part.position * element_count(node_.shape);
-    return {first, first + element_count(node_.shape)};
+    const auto first = value(0).begin() + part.position * fixed(element_count(node_.shape));
+    return {first, first + fixed(element_count(node_.shape))};
   }
 
  private:
-  size_t size() const { return element_count(node_.shape); }
+  size_t size() const { return fixed(element_count(node_.shape)); }
   const Elements& value(size_t operand) const { return values_[node_.operands[operand]]; }
   const Shape& shape(size_t operand) const { return graph_[node_.operands[operand]].shape; }
 
@@ -270,7 +272,7 @@ class Step {
   Scalar read(size_t operand, const Access& access, const Point& point, const Scalar& fill) const {
     for (const Bound& bound : access.bounds) {
       const int64_t at = bound.value.evaluate(point);
-      if (at < 0 || at >= bound.limit) return fill;
+      if (at < 0 || at >= fixed(bound.limit)) return fill;
     }
     Point at(access.coordinates.size());
     for (size_t axis = 0; axis < at.size(); ++axis) at[axis] = access.coordinates[axis].evaluate(point);

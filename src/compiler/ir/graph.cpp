@@ -12,10 +12,7 @@ namespace kw {
 
 namespace {
 
-template <class List>
-std::string numbers(const List& items) {
-  return "[" + join(items, ", ", spelled) + "]";
-}
+std::string numbers(const Shape& shape) { return "[" + spelled(shape) + "]"; }
 
 std::string references(const std::vector<NodeId>& ids) {
   return join(ids, ", ", [](NodeId id) { return fmt::format("%{}", id); });
@@ -24,7 +21,7 @@ std::string references(const std::vector<NodeId>& ids) {
 std::string text_of(const Access& access) {
   std::string text = "[" + join(access.coordinates, ", ", [](const Index& at) { return at.str(); }) + "]";
   for (const Bound& bound : access.bounds)
-    text += fmt::format(" if 0 <= {} < {}", bound.value.str(), spelled(bound.limit));
+    text += " if 0 <= " + bound.value.str() + (is_bounded(bound.limit) ? " < " + spelled(bound.limit) : "");
   return text;
 }
 
@@ -41,7 +38,7 @@ std::string describe(const Blank& blank) { return fmt::format("blank {}", blank.
 std::string describe(const Slot& slot) { return "slot " + slot.position.str(); }
 std::string describe(const Filled& /*filled*/) { return "filled"; }
 std::string describe(const Reduce& reduce) {
-  return fmt::format("reduce {} {}", name_of(reduce.reducer), numbers(reduce.axes));
+  return fmt::format("reduce {} [{}]", name_of(reduce.reducer), join_numbers(reduce.axes));
 }
 std::string describe(const Scan& scan) { return fmt::format("scan {} {}", name_of(scan.reducer), scan.axis); }
 std::string describe(const Recur& recur) {
@@ -95,6 +92,21 @@ bool has_absent_taps(const Node& contraction) {
 }
 
 bool checks_index(const Node& node) { return node.is<Map>() && node.as<Map>()->op == Op::Within; }
+
+bool depends_on_sizes(const Node& node) {
+  const auto varies = [](const Access& access) {
+    return std::any_of(access.coordinates.begin(), access.coordinates.end(),
+                       [](const Index& at) { return !at.is_fixed(); }) ||
+           std::any_of(access.bounds.begin(), access.bounds.end(),
+                       [](const Bound& bound) { return !bound.value.is_fixed() || is_run_time(bound.limit); });
+  };
+  if (std::any_of(node.shape.begin(), node.shape.end(), [](Extent extent) { return is_run_time(extent); })) return true;
+  if (const auto* iota = node.as<Iota>()) return !iota->value.is_fixed();
+  if (const auto* view = node.as<View>()) return varies(view->access);
+  if (const auto* how = node.as<Contract>())
+    return is_run_time(element_count(how->summed)) || varies(how->lhs) || varies(how->rhs);
+  return node.is<Library>() && node.as<Library>()->reads_sizes;
+}
 
 std::vector<std::vector<NodeId>> users_of(const Graph& graph) {
   std::vector<std::vector<NodeId>> users(graph.nodes.size());

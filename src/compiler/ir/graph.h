@@ -155,7 +155,8 @@ struct Library {
   std::string name;  ///< "aten.sort.default"
   std::string call;
   bool returns_tuple = false;
-  bool is_random = false;  ///< draws from PyTorch's generator: never merged, dropped or reordered
+  bool is_random = false;    ///< draws from PyTorch's generator: never merged, dropped or reordered
+  bool reads_sizes = false;  ///< `call` names a run-time size
 };
 
 /// One tensor of a Reduce's pair or of a Library call's tuple.
@@ -203,6 +204,8 @@ bool is_full_float32(const Graph& graph, const Node& contraction);
 /// transposed convolution lacks. Those products are no part of the sum, which shows if the left operand is not finite.
 bool has_absent_taps(const Node& contraction);
 bool checks_index(const Node& node);
+/// Whether its shape or its operation has a run-time size.
+bool depends_on_sizes(const Node& node);
 
 /// For each node, the nodes that read it, once for each operand that it is. An output has the user -1.
 std::vector<std::vector<NodeId>> users_of(const Graph& graph);

@@ -7,18 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "compiler/ir/sizes.h"
+#include "compiler/ir/extent.h"
 
 namespace kw {
 
-using Shape = std::vector<int64_t>;
-
-int64_t element_count(std::span<const int64_t> shape);
-Shape contiguous_strides(std::span<const int64_t> shape);
-int64_t floor_div(int64_t a, int64_t b);
-int64_t ceil_div(int64_t a, int64_t b);
-
-/// Both ends are included. With run-time sizes, `low` is fixed or -kUnbounded, and `high + 1` is an extent.
+/// Both ends are included. One that moves with a run-time size is -kNoLimit or kNoLimit.
 struct Range {
   int64_t low = 0;
   int64_t high = 0;
@@ -31,38 +24,49 @@ struct Range {
 /// that holds only where what the caller divided is not negative; elsewhere the value means nothing.
 class Index {
  public:
-  /// A Size is a constant that holds run-time sizes. It is all in its factor, and its `size` is their product.
+  /// A Size is its factor alone, which has run-time sizes. An atom has one term for each product of sizes.
   enum class Kind { Variable, Quotient, Remainder, Size };
 
   struct Term {
-    int64_t factor = 1;
+    Extent factor = 1;
     Kind kind = Kind::Variable;
     int variable = -1;                      ///< of a Variable
-    int64_t size = 1;                       ///< a Variable's extent, or the divisor
+    Extent size = 1;                        ///< a Variable's extent, or the divisor
     std::shared_ptr<const Index> dividend;  ///< of a Quotient or Remainder
   };
 
-  Index(int64_t constant = 0);  // NOLINT(google-explicit-constructor)
+  Index(int64_t constant = 0) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
+  Index(Extent constant);                               // NOLINT(google-explicit-constructor)
 
   /// Ranges over [0, extent). With an extent of one it is the constant 0.
-  static Index variable(int id, int64_t extent);
+  static Index variable(int id, Extent extent);
   static Index of(const Term& term);
 
   int64_t constant() const { return constant_; }
   const std::vector<Term>& terms() const { return terms_; }
   bool is_constant() const { return terms_.empty(); }
+  /// Whether it has no run-time size, even as a variable's extent.
+  bool is_fixed() const;
+  /// The extent that this expression is, if it has no variable and is no sum.
+  std::optional<Extent> as_extent() const;
   /// The variable that this expression is, or -1.
   int as_variable() const;
-  /// The multiple of a variable outside any quotient or remainder.
-  int64_t factor_of(int variable) const;
+  /// The multiple of a variable outside any quotient or remainder. Unbounded if that is a sum of extents.
+  Extent factor_of(int variable) const;
   bool uses(int variable) const;
   /// Sorted, each once.
   std::vector<int> variables() const;
   Range range() const;
-  bool stays_below(int64_t limit) const;
+  /// Throws NeedsFixedSize if an end has no limit.
+  Range fixed_range() const;
+  /// An extent that it stays below: the least one, where that is known.
+  Extent end() const;
+  bool stays_below(Extent limit) const;
+  /// Adds the names that `str` writes.
+  void add_size_names(std::vector<Extent>& names) const;
 
   /// `replacement` gets each variable's id and extent.
-  Index substitute(const std::function<Index(int, int64_t)>& replacement) const;
+  Index substitute(const std::function<Index(int, Extent)>& replacement) const;
   /// Variable i becomes values[i].
   Index substitute(std::span<const Index> values) const;
   int64_t evaluate(std::span<const int64_t> values) const;
@@ -71,9 +75,9 @@ class Index {
 
   friend Index operator+(const Index& a, const Index& b);
   friend Index operator-(const Index& a, const Index& b) { return a + b * -1; }
-  friend Index operator*(const Index& a, int64_t factor);
-  friend Index operator/(const Index& a, int64_t divisor);
-  friend Index operator%(const Index& a, int64_t divisor);
+  friend Index operator*(const Index& a, Extent factor);
+  friend Index operator/(const Index& a, Extent divisor);
+  friend Index operator%(const Index& a, Extent divisor);
   friend int compare(const Index& a, const Index& b);
   friend bool operator==(const Index& a, const Index& b) { return compare(a, b) == 0; }
   friend bool operator<(const Index& a, const Index& b) { return compare(a, b) < 0; }
@@ -88,20 +92,20 @@ class Index {
 using Coordinates = std::vector<Index>;
 
 /// Variables `first`, `first + 1`, ... with the extents of `shape`.
-Coordinates axes_of(std::span<const int64_t> shape, int first = 0);
+Coordinates axes_of(std::span<const Extent> shape, int first = 0);
 /// The row-major position of `at` in `shape`.
-Index flatten(std::span<const Index> at, std::span<const int64_t> shape);
+Index flatten(std::span<const Index> at, std::span<const Extent> shape);
 /// The inverse of flatten. A position past the end shows in the first coordinate whose extent is not one.
-Coordinates unflatten(const Index& position, std::span<const int64_t> shape);
+Coordinates unflatten(const Index& position, std::span<const Extent> shape);
 Coordinates substitute(std::span<const Index> expressions, std::span<const Index> values);
 
 /// How far `offset` moves, on average, for each step of `axis`.
 double stride_of(const Index& offset, int axis);
 
-/// The condition 0 <= value < limit. Divisibility is `value % d` with a limit of 1.
+/// The condition 0 <= value < limit, which may be unbounded. Divisibility is `value % d` with a limit of 1.
 struct Bound {
   Index value;
-  int64_t limit = 0;
+  Extent limit = 0;
 
   bool always_holds() const;
   bool never_holds() const;

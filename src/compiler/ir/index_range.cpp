@@ -1,5 +1,6 @@
 // The range of an Index, with fixed extents and with run-time sizes.
 
+#include <algorithm>
 #include <map>
 #include <optional>
 
@@ -11,80 +12,100 @@ namespace {
 
 using Kind = Index::Kind;
 
-/// A sum of products of run-time sizes, or no bound at all.
+/// A sum of extents, or no bound at all.
 class Polynomial {
  public:
-  explicit Polynomial(int64_t product) { add(product); }
-  static Polynomial unbounded() { return Polynomial(kUnbounded); }
+  explicit Polynomial(Extent term) { add(term); }
 
-  /// Adds `other` times a product.
-  Polynomial plus(const Polynomial& other, int64_t factor) const {
+  /// Adds `other` times `factor`.
+  Polynomial plus(const Polynomial& other, Extent factor) const {
     Polynomial sum = *this;
     sum.is_bounded_ = is_bounded_ && other.is_bounded_;
     for (const auto& [sizes, multiple] : other.multiples_) sum.add(sizes * multiple * factor);
     return sum;
   }
 
-  /// Whether each negative term is outweighed by terms that have all its sizes, which are at least one.
-  bool is_never_negative() const {
-    std::map<int64_t, int64_t> left = multiples_;
-    for (auto owed = left.rbegin(); owed != left.rend(); ++owed) {
-      for (auto& [sizes, multiple] : left) {
-        const int64_t paid = sizes % owed->first == 0 ? std::min(multiple, -owed->second) : 0;
-        if (paid <= 0) continue;
-        multiple -= paid;
-        owed->second += paid;
-      }
-      if (owed->second < 0) return false;
-    }
-    return is_bounded_;
+  Polynomial plus(Extent term) const { return plus(Polynomial(term), 1); }
+
+  /// Its least value, if it only grows with the sizes, as they are named or as the sums that some of them are.
+  std::optional<int64_t> least() const {
+    if (const std::optional<int64_t> found = start_if_growing()) return found;
+    return substituted([](const Size& size) { return size.terms.empty() ? Shape{Extent(size)} : size.terms; })
+        .start_if_growing();
   }
 
-  /// Its value where every size is one, if it only ever moves from there in the direction of `sign`.
-  std::optional<int64_t> extreme(int sign) const {
-    int64_t start = 0;
-    for (const auto& [sizes, multiple] : multiples_) start += multiple;
-    return Polynomial(-sign * start).plus(*this, sign).is_never_negative() ? std::optional(start) : std::nullopt;
+  std::optional<int64_t> most() const {
+    const std::optional<int64_t> found = Polynomial(0).plus(*this, -1).least();
+    return found ? std::optional(-*found) : std::nullopt;
   }
 
-  std::optional<int64_t> as_product() const {
+  std::optional<Extent> as_extent() const {
     if (!is_bounded_ || multiples_.size() != 1 || multiples_.begin()->second < 0) return std::nullopt;
     return multiples_.begin()->first * multiples_.begin()->second;
   }
 
  private:
-  void add(int64_t product) {
-    const int64_t sizes = run_time_part(product);
-    if (sizes % kUnbounded == 0) {
+  void add(Extent term) {
+    if (!is_bounded(term)) {
       is_bounded_ = false;
-    } else if ((multiples_[sizes] += product / sizes) == 0) {
-      multiples_.erase(sizes);
+    } else if ((multiples_[term.run_time_part()] += term.factor()) == 0) {
+      multiples_.erase(term.run_time_part());
     }
   }
 
-  std::map<int64_t, int64_t> multiples_;  ///< by the product of their sizes' stand-ins
+  /// With each size replaced by the sum of `terms_of` it.
+  template <class Terms>
+  Polynomial substituted(const Terms& terms_of) const {
+    Polynomial sum = Polynomial(is_bounded_ ? 0 : Extent::unbounded());
+    for (const auto& [sizes, multiple] : multiples_) {
+      Polynomial product(multiple);
+      for (const Size* size : sizes.sizes()) {
+        Polynomial next(0);
+        for (const Extent term : terms_of(*size)) next = next.plus(product, term);
+        product = next;
+      }
+      sum = sum.plus(product, 1);
+    }
+    return sum;
+  }
+
+  std::optional<int64_t> start_if_growing() const {
+    // Here each size stands for how far it is above its least.
+    Polynomial above = substituted([](const Size& size) { return Shape{size.least, Extent(size)}; });
+    const int64_t start = std::exchange(above.multiples_[1], 0);
+    const auto falls = [](const auto& term) { return term.second < 0; };
+    if (!is_bounded_ || std::any_of(above.multiples_.begin(), above.multiples_.end(), falls)) return std::nullopt;
+    return start;
+  }
+
+  std::map<Extent, int64_t, ExtentOrder> multiples_;  ///< by the product of their sizes
   bool is_bounded_ = true;
 };
 
-Range atom_range(const Index::Term& term) {
-  if (term.kind == Kind::Size) return {1, 1};
-  if (term.kind != Kind::Quotient) return {0, term.size - 1};
-  const Range inner = term.dividend->range();
-  if (SizeScope::current() == nullptr) return {floor_div(inner.low, term.size), floor_div(inner.high, term.size)};
-  const int64_t count = inner.high + 1;
-  if (!is_run_time(count)) return {0, std::max<int64_t>(inner.high, 0) / fixed_part(term.size)};
-  return {0, (count % term.size == 0 ? count / term.size : kUnbounded) - 1};
+/// The values of a term without its factor: from `low` to before `end`.
+struct Span {
+  int64_t low = 0;
+  Extent end;
+};
+
+Span span_of(const Index::Term& term) {
+  if (term.kind == Kind::Size) return {1, 2};
+  if (term.kind != Kind::Quotient) return {0, term.size};
+  if (term.dividend->is_fixed() && !is_run_time(term.size)) {
+    const Range inner = term.dividend->range();
+    return {floor_div(inner.low, term.size.factor()), floor_div(inner.high, term.size.factor()) + 1};
+  }
+  const Extent count = term.dividend->end();
+  if (!is_run_time(count)) return {0, std::max<int64_t>(count.factor() - 1, 0) / term.size.factor() + 1};
+  return {0, is_multiple(count, term.size) ? count / term.size : Extent::unbounded()};
 }
 
 Polynomial end_of(const Index& index, bool is_high) {
   Polynomial end(index.constant());
   for (const Index::Term& term : index.terms()) {
-    const Range range = atom_range(term);
-    if ((term.factor > 0) == is_high) {
-      end = end.plus(Polynomial(range.high + 1).plus(Polynomial(1), -1), term.factor);
-    } else {
-      end = end.plus(Polynomial(range.low), term.factor);
-    }
+    const Span span = span_of(term);
+    end = end.plus((term.factor.factor() > 0) == is_high ? Polynomial(span.end).plus(-1) : Polynomial(span.low),
+                   term.factor);
   }
   return end;
 }
@@ -92,24 +113,35 @@ Polynomial end_of(const Index& index, bool is_high) {
 }  // namespace
 
 Range Index::range() const {
-  if (SizeScope::current() != nullptr) {
-    const Polynomial high = end_of(*this, true);
-    const int64_t count = high.plus(Polynomial(1), 1).as_product().value_or(kUnbounded);
-    return {end_of(*this, false).extreme(1).value_or(-kUnbounded), high.extreme(-1).value_or(count - 1)};
-  }
+  if (!is_fixed())
+    return {end_of(*this, false).least().value_or(-kNoLimit), end_of(*this, true).most().value_or(kNoLimit)};
   Range total{constant_, constant_};
   for (const Term& term : terms_) {
-    const Range range = atom_range(term);
-    total.low += term.factor * (term.factor > 0 ? range.low : range.high);
-    total.high += term.factor * (term.factor > 0 ? range.high : range.low);
+    const Span span = span_of(term);
+    const int64_t factor = term.factor.factor();
+    const int64_t high = span.end.factor() - 1;
+    total.low += factor * (factor > 0 ? span.low : high);
+    total.high += factor * (factor > 0 ? high : span.low);
   }
   return total;
 }
 
-bool Index::stays_below(int64_t limit) const {
-  if (SizeScope::current() == nullptr) return range().high < limit;
-  if (limit == kUnbounded) return true;
-  return Polynomial(limit).plus(Polynomial(1), -1).plus(end_of(*this, true), -1).is_never_negative();
+Range Index::fixed_range() const {
+  const Range found = range();
+  if (found.low == -kNoLimit || found.high == kNoLimit) throw NeedsFixedSize("a range depends on run-time sizes");
+  return found;
+}
+
+Extent Index::end() const {
+  if (is_fixed()) return range().high + 1;
+  const Polynomial past = end_of(*this, true).plus(1);
+  if (const std::optional<int64_t> most = past.most()) return *most;
+  return past.as_extent().value_or(Extent::unbounded());
+}
+
+bool Index::stays_below(Extent limit) const {
+  if (is_fixed() && !is_run_time(limit)) return range().high < limit.factor();
+  return !is_bounded(limit) || Polynomial(limit).plus(end_of(*this, true), -1).least().value_or(0) > 0;
 }
 
 double stride_of(const Index& offset, int axis) {
@@ -126,11 +158,14 @@ double stride_of(const Index& offset, int axis) {
   return stride;
 }
 
-bool Bound::always_holds() const { return value.range().low >= 0 && value.stays_below(limit); }
+bool Bound::always_holds() const {
+  const Range range = value.range();
+  return range.low >= 0 && (range.high < limit.factor() || value.stays_below(limit));
+}
 
 bool Bound::never_holds() const {
   const Range range = value.range();
-  return range.high < 0 || (range.low >= limit && !is_run_time(limit)) || limit <= 0;
+  return range.high < 0 || is_at_most(limit, std::max<int64_t>(range.low, 0));
 }
 
 }  // namespace kw

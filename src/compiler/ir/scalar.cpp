@@ -4,8 +4,6 @@
 
 #include <array>
 
-#include "compiler/ir/sizes.h"
-
 namespace kw {
 
 namespace {
@@ -32,7 +30,7 @@ bool is_comparison(Op op) { return op >= Op::Eq && op <= Op::Le; }
 
 std::string to_string(const Scalar& value) {
   const auto* integer = std::get_if<int64_t>(&value);
-  return integer != nullptr ? spelled(*integer) : fmt::format("{}", std::get<double>(value));
+  return integer != nullptr ? std::to_string(*integer) : fmt::format("{}", std::get<double>(value));
 }
 
 }  // namespace kw

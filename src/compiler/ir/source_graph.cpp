@@ -11,9 +11,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-/// Smaller numbers are no multiple of any stand-in.
-constexpr int64_t kLargeNumber = 512;
-
 void collect_tensors(const SourceValue& value, std::vector<TensorId>& found) {
   if (const auto* id = value.as<TensorId>()) found.push_back(*id);
   if (const auto* items = value.as<std::vector<SourceValue>>()) {
@@ -30,17 +27,14 @@ Precision parse_precision(const std::string& name) {
 
 class Parser {
  public:
-  /// `values` are for the run-time sizes, by name. One that it lacks is at its example.
-  explicit Parser(std::map<std::string, int64_t> values) : values_(std::move(values)) {}
-
   SourceGraph parse(std::string_view json) && {
     const Json root = Json::parse(json);
     SourceGraph graph{root.at("preamble"), root.at("base_class"), root.at("parameters")};
     for (const Json& size : root.value("sizes", Json::array())) {
-      graph.sizes.push_back({size.at("name"), size.at("expression"), size.at("example")});
-      values_.try_emplace(graph.sizes.back().name, graph.sizes.back().example);
-      fixed_.insert(graph.sizes.back().example);
+      graph.sizes.push_back({size.at("name"), size.at("expression")});
+      sizes_.emplace(size.at("name"), parse_size(size));
     }
+    graph.size_conditions = root.value("size_conditions", std::vector<std::string>{});
     for (const Json& guard : root.at("guards")) graph.guards.push_back({guard.at("expression"), guard.at("literal")});
     for (const Json& part : root.value("built_for", Json::array()))
       graph.built_for.push_back({part.at("path"), part.at("settings")});
@@ -56,26 +50,28 @@ class Parser {
       graph.jax = {jax->at("is_class"), jax->at("has_64_bits"), jax->at("reference"), jax->at("unspelled")};
     }
     graph.is_frozen = root.value("frozen", false);
-    if (graph.sizes.empty()) return graph;
-    graph.size_conditions = root.at("size_conditions").get<std::vector<std::string>>();
-    graph.fixed_numbers = std::move(fixed_);
-    graph.json = json;
     return graph;
   }
 
  private:
+  Extent parse_size(const Json& json) {
+    // At one, an axis would vanish from the cost models.
+    return Extent(Size{json.at("name"), std::max<int64_t>(json.at("example").get<int64_t>(), 2),
+                       json.value("least", int64_t{1}), json.value("most", kNoLimit),
+                       parse_shape(json.value("terms", Json::array()))});
+  }
+
   /// A number, or a number of "times" a product of "sizes".
-  int64_t parse_integer(const Json& json) {
-    int64_t number = json.is_object() ? json.at("times") : json;
-    if (number >= kLargeNumber || number <= -kLargeNumber) fixed_.insert(number);
-    if (!json.is_object()) return number;
-    for (const Json& size : json.at("sizes")) number *= values_.at(size);
-    return number;
+  Extent parse_extent(const Json& json) {
+    if (!json.is_object()) return json.get<int64_t>();
+    Extent extent = json.at("times").get<int64_t>();
+    for (const Json& size : json.at("sizes")) extent *= sizes_.at(size);
+    return extent;
   }
 
   Shape parse_shape(const Json& json) {
     Shape shape;
-    for (const Json& extent : json) shape.push_back(parse_integer(extent));
+    for (const Json& extent : json) shape.push_back(parse_extent(extent));
     return shape;
   }
 
@@ -88,7 +84,8 @@ class Parser {
   SourceValue parse_value(const Json& json) {
     if (json.is_null()) return {};
     if (json.is_boolean()) return {json.get<bool>()};
-    if (json.is_number_integer() || json.contains("sizes")) return {parse_integer(json)};
+    if (json.is_number_integer()) return {json.get<int64_t>()};
+    if (json.contains("sizes")) return {parse_extent(json)};
     if (json.is_number_float()) return {json.get<double>()};
     if (json.is_string()) return {json.get<std::string>()};
     if (json.is_array()) {
@@ -101,7 +98,7 @@ class Parser {
     if (json.contains("device")) return {Device{}};
     const auto code = json.at("python").get<std::string>();
     if (const auto dtype = dtype_named(code.substr(code.find('.') + 1))) return {*dtype};
-    return {Verbatim{code}};
+    return {Verbatim{code, json.value("reads_sizes", false)}};
   }
 
   SourceOperator parse_operator(const Json& json) {
@@ -126,8 +123,7 @@ class Parser {
             role == "argument" ? InputRole::Argument : (role == "weight" ? InputRole::Weight : InputRole::Other)};
   }
 
-  std::map<std::string, int64_t> values_;
-  std::set<int64_t> fixed_;
+  std::map<std::string, Extent> sizes_;
 };
 
 }  // namespace
@@ -150,17 +146,9 @@ void renumber(SourceValue& value, const std::vector<TensorId>& moved) {
   }
 }
 
-SourceGraph at_stand_ins(const SourceGraph& source) {
-  std::map<std::string, int64_t> values;
-  for (const SizeScope::Symbol& symbol : SizeScope::current()->symbols()) values[symbol.text] = symbol.stand_in;
-  SourceGraph graph = Parser(std::move(values)).parse(source.json);
-  for (size_t i = 0; i < graph.operators.size(); ++i) graph.operators[i].precision = source.operators[i].precision;
-  return graph;
-}
-
 SourceGraph parse_source_graph(std::string_view json) {
   try {
-    return Parser({}).parse(json);
+    return Parser().parse(json);
   } catch (const Json::exception& error) {
     throw UserError(std::string("the captured graph is malformed: ") + error.what());
   }

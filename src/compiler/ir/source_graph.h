@@ -1,7 +1,7 @@
 #pragma once
 
 #include <optional>
-#include <set>
+
 #include <string>
 #include <string_view>
 #include <variant>
@@ -45,11 +45,12 @@ struct Device {};
 /// Python for a value that no lowering reads: "torch.channels_last", "length - 1".
 struct Verbatim {
   std::string code;
+  bool reads_sizes = false;
 };
 
-/// An operator's argument. The first alternative is None.
+/// An operator's argument. The first alternative is None, and an Extent has a run-time size.
 struct SourceValue {
-  std::variant<std::monostate, bool, int64_t, double, std::string, DType, TensorId, Device, Verbatim,
+  std::variant<std::monostate, bool, int64_t, Extent, double, std::string, DType, TensorId, Device, Verbatim,
                std::vector<SourceValue>>
       value;
 
@@ -112,6 +113,12 @@ struct JaxInterface {
   std::vector<std::string> unspelled;
 };
 
+/// A size that has a name in the emitted file.
+struct RunTimeSize {
+  std::string name;        ///< a Python identifier
+  std::string expression;  ///< Python that yields it inside `forward`, from the inputs or from earlier sizes
+};
+
 /// A captured module: its operators, and what is needed to write a module with the same interface.
 struct SourceGraph {
   /// Python that follows the file's imports and defines `base_class` with the reference's constructor and no forward.
@@ -133,21 +140,14 @@ struct SourceGraph {
   std::optional<JaxInterface> jax;
   bool is_frozen = false;  ///< what follows from the weights alone is computed once
 
-  // With run-time sizes, which shapes and arguments hold at the example's values until `at_stand_ins`.
   std::vector<RunTimeSize> sizes;
   std::vector<std::string> size_conditions;  ///< Python: what capture took to be true of them
-  std::set<int64_t> fixed_numbers;           ///< the large ones among extents and arguments
-  std::string json;
-
   bool is_frozen_input(int position) const;
 };
 
 std::vector<TensorId> tensors_read_by(const SourceOperator& op);
 /// Tensor i becomes `moved[i]`.
 void renumber(SourceValue& value, const std::vector<TensorId>& moved);
-
-/// The same graph with the stand-ins of the current SizeScope for its sizes.
-SourceGraph at_stand_ins(const SourceGraph& source);
 
 /// Reads the JSON that `kernelwright.capture` writes.
 SourceGraph parse_source_graph(std::string_view json);

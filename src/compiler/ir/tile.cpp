@@ -23,6 +23,7 @@ struct InstructionText {
   std::string operator()(const ProgramId&) const { return "program_id"; }
   std::string operator()(const Lanes&) const { return "lanes"; }
   std::string operator()(const Constant& it) const { return "constant " + kw::to_string(it.value); }
+  std::string operator()(const SizeOf& it) const { return "size " + spelled(it.extent); }
   std::string operator()(const Affine& it) const { return "affine " + it.index.str(value_text); }
   std::string operator()(const Apply& it) const { return std::string(name_of(it.op)); }
   std::string operator()(const Load& it) const {
@@ -60,14 +61,14 @@ void print(const Program& program, const std::vector<Statement>& body, const std
   }
 }
 
-bool broadcasts_to(const Shape& from, const Shape& to) {
+bool broadcasts_to(const FixedShape& from, const FixedShape& to) {
   return from.empty() || std::equal(from.begin(), from.end(), to.begin(), to.end(),
                                     [](int64_t a, int64_t b) { return a == 1 || a == b; });
 }
 
 void verify_shapes(const Program& program, const Statement& statement) {
   if (statement.result < 0 || statement.as<Loop>() != nullptr) return;
-  const Shape& shape = program.values[statement.result].shape;
+  const FixedShape& shape = program.values[statement.result].shape;
   const auto operand = [&](size_t position) { return program.values[statement.operands.at(position)].shape; };
   ensure(std::has_single_bit(static_cast<uint64_t>(element_count(shape))), "a tile's size is a power of two");
   if (statement.as<Dot>() != nullptr) {
@@ -103,16 +104,29 @@ void verify_scope(const Program& program, const std::vector<Statement>& body, st
   }
 }
 
+/// The index that a statement evaluates, or null.
+const Index* index_in(const Statement& statement) {
+  if (const auto* affine = statement.as<Affine>()) return &affine->index;
+  if (const auto* load = statement.as<Load>()) return &load->offset;
+  const auto* store = statement.as<Store>();
+  return store != nullptr ? &store->offset : nullptr;
+}
+
+void add_sizes(const std::vector<Statement>& body, std::vector<Extent>& names) {
+  for (const Statement& statement : body) {
+    if (const Index* index = index_in(statement)) index->add_size_names(names);
+    if (const auto* size = statement.as<SizeOf>()) add_size_names(size->extent, names);
+    if (const auto* loop = statement.as<Loop>()) add_sizes(loop->body, names);
+  }
+}
+
 }  // namespace
 
 std::vector<Value> reads(const Statement& statement) {
   std::vector<Value> found = statement.operands;
-  const auto add = [&](const Index& index) {
-    for (const int variable : index.variables()) found.push_back(variable);
-  };
-  if (const auto* affine = statement.as<Affine>()) add(affine->index);
-  if (const auto* load = statement.as<Load>()) add(load->offset);
-  if (const auto* store = statement.as<Store>()) add(store->offset);
+  if (const Index* index = index_in(statement)) {
+    for (const int variable : index->variables()) found.push_back(variable);
+  }
   if (const auto* loop = statement.as<Loop>()) {
     for (const Carried& carried : loop->carried) found.push_back(carried.initial);
   }
@@ -125,8 +139,7 @@ bool needs_64_bits(const Index& index) {
     if (term.dividend && needs_64_bits(*term.dividend)) return true;
     Index::Term atom = term;
     atom.factor = 1;
-    const Range range = Index::of(atom).range();
-    reach += std::abs(fixed_part(term.factor)) * std::max(-range.low, fixed_part(range.high + 1) - 1);
+    reach += std::abs(term.factor.factor()) * (Index::of(atom).end().factor() - 1);
   }
   return reach > std::numeric_limits<int32_t>::max();
 }
@@ -138,20 +151,21 @@ std::string to_string(const Program& program) {
       fmt::format("grid {}, {} warps, {} stages\n", spelled(program.grid), program.warps, program.stages);
   for (size_t position = 0; position < program.buffers.size(); ++position) {
     const Buffer& buffer = program.buffers[position];
-    text += fmt::format("@{}: {}[{}]\n", position, name_of(buffer.dtype), join(buffer.shape, ", ", spelled));
+    text += fmt::format("@{}: {}[{}]\n", position, name_of(buffer.dtype), spelled(buffer.shape));
   }
   print(program, program.body, "", text);
   return text;
 }
 
-std::vector<std::string> sizes_of(const Program& program) {
-  std::string text;
-  if (SizeScope::current() != nullptr) print(program, program.body, "", text);
-  return sizes_in(text);
+std::vector<Extent> sizes_of(const Program& program) {
+  std::vector<Extent> names;
+  add_sizes(program.body, names);
+  return names;
 }
 
 void verify(const Program& program) {
-  ensure(program.grid >= 1 && fixed_part(program.grid) <= std::numeric_limits<int32_t>::max(), "a grid fits 31 bits");
+  ensure(program.grid.factor() >= 1 && program.grid.factor() <= std::numeric_limits<int32_t>::max(),
+         "a grid fits 31 bits");
   std::vector<bool> defined(program.values.size());
   verify_scope(program, program.body, defined);
 }

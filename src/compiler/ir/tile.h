@@ -15,7 +15,7 @@ using Value = int;
 
 struct ValueInfo {
   DType dtype = DType::Float32;
-  Shape shape;       ///< empty for a scalar; tiles of one rank broadcast against each other
+  FixedShape shape;  ///< empty for a scalar; tiles of one rank broadcast against each other
   std::string name;  ///< a hint for printers; a value without one is printed inside its only user
 };
 
@@ -32,6 +32,11 @@ struct Lanes {};
 struct Constant {
   Scalar value;
 };
+/// An extent with run-time sizes, as an Int32 scalar.
+struct SizeOf {
+  Extent extent;
+};
+
 /// An index expression's value: Int32 if every part of it fits, else Int64.
 struct Affine {
   Index index;
@@ -98,8 +103,8 @@ struct Loop {
   int unroll = 1;
 };
 
-using Instruction = std::variant<ProgramId, Lanes, Constant, Affine, Apply, Load, Store, Dot, RoundedAdd, Fold, Prefix,
-                                 Reshape, Broadcast, Permute, Barrier, Assert, Loop>;
+using Instruction = std::variant<ProgramId, Lanes, Constant, SizeOf, Affine, Apply, Load, Store, Dot, RoundedAdd, Fold,
+                                 Prefix, Reshape, Broadcast, Permute, Barrier, Assert, Loop>;
 
 struct Statement {
   Instruction instruction;
@@ -116,7 +121,7 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<ValueInfo> values;
   std::vector<Statement> body;
-  int64_t grid = 1;
+  Extent grid = 1;
   int warps = 4;
   int stages = 1;
 };
@@ -129,8 +134,8 @@ bool needs_64_bits(const Index& index);
 /// The instruction and its attributes, without operands.
 std::string to_string(const Instruction& instruction);
 std::string to_string(const Program& program);
-/// The run-time sizes that its statements use.
-std::vector<std::string> sizes_of(const Program& program);
+/// The named sizes that its statements use.
+std::vector<Extent> sizes_of(const Program& program);
 /// Throws an InternalError for a value used out of scope, a tile that is no power of two, or shapes that disagree.
 void verify(const Program& program);
 

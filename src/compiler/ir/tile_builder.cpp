@@ -18,8 +18,8 @@ Bound without_quotient(const Bound& bound) {
   if (value.terms().size() != 1 || value.range().low < 0) return bound;
   const Index::Term& term = value.terms()[0];
   if (term.kind != Index::Kind::Quotient || term.factor != 1) return bound;
-  if (is_run_time(bound.limit) && value.constant() != 0) return bound;
-  return {*term.dividend, (bound.limit - value.constant()) * term.size};
+  const std::optional<Extent> limit = (Index(bound.limit) - value.constant()).as_extent();
+  return limit ? Bound{*term.dividend, *limit * term.size} : bound;
 }
 
 bool mark_needed(const std::vector<Statement>& body, std::vector<bool>& needed, bool& changed) {
@@ -71,7 +71,7 @@ Value Builder::new_value(ValueInfo info, size_t depth) {
   return static_cast<Value>(depths_.size()) - 1;
 }
 
-Value Builder::add(Instruction instruction, std::vector<Value> operands, DType dtype, Shape shape) {
+Value Builder::add(Instruction instruction, std::vector<Value> operands, DType dtype, FixedShape shape) {
   Statement statement{std::move(instruction), std::move(operands)};
   size_t depth = 0;
   for (size_t level = 0; level < scopes_.size(); ++level) {
@@ -89,23 +89,23 @@ Value Builder::add(Instruction instruction, std::vector<Value> operands, DType d
   return std::get<Loop>(scope.loop.instruction).body.emplace_back(std::move(statement)).result;
 }
 
-Shape Builder::joint_shape(const std::vector<Value>& values) const {
-  Shape joint;
+FixedShape Builder::joint_shape(const std::vector<Value>& values) const {
+  FixedShape joint;
   for (const Value value : values) {
-    const Shape& shape = (*this)[value].shape;
+    const FixedShape& shape = (*this)[value].shape;
     if (joint.empty()) joint = shape;
     for (size_t axis = 0; axis < shape.size(); ++axis) joint.at(axis) = std::max(joint.at(axis), shape[axis]);
   }
   return joint;
 }
 
-Index Builder::program_id(int64_t grid) {
+Index Builder::program_id(Extent grid) {
   program_.grid = grid;
   return as_index(name(add(ProgramId{}, {}, DType::Int32, {}), "program"), grid);
 }
 
 Index Builder::lanes(int64_t size, int axis, int rank, const std::string& name) {
-  Shape shape(rank, 1);
+  FixedShape shape(rank, 1);
   shape[axis] = size;
   if (size == 1) return {};
   return as_index(*lanes_.insert(this->name(add(Lanes{}, {}, DType::Int32, shape), name)).first, size);
@@ -119,17 +119,17 @@ Index Builder::linear(const Index& index) {
       continue;
     }
     if (term.kind == Index::Kind::Size) {
-      const Index size = as_index(constant(std::abs(term.factor), DType::Int32), kUnbounded);
-      result = term.factor < 0 ? result - size : result + size;
+      const bool is_negative = term.factor.factor() < 0;
+      const Index size = as_index(number(is_negative ? -term.factor : term.factor), Extent::unbounded());
+      result = is_negative ? result - size : result + size;
       continue;
     }
-    const int64_t factor = std::exchange(term.factor, 1);
-    const int64_t extent = Index::of(term).range().high + 1;
-    const int64_t highest = term.dividend->range().high;
+    const Extent factor = std::exchange(term.factor, 1);
+    const Extent extent = Index::of(term).end();
+    const Extent end = term.dividend->end();
     // With run-time sizes it may be, in lanes that are all masked.
-    ensure(highest >= 0 || SizeScope::current() != nullptr, "a dividend is not negative");
-    const int64_t dividends = std::max<int64_t>(highest + 1, 2);
-    term.dividend = std::make_shared<const Index>(as_index(affine(*term.dividend), dividends));
+    ensure(end.factor() > 0 || !index.is_fixed(), "a dividend is not negative");
+    term.dividend = std::make_shared<const Index>(as_index(affine(*term.dividend), is_at_most(end, 1) ? 2 : end));
     const Index atom = Index::of(term);
     const Value value = add(Affine{atom}, {}, needs_64_bits(atom) ? DType::Int64 : (*this)[atom.variables()[0]].dtype,
                             joint_shape(atom.variables()));
@@ -150,7 +150,7 @@ Value Builder::affine(const Index& index) {
 }
 
 Index Builder::named(const Index& index, const std::string& name) {
-  return index.is_constant() ? index : as_index(this->name(affine(index), name), index.range().high + 1);
+  return index.is_constant() ? index : as_index(this->name(affine(index), name), index.end());
 }
 
 std::optional<Value> Builder::holds(const std::vector<Bound>& bounds) {
@@ -162,7 +162,7 @@ std::optional<Value> Builder::holds(const std::vector<Bound>& bounds) {
     const Value value = affine(bound.value);
     if (bound.value.range().low < 0) tests.push_back(apply(Op::Le, {constant_like(value, int64_t{0}), value}));
     if (!bound.value.stays_below(bound.limit))
-      tests.push_back(apply(Op::Lt, {value, constant_like(value, bound.limit)}));
+      tests.push_back(apply(Op::Lt, {value, number(bound.limit, (*this)[value].dtype)}));
   }
   // Tests of one shape are joined first, so that the fewest are made on a whole tile.
   std::sort(tests.begin(), tests.end(), [&](Value a, Value b) {
@@ -180,7 +180,7 @@ std::optional<Value> Builder::holds(const std::vector<Bound>& bounds) {
   return all;
 }
 
-Value Builder::constant(Scalar value, DType dtype, Shape shape) {
+Value Builder::constant(Scalar value, DType dtype, FixedShape shape) {
   if (is_float(dtype)) {
     value = as_double(value);
   } else if (dtype == DType::Bool) {
@@ -191,6 +191,10 @@ Value Builder::constant(Scalar value, DType dtype, Shape shape) {
   const Value result = add(Constant{value}, {}, dtype, std::move(shape));
   constants_[result] = value;
   return result;
+}
+
+Value Builder::number(Extent value, DType dtype) {
+  return is_run_time(value) ? cast(add(SizeOf{value}, {}, DType::Int32, {}), dtype) : constant(fixed(value), dtype);
 }
 
 bool Builder::is_constant(Value value, double number) const {
@@ -205,7 +209,7 @@ Value Builder::apply(Op op, std::vector<Value> operands) {
   if (op == Op::Mul && is_constant(operands[0], 1)) return operands[1];
   if (op == Op::Mul && is_constant(operands[1], 1)) return operands[0];
   const DType dtype = is_comparison(op) ? DType::Bool : (*this)[operands.back()].dtype;
-  Shape shape = joint_shape(operands);
+  FixedShape shape = joint_shape(operands);
   return add(Apply{op}, std::move(operands), dtype, std::move(shape));
 }
 
@@ -253,7 +257,7 @@ Value Builder::rounded_add(Value a, Value b) {
 }
 
 Value Builder::fold(Reducer reducer, Value value, int axis) {
-  Shape shape = (*this)[value].shape;
+  FixedShape shape = (*this)[value].shape;
   shape.at(axis) = 1;
   if (element_count(shape) == 1) shape.clear();
   const DType dtype = compute_type((*this)[value].dtype);
@@ -268,28 +272,28 @@ Value Builder::prefix(Reducer reducer, Value value, int axis) {
   return cast(add(Prefix{reducer, axis}, {cast(value, wide)}, wide, (*this)[value].shape), dtype);
 }
 
-Value Builder::reshape(Value value, Shape shape) {
+Value Builder::reshape(Value value, FixedShape shape) {
   return shape == (*this)[value].shape ? value : add(Reshape{}, {value}, (*this)[value].dtype, std::move(shape));
 }
 
 Value Builder::permute(Value value, const std::vector<int>& order) {
   if (std::is_sorted(order.begin(), order.end())) return value;
-  Shape shape;
+  FixedShape shape;
   for (const int axis : order) shape.push_back((*this)[value].shape[axis]);
   return add(Permute{order}, {value}, (*this)[value].dtype, shape);
 }
 
-Value Builder::broadcast(Value value, const Shape& shape) {
+Value Builder::broadcast(Value value, const FixedShape& shape) {
   const ValueInfo info = (*this)[value];
   if (element_count(shape) == 1 && info.shape.empty()) return value;
-  Shape joint = info.shape.empty() ? shape : info.shape;
+  FixedShape joint = info.shape.empty() ? shape : info.shape;
   for (size_t axis = 0; axis < shape.size(); ++axis) joint[axis] = std::max(joint[axis], shape[axis]);
   if (joint == info.shape) return value;
   if (constants_.contains(value)) return constant(constants_[value], info.dtype, joint);
   return add(Broadcast{}, {value}, info.dtype, joint);
 }
 
-Index Builder::open_loop(Value count, int64_t extent, const std::string& name, LoopOptions options) {
+Index Builder::open_loop(Value count, Extent extent, const std::string& name, LoopOptions options) {
   const Value counter = new_value({DType::Int32, {}, name}, scopes_.size());
   scopes_.push_back({{Loop{{}, {}, options.unroll}, {count}, counter}, {}, options.may_not_run});
   return as_index(counter, extent);

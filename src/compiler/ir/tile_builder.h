@@ -17,19 +17,21 @@ class Builder {
   Value name(Value value, const std::string& name);
   int buffer(Buffer buffer);
 
-  Index program_id(int64_t grid);
+  Index program_id(Extent grid);
   /// 0 to size - 1 along `axis` of a tile of rank `rank`.
   Index lanes(int64_t size, int axis, int rank, const std::string& name);
   bool is_lanes(Value value) const { return lanes_.contains(value); }
   /// A value known to lie in [0, extent), for use in indices.
-  static Index as_index(Value value, int64_t extent) { return Index::variable(value, extent); }
+  static Index as_index(Value value, Extent extent) { return Index::variable(value, extent); }
   /// `index`, which is never negative, under a name of its own.
   Index named(const Index& index, const std::string& name);
   Value affine(const Index& index);
   /// Nothing if the bounds always hold.
   std::optional<Value> holds(const std::vector<Bound>& bounds);
 
-  Value constant(Scalar value, DType dtype, Shape shape = {});
+  Value constant(Scalar value, DType dtype, FixedShape shape = {});
+  /// A scalar of an integer dtype.
+  Value number(Extent value, DType dtype = DType::Int32);
   Value constant_like(Value like, Scalar value) { return constant(value, compute_type((*this)[like].dtype)); }
   /// Half-precision operands are widened to float32 first.
   Value apply(Op op, std::vector<Value> operands);
@@ -47,17 +49,17 @@ class Builder {
   Value rounded_add(Value a, Value b);
   Value fold(Reducer reducer, Value value, int axis);
   Value prefix(Reducer reducer, Value value, int axis);
-  Value reshape(Value value, Shape shape);
+  Value reshape(Value value, FixedShape shape);
   Value permute(Value value, const std::vector<int>& order);
   /// To at least `shape`: axes that `value` already has stay.
-  Value broadcast(Value value, const Shape& shape);
+  Value broadcast(Value value, const FixedShape& shape);
 
   struct LoopOptions {
     int unroll = 1;
     bool may_not_run = false;  ///< nothing is moved out of it
   };
   /// Opens a loop of `count` iterations, at most `extent`, and returns its counter.
-  Index open_loop(Value count, int64_t extent, const std::string& name, LoopOptions options);
+  Index open_loop(Value count, Extent extent, const std::string& name, LoopOptions options);
   /// Adds a carried value to the innermost loop. `initial` is defined outside it.
   Value carry(Value initial, const std::string& name);
   void set_next(Value current, Value next);
@@ -75,8 +77,8 @@ class Builder {
   };
 
   Value new_value(ValueInfo info, size_t depth);
-  Value add(Instruction instruction, std::vector<Value> operands, DType dtype, Shape shape);
-  Shape joint_shape(const std::vector<Value>& values) const;
+  Value add(Instruction instruction, std::vector<Value> operands, DType dtype, FixedShape shape);
+  FixedShape joint_shape(const std::vector<Value>& values) const;
   /// The same index, with each quotient and remainder as a value of its own.
   Index linear(const Index& index);
   bool is_constant(Value value, double number) const;

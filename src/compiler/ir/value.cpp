@@ -5,7 +5,7 @@
 
 namespace kw {
 
-Value Value::sliced(int axis, const Index& start, int64_t count, int64_t step, Scalar fill) const {
+Value Value::sliced(int axis, const Index& start, Extent count, Extent step, Scalar fill) const {
   Shape result = shape();
   result[axis] = count;
   Coordinates at = axes_of(result);
@@ -13,19 +13,20 @@ Value Value::sliced(int axis, const Index& start, int64_t count, int64_t step, S
   return viewed(result, {at, {{at[axis], extent(axis)}}}, fill);
 }
 
-Value Value::share(int64_t count, double less) const {
-  if (is_run_time(count)) return *this * (1 / (less == 0 ? constant(count) : map(Op::Max, constant(count) - less, 0)));
-  return *this * (1 / std::max(static_cast<double>(count) - less, 0.0));
+Value Value::share(Extent count, double less) const {
+  if (is_run_time(count)) return *this * (1 / (less == 0 ? number(count) : map(Op::Max, number(count) - less, 0)));
+  return *this * (1 / std::max(static_cast<double>(fixed(count)) - less, 0.0));
 }
 
-int64_t Value::count(const std::vector<int>& axes) const {
-  int64_t total = 1;
+Extent Value::count(const std::vector<int>& axes) const {
+  Extent total = 1;
   for (const int axis : axes) total *= extent(axis);
   return total;
 }
 
 Value Operand::beside(const Operand& other) const {
   if (const auto* value = std::get_if<Value>(&content_)) return *value;
+  if (const auto* size = std::get_if<Index>(&content_)) return std::get<Value>(other.content_).number(*size);
   return std::get<Value>(other.content_).constant(std::get<Scalar>(content_));
 }
 
@@ -52,13 +53,16 @@ Value holds(Builder& builder, const Bound& bound, const Shape& shape) {
   return bound.value.stays_below(bound.limit) ? started : started & less(position, bound.limit);
 }
 
-Value concatenated(const std::vector<Value>& pieces, int axis, int64_t total) {
+Value concatenated(const std::vector<Value>& pieces, int axis, Extent total) {
   Value joined = pieces[0].sliced(axis, 0, total);
-  int64_t start = 0;
+  Index start;
   for (size_t i = 1; i < pieces.size(); ++i) {
-    start += pieces[i - 1].extent(axis);
-    const Value piece = pieces[i].sliced(axis, -start, total);
-    joined = where(holds(joined.builder(), {Index::variable(axis, total), start}, joined.shape()), joined, piece);
+    start = start + pieces[i - 1].extent(axis);
+    const Value piece = pieces[i].sliced(axis, start * -1, total);
+    const Index at = Index::variable(axis, total);
+    const std::optional<Extent> limit = start.as_extent();
+    const Bound is_before = limit ? Bound{at, *limit} : Bound{start - 1 - at, Extent::unbounded()};
+    joined = where(holds(joined.builder(), is_before, joined.shape()), joined, piece);
   }
   return joined;
 }

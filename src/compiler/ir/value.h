@@ -18,11 +18,13 @@ class Value {
   const Node& node() const { return (*builder_)[id_]; }
   Shape shape() const { return node().shape; }
   int rank() const { return static_cast<int>(node().shape.size()); }
-  int64_t extent(int axis) const { return node().shape[axis < 0 ? axis + rank() : axis]; }
+  Extent extent(int axis) const { return node().shape[axis < 0 ? axis + rank() : axis]; }
   DType dtype() const { return node().dtype; }
 
   /// A constant of this value's dtype, without axes.
   Value constant(Scalar number) const { return sibling(builder_->fill(number, {}, dtype())); }
+  /// The same, of a number that may be known only at run time.
+  Value number(const Index& value) const { return sibling(builder_->iota(value, {})).to(dtype()); }
   Value to(DType dtype) const { return sibling(builder_->cast(id_, dtype)); }
   Value widened() const { return to(compute_type(dtype())); }
   Value reshaped(Shape shape) const { return sibling(builder_->reshape(id_, std::move(shape))); }
@@ -32,17 +34,17 @@ class Value {
     return sibling(builder_->view(id_, std::move(shape), std::move(access), fill));
   }
   /// `count` positions along an axis, from `start` in steps of `step`. Those outside the tensor are `fill`.
-  Value sliced(int axis, const Index& start, int64_t count, int64_t step = 1, Scalar fill = int64_t{0}) const;
+  Value sliced(int axis, const Index& start, Extent count, Extent step = 1, Scalar fill = int64_t{0}) const;
   Value reduced(Reducer reducer, std::vector<int> axes) const {
     return sibling(builder_->reduce(reducer, id_, std::move(axes)));
   }
   Value sum(std::vector<int> axes) const { return reduced(Reducer::Sum, std::move(axes)); }
   /// This divided by `count - less`, or by zero if that is negative.
-  Value share(int64_t count, double less = 0) const;
+  Value share(Extent count, double less = 0) const;
   Value mean(const std::vector<int>& axes) const { return sum(axes).share(count(axes)); }
   Value part(int position) const { return sibling(builder_->part(id_, position)); }
   /// The number of elements that a reduction over `axes` takes in.
-  int64_t count(const std::vector<int>& axes) const;
+  Extent count(const std::vector<int>& axes) const;
 
  private:
   Builder* builder_;
@@ -57,12 +59,13 @@ class Operand {
   Operand(double number) : content_(Scalar(number)) {}        // NOLINT(google-explicit-constructor)
   Operand(int64_t number) : content_(Scalar(number)) {}       // NOLINT(google-explicit-constructor)
   Operand(int number) : content_(Scalar(int64_t{number})) {}  // NOLINT(google-explicit-constructor)
+  Operand(Extent number) : content_(Index(number)) {}         // NOLINT(google-explicit-constructor)
 
   /// This, or if it is a number, that number in the dtype of `other`, which must then be a Value.
   Value beside(const Operand& other) const;
 
  private:
-  std::variant<Value, Scalar> content_;
+  std::variant<Value, Scalar, Index> content_;
 };
 
 Value map(Op op, Value a);
@@ -72,7 +75,7 @@ Value clamp(Value x, const Operand& low, const Operand& high);
 /// Where the bound holds, as a Bool tensor of this shape.
 Value holds(Builder& builder, const Bound& bound, const Shape& shape);
 /// The pieces, one after the other along `axis`, where they come to `total`.
-Value concatenated(const std::vector<Value>& pieces, int axis, int64_t total);
+Value concatenated(const std::vector<Value>& pieces, int axis, Extent total);
 /// Every element of that tests each piece, so past this many it is slower than a copy.
 inline constexpr size_t kMostConcatenated = 16;
 /// first, first + 1, ..., end - 1.

@@ -28,7 +28,7 @@ class Checker {
     for (const NodeId id : node_.operands) {
       require(id >= 0 && id < id_, "operands come before their users");
       require(is_tuple(graph_[id]) == node_.is<Part>(), "parts, and nothing else, read pairs and tuples");
-      require(element_count(graph_[id].shape) > 0 || node_.is<Library>() || node_.is<Part>(),
+      require(element_count(graph_[id].shape) != 0 || node_.is<Library>() || node_.is<Part>(),
               "only library calls read empty tensors");
     }
     std::visit([&](const auto& kind) { check(kind); }, node_.operation);
@@ -48,7 +48,7 @@ class Checker {
   }
 
   void check_variables(const Index& value, const Shape& space) const {
-    value.substitute([&](int id, int64_t extent) {
+    value.substitute([&](int id, Extent extent) {
       require(static_cast<size_t>(id) < space.size() && space[id] == extent, "variables have their axis's extent");
       return Index::variable(id, extent);
     });
@@ -104,10 +104,10 @@ class Checker {
 
   void check(const Join& joined) const {
     require(is_axis(joined.axis), "a join runs along an axis");
-    int64_t total = 0;
+    Index total;
     for (const NodeId id : node_.operands) {
       Shape shape = graph_[id].shape;
-      total += std::exchange(shape.at(joined.axis), node_.shape[joined.axis]);
+      total = total + std::exchange(shape.at(joined.axis), node_.shape[joined.axis]);
       require(shape == node_.shape && graph_[id].dtype == node_.dtype, "a join's pieces differ only along its axis");
     }
     require(total == node_.shape[joined.axis], "a join is as long as its pieces");
@@ -154,8 +154,8 @@ class Checker {
     takes(recur.gates() > 1 ? 4 : 3);
     const Shape& first = operand(2).shape;
     require(first.size() == 3 && node_.shape.size() == 4, "states have their axes");
-    const int64_t width = first[0] * first[2];
-    require(first[0] <= 2 && node_.shape == Shape{recur.states(), node_.shape[1], first[1], width} &&
+    const Extent width = first[0] * first[2];
+    require(is_at_most(first[0], 2) && node_.shape == Shape{recur.states(), node_.shape[1], first[1], width} &&
                 operand(0).shape == Shape{node_.shape[1], first[1], width * recur.gates()} &&
                 operand(1).shape == Shape{width * recur.gates(), first[2]},
             "a recurrence's operands agree");
@@ -190,7 +190,8 @@ class Checker {
     require(operand(1).shape == node_.shape && !is_float(operand(1).dtype), "positions are integers of its shape");
     require(node_.dtype == operand(0).dtype, "a gather keeps the dtype");
     for (int axis = 0; is_axis(axis); ++axis) {
-      require(axis == gather.axis || node_.shape[axis] <= operand(0).shape[axis], "a gather stays inside its source");
+      const Index beyond = Index(node_.shape[axis]) - operand(0).shape[axis];
+      require(axis == gather.axis || beyond.range().low <= 0, "a gather stays inside its source");
     }
   }
 

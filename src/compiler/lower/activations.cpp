@@ -42,7 +42,7 @@ Value prelu(Value x, const Call& call) {
 
 Value glu(Value x, const Call& call) {
   const int axis = call.axis("dim", x.rank());
-  const int64_t half = x.extent(axis) / 2;
+  const Extent half = call.shape()[axis];
   return x.sliced(axis, 0, half) * sigmoid(x.sliced(axis, half, half));
 }
 

@@ -12,8 +12,14 @@ namespace {
 Scalar number_in(const SourceValue& value) {
   if (const auto* real = value.as<double>()) return *real;
   if (const auto* flag = value.as<bool>()) return int64_t{*flag};
+  if (value.as<Extent>() != nullptr || value.as<Verbatim>() != nullptr)
+    throw NeedsFixedSize("an operator's argument is known only at run time");
   ensure(value.as<int64_t>() != nullptr, "an operator's argument is not a number");
   return *value.as<int64_t>();
+}
+
+Extent extent_in(const SourceValue& value) {
+  return value.as<Extent>() != nullptr ? *value.as<Extent>() : std::get<int64_t>(number_in(value));
 }
 
 int kind_of(DType dtype) { return is_float(dtype) ? 2 : (dtype == DType::Bool ? 0 : 1); }
@@ -38,6 +44,7 @@ const std::vector<SourceValue>& Call::list(std::string_view name) const {
 }
 
 Value Call::operand(std::string_view name, DType dtype) const {
+  if (const auto* size = argument(name).as<Extent>()) return Value(builder_, builder_.iota(*size, {})).to(dtype);
   return is_tensor(name) ? tensor(name).to(dtype) : Value(builder_, builder_.fill(scalar(name), {}, dtype));
 }
 
@@ -68,12 +75,18 @@ std::string Call::text(std::string_view name) const {
   return value != nullptr ? *value : "";
 }
 
-Shape Call::integers(std::string_view name, size_t count) const {
+FixedShape Call::integers(std::string_view name, size_t count) const { return fixed(extents(name, count)); }
+
+Extent Call::extent(std::string_view name, int64_t otherwise) const {
+  return has(name) ? extent_in(argument(name)) : otherwise;
+}
+
+Shape Call::extents(std::string_view name, size_t count) const {
   Shape numbers;
   if (const auto* items = argument(name).as<std::vector<SourceValue>>()) {
-    for (const SourceValue& item : *items) numbers.push_back(std::get<int64_t>(number_in(item)));
+    for (const SourceValue& item : *items) numbers.push_back(extent_in(item));
   } else if (has(name)) {
-    numbers.push_back(integer(name));
+    numbers.push_back(extent(name));
   }
   return numbers.size() == 1 ? Shape(count, numbers[0]) : numbers;
 }
@@ -84,7 +97,7 @@ int Call::axis(std::string_view name, int rank) const {
 }
 
 std::vector<int> Call::reduced_axes(int rank) const {
-  const Shape named = integers("dim");
+  const FixedShape named = integers("dim");
   if (named.empty() || rank == 0) return axis_range(0, rank);
   std::vector<int> axes;
   for (const int64_t axis : named) axes.push_back(static_cast<int>(axis < 0 ? axis + rank : axis));

@@ -47,13 +47,17 @@ class Call {
   /// The dtype that PyTorch promotes these two tensors or numbers to.
   DType promoted(std::string_view a, std::string_view b) const;
 
+  /// These throw NeedsFixedSize for a number that is known only at run time.
   Scalar scalar(std::string_view name) const;
   double real(std::string_view name, double otherwise = 0) const;
   int64_t integer(std::string_view name, int64_t otherwise = 0) const;
   bool flag(std::string_view name) const { return integer(name) != 0; }
   std::string text(std::string_view name) const;
   /// None is empty. A single number is repeated `count` times.
-  Shape integers(std::string_view name, size_t count = 1) const;
+  FixedShape integers(std::string_view name, size_t count = 1) const;
+  /// As `integer` and `integers`, with run-time sizes.
+  Extent extent(std::string_view name, int64_t otherwise = 0) const;
+  Shape extents(std::string_view name, size_t count = 1) const;
   /// An axis of a tensor of this rank, counted from the front.
   int axis(std::string_view name, int rank) const;
   /// The sorted axes in "dim"; all of them if it names none.
@@ -67,7 +71,7 @@ class Call {
 };
 
 /// An operator's results, which are then cast and reshaped to the captured ones. Unwanted ones at the end may be left
-/// out. None at all leaves the operator to the library.
+/// out. None at all leaves the operator to the library, as NeedsFixedSize does.
 using Results = std::vector<Value>;
 using Lowering = std::function<Results(const Call&)>;
 

@@ -9,7 +9,7 @@ namespace {
 
 /// One spatial axis of a convolution.
 struct Axis {
-  int64_t input = 1;
+  Extent input = 1;
   int64_t kernel = 1;
   int64_t stride = 1;
   int64_t padding = 0;
@@ -18,7 +18,7 @@ struct Axis {
 };
 
 /// Adds a summed axis to the contraction and returns its variable.
-Index sum_over(Contract& how, int rank, int64_t extent) {
+Index sum_over(Contract& how, int rank, Extent extent) {
   how.summed.push_back(extent);
   return Index::variable(rank + static_cast<int>(how.summed.size()) - 1, extent);
 }
@@ -69,20 +69,20 @@ Results lower_convolution(const Call& call, bool transposed) {
   const Value x = call.tensor("input").reshaped(batched(call.tensor("input").shape()));
   const Shape shape = batched(call.shape());
   const Coordinates out = axes_of(shape);
-  const Shape stride = call.integers("stride", rank - 2);
-  const Shape dilation = call.integers("dilation", rank - 2);
+  const FixedShape stride = call.integers("stride", rank - 2);
+  const FixedShape dilation = call.integers("dilation", rank - 2);
   const std::string named_padding = call.text("padding");
 
   Contract how{{}, {{out[0], 0}}, {{0, 0}}, call.op().precision};
   for (int i = 0; i < rank - 2; ++i) {
-    Axis axis{x.extent(i + 2), weight.extent(i + 2), stride[i], 0, dilation[i], out[i + 2]};
+    Axis axis{x.extent(i + 2), fixed(weight.extent(i + 2)), stride[i], 0, dilation[i], out[i + 2]};
     if (named_padding.empty()) axis.padding = call.integers("padding", rank - 2)[i];
     if (named_padding == "same") axis.padding = (axis.kernel - 1) * axis.dilation / 2;
     add_taps(how, rank, axis, transposed);
   }
   const int64_t groups = call.integer("groups");
-  const int64_t inputs_per_group = x.extent(1) / groups;
-  const int64_t outputs_per_group = shape[1] / groups;
+  const Extent inputs_per_group = x.extent(1) / groups;
+  const Extent outputs_per_group = shape[1] / groups;
   const Index member = sum_over(how, rank, inputs_per_group);
   const Index channel = out[1] / outputs_per_group * inputs_per_group + member;
   how.lhs.coordinates[1] = channel;

@@ -14,13 +14,13 @@ Results lower_arange(const Call& call) {
   if (!is_whole) {
     return {(position.to(DType::Float64) * call.real("step", 1) + call.real("start"))};
   }
-  const Index value = axes_of(call.shape())[0] * call.integer("step", 1) + call.integer("start");
+  const Index value = axes_of(call.shape())[0] * call.extent("step", 1) + call.extent("start");
   return {position.sibling(call.builder().iota(value, call.shape()))};
 }
 
 /// Each half counts from its own end, so that both ends are exact.
 Results lower_linspace(const Call& call) {
-  const int64_t steps = call.shape()[0];
+  const int64_t steps = fixed(call.shape()[0]);
   if (!is_float(call.dtype())) return {};
   if (steps == 1) return {filled(call, call.scalar("start"))};
   const double step = (call.real("end") - call.real("start")) / static_cast<double>(steps - 1);
@@ -41,8 +41,8 @@ void add_factories(Lowerings& table) {
             [](const Call& call) { return Results{filled(call, int64_t{0})}; });
   table.add("ones ones_like new_ones", [](const Call& call) { return Results{filled(call, int64_t{1})}; });
   table.add("full full_like new_full",
-            [](const Call& call) { return Results{filled(call, call.scalar("fill_value"))}; });
-  table.add("scalar_tensor", [](const Call& call) { return Results{filled(call, call.scalar("s"))}; });
+            [](const Call& call) { return Results{call.operand("fill_value", call.dtype())}; });
+  table.add("scalar_tensor", [](const Call& call) { return Results{call.operand("s", call.dtype())}; });
   table.add("fill.Scalar fill.Tensor", [](const Call& call) { return Results{call.operand("value", call.dtype())}; });
   table.add("arange arange.start arange.start_step", lower_arange);
   table.add("linspace", lower_linspace);

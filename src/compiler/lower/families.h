@@ -23,7 +23,7 @@ void add_views(Lowerings& table);
 /// The operator as a Library node, and a node for each of its results.
 Results call_library(const Call& call);
 
-/// `cat` or `stack` as a Join node, however many its pieces.
+/// `cat` or `stack` as a Join node, however many its pieces, unless it runs along a run-time extent.
 Results lower_as_join(const Call& call);
 
 // Formulas that several families share.
@@ -40,7 +40,7 @@ Value per_channel(Value values, int rank);
 /// Positions 0, 1, ... along one axis, shaped to broadcast against `shape`.
 Value positions_along(Builder& builder, const Shape& shape, int axis);
 /// The user's positions along an axis of this extent, as Int64. One outside it is an error when the kernel runs.
-Value within(Value positions, int64_t extent);
+Value within(Value positions, Extent extent);
 /// As torch.gather.
 Value gather(Value source, int axis, Value positions);
 /// `x` with an axis of extent one inserted at `axis`.

@@ -25,7 +25,7 @@ Results lower_index_select(const Call& call) {
 
 Results lower_one_hot(const Call& call) {
   const Value labels = call.tensor();
-  if (call.integer("num_classes") < 0) return {};
+  if (call.extent("num_classes").factor() < 0) return {};
   const Value chosen = unsqueezed(within(labels, call.shape().back()), labels.rank());
   return {equal(chosen, positions_along(call.builder(), call.shape(), labels.rank()))};
 }
@@ -63,7 +63,7 @@ Results lower_scatter(const Call& call, bool adds) {
   const int axis = call.axis("dim", x.rank());
   Shape shape = x.shape();
   shape[axis] = index.extent(axis);
-  if (index.shape() != shape || shape[axis] > kMostScattered) return {};
+  if (index.shape() != shape || !is_at_most(shape[axis], kMostScattered)) return {};
   const Value named = unsqueezed(within(index, x.extent(axis)), axis);
   const Value hits = equal(named, positions_along(call.builder(), unsqueezed(x, axis + 1).shape(), axis));
   if (!call.has("src")) {
@@ -79,7 +79,7 @@ Results lower_scatter(const Call& call, bool adds) {
 
 }  // namespace
 
-Value within(Value positions, int64_t extent) { return map(Op::Within, positions.to(DType::Int64), extent); }
+Value within(Value positions, Extent extent) { return map(Op::Within, positions.to(DType::Int64), extent); }
 
 Value gather(Value source, int axis, Value positions) {
   return source.sibling(

@@ -34,18 +34,18 @@ Results call_primitive(const Call& call) {
 
 Value operand_at(const Call& call, size_t position) { return call.tensor(call.list("operands").at(position)); }
 
-Shape integers_at(const Call& call, std::string_view name, std::initializer_list<size_t> path) {
+FixedShape integers_at(const Call& call, std::string_view name, std::initializer_list<size_t> path) {
   const auto* items = call.argument(name).as<std::vector<SourceValue>>();
   if (items == nullptr) return {};
   for (const size_t position : path) items = &std::get<std::vector<SourceValue>>(items->at(position).value);
-  Shape numbers;
+  FixedShape numbers;
   for (const SourceValue& item : *items) numbers.push_back(std::get<int64_t>(item.value));
   return numbers;
 }
 
-void read_spaced(Access& access, size_t axis, const Index& at, int64_t extent, int64_t spacing) {
+void read_spaced(Access& access, size_t axis, const Index& at, Extent extent, int64_t spacing) {
   access.coordinates.at(axis) = at / spacing;
-  access.bounds.push_back({at, (extent - 1) * spacing + 1});
+  access.bounds.push_back({at, (fixed(extent) - 1) * spacing + 1});
   access.bounds.push_back({at % spacing, 1});
 }
 

@@ -22,8 +22,8 @@ void add_jax_views(Primitives& table);
 /// An operand in its own dtype.
 Value operand_at(const Call& call, size_t position);
 /// A parameter that is a list of integers, or that is inside such lists at `path`. None is empty.
-Shape integers_at(const Call& call, std::string_view name, std::initializer_list<size_t> path = {});
+FixedShape integers_at(const Call& call, std::string_view name, std::initializer_list<size_t> path = {});
 /// Reads position `at` of an axis of `extent` elements that lie `spacing` apart, with holes between them.
-void read_spaced(Access& access, size_t axis, const Index& at, int64_t extent, int64_t spacing);
+void read_spaced(Access& access, size_t axis, const Index& at, Extent extent, int64_t spacing);
 
 }  // namespace kw

@@ -8,7 +8,7 @@ namespace kw {
 namespace {
 
 Value reduced(const Call& call, Reducer reducer) {
-  const Shape axes = integers_at(call, "axes");
+  const FixedShape axes = integers_at(call, "axes");
   const Value x = operand_at(call, 0).widened();
   const bool locates = gives_pair(reducer) && x.dtype() == DType::Bool;
   return (locates ? x.to(DType::Int32) : x).reduced(reducer, {axes.begin(), axes.end()});
@@ -36,7 +36,7 @@ Results lower_cumsum(const Call& call) {
   const Value x = operand_at(call, 0).widened();
   const int axis = call.axis("axis", x.rank());
   const auto turned = [&](Value value) {
-    return call.flag("reverse") ? value.sliced(axis, x.extent(axis) - 1, x.extent(axis), -1) : value;
+    return call.flag("reverse") ? value.sliced(axis, Index(x.extent(axis)) - 1, x.extent(axis), -1) : value;
   };
   const Value ordered = turned(x);
   return {turned(x.sibling(call.builder().add({Scan{Reducer::Sum, axis}, {ordered.id()}, x.shape(), x.dtype()})))};
@@ -61,8 +61,8 @@ Results lower_dot(const Call& call) {
   size_t next = integers_at(call, "dimension_numbers", {1, 0}).size();
   for (const size_t side : {0, 1}) {
     const Shape shape = operand_at(call, side).shape();
-    const Shape summed = integers_at(call, "dimension_numbers", {0, side});
-    const Shape batch = integers_at(call, "dimension_numbers", {1, side});
+    const FixedShape summed = integers_at(call, "dimension_numbers", {0, side});
+    const FixedShape batch = integers_at(call, "dimension_numbers", {1, side});
     how.summed.resize(summed.size());
     for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
       const auto among_summed = static_cast<size_t>(std::find(summed.begin(), summed.end(), axis) - summed.begin());
@@ -84,12 +84,12 @@ Results lower_convolution(const Call& call) {
   if (call.integer("batch_group_count") != 1) return {};
   const Shape image = operand_at(call, 0).shape();
   const Shape weight = operand_at(call, 1).shape();
-  const Shape lhs = integers_at(call, "lhs_spec");
-  const Shape rhs = integers_at(call, "rhs_spec");
-  const Shape result = integers_at(call, "out_spec");
+  const FixedShape lhs = integers_at(call, "lhs_spec");
+  const FixedShape rhs = integers_at(call, "rhs_spec");
+  const FixedShape result = integers_at(call, "out_spec");
   const Coordinates out = axes_of(call.shape());
   Contract how{{}, {out}, {out}};
-  const auto sum_over = [&](int64_t extent) {
+  const auto sum_over = [&](Extent extent) {
     how.summed.push_back(extent);
     return Index::variable(static_cast<int>(out.size() + how.summed.size()) - 1, extent);
   };

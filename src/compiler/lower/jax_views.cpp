@@ -8,9 +8,9 @@ namespace kw {
 
 namespace {
 
-std::vector<int> axes_in(const Shape& numbers) { return {numbers.begin(), numbers.end()}; }
+std::vector<int> axes_in(const FixedShape& numbers) { return {numbers.begin(), numbers.end()}; }
 
-bool has(const Shape& numbers, size_t number) {
+bool has(const FixedShape& numbers, size_t number) {
   return std::count(numbers.begin(), numbers.end(), static_cast<int64_t>(number)) > 0;
 }
 
@@ -28,8 +28,8 @@ Value lower_reshape(const Call& call, Value x) {
 }
 
 Value lower_slice(const Call& call, Value x) {
-  const Shape starts = integers_at(call, "start_indices");
-  const Shape steps = integers_at(call, "strides");
+  const FixedShape starts = integers_at(call, "start_indices");
+  const FixedShape steps = integers_at(call, "strides");
   for (int axis = 0; axis < x.rank(); ++axis) {
     x = x.sliced(axis, starts[axis], call.shape()[axis], steps.empty() ? 1 : steps[axis]);
   }
@@ -38,7 +38,7 @@ Value lower_slice(const Call& call, Value x) {
 
 Value lower_reverse(const Call& call, Value x) {
   for (const int axis : axes_in(integers_at(call, "dimensions"))) {
-    x = x.sliced(axis, x.extent(axis) - 1, x.extent(axis), -1);
+    x = x.sliced(axis, Index(x.extent(axis)) - 1, x.extent(axis), -1);
   }
   return x;
 }
@@ -53,7 +53,7 @@ Value lower_pad(const Call& call, Value x) {
   const Coordinates out = axes_of(call.shape());
   Access access{out};
   for (size_t axis = 0; axis < out.size(); ++axis) {
-    const Shape widths = integers_at(call, "padding_config", {axis});
+    const FixedShape widths = integers_at(call, "padding_config", {axis});
     read_spaced(access, axis, out[axis] - widths[0], x.shape()[axis], widths[2] + 1);
   }
   const Value padding = operand_at(call, 1);
@@ -71,7 +71,7 @@ Value joined(const Call& call, int axis, bool is_new_axis) {
     const Value part = is_new_axis ? unsqueezed(call.tensor(operand), axis) : call.tensor(operand);
     const Value placed = part.sliced(axis, -start, shape[axis]);
     result = result ? where(holds(call.builder(), {axes_of(shape)[axis], start}, shape), *result, placed) : placed;
-    start += part.extent(axis);
+    start += fixed(part.extent(axis));
   }
   return result.value_or(operand_at(call, 0));
 }
@@ -81,7 +81,7 @@ Results lower_split(const Call& call) {
   const int axis = call.axis("axis", x.rank());
   Results parts;
   int64_t start = 0;
-  for (const int64_t size : call.has("sizes") ? integers_at(call, "sizes") : Shape(x.extent(axis), 1)) {
+  for (const int64_t size : call.has("sizes") ? integers_at(call, "sizes") : FixedShape(fixed(x.extent(axis)), 1)) {
     if (size == 0) return {};
     parts.push_back(x.sliced(axis, start, size));
     start += size;
@@ -103,7 +103,7 @@ Value gathered(const Call& call, Value x, const Coordinates& at, const std::vect
   Value flat(call.builder(), call.builder().fill(int64_t{0}, call.shape(), DType::Int64));
   for (const auto& [axis, position, size] : starts) {
     extents.push_back(x.shape()[axis]);
-    Value here = clamp(position.to(DType::Int64), 0, extents.back() - size);
+    Value here = clamp(position.to(DType::Int64), 0, fixed(extents.back()) - size);
     if (size > 1) here = here + x.sibling(call.builder().iota(at[axis], call.shape()));
     flat = extents.size() == 1 ? here.broadcast(call.shape()) : flat * extents.back() + here;
   }
@@ -119,16 +119,16 @@ Value gathered(const Call& call, Value x, const Coordinates& at, const std::vect
 Value lower_dynamic_slice(const Call& call, Value x) {
   std::vector<Start> starts;
   for (size_t axis = 0; axis < call.shape().size(); ++axis) {
-    const int64_t size = call.shape()[axis];
-    if (size < x.shape()[axis]) starts.push_back({axis, operand_at(call, axis + 1), size});
+    const int64_t size = fixed(call.shape()[axis]);
+    if (size < fixed(x.shape()[axis])) starts.push_back({axis, operand_at(call, axis + 1), size});
   }
   return gathered(call, x, axes_of(call.shape()), starts);
 }
 
 Value lower_gather(const Call& call, Value x) {
   const Value indices = operand_at(call, 1);
-  const Shape sizes = integers_at(call, "slice_sizes");
-  const Shape batching = integers_at(call, "operand_batching_dims");
+  const FixedShape sizes = integers_at(call, "slice_sizes");
+  const FixedShape batching = integers_at(call, "operand_batching_dims");
   const Coordinates out = axes_of(call.shape());
   std::array<Coordinates, 2> batch_and_offsets;
   for (size_t axis = 0; axis < out.size(); ++axis) {
@@ -154,7 +154,8 @@ Value lower_gather(const Call& call, Value x) {
   if (call.text("mode") != "FILL_OR_DROP") return found;
   for (const auto& [axis, narrow, size] : starts) {
     const Value position = narrow.to(DType::Int64);
-    found = where(at_most(0, position) & at_most(position, x.shape()[axis] - size), found, call.scalar("fill_value"));
+    found = where(at_most(0, position) & at_most(position, fixed(x.shape()[axis]) - size), found,
+                  call.scalar("fill_value"));
   }
   return found;
 }

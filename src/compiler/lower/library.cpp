@@ -40,7 +40,7 @@ class CallWriter {
 
   Value finish(std::string code, bool returns_tuple) {
     const SourceOperator& op = call_.op();
-    Node node{Library{op.target, std::move(code), returns_tuple, op.is_random}, operands_};
+    Node node{Library{op.target, std::move(code), returns_tuple, op.is_random, reads_sizes_}, operands_};
     if (!returns_tuple && !op.results.empty()) {
       node.shape = call_.shape();
       node.dtype = call_.dtype();
@@ -51,10 +51,18 @@ class CallWriter {
  private:
   static std::string python(std::monostate /*none*/) { return "None"; }
   static std::string python(bool flag) { return flag ? "True" : "False"; }
-  static std::string python(int64_t number) { return spelled(number); }
+  static std::string python(int64_t number) { return std::to_string(number); }
   static std::string python(DType dtype) { return fmt::format("torch.{}", name_of(dtype)); }
   static std::string python(Device /*device*/) { return "{device}"; }
-  static std::string python(const Verbatim& verbatim) { return verbatim.code; }
+  std::string python(Extent size) {
+    reads_sizes_ = true;
+    return spelled(size);
+  }
+
+  std::string python(const Verbatim& verbatim) {
+    reads_sizes_ = reads_sizes_ || verbatim.reads_sizes;
+    return verbatim.code;
+  }
 
   static std::string python(double number) {
     const std::string digits = fmt::format("{}", number);
@@ -87,6 +95,7 @@ class CallWriter {
 
   const Call& call_;
   std::vector<NodeId> operands_;
+  bool reads_sizes_ = false;
 };
 
 Value part_of(const Call& call, Value tuple, int position, size_t result) {

@@ -73,7 +73,7 @@ Value soft_cross_entropy(const Call& call, int axis) {
   const Value x = call.operand();
   const double smoothing = call.real("label_smoothing");
   Value target = call.operand("target");
-  if (smoothing != 0) target = target * (1 - smoothing) + smoothing / static_cast<double>(x.extent(axis));
+  if (smoothing != 0) target = target * (1 - smoothing) + smoothing / static_cast<double>(fixed(x.extent(axis)));
   if (call.has("weight")) target = target * along_classes(call, x);
   return reduce_loss(call, -(log_softmax(x, axis) * target).sum({axis}));
 }

@@ -72,10 +72,9 @@ Value converted(Value value, DType dtype) {
       .to(dtype);
 }
 
-Results lower_natively(const Call& call) {
-  const Lowering* lowering = lowering_of(call.op().target);
-  if (lowering == nullptr || !has_plain_tensors(call)) return {};
-  Results results = (*lowering)(call);
+/// The lowering's results, in the captured shapes and dtypes.
+Results lowered_by(const Lowering& lowering, const Call& call) {
+  Results results = lowering(call);
   for (size_t i = 0; i < call.op().results.size(); ++i) {
     if (!call.wants(i)) continue;
     if (i >= results.size()) return {};
@@ -85,6 +84,15 @@ Results lower_natively(const Call& call) {
     results[i] = is_whole ? value.reshaped(captured.shape) : value.broadcast(captured.shape);
   }
   return results;
+}
+
+Results lower_natively(const Call& call) {
+  const Lowering* lowering = lowering_of(call.op().target);
+  try {
+    return lowering != nullptr && has_plain_tensors(call) ? lowered_by(*lowering, call) : Results();
+  } catch (const NeedsFixedSize&) {
+    return {};
+  }
 }
 
 class Lowerer {
@@ -129,7 +137,8 @@ class Lowerer {
     }
     const bool joins =
         keeps_joins_ && (target == "aten.cat.default" || target == "aten.stack.default") && has_plain_tensors(call);
-    Results results = kept_.contains(position) ? Results() : (joins ? lower_as_join(call) : lower_natively(call));
+    Results results = joins && !kept_.contains(position) ? lower_as_join(call) : Results();
+    if (results.empty() && !kept_.contains(position)) results = lower_natively(call);
     if (results.empty()) {
       lay_out_operands(position);
       results = source_.jax ? call_primitive(call) : call_library(call);

@@ -48,7 +48,7 @@ Value sum_of_products(const std::vector<Labelled>& factors, const std::vector<in
         labels.push_back(factor.labels[axis]);
         space.push_back(1);
       }
-      space[at] = std::max(space[at], factor.value.extent(axis));
+      space[at] = broadcast_shapes({space[at]}, {factor.value.extent(axis)})[0];
       accesses.back().coordinates.push_back(Index::variable(at, factor.value.extent(axis)));
     }
   }
@@ -144,7 +144,7 @@ Results lower_scaled_matmul(const Call& call) {
 }
 
 /// Each head of the keys or values, once for each query head that shares it.
-Value shared_heads(Value x, int64_t heads) {
+Value shared_heads(Value x, Extent heads) {
   Shape shape = x.shape();
   const int axis = x.rank() - 3;
   shape[axis] = heads;
@@ -161,7 +161,7 @@ Results lower_attention(const Call& call) {
   };
   const Precision precision = call.op().precision;
   Value scores = matmul(query, heads_of("key"), precision, true) *
-                 call.real("scale", 1 / std::sqrt(static_cast<double>(query.extent(-1))));
+                 call.real("scale", 1 / std::sqrt(static_cast<double>(fixed(query.extent(-1)))));
   const int last = scores.rank() - 1;
   if (call.flag("is_causal")) {
     const Value row = positions_along(call.builder(), scores.shape(), last - 1);

@@ -42,7 +42,7 @@ Results lower_batch_norm(const Call& call) {
   const auto [mean, variance] = statistics_of(x, axes);
   const Value scale = inverse_deviation(call, variance);
   // A few values may lie so close together that the mean's rounding shows in their deviations. It is taken out again.
-  const bool is_few = !is_run_time(x.count(axes)) && x.count(axes) <= kFewValues;
+  const bool is_few = is_at_most(x.count(axes), kFewValues);
   Results results{is_few ? normalize_channels(call, x - mean, statistics_of(x - mean, axes).mean, scale)
                          : normalize_channels(call, x, mean, scale),
                   mean, scale};
@@ -67,7 +67,7 @@ Results lower_instance_norm(const Call& call) {
 Results lower_group_norm(const Call& call) {
   const Value x = call.operand("input");
   const int64_t groups = call.integer(call.has("group") ? "group" : "num_groups");
-  const int64_t members = x.extent(1) / groups;
+  const Extent members = x.extent(1) / groups;
   Shape grouped = x.shape();
   grouped[1] = members;
   grouped.insert(grouped.begin() + 1, groups);
@@ -84,7 +84,7 @@ Results lower_group_norm(const Call& call) {
 }
 
 std::vector<int> normalized_axes(const Call& call, Value x) {
-  return axis_range(x.rank() - static_cast<int>(call.integers("normalized_shape").size()), x.rank());
+  return axis_range(x.rank() - static_cast<int>(call.extents("normalized_shape").size()), x.rank());
 }
 
 Value apply_affine(const Call& call, Value x) {

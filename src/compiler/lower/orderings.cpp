@@ -15,7 +15,7 @@ Value is_smaller(Value a, Value b) {
 }
 
 /// The positions of the elements that a stable sort puts at `first` and the `count - 1` places after it.
-Value sorted_positions(Value x, int axis, bool descending, int64_t first, int64_t count) {
+Value sorted_positions(Value x, int axis, bool descending, int64_t first, Extent count) {
   Builder& builder = x.builder();
   const Value own = unsqueezed(comparable(x), axis + 1);
   const Value other = unsqueezed(comparable(x), axis);
@@ -34,10 +34,10 @@ Value sorted_positions(Value x, int axis, bool descending, int64_t first, int64_
 }
 
 /// Which of several equal elements an unstable kernel names is its own affair, so such positions are left to it.
-Results lower_selection(const Call& call, Value x, bool descending, int64_t first, int64_t count) {
+Results lower_selection(const Call& call, Value x, bool descending, int64_t first, Extent count) {
   const int axis = call.axis("dim", x.rank());
   const bool wants_positions = call.op().results.size() == 2 && call.wants(1);
-  if (x.extent(axis) > kLongestRow || (wants_positions && !call.flag("stable"))) return {};
+  if (!is_at_most(x.extent(axis), kLongestRow) || (wants_positions && !call.flag("stable"))) return {};
   const Value positions = sorted_positions(x, axis, descending, first, count);
   return {gather(x, axis, positions), positions};
 }
@@ -48,11 +48,11 @@ Value rows_of(const Call& call) {
   return x.rank() > 0 && call.has("dim") ? x : x.reshaped({element_count(x.shape())});
 }
 
-int64_t row_length(const Call& call) { return rows_of(call).extent(call.axis("dim", rows_of(call).rank())); }
+Extent row_length(const Call& call) { return rows_of(call).extent(call.axis("dim", rows_of(call).rank())); }
 
 Results lower_median(const Call& call) {
   const Value x = rows_of(call);
-  Results results = lower_selection(call, x, false, (row_length(call) - 1) / 2, 1);
+  Results results = lower_selection(call, x, false, (fixed(row_length(call)) - 1) / 2, 1);
   if (results.empty() || !is_float(x.dtype())) return results;
   const Value largest = x.widened().reduced(Reducer::Max, {call.axis("dim", x.rank())});
   return {where(equal(largest, largest), results[0].widened(), largest)};
@@ -67,9 +67,9 @@ Results lower_search(const Call& call, std::string_view edges_name) {
   const bool after_equal = call.flag("right") || call.text("side") == "right";
   Value start = x.sibling(call.builder().fill(int64_t{0}, x.shape(), DType::Int64));
   Value end = start + edges.extent(0);
-  for (int64_t left = edges.extent(0); left > 0; left /= 2) {
+  for (int64_t left = fixed(edges.extent(0)); left > 0; left /= 2) {
     const Value middle = map(Op::ShiftRight, start + end, 1);
-    const Value edge = gather(edges, 0, map(Op::Min, middle, edges.extent(0) - 1));
+    const Value edge = gather(edges, 0, map(Op::Min, middle, fixed(edges.extent(0)) - 1));
     const Value is_before = (after_equal ? less(x, edge) : at_most(x, edge)) | equal(start, end);
     start = where(is_before, start, middle + 1);
     end = where(is_before, middle, end);

@@ -49,7 +49,7 @@ std::optional<std::string> kind_of(const SourceOperator& op, const std::map<int,
       if (dtype != op.results[0].dtype || (name == "weight" ? shape.size() < 2 : shape.size() != 1) ||
           is_run_time(shape[0]) || shape[0] == 1)
         return std::nullopt;
-      if (name == "weight") kind += " " + join_numbers(Shape(shape.begin() + 1, shape.end()));
+      if (name == "weight") kind += " " + spelled(Shape(shape.begin() + 1, shape.end()));
       if (fold >= 0) folds.push_back(fold);
     }
   }
@@ -92,7 +92,7 @@ Results lower_as_one(const std::vector<Call>& layers, std::vector<LoweredTensor>
   for (const Call& layer : layers) {
     const Value weight = weights.emplace_back(layer.tensor("weight"));
     biases.push_back(layer.has("bias") ? layer.tensor("bias") : weight.constant(0.0).broadcast({weight.extent(0)}));
-    total += weight.extent(0);
+    total += fixed(weight.extent(0));
   }
   const auto added = [&](NodeId node) {
     tensors.push_back({node, 1});
@@ -111,7 +111,7 @@ Results lower_as_one(const std::vector<Call>& layers, std::vector<LoweredTensor>
   int64_t start = 0;
   for (size_t i = 0; i < layers.size() && !whole.empty(); ++i) {
     slices.push_back(whole[0].sliced(axis, start, weights[i].extent(0)));
-    start += weights[i].extent(0);
+    start += fixed(weights[i].extent(0));
   }
   return slices;
 }

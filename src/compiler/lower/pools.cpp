@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "base/error.h"
 #include "compiler/ir/arithmetic.h"
 #include "compiler/lower/families.h"
 
@@ -13,7 +12,7 @@ struct Window {
   int axis = 0;
   Index start;
   Index length;
-  int64_t longest = 1;
+  Extent longest = 1;
   int64_t dilation = 1;
   int64_t padding = 0;
 };
@@ -23,10 +22,10 @@ using Windows = std::vector<Window>;
 Windows windows_of(const Call& call, int dimensions) {
   const Value x = call.tensor();
   const Coordinates at = axes_of(call.shape());
-  const Shape kernel = call.integers("kernel_size", dimensions);
-  const Shape stride = call.integers("stride", dimensions);
-  const Shape padding = call.integers("padding", dimensions);
-  const Shape dilation = call.integers("dilation", dimensions);
+  const FixedShape kernel = call.integers("kernel_size", dimensions);
+  const FixedShape stride = call.integers("stride", dimensions);
+  const FixedShape padding = call.integers("padding", dimensions);
+  const FixedShape dilation = call.integers("dilation", dimensions);
   Windows windows;
   for (int i = 0; i < dimensions; ++i) {
     const int axis = x.rank() - dimensions + i;
@@ -35,13 +34,12 @@ Windows windows_of(const Call& call, int dimensions) {
       windows.push_back({axis, start, kernel[i], kernel[i], dilation.empty() ? 1 : dilation[i], padding[i]});
       continue;
     }
-    const int64_t from = x.extent(axis);
-    const int64_t to = call.shape()[axis];
-    if (to == 1) {
-      windows.push_back({axis, 0, from, from});
+    if (call.shape()[axis] == 1) {
+      windows.push_back({axis, 0, x.extent(axis), x.extent(axis)});
       continue;
     }
-    ensure(!is_run_time(from) && !is_run_time(to), "adaptive windows have fixed lengths");
+    const int64_t from = fixed(x.extent(axis));
+    const int64_t to = fixed(call.shape()[axis]);
     int64_t longest = 1;
     for (int64_t k = 0; k < to; ++k) longest = std::max(longest, ceil_div((k + 1) * from, to) - k * from / to);
     const Index start = at[axis] * from / to;
@@ -84,7 +82,7 @@ Results lower_max_pool(const Call& call, int dimensions) {
   // From a position in the window to one in the input's plane.
   Value rest = best.part(1).reshaped(call.shape());
   Value position = rest.constant(int64_t{0});
-  int64_t stride = 1;
+  Extent stride = 1;
   for (auto window = windows.rbegin(); window != windows.rend(); ++window) {
     const Value at = tabulated(call, window->start) + map(Op::Fmod, rest, window->longest) * window->dilation;
     // Padding comes first only in a window of minus infinities, where eager names the first element inside.
@@ -99,7 +97,7 @@ Results lower_max_pool(const Call& call, int dimensions) {
 /// How many elements of each window count towards its divisor. What overhangs the padding never does.
 Value counted(const Call& call, const Window& window) {
   const int64_t margin = call.flag("count_include_pad") ? window.padding : 0;
-  const int64_t extent = call.tensor().extent(window.axis);
+  const Extent extent = call.tensor().extent(window.axis);
   const Index end = window.start + window.length;
   if (!call.has("kernel_size") || (window.start.range().low >= -margin && (end - margin - 1).stays_below(extent))) {
     return tabulated(call, window.length);

@@ -29,8 +29,8 @@ class Stack {
     std::vector<std::vector<Value>> last(recur_.states());
     for (int64_t layer = 0; layer < layers; ++layer) {
       const Value states = run_layer(layer, x);
-      const int64_t steps = states.extent(1);
-      const int64_t units = states.extent(3) / directions_;
+      const Extent steps = states.extent(1);
+      const Extent units = states.extent(3) / directions_;
       for (int64_t state = 0; state < recur_.states(); ++state) {
         for (int64_t direction = 0; direction < directions_; ++direction) {
           last[state].push_back(states.sliced(0, state, 1)

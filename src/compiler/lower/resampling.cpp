@@ -6,8 +6,8 @@ namespace {
 
 /// One spatial axis of an interpolation.
 struct Stretch {
-  int64_t from;
-  int64_t to;
+  Extent from;
+  Extent to;
   double step;  ///< in the input, for each step in the output
   Value position;
 };
@@ -17,10 +17,11 @@ std::vector<Stretch> stretches_of(const Call& call, DType dtype) {
   const Shape spatial(call.shape().begin() + 2, call.shape().end());
   std::vector<Stretch> stretches;
   for (int i = 0; i < x.rank() - 2; ++i) {
-    const int64_t from = x.extent(i + 2);
-    double step = static_cast<double>(from) / static_cast<double>(spatial[i]);
+    const Extent from = x.extent(i + 2);
+    const Extent shared = gcd(from, spatial[i]).run_time_part();
+    double step = static_cast<double>(fixed(from / shared)) / static_cast<double>(fixed(spatial[i] / shared));
     if (call.flag("align_corners")) {
-      step = spatial[i] > 1 ? static_cast<double>(from - 1) / static_cast<double>(spatial[i] - 1) : 0;
+      step = spatial[i] != 1 ? static_cast<double>(fixed(from) - 1) / static_cast<double>(fixed(spatial[i]) - 1) : 0;
     } else if (call.has("scale_factors")) {
       const SourceValue& factor = call.list("scale_factors")[i];
       step = 1 / (factor.as<double>() != nullptr ? *factor.as<double>() : static_cast<double>(*factor.as<int64_t>()));
@@ -35,6 +36,10 @@ bool is_ambiguous(const Stretch& axis) {
   return (axis.to == axis.from && axis.step != 1) || (axis.to == 2 * axis.from && axis.step != 0.5);
 }
 
+Value inside(Value position, const Stretch& axis) {
+  return map(Op::Min, position, position.number(Index(axis.from) - 1));
+}
+
 Results lower_nearest(const Call& call, double offset) {
   const Value x = call.tensor("input");
   Coordinates at = axes_of(call.shape());
@@ -42,10 +47,10 @@ Results lower_nearest(const Call& call, double offset) {
   bool repeats = true;
   for (const Stretch& axis : stretches_of(call, DType::Float32)) {
     if (is_ambiguous(axis)) return {};
-    const int64_t factor = axis.to / axis.from;
-    repeats = repeats && factor > 0 && axis.to % axis.from == 0 && axis.step == 1 / static_cast<double>(factor);
+    const int64_t factor = is_multiple(axis.to, axis.from) ? fixed(axis.to / axis.from) : 0;
+    repeats = repeats && factor > 0 && axis.step == 1 / static_cast<double>(factor);
     if (repeats) at[positions.size() + 2] = at[positions.size() + 2] / factor;
-    positions.push_back(map(Op::Min, ((axis.position + offset) * axis.step).to(DType::Int64), axis.from - 1));
+    positions.push_back(inside(((axis.position + offset) * axis.step).to(DType::Int64), axis));
   }
   return {repeats ? x.viewed(call.shape(), {at}) : take(x, 2, positions)};
 }
@@ -55,11 +60,11 @@ Value interpolate(Value x, const std::vector<Stretch>& axes, bool aligned, std::
   if (corner.size() == axes.size()) return take(x, 2, corner).widened();
   const Stretch& axis = axes[corner.size()];
   const Value exact = aligned ? axis.position * axis.step : map(Op::Max, (axis.position + 0.5) * axis.step - 0.5, 0);
-  const Value low = map(Op::Min, exact.to(DType::Int64), axis.from - 1);
+  const Value low = inside(exact.to(DType::Int64), axis);
   const Value weight = exact - low.to(exact.dtype());
   corner.push_back(low);
   const Value before = interpolate(x, axes, aligned, corner);
-  corner.back() = map(Op::Min, low + 1, axis.from - 1);
+  corner.back() = inside(low + 1, axis);
   return before * (1 - weight) + interpolate(x, axes, aligned, corner) * weight;
 }
 
@@ -67,7 +72,7 @@ Results lower_linear(const Call& call) {
   if (!is_float(call.dtype())) return {};
   const std::vector<Stretch> axes = stretches_of(call, compute_type(call.dtype()));
   for (const Stretch& axis : axes) {
-    if (axis.to == axis.from && axis.to > 1 && axis.step != 1) return {};
+    if (axis.to == axis.from && axis.to != 1 && axis.step != 1) return {};
   }
   return {interpolate(call.tensor("input"), axes, call.flag("align_corners"), {})};
 }

@@ -2,7 +2,6 @@
 #include <limits>
 #include <utility>
 
-#include "base/error.h"
 #include "compiler/lower/families.h"
 
 namespace kw {
@@ -14,20 +13,27 @@ constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
 int from_front(int64_t axis, int rank) { return static_cast<int>(axis < 0 ? axis + rank : axis); }
 
 /// A slice's first position, by Python's rules.
-Index slice_start(const Call& call, int64_t extent, int64_t count) {
-  const int64_t start = call.integer("start");
+Index slice_start(const Call& call, Extent extent, Extent count) {
+  const Extent start = call.extent("start");
+  if (!is_run_time(extent) && !is_run_time(start))
+    return std::clamp<int64_t>(fixed(start) + (fixed(start) < 0 ? fixed(extent) : 0), 0, fixed(extent));
   // The slice is not empty, and one that runs to the end is as long as is left.
-  if (is_run_time(extent) || is_run_time(start)) {
-    ensure(start >= 0 || (call.integer("step") == 1 && call.integer("end", kToTheEnd) == kToTheEnd),
-           "a start is known");
-    return start < 0 ? Index(extent) - count : start;
-  }
-  return std::clamp<int64_t>(start < 0 ? start + extent : start, 0, extent);
+  if (start.factor() >= 0) return start;
+  if (call.integer("step") == 1 && call.extent("end", kToTheEnd) == kToTheEnd) return Index(extent) - count;
+  if (const Index from_end = Index(extent) + start; from_end.range().low >= 0) return from_end;
+  throw NeedsFixedSize("a slice may start before its tensor");
 }
 
-Index selected(const Call& call, int64_t extent) {
-  const int64_t position = call.integer("index");
-  return Index(position) + (position < 0 ? extent : 0);
+Index selected(const Call& call, Extent extent) {
+  const Extent position = call.extent("index");
+  return Index(position) + (position.factor() < 0 ? extent : 0);
+}
+
+/// The counts are equal even where that does not show in their run-time sizes, as in (n) to (n // 2, 2).
+Results lower_view(const Call& call) {
+  const Value x = call.tensor();
+  if (element_count(x.shape()) == element_count(call.shape())) return {x};
+  return {x.viewed(call.shape(), {unflatten(flatten(axes_of(call.shape()), call.shape()), x.shape())})};
 }
 
 Results lower_permute(const Call& call) {
@@ -63,7 +69,7 @@ Results lower_split(const Call& call) {
   Results pieces;
   Index start;
   for (const SourceResult& piece : call.op().results) {
-    const int64_t count = piece.shape.size() < x.shape().size() ? 1 : piece.shape[axis];
+    const Extent count = piece.shape.size() < x.shape().size() ? 1 : piece.shape[axis];
     pieces.push_back(x.sliced(axis, start, count));
     start = start + count;
   }
@@ -80,9 +86,15 @@ Results lower_flip(const Call& call) {
   return {x};
 }
 
+/// (at - shift) modulo the extent. Whole extents are added first, as a dividend must not be negative.
+Index wrapped_back(const Index& at, int64_t shift, Extent extent) {
+  const bool may_be_negative = is_run_time(extent) && shift > 0;
+  return (may_be_negative ? at % extent + (Index(extent) - 1) * shift : at - shift) % extent;
+}
+
 Results lower_roll(const Call& call) {
-  const Shape shifts = call.integers("shifts");
-  Shape axes = call.integers("dims");
+  const FixedShape shifts = call.integers("shifts");
+  FixedShape axes = call.integers("dims");
   Value x = call.tensor();
   if (axes.empty() || x.rank() == 0) {
     x = x.reshaped({element_count(x.shape())});
@@ -91,8 +103,7 @@ Results lower_roll(const Call& call) {
   Coordinates at = axes_of(x.shape());
   for (size_t i = 0; i < axes.size(); ++i) {
     const int axis = from_front(axes[i], x.rank());
-    if (is_run_time(x.extent(axis)) || is_run_time(shifts[i])) return {};
-    at[axis] = (at[axis] - shifts[i]) % x.extent(axis);
+    at[axis] = wrapped_back(at[axis], shifts[i], x.extent(axis));
   }
   return {x.viewed(x.shape(), {at})};
 }
@@ -117,17 +128,18 @@ Results lower_unfold(const Call& call) {
 
 Results lower_im2col(const Call& call) {
   const Value x = call.tensor();
-  const Shape kernel = call.integers("kernel_size", 2);
-  const Shape dilation = call.integers("dilation", 2);
-  const Shape padding = call.integers("padding", 2);
-  const Shape stride = call.integers("stride", 2);
+  const FixedShape kernel = call.integers("kernel_size", 2);
+  const FixedShape dilation = call.integers("dilation", 2);
+  const FixedShape padding = call.integers("padding", 2);
+  const FixedShape stride = call.integers("stride", 2);
   const int first = x.rank() - 2;
-  if (is_run_time(x.extent(first) * x.extent(first + 1))) return {};
+
   Shape shape = x.shape();
   shape.resize(first + 4);
   for (int i = 0; i < 2; ++i) {
     shape[first + i] = kernel[i];
-    shape[first + 2 + i] = (x.extent(first + i) + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1) / stride[i] + 1;
+    shape[first + 2 + i] =
+        (fixed(x.extent(first + i)) + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1) / stride[i] + 1;
   }
   const Coordinates axes = axes_of(shape);
   Access access{{axes.begin(), axes.begin() + first}};
@@ -158,9 +170,9 @@ Results lower_diagonal(const Call& call) {
 Results lower_triangle(const Call& call, bool upper) {
   const Value x = call.tensor();
   const Coordinates at = axes_of(x.shape());
-  const Index above = at[x.rank() - 1] - at[x.rank() - 2] - call.integer("diagonal");
+  const Index above = at[x.rank() - 1] - at[x.rank() - 2] - call.extent("diagonal");
   const Index inside = upper ? above : above * -1;
-  return {where(holds(call.builder(), {inside, inside.range().high + 1}, x.shape()), x, 0)};
+  return {where(holds(call.builder(), {inside, inside.end()}, x.shape()), x, 0)};
 }
 
 std::vector<Value> pieces_of(const Call& call, int axis) {
@@ -187,7 +199,8 @@ Value overlay(Value x, Value piece, int axis, const Index& start, int64_t step) 
   Coordinates at = axes_of(x.shape());
   const Index offset = at[axis] - start;
   at[axis] = offset / step;
-  const Bound within{offset, (piece.extent(axis) - 1) * step + 1};
+  const Extent count = piece.extent(axis);
+  const Bound within{offset, is_run_time(count) ? count * step : (fixed(count) - 1) * step + 1};
   const Bound on_step{offset % step, 1};
   Value covered = holds(x.builder(), within, x.shape());
   if (step > 1) covered = covered & holds(x.builder(), on_step, x.shape());
@@ -210,7 +223,7 @@ Results lower_select_scatter(const Call& call) {
 }
 
 Results lower_pad(const Call& call) {
-  const Shape pads = call.integers("pad");
+  const Shape pads = call.extents("pad");
   const std::string mode = call.has("mode") ? call.text("mode") : "constant";
   const auto padded_axes = static_cast<int>(pads.size() / 2);
   Value x = call.tensor();
@@ -220,29 +233,29 @@ Results lower_pad(const Call& call) {
   Coordinates wrapped = axes_of(call.shape());
   std::vector<Value> positions;
   for (int axis = first; axis < x.rank(); ++axis) {
-    const int64_t before = pads[2 * static_cast<size_t>(x.rank() - 1 - axis)];
-    const int64_t last = x.extent(axis) - 1;
+    const Extent before = pads[2 * static_cast<size_t>(x.rank() - 1 - axis)];
+
     if (mode == "constant") {
       x = x.sliced(axis, -before, call.shape()[axis], 1, fill);
     } else if (mode == "circular") {
-      if (is_run_time(x.extent(axis)) || is_run_time(before)) return {};
-      wrapped[axis] = (wrapped[axis] - before) % x.extent(axis);
+      wrapped[axis] = wrapped_back(wrapped[axis], fixed(before), x.extent(axis));
     } else {
       const Value at = positions_along(call.builder(), padded, axis - first) - before;
+      const Value last = at.number(Index(x.extent(axis)) - 1);
       positions.push_back(mode == "reflect" ? last - map(Op::Abs, last - map(Op::Abs, at)) : clamp(at, 0, last));
     }
   }
   if (mode != "circular") return {positions.empty() ? x : take(x, first, positions)};
   // Circular padding crops before it wraps.
-  if (*std::min_element(pads.begin(), pads.end()) < 0) return {};
+  if (std::any_of(pads.begin(), pads.end(), [](Extent pad) { return pad.factor() < 0; })) return {};
   return {x.viewed(call.shape(), {wrapped})};
 }
 
 /// Capture has checked that the operand is contiguous.
 Results lower_as_strided(const Call& call) {
-  const Shape strides = call.integers("stride");
+  const Shape strides = call.extents("stride");
   const Coordinates axes = axes_of(call.shape());
-  Index offset = call.integer("storage_offset");
+  Index offset = call.extent("storage_offset");
   for (size_t axis = 0; axis < axes.size(); ++axis) offset = offset + axes[axis] * strides[axis];
   return {call.tensor().viewed(call.shape(), {unflatten(offset, call.tensor().shape())})};
 }
@@ -257,6 +270,7 @@ Value unsqueezed(Value x, int axis) {
 
 Results lower_as_join(const Call& call) {
   const int axis = call.axis("dim", static_cast<int>(call.shape().size()));
+  if (is_run_time(call.shape()[axis])) return {};
   std::vector<NodeId> pieces;
   for (const Value piece : pieces_of(call, axis)) pieces.push_back(piece.id());
   if (pieces.size() > 1) pieces = {call.builder().add({Join{axis}, pieces, call.shape(), call.dtype()})};
@@ -265,9 +279,8 @@ Results lower_as_join(const Call& call) {
 
 void add_views(Lowerings& table) {
   // The captured result's shape and dtype say all that these do.
-  table.add(
-      "view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze expand alias detach clone _to_copy lift_fresh_copy",
-      [](const Call& call) { return Results{call.tensor()}; });
+  table.add("squeeze squeeze.dim squeeze.dims unsqueeze expand alias detach clone _to_copy lift_fresh_copy",
+            [](const Call& call) { return Results{call.tensor()}; });
   table.add("copy", [](const Call& call) { return Results{call.tensor("src")}; });
   table.add("view.dtype", [](const Call& call) -> Results {
     const Value x = call.tensor();
@@ -276,6 +289,7 @@ void add_views(Lowerings& table) {
       return {};
     return {x.sibling(call.builder().bitcast(x.id(), call.dtype()))};
   });
+  table.add("view _unsafe_view", lower_view);
   table.add("as_strided", lower_as_strided);
   table.add("permute", lower_permute);
   table.add("transpose.int t", lower_transpose);

@@ -19,7 +19,8 @@ std::optional<Scalar> only_value(const Builder& builder, NodeId id) {
   for (std::set<NodeId> waiting{id}; !waiting.empty();) {
     const NodeId next = *behind.insert(waiting.extract(*waiting.rbegin()).value()).first;
     const Node& node = builder[next];
-    elements += element_count(node.shape);
+    if (depends_on_sizes(node)) return std::nullopt;
+    elements += fixed(element_count(node.shape));
     const bool is_plain = node.is<Map>() || node.is<View>() || node.is<Fill>() || node.is<Iota>() || node.is<Scan>();
     if (!is_plain || is_float(node.dtype) || elements > kMostEvaluated) return std::nullopt;
     waiting.insert(node.operands.begin(), node.operands.end());

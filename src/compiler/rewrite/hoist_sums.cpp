@@ -78,7 +78,7 @@ class SumHoister {
       if (graph_.varies(factor, axis)) before.counts[axis] *= tiling.lengths[axis];
       (graph_.varies(factor, axis) ? before : after).lengths[axis] = 1;
     }
-    const auto sums = element_count(before.lengths) > 1 ? hoist(before) : std::nullopt;
+    const auto sums = element_count(before.lengths) != 1 ? hoist(before) : std::nullopt;
     if (!sums) return std::nullopt;
     return reduce_tiles(Reducer::Sum, map(op, *sums, first_of_tiles(graph_.now(factor), before)), after);
   }
@@ -89,7 +89,7 @@ class SumHoister {
     for (size_t axis = 0; axis < tiling.counts.size(); ++axis) {
       if (!graph_.varies(tiling.source, axis)) summed.counts[axis] = summed.lengths[axis] = 1;
     }
-    const int64_t repeats = element_count(tiling.lengths) / element_count(summed.lengths);
+    const Extent repeats = element_count(tiling.lengths) / element_count(summed.lengths);
     return (reduce_tiles(Reducer::Sum, graph_.now(tiling.source), summed) * repeats).broadcast(tiling.counts);
   }
 

@@ -10,7 +10,8 @@ namespace {
 /// Whether whole windows fit the tiles of a kernel, whose sides are powers of two.
 bool fits_kernel_tiles(const ReducedTiles& tiling) {
   for (size_t axis = 0; axis < tiling.counts.size(); ++axis) {
-    if (tiling.counts[axis] > 1 && !std::has_single_bit(static_cast<uint64_t>(tiling.lengths[axis]))) return false;
+    if (tiling.counts[axis] != 1 && !std::has_single_bit(static_cast<uint64_t>(typical(tiling.lengths[axis]))))
+      return false;
   }
   return true;
 }

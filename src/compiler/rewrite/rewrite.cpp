@@ -5,8 +5,6 @@
 namespace kw {
 
 Graph rewrite(Graph graph, bool has_float64) {
-  // The other passes compare and subtract extents.
-  if (SizeScope::current() != nullptr) return keep_fp8(fold_constants(drop_unit_reductions(recognize_mish(graph))));
   for (const auto pass : {recognize_mish, drop_unit_reductions, fold_uniform, fold_constants}) graph = pass(graph);
   graph = hoist_sums(graph, has_float64);
   for (const auto pass : {fold_constants, share_moments, hoist_extremes, merge_reductions, drop_unit_reductions,

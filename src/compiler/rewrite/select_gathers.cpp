@@ -17,7 +17,8 @@ Graph select_gathers(const Graph& graph) {
     const Value source(builder, node.operands[0]);
     const Shape shape = source.shape();
     const Node& stored = source.node().is<View>() ? builder[source.node().operands[0]] : source.node();
-    const bool is_cheap = shape[gather->axis] <= kFewChoices || element_count(shape) <= element_count(stored.shape);
+    const bool is_cheap = is_at_most(shape[gather->axis], kFewChoices) ||
+                          typical(element_count(shape)) <= typical(element_count(stored.shape));
     if (!is_cheap) return builder.add(node);
     const Value choice = source.sibling(builder.iota(axes_of(shape)[gather->axis], shape));
     const Value is_chosen = equal(choice, source.sibling(node.operands[1]).to(DType::Int64));

@@ -29,9 +29,9 @@ bool is_minuend(const Reductions& graph, NodeId id) {
 bool subdivides(const ReducedTiles& fine, const ReducedTiles& coarse) {
   for (size_t axis = 0; axis < fine.counts.size(); ++axis) {
     const bool covers = fine.counts[axis] * fine.lengths[axis] == coarse.counts[axis] * coarse.lengths[axis];
-    if (!covers || coarse.lengths[axis] % fine.lengths[axis] != 0) return false;
+    if (!covers || !is_multiple(coarse.lengths[axis], fine.lengths[axis])) return false;
   }
-  return element_count(fine.lengths) >= kSmallestTile;
+  return typical(element_count(fine.lengths)) >= kSmallestTile;
 }
 
 /// The first sum and moments of this tensor that one pass can give.
@@ -63,7 +63,7 @@ std::optional<Value> share(const Reductions& graph, NodeId id) {
   if (!sharing || (sharing->sum != reduction && sharing->moments != reduction)) return std::nullopt;
 
   const ReducedTiles fine = graph.tiling_of(sharing->sum);
-  const int64_t count = element_count(fine.lengths);
+  const Extent count = element_count(fine.lengths);
   const Value pair = reduce_tiles(Reducer::Moments, graph.now(fine.source), fine);
   const Value means = pair.part(0).reshaped(fine.counts);
   if (part == nullptr) return means * count;

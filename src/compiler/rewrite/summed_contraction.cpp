@@ -24,21 +24,22 @@ struct Factor {
 
 double size_of(const Shape& shape) {
   double size = 1;
-  for (const int64_t extent : shape) size *= static_cast<double>(extent);
+  for (const Extent extent : shape) size *= static_cast<double>(typical(extent));
   return size;
 }
 
 /// The divisor d of a `variable / d` or `variable % d` in the expression, else 1.
 int64_t period_of(const Index& value, int variable) {
   for (const Index::Term& term : value.terms()) {
-    if (term.kind == Index::Kind::Variable) continue;
-    const int64_t period = term.dividend->as_variable() == variable ? term.size : period_of(*term.dividend, variable);
+    if (!term.dividend) continue;
+    const int64_t period =
+        term.dividend->as_variable() == variable ? fixed(term.size) : period_of(*term.dividend, variable);
     if (period > 1) return period;
   }
   return 1;
 }
 
-bool is_linear_in(const Index& value, int variable, int64_t extent) {
+bool is_linear_in(const Index& value, int variable, Extent extent) {
   return !(value - Index::variable(variable, extent) * value.factor_of(variable)).uses(variable);
 }
 
@@ -68,26 +69,29 @@ class AxisSum {
 
   Factor run(double& cost) const {
     if (const auto shared = sum_shared_middle(cost)) return *shared;
-    const int64_t count = space_[variable_];
+    const Extent count = space_[variable_];
     const int summed_axis = axis_ + static_cast<int>(others_.size());
     Value sums = terms_of(others_, 1, 0);
-    if (count > kMostUnrolled) {
+    if (is_run_time(count) || fixed(count) > kMostUnrolled) {
       sums = terms_of(others_, count, Index::variable(summed_axis, count)).sum({summed_axis});
     } else {
-      for (int64_t value = 1; value < count; ++value) sums = sums + terms_of(others_, 1, value);
+      for (int64_t value = 1; value < fixed(count); ++value) sums = sums + terms_of(others_, 1, value);
     }
-    cost += kMemoryCost * size_of(sums.shape()) * static_cast<double>(count + 1);
+    cost += kMemoryCost * size_of(sums.shape()) * static_cast<double>(typical(count) + 1);
     return read(sums, others_);
   }
 
  private:
   /// The taps of a convolution sum nearly the same stretch. What they all share is read once, and the ends are added.
   std::optional<Factor> sum_shared_middle(double& cost) const {
-    const int64_t count = space_[variable_];
-    if (others_.empty() || at_.factor_of(variable_) != 1 || !is_linear_in(at_, variable_, count)) return std::nullopt;
+    if (others_.empty() || at_.factor_of(variable_) != 1 || !at_.is_fixed() ||
+        is_run_time(factor_.tensor.extent(axis_)))
+      return std::nullopt;
+    const int64_t count = fixed(space_[variable_]);
+    if (!is_linear_in(at_, variable_, count)) return std::nullopt;
     const Index start = at_ - Index::variable(variable_, count);
     const Range starts = start.range();
-    const int64_t extent = factor_.tensor.extent(axis_);
+    const int64_t extent = fixed(factor_.tensor.extent(axis_));
     const int64_t first = std::max<int64_t>(starts.low, 0);
     const int64_t last = std::min(starts.high + count, extent);
     const int64_t low = std::max<int64_t>(starts.high, 0);
@@ -133,7 +137,7 @@ class AxisSum {
   }
 
   /// The terms for `count` values of the variable, with an axis for each of `others` and then one for those values.
-  Value terms_of(const std::vector<int>& others, int64_t count, const Index& value) const {
+  Value terms_of(const std::vector<int>& others, Extent count, const Index& value) const {
     Shape middle;
     for (const int other : others) middle.push_back(space_[other]);
     middle.push_back(count);
@@ -185,20 +189,21 @@ class Product {
     Coordinates point = axes_of(space);
     std::vector<Bound> overhangs;
     std::vector<int> windows;
-    const auto add_variable = [&](int64_t extent) {
+    const auto add_variable = [&](Extent extent) {
       space.push_back(extent);
       return Index::variable(static_cast<int>(space.size()) - 1, extent);
     };
     for (int axis = 0; axis < rank_; ++axis) {
-      const int64_t length = tiling.lengths[axis];
-      const int64_t period = length > 1 ? std::min(period_along(axis), length) : 1;
-      if (tiling.counts[axis] > 1) windows.push_back(static_cast<int>(space.size()));
-      Index offset = add_variable(ceil_div(length, period)) * period;
+      const Extent length = tiling.lengths[axis];
+      const int64_t period =
+          length != 1 ? std::min(period_along(axis), is_run_time(length) ? kNoLimit : fixed(length)) : 1;
+      if (tiling.counts[axis] != 1) windows.push_back(static_cast<int>(space.size()));
+      Index offset = add_variable(tiles_in(length, period)) * period;
       offset = offset + add_variable(period);
       overhangs.push_back({offset, length});
       point[axis] = point[axis] * length + offset;
     }
-    for (const int64_t extent : how().summed) point.push_back(add_variable(extent));
+    for (const Extent extent : how().summed) point.push_back(add_variable(extent));
     // Past the end of a tile, neither factor's coordinates need be inside it.
     for (Factor& factor : factors_) {
       factor.access = factor.access.at(point);
@@ -220,13 +225,14 @@ class Product {
     const int axis = axis_using(factors_[0].access, window);
     if (axis < 0 || factors_[1].access.uses(window)) return;
     const Index at = factors_[0].access.coordinates[axis];
+    if (!at.is_fixed()) return;
     const int tap = at.variables().back();
-    const int64_t length = space_[window];
-    const int64_t step = at.factor_of(tap);
+    const int64_t length = fixed(space_[window]);
+    const int64_t step = fixed(at.factor_of(tap));
     const bool is_linear = is_linear_in(at, window, length) && is_linear_in(at, tap, space_[tap]);
     if (tap == window || at.factor_of(window) != 1 || std::abs(step) > length || !is_linear) return;
     const Index shift = Index::variable(tap, space_[tap]) * step;
-    space_[window] += shift.range().high - shift.range().low;
+    space_[window] = length + shift.range().high - shift.range().low;
     Coordinates point = axes_of(space_);
     point[window] = point[window] + shift.range().low - shift;
     Access widened = factors_[0].access.at(point);
@@ -307,7 +313,7 @@ class Product {
   int rank_;
   Shape space_;
   std::array<Factor, 2> factors_;
-  int64_t repeats_ = 1;
+  Extent repeats_ = 1;
   int sums_of_left_ = 0;
   double spent_ = 0;
 };

@@ -56,7 +56,7 @@ std::optional<ReducedTiles> match_windows(const Node& reduction, const Node& vie
     }
     if (at != tile * tiling.lengths[axis] + offset) return std::nullopt;
   }
-  const int64_t count = element_count(tiling.counts);
+  const Extent count = element_count(tiling.counts);
   const bool uses_every_axis =
       count == element_count(reduction.shape) && count * element_count(tiling.lengths) == element_count(view.shape);
   return uses_every_axis ? std::optional(tiling) : std::nullopt;
@@ -70,12 +70,12 @@ Value reduce_tiles(Reducer reducer, Value x, const ReducedTiles& tiling) {
   for (int axis = 0; axis < x.rank(); ++axis) {
     if (tiling.lengths[axis] == 1) continue;
     tiled.push_back(axis);
-    has_windows = has_windows || tiling.counts[axis] > 1;
+    has_windows = has_windows || tiling.counts[axis] != 1;
   }
   Shape shape = tiling.counts;
   Coordinates at = axes_of(shape);
   for (int& axis : tiled) {
-    const int64_t length = tiling.lengths[axis];
+    const Extent length = tiling.lengths[axis];
     const int reduced = has_windows ? static_cast<int>(shape.size()) : axis;
     shape.resize(std::max<size_t>(shape.size(), reduced + 1));
     shape[reduced] = length;
@@ -114,8 +114,13 @@ Graph Reductions::rewrite(const Graph& graph, const Rule& rule) {
   Reductions old(graph);
   return rebuild(graph, [&](Builder& builder, const Node& node, NodeId id) {
     old.builder_ = &builder;
-    const auto replacement = rule(old, id);
-    old.moved_.push_back(replacement ? replacement->reshaped(node.shape).id() : builder.add(node));
+    std::optional<Value> replacement;
+    try {
+      if (const std::optional<Value> better = rule(old, id)) replacement = better->reshaped(node.shape);
+    } catch (const NeedsFixedSize&) {
+      replacement.reset();
+    }
+    old.moved_.push_back(replacement ? replacement->id() : builder.add(node));
     return old.moved_.back();
   });
 }
@@ -158,7 +163,7 @@ ReducedTiles Reductions::through_reduction(const ReducedTiles& tiling) const {
 
 bool Reductions::is_uniform_in_tiles(const ReducedTiles& tiling) const {
   for (size_t axis = 0; axis < tiling.lengths.size(); ++axis) {
-    if (tiling.lengths[axis] > 1 && varies(tiling.source, axis)) return false;
+    if (tiling.lengths[axis] != 1 && varies(tiling.source, axis)) return false;
   }
   return true;
 }

@@ -50,7 +50,7 @@ State Accumulator::empty(const State& like) const {
   State state;
   for (size_t part = 0; part < like.size(); ++part) {
     const tile::ValueInfo info = b_[like[part]];
-    Shape shape = info.shape;
+    FixedShape shape = info.shape;
     // Every part but a count varies wherever the first does.
     if (part == 1) shape = b_[b_.broadcast(like[0], shape)].shape;
     // A mean moves with its count, even that of a constant.
@@ -104,7 +104,7 @@ State Accumulator::merge(const State& a, const State& b) const {
   return {best, op(Op::Min, candidate(a), candidate(b))};
 }
 
-tile::Value Accumulator::fold_part(Reducer reducer, tile::Value value, const Shape& extents) const {
+tile::Value Accumulator::fold_part(Reducer reducer, tile::Value value, const FixedShape& extents) const {
   for (size_t axis = 0; axis < extents.size(); ++axis) {
     if (extents[axis] == 1) continue;
     if (!b_[value].shape.empty() && b_[value].shape[axis] > 1) {
@@ -112,7 +112,7 @@ tile::Value Accumulator::fold_part(Reducer reducer, tile::Value value, const Sha
     } else if (reducer == Reducer::Sum) {
       value = b_.apply(Op::Mul, {value, b_.constant_like(value, extents[axis])});
     } else if (reducer == Reducer::Product) {
-      Shape along(extents.size(), 1);
+      FixedShape along(extents.size(), 1);
       along[axis] = extents[axis];
       value = b_.fold(reducer, b_.broadcast(value, along), static_cast<int>(axis));
     }
@@ -120,7 +120,7 @@ tile::Value Accumulator::fold_part(Reducer reducer, tile::Value value, const Sha
   return value;
 }
 
-State Accumulator::fold(const State& state, const Shape& extents) const {
+State Accumulator::fold(const State& state, const FixedShape& extents) const {
   if (element_count(extents) == 1) return state;
   const auto op = [&](Op which, tile::Value x, tile::Value y) { return b_.apply(which, {x, y}); };
   const auto sum = [&](tile::Value value) { return fold_part(Reducer::Sum, value, extents); };

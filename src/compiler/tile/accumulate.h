@@ -23,13 +23,13 @@ class Accumulator {
   State masked(std::optional<tile::Value> mask, State state) const;
   State merge(const State& a, const State& b) const;
   /// Merges all lanes along the axes on which `extents` is more than one.
-  State fold(const State& state, const Shape& extents) const;
+  State fold(const State& state, const FixedShape& extents) const;
   /// The reducer's tensor or pair.
   State results(const State& state) const;
 
  private:
   Scalar identity(size_t part, DType dtype) const;
-  tile::Value fold_part(Reducer reducer, tile::Value value, const Shape& extents) const;
+  tile::Value fold_part(Reducer reducer, tile::Value value, const FixedShape& extents) const;
   tile::Value finite_or_zero(tile::Value value) const;
   tile::Value at_least_one(tile::Value count) const;
 

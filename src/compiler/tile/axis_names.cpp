@@ -48,7 +48,8 @@ std::vector<std::string> axis_names(const Graph& graph, const Space& space) {
   }
   for (size_t position = 0; position < at->size(); ++position) {
     std::vector<Index::Term> terms = (*at)[position].terms();
-    std::stable_sort(terms.begin(), terms.end(), [](const auto& a, const auto& b) { return a.factor > b.factor; });
+    std::stable_sort(terms.begin(), terms.end(),
+                     [](const auto& a, const auto& b) { return typical(a.factor) > typical(b.factor); });
     std::string name = name_of_position(position, at->size(), is_image, is_last);
     for (const Index::Term& term : terms) {
       if (term.variable < 0) continue;

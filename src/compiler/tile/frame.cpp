@@ -47,7 +47,7 @@ void Frame::bind(const std::vector<int>& axes, const Index& position) {
 }
 
 Index Frame::at(const Index& index) const {
-  return index.substitute([&](int axis, int64_t) {
+  return index.substitute([&](int axis, Extent) {
     const std::optional<Index>& position = axes_[axis];
     if (!position) broken("an axis is used before it has a position");
     return *position;
@@ -78,7 +78,8 @@ std::vector<Bound> Frame::inside(const Coordinates& coordinates, const Shape& sh
   std::vector<Bound> bounds = inside(variables_of(coordinates));
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (!Bound{coordinates[axis], shape[axis]}.always_holds()) bounds.push_back({at(coordinates[axis]), shape[axis]});
-    for (const Index& dividend : doubtful_dividends(coordinates[axis])) bounds.push_back({at(dividend), kUnbounded});
+    for (const Index& dividend : doubtful_dividends(coordinates[axis]))
+      bounds.push_back({at(dividend), Extent::unbounded()});
   }
   return bounds;
 }

@@ -27,7 +27,7 @@ std::vector<int> ordered_axes(const Space& space, const std::vector<Index>& offs
   return axes;
 }
 
-bool runs_on(const Index& index, int outer, int inner, int64_t inner_extent) {
+bool runs_on(const Index& index, int outer, int inner, Extent inner_extent) {
   const bool divided = std::any_of(index.terms().begin(), index.terms().end(), [&](const Index::Term& term) {
     return term.dividend && !runs_on(*term.dividend, outer, inner, inner_extent);
   });

@@ -111,13 +111,16 @@ class Launcher {
 
 }  // namespace
 
-std::vector<std::string> sizes_of(const Launches& all) {
-  if (SizeScope::current() == nullptr) return {};
-  std::string text;
-  for (const Launch& launch : all.launches) text += tile::to_string(launch.program);
-  for (const tile::Buffer& output : all.outputs) text += " " + spelled(element_count(output.shape));
-  for (const tile::Buffer& input : all.inputs) text += " " + spelled(element_count(input.shape));
-  return sizes_in(text);
+std::vector<Extent> sizes_of(const Launches& all) {
+  std::vector<Extent> names;
+  for (const Launch& launch : all.launches) {
+    add_size_names(launch.program.grid, names);
+    for (const Extent name : tile::sizes_of(launch.program)) add_size_names(name, names);
+  }
+  for (const std::vector<tile::Buffer>* buffers : {&all.inputs, &all.outputs, &all.scratch}) {
+    for (const tile::Buffer& buffer : *buffers) add_size_names(element_count(buffer.shape), names);
+  }
+  return names;
 }
 
 Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,

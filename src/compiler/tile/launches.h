@@ -36,8 +36,8 @@ struct Launches {
   std::vector<Launch> launches;
 };
 
-/// The run-time sizes that its allocations, grids and kernels use.
-std::vector<std::string> sizes_of(const Launches& all);
+/// The named sizes that its allocations, grids and kernels use.
+std::vector<Extent> sizes_of(const Launches& all);
 
 /// The kernel itself, the merging of its partial results if it splits a reduction, and if it is guarded, the same
 /// again from the original operands, which runs only when they did not fit.

@@ -25,12 +25,6 @@ int64_t Schedule::tiles_in_a_program() const {
   return count;
 }
 
-int64_t Schedule::partial_results() const {
-  int64_t count = 1;
-  for (const Tiling& tiling : tilings) count *= tiling.group.is_reduced ? tiling.parts() : 1;
-  return count;
-}
-
 std::string to_string(const Schedule& schedule) {
   const auto each = [&](int64_t Tiling::*field) {
     return join(schedule.tilings, "x", [&](const Tiling& tiling) { return std::to_string(tiling.*field); });
@@ -58,15 +52,10 @@ std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, co
   return schedules;
 }
 
-Schedule at_run_time_extents(Schedule schedule, const Space& space) {
-  for (Tiling& tiling : schedule.tilings) {
-    const int64_t extent = space.points(tiling.group.axes);
-    if (!is_run_time(extent)) continue;
-    tiling.is_whole = tiling.group.is_reduced && tiling.parts() == 1;
-    if (tiling.is_whole) tiling.steps = tiles_in(extent, tiling.block);
-    tiling.group.extent = extent;
-  }
-  return schedule;
+Spread spread_of(const Tiling& tiling, const Space& space) {
+  const Extent extent = space.points(tiling.group.axes);
+  if (is_run_time(extent) && tiling.group.is_reduced && tiling.parts() == 1) return {tiles_in(extent, tiling.block), 1};
+  return {tiling.steps, tiles_in(extent, tiling.block * tiling.steps)};
 }
 
 int64_t round_up_to_power_of_two(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }

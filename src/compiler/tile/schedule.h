@@ -13,10 +13,18 @@ struct Tiling {
   Group group;
   int64_t block = 1;
   int64_t steps = 1;
-  bool is_whole = false;  ///< `steps` is as many as a run-time extent takes
-
-  int64_t parts() const { return is_whole ? 1 : tiles_in(group.extent, block * steps); }
+  int64_t parts() const { return ceil_div(group.extent, block * steps); }
 };
+
+/// A tiling's loop and its share of the grid, at every size.
+struct Spread {
+  Extent steps;
+  Extent parts;
+};
+
+/// Schedules are made for typical extents. A program loops over all of a reduced run-time extent that it covers there,
+/// and the grid grows with any other.
+Spread spread_of(const Tiling& tiling, const Space& space);
 
 /// The tunable choices of one kernel.
 struct Schedule {
@@ -40,8 +48,6 @@ struct Schedule {
   bool gives_rows(Side side) const { return (side == Side::Rhs) == is_swapped; }
   int64_t programs() const;
   int64_t tiles_in_a_program() const;
-  /// How many partial results each result is merged from.
-  int64_t partial_results() const;
 };
 
 /// Names a schedule among those of its kernel: "tile=128x64 k=32 warps=4 stages=3".
@@ -49,10 +55,6 @@ std::string to_string(const Schedule& schedule);
 
 /// The schedules worth timing for one of a kernel's spaces, the cost model's favourite first.
 std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip);
-
-/// Schedules are made for typical extents. In this one a program loops over all of a run-time extent that it had
-/// covered, and the grid grows with any other.
-Schedule at_run_time_extents(Schedule schedule, const Space& space);
 
 int64_t round_up_to_power_of_two(int64_t value);
 /// The largest block up to `most` that does not overhang the extent by much, or else `least`.

@@ -24,17 +24,17 @@ struct Sheet {
 };
 
 /// Opens a loop in which `grid` programs share `tiles` tiles, if `is_needed`. Gives the tile.
-Index open_shared_loop(tile::Builder& builder, const Index& first, int64_t grid, int64_t tiles,
+Index open_shared_loop(tile::Builder& builder, const Index& first, Extent grid, Extent tiles,
                        std::optional<tile::Value> is_needed) {
   const tile::Value turns =
-      builder.masked(is_needed, builder.affine((Index(tiles) + (grid - 1) - first) / grid), int64_t{0});
+      builder.masked(is_needed, builder.affine((Index(tiles) + grid - 1 - first) / grid), int64_t{0});
   const Index turn =
       builder.open_loop(builder.name(turns, "turns"), tiles_in(tiles, grid), "turn", {.may_not_run = true});
   return tile::Builder::as_index(builder.name(builder.affine(turn * grid + first), "tile"), tiles);
 }
 
 /// A few programs look at the tallies, and share all the tiles if there is anything to do.
-Index open_fallback_loop(tile::Builder& builder, const std::vector<tile::Buffer>& misfits, int64_t programs,
+Index open_fallback_loop(tile::Builder& builder, const std::vector<tile::Buffer>& misfits, Extent programs,
                          const Chip& chip) {
   const int64_t grid = std::min<int64_t>(typical(programs), int64_t{2} * chip.cores);
   const Index first = builder.program_id(grid);
@@ -42,7 +42,7 @@ Index open_fallback_loop(tile::Builder& builder, const std::vector<tile::Buffer>
   tile::Value worst = zero;
   for (const tile::Buffer& misfit : misfits) {
     const Shape& shape = misfit.shape;
-    const Index lane = builder.lanes(round_up_to_power_of_two(element_count(shape)), 0, 1, "row");
+    const Index lane = builder.lanes(round_up_to_power_of_two(fixed(element_count(shape))), 0, 1, "row");
     const tile::Value tally = builder.name(
         builder.load(builder.buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}}), "tally");
     worst = builder.apply(Op::Max, {worst, lane.is_constant() ? tally : builder.fold(Reducer::Max, tally, 0)});
@@ -70,9 +70,14 @@ class Tiler {
       if (schedule.is_row_major && placement.tile_axis >= 0) placement.tile_axis = rank_ - 1 - placement.tile_axis;
     }
     parts_.resize(placements_.size());
+    for (const Tiling& tiling : schedule.tilings) spreads_.push_back(spread_of(tiling, space));
   }
 
-  int64_t programs() const { return band_count() > 1 ? programs_in_bands() : schedule_.programs(); }
+  Extent programs() const {
+    const Extent all = parts_of(tilings_where([](const Tiling&) { return true; }));
+    const Extent fast = parts_of(fast_tilings());
+    return all / fast * band_count() * band_length();
+  }
 
   void declare_inputs() {
     for (const NodeId tensor : tensors_read(graph_, kernel_)) {
@@ -109,9 +114,23 @@ class Tiler {
   }
 
   std::vector<size_t> tilings_of(const std::vector<int>& axes, bool only_looped) const {
-    return tilings_where([&](const Tiling& tiling) {
-      return (tiling.steps > 1 || !only_looped) && std::count(axes.begin(), axes.end(), tiling.group.axes[0]) > 0;
-    });
+    std::vector<size_t> found = tilings_where(
+        [&](const Tiling& tiling) { return std::count(axes.begin(), axes.end(), tiling.group.axes[0]) > 0; });
+    std::erase_if(found, [&](size_t i) { return only_looped && !is_looped(i); });
+    return found;
+  }
+
+  bool is_looped(size_t tiling) const { return spreads_[tiling].steps != 1; }
+
+  Extent parts_of(const std::vector<size_t>& tilings) const {
+    Extent count = 1;
+    for (const size_t i : tilings) count *= spreads_[i].parts;
+    return count;
+  }
+
+  /// How many partial results each result is merged from.
+  Extent partial_results() const {
+    return parts_of(tilings_where([](const Tiling& it) { return it.group.is_reduced; }));
   }
 
   std::vector<size_t> fast_tilings() const {
@@ -119,17 +138,13 @@ class Tiler {
         [&](const Tiling& it) { return schedule_.fastest != Side::None && it.group.side == schedule_.fastest; });
   }
 
-  int64_t band_count() const {
+  Extent band_count() const {
     const std::vector<size_t> fast = fast_tilings();
-    return fast.size() == 1 && !is_run_time(schedule_.tilings[fast[0]].parts())
-               ? ceil_div(schedule_.tilings[fast[0]].parts(), kLongestBand)
-               : 1;
+    const bool has_bands = fast.size() == 1 && schedule_.tilings[fast[0]].parts() > kLongestBand;
+    return has_bands ? tiles_in(parts_of(fast), kLongestBand) : 1;
   }
 
-  int64_t programs_in_bands() const {
-    const int64_t parts = schedule_.tilings[fast_tilings()[0]].parts();
-    return schedule_.programs() / parts * band_count() * ceil_div(parts, band_count());
-  }
+  Extent band_length() const { return tiles_in(parts_of(fast_tilings()), band_count()); }
 
   /// Finds this program's part of each group, and places the groups that no loop runs over.
   void place_parts(const Index& program) {
@@ -142,9 +157,9 @@ class Tiler {
     }
     order.insert(order.end(), fast.begin(), fast.end());
     Shape counts;
-    for (const size_t i : order) counts.push_back(schedule_.tilings[i].parts());
-    const int64_t bands = band_count();
-    if (bands > 1) counts.back() = ceil_div(counts.back(), bands);
+    for (const size_t i : order) counts.push_back(spreads_[i].parts);
+    const Extent bands = band_count();
+    if (bands != 1) counts.back() = band_length();
     counts.insert(counts.begin() + static_cast<int>(batch), bands);
     Coordinates parts = unflatten(program, counts);
     parts.back() = parts.back() + parts[batch] * counts.back();
@@ -152,14 +167,16 @@ class Tiler {
     for (size_t i = 0; i < order.size(); ++i) {
       parts_[order[i]] = b_.named(parts[i], frame_.name_of(schedule_.tilings[order[i]].group.axes) + "_part");
     }
-    for (const size_t i : tilings_where([](const Tiling& it) { return it.steps == 1; })) place(i, 0);
+    for (size_t i = 0; i < spreads_.size(); ++i) {
+      if (!is_looped(i)) place(i, 0);
+    }
   }
 
   void place(size_t i, const Index& step) {
     const Tiling& tiling = schedule_.tilings[i];
     Placement& placement = placements_[i];
     const std::string name = frame_.name_of(tiling.group.axes);
-    placement.origin = b_.named(parts_[i] * tiling.steps + step, name + "_block") * tiling.block;
+    placement.origin = b_.named(parts_[i] * spreads_[i].steps + step, name + "_block") * tiling.block;
     const Index lane = tiling.block > 1 ? b_.lanes(tiling.block, placement.tile_axis, rank_, name + "_lane") : Index();
     frame_.bind(tiling.group.axes, placement.origin + lane);
   }
@@ -169,14 +186,13 @@ class Tiler {
     Shape steps;
     bool is_window = schedule_.depth_block == 0;
     for (const size_t i : tilings) {
-      steps.push_back(schedule_.tilings[i].steps);
-      is_window = is_window && schedule_.tilings[i].block == 1 && schedule_.tilings[i].parts() == 1;
+      steps.push_back(spreads_[i].steps);
+      is_window = is_window && schedule_.tilings[i].block == 1 && spreads_[i].parts == 1;
     }
-    const int64_t count = element_count(steps);
-    const int64_t unroll =
-        count <= kLongestUnrolledLoop ? count : (steps.back() <= kLongestUnrolledLoop ? steps.back() : 1);
-    const Index step =
-        b_.open_loop(b_.constant(count, DType::Int32), count, "step", {is_window ? static_cast<int>(unroll) : 1});
+    const Extent count = element_count(steps);
+    const auto is_short = [](Extent it) { return !is_run_time(it) && fixed(it) <= kLongestUnrolledLoop; };
+    const int64_t unroll = is_short(count) ? fixed(count) : (is_short(steps.back()) ? fixed(steps.back()) : 1);
+    const Index step = b_.open_loop(b_.number(count), count, "step", {is_window ? static_cast<int>(unroll) : 1});
     Index position = backwards ? Index(count) - 1 - step : step;
     // Dividing would take a run-time count out of the difference, and leave a negative dividend.
     if (backwards && is_run_time(count) && steps.size() > 1)
@@ -210,7 +226,7 @@ class Tiler {
       open_loop(looped, !scans);
     }
     const State state = evaluate(frame_, space_.root);
-    if (schedule_.partial_results() > 1) {
+    if (partial_results() != 1) {
       store_partials(state, axes);
     } else {
       store(kernel_.root, state, frame_.at(space_.root_at), frame_.real(axes));
@@ -235,13 +251,13 @@ class Tiler {
     Index part;
     std::vector<Bound> bounds = frame_.real(axes);
     for (const size_t i : tilings_where([](const Tiling& it) { return it.group.is_reduced; })) {
-      part = part * schedule_.tilings[i].parts() + parts_[i];
-      bounds.push_back({parts_[i], schedule_.tilings[i].parts()});
+      part = part * spreads_[i].parts + parts_[i];
+      bounds.push_back({parts_[i], spreads_[i].parts});
     }
     Coordinates at = frame_.at(space_.root_at);
     at.insert(at.begin(), part);
     Shape shape = graph_[kernel_.root].shape;
-    shape.insert(shape.begin(), schedule_.partial_results());
+    shape.insert(shape.begin(), partial_results());
     const std::vector<std::string> names =
         Accumulator(b_, graph_[space_[space_.root].node].as<Reduce>()->reducer).names();
     for (size_t i = 0; i < state.size(); ++i) {
@@ -284,7 +300,8 @@ class Tiler {
                               instance.fill),
                      names_.tensors[instance.node]);
     }
-    const bool is_streamed = element_count(graph_[instance.node].shape) * 2 > space_.points(space_.tiled_axes());
+    const bool is_streamed =
+        typical(element_count(graph_[instance.node].shape)) * 2 > typical(space_.points(space_.tiled_axes()));
     const tile::Value loaded = b_.load(buffer(instance.node), frame.at(instance.at), bounds, instance.fill,
                                        is_streamed ? reuse_ : tile::Reuse::Unknown);
     return b_.name(loaded, names_.tensors[instance.node]);
@@ -320,8 +337,8 @@ class Tiler {
   }
 
   /// The tile's extents along these tilings, and one along the others.
-  Shape extents_of(const std::vector<size_t>& tilings) const {
-    Shape extents(rank_, 1);
+  FixedShape blocks_of(const std::vector<size_t>& tilings) const {
+    FixedShape extents(rank_, 1);
     for (const size_t i : tilings) {
       if (placements_[i].tile_axis >= 0) extents[placements_[i].tile_axis] = schedule_.tilings[i].block;
     }
@@ -354,8 +371,8 @@ class Tiler {
       State next = elements();
       // Beside a dot there are no registers for a second whole tile, so each step is folded at once.
       if (schedule_.depth_block > 0) {
-        next = accumulator.fold(next, extents_of(looped));
-        std::erase_if(unfolded, [&](size_t i) { return schedule_.tilings[i].steps > 1; });
+        next = accumulator.fold(next, blocks_of(looped));
+        std::erase_if(unfolded, [&](size_t i) { return is_looped(i); });
       }
       State carried = accumulator.empty(next);
       for (size_t i = 0; i < carried.size(); ++i) carried[i] = b_.carry(carried[i], names[i]);
@@ -366,9 +383,9 @@ class Tiler {
       placements_ = placed;
       reuse_ = outer_reuse;
     }
-    state = accumulator.fold(state, extents_of(unfolded));
+    state = accumulator.fold(state, blocks_of(unfolded));
     for (size_t i = 0; i < state.size(); ++i) b_.name(state[i], names[i]);
-    return id == space_.root && schedule_.partial_results() > 1 ? state : accumulator.results(state);
+    return id == space_.root && partial_results() != 1 ? state : accumulator.results(state);
   }
 
   tile::Value write_scan(const Instance& instance, Reducer reducer) {
@@ -378,12 +395,12 @@ class Tiler {
     ensure(instance.own_axes.size() == 1, "a scan runs along one axis");
     const size_t tiling = tilings_of(instance.own_axes, false)[0];
     const Index position = frame_.at(instance.position);
-    const auto started = b_.holds({{position, position.range().high + 1}});
-    const Shape extents = extents_of({tiling});
+    const auto started = b_.holds({{position, position.end()}});
+    const FixedShape extents = blocks_of({tiling});
     const tile::Value elements = b_.broadcast(accumulator.masked(started, {operand})[0], extents);
     const int axis = placements_[tiling].tile_axis;
     const tile::Value scanned = axis >= 0 ? b_.prefix(reducer, elements, axis) : elements;
-    if (schedule_.tilings[tiling].steps == 1) return scanned;
+    if (!is_looped(tiling)) return scanned;
     const State whole = accumulator.fold({elements}, extents);
     const tile::Value before = b_.carry(accumulator.empty(whole)[0], "before");
     b_.set_next(before, accumulator.merge({before}, whole)[0]);
@@ -406,10 +423,10 @@ class Tiler {
     const int chooser = instance.operands[1];
     const tile::Value wanted = b_.cast(value(frame, chooser), DType::Int64);
     for (size_t axis = 0; axis < space_.axes.size(); ++axis) {
-      const int64_t extent = space_.axes[axis].extent;
+      const Extent extent = space_.axes[axis].extent;
       if (space_.axes[axis].chosen_by != chooser) continue;
       const tile::Value last = is_run_time(extent) ? b_.cast(b_.affine(Index(extent) - 1), DType::Int64)
-                                                   : b_.constant_like(wanted, extent - 1);
+                                                   : b_.constant_like(wanted, fixed(extent) - 1);
       const tile::Value nearest =
           b_.apply(Op::Min, {b_.apply(Op::Max, {wanted, b_.constant_like(wanted, int64_t{0})}), last});
       frame.bind({static_cast<int>(axis)}, tile::Builder::as_index(b_.name(nearest, "position"), extent));
@@ -427,6 +444,7 @@ class Tiler {
   Frame frame_;
   int rank_ = 0;
   std::vector<Placement> placements_;  ///< by tiling
+  std::vector<Spread> spreads_;        ///< by tiling
   Coordinates parts_;                  ///< by tiling
   std::vector<tile::Buffer> partials_;
   std::set<int> stored_;
@@ -435,15 +453,15 @@ class Tiler {
 
 /// Each rider starts at the program after the last one's, so that few programs do two.
 void write_riders(Sheet& sheet, const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip,
-                  const Index& program, int64_t grid) {
+                  const Index& program, Extent grid) {
   int64_t taken = 0;
   for (const Kernel& rider : kernel.riders) {
     const Schedule schedule = schedules_for(graph, rider, rider.space, chip)[0];
     Tiler tiler(sheet, graph, rider, rider.space, schedule, names);
-    const Index first = (program + (grid - taken % grid)) % grid;
+    const Index first = is_run_time(grid) ? program : (program + (fixed(grid) - taken % fixed(grid))) % grid;
     tiler.write(open_shared_loop(sheet.builder, first, grid, tiler.programs(), std::nullopt));
     sheet.builder.close_loop();
-    taken += tiler.programs();
+    taken += typical(tiler.programs());
   }
 }
 
@@ -452,8 +470,7 @@ void write_riders(Sheet& sheet, const Graph& graph, const Kernel& kernel, const 
 TiledKernel tile_kernel(const Graph& graph, const Kernel& kernel, const Space& space, const Schedule& schedule,
                         const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip) {
   Sheet sheet;
-  const Schedule actual = at_run_time_extents(schedule, space);
-  Tiler tiler(sheet, graph, kernel, space, actual, names);
+  Tiler tiler(sheet, graph, kernel, space, schedule, names);
   tiler.declare_inputs();
   TiledKernel tiled;
   if (misfits.empty()) {

@@ -33,7 +33,7 @@ TEST(Builder, ReshapesKeepTheOrderAndUndoEachOther) {
     RandomGraph random(seed);
     const Value x = random.input(random.shape());
     Shape shape;
-    for (int64_t left = element_count(x.shape()); left > 1; left /= shape.back()) {
+    for (int64_t left = fixed(element_count(x.shape())); left > 1; left /= fixed(shape.back())) {
       int64_t extent = random.between(1, left);
       while (left % extent != 0) --extent;
       shape.push_back(extent);

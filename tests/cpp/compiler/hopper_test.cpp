@@ -17,7 +17,7 @@ class Floats : public RandomGraph {
 
   Value drawn(const Shape& shape) {
     Elements& values = inputs.emplace_back();
-    for (int64_t i = 0; i < element_count(shape); ++i)
+    for (int64_t i = 0; i < fixed(element_count(shape)); ++i)
       values.emplace_back(static_cast<float>(between(-999, 999)) / 499.0F);
     return {builder, builder.add({Input{static_cast<int>(inputs.size()) - 1}, {}, shape})};
   }

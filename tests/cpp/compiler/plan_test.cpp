@@ -38,7 +38,7 @@ Value convolution(Builder& builder, const Shape& image, int64_t filters, int64_t
                   int64_t padding) {
   const Value x = input(builder, 0, image);
   const Value w = input(builder, 1, {filters, image[1], taps});
-  const Shape shape{image[0], filters, (image[2] + 2 * padding - taps) / stride + 1};
+  const Shape shape{image[0], filters, (fixed(image[2]) + 2 * padding - taps) / stride + 1};
   const Coordinates at = axes_of(Shape{shape[0], shape[1], shape[2], taps, image[1]});
   const Index position = at[2] * stride + at[3] - padding;
   const Contract how{{taps, image[1]}, {{at[0], at[4], position}, {{position, image[2]}}}, {{at[1], at[4], at[3]}}};
@@ -83,7 +83,9 @@ TEST(Fusion, AConvolutionThatIsOnlyReducedIsNeverStored) {
   const Plan plan = plan_of(graph);
   ASSERT_EQ(plan.kernels.size(), 1);
   EXPECT_EQ(tensors_written(graph, plan.kernels[0]), graph.outputs);
-  EXPECT_GT(schedules_for(graph, plan.kernels[0], plan.kernels[0].space, h100())[0].partial_results(), 1);
+  const std::vector<Tiling> tilings = schedules_for(graph, plan.kernels[0], plan.kernels[0].space, h100())[0].tilings;
+  EXPECT_TRUE(std::any_of(tilings.begin(), tilings.end(),
+                          [](const Tiling& it) { return it.group.is_reduced && it.parts() > 1; }));
 }
 
 TEST(Fusion, ANormsStatisticsAreTakenInTheEpilogue) {
@@ -112,7 +114,7 @@ std::vector<Elements> draw_inputs(const Graph& graph, std::mt19937& random) {
   std::vector<Elements> inputs(2);
   for (const Node& node : graph.nodes) {
     if (!node.is<Input>()) continue;
-    for (int64_t i = 0; i < element_count(node.shape); ++i)
+    for (int64_t i = 0; i < fixed(element_count(node.shape)); ++i)
       inputs[node.as<Input>()->position].emplace_back(double{normal(random)});
   }
   return inputs;

@@ -10,12 +10,12 @@ namespace kw {
 
 Shape RandomGraph::shape() {
   Shape extents(between(2, 3));
-  for (int64_t& extent : extents) extent = between(1, 8);
+  for (Extent& extent : extents) extent = between(1, 8);
   return extents;
 }
 
 Value RandomGraph::input(const Shape& shape) {
-  Elements elements(element_count(shape));
+  Elements elements(fixed(element_count(shape)));
   for (Scalar& element : elements) element = std::normal_distribution<double>()(engine_);
   inputs.push_back(std::move(elements));
   return {builder, builder.add({Input{static_cast<int>(inputs.size()) - 1}, {}, shape, DType::Float64})};
@@ -43,11 +43,11 @@ Value RandomGraph::contraction() {
     const int64_t stride = std::max<int64_t>(between(0, 3), 1);
     const int64_t dilation = std::max<int64_t>(between(0, 2), 1);
     weight.push_back(between(1, 3));
-    const int64_t reach = (weight.back() - 1) * dilation;
+    const int64_t reach = (fixed(weight.back()) - 1) * dilation;
     const int64_t padding = between(0, reach / 2);
     x.push_back(between(1, dimensions == 1 ? 16 : 5) + (transposed ? 0 : reach));
-    result.push_back(transposed ? (x.back() - 1) * stride - 2 * padding + reach + between(1, stride)
-                                : (x.back() + 2 * padding - reach - 1) / stride + 1);
+    result.push_back(transposed ? (fixed(x.back()) - 1) * stride - 2 * padding + reach + between(1, stride)
+                                : (fixed(x.back()) + 2 * padding - reach - 1) / stride + 1);
     settings[0].push_back({stride});
     settings[1].push_back({padding});
     settings[2].push_back({dilation});
@@ -68,7 +68,7 @@ Value RandomGraph::contraction() {
 
 ReducedTiles RandomGraph::tiling_of(Value x) {
   ReducedTiles tiling{x.id()};
-  for (const int64_t extent : x.shape()) {
+  for (const int64_t extent : fixed(x.shape())) {
     const std::array lengths{int64_t{1}, int64_t{1}, extent, std::min(extent, between(2, 4))};
     tiling.lengths.push_back(lengths.at(between(0, 3)));
     tiling.counts.push_back(extent / tiling.lengths.back());
@@ -87,7 +87,7 @@ Node RandomGraph::view_of(NodeId operand, const Shape& from) {
     at = axes_of(shape);
     std::swap(at[0], at[axis]);
   } else if (kind == 1) {
-    shape[axis] = between(1, from[axis] + 2);
+    shape[axis] = between(1, fixed(from[axis]) + 2);
     at = axes_of(shape);
     at[axis] = at[axis] * between(-1, 2) + between(-1, 2);
     view.access.bounds.push_back({at[axis], from[axis]});
@@ -109,7 +109,7 @@ Node RandomGraph::view_of(NodeId operand, const Shape& from) {
 Value RandomGraph::broadcast_input(Value like) {
   if (between(0, 1) == 0) return like.constant(static_cast<double>(between(-4, 4)) / 2);
   Shape shape = like.shape();
-  for (int64_t& extent : shape) extent = between(0, 2) == 0 ? extent : 1;
+  for (Extent& extent : shape) extent = between(0, 2) == 0 ? extent : 1;
   return input(shape);
 }
 

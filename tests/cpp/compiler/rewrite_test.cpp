@@ -113,7 +113,8 @@ TEST(Rewrite, AGlobalMeanReadsAPaddedConvolutionsInputOnce) {
   const Value mean = x.sibling(builder.contract(x.id(), weight.id(), {64, 64, 4096}, how)).mean({2});
   const Graph graph = rewrite(std::move(builder).finish({mean.id()}));
   int64_t read = 0;
-  for (const Node& node : graph.nodes) read += node.is<Reduce>() ? element_count(graph[node.operands[0]].shape) : 0;
+  for (const Node& node : graph.nodes)
+    read += node.is<Reduce>() ? fixed(element_count(graph[node.operands[0]].shape)) : 0;
   EXPECT_LE(read, 64 * 32 * 4096);
   EXPECT_EQ(graph[graph.outputs[0]].shape, (Shape{64, 64, 1}));
   for (const Node& node : graph.nodes) EXPECT_TRUE(!node.is<Contract>() || node.shape[2] == 1);

@@ -89,7 +89,7 @@ class Matcher {
     if (!is_map(quotient, Op::Div) || !is_number(quotient.operands[0], 1) || !is_sum(quotient.operands[1], pair))
       return std::nullopt;
 
-    const int64_t count = element_count(graph_[found.logits].shape);
+    const Extent count = element_count(graph_[found.logits].shape);
     const std::set<NodeId> path =
         path_to(graph_, found.logits, [&](const Node& node) { return element_count(node.shape) == count; });
     for (const NodeId between : path) {
@@ -124,7 +124,7 @@ class Matcher {
 
   /// Whether the contraction sums over the softmax's whole axis, and over nothing else.
   bool sums_rows(NodeId id, const Match& found, int axis) const {
-    const int64_t length = graph_[found.logits].shape[axis];
+    const Extent length = graph_[found.logits].shape[axis];
     const auto summed = static_cast<int>(graph_[id].shape.size());
     const Coordinates& at = found.how.lhs.coordinates;
     return found.how.summed == Shape{length} && at[axis].as_variable() == summed &&
@@ -279,15 +279,18 @@ std::optional<AttentionParts> find_attention(const Graph& graph, const Space& sp
   for (const int axis : space.tiled_axes()) {
     const bool is_row = space[parts.query].depends_on(axis) && !space[parts.key].depends_on(axis);
     if (is_row && !space[parts.value].depends_on(axis) &&
-        (parts.query_axis < 0 || space.axes[axis].extent >= space.axes[parts.query_axis].extent)) {
+        (parts.query_axis < 0 || typical(space.axes[axis].extent) >= typical(space.axes[parts.query_axis].extent))) {
       parts.query_axis = axis;
     }
     if (!space[result.operands[0]].depends_on(axis) && std::exchange(parts.column_axis, axis) >= 0) return std::nullopt;
   }
   const DType dtype = graph[graph[scores.node].operands[0]].dtype;
+  const auto fits_tile = [&](int axis) {
+    return !is_run_time(space.axes[axis].extent) && fixed(space.axes[axis].extent) <= kLargestHead;
+  };
   if (parts.query_axis < 0 || parts.column_axis < 0 || space[parts.query].depends_on(parts.key_axis) ||
-      std::max(space.axes[parts.depth_axis].extent, space.axes[parts.column_axis].extent) > kLargestHead ||
-      dtype != graph[result.node].dtype || byte_size(dtype) < 2) {
+      !fits_tile(parts.depth_axis) || !fits_tile(parts.column_axis) || dtype != graph[result.node].dtype ||
+      byte_size(dtype) < 2) {
     return std::nullopt;
   }
   parts.causality = find_causality(graph, space, parts);

@@ -17,7 +17,7 @@ bool is_exact(const Node& contraction) {
 }
 
 int64_t dot_side(const Space& space, int axis) {
-  return std::max(round_up_to_power_of_two(space.axes[axis].extent), kSmallestDot);
+  return std::max(round_up_to_power_of_two(typical(space.axes[axis].extent)), kSmallestDot);
 }
 
 class AttentionWriter {
@@ -39,11 +39,10 @@ class AttentionWriter {
   tile::Value write(const Frame& frame, const Index& first_row) {
     State state{b_.constant(kMinusInfinity, DType::Float32, {rows_, 1}), b_.constant(0.0, DType::Float32, {rows_, 1}),
                 b_.constant(0.0, DType::Float32, {rows_, columns_})};
-    const int64_t blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
+    const Extent blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
     const auto at_most_all = [&](const Index& count, const std::string& name) {
       const tile::Value value = b_.cast(b_.affine(count), DType::Int32);
-      return b_.name(
-          (count - 1).stays_below(blocks) ? value : b_.apply(Op::Min, {value, b_.constant_like(value, blocks)}), name);
+      return b_.name((count - 1).stays_below(blocks) ? value : b_.apply(Op::Min, {value, b_.number(blocks)}), name);
     };
     if (parts_.causality) {
       const Index seen = first_row + parts_.causality->diagonal;
@@ -68,7 +67,7 @@ class AttentionWriter {
   tile::Value real(double number) { return b_.constant(number, DType::Float32); }
 
   /// An operand as a matrix, with zeros beyond the end of the axis that the dot sums over.
-  tile::Value matrix(Frame& frame, int instance, int summed, const Shape& shape, Precision precision) {
+  tile::Value matrix(Frame& frame, int instance, int summed, const FixedShape& shape, Precision precision) {
     tile::Value value = evaluate_(frame, instance);
     const Instance& source = space_[instance];
     if (!source.is_load || as_double(source.fill) != 0 || !source.depends_on(summed))
@@ -78,7 +77,7 @@ class AttentionWriter {
 
   /// Over the blocks of keys from `first` to `end`, in all of which a `settled` mask shows every key.
   State loop(Frame frame, State state, tile::Value first, tile::Value end, const std::optional<Causality>& settled) {
-    const int64_t blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
+    const Extent blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
     const Index step = b_.open_loop(b_.apply(Op::Sub, {end, first}), blocks, "step", {});
     const std::array<std::string, 3> names{"peak", "total", "acc"};
     for (size_t i = 0; i < state.size(); ++i) state[i] = b_.carry(state[i], names.at(i));
@@ -155,8 +154,7 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
                                                   {64, 32, 4, 2},
                                                   {32, 32, 4, 2},
                                                   {16, 16, 4, 1}}) {
-    const int64_t rows = std::min(
-        recipe.rows, std::max(round_up_to_power_of_two(typical(space.axes[parts.query_axis].extent)), kSmallestDot));
+    const int64_t rows = std::min(recipe.rows, dot_side(space, parts.query_axis));
     const int64_t keys = std::min(recipe.keys, dot_side(space, parts.key_axis));
     // float32 operands are held twice, as their high and low parts.
     const int64_t copies = bytes == 4 ? 2 : 1;
@@ -168,10 +166,10 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
         .warps = rows < 64 ? 4 : std::min<int>(recipe.warps, rows / 16), .stages = recipe.stages, .depth_block = keys};
     for (const int axis : space.tiled_axes()) {
       if (axis != parts.column_axis && axis != parts.query_axis)
-        schedule.tilings.push_back({{{axis}, space.axes[axis].extent}});
+        schedule.tilings.push_back({{{axis}, typical(space.axes[axis].extent)}});
     }
-    schedule.tilings.push_back({{{parts.column_axis}, space.axes[parts.column_axis].extent}, columns});
-    schedule.tilings.push_back({{{parts.query_axis}, space.axes[parts.query_axis].extent}, rows});
+    schedule.tilings.push_back({{{parts.column_axis}, typical(space.axes[parts.column_axis].extent)}, columns});
+    schedule.tilings.push_back({{{parts.query_axis}, typical(space.axes[parts.query_axis].extent)}, rows});
     schedule.estimated_seconds = flops / (bytes == 4 ? chip.tf32_flops / 3 : chip.half_flops) / kMatrixShare;
     schedules.push_back(schedule);
     if (!is_exact(result)) continue;

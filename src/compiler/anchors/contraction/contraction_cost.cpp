@@ -52,7 +52,7 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
   element_bytes_ = byte_size(graph[node.operands[0]].dtype) * (is_split ? 2 : 1);
   twins_ = kw::has_twins(graph, space) ? 2 : 1;
   is_promoted_ = terms_ > 1 || element_bytes_ == 1;
-  vector_ = how.summed.back() % 8 == 0 ? 8 : 4;
+  vector_ = is_multiple(how.summed.back(), 8) ? 8 : 4;
   is_gathered_ = !how.is_packed && is_windowed(how.lhs, node.shape.size());
   for (const Traffic& access : traffic_of(graph, kernel, space)) bytes_ += access.bytes;
   const auto results = static_cast<double>(sides.rows * sides.columns * sides.batch);
@@ -73,10 +73,10 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
 /// The summed positions that an average tile multiplies, padding included.
 double ContractionCost::depth_run(const Schedule& schedule) const {
   const int64_t block = schedule.is_unrolled ? kSmallestDot : schedule.depth_block;
-  auto depth = static_cast<double>(ceil_div(typical(sides_.depth), block) * block);
+  auto depth = static_cast<double>(ceil_div(sides_.depth, block) * block);
   for (const auto& [axis, bound] : narrowed_axes(space_, sides_.instance, schedule)) {
-    const auto reach = static_cast<double>(space_.axes[axis].extent * std::abs(bound.value.factor_of(axis)));
-    depth *= std::min(1.0, static_cast<double>(bound.limit) / reach);
+    const auto reach = static_cast<double>(std::abs(fixed(space_.axes[axis].extent * bound.value.factor_of(axis))));
+    depth *= std::min(1.0, static_cast<double>(fixed(bound.limit)) / reach);
   }
   return depth;
 }
@@ -85,7 +85,7 @@ double ContractionCost::depth_run(const Schedule& schedule) const {
 double ContractionCost::addressing_instructions(const Schedule& schedule) const {
   int64_t divisions = 0;
   for (const Tiling& tiling : schedule.tilings) {
-    const auto is_odd = [&](int axis) { return !std::has_single_bit<uint64_t>(space_.axes[axis].extent); };
+    const auto is_odd = [&](int axis) { return !std::has_single_bit<uint64_t>(typical(space_.axes[axis].extent)); };
     const std::vector<int>& axes = tiling.group.axes;
     if (tiling.group.side == Side::Lhs) divisions += tiling.block * std::count_if(axes.begin() + 1, axes.end(), is_odd);
   }

@@ -50,7 +50,10 @@ const Group& row_of(const std::vector<Group>& groups) {
 class Scheduler {
  public:
   Scheduler(const Graph& graph, const Kernel& kernel, const Space& space, const Sides& sides, const Chip& chip)
-      : sides_(sides), chip_(chip), cost_(graph, kernel, space, sides, chip) {
+      : sides_(sides),
+        chip_(chip),
+        cost_(graph, kernel, space, sides, chip),
+        has_fixed_depth_(!is_run_time(space.points(space[sides.instance].own_axes))) {
     const Node& node = graph[space[sides.instance].node];
     groupings_.push_back(groups_of(graph, kernel, space, true));
     // Tiles of whole image rows find their pixels without dividing, at the price of the lanes past a row's end.
@@ -167,7 +170,7 @@ class Scheduler {
     };
     const int64_t deepest = cost_.is_wide() ? 32 : (cost_.is_fp8() ? 128 : 64);
     const int64_t shallowest = cost_.is_fp8() ? 2 * kSmallestDot : kSmallestDot;
-    const bool always_loops = cost_.is_fp8() || cost_.has_twins();
+    const bool always_loops = cost_.is_fp8() || cost_.has_twins() || !has_fixed_depth_;
     for (int64_t depth_block = shallowest; depth_block <= deepest; depth_block *= 2) {
       if (depth_block >= sides_.depth && !(always_loops && depth_block == shallowest)) break;
       for (const int stages : {3, 4, 2}) add(depth_block, stages);
@@ -204,6 +207,7 @@ class Scheduler {
   const Sides& sides_;
   const Chip& chip_;
   ContractionCost cost_;
+  bool has_fixed_depth_;
   std::vector<std::vector<Group>> groupings_;
   bool lhs_is_smaller_ = false;
 };
@@ -229,30 +233,31 @@ Schedule fallback_schedule(const Graph& graph, const Kernel& kernel, const Space
 
 std::vector<Narrowed> narrowed_axes(const Space& space, int contraction, const Schedule& schedule) {
   std::vector<Narrowed> narrowed;
-  if (schedule.is_unrolled || SizeScope::current() != nullptr) return narrowed;
+  if (schedule.is_unrolled) return narrowed;
   std::set<int> uniform;
   for (const Tiling& tiling : schedule.tilings) {
     if (tiling.block == 1) uniform.insert(tiling.group.axes.begin(), tiling.group.axes.end());
   }
-  int64_t inner = space.points(space[contraction].own_axes);
+  Extent inner = space.points(space[contraction].own_axes);
   for (const int axis : space[contraction].own_axes) {
     inner /= space.axes[axis].extent;
     const std::vector<Bound>& bounds = space[space[contraction].operands[1]].bounds;
     const auto found = std::find_if(bounds.begin(), bounds.end(), [&](const Bound& bound) {
-      const int64_t factor = bound.value.factor_of(axis);
+      if (!bound.value.is_fixed() || is_run_time(bound.limit)) return false;
+      const Extent factor = bound.value.factor_of(axis);
       const std::vector<int> others =
           (bound.value - Index::variable(axis, space.axes[axis].extent) * factor).variables();
       return factor != 0 &&
              std::all_of(others.begin(), others.end(), [&](int other) { return uniform.contains(other); });
     });
-    if (found == bounds.end() || inner % schedule.depth_block != 0) break;
+    if (found == bounds.end() || !is_multiple(inner, schedule.depth_block)) break;
     narrowed.push_back({axis, *found});
   }
   return narrowed;
 }
 
-Shape unrolled_blocks(int64_t depth, int64_t largest) {
-  Shape blocks;
+FixedShape unrolled_blocks(int64_t depth, int64_t largest) {
+  FixedShape blocks;
   for (int64_t left = ceil_div(depth, kSmallestDot) * kSmallestDot; left > 0; left -= largest) {
     while (largest > left) largest /= 2;
     blocks.push_back(largest);

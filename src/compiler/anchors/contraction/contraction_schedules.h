@@ -22,6 +22,6 @@ struct Narrowed {
 std::vector<Narrowed> narrowed_axes(const Space& space, int contraction, const Schedule& schedule);
 
 /// The sizes of the dots that an unrolled sum of `depth` positions is written as.
-Shape unrolled_blocks(int64_t depth, int64_t largest);
+FixedShape unrolled_blocks(int64_t depth, int64_t largest);
 
 }  // namespace kw

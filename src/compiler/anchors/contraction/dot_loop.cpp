@@ -71,9 +71,9 @@ class DotWriter {
   }
 
   State write_with_twin(DotWriter& twin, const Frame& frame) {
-    const int64_t blocks = tiles_in(space_.points(instance_.own_axes), schedule_.depth_block);
-    const Shape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
-    const Slice slice{b_.open_loop(integer(blocks), blocks, "k_step", {}) * schedule_.depth_block,
+    const Extent blocks = tiles_in(space_.points(instance_.own_axes), schedule_.depth_block);
+    const FixedShape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
+    const Slice slice{b_.open_loop(b_.number(blocks), blocks, "k_step", {}) * schedule_.depth_block,
                       schedule_.depth_block};
     for (DotWriter* each : {this, &twin}) {
       const tile::Value total = b_.carry(b_.constant(0.0, node_.dtype, shape), "acc");
@@ -85,8 +85,8 @@ class DotWriter {
   }
 
  private:
-  Shape blocks_of(int operand) const {
-    Shape blocks;
+  FixedShape blocks_of(int operand) const {
+    FixedShape blocks;
     for (const size_t i : tilings_[operand]) blocks.push_back(schedule_.tilings[i].block);
     return blocks;
   }
@@ -94,7 +94,7 @@ class DotWriter {
   tile::Value unrolled(const Frame& frame) {
     std::optional<tile::Value> total;
     std::vector<Slice> slices;
-    const int64_t depth = space_.points(instance_.own_axes);
+    const int64_t depth = fixed(space_.points(instance_.own_axes));
     int64_t start = 0;
     int64_t added = 0;
     for (const int64_t size : unrolled_blocks(depth, schedule_.depth_block)) {
@@ -109,35 +109,33 @@ class DotWriter {
 
   /// The first position of a narrowed axis at which its bound holds, and how many follow.
   std::pair<tile::Value, tile::Value> range_of(const Frame& frame, const Narrowed& narrowed) {
-    const int64_t extent = space_.axes[narrowed.axis].extent;
-    const int64_t factor = narrowed.bound.value.factor_of(narrowed.axis);
+    const int64_t extent = fixed(space_.axes[narrowed.axis].extent);
+    const int64_t factor = fixed(narrowed.bound.value.factor_of(narrowed.axis));
     const Index rest = frame.at(narrowed.bound.value - Index::variable(narrowed.axis, extent) * factor);
-    const Index room = Index(narrowed.bound.limit - 1) - rest;
+    const Index room = Index(narrowed.bound.limit) - 1 - rest;
     const Index low = (factor > 0 ? rest / factor : room / -factor) * -1;
     const Index high = (factor > 0 ? room / factor : rest / -factor) + 1;
-    const tile::Value first = low.range().high <= 0 ? integer(0) : b_.apply(Op::Max, {b_.affine(low), integer(0)});
+    const tile::Value first = low.range().high <= 0 ? b_.number(0) : b_.apply(Op::Max, {b_.affine(low), b_.number(0)});
     const tile::Value end =
-        high.range().low >= extent ? integer(extent) : b_.apply(Op::Min, {b_.affine(high), integer(extent)});
+        high.range().low >= extent ? b_.number(extent) : b_.apply(Op::Min, {b_.affine(high), b_.number(extent)});
     return {b_.name(first, "first_tap"),
-            b_.name(b_.apply(Op::Max, {b_.apply(Op::Sub, {end, first}), integer(0)}), "taps")};
+            b_.name(b_.apply(Op::Max, {b_.apply(Op::Sub, {end, first}), b_.number(0)}), "taps")};
   }
-
-  tile::Value integer(int64_t value) { return b_.constant(value, DType::Int32); }
 
   tile::Value looped(Frame frame) {
     const std::vector<Narrowed> narrowed = narrowed_axes(space_, contraction_, schedule_);
     const std::vector<int> inner(instance_.own_axes.begin() + static_cast<int>(narrowed.size()),
                                  instance_.own_axes.end());
-    const int64_t blocks = tiles_in(space_.points(inner), schedule_.depth_block);
+    const Extent blocks = tiles_in(space_.points(inner), schedule_.depth_block);
     std::vector<std::pair<tile::Value, tile::Value>> ranges;
-    tile::Value count = integer(blocks);
-    int64_t most = blocks;
+    tile::Value count = b_.number(blocks);
+    Extent most = blocks;
     for (const Narrowed& axis : narrowed) {
       ranges.push_back(range_of(frame, axis));
       count = b_.apply(Op::Mul, {count, ranges.back().second});
       most *= space_.axes[axis.axis].extent;
     }
-    const Shape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
+    const FixedShape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
     const Index step = b_.open_loop(count, most, "k_step", {});
     const tile::Value total = b_.carry(b_.constant(0.0, node_.dtype, shape), "acc");
     tile::Value outer = b_.affine(step / blocks);
@@ -182,9 +180,10 @@ class DotWriter {
   tile::Value matrix(Frame frame, int operand, bool is_correction, const std::vector<int>& summed, const Slice& slice) {
     const auto& [start, size] = slice;
     const int instance = instance_.operands[(schedule_.is_swapped ? 1 - operand : operand) + (is_correction ? 2 : 0)];
-    const Shape blocks = blocks_of(operand);
+    const FixedShape blocks = blocks_of(operand);
     const int depth_axis = is_depth_last(operand, space_[instance]) ? 1 : 0;
-    const Coordinates lanes = unflatten(b_.lanes(element_count(blocks), 1 - depth_axis, 2, "dot_lane"), blocks);
+    const Coordinates lanes =
+        unflatten(b_.lanes(element_count(blocks), 1 - depth_axis, 2, "dot_lane"), extents_of(blocks));
     frame.values.clear();
     for (size_t i = 0; i < blocks.size(); ++i) {
       const size_t tiling = tilings_[operand][i];
@@ -192,7 +191,7 @@ class DotWriter {
     }
     // A slice that straddles taps is one value, so that neighbouring taps are still seen to be contiguous.
     const Index position = start + b_.lanes(size, depth_axis, 2, "k_lane");
-    const bool straddles = !summed.empty() && space_.axes[summed.back()].extent < size;
+    const bool straddles = !summed.empty() && is_at_most(space_.axes[summed.back()].extent, size - 1);
     frame.bind(summed, straddles ? b_.named(position, "k") : position);
     tile::Value value = evaluate_(frame, instance);
     const Instance& source = space_[instance];
@@ -203,7 +202,7 @@ class DotWriter {
     if (!is_zero_outside) value = b_.masked(b_.holds(frame.inside(summed)), value, 0.0);
     if (terms_ != Terms::All)
       value = factor_of(frame, source, b_.cast(value, DType::Float32), instance == instance_.operands[0]);
-    Shape shape(2, element_count(blocks));
+    FixedShape shape(2, element_count(blocks));
     shape[depth_axis] = size;
     if (!how_.is_rounded.at(schedule_.is_swapped ? 1 - operand : operand))
       value = dot_operand(b_, value, graph_[node_.operands[0]].dtype, how_.precision);
@@ -235,7 +234,7 @@ class DotWriter {
   }
 
   tile::Value in_tile_axes(tile::Value sum) {
-    Shape shape;
+    FixedShape shape;
     std::vector<int> order(tilings_[0].size() + tilings_[1].size());
     for (const int operand : {0, 1}) {
       for (const size_t i : tilings_[operand]) {

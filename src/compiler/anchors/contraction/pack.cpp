@@ -32,7 +32,7 @@ struct Layout {
   int first_summed = 0;  ///< a scale is shared along this axis and all later ones
 
   int rank() const { return static_cast<int>(shape.size()); }
-  int64_t count_from(int axis) const { return element_count(std::span(shape).subspan(axis)); }
+  Extent count_from(int axis) const { return element_count(std::span(shape).subspan(axis)); }
 };
 
 struct Packed {
@@ -40,6 +40,9 @@ struct Packed {
   Value scale;                 ///< of the contraction's shape
   Value misfit;
 };
+
+/// The fallback reads them all in one tile.
+bool are_few_tallies(Extent count) { return !is_run_time(count) && fixed(count) <= kMostTallies; }
 
 int last_summed(const Contract& how) {
   int last = static_cast<int>(how.summed.size()) - 1;
@@ -65,7 +68,7 @@ Layout layout_of(const Shape& shape, const Access& access, int rank, int innermo
 }
 
 /// Whether the summed axis `innermost` is all of the layout's last axis and nothing else.
-bool spans_last_axis(const Layout& layout, int innermost, int64_t extent) {
+bool spans_last_axis(const Layout& layout, int innermost, Extent extent) {
   const Access& access = layout.access;
   const auto uses = [&](const Index& index) { return index.uses(innermost); };
   return layout.rank() > 0 && access.coordinates.back().as_variable() == innermost && layout.shape.back() == extent &&
@@ -88,7 +91,7 @@ Value sample_of(Value operand, const Layout& layout) {
   Shape shape(layout.shape.begin(), layout.shape.begin() + layout.first_summed);
   shape.insert(shape.end(), {kSampleRuns, kSampleRun});
   const Coordinates axes = axes_of(shape);
-  const int64_t stride = (element_count(extents) - kSampleRun) / (kSampleRuns - 1);
+  const int64_t stride = (fixed(element_count(extents)) - kSampleRun) / (kSampleRuns - 1);
   const Coordinates within = unflatten(axes[shape.size() - 2] * stride + axes.back(), extents);
   Coordinates at(operand.rank());
   for (int i = 0; i < layout.first_summed; ++i) at[layout.order[i]] = axes[i];
@@ -119,7 +122,7 @@ struct Tolerance {
 
 Tolerance tolerance_of(const Node& exact, bool is_lhs) {
   const Contract& how = *exact.as<Contract>();
-  const int64_t depth = element_count(how.summed);
+  const int64_t depth = fixed(element_count(how.summed));
   if (is_windowed(how.lhs, exact.shape.size())) return is_lhs ? Tolerance{} : Tolerance{depth / 8, true};
   return {is_lhs ? std::min(depth / 16, kFewestActivations) : depth / 16};
 }
@@ -136,7 +139,7 @@ Value misfit_of(Value values, Value kept, double smallest, bool keeps_all) {
 
 Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool splits, const Tolerance& tolerance) {
   const Value values = laid_out(operand, layout);
-  const int64_t row_length = layout.count_from(layout.first_summed);
+  const int64_t row_length = fixed(layout.count_from(layout.first_summed));
   const bool samples = is_windowed(layout.access, result_shape.size()) && row_length > kLargestUnsampled;
   Shape scale_shape = layout.shape;
   std::fill(scale_shape.begin() + layout.first_summed, scale_shape.end(), 1);
@@ -156,14 +159,15 @@ Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool
   }
 
   int first_tallied = samples ? layout.rank() - 1 : layout.first_summed;
-  while (first_tallied > layout.first_summed && layout.count_from(first_tallied) < kSmallestTally) --first_tallied;
+  while (first_tallied > layout.first_summed && fixed(layout.count_from(first_tallied)) < kSmallestTally)
+    --first_tallied;
   Value weights = misfit_of(values, kept, std::ldexp(1, splits ? -4 : -14), tolerance.keeps_all && !samples);
   if (tolerance.fewest > 0) {
     const double share = (static_cast<double>(tolerance.fewest) + 0.5) / static_cast<double>(row_length);
     weights = weights + where(equal(largest, 0), largest.constant(0.0), share).reshaped(scale_shape);
   }
   Value misfit = weights.sum(axis_range(first_tallied, layout.rank()));
-  if (const int64_t tallies = element_count(misfit.shape()); tallies > kMostTallies || is_run_time(tallies))
+  if (!are_few_tallies(element_count(misfit.shape())))
     misfit = misfit.reduced(Reducer::Max, axis_range(0, layout.rank()));
 
   Access row{Coordinates(layout.rank())};
@@ -183,7 +187,7 @@ std::array<Layout, 2> read_packed(const Builder& builder, const Node& contractio
                      layout_of(builder[contraction.operands[1]].shape, how.rhs, rank, innermost)};
   const auto spans = [&](const Layout& layout) { return spans_last_axis(layout, innermost, how.summed[last]); };
   if (std::all_of(layouts.begin(), layouts.end(), spans)) {
-    how.summed[last] = ceil_div(how.summed[last], vector) * vector;
+    how.summed[last] = ceil_div(fixed(how.summed[last]), vector) * vector;
     for (Layout& layout : layouts) {
       layout.shape.back() = how.summed[last];
       layout.access.coordinates.back() = Index::variable(innermost, how.summed[last]);
@@ -206,9 +210,9 @@ Value rounded_to_tf32(Value values) {
 NodeId unless_not_finite(Builder& builder, NodeId fast, const Node& exact) {
   const Value input = Value(builder, exact.operands[0]).widened();
   int first = 0;
-  for (int64_t tallies = 1; first + 1 < input.rank(); ++first) {
+  for (Extent tallies = 1; first + 1 < input.rank(); ++first) {
     tallies *= input.extent(first);
-    if (tallies > kMostTallies || is_run_time(tallies)) break;
+    if (!are_few_tallies(tallies)) break;
   }
   const Value is_finite = less(map(Op::Abs, input), std::numeric_limits<double>::infinity());
   const Value misfit = where(is_finite, input.constant(0.0), 1).reduced(Reducer::Max, axis_range(first, input.rank()));
@@ -255,7 +259,7 @@ NodeId packed_contraction(Builder& builder, const Node& contraction, const Node&
   Contract how = *contraction.as<Contract>();
   const Value lhs(builder, contraction.operands[0]);
   const Value rhs(builder, contraction.operands[1]);
-  const bool is_short = how.summed[last_summed(how)] <= 4 && how.anchor == Anchor::Tiles;
+  const bool is_short = is_at_most(how.summed[last_summed(how)], 4) && how.anchor == Anchor::Tiles;
   const std::array<Layout, 2> layouts =
       read_packed(builder, contraction, how, lhs.dtype() == DType::Float8 ? 16 : (is_short ? 4 : 8));
   const Layout& left = layouts[0];
@@ -273,7 +277,7 @@ NodeId packed_contraction(Builder& builder, const Node& contraction, const Node&
   if (splits && how.anchor == Anchor::HopperMatmul) {
     // The larger operand stays float32, unless it would have to be copied for that.
     const auto saved = [](Value operand, const Layout& layout) {
-      return laid_out(operand, layout).id() == operand.id() ? element_count(operand.shape()) : 0;
+      return laid_out(operand, layout).id() == operand.id() ? typical(element_count(operand.shape())) : 0;
     };
     const bool swaps = saved(rhs, right) > saved(lhs, left);
     if (swaps) std::swap(how.lhs, how.rhs);

@@ -9,12 +9,13 @@ std::optional<Sides> find_sides(const Graph& graph, const Space& space) {
   if (contractions.empty()) return std::nullopt;
   Sides sides{contractions.back(), std::vector<Side>(space.axes.size(), Side::None)};
   const Instance& contraction = space[sides.instance];
-  sides.depth = space.points(contraction.own_axes);
+  sides.depth = typical(space.points(contraction.own_axes));
   for (const int axis : space.tiled_axes()) {
     const bool lhs = space[contraction.operands[0]].depends_on(axis);
     const bool rhs = space[contraction.operands[1]].depends_on(axis);
     if (!lhs && !rhs) continue;
     sides.of_axis[axis] = lhs ? (rhs ? Side::Both : Side::Lhs) : Side::Rhs;
+    sides.results *= space.axes[axis].extent;
     (lhs ? (rhs ? sides.batch : sides.rows) : sides.columns) *= typical(space.axes[axis].extent);
   }
   return sides;
@@ -33,7 +34,7 @@ bool has_twins(const Graph& graph, const Space& space) {
   const Contract& how = *graph[first.node].as<Contract>();
   const Contract& other = *graph[second.node].as<Contract>();
   if (how.summed != other.summed || how.anchor != other.anchor || how.anchor > Anchor::HopperMatmul) return false;
-  const auto as_first = [&](int axis, int64_t extent) {
+  const auto as_first = [&](int axis, Extent extent) {
     const auto own = std::find(second.own_axes.begin(), second.own_axes.end(), axis);
     return Index::variable(own == second.own_axes.end() ? axis : first.own_axes[own - second.own_axes.begin()], extent);
   };

@@ -13,6 +13,8 @@ enum class Side { None, Lhs, Rhs, Both };
 struct Sides {
   int instance = -1;
   std::vector<Side> of_axis;
+  Extent results = 1;
+  // At typical sizes.
   int64_t rows = 1;
   int64_t columns = 1;
   int64_t batch = 1;

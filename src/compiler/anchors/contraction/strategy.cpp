@@ -94,12 +94,12 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
   const int64_t tiles = sides.batch * ceil_div(sides.rows * sides.columns, kTileArea);
   int64_t slices = 1;
   const bool may_slice = how.summed.size() == 1 || how.is_packed;
-  const int64_t innermost = how.summed.back();
+  const int64_t innermost = typical(how.summed.back());
   // A few tiles wait for memory at each step, so shorter slices still pay for their merge.
   const int64_t shortest = tiles * 16 <= chip.cores && chip.is_gpu() ? kShortestSlice / 2 : kShortestSlice;
   while (tiles * slices <= chip.cores && may_slice && sides.depth / slices >= 2 * shortest && innermost / slices >= 128)
     slices *= 2;
-  if (slices < 4 || chip.tpu || is_run_time(sides.depth)) return builder.add(node);
+  if (slices < 4 || chip.tpu || is_run_time(element_count(how.summed))) return builder.add(node);
   const int64_t length = ceil_div(innermost, slices * 64) * 64;
   Shape shape{ceil_div(innermost, length)};
   shape.insert(shape.end(), node.shape.begin(), node.shape.end());
@@ -152,12 +152,12 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
                                loaded / load_rate});
   };
   const std::optional<Slide> slide = find_slide(node);
-  const int64_t channels = std::max<int64_t>(how.summed.back(), 4);
+  const int64_t channels = std::max<int64_t>(typical(how.summed.back()), 4);
   if (is_wide || (windowed && given != DType::Float8))
     ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
   for (const int64_t width : kWidths) {
     if (!slide || is_run_time(node.shape.back()) || !is_guarded_when_packed(given, how.precision) ||
-        node.shape.back() < 4 * width)
+        fixed(node.shape.back()) < 4 * width)
       break;
     if (sides.columns * width > 128 || (sides.columns * width < 32 && width < kWidths.back())) continue;
     const double growth = static_cast<double>(slide->span(width)) / static_cast<double>(slide->taps);

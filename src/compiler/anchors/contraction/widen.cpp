@@ -16,12 +16,13 @@ std::optional<Slide> find_slide(const Node& contraction) {
   if (variables.size() != 2 || found->terms().size() != 2 || variables[1] < rank) return std::nullopt;
 
   const int tap = variables[1];
+  if (!found->is_fixed()) return std::nullopt;
   const Slide slide{static_cast<size_t>(found - at.begin()),
                     tap,
-                    how.summed[tap - rank],
-                    found->factor_of(position),
-                    found->factor_of(tap),
-                    how.summed.back() <= 4 ? 2 : 1};
+                    fixed(how.summed[tap - rank]),
+                    fixed(found->factor_of(position)),
+                    fixed(found->factor_of(tap)),
+                    is_at_most(how.summed.back(), 4) ? 2 : 1};
   const auto uses_tap = [&](const Index& index) { return index.uses(tap); };
   const Coordinates& weights = how.rhs.coordinates;
   const bool is_plain =
@@ -47,9 +48,11 @@ Node widened(Builder& builder, const Node& contraction, const Slide& slide, int6
   // The input is padded to all that the long windows reach, and to an even length, so that no load needs a mask.
   const Index original = how.lhs.coordinates[slide.lhs_axis];
   Shape shape = builder[node.operands[0]].shape;
-  int64_t limit = shape[slide.lhs_axis];
-  for (const Bound& bound : how.lhs.bounds) limit = bound.value == original ? std::min(limit, bound.limit) : limit;
-  shape[slide.lhs_axis] = ceil_div((ceil_div(node.shape.back(), width) - 1) * width * slide.stride + span, 2) * 2;
+  int64_t limit = fixed(shape[slide.lhs_axis]);
+  for (const Bound& bound : how.lhs.bounds)
+    limit = bound.value == original ? std::min(limit, fixed(bound.limit)) : limit;
+  shape[slide.lhs_axis] =
+      ceil_div((ceil_div(fixed(node.shape.back()), width) - 1) * width * slide.stride + span, 2) * 2;
   Access input{axes_of(shape)};
   input.coordinates[slide.lhs_axis] = input.coordinates[slide.lhs_axis] + original.range().low;
   input.bounds.push_back({input.coordinates[slide.lhs_axis], limit});

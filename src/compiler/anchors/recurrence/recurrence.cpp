@@ -28,15 +28,15 @@ struct Layer {
       : recur(*graph[id].as<Recur>()),
         steps(graph[id].shape[1]),
         batch(graph[id].shape[2]),
-        units(graph[graph[id].operands[1]].shape[1]),
-        directions(graph[id].shape[3] / units),
+        units(fixed(graph[graph[id].operands[1]].shape[1])),
+        directions(fixed(graph[id].shape[3]) / units),
         weights(graph[graph[id].operands[1]].dtype) {}
 
   bool stays_on_chip(const RecurrenceSchedule& how) const { return how.units >= units && how.depth >= units; }
 
   Recur recur;
-  int64_t steps;
-  int64_t batch;
+  Extent steps;
+  Extent batch;
   int64_t units;
   int64_t directions;
   DType weights;
@@ -84,9 +84,7 @@ class LoopWriter {
  private:
   using Tiles = std::vector<tile::Value>;
 
-  Index open_loop(int64_t count, const std::string& name) {
-    return b_.open_loop(b_.constant(count, DType::Int32), count, name, {});
-  }
+  Index open_loop(Extent count, const std::string& name) { return b_.open_loop(b_.number(count), count, name, {}); }
 
   tile::Value add(tile::Value a, tile::Value b) { return b_.apply(Op::Add, {a, b}); }
   tile::Value times(tile::Value a, tile::Value b) { return b_.apply(Op::Mul, {a, b}); }
@@ -139,7 +137,7 @@ class LoopWriter {
   Tiles multiply_stored(const Index& unit) {
     const auto slice = [&](const Index& start) {
       const Index k = start + b_.lanes(how_.depth, how_.rows == 1 ? 1 : 0, 2, "k_lane");
-      const Shape shape = how_.rows == 1 ? Shape{1, how_.depth} : Shape{how_.depth, how_.rows};
+      const FixedShape shape = how_.rows == 1 ? FixedShape{1, how_.depth} : FixedShape{how_.depth, how_.rows};
       return multiply(unit, start, b_.broadcast(stored_state(0, k), shape));
     };
     if (how_.depth >= layer_.units) return slice(0);

@@ -12,7 +12,7 @@ std::optional<std::vector<Index::Term>> lane_terms(const tile::Builder& b, const
   for (const Index::Term& term : index.terms()) {
     const std::vector<int> variables = Index::of(term).variables();
     if (std::all_of(variables.begin(), variables.end(), [&](int value) { return b[value].shape.empty(); })) continue;
-    if (term.dividend || term.factor < 0 || !b.is_lanes(term.variable)) return std::nullopt;
+    if (term.dividend || fixed(term.factor) < 0 || !b.is_lanes(term.variable)) return std::nullopt;
     lanes.push_back(term);
   }
   return lanes;
@@ -32,11 +32,12 @@ std::optional<std::vector<Bound>> as_box(tile::Builder& b, const Index& offset, 
     if (bound.value.range().low < 0 || !offset.uses(term.variable)) return std::nullopt;
     const Index rest = bound.value - Index::of(term);
     const bool only_adds =
-        std::all_of(rest.terms().begin(), rest.terms().end(), [](auto& it) { return it.factor > 0; });
-    if (term.factor == 1 && only_adds && rest.constant() >= 0) continue;
-    const int64_t limit = ceil_div(bound.limit, term.factor);
-    const Index start = b.named((rest + (limit * term.factor - bound.limit)) / term.factor, "start");
-    box.back() = {start + Index::variable(term.variable, term.size), limit};
+        std::all_of(rest.terms().begin(), rest.terms().end(), [](auto& it) { return fixed(it.factor) > 0; });
+    if (fixed(term.factor) == 1 && only_adds && rest.constant() >= 0) continue;
+    const int64_t limit = ceil_div(fixed(bound.limit), fixed(term.factor));
+    const Index start =
+        b.named((rest + (limit * fixed(term.factor) - fixed(bound.limit))) / fixed(term.factor), "start");
+    box.back() = {start + Index::variable(term.variable, fixed(term.size)), limit};
   }
   return box;
 }

@@ -86,10 +86,10 @@ class Planner {
     size_t last = 0;
   };
 
-  const Shape& shape(Value value) const { return program_.values[value].shape; }
+  const FixedShape& shape(Value value) const { return program_.values[value].shape; }
 
   /// A mask is widened on its way to and from memory, and between types.
-  int64_t bytes(const Shape& extents, DType dtype) const {
+  int64_t bytes(const FixedShape& extents, DType dtype) const {
     if (extents.empty()) return 0;
     if (spread_.contains(extents)) return element_count(extents) * limits_.vector_row_bytes;
     const int64_t row = extents.back() * std::max(byte_size(dtype), 2);
@@ -119,7 +119,7 @@ class Planner {
       const auto& terms = affine->index.terms();
       use.is_strided = std::none_of(terms.begin(), terms.end(), [](const auto& term) { return !!term.dividend; });
     } else if (const auto* apply = statement.as<tile::Apply>()) {
-      const Shape& bounded = shape(statement.operands[0]);
+      const FixedShape& bounded = shape(statement.operands[0]);
       const bool is_line = std::count_if(bounded.begin(), bounded.end(), [](int64_t size) { return size > 1; }) == 1;
       use.is_strided = apply->op == Op::And || (apply->op == Op::Lt && is_line);
     } else {
@@ -133,12 +133,12 @@ class Planner {
     const auto* load = access.as<tile::Load>();
     const auto* store = access.as<tile::Store>();
     if ((load == nullptr && store == nullptr) || !is_transfer(access)) return;
-    const Shape box = spanned(access);
+    const FixedShape box = spanned(access);
     const auto last = std::find_if(box.rbegin(), box.rend(), [](int64_t extent) { return extent > 1; });
     if (last == box.rend()) return;
     const auto& terms = (load != nullptr ? load->offset : store->offset).terms();
     const bool is_contiguous = std::any_of(terms.begin(), terms.end(), [&](const Index::Term& term) {
-      return term.factor == 1 && !shape(term.variable).empty() &&
+      return fixed(term.factor) == 1 && !shape(term.variable).empty() &&
              shape(term.variable).rbegin()[last - box.rbegin()] > 1;
     });
     if (!is_contiguous) spread_.insert(box);
@@ -184,8 +184,8 @@ class Planner {
 
   DType dtype_of(Value value) const { return program_.values[value].dtype; }
 
-  Shape spanned(const Statement& statement) const {
-    Shape joint;
+  FixedShape spanned(const Statement& statement) const {
+    FixedShape joint;
     for (const Value read : reads(statement)) {
       joint.resize(std::max(joint.size(), shape(read).size()), 1);
       for (size_t axis = 0; axis < shape(read).size(); ++axis) joint[axis] = std::max(joint[axis], shape(read)[axis]);
@@ -213,7 +213,7 @@ class Planner {
   std::vector<const Statement*> order_;
   std::vector<std::pair<size_t, size_t>> loops_;  ///< the positions of each one's head and last statement
   std::vector<Use> values_;
-  std::set<Shape> spread_;
+  std::set<FixedShape> spread_;
 };
 
 }  // namespace

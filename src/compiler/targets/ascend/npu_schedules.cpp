@@ -59,7 +59,7 @@ class NpuScheduler {
     for (auto axis = group.axes.rbegin(); axis != group.axes.rend(); ++axis) {
       const auto runs_on = [&](const Index& address) {
         const int inner = boxes.back().group.axes[0];
-        return address.factor_of(*axis) == address.factor_of(inner) * space_.axes[inner].extent;
+        return address.factor_of(*axis) == address.factor_of(inner) * fixed(space_.axes[inner].extent);
       };
       const bool is_short = sides_ && !boxes.empty() && boxes.back().group.extent < kSmallestDot;
       if (boxes.empty() || !(is_short || std::all_of(addresses_.begin(), addresses_.end(), runs_on))) {
@@ -70,7 +70,7 @@ class NpuScheduler {
       }
       Group& box = boxes.back().group;
       box.axes.insert(box.axes.begin(), *axis);
-      box.extent *= space_.axes[*axis].extent;
+      box.extent *= fixed(space_.axes[*axis].extent);
     }
     blank_.tilings.insert(blank_.tilings.end(), boxes.rbegin(), boxes.rend());
   }
@@ -80,7 +80,7 @@ class NpuScheduler {
     int64_t held = 1;
     for (const Tiling& tiling : blank_.tilings)
       held *= tiling.group.is_reused ? round_up_to_power_of_two(tiling.group.extent) : 1;
-    const int64_t share = round_up_to_power_of_two(ceil_div(space_.points(space_.tiled_axes()), chip_.cores));
+    const int64_t share = round_up_to_power_of_two(ceil_div(fixed(space_.points(space_.tiled_axes())), chip_.cores));
     return std::min(kLargestTile, std::max({kSmallestShare, share, held}));
   }
 

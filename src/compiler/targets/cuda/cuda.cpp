@@ -19,7 +19,7 @@ bool has_cuda(const std::string& code) { return code.find(" = CudaKernel(") != s
 bool pairs_elements(const Graph& graph, const Kernel& kernel) {
   std::set<NodeId> seen;
   return std::any_of(kernel.space.instances.begin(), kernel.space.instances.end(), [&](const Instance& it) {
-    return it.is_load && element_count(graph[it.node].shape) >= element_count(graph[kernel.root].shape) &&
+    return it.is_load && fixed(element_count(graph[it.node].shape)) >= fixed(element_count(graph[kernel.root].shape)) &&
            !seen.insert(it.node).second;
   });
 }
@@ -59,7 +59,7 @@ std::string tiles_argument(const std::string& tensor, int64_t rows, const Shape&
 
 void spread(const Space& space, const std::vector<int>& axes, const Index& position, Coordinates& point) {
   Shape extents;
-  for (const int axis : axes) extents.push_back(space.axes[axis].extent);
+  for (const int axis : axes) extents.push_back(fixed(space.axes[axis].extent));
   const Coordinates each = unflatten(position, extents);
   for (size_t i = 0; i < axes.size(); ++i) point[axes[i]] = each[i];
 }

@@ -19,7 +19,8 @@ constexpr double kMatrixShare = 0.6;
 bool is_aligned_but_for(const Index& offset, int contiguous) {
   return offset.constant() % kAligned == 0 && offset.factor_of(contiguous) == 1 &&
          std::all_of(offset.terms().begin(), offset.terms().end(), [&](const Index::Term& term) {
-           return !term.dividend && (term.variable == contiguous || (term.factor > 0 && term.factor % kAligned == 0));
+           return !term.dividend &&
+                  (term.variable == contiguous || (fixed(term.factor) > 0 && fixed(term.factor) % kAligned == 0));
          });
 }
 
@@ -34,7 +35,7 @@ std::vector<CudaSchedule> cuda_attention(const CudaJob& job) {
     return {};
   const AttentionParts parts = *found;
   if (parts.causality && parts.causality->hidden_score > kLowestScores) return {};
-  const auto extent = [&space](int axis) { return axis < 0 ? 1 : space.axes[axis].extent; };
+  const auto extent = [&space](int axis) { return axis < 0 ? 1 : fixed(space.axes[axis].extent); };
   const Node& root = graph[job.kernel.root];
   const int64_t head = extent(parts.depth_axis);
   if (byte_size(root.dtype) != 2 || head != extent(parts.column_axis) || (head != 64 && head != 128 && head != 256))
@@ -104,11 +105,11 @@ std::vector<CudaSchedule> cuda_attention(const CudaJob& job) {
     }
     call.arguments.push_back(python_literal(parts.scale.value_or(1)));
     const Shape stored = strides(3, parts.query_axis, query_head);
-    for (auto it = stored.rbegin(); it != stored.rend(); ++it) call.arguments.push_back(std::to_string(*it));
+    for (auto it = stored.rbegin(); it != stored.rend(); ++it) call.arguments.push_back(spelled(*it));
     return call;
   };
-  const double flops = static_cast<double>(space.points(space[parts.scores].uses)) * static_cast<double>(head) *
-                       (parts.causality ? 2 : 4);
+  const double flops = static_cast<double>(typical(space.points(space[parts.scores].uses))) *
+                       static_cast<double>(head) * (parts.causality ? 2 : 4);
   return {{"cuda attention", flops / job.chip.half_flops / kMatrixShare, write}};
 }
 

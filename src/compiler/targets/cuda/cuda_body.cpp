@@ -156,12 +156,12 @@ CudaBody::Value CudaBody::text_of(const Index& index) {
       flat = flat + Index::of(term);
       continue;
     }
-    const int64_t factor = std::exchange(term.factor, 1);
+    const int64_t factor = fixed(std::exchange(term.factor, 1));
     const Index atom = Index::of(term);
     if (!atoms_.contains(atom)) {
       const Value dividend = text_of(*term.dividend);
-      const std::string call =
-          fmt::format("{}({}, {})", term.kind == Index::Kind::Quotient ? "quotient" : "rest", dividend.text, term.size);
+      const std::string call = fmt::format("{}({}, {})", term.kind == Index::Kind::Quotient ? "quotient" : "rest",
+                                           dividend.text, fixed(term.size));
       const int64_t extent = atom.range().high + 1;
       atoms_[atom] = add_variable(
           define(extent > std::numeric_limits<int32_t>::max() ? "i64" : "int", "index", call, dividend.varies), extent);
@@ -185,12 +185,13 @@ CudaBody::Value CudaBody::condition(const std::vector<Bound>& bounds) {
     if (bound.never_holds()) return {"false"};
     // Lanes that start at a multiple of their count pass or fail together.
     if (const Index first = bound.value - lane();
-        !first.uses(0) && is_multiple(first, lanes_) && bound.limit % lanes_ == 0)
+        !first.uses(0) && is_multiple(first, lanes_) && fixed(bound.limit) % lanes_ == 0)
       bound.value = first;
     const Value value = text_of(bound.value);
     varies |= value.varies;
     if (bound.value.range().low < 0) tests.insert(value.text + " >= 0");
-    if (bound.value.range().high >= bound.limit) tests.insert(fmt::format("{} < {}", value.text, bound.limit));
+    if (bound.value.range().high >= fixed(bound.limit))
+      tests.insert(fmt::format("{} < {}", value.text, fixed(bound.limit)));
   }
   return {join(tests, " && "), varies};
 }
@@ -241,10 +242,10 @@ CudaBody::Value CudaBody::load(NodeId id, const Access& access, const Scalar& fi
   const Value test = condition(inside(id, access));
   const std::optional<Run> run = run_of(offset, lanes_);
   Value element;
-  if (run && element_count(node.shape) % run->width == 0 && !text_of(run->start).varies) {
+  if (run && fixed(element_count(node.shape)) % run->width == 0 && !text_of(run->start).varies) {
     std::string& pack = packs_[{id, run->start * (4 * int64_t{lanes_}) + run->width}];
     if (pack.empty()) {
-      const Value is_there = condition({{run->start, element_count(node.shape)}});
+      const Value is_there = condition({{run->start, fixed(element_count(node.shape))}});
       const std::string call = fmt::format("load<{}>({} + ({}))", run->width, from, text_of(run->start).text);
       const std::string type = fmt::format("Pack<{}, {}>", cuda_type(node.dtype), run->width);
       pack = define(type, names_.tensors[id],
@@ -297,7 +298,7 @@ CudaBody::Value CudaBody::compute(NodeId id, const Coordinates& at) {
     return {"summary.value"};
   }
   if (node.is<Contract>()) {
-    const int64_t start = flatten(at, node.shape).substitute([](int, int64_t) { return Index(); }).constant();
+    const int64_t start = flatten(at, node.shape).substitute([](int, Extent) { return Index(); }).constant();
     const auto rank = [&](const Given& it) { return std::pair{it.node != id, it.start != start}; };
     return std::min_element(given_.begin(), given_.end(),
                             [&](const Given& a, const Given& b) { return rank(a) < rank(b); })
@@ -357,7 +358,7 @@ CudaBody::Value CudaBody::apply(NodeId id, const Coordinates& at) {
 CudaBody::Value CudaBody::gather(NodeId id, const Coordinates& at) {
   const Node& node = graph_[id];
   const int axis = node.as<Gather>()->axis;
-  const int64_t extent = graph_[node.operands[0]].shape[axis];
+  const int64_t extent = fixed(graph_[node.operands[0]].shape[axis]);
   const Value wanted = value(node.operands[1], at);
   const Value nearest = define(extent > std::numeric_limits<int32_t>::max() ? "i64" : "int", "position",
                                fmt::format("min(max(i64({}), 0ll), {}ll)", wanted.text, extent - 1), wanted.varies);
@@ -370,7 +371,8 @@ void CudaBody::store(NodeId tensor, const Coordinates& at, const Value& value) {
   const Node& node = graph_[tensor];
   const Index offset = stored_offset(graph_, tensor, at);
   std::vector<Bound> bounds = inside(tensor, {at});
-  if (summarized_ >= 0 && element_count(node.shape) < element_count(graph_[kernel_.root].shape) && offset == row_)
+  if (summarized_ >= 0 && fixed(element_count(node.shape)) < fixed(element_count(graph_[kernel_.root].shape)) &&
+      offset == row_)
     bounds.push_back(first_in_row_);
   const Value test = condition(bounds);
   const std::string guard = test.text.empty() ? "" : "if (" + test.text + ") ";

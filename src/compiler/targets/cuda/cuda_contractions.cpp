@@ -13,13 +13,13 @@ namespace {
 constexpr size_t kMostSchedules = 8;
 
 int64_t start_of(const Graph& graph, const Instance& instance) {
-  return flatten(instance.at, graph[instance.node].shape).substitute([](int, int64_t) { return Index(); }).constant();
+  return flatten(instance.at, graph[instance.node].shape).substitute([](int, Extent) { return Index(); }).constant();
 }
 
 /// Whether the last of these axes is contiguous in the result, in even runs.
 bool stores_pairs(const CudaJob& job, const std::vector<int>& axes) {
   const Space& space = job.kernel.space;
-  return !axes.empty() && space.axes[axes.back()].extent % 2 == 0 &&
+  return !axes.empty() && fixed(space.axes[axes.back()].extent) % 2 == 0 &&
          flatten(space.root_at, job.graph[job.kernel.root].shape).factor_of(axes.back()) == 1;
 }
 
@@ -87,7 +87,7 @@ class LineWriter {
     Place place = place_in(body);
     locate(body, place);
     const Shape& summed = node_.as<Contract>()->summed;
-    const int64_t weights = has_absent_taps(node_) ? summed.back() : element_count(summed);
+    const int64_t weights = has_absent_taps(node_) ? fixed(summed.back()) : fixed(element_count(summed));
     const std::string is_real = body.condition(place.real).text;
     return fmt::format(
         "  {}\n  {}\n\n  DEVICE float input(int variant, int position, int channel) const {{\n{}  }}\n\n"
@@ -108,7 +108,7 @@ class LineWriter {
   };
 
   Place place_in(CudaBody& body) const {
-    const int64_t groups = space_.points(layout_.group_axes);
+    const int64_t groups = fixed(space_.points(layout_.group_axes));
     const int64_t strips = ceil_div(layout_.across.extent, cut_.strip);
     const Coordinates parts = unflatten(body.variable("variant", cut_.shape.variants),
                                         Shape{groups, strips, cut_.shape.variants / groups / strips});
@@ -129,7 +129,7 @@ class LineWriter {
     place.real = {{x, cut_.strip},
                   {place.point[layout_.across.axis], layout_.across.extent},
                   {y, layout_.down.extent},
-                  {place.outer, space_.points(layout_.outer_axes)}};
+                  {place.outer, fixed(space_.points(layout_.outer_axes))}};
   }
 
   /// Puts `channel`, at these shifts down and across, on the summed axes. Gives where those are real.
@@ -143,7 +143,7 @@ class LineWriter {
       if (line.tap < 0) continue;
       Index& tap = place.point[line.tap];
       tap = line.is_reversed ? Index(line.shifts - 1) - shift : shift * line.stride + tap;
-      bounds.push_back({tap, space_.axes[line.tap].extent});
+      bounds.push_back({tap, fixed(space_.axes[line.tap].extent)});
     }
     return bounds;
   }
@@ -169,7 +169,7 @@ class LineWriter {
     const Index tap = body.variable("tap", layout_.down.shifts * layout_.across.shifts);
     std::vector<Bound> bounds = sum_at(body, tap / layout_.across.shifts, tap % layout_.across.shifts, place);
     const Index column = place.first_column + body.variable("column", cut_.shape.columns);
-    bounds.push_back({column, space_.points(layout_.column_axes)});
+    bounds.push_back({column, fixed(space_.points(layout_.column_axes))});
     spread(space_, layout_.column_axes, column, place.point);
     return operand(body, 1, layout_.weight.at(place.point), bounds);
   }
@@ -181,9 +181,9 @@ class LineWriter {
     for (const LineAxis& line : {layout_.down, layout_.across}) {
       if (line.axis >= 0) place.point[line.axis] = body.narrowed(place.point[line.axis], line.extent, "at");
     }
-    spread(space_, layout_.outer_axes, body.narrowed(place.outer, space_.points(layout_.outer_axes), "outer"),
+    spread(space_, layout_.outer_axes, body.narrowed(place.outer, fixed(space_.points(layout_.outer_axes)), "outer"),
            place.point);
-    const int64_t columns = space_.points(layout_.column_axes);
+    const int64_t columns = fixed(space_.points(layout_.column_axes));
     const Index packs = (place.first_column + column_of(body, cut_.shape.columns, lanes) - body.lane()) / lanes;
     body.require({{packs, columns / lanes}}, "return");
     spread(space_, layout_.column_axes, body.narrowed(packs, columns / lanes, "columns") * lanes + body.lane(),

@@ -16,8 +16,8 @@ std::vector<CudaSchedule> cuda_recurrence(const CudaJob& job) {
   }
   parameters.emplace_back("float* states");
   arguments.push_back(job.names.tensors[job.kernel.root]);
-  const std::string body =
-      fmt::format("recur<Form>(gates, weights, first, extra, states, {}, {});", node.shape[1], node.shape[2]);
+  const std::string body = fmt::format("recur<Form>(gates, weights, first, extra, states, {}, {});",
+                                       fixed(node.shape[1]), fixed(node.shape[2]));
   std::vector<CudaSchedule> schedules;
   for (const RecurrenceForm& form : recurrence_forms(job.graph, job.kernel.root, job.chip)) {
     schedules.push_back(

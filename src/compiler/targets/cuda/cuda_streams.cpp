@@ -21,9 +21,11 @@ int lanes_of(const CudaJob& job) {
   int bytes = byte_size(root.dtype);
   for (const NodeId tensor : tensors_read(job.graph, job.kernel)) {
     const Node& node = job.graph[tensor];
-    if (element_count(node.shape) >= element_count(root.shape)) bytes = std::min(bytes, byte_size(node.dtype));
+    if (fixed(element_count(node.shape)) >= fixed(element_count(root.shape)))
+      bytes = std::min(bytes, byte_size(node.dtype));
   }
-  return static_cast<int>(std::gcd<int64_t>(root.shape.empty() ? 1 : root.shape.back(), std::min(16 / bytes, 8)));
+  return static_cast<int>(
+      std::gcd<int64_t>(root.shape.empty() ? 1 : fixed(root.shape.back()), std::min(16 / bytes, 8)));
 }
 
 double streaming_seconds(const CudaJob& job) {
@@ -41,12 +43,12 @@ std::vector<CudaSchedule> cuda_rows(const CudaJob& job) {
   const Reduce& reduce = *graph[reduced].as<Reduce>();
   const Shape& shape = graph[graph[reduced].operands[0]].shape;
   const Shape& root_shape = graph[job.kernel.root].shape;
-  const int64_t rows = element_count(graph[reduced].shape);
-  const int64_t columns = element_count(shape) / rows;
+  const int64_t rows = fixed(element_count(graph[reduced].shape));
+  const int64_t columns = fixed(element_count(shape)) / rows;
   const std::map<Reducer, std::string> known{
       {Reducer::Sum, "kSum"}, {Reducer::Max, "kMax"}, {Reducer::Moments, "kMoments"}};
   if (reductions.size() > 1 || !known.contains(reduce.reducer) || graph[reduced].dtype != DType::Float32 ||
-      element_count(root_shape) != rows * columns ||
+      fixed(element_count(root_shape)) != rows * columns ||
       element_count(std::span(shape).subspan(reduce.axes[0])) != columns || std::max(rows, 2 * columns) > kMostPacks) {
     return {};
   }
@@ -86,7 +88,7 @@ std::vector<CudaSchedule> cuda_rows(const CudaJob& job) {
 std::vector<CudaSchedule> cuda_elementwise(const CudaJob& job) {
   const int lanes = lanes_of(job);
   const Shape& shape = job.graph[job.kernel.root].shape;
-  const int64_t packs = element_count(shape) / lanes;
+  const int64_t packs = fixed(element_count(shape)) / lanes;
   if (packs > kMostPacks) return {};
   std::vector<CudaSchedule> schedules;
   for (const int threads : {128, 512}) {

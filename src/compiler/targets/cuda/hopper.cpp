@@ -28,7 +28,7 @@ std::vector<int> axes_on(const Sides& sides, Side side, const Index& ordered_by)
     if (sides.of_axis[axis] == side) axes.push_back(static_cast<int>(axis));
   }
   std::stable_sort(axes.begin(), axes.end(),
-                   [&](int a, int b) { return ordered_by.factor_of(a) > ordered_by.factor_of(b); });
+                   [&](int a, int b) { return fixed(ordered_by.factor_of(a)) > fixed(ordered_by.factor_of(b)); });
   return axes;
 }
 
@@ -37,7 +37,7 @@ int64_t stride_along(const Space& space, const Index& offset, const std::vector<
   for (size_t i = 1; i < axes.size(); ++i) {
     if (offset.factor_of(axes[i - 1]) != offset.factor_of(axes[i]) * space.axes[axes[i]].extent) return 0;
   }
-  return axes.empty() ? if_none : std::max<int64_t>(offset.factor_of(axes.back()), 0);
+  return axes.empty() ? if_none : std::max<int64_t>(fixed(offset.factor_of(axes.back())), 0);
 }
 
 Index offset_of(const Graph& graph, const Instance& load) { return flatten(load.at, graph[load.node].shape); }
@@ -50,18 +50,18 @@ std::optional<LineAxis> line_axis(const Space& space, const Sides& sides, const 
     if (!space.axes[axis].summed && sides.of_axis[axis] != Side::Lhs) return std::nullopt;
     if (std::exchange(space.axes[axis].summed ? line.tap : line.axis, axis) >= 0) return std::nullopt;
   }
-  if (line.axis < 0 || coordinate.factor_of(line.axis) < 0) return std::nullopt;
+  if (line.axis < 0 || fixed(coordinate.factor_of(line.axis)) < 0) return std::nullopt;
   const auto follows = [&](const Index& index) { return index.uses(line.axis) || index.uses(line.tap); };
   const auto is_apart = [&](const Bound& it) { return follows(it.value) && !(it.value - coordinate).is_constant(); };
   if (std::count_if(input.coordinates.begin(), input.coordinates.end(), follows) != 1 ||
       std::any_of(input.bounds.begin(), input.bounds.end(), is_apart)) {
     return std::nullopt;
   }
-  line.extent = space.axes[line.axis].extent;
-  line.stride = coordinate.factor_of(line.axis);
-  const int64_t step = coordinate.factor_of(line.tap);
+  line.extent = fixed(space.axes[line.axis].extent);
+  line.stride = fixed(coordinate.factor_of(line.axis));
+  const int64_t step = fixed(coordinate.factor_of(line.tap));
   if (line.tap < 0 || (line.stride > 1 && step != 1)) return LineAxis{line.axis, -1, line.extent};
-  line.shifts = ceil_div(space.axes[line.tap].extent, line.stride);
+  line.shifts = ceil_div(fixed(space.axes[line.tap].extent), line.stride);
   line.spacing = std::abs(step);
   line.is_reversed = step < 0;
   return line;
@@ -102,7 +102,7 @@ std::optional<HopperChoice> hopper_choice(const Graph& graph, NodeId contraction
     double packed_bytes = 0;
     for (const NodeId operand : trial[id].operands) {
       if (!trial[operand].is<Input>())
-        packed_bytes += 2.0 * element_count(trial[operand].shape) * byte_size(trial[operand].dtype);
+        packed_bytes += 2.0 * fixed(element_count(trial[operand].shape)) * byte_size(trial[operand].dtype);
     }
     const MatmulForm form = matmul_forms(layout->shape, chip.cores)[0];
     return HopperChoice{Anchor::HopperMatmul, form.seconds + packed_bytes / chip.memory_bytes_per_s,
@@ -129,10 +129,11 @@ std::vector<RecurrenceForm> recurrence_forms(const Graph& graph, NodeId recurren
   constexpr std::array kCells{"kTanh", "kRelu", "kGru", "kLstm"};
   const Node& node = graph[recurrence];
   const Recur& recur = *node.as<Recur>();
-  const int64_t units = graph[node.operands[1]].shape[1];
-  if (node.dtype != DType::Float32 || std::max(node.shape[1], node.shape[2]) >= kLargestIndex / 16) return {};
-  return recurrence_forms({kCells.at(static_cast<size_t>(recur.cell)), recur.gates(), units, node.shape[3] / units,
-                           node.shape[2], node.shape[1]},
+  const int64_t units = fixed(graph[node.operands[1]].shape[1]);
+  if (node.dtype != DType::Float32 || std::max(fixed(node.shape[1]), fixed(node.shape[2])) >= kLargestIndex / 16)
+    return {};
+  return recurrence_forms({kCells.at(static_cast<size_t>(recur.cell)), recur.gates(), units,
+                           fixed(node.shape[3]) / units, fixed(node.shape[2]), fixed(node.shape[1])},
                           chip.cores);
 }
 
@@ -185,7 +186,8 @@ std::optional<LineLayout> line_layout(const Graph& graph, const Space& space) {
   if (byte_size(dtype) == 1 || (dtype == DType::Float32 && how.precision > Precision::Tf32)) return std::nullopt;
   Coordinates point = instance.at;
   auto summed = instance.own_axes.begin();
-  for (const int64_t extent : how.summed) point.push_back(extent > 1 ? Index::variable(*summed++, extent) : Index());
+  for (const int64_t extent : fixed(how.summed))
+    point.push_back(extent > 1 ? Index::variable(*summed++, extent) : Index());
   LineLayout layout{sides.instance, how.lhs.at(point), how.rhs.at(point)};
   const Coordinates& at = layout.input.coordinates;
   if (at.size() < 3 || !std::all_of(at.begin(), at.end(), is_affine)) return std::nullopt;
@@ -203,7 +205,7 @@ std::optional<LineLayout> line_layout(const Graph& graph, const Space& space) {
   // Zero weights stand for the taps that a stride's last shift lacks. They would spread an infinity, which only a
   // float32 source is guarded against.
   for (const int axis : instance.own_axes) {
-    int64_t extent = space.axes[axis].extent;
+    int64_t extent = fixed(space.axes[axis].extent);
     for (const LineAxis& line : {layout.down, layout.across}) {
       if (axis != line.tap) continue;
       if (line.shifts > 1 && extent % line.stride != 0 && dtype != DType::Float32) return std::nullopt;
@@ -212,27 +214,27 @@ std::optional<LineLayout> line_layout(const Graph& graph, const Space& space) {
     layout.channel_axes.push_back(axis);
     layout.channel_extents.push_back(extent);
   }
-  return element_count(layout.channel_extents) <= kMostChannels ? std::optional(layout) : std::nullopt;
+  return fixed(element_count(layout.channel_extents)) <= kMostChannels ? std::optional(layout) : std::nullopt;
 }
 
 std::vector<LineCut> line_cuts(const Graph& graph, const Space& space, const LineLayout& layout, const Chip& chip) {
   const Node& node = graph[space[layout.contraction].node];
   const DType dtype = graph[node.operands[0]].dtype;
   LineShape shape{cuda_type(dtype), is_full_float32(graph, node)};
-  shape.channels = element_count(layout.channel_extents);
+  shape.channels = fixed(element_count(layout.channel_extents));
   for (size_t id = layout.contraction; id < space.instances.size(); ++id) {
     const Map* map = graph[space.instances[id].node].as<Map>();
     if (map != nullptr && space.instances[id].is_computed()) shape.instructions += instruction_count(map->op);
   }
   const LineAxis& across = layout.across;
   const LineAxis& down = layout.down;
-  const int64_t columns = space.points(layout.column_axes);
+  const int64_t columns = fixed(space.points(layout.column_axes));
   // Where the rows of results start on sectors of memory, strips and units can do so too.
   const Index stored = flatten(space[layout.contraction].at, node.shape);
-  const int64_t step = std::max<int64_t>(stored.factor_of(across.axis), 1);
+  const int64_t step = std::max<int64_t>(fixed(stored.factor_of(across.axis)), 1);
   const int64_t grain = kSector / std::gcd(kSector, step * byte_size(dtype));
   const bool is_aligned = std::all_of(stored.terms().begin(), stored.terms().end(), [&](const Index::Term& term) {
-    return term.factor <= step || term.factor * byte_size(dtype) % kSector == 0;
+    return fixed(term.factor) <= step || fixed(term.factor) * byte_size(dtype) % kSector == 0;
   });
   const auto rounded = [&](int64_t length) { return is_aligned ? ceil_div(length, grain) * grain : length; };
   std::set<int64_t> strips{across.extent};
@@ -246,14 +248,15 @@ std::vector<LineCut> line_cuts(const Graph& graph, const Space& space, const Lin
   for (const int64_t strip : strips) {
     const int64_t pitch = rounded(strip + across.reach());
     shape.ragged_ends = is_aligned ? 0 : (0.75 + (strip < across.extent ? 64.0 / pitch : 0)) / step;
-    shape.positions = space.points(layout.outer_axes) * (down.extent + down.reach()) * pitch;
+    shape.positions = fixed(space.points(layout.outer_axes)) * (down.extent + down.reach()) * pitch;
     shape.reaches.clear();
     for (int64_t tap = 0; tap < down.shifts * across.shifts; ++tap)
       shape.reaches.push_back(tap / across.shifts * down.spacing * pitch + tap % across.shifts * across.spacing);
     for (const int width : widths) {
       shape.columns = width;
       shape.input_share = 1.0 / ceil_div(columns, width);
-      shape.variants = ceil_div(across.extent, strip) * ceil_div(columns, width) * space.points(layout.group_axes);
+      shape.variants =
+          ceil_div(across.extent, strip) * ceil_div(columns, width) * fixed(space.points(layout.group_axes));
       if (std::max(shape.positions, shape.variants) >= kLargestIndex) continue;
       for (LineForm& form : line_forms(shape, chip.cores)) cuts.push_back({strip, pitch, shape, std::move(form)});
     }

@@ -22,8 +22,8 @@ struct ViewAxis {
 /// An offset, as lanes with a stride for each tile axis, from a scalar origin.
 struct Footing {
   const Statement* statement = nullptr;
-  Shape shape;
-  Shape strides;
+  FixedShape shape;
+  FixedShape strides;
   Coordinates lanes;
   Index origin;
 };
@@ -37,7 +37,7 @@ class Finder {
 
   BlockViews find() && {
     for (size_t buffer = 0; buffer < accesses_.size(); ++buffer) {
-      const Shape& shape = program_.buffers[buffer].shape;
+      const FixedShape shape = fixed(program_.buffers[buffer].shape);
       std::optional<BlockView> view = view_of(buffer, shape);
       if (!view) view = view_of(buffer, {element_count(shape)});
       found_.of_buffer.push_back(view.value_or(BlockView{{element_count(shape)}}));
@@ -62,7 +62,7 @@ class Finder {
 
   /// With named sums written out, and quotients and remainders too if `divisions`.
   Index expanded(const Index& index, bool divisions) const {
-    return index.substitute([&](int value, int64_t extent) {
+    return index.substitute([&](int value, Extent extent) {
       const auto* affine = defined_as<tile::Affine>(value);
       const bool expands = affine != nullptr && (divisions || !affine->index.terms()[0].dividend);
       return expands ? expanded(affine->index, divisions) : Index::variable(value, extent);
@@ -98,12 +98,13 @@ class Finder {
     footing.strides.resize(footing.shape.size());
     footing.lanes.resize(footing.shape.size());
     for (const Index::Term& term : std::vector(footing.origin.terms())) {
-      const Shape& shape = program_.values[term.variable].shape;
+      const FixedShape& shape = program_.values[term.variable].shape;
       if (shape.empty()) continue;
       const auto axis = static_cast<size_t>(std::max_element(shape.begin(), shape.end()) - shape.begin());
-      if (defined_as<tile::Lanes>(term.variable) == nullptr || term.factor < 0 || footing.strides[axis] != 0) return {};
-      footing.strides[axis] = term.factor;
-      footing.lanes[axis] = Index::variable(term.variable, term.size);
+      if (defined_as<tile::Lanes>(term.variable) == nullptr || fixed(term.factor) < 0 || footing.strides[axis] != 0)
+        return {};
+      footing.strides[axis] = fixed(term.factor);
+      footing.lanes[axis] = Index::variable(term.variable, fixed(term.size));
       footing.origin = footing.origin - Index::of(term);
     }
     for (size_t axis = 0; axis < footing.shape.size(); ++axis) {
@@ -113,8 +114,8 @@ class Finder {
   }
 
   /// The axes of `shape`, cut where the lanes' strides fall inside one. Empty if they do not nest.
-  static std::vector<ViewAxis> axes_for(const Shape& shape, const Shape& lane_strides) {
-    const Shape own = contiguous_strides(shape);
+  static std::vector<ViewAxis> axes_for(const FixedShape& shape, const FixedShape& lane_strides) {
+    const FixedShape own = fixed(contiguous_strides(extents_of(shape)));
     std::set<int64_t, std::greater<>> strides(lane_strides.begin(), lane_strides.end());
     for (size_t axis = 0; axis < shape.size(); ++axis) strides.insert(shape[axis] > 1 ? own[axis] : 1);
     strides.insert(1);
@@ -146,7 +147,7 @@ class Finder {
       if (axis.stride == 0) continue;
       start = rest.constant() / axis.stride;
       for (const Index::Term& term : rest.terms()) {
-        if (term.factor % axis.stride == 0) start = start + Index::of(term) / axis.stride;
+        if (fixed(term.factor) % axis.stride == 0) start = start + Index::of(term) / axis.stride;
       }
       rest = rest - start * axis.stride;
       const Index position = start + (axis.tile_axis >= 0 ? footing.lanes[axis.tile_axis] : Index());
@@ -159,17 +160,17 @@ class Finder {
   }
 
   /// Sets the block and its index on one axis, and leaves in `starts` what the kernel adds.
-  void place_block(BlockView& view, const ViewAxis& axis, Coordinates& starts, const Shape& sizes) const {
+  void place_block(BlockView& view, const ViewAxis& axis, Coordinates& starts, const FixedShape& sizes) const {
     Coordinates shares(starts.size());
     int64_t span = 1;
     for (size_t i = 0; i < starts.size(); ++i) {
       for (const Index::Term& term : starts[i].terms()) {
-        if (term.factor > 0 && follows_program(Index::of(term))) shares[i] = shares[i] + Index::of(term);
+        if (fixed(term.factor) > 0 && follows_program(Index::of(term))) shares[i] = shares[i] + Index::of(term);
       }
       span = std::max(span, (starts[i] - shares[i]).range().high + std::max<int64_t>(sizes[i], 1));
     }
     int64_t block = 0;
-    for (const Index::Term& term : shares[0].terms()) block = std::gcd(block, term.factor);
+    for (const Index::Term& term : shares[0].terms()) block = std::gcd(block, fixed(term.factor));
     const bool moves = span <= block && std::count(shares.begin(), shares.end(), shares[0]) == std::ssize(shares);
     if (moves) {
       for (Index& start : starts) start = start - shares[0];
@@ -181,7 +182,7 @@ class Finder {
     view.index.push_back(moves ? expanded(shares[0] / std::max<int64_t>(block, 1), true) : Index());
   }
 
-  std::optional<BlockView> view_of(size_t buffer, const Shape& shape) {
+  std::optional<BlockView> view_of(size_t buffer, const FixedShape& shape) {
     std::vector<Footing> footings;
     for (const Statement* access : accesses_[buffer]) {
       const std::optional<Footing> footing = footing_of(*access);
@@ -206,7 +207,7 @@ class Finder {
     }
     BlockView view;
     for (size_t i = 0; i < axes.size(); ++i) {
-      Shape sizes;
+      FixedShape sizes;
       for (const Footing& it : footings) sizes.push_back(axes[i].tile_axis >= 0 ? it.shape[axes[i].tile_axis] : 0);
       view.shape.push_back(axes[i].extent);
       place_block(view, axes[i], starts[i], sizes);
@@ -232,10 +233,10 @@ class Finder {
 
 BlockViews find_block_views(const tile::Program& program) { return Finder(program).find(); }
 
-Shape access_shape(const tile::Program& program, const tile::Statement& access) {
-  Shape joint;
+FixedShape access_shape(const tile::Program& program, const tile::Statement& access) {
+  FixedShape joint;
   for (const tile::Value value : reads(access)) {
-    const Shape& shape = program.values[value].shape;
+    const FixedShape& shape = program.values[value].shape;
     joint.resize(std::max(joint.size(), shape.size()), 1);
     for (size_t axis = 0; axis < shape.size(); ++axis) joint[axis] = std::max(joint[axis], shape[axis]);
   }

@@ -8,16 +8,16 @@ namespace kw {
 
 /// How a kernel sees one buffer: reshaped to `shape`, and one block of that in each program.
 struct BlockView {
-  Shape shape;
-  Shape block;        ///< 0 on an axis that is dropped; empty if the buffer is flat, whole, and read by offsets
+  FixedShape shape;
+  FixedShape block;   ///< 0 on an axis that is dropped; empty if the buffer is flat, whole, and read by offsets
   Coordinates index;  ///< of the block, over the program's number
 };
 
 /// A load or store of consecutive positions on each axis of a block that is not dropped.
 struct Slices {
   Coordinates starts;
-  Shape sizes;  ///< 0 on an axis that is indexed by one position
-  Shape block;
+  FixedShape sizes;  ///< 0 on an axis that is indexed by one position
+  FixedShape block;
   bool is_transposed = false;  ///< the tile has its two axes the other way round
 };
 
@@ -31,6 +31,6 @@ struct BlockViews {
 BlockViews find_block_views(const tile::Program& program);
 
 /// The shape that a store's offsets, value and mask broadcast to, or a load's result.
-Shape access_shape(const tile::Program& program, const tile::Statement& access);
+FixedShape access_shape(const tile::Program& program, const tile::Statement& access);
 
 }  // namespace kw

@@ -30,7 +30,7 @@ std::string alias_text(const Graph& graph, const Node& node, const Names& names,
   const std::string& operand = names.tensors[node.operands[0]];
   const Shape& from = graph[node.operands[0]].shape;
   const Coordinates& at = node.as<View>()->access.coordinates;
-  const std::optional<Strided> access = as_strided(at, from);
+  const std::optional<Strided> access = as_strided(at, fixed(from));
   if (!access) {
     const auto iota = [&](int axis) { return fmt::format("lax.broadcasted_iota(jnp.int32, {}, {})", shape, axis); };
     return fmt::format("{}.reshape(-1)[{}]", operand, flatten(at, from).str(iota));
@@ -39,7 +39,7 @@ std::string alias_text(const Graph& graph, const Node& node, const Names& names,
   std::sort(variables.begin(), variables.end());
   Shape read(node.shape.size(), 1);
   for (const int axis : variables) read[axis] = node.shape[axis];
-  const std::string text = strided_text(operand, from, *access, variables, read);
+  const std::string text = strided_text(operand, fixed(from), *access, variables, fixed(read));
   return read == node.shape ? text : fmt::format("jnp.broadcast_to({}, {})", text, shape);
 }
 
@@ -98,10 +98,10 @@ PallasDialect dialect_of(const SourceGraph& source, const Chip& chip) {
   return {chip.tpu.has_value(), source.jax && source.jax->has_64_bits};
 }
 
-std::string strided_text(const std::string& array, const Shape& shape, const Strided& access,
-                         const std::vector<int>& variables, const Shape& result) {
+std::string strided_text(const std::string& array, const FixedShape& shape, const Strided& access,
+                         const std::vector<int>& variables, const FixedShape& result) {
   std::string text = array;
-  Shape now = shape;
+  FixedShape now = shape;
   if (!access.cuts.empty()) {
     std::vector<std::string> slices;
     for (const auto& [start, count, step] : access.cuts) {
@@ -113,7 +113,7 @@ std::string strided_text(const std::string& array, const Shape& shape, const Str
   }
   if (variables == access.variables) return reshaped(text, now, result);
   std::vector<int64_t> order;
-  Shape moved;
+  FixedShape moved;
   for (const int variable : variables) {
     order.push_back(std::find(access.variables.begin(), access.variables.end(), variable) - access.variables.begin());
     moved.push_back(access.extents[order.back()]);

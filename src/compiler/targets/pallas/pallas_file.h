@@ -9,8 +9,8 @@ namespace kw {
 PallasDialect dialect_of(const SourceGraph& source, const Chip& chip);
 
 /// `array`, of this shape, with the access's slices taken and its variables in this order, in the shape `result`.
-std::string strided_text(const std::string& array, const Shape& shape, const Strided& access,
-                         const std::vector<int>& variables, const Shape& result);
+std::string strided_text(const std::string& array, const FixedShape& shape, const Strided& access,
+                         const std::vector<int>& variables, const FixedShape& result);
 
 /// A file of `code` with the imports and functions that it needs.
 std::string pallas_step_file(const std::string& code, const PallasDialect& dialect);

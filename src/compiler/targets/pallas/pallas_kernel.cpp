@@ -89,12 +89,12 @@ class KernelWriter {
       const Index::Term& term = index.terms()[0];
       const DType dtype = is_wide ? DType::Int64 : info(variables[0]).dtype;
       return {fmt::format("lax.{}({}, {})", term.kind == Index::Kind::Quotient ? "div" : "rem",
-                          term.dividend->str(name), dialect_.typed(term.size, dtype).text)};
+                          term.dividend->str(name), dialect_.typed(fixed(term.size), dtype).text)};
     }
     return {index.str(name), index.as_variable() >= 0 ? Expression::Atom : Expression::Sum};
   }
 
-  static Expression spread(const Expression& tile, const Shape& from, const Shape& to) {
+  static Expression spread(const Expression& tile, const FixedShape& from, const FixedShape& to) {
     return from == to ? tile : Expression{fmt::format("jnp.broadcast_to({}, {})", tile.text, python_tuple(to))};
   }
 
@@ -102,7 +102,7 @@ class KernelWriter {
   std::string subscript(const Statement& access, const Index& offset, bool is_plain) const {
     const Slices* slices = slices_of(access);
     if (slices == nullptr) {
-      const Shape spanned = access_shape(program_, {tile::Affine{offset}});
+      const FixedShape spanned = access_shape(program_, {tile::Affine{offset}});
       return spread(index_text(offset), spanned, access_shape(program_, access)).text;
     }
     std::vector<std::string> items;

@@ -38,14 +38,14 @@ std::string spec_of(const BlockView& view) {
 }
 
 /// Adds one kernel to `kernels`, and returns its call. `shapes` are those that the function's arrays have by now.
-PallasCall launched(const Launch& launch, const std::string& name, std::map<std::string, Shape>& shapes,
+PallasCall launched(const Launch& launch, const std::string& name, std::map<std::string, FixedShape>& shapes,
                     std::string& kernels, const PallasDialect& dialect) {
   const tile::Program& program = launch.program;
   const BlockViews views = find_block_views(program);
   std::set<size_t> stored;
   find_stored(program.body, stored);
   Identifiers identifiers = pallas_identifiers();
-  PallasCall call{name, {program.grid}};
+  PallasCall call{name, {fixed(program.grid)}};
   std::vector<std::string> refs;
   std::vector<std::string> parameters;
   std::vector<std::string> aliases;
@@ -106,7 +106,7 @@ std::string pallas_call_lines(const PallasCall& call, const PallasDialect& diale
   return text + indent + "interpret=INTERPRET,\n" + call_lines("    ", ")", arguments);
 }
 
-std::string block_spec(const Shape& block, const std::vector<std::string>& parameters,
+std::string block_spec(const FixedShape& block, const std::vector<std::string>& parameters,
                        const std::vector<std::string>& index) {
   std::vector<std::string> sizes;
   for (const int64_t size : block) sizes.push_back(size == 0 ? "None" : std::to_string(size));
@@ -119,24 +119,24 @@ std::string function_head(const std::string& name, const std::vector<std::string
          (purpose.empty() ? "" : "    \"\"\"" + purpose + "\"\"\"\n");
 }
 
-std::string reshaped(const std::string& array, const Shape& from, const Shape& to) {
+std::string reshaped(const std::string& array, const FixedShape& from, const FixedShape& to) {
   return from == to ? array : fmt::format("{}.reshape({})", array, to.empty() ? "()" : join_numbers(to));
 }
 
 std::string pallas_step_code(const Launches& launches, const std::string& name, const std::string& purpose,
                              const PallasDialect& dialect) {
-  std::map<std::string, Shape> shapes;
+  std::map<std::string, FixedShape> shapes;
   std::vector<std::string> parameters;
   for (const tile::Buffer& input : launches.inputs) {
     parameters.push_back(input.name);
-    shapes[input.name] = input.shape;
+    shapes[input.name] = fixed(input.shape);
   }
   std::string kernels;
   std::string host = function_head(name, parameters, purpose);
   for (const Launch& launch : launches.launches) {
     host += pallas_call_lines(launched(launch, name + "_" + launch.role, shapes, kernels, dialect), dialect);
   }
-  const auto result = [&](const tile::Buffer& it) { return reshaped(it.name, shapes.at(it.name), it.shape); };
+  const auto result = [&](const tile::Buffer& it) { return reshaped(it.name, shapes.at(it.name), fixed(it.shape)); };
   return kernels + host + "    return " + join(launches.outputs, ", ", result) + "\n";
 }
 

@@ -100,12 +100,12 @@ class TpuWriter {
 
   PallasArray passed(const TpuArray& array) const {
     PallasArray passed{names_.tensors[array.tensor], {}, graph_[array.tensor].dtype};
-    Shape block;
+    FixedShape block;
     std::vector<std::string> index;
     for (const std::vector<int>& axes : array.axes) {
       Index number;
       for (const int axis : axes) number = number * parts(axis) + Index::variable(axis, parts(axis));
-      passed.shape.push_back(space_.points(axes));
+      passed.shape.push_back(fixed(space_.points(axes)));
       block.push_back(axes.empty() ? 1 : (is_dropped(axes.back()) ? 0 : plan_.block[axes.back()]));
       index.push_back(scalar_index(number));
     }
@@ -116,7 +116,7 @@ class TpuWriter {
     return passed;
   }
 
-  int64_t parts(int axis) const { return ceil_div(space_.axes[axis].extent, plan_.block[axis]); }
+  int64_t parts(int axis) const { return ceil_div(fixed(space_.axes[axis].extent), plan_.block[axis]); }
 
  private:
   void line(const std::string& text) { code_ += indent_ + text + "\n"; }
@@ -131,8 +131,8 @@ class TpuWriter {
         .text;
   }
 
-  Shape shape_of(const std::vector<int>& uses, const std::vector<int>* axes = nullptr) const {
-    Shape shape;
+  FixedShape shape_of(const std::vector<int>& uses, const std::vector<int>* axes = nullptr) const {
+    FixedShape shape;
     for (const int axis : axes != nullptr ? *axes : plan_.tile)
       shape.push_back(position_in(uses, axis) >= 0 ? plan_.block[axis] : 1);
     return shape;
@@ -180,7 +180,7 @@ class TpuWriter {
   /// The last block of an accumulated axis may hang over the array's end, where it holds anything.
   std::string within_ends(std::string value, const std::vector<int>& among, const std::string& fill) const {
     for (const int axis : plan_.accumulated) {
-      const int64_t extent = space_.axes[axis].extent;
+      const int64_t extent = fixed(space_.axes[axis].extent);
       if (extent % plan_.block[axis] != 0)
         value = fmt::format("jnp.where({} < {}, {}, {})", positions(axis, among), extent, value, fill);
     }
@@ -273,7 +273,7 @@ class TpuWriter {
   }
 
   std::string fold(int id, Reducer reducer, const std::string& operand) const {
-    Shape axes;
+    FixedShape axes;
     for (const int axis : space_[id].own_axes) {
       if (!is_dropped(axis)) axes.push_back(position_in(plan_.tile, axis));
     }
@@ -360,7 +360,7 @@ std::string restored(const TpuArray& array, const PallasArray& given, const Grap
   Strided moved{{}, array.order};
   for (const int axis : array.order)
     moved.extents.push_back(array.access.extents[position_in(array.access.variables, axis)]);
-  return strided_text(given.text, given.shape, moved, array.access.variables, graph[array.tensor].shape);
+  return strided_text(given.text, given.shape, moved, array.access.variables, fixed(graph[array.tensor].shape));
 }
 
 }  // namespace
@@ -378,7 +378,8 @@ std::string tpu_step_code(const Graph& graph, const Kernel& kernel, const TpuBlo
     if (array.is_result) {
       results.push_back(restored(array, passed, graph));
     } else {
-      passed.text = strided_text(passed.text, graph[array.tensor].shape, array.access, array.order, passed.shape);
+      passed.text =
+          strided_text(passed.text, fixed(graph[array.tensor].shape), array.access, array.order, passed.shape);
     }
     (array.is_result ? call.results : call.operands).push_back(passed);
   }

@@ -16,10 +16,10 @@ struct Strided {
 
   std::vector<Cut> cuts;       ///< empty if the whole tensor is read
   std::vector<int> variables;  ///< outermost in memory first
-  Shape extents;               ///< theirs
+  FixedShape extents;          ///< theirs
 };
 
 /// Nothing if `at` divides a variable, runs backwards, uses one twice, or leaves uneven gaps or overlaps.
-std::optional<Strided> as_strided(const Coordinates& at, const Shape& shape);
+std::optional<Strided> as_strided(const Coordinates& at, const FixedShape& shape);
 
 }  // namespace kw

@@ -57,10 +57,10 @@ class Blocker {
     int64_t unit = 1;  ///< a block is a multiple of this, or whole
   };
 
-  int64_t extent(int axis) const { return space_.axes[axis].extent; }
+  int64_t extent(int axis) const { return fixed(space_.axes[axis].extent); }
 
   void add_array(NodeId tensor, int instance, const Coordinates& at, bool is_result) {
-    const std::optional<Strided> access = as_strided(at, graph_[tensor].shape);
+    const std::optional<Strided> access = as_strided(at, fixed(graph_[tensor].shape));
     if (!access || (is_result && !access->cuts.empty())) throw Unfit{"it is not read or written in blocks"};
     plan_.arrays.push_back({tensor, instance, is_result, *access, access->variables});
   }
@@ -75,7 +75,8 @@ class Blocker {
       }
       for (const int axis : instance.uses) rules_[axis].is_single = true;
       if (!instance.is_load || has(plan_.prefetched, id)) continue;
-      if (element_count(graph_[instance.node].shape) > kMostPrefetched) throw Unfit{"a gather has too many positions"};
+      if (fixed(element_count(graph_[instance.node].shape)) > kMostPrefetched)
+        throw Unfit{"a gather has too many positions"};
       plan_.prefetched.push_back(id);
     }
     const auto is_free = [&](int axis) { return !rules_[axis].is_single && space_.axes[axis].chosen_by < 0; };
@@ -209,7 +210,7 @@ class Blocker {
     }
   }
 
-  int64_t padded_bytes(const Shape& shape, int element_bytes) const {
+  int64_t padded_bytes(const FixedShape& shape, int element_bytes) const {
     const int64_t sublanes = limits_.sublanes * std::max(1, 4 / element_bytes);
     const size_t rank = shape.size();
     return element_count(std::span(shape).first(rank - 2)) * ceil_div(shape[rank - 2], sublanes) * sublanes *
@@ -223,7 +224,7 @@ class Blocker {
       if (plan_.block[axis] > 1 && axis != plan_.depth) plan_.tile.push_back(axis);
     }
     while (plan_.tile.size() < 2) plan_.tile.insert(plan_.tile.begin(), -1);
-    Shape shape;
+    FixedShape shape;
     for (const int axis : plan_.tile) shape.push_back(axis < 0 ? 1 : plan_.block[axis]);
     int64_t bytes = (kTilesInFlight + (plan_.contraction >= 0 ? 1 : 0)) * padded_bytes(shape, 4);
     for (const TpuArray& array : plan_.arrays) {

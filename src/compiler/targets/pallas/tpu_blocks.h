@@ -24,7 +24,7 @@ struct TpuArray {
 };
 
 struct TpuBlocks {
-  Shape block;            ///< by axis of the space
+  FixedShape block;       ///< by axis of the space
   std::vector<int> tile;  ///< the axes of the kernel's values, at least two; -1 has extent one
   int contraction = -1;   ///< the instance
   int depth = -1;         ///< the summed axis of its dot

@@ -35,20 +35,21 @@ class Printer {
         texts_(program.values.size()),
         literals_(program.values.size()),
         uses_(program.values.size()) {
+    for (const Extent size : tile::sizes_of(program)) identifiers_.reserve(spelled(size));
     for (const tile::Buffer& buffer : program.buffers) pointers_.push_back(identifiers_.fresh(buffer.name + "_ptr"));
     survey(program.body);
   }
 
   std::string print(const std::string& name, const std::string& purpose) {
     std::vector<std::string> parameters = pointers_;
-    for (const std::string& size : tile::sizes_of(program_)) parameters.push_back(size);
+    for (const Extent size : tile::sizes_of(program_)) parameters.push_back(spelled(size));
     code_ = (asserts(program_.body) ? "@triton.jit(debug=True)\n" : "@triton.jit\n") +
             call_lines("", "def " + name, parameters, ":");
     if (!purpose.empty()) code_ += "    \"\"\"" + purpose + "\"\"\"\n";
     if (is_ascend()) {
       program_id_ = identifiers_.fresh("tile");
-      code_ +=
-          fmt::format("    for {} in range(tl.program_id(0), {}, tl.num_programs(0)):\n", program_id_, program_.grid);
+      code_ += fmt::format("    for {} in range(tl.program_id(0), {}, tl.num_programs(0)):\n", program_id_,
+                           fixed(program_.grid));
     }
     print(program_.body, is_ascend() ? "        " : "    ");
     return std::move(code_);
@@ -125,16 +126,16 @@ class Printer {
                     : texts_[value].at_least(Expression::Atom);
     });
     if (index.as_variable() >= 0) return {text};
-    const bool is_product = index.terms().size() == 1 && index.constant() == 0 && index.terms()[0].factor > 0;
+    const bool is_product = index.terms().size() == 1 && index.constant() == 0 && index.terms()[0].factor.factor() > 0;
     return {text, is_product ? Expression::Product : Expression::Sum};
   }
 
   /// The buffer plus an offset, added one shape at a time: no sum wraps, and the fewest are made on a whole tile.
   std::string pointer_text(int buffer, const Index& offset, const Statement& statement) const {
-    std::map<std::pair<int64_t, Shape>, Index> by_shape{{{0, {}}, offset.constant()}};
-    Shape spanned;
+    std::map<std::pair<int64_t, FixedShape>, Index> by_shape{{{0, {}}, offset.constant()}};
+    FixedShape spanned;
     for (const Index::Term& term : offset.terms()) {
-      const Shape& shape = info(term.variable).shape;
+      const FixedShape& shape = info(term.variable).shape;
       const auto first_long = std::find_if(shape.begin(), shape.end(), [](int64_t size) { return size > 1; });
       Index& part = by_shape[{shape.end() - first_long, shape}];
       part = part + Index::of(term);
@@ -147,7 +148,7 @@ class Printer {
         text += " + " + index_text(part).at_least(part.is_constant() ? Expression::Sum : Expression::Product);
     }
     for (const tile::Value operand : statement.operands) {
-      const Shape& shape = info(operand).shape;
+      const FixedShape& shape = info(operand).shape;
       const bool fits =
           shape.empty() || std::equal(shape.begin(), shape.end(), spanned.begin(), spanned.end(), std::less_equal<>());
       if (!fits) text += fmt::format(" + tl.zeros([{}], tl.int32)", join_numbers(shape));
@@ -155,7 +156,7 @@ class Printer {
     return text;
   }
 
-  Expression lanes_text(const Shape& shape) const {
+  Expression lanes_text(const FixedShape& shape) const {
     const std::string lanes = fmt::format("tl.arange(0, {})", element_count(shape));
     if (shape.size() == 1) return {lanes};
     return {lanes + "[" + join(shape, ", ", [](int64_t size) { return size > 1 ? ":" : "None"; }) + "]"};
@@ -243,17 +244,10 @@ class Printer {
   }
 
   void note_constant(tile::Value value, const Scalar& number) {
-    const auto* integer = std::get_if<int64_t>(&number);
-    const bool is_size = integer != nullptr && is_run_time(*integer) && info(value).shape.empty();
-    if (is_size && info(value).dtype == DType::Int32) {
-      texts_[value] = {spelled(*integer),
-                       spelled(*integer) == spelled_whole(*integer) ? Expression::Atom : Expression::Product};
-      return;
-    }
     texts_[value] = {filled(value, number)};
     // Triton makes a bare number that is too small for a normal float32 a float64.
     const bool is_subnormal = std::fpclassify(static_cast<float>(as_double(number))) == FP_SUBNORMAL;
-    if (info(value).shape.empty() && !is_subnormal && !is_size) literals_[value] = number;
+    if (info(value).shape.empty() && !is_subnormal) literals_[value] = number;
   }
 
   void print_loop(const Statement& statement, const tile::Loop& loop, const std::string& indent) {
@@ -299,6 +293,9 @@ class Printer {
         texts_[result] = {program_id_};
       } else if (const auto* constant = statement.as<tile::Constant>()) {
         note_constant(result, constant->value);
+      } else if (const auto* size = statement.as<tile::SizeOf>()) {
+        const std::string text = spelled(size->extent);
+        texts_[result] = {text, text == spelled_whole(size->extent) ? Expression::Atom : Expression::Product};
       } else if (const auto assigned = assigned_.find(result); assigned != assigned_.end()) {
         code_ += fmt::format("{}{} = {}\n", indent, assigned->second, expression(statement).text);
       } else {
@@ -334,10 +331,10 @@ std::string triton_kernel(const tile::Program& program, const std::string& name,
 std::string triton_launch(const tile::Program& program, const std::string& name, const Chip& chip) {
   std::vector<std::string> arguments;
   for (const tile::Buffer& buffer : program.buffers) arguments.push_back(buffer.name);
-  for (const std::string& size : tile::sizes_of(program)) arguments.push_back(size);
-  int64_t grid = program.grid;
+  for (const Extent size : tile::sizes_of(program)) arguments.push_back(spelled(size));
+  Extent grid = program.grid;
   if (chip.npu) {
-    grid = std::min<int64_t>(grid, has_dot(program) ? chip.npu->cube_cores : chip.cores);
+    grid = std::min<int64_t>(fixed(grid), has_dot(program) ? chip.npu->cube_cores : chip.cores);
     arguments.emplace_back("multibuffer=True");
   } else {
     arguments.push_back(fmt::format("num_warps={}", program.warps));
