@@ -7,17 +7,13 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "compiler/anchors/attention/attention.h"
-#include "compiler/anchors/recurrence/recurrence.h"
 #include "compiler/decisions.h"
-#include "compiler/host/host.h"
+#include "compiler/host/forward.h"
+#include "compiler/host/naming.h"
 
 #include "compiler/lower/freezing.h"
-#include "compiler/pallas.h"
-#include "compiler/targets/cuda/cuda.h"
-#include "compiler/targets/cuda/hopper.h"
-#include "compiler/targets/pallas/pallas_file.h"
-#include "compiler/targets/pallas/pallas_step.h"
+#include "compiler/targets/targets.h"
+#include "compiler/tile/launches.h"
 
 namespace kw {
 
@@ -41,54 +37,23 @@ std::string key_of(const Launches& all) {
                 }));
 }
 
-/// One of a kernel's schedules, in any language.
-struct Way {
-  std::string name;
-  double estimated_seconds = 0;
-  std::function<Launches(bool with_fallback)> launches;
-};
-
-/// A decided module with its names, and the ways to run each of its kernels.
+/// A decided module with its names, and the implementations of each of its kernels.
 class Planned : public Decided {
  public:
-  Planned(SourceGraph given, const Chip& chip, const Choices& choices)
-      : Decided(decide_module(std::move(given), chip, choices)), chip_(chip), choices_(choices) {
-    if (source.jax) pallas = dialect_of(source, chip);
-    naming = name_plan(source, graph, plan);
-  }
+  Planned(SourceGraph given, const TargetMachine& machine, const Choices& choices)
+      : Decided(decide_module(std::move(given), machine, choices)),
+        target(machine),
+        naming(name_plan(source, graph, plan)) {}
 
   std::string code(size_t kernel, const Launches& all) const {
-    if (pallas) return pallas_step_code(all, naming.steps[kernel], naming.purposes[kernel], *pallas);
-    return step_code(all, naming.steps[kernel], naming.purposes[kernel], chip_);
+    return target.step_code(all, naming.steps[kernel], naming.purposes[kernel]);
   }
 
-  /// The favourite first.
-  std::vector<Way> ways(size_t position) const {
-    const Kernel& kernel = plan.kernels[position];
-    std::vector<Way> cuda;
-    const bool wants_cuda = choices_.target == Target::Cuda;
-    if (may_use_cuda) {
-      for (const CudaSchedule& schedule : cuda_schedules(graph, kernel, naming.names, chip_, wants_cuda)) {
-        cuda.push_back({schedule.name, schedule.estimated_seconds, [=, this, &kernel](bool with_fallback) {
-                          return launches_of(graph, kernel, schedule.write(naming.steps[position] + "_kernel"),
-                                             naming.names, chip_, with_fallback);
-                        }});
-      }
-    }
-    if (!cuda.empty() && (wants_cuda || hopper_anchor(graph, kernel.space) != Anchor::Tiles)) return cuda;
-    if (graph[kernel.root].is<Recur>()) return recurrent_ways(kernel, std::move(cuda));
-    std::vector<Way> all;
-    for (Schedule& schedule : schedules_for(graph, kernel, kernel.space, chip_)) {
-      schedule.is_row_major |= pallas.has_value();
-      all.push_back({to_string(schedule), schedule.estimated_seconds, [=, this, &kernel](bool with_fallback) {
-                       return launches_of(graph, kernel, schedule, naming.names, chip_, with_fallback);
-                     }});
-    }
-    all.insert(all.begin() + (find_attention(graph, kernel.space) ? 0 : 1), cuda.begin(), cuda.end());
-    return all;
+  std::vector<Implementation> implementations(size_t kernel) const {
+    return target.implementations(graph, plan.kernels[kernel], naming.names, naming.steps[kernel]);
   }
 
-  /// CUDA C++ has names in it, so the key of a step that starts with it comes from writing it under plain ones.
+  /// A template's source has names in it, so its key comes from writing it under plain ones.
   std::string key(size_t position, const Launches& favourite) const {
     if (!favourite.cuda) return key_of(favourite);
     const Kernel& kernel = plan.kernels[position];
@@ -97,32 +62,16 @@ class Planned : public Decided {
     for (const std::vector<NodeId>& tensors : {tensors_read(graph, kernel), tensors_written(graph, kernel)}) {
       for (const NodeId tensor : tensors) plain.tensors[tensor] = fmt::format("tensor_{}", count++);
     }
-    return key_of(launches_of(graph, kernel, cuda_schedules(graph, kernel, plain, chip_, true)[0].write("kernel"),
-                              plain, chip_, true));
+    return key_of(target.implementations(graph, kernel, plain, "step")[0].launches(true));
   }
 
+  const TargetMachine& target;
   Naming naming;
-  std::optional<PallasDialect> pallas;
-
- private:
-  std::vector<Way> recurrent_ways(const Kernel& kernel, std::vector<Way> all) const {
-    for (const RecurrenceSchedule& schedule : recurrence_schedules(graph, kernel.root, chip_)) {
-      all.push_back({to_string(schedule), schedule.estimated_seconds, [=, this, &kernel](bool /*with_fallback*/) {
-                       return launches_of(graph, kernel, recurrence_program(graph, kernel.root, schedule, naming.names),
-                                          naming.names, chip_);
-                     }});
-    }
-    std::stable_sort(all.begin(), all.end(),
-                     [](const Way& a, const Way& b) { return a.estimated_seconds < b.estimated_seconds; });
-    return all;
-  }
-
-  const Chip& chip_;
-  const Choices& choices_;
 };
 
-std::vector<Way>::const_iterator find_schedule(const std::vector<Way>& schedules, const std::string& name) {
-  return std::find_if(schedules.begin(), schedules.end(), [&](const Way& it) { return it.name == name; });
+std::vector<Implementation>::const_iterator find_schedule(const std::vector<Implementation>& schedules,
+                                                          const std::string& name) {
+  return std::find_if(schedules.begin(), schedules.end(), [&](const Implementation& it) { return it.name == name; });
 }
 
 /// Lines of "subject: remark", in which the subjects of one remark share a line.
@@ -176,8 +125,7 @@ void explain(const Planned& planned, const std::vector<std::string>& functions, 
     const Library* library = node.as<Library>();
     if (library == nullptr) continue;
     ++result.launches;
-    left.add(operator_name(source, node),
-             fmt::format("left to {} as {}", source.jax ? "JAX" : "PyTorch", library->name));
+    left.add(operator_name(source, node), fmt::format("left to {} as {}", planned.target.library(), library->name));
     if (std::count(result.library_calls.begin(), result.library_calls.end(), library->name) == 0) {
       result.library_calls.push_back(library->name);
     }
@@ -185,15 +133,15 @@ void explain(const Planned& planned, const std::vector<std::string>& functions, 
   left.append_to(result.explanation);
 }
 
-Planned plan_module(const SourceGraph& captured, const Chip& chip, const Choices& choices) {
-  if (!captured.sizes.empty() && (choices.target == Target::Cuda || !chip.is_gpu()))
+Planned plan_module(const SourceGraph& captured, const TargetMachine& target, const Choices& choices) {
+  if (!captured.sizes.empty() && !target.traits.has_run_time_sizes)
     throw UserError("run-time sizes need the triton target");
   const auto whole = choices.decisions.find(std::string(kWholeModule));
   const bool folds = captured.is_frozen && (whole == choices.decisions.end() || whole->second != kLibrary);
-  return {folds ? with_folded_norms(captured) : captured, chip, choices};
+  return {folds ? with_folded_norms(captured) : captured, target, choices};
 }
 
-Compilation written(const Planned& planned, const Chip& chip, const Choices& choices) {
+Compilation written(const Planned& planned, const Choices& choices) {
   const SourceGraph& source = planned.source;
   HostProgram host{source, planned.graph, planned.plan, planned.naming.names, {}, planned.is_replayed};
   Compilation result{.decisions = planned.decisions, .launches = static_cast<int>(planned.plan.kernels.size())};
@@ -201,7 +149,7 @@ Compilation written(const Planned& planned, const Chip& chip, const Choices& cho
   std::vector<std::string> functions;
   std::string code;
   for (size_t kernel = 0; kernel < planned.plan.kernels.size(); ++kernel) {
-    const std::vector<Way> schedules = planned.ways(kernel);
+    const std::vector<Implementation> schedules = planned.implementations(kernel);
     Launches launches = schedules[0].launches(true);
     Step step{planned.naming.steps[kernel], planned.key(kernel, launches)};
     const auto [function, is_new] = function_by_key.try_emplace(step.key, step.name);
@@ -216,15 +164,13 @@ Compilation written(const Planned& planned, const Chip& chip, const Choices& cho
     for (const tile::Buffer& input : launches.inputs)
       step.arguments.push_back({input.name, typical(input.shape), input.dtype});
     step.sizes = typical(sizes_of(launches));
-    if (step.arguments.empty() && !source.jax) step.arguments.push_back({"like", {0}});
-    for (const Way& schedule : schedules) step.schedules.push_back(schedule.name);
+    if (step.arguments.empty() && planned.target.needs_device_argument()) step.arguments.push_back({"like", {0}});
+    for (const Implementation& schedule : schedules) step.schedules.push_back(schedule.name);
     step.chosen = chosen->name;
     step.estimated_ms = chosen->estimated_seconds * 1e3;
     result.steps.push_back(std::move(step));
   }
-  result.source =
-      source.jax ? pallas_module_file(source, planned.graph, planned.plan, planned.naming.names, functions, code, chip)
-                 : module_file(host, code, chip);
+  result.source = planned.target.module_file(host, code);
   for (size_t kernel = functions.size(); kernel-- > 0;) {
     const Space& space = planned.plan.kernels[kernel].space;
     const std::optional<Sides> sides = find_sides(planned.graph, space);
@@ -241,13 +187,13 @@ std::vector<std::string> step_files(const Planned& planned, std::string_view ste
   const std::vector<std::string>& steps = planned.naming.steps;
   const auto kernel = static_cast<size_t>(std::find(steps.begin(), steps.end(), step) - steps.begin());
   ensure(kernel < steps.size(), "a step is asked for by a name that compile gave it");
-  const std::vector<Way> known = planned.ways(kernel);
+  const std::vector<Implementation> known = planned.implementations(kernel);
   std::vector<std::string> files;
   for (const std::string& name : schedules) {
     const auto schedule = find_schedule(known, name);
     ensure(schedule != known.end(), "a schedule is asked for by a name that compile gave it");
     const std::string code = planned.code(kernel, schedule->launches(false));
-    files.push_back(planned.pallas ? pallas_step_file(code, *planned.pallas) : step_file(code));
+    files.push_back(planned.target.step_file(code));
   }
   return files;
 }
@@ -255,14 +201,15 @@ std::vector<std::string> step_files(const Planned& planned, std::string_view ste
 }  // namespace
 
 Compilation compile(const SourceGraph& source, const Chip& chip, const Choices& choices) {
-  check_framework(source, choices.target, chip);
-  if (std::optional<Compilation> whole = compile_without_schedules(source, chip, choices)) return std::move(*whole);
-  return written(plan_module(source, chip, choices), chip, choices);
+  const std::unique_ptr<TargetMachine> target = target_machine(source, chip, choices);
+  if (std::optional<Compilation> whole = target->compile_apart(source, choices)) return std::move(*whole);
+  return written(plan_module(source, *target, choices), choices);
 }
 
 std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chip, const Choices& choices,
                                       const std::vector<Step>& steps) {
-  const Planned planned = plan_module(source, chip, choices);
+  const std::unique_ptr<TargetMachine> target = target_machine(source, chip, choices);
+  const Planned planned = plan_module(source, *target, choices);
   std::vector<std::string> files;
   for (const Step& step : steps) {
     for (std::string& file : step_files(planned, step.name, step.schedules)) files.push_back(std::move(file));

@@ -15,10 +15,9 @@ struct Decided {
   Plan plan;
   std::vector<Decision> decisions;
   bool is_replayed = false;
-  bool may_use_cuda = false;
 };
 
 /// Lowers, rewrites and fuses. Each decision on the way is that of `choices`, or else the cost model's.
-Decided decide_module(SourceGraph source, const Chip& chip, const Choices& choices);
+Decided decide_module(SourceGraph source, const TargetMachine& target, const Choices& choices);
 
 }  // namespace kw

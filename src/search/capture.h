@@ -19,7 +19,7 @@ struct Capture {
   Tf32Permission permission;
   std::string json;  ///< that `graph` was read from
   /// With run-time sizes: sets of the inputs' shapes at which the file must work too.
-  std::vector<std::vector<Shape>> other_shapes;
+  std::vector<std::vector<FixedShape>> other_shapes;
 };
 
 /// Traces the task on fake tensors in a worker of its own. Throws WorkerFailure.

@@ -29,13 +29,13 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 
 int64_t bytes_of(const Shape& shape, DType dtype) {
   int64_t bytes = byte_size(dtype);
-  for (const int64_t extent : shape) bytes *= extent;
+  for (const int64_t extent : typical(shape)) bytes *= extent;
   return bytes;
 }
 
 Json signature_of(const Step& step) {
   Json arguments = Json::array();
-  for (const SourceTensor& argument : step.arguments) {
+  for (const StepArgument& argument : step.arguments) {
     arguments.push_back({{"shape", argument.shape}, {"dtype", name_of(argument.dtype)}});
   }
   return {{"name", step.name}, {"arguments", arguments}, {"sizes", step.sizes}};

@@ -147,9 +147,9 @@ class Optimizer::Run {
     options.profile = false;
     options.timing_s = 0;
     Task resized = task_;
-    for (const std::vector<Shape>& shapes : captured_.other_shapes) {
+    for (const std::vector<FixedShape>& shapes : captured_.other_shapes) {
       resized.input_shapes = shapes;
-      const std::string sizes = join(shapes, ", ", [](const Shape& shape) { return "[" + join_numbers(shape) + "]"; });
+      const std::string sizes = join(shapes, ", ", [](const FixedShape& shape) { return "[" + join_numbers(shape) + "]"; });
       Verdict verdict = owner_.judge_.judge(resized, {"model_new.py", result_.compilation->source}, options);
       if (blames_candidate(verdict.status)) {
         verdict.message = fmt::format("with inputs of {}: {}", sizes, verdict.message);

@@ -37,7 +37,7 @@ std::vector<size_t> float32_contractions(const SourceGraph& source) {
 std::vector<Json> tensor_types(const SourceGraph& graph) {
   std::vector<Json> types;
   const auto add = [&](const auto& tensor) {
-    types.push_back({{"shape", tensor.shape}, {"dtype", name_of(tensor.dtype)}});
+    types.push_back({{"shape", typical(tensor.shape)}, {"dtype", name_of(tensor.dtype)}});
   };
   for (const SourceInput& input : graph.inputs) add(input.tensor);
   for (const SourceOperator& op : graph.operators) {
@@ -50,6 +50,7 @@ Json describe(const SourceValue& value, const std::vector<Json>& types) {
   if (const auto* tensor = value.as<TensorId>()) return types.at(tensor->number);
   if (const auto* flag = value.as<bool>()) return *flag;
   if (const auto* integer = value.as<int64_t>()) return *integer;
+  if (const auto* size = value.as<Extent>()) return typical(*size);
   if (const auto* real = value.as<double>()) return *real;
   if (const auto* text = value.as<std::string>()) return *text;
   const auto* items = value.as<std::vector<SourceValue>>();

@@ -19,7 +19,10 @@ _MOST_TRIED = 4096
 def free_axes(
     module: torch.nn.Module, names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Sequence[str]
 ) -> list[set[int]]:
-    """For each argument, its axes among `wanted`: each is "x:0", "0:0" by the argument's position, or "auto"."""
+    """For each argument, its axes among `wanted`: each is "x:0", "0:0" by the argument's position, or "auto".
+
+    With "?" after it, forward may fix the axis.
+    """
     axes: list[set[int]] = [set() for _ in tensors]
     for entry in wanted:
         if entry == AUTOMATIC:
@@ -31,7 +34,7 @@ def free_axes(
 
 
 def _parse(entry: str, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> tuple[int, int]:
-    name, _, axis = entry.rpartition(":")
+    name, _, axis = entry.removesuffix("?").rpartition(":")
     positions = {known: i for i, own in enumerate(names) for known in (own, str(i))}
     if name not in positions:
         raise CaptureError(f"the dynamic axis {entry} names no tensor of forward: write {(names or 'x')[0]}:0")
@@ -231,6 +234,8 @@ def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Se
         return isinstance(extent, torch.SymInt) and not expression_of(extent).is_number
 
     for entry in wanted:
+        if entry.endswith("?"):
+            continue
         if entry == AUTOMATIC:
             if not any(is_free(extent) for tensor in tensors for extent in tensor.shape):
                 raise CaptureError("no size can be dynamic: forward or the weights fix every axis of the inputs")

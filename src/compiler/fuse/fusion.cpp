@@ -41,8 +41,12 @@ std::set<NodeId> guarded_contractions(const Graph& graph) {
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, const Chip& chip, std::vector<bool> frozen)
-      : graph_(graph), chip_(chip), scores_(score_nodes(graph)), frozen_(std::move(frozen)), in_memory_(graph.size()) {
+  Fuser(const Graph& graph, const TargetMachine& target, std::vector<bool> frozen)
+      : graph_(graph),
+        target_(target),
+        scores_(score_nodes(graph)),
+        frozen_(std::move(frozen)),
+        in_memory_(graph.size()) {
     frozen_.resize(graph.size());
   }
 
@@ -125,7 +129,7 @@ class Fuser {
         if (contract != nullptr && graph_[source].is<Fill>()) in_memory_[source] = true;
         if (contract == nullptr || scores_.contains(source)) continue;
         if (only_fallbacks.contains(id) || (guarded.contains(id) && contract->is_packed)) continue;
-        const bool is_prologue = contract->anchor == Anchor::HopperConvolution && large_reads(source) <= 1;
+        const bool is_prologue = contract->anchor == Anchor::ConvolutionTemplate && large_reads(source) <= 1;
         if (!is_prologue && (graph_[source].is<Map>() || graph_[source].is<Gather>())) in_memory_[source] = true;
       }
     }
@@ -149,7 +153,7 @@ class Fuser {
   /// A contraction of half-precision operands that is stored must not be stored wide, and rounded only by its readers.
   void mark_narrowings() {
     const std::vector<std::vector<NodeId>> users = users_of(graph_);
-    for (NodeId id = 0; id < graph_.size() && chip_.is_gpu(); ++id) {
+    for (NodeId id = 0; id < graph_.size() && target_.traits.has_threads; ++id) {
       const Node& node = graph_[id];
       if (!node.is<Contract>() || !in_memory_[id] || byte_size(graph_[node.operands[0]].dtype) > 2) continue;
       NodeId last = id;
@@ -237,7 +241,7 @@ class Fuser {
 
   std::optional<std::string> objection(const Group& group, NodeId node) const {
     if (frozen_[node] && !frozen_[group.kernel.root]) return "it is computed once, from frozen weights";
-    if (auto reason = refusal(graph_, group.kernel, node, chip_)) return reason;
+    if (auto reason = refusal(graph_, group.kernel, node, target_)) return reason;
     const Kernel& kernel = group.kernel;
     const bool stores_all = std::all_of(kernel.side_outputs.begin(), kernel.side_outputs.end(), [&](NodeId stored) {
       return covers_once(graph_, kernel.space, stored) &&
@@ -279,11 +283,11 @@ class Fuser {
     const Contract& how = *graph_[node.is<Guarded>() ? node.operands[1] : id].as<Contract>();
     if (how.anchor != Anchor::Tiles) return false;
     const double flops = 2 * sides_alone(graph_, id).products() * (how.precision == Precision::Float32 ? 3 : 1);
-    const double computing = flops / (chip_.half_flops * kContractionShare);
+    const double computing = flops / (target_.chip.half_flops * kContractionShare);
     const int64_t bytes = typical(element_count(node.shape)) * byte_size(node.dtype);
-    const double storing = 2.0 * static_cast<double>(bytes) / chip_.memory_bytes_per_s;
+    const double storing = 2.0 * static_cast<double>(bytes) / target_.chip.memory_bytes_per_s;
     if (computing > 2 * storing) return false;
-    Recomputable choice{id, computing < storing / 2 && 2 * bytes > chip_.l2_bytes};
+    Recomputable choice{id, computing < storing / 2 && 2 * bytes > target_.chip.l2_bytes};
     choice.is_recomputed = recomputes(choice);
     plan_.recomputable.push_back(choice);
     if (!choice.is_recomputed) return false;
@@ -292,7 +296,7 @@ class Fuser {
   }
 
   const Graph& graph_;
-  const Chip& chip_;
+  const TargetMachine& target_;
   std::set<NodeId> scores_;
   std::vector<bool> frozen_;
   std::vector<bool> in_memory_;        ///< unless a kernel takes the node in
@@ -305,9 +309,9 @@ class Fuser {
 
 }  // namespace
 
-Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes,
+Plan fuse(const Graph& graph, const TargetMachine& target, const std::function<bool(const Recomputable&)>& recomputes,
           std::vector<bool> frozen) {
-  return Fuser(graph, chip, std::move(frozen)).run(recomputes);
+  return Fuser(graph, target, std::move(frozen)).run(recomputes);
 }
 
 }  // namespace kw

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "compiler/fuse/kernel.h"
-#include "hardware/chip.h"
+#include "compiler/target_machine.h"
 
 namespace kw {
 
@@ -37,7 +37,7 @@ struct Plan {
 /// to, and is stored from there if later kernels need it too.
 ///
 /// No kernel mixes nodes that are `frozen` with others, but for views and widening casts.
-Plan fuse(const Graph& graph, const Chip& chip, const std::function<bool(const Recomputable&)>& recomputes,
+Plan fuse(const Graph& graph, const TargetMachine& target, const std::function<bool(const Recomputable&)>& recomputes,
           std::vector<bool> frozen = {});
 
 }  // namespace kw

@@ -4,8 +4,6 @@
 
 #include "compiler/anchors/attention/attention.h"
 #include "compiler/anchors/contraction/sides.h"
-#include "compiler/targets/cuda/hopper.h"
-#include "compiler/targets/pallas/tpu_blocks.h"
 #include "compiler/tile/schedule.h"
 
 namespace kw {
@@ -79,28 +77,22 @@ int64_t independent_points(const Space& space) {
   return typical(space.points(axes));
 }
 
-/// What a template or attention's loop cannot hold.
-Refusal anchor_refusal(const Graph& graph, const Space& space) {
-  const Anchor anchor = hopper_anchor(graph, space);
+/// What attention's loop cannot hold.
+Refusal attention_refusal(const Graph& graph, const Space& space) {
   const std::vector<int> contractions = computed<Contract>(graph, space);
   const bool attends = std::any_of(contractions.begin(), contractions.end(), [&](int id) {
     return graph[space[id].node].as<Contract>()->anchor == Anchor::Attention;
   });
-  if (anchor == Anchor::Tiles && !attends) return std::nullopt;
+  if (!attends) return std::nullopt;
   if (!computed<Reduce>(graph, space).empty()) return "its epilogue cannot reduce";
-  if (attends) {
-    const std::optional<AttentionParts> parts = find_attention(graph, space);
-    return parts && parts->result == space.root ? Refusal() : "only a change of layout can follow attention";
-  }
-  const bool fits =
-      anchor == Anchor::HopperMatmul ? matmul_layout(graph, space).has_value() : line_layout(graph, space).has_value();
-  return fits ? Refusal() : "its template could no longer read its operands";
+  const std::optional<AttentionParts> parts = find_attention(graph, space);
+  return parts && parts->result == space.root ? Refusal() : "only a change of layout can follow attention";
 }
 
-Refusal structure_refusal(const Graph& graph, const Space& space, const Chip& chip) {
+Refusal structure_refusal(const Graph& graph, const Space& space, const TargetMachine& target) {
   const std::vector<int> scans = computed<Scan>(graph, space);
   std::vector<int> anchors = computed<Contract>(graph, space);
-  if (anchors.size() > 1 && !(chip.is_gpu() && has_twins(graph, space)) && !find_attention(graph, space))
+  if (anchors.size() > 1 && !(target.traits.packs_operands && has_twins(graph, space)) && !find_attention(graph, space))
     return "the kernel would hold two contractions";
   for (const int id : computed<Reduce>(graph, space)) anchors.push_back(id);
   anchors.insert(anchors.end(), scans.begin(), scans.end());
@@ -119,11 +111,11 @@ Refusal structure_refusal(const Graph& graph, const Space& space, const Chip& ch
       return "the scan would not be read in order from its start";
     }
   }
-  return anchor_refusal(graph, space);
+  return attention_refusal(graph, space);
 }
 
 Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space, const Sides& sides, NodeId node,
-                            const Chip& chip) {
+                            const TargetMachine& target) {
   const Sides alone = sides_alone(graph, node);
   const bool loses_side = (sides.rows == 1 && alone.rows > 1) || (sides.columns == 1 && alone.columns > 1);
   if (sides.batch > alone.batch || loses_side) return "its tile would no longer be a matrix product";
@@ -148,12 +140,13 @@ Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space,
     }
   }
   const int64_t independent = independent_points(space);
-  if (chip.is_gpu() && typical(space.points(space.tiled_axes())) > independent * kLongestTileSide &&
-      independent < int64_t{4} * chip.cores && sides.products() > kTrivialWork * 2 * static_cast<double>(independent)) {
+  if (target.traits.has_threads && typical(space.points(space.tiled_axes())) > independent * kLongestTileSide &&
+      independent < int64_t{4} * target.chip.cores &&
+      sides.products() > kTrivialWork * 2 * static_cast<double>(independent)) {
     return "too few programs would share its work";
   }
-  // An NPU's buffer holds the tile a dozen times over or so, and a tile's other side is never short.
-  const int64_t largest_tile = chip.npu ? chip.npu->unified_buffer_bytes / 96 : kLargestHeldRow / 4;
+  const int64_t largest_tile = target.traits.largest_held_tile;
+  // A tile's other side is never short.
   const int64_t longest_side = std::min(kLongestTileSide, largest_tile / 16);
   if (std::max(held_rows, held_columns) > longest_side || held_rows * held_columns > largest_tile) {
     return "a row that is passed over twice does not fit in one tile";
@@ -161,7 +154,7 @@ Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space,
   return std::nullopt;
 }
 
-Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chip& chip) {
+Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node, const TargetMachine& target) {
   const Space& space = kernel.space;
   const Extent all_inputs = element_count(graph[graph[node].operands[0]].shape);
   const int64_t inputs = typical(all_inputs);
@@ -185,16 +178,19 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   const bool is_innermost = std::any_of(own.begin(), own.end(), [&](int axis) { return largest.factor_of(axis) == 1; });
   const int64_t width = is_innermost ? 1 : kNarrowestLoad;
   const bool normalises = std::any_of(own.begin(), own.end(), [&](int axis) { return is_reused(space.axes[axis]); });
-  const bool fills_tiles = length <= kLongestTileSide && results >= int64_t{1024} * chip.cores;
-  const bool only_merges = chip.is_gpu() && crosses_batch(graph, node) && computed<Reduce>(graph, space).size() == 1;
+  const bool fills_tiles = length <= kLongestTileSide && results >= int64_t{1024} * target.chip.cores;
+  const bool only_merges =
+      target.traits.has_threads && crosses_batch(graph, node) && computed<Reduce>(graph, space).size() == 1;
   if (normalises ? length * width > kLargestHeldRow && follows_contraction(graph, node, false)
                  : !fills_tiles && !only_merges && follows_contraction(graph, node, true)) {
     return "it is better taken in parts, in the contraction's epilogue";
   }
-  if (normalises && length * width * byte_size(graph[node].dtype) * chip.cores > kUncachedRows * chip.l2_bytes) {
+  if (normalises &&
+      length * width * byte_size(graph[node].dtype) * target.chip.cores > kUncachedRows * target.chip.l2_bytes) {
     return "its rows are too long for a second pass to find them in the cache";
   }
-  if (inputs > kLargestHeldRow / 4 && independent_points(space) < chip.cores * width * (is_innermost ? 1 : 2) * 3 / 4) {
+  if (inputs > kLargestHeldRow / 4 &&
+      independent_points(space) < target.chip.cores * width * (is_innermost ? 1 : 2) * 3 / 4) {
     return "it has too few rows to fill the chip unless it is split";
   }
   return std::nullopt;
@@ -215,29 +211,22 @@ Extent positions_covered(const Index& index) {
 
 }  // namespace
 
-Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Chip& chip) {
+Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const TargetMachine& target) {
   for (const Space* space : {&kernel.space, kernel.exact_space ? &*kernel.exact_space : &kernel.space}) {
     if (space->instances_of(node).empty()) return "only the fallback reads it";
-    if (Refusal reason = structure_refusal(graph, *space, chip)) return reason;
+    if (Refusal reason = structure_refusal(graph, *space, target)) return reason;
     for (const int id : operand_instances(graph, *space)) {
       if ((*space)[id].node == node && (*space)[id].is_computed()) return "a contraction reads it many times";
     }
     const std::optional<Sides> sides = find_sides(graph, *space);
     if (sides && is_contraction(graph[node])) {
-      if (Refusal reason = contraction_refusal(graph, kernel.root, *space, *sides, node, chip)) return reason;
+      if (Refusal reason = contraction_refusal(graph, kernel.root, *space, *sides, node, target)) return reason;
     } else if (sides && graph[node].is<Reduce>()) {
       return "the kernel's tiles are already set by a contraction";
     }
   }
-  if (chip.tpu) {
-    auto blocks = tpu_blocks(graph, kernel, *chip.tpu);
-    if (auto* reason = std::get_if<std::string>(&blocks)) return std::move(*reason);
-  }
-  if (hopper_anchor(graph, kernel.space) == Anchor::HopperConvolution &&
-      line_cuts(graph, kernel.space, line_layout(graph, kernel.space).value_or(LineLayout{}), chip).empty()) {
-    return "its template would no longer fit in shared memory";
-  }
-  if (graph[node].is<Reduce>()) return reduction_refusal(graph, kernel, node, chip);
+  if (Refusal reason = target.refusal(graph, kernel)) return reason;
+  if (graph[node].is<Reduce>()) return reduction_refusal(graph, kernel, node, target);
   const double work = evaluations(kernel.space, node, graph[node].is<Scan>());
   if (!is_contraction(graph[node]) && work > std::max(kTrivialWork, 2 * generous(element_count(graph[node].shape)))) {
     return "it would be computed several times";

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "compiler/anchors/attention/attention.h"
+#include "compiler/anchors/contraction/sides.h"
 #include "compiler/ir/value.h"
-#include "compiler/targets/cuda/hopper.h"
 
 namespace kw {
 
@@ -43,7 +43,7 @@ bool may_host(const Graph& graph, const Kernel& host, const Kernel& rider) {
   // A contraction has few programs for its size, and little of each one's time to spare.
   const int64_t room = computed<Contract>(graph, host.space).empty() ? points_of(host) * 4 : points_of(host) / 2;
   return host.riders.size() < kMostRiders && points_of(rider) <= std::max(kSmallRider, room) &&
-         !graph[host.root].is<Recur>() && hopper_anchor(graph, host.space) == Anchor::Tiles &&
+         !graph[host.root].is<Recur>() && template_anchor(graph, host.space) == Anchor::Tiles &&
          !find_attention(graph, host.space);
 }
 

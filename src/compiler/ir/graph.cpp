@@ -46,7 +46,7 @@ std::string describe(const Recur& recur) {
   return fmt::format("recur {}", kCells.at(static_cast<size_t>(recur.cell)));
 }
 std::string describe(const Contract& contract) {
-  constexpr std::array<std::string_view, 5> kAnchors{"contract", "hopper matmul", "hopper convolution", "scores",
+  constexpr std::array<std::string_view, 5> kAnchors{"contract", "matmul template", "convolution template", "scores",
                                                      "attention"};
   const auto rounded = [&](size_t operand) { return contract.is_rounded.at(operand) ? "rounded " : ""; };
   return fmt::format("{} {}{}{} over {} of {}{} times {}{}", kAnchors.at(static_cast<size_t>(contract.anchor)),

@@ -25,7 +25,7 @@ void spread_merge(Schedule& schedule, const Chip& chip) {
 
 /// The program that merges a split reduction's partial states into the root's tensors.
 tile::Program merging(const Graph& graph, NodeId root, Reducer reducer, const std::vector<tile::Buffer>& partials,
-                      const Names& names, const std::vector<tile::Buffer>& misfits, const Chip& chip) {
+                      const Names& names, const std::vector<tile::Buffer>& misfits, const TargetMachine& target) {
   Graph small;
   Names small_names;
   const auto add = [&](Node node, const std::string& name) {
@@ -44,12 +44,12 @@ tile::Program merging(const Graph& graph, NodeId root, Reducer reducer, const st
       add({graph[tensor].operation, {kernel.root}, merged.shape, graph[tensor].dtype}, names.tensors[tensor]);
   }
   kernel.space = find_space(small, kernel.root, [](NodeId) { return true; });
-  Schedule schedule = schedules_for(small, kernel, kernel.space, chip)[0];
-  if (chip.is_gpu()) spread_merge(schedule, chip);
+  Schedule schedule = target.schedules(small, kernel, kernel.space)[0];
+  if (target.traits.has_threads) spread_merge(schedule, target.chip);
   for (Tiling& tiling : schedule.tilings) {
     if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
   }
-  return tile_kernel(small, kernel, kernel.space, schedule, small_names, misfits, chip).program;
+  return tile_kernel(small, kernel, kernel.space, schedule, small_names, misfits, target.chip).program;
 }
 
 tile::Buffer buffer_of(const Graph& graph, const Names& names, NodeId id) {
@@ -58,8 +58,8 @@ tile::Buffer buffer_of(const Graph& graph, const Names& names, NodeId id) {
 
 class Launcher {
  public:
-  Launcher(const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip)
-      : graph_(graph), kernel_(kernel), names_(names), chip_(chip) {
+  Launcher(const Graph& graph, const Kernel& kernel, const Names& names, const TargetMachine& target)
+      : graph_(graph), kernel_(kernel), names_(names), target_(target) {
     for (const NodeId tensor : tensors_read(graph, kernel)) all.inputs.push_back(buffer_of(graph, names, tensor));
     for (const NodeId tensor : tensors_written(graph, kernel)) all.outputs.push_back(buffer_of(graph, names, tensor));
     const Node& root = graph[kernel.root];
@@ -69,7 +69,7 @@ class Launcher {
 
   void add(const Space& space, const Schedule& how, const std::vector<tile::Buffer>& misfits) {
     const bool is_exact = !misfits.empty();
-    TiledKernel tiled = tile_kernel(graph_, kernel_, space, how, names_, misfits, chip_);
+    TiledKernel tiled = tile_kernel(graph_, kernel_, space, how, names_, misfits, target_.chip);
     for (tile::Buffer& partial : tiled.partials) {
       for (tile::Buffer& used : tiled.program.buffers) {
         if (is_exact && used.name == partial.name) used.name += "_exact";
@@ -86,7 +86,7 @@ class Launcher {
     // The kernel's root may be a view of the reduction.
     const Reducer reducer = graph_[space[space.root].node].as<Reduce>()->reducer;
     all.launches.push_back({is_exact ? "exact_merge" : "merge", "Merges the programs' partial results.",
-                            merging(graph_, kernel_.root, reducer, tiled.partials, names_, misfits, chip_)});
+                            merging(graph_, kernel_.root, reducer, tiled.partials, names_, misfits, target_)});
   }
 
   void add_fallback() {
@@ -95,7 +95,7 @@ class Launcher {
     if (all.cuda && all.cuda->misfits) misfits.push_back(*all.cuda->misfits);
     const Space& space = kernel_.exact_space ? *kernel_.exact_space : kernel_.space;
     if (misfits.empty()) return;
-    Schedule schedule = fallback_schedule(graph_, kernel_, space, chip_);
+    Schedule schedule = fallback_schedule(graph_, kernel_, space, target_.chip);
     schedule.is_fallback = true;
     add(space, schedule, misfits);
   }
@@ -106,7 +106,7 @@ class Launcher {
   const Graph& graph_;
   const Kernel& kernel_;
   const Names& names_;
-  const Chip& chip_;
+  const TargetMachine& target_;
 };
 
 }  // namespace
@@ -124,16 +124,16 @@ std::vector<Extent> sizes_of(const Launches& all) {
 }
 
 Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
-                     const Chip& chip, bool with_fallback) {
-  Launcher launcher(graph, kernel, names, chip);
+                     const TargetMachine& target, bool with_fallback) {
+  Launcher launcher(graph, kernel, names, target);
   launcher.add(kernel.space, schedule, {});
   if (with_fallback) launcher.add_fallback();
   return std::move(launcher.all);
 }
 
-Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names, const Chip& chip,
-                     bool with_fallback) {
-  Launcher launcher(graph, kernel, names, chip);
+Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names,
+                     const TargetMachine& target, bool with_fallback) {
+  Launcher launcher(graph, kernel, names, target);
   if (call.misfits) launcher.all.scratch.push_back(*call.misfits);
   launcher.all.cuda = std::move(call);
   if (with_fallback) launcher.add_fallback();
@@ -141,8 +141,8 @@ Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, co
 }
 
 Launches launches_of(const Graph& graph, const Kernel& kernel, tile::Program program, const Names& names,
-                     const Chip& chip) {
-  Launcher launcher(graph, kernel, names, chip);
+                     const TargetMachine& target) {
+  Launcher launcher(graph, kernel, names, target);
   launcher.all.launches.push_back({"kernel", "", std::move(program)});
   return std::move(launcher.all);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "compiler/target_machine.h"
 #include "compiler/tile/tiler.h"
 #include "kernels/source.h"
 
@@ -42,14 +43,14 @@ std::vector<Extent> sizes_of(const Launches& all);
 /// The kernel itself, the merging of its partial results if it splits a reduction, and if it is guarded, the same
 /// again from the original operands, which runs only when they did not fit.
 Launches launches_of(const Graph& graph, const Kernel& kernel, const Schedule& schedule, const Names& names,
-                     const Chip& chip, bool with_fallback);
+                     const TargetMachine& target, bool with_fallback);
 
 /// The same, with `call` in place of the kernel itself.
-Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names, const Chip& chip,
-                     bool with_fallback);
+Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, const Names& names,
+                     const TargetMachine& target, bool with_fallback);
 
 /// One launch of a program that does all the kernel's work.
 Launches launches_of(const Graph& graph, const Kernel& kernel, tile::Program program, const Names& names,
-                     const Chip& chip);
+                     const TargetMachine& target);
 
 }  // namespace kw

@@ -9,7 +9,6 @@
 #include "compiler/anchors/attention/attention_loop.h"
 #include "compiler/anchors/contraction/contraction_schedules.h"
 #include "compiler/anchors/stream/stream_schedules.h"
-#include "compiler/targets/ascend/npu_schedules.h"
 
 namespace kw {
 
@@ -43,10 +42,12 @@ std::string to_string(const Schedule& schedule) {
 std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
   const std::optional<Sides> sides = find_sides(graph, space);
   const std::optional<AttentionParts> attention = find_attention(graph, space);
-  std::vector<Schedule> schedules = chip.npu    ? npu_schedules(graph, kernel, space, chip)
-                                    : attention ? attention_schedules(graph, space, *attention, chip)
-                                    : sides     ? contraction_schedules(graph, kernel, space, *sides, chip)
-                                                : stream_schedules(graph, kernel, space, chip);
+  if (attention) return distinct(attention_schedules(graph, space, *attention, chip));
+  return distinct(sides ? contraction_schedules(graph, kernel, space, *sides, chip)
+                        : stream_schedules(graph, kernel, space, chip));
+}
+
+std::vector<Schedule> distinct(std::vector<Schedule> schedules) {
   std::set<std::string> seen;
   std::erase_if(schedules, [&](const Schedule& schedule) { return !seen.insert(to_string(schedule)).second; });
   return schedules;

@@ -41,7 +41,7 @@ struct Schedule {
 
   bool is_row_major = false;  ///< a tile's axes are in the groups' order, as a block's are, and not in reverse
   bool is_fallback = false;   ///< its operands may not be finite
-  bool is_for_npu = false;    ///< accesses are transfers of boxes, and the matrix unit rounds its sums
+  bool moves_boxes = false;   ///< accesses are transfers of boxes, and the matrix unit rounds its sums
   double estimated_seconds = 0;
 
   /// Whether this side's groups make up the dot's rows, not its columns.
@@ -53,8 +53,10 @@ struct Schedule {
 /// Names a schedule among those of its kernel: "tile=128x64 k=32 warps=4 stages=3".
 std::string to_string(const Schedule& schedule);
 
-/// The schedules worth timing for one of a kernel's spaces, the cost model's favourite first.
+/// The schedules worth timing on a GPU for one of a kernel's spaces, the cost model's favourite first.
 std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip);
+/// Without those that have an earlier one's name.
+std::vector<Schedule> distinct(std::vector<Schedule> schedules);
 
 int64_t round_up_to_power_of_two(int64_t value);
 /// The largest block up to `most` that does not overhang the extent by much, or else `least`.

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "compiler/anchors/attention/attention_loop.h"
 #include "compiler/anchors/contraction/dot_loop.h"
-#include "compiler/targets/ascend/npu_access.h"
+#include "compiler/tile/box_access.h"
 
 namespace kw {
 
@@ -236,7 +236,7 @@ class Tiler {
 
   void store_in(int target, const Shape& shape, const Coordinates& at, const std::vector<Bound>& bounds,
                 tile::Value value) {
-    schedule_.is_for_npu ? npu_store(b_, target, shape, at, bounds, value) : b_.store(target, at, bounds, value);
+    schedule_.moves_boxes ? store_box(b_, target, shape, at, bounds, value) : b_.store(target, at, bounds, value);
   }
 
   void store(NodeId node, const State& state, const Coordinates& at, const std::vector<Bound>& bounds) {
@@ -295,8 +295,8 @@ class Tiler {
     }
     for (Bound& bound : frame.inside(instance.at, graph_[instance.node].shape)) bounds.push_back(std::move(bound));
     for (Bound& bound : frame.inside(instance.uses)) bounds.push_back(std::move(bound));
-    if (schedule_.is_for_npu) {
-      return b_.name(npu_load(b_, buffer(instance.node), graph_[instance.node].shape, frame.at(instance.at), bounds,
+    if (schedule_.moves_boxes) {
+      return b_.name(load_box(b_, buffer(instance.node), graph_[instance.node].shape, frame.at(instance.at), bounds,
                               instance.fill),
                      names_.tensors[instance.node]);
     }

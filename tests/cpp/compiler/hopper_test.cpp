@@ -5,6 +5,7 @@
 #include "compiler/anchors/attention/attention.h"
 #include "compiler/anchors/contraction/strategy.h"
 #include "compiler/fuse/fusion.h"
+#include "compiler/targets/cuda/cuda_machine.h"
 #include "random_graph.h"
 
 namespace kw {
@@ -42,10 +43,12 @@ TEST(Hopper, OnlyTheSmallerOperandOfAFloat32MatmulIsPacked) {
   const Value x = floats.drawn({6, 16});
   const NodeId result = floats.product(x, floats.drawn({20, 16})).id();
   const Graph plain = std::move(floats.builder).finish({result});
-  const Graph split = apply_strategies(plain, chip_named("h100"), {{0, std::string(kCudaStrategy)}});
+  const Graph split = apply_strategies(plain, *cuda_machine(chip_named("h100"), CudaUse::WhereFaster),
+                                       {{0, std::string(kCudaStrategy)}});
   verify(split);
   expect_close(plain, split, floats.inputs);
-  const Plan plan = fuse(split, chip_named("h100"), [](const Recomputable&) { return false; });
+  const Plan plan =
+      fuse(split, *cuda_machine(chip_named("h100"), CudaUse::WhereFaster), [](const Recomputable&) { return false; });
   const MatmulLayout layout = matmul_layout(split, plan.kernels.back().space).value_or(MatmulLayout{});
   ASSERT_EQ(layout.operands.size(), 3);
   EXPECT_TRUE(split[layout.operands[0].tensor].is<Input>());
@@ -67,7 +70,8 @@ TEST(Attention, ACausalMaskIsFoundWithItsDiagonalAndScale) {
     const Graph fused = with_attention(plain, [](const Node&) { return true; });
     verify(fused);
     expect_close(plain, fused, floats.inputs);
-    const Plan plan = fuse(fused, chip_named("h100"), [](const Recomputable&) { return false; });
+    const Plan plan =
+        fuse(fused, *cuda_machine(chip_named("h100"), CudaUse::WhereFaster), [](const Recomputable&) { return false; });
     ASSERT_EQ(plan.kernels.size(), 1);
     const AttentionParts parts = find_attention(fused, plan.kernels[0].space).value_or(AttentionParts{});
     // With a negative diagonal the first query sees no key, and a finite mask then weighs them all alike.

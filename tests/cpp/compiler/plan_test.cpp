@@ -11,6 +11,7 @@
 #include "compiler/ir/evaluate.h"
 #include "compiler/ir/tile_builder.h"
 #include "compiler/ir/value.h"
+#include "compiler/targets/triton/triton_machine.h"
 #include "compiler/tile/schedule.h"
 
 namespace kw {
@@ -20,6 +21,8 @@ using ::testing::Contains;
 using ::testing::HasSubstr;
 
 const Chip& h100() { return chip_named("h100"); }
+
+TritonMachine triton() { return {h100(), gpu_traits()}; }
 
 Value input(Builder& builder, int position, Shape shape) {
   builder.set_source(0);
@@ -51,7 +54,7 @@ Value softmax(Value x, int axis) {
 }
 
 Plan plan_of(const Graph& graph, bool recomputes = false) {
-  return fuse(graph, h100(), [&](const Recomputable&) { return recomputes; });
+  return fuse(graph, triton(), [&](const Recomputable&) { return recomputes; });
 }
 
 size_t contractions_in(const Graph& graph, const Kernel& kernel) {
@@ -106,7 +109,7 @@ TEST(Strategy, ThinShapesNeedNoTensorCores) {
   Builder builder;
   const NodeId result = matmul(builder, 4096, 4096, 1).id();
   const Graph graph = std::move(builder).finish({result});
-  EXPECT_EQ(strategies_for(graph, graph.outputs[0], h100()), std::vector<std::string>{"fma"});
+  EXPECT_EQ(strategies_for(graph, graph.outputs[0], triton()), std::vector<std::string>{"fma"});
 }
 
 std::vector<Elements> draw_inputs(const Graph& graph, std::mt19937& random) {
@@ -149,10 +152,10 @@ TEST(Strategy, EveryOneKeepsARandomConvolutionsValue) {
     const Graph graph = std::move(builder).finish({result});
     std::vector<Elements> inputs = draw_inputs(graph, random);
     if (round % 3 == 0) inputs[0][20] = std::numeric_limits<double>::infinity();
-    for (const std::string& strategy : strategies_for(graph, graph.outputs[0], h100())) {
+    for (const std::string& strategy : strategies_for(graph, graph.outputs[0], triton())) {
       SCOPED_TRACE(strategy + " of " + to_string(graph));
       tried.insert(strategy);
-      expect_same(graph, apply_strategies(graph, h100(), {{0, strategy}}), inputs);
+      expect_same(graph, apply_strategies(graph, triton(), {{0, strategy}}), inputs);
     }
   }
   EXPECT_EQ(tried, (std::set<std::string>{"direct", "packed", "packed2", "packed4", "packed8"}));
@@ -162,14 +165,14 @@ TEST(Strategy, PackingSurvivesRowsThatFloat16CannotHold) {
   Builder builder;
   const NodeId result = matmul(builder, 32, 16, 32).id();
   const Graph graph = std::move(builder).finish({result});
-  ASSERT_THAT(strategies_for(graph, graph.outputs[0], h100()), Contains("packed"));
+  ASSERT_THAT(strategies_for(graph, graph.outputs[0], triton()), Contains("packed"));
   std::mt19937 random(2);
   std::vector<Elements> inputs = draw_inputs(graph, random);
   for (size_t i = 0; i < inputs[0].size(); i += 2) {
     inputs[0][i] = as_double(inputs[0][i]) * 0x1p60;
     inputs[1][i] = as_double(inputs[1][i]) * 0x1p-60;
   }
-  expect_same(graph, apply_strategies(graph, h100(), {{0, "packed"}}), inputs);
+  expect_same(graph, apply_strategies(graph, triton(), {{0, "packed"}}), inputs);
 }
 
 TEST(TileBuilder, MovesInvariantsOutOfLoopsAndDropsWhatIsUnused) {

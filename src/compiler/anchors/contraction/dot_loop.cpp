@@ -152,7 +152,7 @@ class DotWriter {
 
   /// An NPU moves a tile quickly only if its last axis is the contiguous one.
   bool is_depth_last(int operand, const Instance& source) const {
-    if (!schedule_.is_for_npu || !source.is_load) return !schedule_.is_for_npu || operand == 0;
+    if (!schedule_.moves_boxes || !source.is_load) return !schedule_.moves_boxes || operand == 0;
     const Index offset = flatten(source.at, graph_[source.node].shape);
     return std::none_of(tilings_[operand].begin(), tilings_[operand].end(),
                         [&](size_t i) { return offset.factor_of(schedule_.tilings[i].group.axes.back()) == 1; });
@@ -217,7 +217,7 @@ class DotWriter {
     const DType given = graph_[node_.operands[0]].dtype;
     // Sums of FP8 keep only about 14 bits.
     const bool is_exact =
-        is_split || given == DType::Float8 || (!schedule_.is_for_npu && is_full_float32(graph_, node_));
+        is_split || given == DType::Float8 || (!schedule_.moves_boxes && is_full_float32(graph_, node_));
     std::optional<tile::Value> sum = is_exact ? std::nullopt : total;
     const auto add = [&](const Slice& slice, bool corrects_rows, bool corrects_columns) {
       const tile::Value a = matrix(frame, 0, corrects_rows, summed, slice);

@@ -274,7 +274,7 @@ NodeId packed_contraction(Builder& builder, const Node& contraction, const Node&
     return contract({laid_out(lhs, left).to(dtype).id(), laid_out(rhs, right).to(dtype).id()}).id();
   }
   const bool splits = how.precision == Precision::Float32;
-  if (splits && how.anchor == Anchor::HopperMatmul) {
+  if (splits && how.anchor == Anchor::MatmulTemplate) {
     // The larger operand stays float32, unless it would have to be copied for that.
     const auto saved = [](Value operand, const Layout& layout) {
       return laid_out(operand, layout).id() == operand.id() ? typical(element_count(operand.shape())) : 0;

@@ -33,7 +33,7 @@ bool has_twins(const Graph& graph, const Space& space) {
   const Instance& second = space[found[1]];
   const Contract& how = *graph[first.node].as<Contract>();
   const Contract& other = *graph[second.node].as<Contract>();
-  if (how.summed != other.summed || how.anchor != other.anchor || how.anchor > Anchor::HopperMatmul) return false;
+  if (how.summed != other.summed || how.anchor != other.anchor || how.anchor > Anchor::MatmulTemplate) return false;
   const auto as_first = [&](int axis, Extent extent) {
     const auto own = std::find(second.own_axes.begin(), second.own_axes.end(), axis);
     return Index::variable(own == second.own_axes.end() ? axis : first.own_axes[own - second.own_axes.begin()], extent);
@@ -49,6 +49,14 @@ bool has_twins(const Graph& graph, const Space& space) {
     }
   }
   return true;
+}
+
+Anchor template_anchor(const Graph& graph, const Space& space) {
+  for (const int id : computed<Contract>(graph, space)) {
+    const Anchor anchor = graph[space[id].node].as<Contract>()->anchor;
+    if (anchor == Anchor::MatmulTemplate || anchor == Anchor::ConvolutionTemplate) return anchor;
+  }
+  return Anchor::Tiles;
 }
 
 bool is_windowed(const Access& access, size_t rank) {

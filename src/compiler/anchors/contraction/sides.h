@@ -33,6 +33,9 @@ Sides sides_alone(const Graph& graph, NodeId node);
 /// unit has. They share a loop.
 bool has_twins(const Graph& graph, const Space& space);
 
+/// Anchor::Tiles unless the space's contraction is for a template.
+Anchor template_anchor(const Graph& graph, const Space& space);
+
 /// Whether a coordinate slides a window: it adds a summed axis to one of the result's `rank` axes.
 bool is_windowed(const Access& access, size_t rank);
 

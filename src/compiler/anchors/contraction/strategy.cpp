@@ -10,7 +10,6 @@
 #include "compiler/anchors/contraction/sides.h"
 #include "compiler/anchors/contraction/widen.h"
 #include "compiler/ir/value.h"
-#include "compiler/targets/cuda/hopper.h"
 
 namespace kw {
 
@@ -89,17 +88,19 @@ NodeId as_products(Builder& builder, const Node& node) {
 }
 
 /// Where the result has too few tiles to fill the chip, a long sum is cut into slices that run side by side.
-NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, const Chip& chip) {
+NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, const TargetMachine& target) {
   const Contract& how = *node.as<Contract>();
   const int64_t tiles = sides.batch * ceil_div(sides.rows * sides.columns, kTileArea);
   int64_t slices = 1;
   const bool may_slice = how.summed.size() == 1 || how.is_packed;
   const int64_t innermost = typical(how.summed.back());
   // A few tiles wait for memory at each step, so shorter slices still pay for their merge.
-  const int64_t shortest = tiles * 16 <= chip.cores && chip.is_gpu() ? kShortestSlice / 2 : kShortestSlice;
-  while (tiles * slices <= chip.cores && may_slice && sides.depth / slices >= 2 * shortest && innermost / slices >= 128)
+  const int64_t shortest =
+      tiles * 16 <= target.chip.cores && target.traits.has_threads ? kShortestSlice / 2 : kShortestSlice;
+  while (tiles * slices <= target.chip.cores && may_slice && sides.depth / slices >= 2 * shortest &&
+         innermost / slices >= 128)
     slices *= 2;
-  if (slices < 4 || chip.tpu || is_run_time(element_count(how.summed))) return builder.add(node);
+  if (slices < 4 || !target.traits.slices_sums || is_run_time(element_count(how.summed))) return builder.add(node);
   const int64_t length = ceil_div(innermost, slices * 64) * 64;
   Shape shape{ceil_div(innermost, length)};
   shape.insert(shape.end(), node.shape.begin(), node.shape.end());
@@ -120,14 +121,14 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
 
 }  // namespace
 
-std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const Chip& chip) {
+std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const TargetMachine& target) {
   const Node& node = graph[contraction];
   const Contract& how = *node.as<Contract>();
+  const Chip& chip = target.chip;
   const Sides sides = sides_alone(graph, contraction);
   const DType given = graph[node.operands[0]].dtype;
   if (std::min(sides.rows, sides.columns) < 4 || sides.depth < 4 || given == DType::Float64) return {"fma"};
-  if (!chip.is_gpu()) return {"direct"};  // their matrix units take float32 as it is
-  if (!can_pack(graph, contraction)) return {"direct"};
+  if (!target.traits.packs_operands || !can_pack(graph, contraction)) return {"direct"};
 
   const bool is_wide = given == DType::Float32;
   const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());
@@ -197,7 +198,7 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   return names;
 }
 
-Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int, std::string>& by_operator) {
+Graph apply_strategies(const Graph& graph, const TargetMachine& target, const std::map<int, std::string>& by_operator) {
   const std::vector<std::vector<NodeId>> users = users_of(graph);
   // Such a tensor can be stored rounded by the kernel that computes it.
   const auto is_only_contracted = [&](NodeId id) {
@@ -207,36 +208,37 @@ Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int,
   };
   return rebuild(graph, [&](Builder& builder, const Node& node, NodeId old) {
     if (!node.is<Contract>() || node.as<Contract>()->anchor != Anchor::Tiles) return builder.add(node);
-    const std::vector<std::string> possible = strategies_for(graph, old, chip);
+    const std::vector<std::string> possible = strategies_for(graph, old, target);
     const auto given = by_operator.find(node.source);
     // Packing float32, in a kernel or in the template, has a guard of its own.
     const bool spreads = has_absent_taps(node);
     const auto guarded = [&](NodeId fast) {
       const Node& result = builder[fast];
-      const bool has_guard = !result.is<Contract>() || (result.as<Contract>()->anchor == Anchor::HopperConvolution &&
+      const bool has_guard = !result.is<Contract>() || (result.as<Contract>()->anchor == Anchor::ConvolutionTemplate &&
                                                         builder[node.operands[0]].dtype == DType::Float32);
       return spreads && !has_guard ? unless_not_finite(builder, fast, node) : fast;
     };
-    if (given != by_operator.end() && given->second == kCudaStrategy) {
-      if (const auto choice = hopper_choice(graph, old, chip)) return guarded(on_hopper(builder, node, choice->anchor));
+    if (given != by_operator.end()) {
+      if (const auto own = target.with_own_strategy(graph, old, given->second, builder, node)) return guarded(*own);
     }
     const bool applies = given != by_operator.end() && std::count(possible.begin(), possible.end(), given->second) > 0;
     const std::string& strategy = applies ? given->second : possible[0];
     if (strategy == "fma")
-      return as_products(builder,
-                         without_absent_taps(chip.is_gpu() ? with_weights_along_results(builder, node) : node));
+      return as_products(
+          builder, without_absent_taps(target.traits.has_threads ? with_weights_along_results(builder, node) : node));
     if (strategy == "packed") return guarded(packed_contraction(builder, node, node));
     if (strategy == "arranged") {
       const Node arranged = arranged_contraction(builder, node, is_only_contracted(graph[old].operands[0]));
       return spreads ? guarded(builder.add(arranged))
-                     : with_sliced_sum(builder, arranged, sides_alone(graph, old), chip);
+                     : with_sliced_sum(builder, arranged, sides_alone(graph, old), target);
     }
     for (const int64_t width : kWidths) {
       if (strategy != wide_name(width)) continue;
       return packed_contraction(builder, widened(builder, node, find_slide(node).value_or(Slide{}), width), node);
     }
-    if (spreads) return chip.is_gpu() ? guarded(builder.add(node)) : builder.add(without_absent_taps(node));
-    return with_sliced_sum(builder, node, sides_alone(graph, old), chip);
+    if (spreads)
+      return target.traits.packs_operands ? guarded(builder.add(node)) : builder.add(without_absent_taps(node));
+    return with_sliced_sum(builder, node, sides_alone(graph, old), target);
   });
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "compiler/ir/graph.h"
-#include "hardware/chip.h"
+#include "compiler/target_machine.h"
 
 namespace kw {
 
@@ -15,12 +15,9 @@ namespace kw {
 ///   "arranged"  on tensor cores, from float32 operands that are laid out as packed ones are
 ///   "direct"  on tensor cores, straight from the caller's layout
 ///   "fma"     as products and a sum, for depthwise convolutions, matrix-vector products and other thin shapes
-std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const Chip& chip);
-
-/// The further strategy of a template for Hopper, where `hopper_choice` finds one.
-inline constexpr std::string_view kCudaStrategy = "cuda";
+std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, const TargetMachine& target);
 
 /// Rewrites each contraction for the strategy given for its source operator, or else for its first.
-Graph apply_strategies(const Graph& graph, const Chip& chip, const std::map<int, std::string>& by_operator);
+Graph apply_strategies(const Graph& graph, const TargetMachine& target, const std::map<int, std::string>& by_operator);
 
 }  // namespace kw

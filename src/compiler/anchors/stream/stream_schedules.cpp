@@ -173,7 +173,7 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
   const bool is_small = window <= 2048 && parallel >= 128 && window * parallel <= kLargestUnsplit;
   const bool is_whole = parallel < int64_t{128} * chip.cores &&
                         std::none_of(groups.begin(), groups.end(), [](const Group& it) { return it.may_split; });
-  if (chip.is_gpu() && window >= 256 && (is_small || is_whole)) {
+  if (window >= 256 && (is_small || is_whole)) {
     const int64_t width = round_up_to_power_of_two(std::max<int64_t>(parallel / (2 * chip.cores), 8));
     recipes.insert(recipes.begin(), {{4096, 8, width}, {4096, 16, width}, {8192, 16, 2 * width}});
   }

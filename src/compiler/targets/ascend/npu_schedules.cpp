@@ -167,7 +167,7 @@ class NpuScheduler {
       tiling.steps = ceil_div(tiling.steps, std::min(parts, tiling.steps));
       parts /= tiling.parts();
     }
-    schedule.is_row_major = schedule.is_for_npu = true;
+    schedule.is_row_major = schedule.moves_boxes = true;
     schedule.estimated_seconds = seconds_;
     return schedule;
   }

@@ -69,9 +69,9 @@ std::vector<CudaSchedule> cuda_schedules(const Graph& graph, const Kernel& kerne
   if (!kernel.riders.empty()) return {};
   const CudaJob job{graph, kernel, names, chip};
   if (graph[kernel.root].is<Recur>()) return cuda_recurrence(job);
-  const Anchor anchor = hopper_anchor(graph, kernel.space);
-  if (anchor == Anchor::HopperMatmul) return cuda_matmul(job);
-  if (anchor == Anchor::HopperConvolution) return cuda_convolution(job);
+  const Anchor anchor = template_anchor(graph, kernel.space);
+  if (anchor == Anchor::MatmulTemplate) return cuda_matmul(job);
+  if (anchor == Anchor::ConvolutionTemplate) return cuda_convolution(job);
   if (!computed<Contract>(graph, kernel.space).empty()) return cuda_attention(job);
   if (!computed<Scan>(graph, kernel.space).empty()) return {};
   if (!computed<Reduce>(graph, kernel.space).empty()) return cuda_rows(job);

@@ -86,14 +86,14 @@ std::optional<HopperChoice> hopper_choice(const Graph& graph, NodeId contraction
   const Space space = space_alone(graph, contraction);
   if (const std::optional<LineLayout> layout = line_layout(graph, space)) {
     const std::vector<LineCut> cuts = line_cuts(graph, space, *layout, chip);
-    if (!cuts.empty()) return HopperChoice{Anchor::HopperConvolution, cuts[0].form.seconds};
+    if (!cuts.empty()) return HopperChoice{Anchor::ConvolutionTemplate, cuts[0].form.seconds};
   }
   Builder builder;
   for (size_t i = 0; i < node.operands.size(); ++i) {
     const Node& operand = graph[node.operands[i]];
     node.operands[i] = builder.add({Input{static_cast<int>(i)}, {}, operand.shape, operand.dtype});
   }
-  const NodeId result = on_hopper(builder, node, Anchor::HopperMatmul);
+  const NodeId result = on_hopper(builder, node, Anchor::MatmulTemplate);
   const Graph trial = std::move(builder).finish({result});
   for (NodeId id = 0; id < trial.size(); ++id) {
     if (!trial[id].is<Contract>() || !trial[id].as<Contract>()->is_packed) continue;
@@ -105,7 +105,7 @@ std::optional<HopperChoice> hopper_choice(const Graph& graph, NodeId contraction
         packed_bytes += 2.0 * fixed(element_count(trial[operand].shape)) * byte_size(trial[operand].dtype);
     }
     const MatmulForm form = matmul_forms(layout->shape, chip.cores)[0];
-    return HopperChoice{Anchor::HopperMatmul, form.seconds + packed_bytes / chip.memory_bytes_per_s,
+    return HopperChoice{Anchor::MatmulTemplate, form.seconds + packed_bytes / chip.memory_bytes_per_s,
                         form.blocks * 3 < chip.cores && sides.depth >= 2048};
   }
   return std::nullopt;
@@ -114,15 +114,7 @@ std::optional<HopperChoice> hopper_choice(const Graph& graph, NodeId contraction
 NodeId on_hopper(Builder& builder, Node contraction, Anchor anchor) {
   const Node exact = contraction;
   std::get<Contract>(contraction.operation).anchor = anchor;
-  return anchor == Anchor::HopperMatmul ? packed_contraction(builder, contraction, exact) : builder.add(contraction);
-}
-
-Anchor hopper_anchor(const Graph& graph, const Space& space) {
-  for (const int id : computed<Contract>(graph, space)) {
-    const Anchor anchor = graph[space[id].node].as<Contract>()->anchor;
-    if (anchor == Anchor::HopperMatmul || anchor == Anchor::HopperConvolution) return anchor;
-  }
-  return Anchor::Tiles;
+  return anchor == Anchor::MatmulTemplate ? packed_contraction(builder, contraction, exact) : builder.add(contraction);
 }
 
 std::vector<RecurrenceForm> recurrence_forms(const Graph& graph, NodeId recurrence, const Chip& chip) {

@@ -24,9 +24,6 @@ std::optional<HopperChoice> hopper_choice(const Graph& graph, NodeId contraction
 /// The contraction for that template, with its operands laid out if the template needs that.
 NodeId on_hopper(Builder& builder, Node contraction, Anchor anchor);
 
-/// Anchor::Tiles unless the space's contraction is for a template.
-Anchor hopper_anchor(const Graph& graph, const Space& space);
-
 /// The ways to run a Recur node in its template, the likeliest to be fastest first. There may be none.
 std::vector<RecurrenceForm> recurrence_forms(const Graph& graph, NodeId recurrence, const Chip& chip);
 

@@ -1,4 +1,4 @@
-#include "compiler/targets/ascend/npu_access.h"
+#include "compiler/tile/box_access.h"
 
 #include <algorithm>
 
@@ -50,7 +50,7 @@ Coordinates always_inside(tile::Builder& b, const Shape& shape, const Index& off
 
 }  // namespace
 
-tile::Value npu_load(tile::Builder& builder, int buffer, const Shape& shape, const Coordinates& at,
+tile::Value load_box(tile::Builder& builder, int buffer, const Shape& shape, const Coordinates& at,
                      const std::vector<Bound>& bounds, Scalar fill) {
   const Index offset = flatten(at, shape);
   if (const auto box = as_box(builder, offset, bounds)) return builder.load(buffer, at, *box, fill);
@@ -59,7 +59,7 @@ tile::Value npu_load(tile::Builder& builder, int buffer, const Shape& shape, con
   return builder.cast(builder.masked(builder.holds(bounds), all, fill), builder[all].dtype);
 }
 
-void npu_store(tile::Builder& builder, int buffer, const Shape& shape, const Coordinates& at,
+void store_box(tile::Builder& builder, int buffer, const Shape& shape, const Coordinates& at,
                const std::vector<Bound>& bounds, tile::Value value) {
   const Index offset = flatten(at, shape);
   if (const auto box = as_box(builder, offset, bounds)) return builder.store(buffer, at, *box, value);

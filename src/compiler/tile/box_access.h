@@ -8,11 +8,11 @@
 namespace kw {
 
 /// As Builder::load, from a buffer of this shape.
-tile::Value npu_load(tile::Builder& builder, int buffer, const Shape& shape, const Coordinates& at,
+tile::Value load_box(tile::Builder& builder, int buffer, const Shape& shape, const Coordinates& at,
                      const std::vector<Bound>& bounds, Scalar fill);
 
 /// As Builder::store.
-void npu_store(tile::Builder& builder, int buffer, const Shape& shape, const Coordinates& at,
+void store_box(tile::Builder& builder, int buffer, const Shape& shape, const Coordinates& at,
                const std::vector<Bound>& bounds, tile::Value value);
 
 }  // namespace kw

@@ -1,4 +1,4 @@
-#include "compiler/pallas.h"
+#include "compiler/targets/pallas/pallas_machine.h"
 
 #include <fmt/core.h>
 
@@ -8,10 +8,13 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/anchors/contraction/strategy.h"
+#include "compiler/compiler.h"
+#include "compiler/host/forward.h"
 #include "compiler/lower/lower.h"
 #include "compiler/rewrite/rewrite.h"
 #include "compiler/rewrite/select_gathers.h"
 #include "compiler/targets/pallas/pallas_file.h"
+#include "compiler/targets/pallas/pallas_step.h"
 #include "compiler/targets/pallas/pallas_tpu.h"
 
 namespace kw {
@@ -62,7 +65,8 @@ std::optional<std::string> never_on_tpu(const Graph& graph, const Node& node, bo
 }
 
 /// Leaves to XLA whatever cannot be done in a TPU's blocks, one operator at a time.
-Compilation compile_for_tpu(const SourceGraph& source, const Chip& chip, const TpuLimits& limits, bool has_64_bits) {
+Compilation compile_for_tpu(const SourceGraph& source, const TargetMachine& target, const TpuLimits& limits,
+                            bool has_64_bits) {
   Compilation result{.decisions = {whole_module("kernels")}};
   std::set<int> kept;
   const auto keep = [&](int position, const std::string& reason) {
@@ -77,9 +81,9 @@ Compilation compile_for_tpu(const SourceGraph& source, const Chip& chip, const T
       if (const auto reason = never_on_tpu(lowered, node, has_64_bits)) keep(node.source, *reason);
     }
     if (kept.size() > kept_before) continue;
-    const Graph graph = apply_strategies(rewrite(select_gathers(lowered)), chip, {});
+    const Graph graph = apply_strategies(rewrite(select_gathers(lowered)), target, {});
     verify(graph);
-    const Plan plan = fuse(graph, chip, [](const Recomputable& /*choice*/) { return false; });
+    const Plan plan = fuse(graph, target, [](const Recomputable& /*choice*/) { return false; });
     const Naming naming = name_plan(source, graph, plan);
     std::string code;
     std::vector<std::string> explanation;
@@ -115,33 +119,61 @@ Compilation compile_for_tpu(const SourceGraph& source, const Chip& chip, const T
       if (const Library* library = node.as<Library>()) add_library_call(result, library->name);
     }
     result.explanation.insert(result.explanation.begin(), explanation.begin(), explanation.end());
-    result.source = pallas_module_file(source, graph, plan, naming.names, naming.steps, code, chip);
+    result.source = pallas_module_file(source, graph, plan, naming.names, naming.steps, code, target.chip);
     return result;
   }
 }
 
-}  // namespace
-
-void check_framework(const SourceGraph& source, Target target, const Chip& chip) {
-  if (!source.jax && (target == Target::Pallas || chip.tpu)) {
-    throw UserError("Pallas kernels are written for JAX tasks, and this is a PyTorch task");
-  }
-  if (!source.jax) return;
-  if (target != Target::Pallas && target != Target::Fastest) {
-    throw UserError(fmt::format("the target {} is for PyTorch tasks; a JAX task's is pallas", name_of(target)));
-  }
-  check_runs_on(Target::Pallas, chip);
+TargetTraits traits_on(const Chip& chip) {
+  const bool is_gpu = chip.is_gpu();
+  return {.has_threads = is_gpu, .packs_operands = is_gpu, .slices_sums = is_gpu, .has_row_major_tiles = true};
 }
 
-std::optional<Compilation> compile_without_schedules(const SourceGraph& source, const Chip& chip,
-                                                     const Choices& choices) {
-  if (!source.jax) return std::nullopt;
-  const auto whole = choices.decisions.find(std::string(kWholeModule));
-  if (!source.jax->unspelled.empty() || (whole != choices.decisions.end() && whole->second == "library")) {
-    return left_to_jax(source, *source.jax);
+class PallasMachine : public TargetMachine {
+ public:
+  PallasMachine(const SourceGraph& source, const Chip& on)
+      : TargetMachine(on, traits_on(on)), dialect_(dialect_of(source, on)) {}
+
+  /// A TPU's kernels are planned as blocks.
+  std::optional<Compilation> compile_apart(const SourceGraph& source, const Choices& choices) const override {
+    if (!source.jax) return std::nullopt;
+    const auto whole = choices.decisions.find(std::string(kWholeModule));
+    if (!source.jax->unspelled.empty() || (whole != choices.decisions.end() && whole->second == "library"))
+      return left_to_jax(source, *source.jax);
+    if (chip.tpu) return compile_for_tpu(source, *this, *chip.tpu, source.jax->has_64_bits);
+    return std::nullopt;
   }
-  if (chip.tpu) return compile_for_tpu(source, chip, *chip.tpu, source.jax->has_64_bits);
-  return std::nullopt;
+
+  std::optional<std::string> refusal(const Graph& graph, const Kernel& kernel) const override {
+    if (!chip.tpu) return std::nullopt;
+    auto blocks = tpu_blocks(graph, kernel, *chip.tpu);
+    auto* reason = std::get_if<std::string>(&blocks);
+    return reason != nullptr ? std::optional(std::move(*reason)) : std::nullopt;
+  }
+
+  std::string_view library() const override { return "JAX"; }
+  bool needs_device_argument() const override { return false; }
+
+  std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose) const override {
+    return pallas_step_code(launches, name, purpose, dialect_);
+  }
+
+  std::string step_file(const std::string& code) const override { return pallas_step_file(code, dialect_); }
+
+  std::string module_file(const HostProgram& program, const std::string& code) const override {
+    std::vector<std::string> functions;
+    for (const StepCall& call : program.calls) functions.push_back(call.function);
+    return pallas_module_file(program.source, program.graph, program.plan, program.names, functions, code, chip);
+  }
+
+ private:
+  PallasDialect dialect_;
+};
+
+}  // namespace
+
+std::unique_ptr<TargetMachine> pallas_machine(const SourceGraph& source, const Chip& chip) {
+  return std::make_unique<PallasMachine>(source, chip);
 }
 
 }  // namespace kw
