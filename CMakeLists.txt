@@ -32,6 +32,7 @@ include(cmake/Layer.cmake)
 
 # Each layer depends only on earlier ones.
 add_subdirectory(src/base)
+add_subdirectory(src/syntax)
 add_subdirectory(src/hardware)
 add_subdirectory(src/kernels)
 add_subdirectory(src/compiler)

@@ -13,8 +13,8 @@
 #include <thread>
 
 #include "base/files.h"
-#include "judge/clock.h"
 #include "judge/judge.h"
+#include "judge/process/clock.h"
 
 namespace {
 

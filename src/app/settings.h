@@ -10,8 +10,8 @@
 #include "app/session/request.h"
 #include "app/session/reward.h"
 #include "data/formats/parquet.h"
-#include "search/chat.h"
-#include "search/writing.h"
+#include "search/writing/chat.h"
+#include "search/writing/writing.h"
 
 namespace kw {
 

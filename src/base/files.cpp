@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "base/digest.h"
 #include "base/error.h"
 #include "base/open_file.h"
 #include "base/staged_file.h"
@@ -59,17 +58,6 @@ std::vector<std::string> read_new_lines(const std::string& path, size_t& bytes_r
   }
   bytes_read += start;
   return lines;
-}
-
-std::string digest_of_file(const std::string& path) {
-  const OpenFile file(path, O_RDONLY, "read " + path);
-  std::string block(size_t{1} << 20, '\0');
-  std::string all;
-  while (const ssize_t count = read(file.descriptor(), block.data(), block.size())) {
-    if (count < 0) file.fail();
-    all += std::to_string(std::hash<std::string_view>{}({block.data(), static_cast<size_t>(count)}));
-  }
-  return digest(all);
 }
 
 std::string environment_variable(const std::string& name) {

@@ -25,9 +25,6 @@ void append_line(const std::string& path, std::string_view line);
 /// absent.
 std::vector<std::string> read_new_lines(const std::string& path, size_t& bytes_read);
 
-/// Of the file's bytes, which are read as a stream. Like `digest`, it only tells versions apart.
-std::string digest_of_file(const std::string& path);
-
 /// Empty if it is not set.
 std::string environment_variable(const std::string& name);
 

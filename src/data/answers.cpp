@@ -6,6 +6,7 @@
 
 #include "base/digest.h"
 #include "base/parallel.h"
+#include "base/plural.h"
 #include "data/formats/verifying.h"
 #include "data/json_view.h"
 #include "store/json_lines.h"
@@ -54,7 +55,7 @@ void AnswerBook::settle(const std::set<int64_t>& attempts) {
   }
   if (alike.empty()) return;
   const std::vector<std::pair<std::string, std::vector<int64_t>>> doubts(alike.begin(), alike.end());
-  context_.progress(fmt::format("judging {} answers again, under strict rules", doubts.size()));
+  context_.progress(fmt::format("judging {} again, under strict rules", counted(doubts.size(), "answer")));
   std::atomic<size_t> done = 0;
   parallel_for(doubts.size(), jobs_(), [&](size_t i) {
     const auto& [key, numbers] = doubts[i];

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "judge/diagnosis.h"
+#include "judge/diagnose/diagnosis.h"
 #include "judge/options.h"
 
 namespace kw {

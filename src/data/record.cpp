@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "data/json_view.h"
-#include "judge/reply.h"
+#include "judge/reply/reply.h"
 
 namespace kw {
 

@@ -1,5 +1,5 @@
 find_package(Threads REQUIRED)
-add_layer(judge kw_hardware nlohmann_json::nlohmann_json Threads::Threads)
+add_layer(judge kw_hardware kw_syntax nlohmann_json::nlohmann_json Threads::Threads)
 
 use_workers_in(judge_tests)
 

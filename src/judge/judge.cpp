@@ -9,15 +9,14 @@
 
 #include "base/error.h"
 #include "hardware/chip.h"
-#include "judge/clock.h"
-#include "judge/diagnosis.h"
-#include "judge/judging.h"
-#include "judge/npu_judging.h"
-#include "judge/pallas.h"
-#include "judge/pallas_diagnosis.h"
-#include "judge/reply.h"
-#include "judge/tool_output.h"
-#include "judge/worker_supply.h"
+#include "judge/backends/ascend/ascend_backend.h"
+#include "judge/backends/jax/jax_backend.h"
+#include "judge/core/judging.h"
+#include "judge/core/worker_supply.h"
+#include "judge/diagnose/diagnosis.h"
+#include "judge/diagnose/tool_output.h"
+#include "judge/process/clock.h"
+#include "judge/reply/reply.h"
 
 namespace kw {
 namespace {
@@ -25,24 +24,27 @@ namespace {
 constexpr size_t most_remembered_bytes = size_t{64} << 20;
 constexpr size_t longest_quote = 200;
 
+std::unique_ptr<const Backend> backend_for(const Task& task, const JudgeOptions& options, const Machine& machine) {
+  if (is_jax(task)) return std::make_unique<JaxBackend>();
+  const Chip* chip = options.chip.empty() ? nullptr : &chip_named(options.chip);
+  if (chip != nullptr && chip->tpu) throw UserError("a TPU runs JAX tasks, and this is a PyTorch task");
+  if (chip != nullptr && chip->npu) return std::make_unique<AscendBackend>(*chip, !machine.npu.empty());
+  return std::make_unique<TorchBackend>();
+}
+
 Ruling run_stages(Judging& judging) {
   try {
     set_up(judging);
     run_trials(judging);
     run_timed_rounds(judging);
-    check_npu_limits(judging);
+    judging.backend.check_launches(judging);
     account_for_kernels(judging);
-    if (npu_of(judging) != nullptr) return conclude_for_npu(judging);
+    return {Status::pass, judging.backend.conclude(judging)};
   } catch (const Ruling& ruling) {
     return ruling;
-  } catch (const nlohmann::json::exception& error) {
+  } catch (const MalformedReply& error) {
     return {Status::crash, fmt::format("a worker's reply makes no sense: {:.200}", error.what())};
   }
-  if (judging.verdict.jax) return {Status::pass, jax_pass_message(judging)};
-  if (!judging.on_gpu())
-    return {Status::pass, "correct in Triton's interpreter; there is no GPU, so nothing was timed"};
-  return {Status::pass,
-          fmt::format("correct, and {:.2f}× as fast as eager PyTorch", judging.verdict.speedup.value_or(0))};
 }
 
 /// A failed candidate's worker may still say which kernel it was launching.
@@ -51,10 +53,9 @@ void list_kernels_after_failure(Judging& judging) {
   const bool at_fault = status == Status::wrong || status == Status::compile_error || status == Status::runtime_error;
   const bool lacks_gpu = status == Status::unsupported && !judging.on_gpu() && judging.verdict.kernels.empty();
   if (!(at_fault || lacks_gpu) || !judging.workers->candidate.alive()) return;
-  if (npu_of(judging) != nullptr && !judging.verdict.kernels.empty()) return;
   const Verdict settled = judging.verdict;
   try {
-    list_triton_kernels(judging);
+    judging.backend.list_failed_kernels(judging);
   } catch (...) {  // whatever goes wrong now, the verdict stands
     judging.verdict = settled;
   }
@@ -86,8 +87,8 @@ void explain(Judging& judging) {
   for (Diagnosis& found : verdict.diagnosis) {
     if (!found.line && describes_wrong_output(found.kind)) found.line = line_of_only_cuda_kernel(judging.code);
     if (found.line) found.code = line_of(judging.code, *found.line);
+    judging.backend.reword(found);
   }
-  if (verdict.jax) std::for_each(verdict.diagnosis.begin(), verdict.diagnosis.end(), reword_for_pallas);
   if (verdict.status != Status::pass) {
     verdict.speedup.reset();
     verdict.speedup_interval.reset();
@@ -127,42 +128,39 @@ Judge::~Judge() = default;
 
 Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptions& given) {
   JudgeOptions options = given;
-  const bool is_for_jax = is_jax(task);
-  if (!options.chip.empty() && chip_named(options.chip).tpu && !is_for_jax) {
-    throw UserError("a TPU runs JAX tasks, and this is a PyTorch task");
-  }
   if (!(options.timeout_s > 0)) throw UserError("the timeout must be more than 0 seconds");
   Machine machine = state_->server.machine();
-  if (is_for_jax && machine.jax.empty()) return {.message = std::string(kInstallJax)};
+  const std::unique_ptr<const Backend> backend = backend_for(task, options, machine);
+  const auto blank_verdict = [&] {
+    return Verdict{.device = machine.gpu.empty() ? "interpreter" : machine.gpu,
+                   .rules = std::string(name_of(options.rules)),
+                   .precision = std::string(name_of(task.precision))};
+  };
+  if (Verdict verdict = blank_verdict(); !(verdict.message = backend->obstacle(machine)).empty()) return verdict;
   const double start = steady_seconds();
   std::random_device entropy;
   const std::string task_text = nlohmann::json(task).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   const std::string key = fmt::format("{} {} {}", name_of(options.rules), options.chip, task_text);
   const std::optional<TaskLessons> known = state_->recall(key);
-  Lessons lessons{.needs_all_queues = !options.peers.empty() || is_for_jax, .of_task = known.value_or(TaskLessons{})};
+  Lessons lessons{.needs_all_queues = !options.peers.empty(), .of_task = known.value_or(TaskLessons{})};
   const std::optional<std::string> code = code_in_reply(candidate.text, candidate_class(task));
   const bool asks_for_strict = options.reports_strict && options.rules != Rules::strict;
   bool is_retry = false;
   bool has_kept_state = false;
   while (true) {
-    if (is_for_jax) adapt_to_jax(machine, options, lessons);
-    Verdict verdict{.device = machine.gpu.empty() ? "interpreter" : machine.gpu,
-                    .rules = std::string(name_of(options.rules)),
-                    .precision = std::string(name_of(task.precision))};
-    if (is_for_jax) verdict.jax = JaxRecord{machine.jax};
+    backend->adapt(machine, options, lessons);
+    Verdict verdict = blank_verdict();
     try {
-      Judging judging{state_->server, machine, task, candidate, options, lessons, verdict, state_->supply};
+      Judging judging{*backend, state_->server, machine, task, candidate, options, lessons, verdict, state_->supply};
       judging.code = code.value_or("");
       judging.has_code = code.has_value();
       judging.may_pass_strict = asks_for_strict;
-      const bool is_plain = !lessons.needs_all_queues && !lessons.needs_whole_gpu && npu_of(judging) == nullptr;
+      const bool is_plain = !lessons.needs_all_queues && !lessons.needs_whole_gpu;
       const bool shares = is_plain && !lessons.of_task.needs_own_reference && (known || options.seed);
       judging.seeds.seed(options.seed.value_or(uint64_t{entropy()} << 32 | entropy()));
       judging.lap_start = steady_seconds();
       if (std::exchange(is_retry, true)) verdict.seconds["abandoned"] = judging.lap_start - start;
-      judging.workers = is_for_jax ? start_jax_workers(judging)
-                                   : state_->supply.take(shares ? key : "", !options.peers.empty() && judging.on_gpu(),
-                                                         !lessons.needs_all_queues);
+      judging.workers = backend->start_workers(judging, shares ? key : "");
       judging.workers->reference.cancel_on(options.stop);
       judging.workers->candidate.cancel_on(options.stop);
       judging.lap("starting");

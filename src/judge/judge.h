@@ -3,13 +3,10 @@
 #include <memory>
 
 #include "judge/options.h"
+#include "judge/process/worker.h"
 #include "judge/verdict.h"
-#include "judge/worker.h"
 
 namespace kw {
-
-inline constexpr std::string_view kInstallJax =
-    "this is a JAX task, and JAX is not installed: pip install 'kernelwright[jax]'";
 
 /// Judges candidates, any number at once from different threads. Keep one for many: it has workers ready.
 class Judge {

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/source_text.h"
+#include "syntax/python_forms.h"
 
 namespace kw {
 namespace {
@@ -63,20 +64,16 @@ Source read_source(const std::string& path) {
 }
 
 bool is_jax(const Task& task) {
-  std::istringstream lines(with_plain_newlines(task.source.text));
+  const std::string& text = task.source.text;
+  if (text.find("jax") == std::string::npos && text.find("input_shapes") == std::string::npos) return false;
+  const PythonTree tree(with_plain_newlines(text));
   bool found = false;
-  for (std::string line; std::getline(lines, line);) {
-    found = found || line.starts_with("input_shapes");
-    line.erase(std::min(line.find('#'), line.size()));
-    std::replace(line.begin(), line.end(), ',', ' ');
-    std::istringstream words(line);
-    std::string keyword;
-    words >> keyword;
-    for (std::string word; (keyword == "import" || keyword == "from") && words >> word && word != "import";) {
-      const std::string package = word.substr(0, word.find_first_of(".;"));
-      if (package == "torch") return false;
-      found = found || package == "jax";
-    }
+  for (const PythonImport& imported : imports_in(tree.root())) {
+    if (imported.package() == "torch") return false;
+    found |= imported.package() == "jax";
+  }
+  for (const PythonNode statement : tree.statements()) {
+    for (const std::string_view name : assigned_names(statement)) found |= name == "input_shapes";
   }
   return found;
 }

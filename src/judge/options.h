@@ -37,10 +37,13 @@ struct Task {
 /// Whether it is a JAX task: it imports JAX or names its `input_shapes`, and does not import PyTorch.
 bool is_jax(const Task& task);
 
+inline constexpr std::string_view kInstallJax =
+    "this is a JAX task, and JAX is not installed: pip install 'kernelwright[jax]'";
+
 /// The name of the class that a candidate defines.
 std::string candidate_class(const Task& task);
 
-/// What `kernelwright.worker.task.load_task` takes.
+/// What `kernelwright.worker.loading.task.load_task` takes.
 void to_json(nlohmann::json& json, const Task& task);
 
 enum class Rules { strict, kernelbench, kernelgym };

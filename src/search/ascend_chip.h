@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "hardware/chip.h"
-#include "judge/worker.h"
+#include "judge/process/worker.h"
 
 namespace kw {
 

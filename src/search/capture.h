@@ -2,8 +2,8 @@
 
 #include "compiler/ir/source_graph.h"
 #include "judge/options.h"
-#include "judge/worker.h"
-#include "search/precision.h"
+#include "judge/process/worker.h"
+#include "search/tuning/precision.h"
 
 namespace kw {
 

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "base/wall_clock.h"
 #include "search/capture.h"
-#include "search/precision.h"
+#include "search/tuning/precision.h"
 
 namespace kw {
 
@@ -32,9 +32,9 @@ bool blames_candidate(Status status) {
 }  // namespace
 
 Verdict capture_verdict(const Task& task, const WorkerFailure& failure) {
-  const bool task_at_fault = failure.type == "TaskError" || failure.kind != WorkerFailure::Kind::raised;
+  const bool task_at_fault = failure.is_task_error || failure.kind != WorkerFailure::Kind::raised;
   return {.status = task_at_fault ? Status::bad_task : Status::unsupported,
-          .message = failure.type == "TaskError"
+          .message = failure.is_task_error
                          ? failure.what()
                          : fmt::format("{} could not be captured: {}", task.source.name, failure.what())};
 }
@@ -112,7 +112,7 @@ class Optimizer::Run {
                             [&](const Choices& choices, const std::vector<Step>& steps) {
                               return step_sources(graph, *chip_, targeted(choices), steps);
                             }};
-    if (device_.empty()) {
+    if (device_.empty() || options_.is_repeatable) {
       space.compile({});
       return {Choices{}};
     }
@@ -173,7 +173,8 @@ class Optimizer::Run {
                          name_of(verdict.status), verdict.message));
         continue;
       }
-      if (!verdict.speedup_interval || verdict.speedup_interval->high >= kSlowerThanEager) return;
+      if (options_.is_repeatable || !verdict.speedup_interval || verdict.speedup_interval->high >= kSlowerThanEager)
+        return;
       warn(fmt::format("the judge timed {} at {:.2f}x eager, so the library stays", plan, verdict.speedup.value_or(0)));
       break;
     }

@@ -10,8 +10,8 @@
 #include "compiler/compiler.h"
 #include "judge/judge.h"
 #include "search/capture.h"
-#include "search/device_timer.h"
-#include "search/tuner.h"
+#include "search/tuning/device_timer.h"
+#include "search/tuning/tuner.h"
 
 namespace kw {
 
@@ -21,6 +21,8 @@ struct OptimizeOptions {
   CaptureOptions capture;
   TuningLimits limits;
   JudgeOptions judge;
+  /// Nothing that is timed decides the plan, so that every run gives the same file.
+  bool is_repeatable = false;
   /// Times the schedules in Triton's interpreter where there is no GPU. Its times mean nothing; it tests the tuner.
   bool tune_in_interpreter = false;
   std::function<void(const std::string&)> progress = [](const std::string&) {};

@@ -9,7 +9,7 @@ namespace kw {
 namespace {
 
 /// Only ever appended to: a file's schema version is the number of these that it has had.
-constexpr std::array<std::string_view, 3> kMigrations{R"sql(
+constexpr std::array<std::string_view, 4> kMigrations{R"sql(
 CREATE TABLE sources (id INTEGER PRIMARY KEY, digest TEXT NOT NULL, text TEXT NOT NULL);
 CREATE INDEX sources_by_digest ON sources (digest);
 
@@ -81,7 +81,8 @@ DROP TABLE imports;
 PRAGMA legacy_alter_table = ON;  -- or a user's view of imports would stop the renaming
 ALTER TABLE imports_by_path RENAME TO imports;
 PRAGMA legacy_alter_table = OFF;
-)sql"};
+)sql",
+                                                      "UPDATE sources SET digest = digest(text)"};
 
 Database::Value or_null(const std::string& text) { return text.empty() ? Database::Value() : text; }
 Database::Value or_null(std::optional<int64_t> number) { return number ? Database::Value(*number) : Database::Value(); }

@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/staged_file.h"
@@ -34,6 +35,12 @@ Database::Value column(sqlite3_stmt* statement, int position) {
       const auto* text = reinterpret_cast<const char*>(sqlite3_column_text(statement, position));
       return std::string(text, sqlite3_column_bytes(statement, position));
   }
+}
+
+void digest_in_sql(sqlite3_context* context, int /*count*/, sqlite3_value** arguments) {
+  const auto* text = reinterpret_cast<const char*>(sqlite3_value_text(*arguments));
+  const std::string digits = digest({text, static_cast<size_t>(sqlite3_value_bytes(*arguments))});
+  sqlite3_result_text64(context, digits.data(), digits.size(), SQLITE_TRANSIENT, SQLITE_UTF8);
 }
 
 }  // namespace
@@ -74,6 +81,7 @@ Database::Database(std::string path, std::span<const std::string_view> migration
   // With a rollback journal, only EXTRA makes a commit survive a power cut.
   script("PRAGMA synchronous = EXTRA; PRAGMA foreign_keys = ON");
   if (current) return;
+  check(sqlite3_create_function(connection, "digest", 1, SQLITE_UTF8, nullptr, digest_in_sql, nullptr, nullptr));
   transaction([&] {
     // Asked again: another process may have got here first.
     for (const std::string_view migration : migrations.subspan(version(migrations.size()))) {

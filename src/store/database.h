@@ -30,7 +30,7 @@ class Database {
   using Row = std::vector<Value>;
 
   /// Makes the file if need be, and runs those of `migrations` that it has not had: its schema version is their count.
-  /// A file of a later version, or of another program, is refused untouched.
+  /// They may call `digest(text)`. A file of a later version, or of another program, is refused untouched.
   Database(const std::string& path, std::span<const std::string_view> migrations)
       : Database(path, migrations, disk_of(path)) {}
   /// A file that has once been opened as remote keeps a rollback journal, wherever it is opened later.

@@ -27,6 +27,7 @@ void for_each_field(auto& record, const auto& visit) {
   visit("spills", record.reading.spills);
   visit("step_ms", record.reading.step_ms);
   visit("error", record.reading.error);
+  visit("lacked_memory", record.reading.lacked_memory);
   visit("precision", record.precision);
   visit("subject", record.key.subject);
   visit("source", record.source);

@@ -15,12 +15,13 @@ struct Reading {
   std::optional<int> registers;           ///< the most that one of its kernels uses, for each thread
   std::optional<int> spills;              ///< likewise, in 4-byte words of local memory
   std::map<std::string, double> step_ms;  ///< of a forward: the time in each step
+  bool lacked_memory = false;             ///< it failed because the device was full
 };
 
 struct TuningKey {
   std::string device;    ///< the GPU and the versions of what compiles for it
   std::string kind;      ///< "step", "variant" or "precision"
-  std::string subject;   ///< what was measured, whichever task it came from
+  std::string subject;   ///< the `first_digest` of what was measured, whichever task it came from
   std::string schedule;  ///< of a step
 
   auto operator<=>(const TuningKey&) const = default;

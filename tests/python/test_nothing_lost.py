@@ -154,7 +154,7 @@ def test_what_the_first_release_stored_opens_whole(run, tmp_path):
     def tables():
         with contextlib.closing(sqlite3.connect(tmp_path / "home/archive.sqlite")) as archive:
             columns = "id, created, task_name, task, task_settings, candidate, verdict, author, parent, environment"
-            queries = f"SELECT {columns} FROM attempts", "SELECT * FROM imports", "SELECT * FROM sources"
+            queries = f"SELECT {columns} FROM attempts", "SELECT * FROM imports", "SELECT id, text FROM sources"
             return [archive.execute(query).fetchall() for query in queries]
 
     before = tables()
@@ -167,3 +167,15 @@ def test_what_the_first_release_stored_opens_whole(run, tmp_path):
 
     summary = kernelwright("bench", "relu.py", "--time-limit", 0, "--no-gpu", cwd=tmp_path).stdout
     assert "1 task, 1 pass" in summary and "by another build" in summary
+
+
+def test_the_first_releases_digests_still_find_what_they_named(run, tmp_path):
+    shutil.copytree(FIRST_RELEASE, tmp_path, dirs_exist_ok=True)
+    (copy,) = (tmp_path / "home/imports").iterdir()
+    shutil.copy(copy, tmp_path / "again.jsonl")
+    run("dataset", "import", "again.jsonl")
+    assert list(copy.parent.iterdir()) == [copy]
+    assert run("dataset", "export", "kernelbook", "--from", "imports", "--verified", "-o", "o.jsonl")[1]["rows"] == 1
+
+    found = run("dataset", "verify", "verified.jsonl", "--resume")[1]
+    assert (found["sound"], [finding["verdict"]["attempt"] for finding in found["findings"]]) == (1, [4])

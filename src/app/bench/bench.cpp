@@ -20,6 +20,7 @@
 #include "app/session/session.h"
 #include "base/error.h"
 #include "base/parallel.h"
+#include "base/plural.h"
 #include "base/wall_clock.h"
 #include "data/formats/claim.h"
 
@@ -75,7 +76,7 @@ class Bench {
       const Json* row = finished_row(task);
       row != nullptr ? show(*row) : pending.push_back(&task);
     }
-    print_progress(fmt::format("{} tasks to do, {} at a time; {} done before", pending.size(), jobs_,
+    print_progress(fmt::format("{} to do, {} at a time; {} done before", counted(pending.size(), "task"), jobs_,
                                tasks_.size() - pending.size()));
     if (pending.empty() || only_summarises()) return conclude();
     for (const TaskFile* task : pending) {

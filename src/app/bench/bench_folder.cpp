@@ -83,7 +83,7 @@ std::shared_ptr<void> BenchFolder::claim(const std::string& task, bool waits) {
     claims_ = std::make_unique<OpenFile>(path_ + "/.kernelwright-lock", O_RDWR | O_CREAT, "write in " + path_);
   }
   lock.unlock();
-  const auto byte = static_cast<int64_t>(std::stoull(digest(task), nullptr, 16) >> 2);
+  const auto byte = static_cast<int64_t>(number_of_digest(digest(task)) >> 2);
   if (!claims_->lock(waits, byte)) return nullptr;
   return {claims_.get(), [byte](OpenFile* claims) { claims->unlock(byte); }};
 }

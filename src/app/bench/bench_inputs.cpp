@@ -101,7 +101,7 @@ std::string BenchInputs::first_digest_of(const Request& request) const {
   if (const ModelSettings& model = settings_.model; !model.endpoint.url.empty()) {
     inputs.push_back({model.endpoint.model, model.from_scratch, model.limits.samples, model.limits.turns});
   }
-  return digest(json_line(inputs));
+  return first_digest(json_line(inputs));
 }
 
 }  // namespace kw

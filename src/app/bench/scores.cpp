@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/plural.h"
 #include "data/json_view.h"
 
 namespace kw {
@@ -197,17 +198,17 @@ Json summary_json(const Summary& summary) {
 }
 
 std::string describe(const Summary& summary) {
-  std::string text = fmt::format("{} task{}", summary.tasks, summary.tasks == 1 ? "" : "s");
+  std::string text = counted(summary.tasks, "task");
   for (const auto& [status, count] : summary.statuses) text += fmt::format(", {} {}", count, status);
-  text += fmt::format("\nof those that pass, {} are library calls only and {} also pass KernelBench's tolerance\n",
-                      summary.library_only, summary.pass_kernelbench);
+  text += fmt::format("\nof those that pass, {} library calls only and {} KernelBench's tolerance\n",
+                      counted(summary.library_only, "is", "are"),
+                      counted(summary.pass_kernelbench, "also passes", "also pass"));
   if (summary.with_rejections > 0) {
     text += fmt::format("the judge rejected the compiler's first choice for {}\n", summary.with_rejections);
   }
   if (summary.endpoint_failures > 0) {
-    text +=
-        fmt::format("the endpoint failed in {} conversations, which are left out; run it again to redo their tasks\n",
-                    summary.endpoint_failures);
+    text += fmt::format("the endpoint failed in {}, which the figures leave out; run it again to redo those tasks\n",
+                        counted(summary.endpoint_failures, "conversation"));
   }
   text += describe_turns(summary.turns);
   if (summary.against.empty()) return text + "nothing was timed\n";

@@ -11,6 +11,7 @@
 #include "app/session/session.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/plural.h"
 #include "search/ascend_chip.h"
 #include "search/capture.h"
 
@@ -60,7 +61,7 @@ std::string closing_words(const Settings& settings, const Outcome& outcome) {
   if (!outcome.report.contains("plan")) return fmt::format("Wrote {}, by the model.\n", settings.output);
   const size_t steps = outcome.report["plan"].at("steps").size();
   if (steps == 0) return fmt::format("Wrote {}, which leaves every operator to the library.\n", settings.output);
-  return fmt::format("Wrote {}: {} fused step{}, {}.\n", settings.output, steps, steps == 1 ? "" : "s",
+  return fmt::format("Wrote {}: {}, {}.\n", settings.output, counted(steps, "fused step"),
                      outcome.report.at("variants").empty() ? "scheduled by the cost model" : "tuned on this machine");
 }
 

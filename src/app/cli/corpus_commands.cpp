@@ -7,6 +7,7 @@
 #include "app/cli/output_guard.h"
 #include "app/output.h"
 #include "base/error.h"
+#include "base/plural.h"
 #include "base/text.h"
 #include "base/written_files.h"
 #include "data/corpus/indexing.h"
@@ -62,10 +63,11 @@ int run_corpus_add(const Settings& settings) {
     }
   }
   json["tasks"] = tasks;
-  text += fmt::format("{} files", tree.files);
-  for (const auto& [language, count] : tree.kernels) text += fmt::format(", {} {} kernels", count, language);
+  text += counted(tree.files, "file");
+  for (const auto& [language, count] : tree.kernels) text += ", " + counted(count, language + " kernel");
   if (tree.kernels.empty()) text += ", no kernels";
-  if (!tree.modules.empty()) text += fmt::format("; {} of {} modules run as tasks", tasks, tree.modules.size());
+  if (!tree.modules.empty())
+    text += fmt::format("; {} from {}", counted(tasks, "task"), counted(tree.modules.size(), "module"));
   settings.json ? print_json(json) : print(text + "\n");
   return all_written ? kExitPass : kExitUsage;
 }

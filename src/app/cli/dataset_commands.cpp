@@ -10,6 +10,7 @@
 #include "app/cli/output_guard.h"
 #include "app/output.h"
 #include "base/error.h"
+#include "base/plural.h"
 #include "base/text.h"
 #include "base/written_files.h"
 #include "data/faults/injection.h"
@@ -36,7 +37,7 @@ Json summary_json(const DatasetSummary& summary) {
 
 std::string describe(const DatasetSummary& summary) {
   std::string text = summary.rows == 0 ? "There are no such rows, so nothing was written.\n"
-                                       : fmt::format("Wrote {} rows to {}, and the card {}.\n", summary.rows,
+                                       : fmt::format("Wrote {} to {}, and the card {}.\n", counted(summary.rows, "row"),
                                                      join(summary.files, ", "), summary.card);
   for (const auto& [source, count] : summary.imported) text += fmt::format("  {} from {}\n", count, source);
   for (const auto& [reason, count] : summary.left_out) text += fmt::format("  {} left out: {}\n", count, reason);
@@ -72,9 +73,9 @@ int run_dataset_import(const Settings& settings) {
   };
   const ImportedFile file = import_dataset(session.archive(), settings.parquet, settings.task_path, skip);
   settings.json ? print_json({{"format", file.format}, {"rows", file.rows}, {"skipped", skips}, {"bad_rows", skipped}})
-                : print(fmt::format("Imported {} rows in the {} format, and skipped {}. No label has been checked: "
+                : print(fmt::format("Imported {} in the {} format, and skipped {}. No label has been checked: "
                                     "`kernelwright dataset verify` does that.\n",
-                                    file.rows, file.format, skips));
+                                    counted(file.rows, "row"), file.format, skips));
   return kExitPass;
 }
 
@@ -121,8 +122,8 @@ int run_dataset_synth(const Settings& settings) {
   settings.json
       ? print_json(
             {{"output", settings.output}, {"count", listed.size()}, {"operators", operators.size()}, {"tasks", listed}})
-      : print(fmt::format("Wrote {} tasks, which use {} operators, to {}.\n", listed.size(), operators.size(),
-                          settings.output));
+      : print(fmt::format("Wrote {}, with {}, to {}.\n", counted(listed.size(), "task"),
+                          counted(operators.size(), "operator"), settings.output));
   return kExitPass;
 }
 
@@ -160,7 +161,8 @@ int run_dataset_faults(const Settings& settings) {
           : export_dataset(session.context(), session.answers(), settings.parquet, exporting, {}, output_of(settings));
   Json json = summary_json(summary);
   json.update({{"kinds", kinds}, {"diagnoses", symptoms}, {"dropped", dropped}});
-  text += fmt::format("{} kinds of fault showed, as {} kinds of diagnosis.\n", kinds.size(), symptoms.size());
+  text += fmt::format("{} of fault showed, as {} of diagnosis.\n", counted(kinds.size(), "kind"),
+                      counted(symptoms.size(), "kind"));
   settings.json ? print_json(json) : print(text + describe(summary));
   return summary.rows > 0 ? kExitPass : kExitOtherVerdict;
 }

@@ -11,6 +11,7 @@
 #include "app/output.h"
 #include "base/error.h"
 #include "base/parallel.h"
+#include "base/plural.h"
 #include "base/text.h"
 #include "data/formats/table.h"
 #include "data/formats/verifying.h"
@@ -68,13 +69,14 @@ class Verification {
  private:
   bool is_selected(const std::string& name) const { return is_chosen(settings_.only, settings_.skip, name); }
 
-  RowCheck check(DatasetFormat format, Claim claim) {
+  RowCheck check(DatasetFormat format, const Claim& unchanged) {
     // Exports go only by what strict rules found.
     const JudgeOptions& judging = settings_.request.options.judge;
     const bool is_strict = judging.rules == Rules::strict && !judging.allow_library;
     const std::string key =
-        key_of(claim) + (is_strict ? "" : fmt::format(" {} {}", name_of(judging.rules), judging.allow_library));
-    const Task as_written = claim.task;
+        key_of(unchanged) + (is_strict ? "" : fmt::format(" {} {}", name_of(judging.rules), judging.allow_library));
+    const Task& as_written = unchanged.task;
+    Claim claim = unchanged;
     claim.task = task_with_flags(as_written, settings_.request.task);
     // A dataset's tasks name their constants in many ways.
     std::erase_if(claim.task.overrides, [&](const auto& pair) {
@@ -82,7 +84,9 @@ class Verification {
     });
     // A finding on a changed task says nothing certain of the row.
     const bool is_as_written = FactBook::key_of(claim.task) == FactBook::key_of(as_written);
-    const std::optional<RowCheck> before = is_as_written ? session_.archive().check(key) : std::nullopt;
+    const std::optional<RowCheck> before = !is_as_written ? std::nullopt
+                                           : is_strict    ? finding_on(unchanged, session_.archive())
+                                                          : session_.archive().check(key);
     if (settings_.data.resumes && before && before->finding != kUnverifiable) return *before;
     RowCheck found = verifier_.check(format, claim);
     // A run that could not judge the row, under load or on another machine, does not undo one that could.
@@ -115,13 +119,13 @@ class Verification {
                            {"verdict", verdict.empty() ? Json() : Json::parse(verdict)}});
       if (!settings_.json) print(printable(fmt::format("row {}: {}: {}", pending.number, finding, reason)) + "\n");
     }
-    if (!batch_.empty()) print_progress(fmt::format("{} rows checked", rows_));
+    if (!batch_.empty()) print_progress(counted(rows_, "row") + " checked");
     batch_.clear();
   }
 
   int conclude() {
     Json json = {{"rows", rows_}};
-    std::string text = fmt::format("{} rows", rows_);
+    std::string text = counted(rows_, "row");
     for (const std::string_view finding : {kSound, kFalseLabel, kBadTask, kUnverifiable, kBadRow}) {
       const int64_t count = counts_[std::string(finding)];
       json[std::string(finding)] = count;

@@ -7,10 +7,10 @@
 #include "base/csv_rows.h"
 #include "base/error.h"
 #include "base/files.h"
-#include "judge/diagnosis.h"
-#include "judge/msprof.h"
-#include "judge/ncu.h"
-#include "judge/tool_output.h"
+#include "judge/diagnose/diagnosis.h"
+#include "judge/diagnose/msprof.h"
+#include "judge/diagnose/ncu.h"
+#include "judge/diagnose/tool_output.h"
 
 namespace kw {
 

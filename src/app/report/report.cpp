@@ -12,6 +12,7 @@
 #include "app/report/runs.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/plural.h"
 #include "data/json_view.h"
 #include "data/record.h"
 #include "data/tasks/task_text.h"
@@ -192,7 +193,7 @@ int run_report(const Settings& settings) {
   std::stable_partition(data.begin(), data.end(), [](const Json& device) { return !device.at("curves").empty(); });
   write_file(settings.output, page_with(data));
   settings.json ? print_json({{"output", settings.output}, {"attempts", attempts}})
-                : print(fmt::format("Wrote {}, on {} attempts.\n", settings.output, attempts));
+                : print(fmt::format("Wrote {}, on {}.\n", settings.output, counted(attempts, "attempt")));
   return kExitPass;
 }
 

@@ -11,6 +11,7 @@
 #include "app/session/session.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/plural.h"
 #include "base/wall_clock.h"
 #include "search/ascend_chip.h"
 
@@ -127,7 +128,7 @@ int run_serve(const Settings& settings) {
   settings.json ? print_json({{"url", url}, {"timed", judges.timed}, {"jobs", jobs}, {"pending", pending}})
                 : print(fmt::format("Serving on {}, {} at a time, with {} waiting.\n", url, jobs, pending));
   wait_for_the_end(service, queue, serve.keep_days);
-  print_progress(fmt::format("finishing {} jobs; {} stay in the queue", queue.processing(), queue.pending()));
+  print_progress(fmt::format("finishing {}; the queue keeps {}", counted(queue.processing(), "job"), queue.pending()));
   judges.finish();
   std::this_thread::sleep_for(1500ms);  // for clients that poll each second to fetch the last results
   http.stop();

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "search/ascend_chip.h"
-#include "search/repair.h"
+#include "search/repair/repair.h"
 #include "store/json_lines.h"
 
 namespace kw {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "judge/reply.h"
+#include "judge/reply/reply.h"
 #include "store/json_lines.h"
 
 namespace kw {

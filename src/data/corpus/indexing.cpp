@@ -10,13 +10,14 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/parallel.h"
+#include "base/plural.h"
 #include "base/source_text.h"
 #include "base/text.h"
 #include "data/corpus/kernel_finder.h"
 #include "data/corpus/module_trials.h"
 #include "data/corpus/repository.h"
-#include "data/tasks/python_text.h"
 #include "data/tasks/task_text.h"
+#include "syntax/python_tree.h"
 
 namespace kw {
 
@@ -97,7 +98,7 @@ std::vector<FoundModule> try_modules(const DataContext& context, Walk& walk) {
   }
   const std::vector<ExtractedModule> modules = extract_modules(python);
   if (modules.empty()) return {};
-  context.progress(fmt::format("trying {} modules as tasks", modules.size()));
+  context.progress("trying " + counted(modules.size(), "module as a task", "modules as tasks"));
   ForkServer& server = context.server();
   std::vector<TriedModule> tried(modules.size());
   const auto origin = [&](size_t i) { return walk.repositories[walk.files.at(modules[i].path).repository]; };
@@ -122,9 +123,9 @@ std::vector<FoundModule> try_modules(const DataContext& context, Walk& walk) {
 std::string words_of(const Task& task) {
   std::string words;
   for (const std::string& name : operators_in(task.source.text)) words += name.substr(name.rfind('.') + 1) + " ";
-  for (const PythonLine& line : python_lines(task.source.text)) {
-    const bool multiplies = std::count(line.tokens.begin() + 1, line.tokens.end(), "@") > 0;
-    if (multiplies || std::count(line.tokens.begin(), line.tokens.end(), "Linear") > 0) return words + "matmul";
+  const PythonTree tree(task.source.text);
+  for (const PythonNode token : tree.root().tokens()) {
+    if (token.text() == "Linear" || (token.is("@") && token.field() == "operator")) return words + "matmul";
   }
   return words;
 }

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/words.h"
-#include "data/tasks/python_text.h"
+#include "syntax/python_forms.h"
 
 namespace kw {
 
@@ -65,73 +65,75 @@ std::vector<Excerpt> cuda_kernels(const std::string& content, bool in_python) {
   return kernels;
 }
 
-bool launches_pallas(const PythonLine& line) {
-  for (size_t i = 0; i < line.tokens.size(); ++i) {
-    const bool is_called = line[i + 1] == "(" || line[i + 1] == ",";  // also as the first argument of partial
-    if (!is_called || line[i - 1] == "def" || line[0] == "from") continue;
-    if (line[i] == "pallas_call" || line[i] == "as_gpu_kernel") return true;
-    if ((line[i] == "kernel" || line[i] == "core_map") && line[i - 1] == "." && line[i - 2].text.starts_with("pl")) {
-      return true;
-    }
-  }
-  return false;
+bool is_launcher(PythonNode function) {
+  const std::string_view word = last_word(function);
+  const bool is_pallass = last_word(function["object"]).starts_with("pl");
+  return word == "pallas_call" || word == "as_gpu_kernel" || (is_pallass && (word == "kernel" || word == "core_map"));
 }
+
+/// A launcher may also be the first argument of `partial`.
+bool launches_pallas(PythonNode call) { return is_launcher(call["function"]) || is_launcher(argument_of(call, "", 0)); }
 
 /// Pallas kernels have no mark of their own, but by custom their parameters are named as references.
-bool takes_references(const PythonLine& line) {
-  return line[0] == "def" && line[3] != "self" &&
-         std::count_if(line.tokens.begin(), line.tokens.end(), [](const PythonToken& token) {
-           return token.text.ends_with("_ref") || token.text.ends_with("_refs") || token.text.ends_with("_gmem") ||
-                  token.text.ends_with("_hbm");
-         }) >= 2;
+bool takes_references(PythonNode function) {
+  const std::vector<PythonNode> names = function["parameters"].all("identifier");
+  const auto is_reference = [](PythonNode name) {
+    const std::string_view word = name.text();
+    return word.ends_with("_ref") || word.ends_with("_refs") || word.ends_with("_gmem") || word.ends_with("_hbm");
+  };
+  return std::count_if(names.begin(), names.end(), is_reference) >= 2 && names[0].text() != "self";
 }
 
-bool is_jit_decorator(const PythonLine& line, bool has_plain_jit) {
-  size_t position = 1;
-  const std::string name = line[0] == "@" ? dotted_name(line, position) : "";
-  return name == "triton.jit" || name == "gluon.jit" || (has_plain_jit && name == "jit");
-}
+class PythonKernels {
+ public:
+  explicit PythonKernels(PythonNode root) {
+    for (const PythonImport& imported : imports_in(root)) {
+      if (imported.package() == "triton" && imported.member == "jit") decorators_.insert(imported.name());
+    }
+    for (const PythonNode call : root.all("call")) {
+      if (!launches_pallas(call)) continue;
+      PythonNode kernel = argument_of(call, "kernel", 0);
+      if (last_word(kernel["function"]) == "partial") kernel = argument_of(kernel, "", 0);
+      launched_.insert(kernel.text());
+    }
+  }
+
+  /// Of a function with its decorators. Null if it neither is a kernel nor holds one.
+  const char* language_of(PythonNode statement) const {
+    const auto has = [&](std::string_view kind, const auto& test) {
+      const std::vector<PythonNode> nodes = statement.all(kind);
+      return std::any_of(nodes.begin(), nodes.end(), test);
+    };
+    const auto is_jit = [&](PythonNode decorator) {
+      const PythonNode marker = decorator.child(0);
+      return decorators_.contains(dotted_name(marker.is("call") ? marker["function"] : marker));
+    };
+    const auto is_launched = [&](PythonNode function) { return launched_.contains(function["name"].text()); };
+    if (has("decorator", is_jit)) return "triton";
+    const bool is_pallas = is_launched(definition_in(statement)) ||
+                           (!launched_.empty() && has("function_definition", takes_references)) ||
+                           (has("call", launches_pallas) && has("function_definition", is_launched));
+    return is_pallas ? "pallas" : nullptr;
+  }
+
+ private:
+  std::set<std::string> decorators_{"triton.jit", "gluon.jit"};
+  std::set<std::string_view> launched_;
+};
 
 std::vector<Excerpt> python_kernels(const std::string& content) {
   const auto mentions = [&](std::string_view word) { return content.find(word) != npos; };
   if (!mentions("triton") && !mentions("pallas") && !mentions("mosaic")) return {};
-  const std::vector<PythonLine> lines = python_lines(content);
-  bool has_plain_jit = false;
-  std::set<std::string_view> launched;  // and whatever else the launching lines name
-  for (const PythonLine& line : lines) {
-    has_plain_jit |=
-        line[0] == "from" && line[1] == "triton" && std::count(line.tokens.begin(), line.tokens.end(), "jit");
-    if (!launches_pallas(line)) continue;
-    launched.insert("");
-    for (size_t i = 0; i < line.tokens.size(); ++i) {
-      const bool is_first =
-          line[i - 1] == "(" && (line[i - 2] == "pallas_call" || line[i - 2] == "partial" || line[i - 2] == "kernel");
-      if (is_first && line[i].is_name) launched.insert(line[i].text);
-    }
-  }
+  const PythonTree tree(content);
+  const PythonKernels known(tree.root());
   std::vector<Excerpt> kernels;
-  const std::function<void(std::span<const PythonLine>)> search = [&](std::span<const PythonLine> block) {
-    for (const PythonStatement& statement : statements_in(block)) {
-      const std::string_view name = statement.defines("def");
-      const auto any_line = [&](const auto& is) {
-        return std::any_of(statement.lines.begin(), statement.lines.end(), is);
-      };
-      const auto add = [&](const char* language) {
-        kernels.push_back({std::string(name), language, statement.head().number, std::string(statement.text())});
-      };
-      if (name.empty()) {
-        search(statement.body());
-      } else if (any_line([&](const PythonLine& line) { return is_jit_decorator(line, has_plain_jit); })) {
-        add("triton");
-      } else if (launched.contains(name) || (!launched.empty() && any_line(takes_references)) ||
-                 (any_line(launches_pallas) &&
-                  std::any_of(statement.body().begin(), statement.body().end(),
-                              [&](auto& line) { return line[0] == "def" && launched.contains(line[1].text); }))) {
-        add("pallas");
-      }
-    }
-  };
-  search(lines);
+  PythonNode outer;
+  for (const PythonNode function : tree.root().all("function_definition")) {
+    if (outer.contains(function)) continue;
+    outer = function.parent().is("decorated_definition") ? function.parent() : function;
+    if (const char* language = known.language_of(outer); language != nullptr && function["name"])
+      kernels.push_back({std::string(function["name"].text()), language, function.line(), std::string(outer.lines())});
+  }
   return kernels;
 }
 

@@ -133,18 +133,17 @@ class Trials {
       return left_s() > 0 ? observer_.call(handler, {{"task", task()}}, left_s()) : json();
     } catch (const WorkerFailure& failure) {
       fault_ = failure.what();
+      if (failure.cause == WorkerFailure::Cause::missing_attribute) missing_attribute_ = failure.text;
       return {};
     }
   }
 
   /// A configuration object gains each setting that the constructor is seen to miss.
   json construct() {
-    constexpr std::string_view kMissing = "AttributeError: ";
     while (true) {
       json built = ask("construct");
-      const size_t at = fault_.find(kMissing);
-      if (!built.is_null() || at == std::string::npos || settings_.size() == kMostSettings) return built;
-      const std::string name = fault_.substr(at + kMissing.size());
+      if (!built.is_null() || missing_attribute_.empty() || settings_.size() == kMostSettings) return built;
+      const std::string name = std::exchange(missing_attribute_, "");
       const bool is_name = std::all_of(name.begin(), name.end(), is_in_word);
       if (!is_name || !settings_.emplace(name, guesses_for(name, "")[0]).second) return built;
     }
@@ -191,6 +190,7 @@ class Trials {
   std::vector<std::pair<std::string, std::string>> arguments_;
   std::map<std::string, std::string> settings_;
   std::string inputs_;
+  std::string missing_attribute_;
   std::string fault_ = "the time ran out";
 };
 

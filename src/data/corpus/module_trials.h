@@ -4,7 +4,7 @@
 
 #include "data/corpus/source_tree.h"
 #include "judge/options.h"
-#include "judge/worker.h"
+#include "judge/process/worker.h"
 
 namespace kw {
 

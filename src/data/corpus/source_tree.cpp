@@ -8,7 +8,8 @@
 #include <set>
 
 #include "base/text.h"
-#include "data/tasks/python_text.h"
+#include "syntax/python_forms.h"
+#include "syntax/text_edits.h"
 
 namespace kw {
 
@@ -26,47 +27,43 @@ struct Import {
 };
 
 struct SourceFile {
+  SourceFile(std::string its_path, const std::string& text) : path(std::move(its_path)), tree(text) {
+    for (size_t place = 0; place < statements.size(); ++place) {
+      if (!statements[place]["condition"].text().starts_with("__name__")) read_bindings(place);
+    }
+  }
+
   std::string path;
-  std::vector<PythonLine> lines;
-  std::vector<PythonStatement> statements;
+  PythonTree tree;
+  std::vector<PythonNode> statements = tree.statements();
   std::map<std::string_view, std::set<size_t>> definitions;  ///< the statements that bind each name
   std::map<std::string, Import, std::less<>> imports;
   std::vector<std::string> starred;
+
+ private:
+  void read_bindings(size_t place) {
+    PythonNode scope;  // the function or class that is being passed over
+    for (const PythonNode node : statements[place].all()) {
+      if (scope.contains(node)) continue;
+      if (definition_in(node)) definitions[definition_in(scope = node)["name"].text()].insert(place);
+      for (const std::string_view name : assigned_names(node)) definitions[name].insert(place);
+      for (const PythonImport& one : is_import(node) ? imports_in(node) : std::vector<PythonImport>{}) read_import(one);
+    }
+  }
+
+  void read_import(const PythonImport& one) {
+    const std::string renaming = one.alias.empty() ? "" : " as " + one.alias;
+    if (one.member == "*") {
+      starred.push_back(one.module);
+    } else if (one.member.empty()) {
+      imports.emplace(one.name(),
+                      Import{one.alias.empty() ? one.name() : one.module, "", "import " + one.module + renaming});
+    } else {
+      imports.emplace(one.name(), Import{one.module, one.member,
+                                         fmt::format("from {} import {}{}", one.module, one.member, renaming)});
+    }
+  }
 };
-
-void read_import(const PythonLine& line, SourceFile& file) {
-  size_t at = 1;
-  std::string from;
-  for (; line[0] == "from" && at < line.tokens.size() && line[at] != "import"; ++at) from += line[at].text;
-  for (at += from.empty() ? 0 : 1; at < line.tokens.size();) {
-    if (line[at] == "*") file.starred.push_back(from);
-    if (!line[at].is_name) {
-      ++at;
-      continue;
-    }
-    const std::string name = dotted_name(line, at);
-    const std::string alias(line[at] == "as" ? line[at + 1].text : "");
-    at += alias.empty() ? 0 : 2;
-    const std::string bound = alias.empty() ? name.substr(0, name.find('.')) : alias;
-    const std::string clause = fmt::format("import {}{}", name, alias.empty() ? "" : " as " + alias);
-    file.imports.emplace(bound, from.empty() ? Import{alias.empty() ? bound : name, "", clause}
-                                             : Import{from, name, fmt::format("from {} {}", from, clause)});
-  }
-}
-
-void read_bindings(SourceFile& file) {
-  for (size_t i = 0; i < file.statements.size(); ++i) {
-    if (file.statements[i].head()[1] == "__name__") continue;
-    int scope = INT32_MAX;  // the indent of the function or class that is being passed over
-    for (const PythonLine& line : file.statements[i].lines) {
-      if (line.indent > scope) continue;
-      scope = line[0] == "def" || line[0] == "class" ? line.indent : INT32_MAX;
-      if (scope == line.indent) file.definitions[line[1].text].insert(i);
-      if (line[0] == "import" || line[0] == "from") read_import(line, file);
-      for (const std::string_view name : assigned_names(line)) file.definitions[name].insert(i);
-    }
-  }
-}
 
 /// What a name stands for: a definition in `file`, `file` itself if `name` is empty, or with no file an `import`.
 struct Meaning {
@@ -82,14 +79,7 @@ class Tree {
   explicit Tree(const std::map<std::string, std::string>& texts) : texts_(texts) {}
 
   const SourceFile& file(const std::string& path) {
-    const auto [entry, is_new] = files_.try_emplace(path);
-    SourceFile& parsed = entry->second;
-    if (!is_new) return parsed;
-    parsed.path = path;
-    parsed.lines = python_lines(texts_.at(path));
-    parsed.statements = statements_in(parsed.lines);
-    read_bindings(parsed);
-    return parsed;
+    return files_.try_emplace(path, path, texts_.at(path)).first->second;
   }
 
   std::optional<Meaning> meaning(const SourceFile& from, std::string_view name, int hops = 0) {
@@ -109,26 +99,26 @@ class Tree {
     return std::nullopt;
   }
 
-  /// Of the name at `position`, with as many attributes as select from the tree's modules. Moves to the last of these.
-  std::optional<Meaning> meaning_at(const SourceFile& from, const PythonLine& line, size_t& position) {
-    std::optional<Meaning> found = meaning(from, line[position].text);
-    for (; found && found->is_module() && line[position + 1] == "."; position += 2) {
-      found = member(*found->file, std::string(line[position + 2].text), 0);
+  /// Of an identifier, with as many attributes as select from the tree's modules. `name` grows to take those in.
+  std::optional<Meaning> meaning_at(const SourceFile& from, PythonNode& name) {
+    std::optional<Meaning> found = meaning(from, name.text());
+    while (found && found->is_module() && name.field() == "object") {
+      name = name.parent();
+      found = member(*found->file, std::string(last_word(name)), 0);
     }
     return found;
   }
 
-  bool is_torch_module(const SourceFile& from, const PythonStatement& statement, int hops = 0) {
-    const PythonLine& head = statement.head();
-    for (size_t at = 3; head[0] == "class" && at < head.tokens.size() && hops < kMostHops; ++at) {
-      if (!head[at].is_name || (head[at - 1] != "(" && head[at - 1] != ",")) continue;
-      const std::optional<Meaning> base = meaning_at(from, head, at);
+  bool is_torch_module(const SourceFile& from, PythonNode statement, int hops = 0) {
+    for (const PythonNode listed : definition_in(statement)["superclasses"].children()) {
+      PythonNode name = listed.tokens().front();
+      const std::optional<Meaning> base = hops < kMostHops ? meaning_at(from, name) : std::nullopt;
       if (!base || base->is_module()) continue;
       if (base->file != nullptr) {
         const size_t place = *base->file->definitions.at(base->name).begin();
         if (is_torch_module(*base->file, base->file->statements[place], hops + 1)) return true;
       } else if (base->import.find(" torch") != std::string::npos) {
-        if (base->import.find("nn") != std::string::npos || head[at + 2] == "nn") return true;
+        if (base->import.find("nn") != std::string::npos || last_word(name.parent()) == "nn") return true;
       }
     }
     return false;
@@ -204,25 +194,18 @@ class Slice {
     return name;
   }
 
-  std::string rewritten(const SourceFile& file, const PythonStatement& statement) {
-    std::string text;
-    const char* copied = statement.text().begin();
-    for (const PythonLine& line : statement.lines) {
-      for (size_t at = 0; at < line.tokens.size(); ++at) {
-        const bool is_keyword =
-            (line[at - 1] == "(" || line[at - 1] == ",") && line[at + 1] == "=" && line[at + 2] != "=";
-        const bool is_method = line[at - 1] == "def" && line.indent > 0;
-        if (!line[at].is_name || line[at - 1] == "." || is_keyword || is_method) continue;
-        const char* start = line[at].text.begin();
-        const std::optional<Meaning> found = tree_.meaning_at(file, line, at);
-        if (!found || found->is_module() || at >= line.tokens.size()) continue;
-        if (found->file != nullptr) needs_[&file].emplace(found->file->path, found->file);
-        text.append(copied, start).append(include(*found));
-        copied = line[at].text.end();
-      }
+  std::string rewritten(const SourceFile& file, PythonNode statement) {
+    TextEdits edits;
+    for (PythonNode name : statement.all("identifier")) {
+      const PythonNode parent = name.parent();
+      const bool is_method = parent.is("function_definition") && parent.enclosing("block");
+      if (is_label(name) || is_method || parent.is("dotted_name")) continue;
+      const std::optional<Meaning> found = tree_.meaning_at(file, name);
+      if (!found || found->is_module()) continue;
+      if (found->file != nullptr) needs_[&file].emplace(found->file->path, found->file);
+      edits.push_back({name.begin() - statement.begin(), name.end() - statement.begin(), include(*found)});
     }
-    text.append(copied, statement.text().end());
-    return text.ends_with('\n') ? text : text + "\n";
+    return edited(statement.text(), edits) + "\n";
   }
 
   /// Each file's statements stay in their order, after the files that they need.
@@ -249,10 +232,10 @@ std::vector<ExtractedModule> extract_modules(const std::map<std::string, std::st
   for (const auto& [path, content] : files) {
     if (content.find("class ") == std::string::npos) continue;
     const SourceFile& file = tree.file(path);
-    for (const PythonStatement& statement : file.statements) {
+    for (const PythonNode statement : file.statements) {
       if (!tree.is_torch_module(file, statement)) continue;
-      const std::string_view name = statement.defines("class");
-      modules.push_back({path, std::string(name), statement.head().number, std::string(statement.text()),
+      const std::string_view name = definition_in(statement)["name"].text();
+      modules.push_back({path, std::string(name), definition_in(statement).line(), std::string(statement.lines()),
                          Slice(tree).text_of(file, name)});
     }
   }

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "base/plural.h"
 #include "base/text.h"
 #include "data/json_view.h"
 #include "data/record.h"
@@ -185,7 +186,7 @@ std::vector<Injection> inject_faults(const DataContext& context, const Hear& hea
                                      const std::string& local_chip) {
   const std::vector<FaultSubject> subjects = fault_subjects();
   std::vector<Specimen> specimens = specimens_of(subjects, options);
-  context.progress(fmt::format("judging {} kernels as they are", specimens.size()));
+  context.progress("judging " + counted(specimens.size(), "kernel as it is", "kernels as they are"));
   parallel_for(specimens.size(), context.jobs, [&](size_t i) {
     Specimen& specimen = specimens[i];
     if (specimen.subject->needs_gpu && specimen.chip != local_chip) return;

@@ -11,7 +11,7 @@
 #include "data/formats/column_types.h"
 #include "data/formats/table.h"
 #include "data/json_view.h"
-#include "judge/reply.h"
+#include "judge/reply/reply.h"
 
 namespace kw {
 

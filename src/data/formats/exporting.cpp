@@ -163,17 +163,18 @@ class Exporter {
     for (const Task& task : excluded_) unwanted_.add(facts_.of(task));
   }
 
+  /// An outline's side never changes, so neither may the digests that decide it.
   std::string split_for(const std::string& outline, const std::function<int()>& level) const {
     constexpr uint64_t kPrime = 10007;
     const bool is_test =
-        static_cast<double>(std::stoull(digest(outline), nullptr, 16) % kPrime) < options_.test_share * kPrime;
+        static_cast<double>(number_of_digest(first_digest(outline)) % kPrime) < options_.test_share * kPrime;
     if (options_.format != DatasetFormat::archive || !files_.is_folder()) return is_test ? "test" : "train";
     return fmt::format("level_{}{}", level(), is_test ? "_test" : "");
   }
 
   static std::string code_of(const Claim& claim) { return claim.right + claim.wrong + claim.unlabelled; }
 
-  std::optional<RowCheck> check_of(const Claim& claim) const { return context_.archive.check(key_of(claim)); }
+  std::optional<RowCheck> check_of(const Claim& claim) const { return finding_on(claim, context_.archive); }
 
   /// The attempt by which `verify` found the row sound.
   std::optional<Record> attempt_in(const RowCheck& check) const {
@@ -217,7 +218,9 @@ class Exporter {
     const bool is_traced = traces_imports() && !claim.task.source.text.empty();
     const std::string text_key =
         is_corpus() ? digest(text_at(row, "content")) : FactBook::key_of(claim.task) + digest(code_of(claim));
-    const TaskFacts facts = is_traced ? facts_.of(claim.task) : TaskFacts{text_key, text_key};
+    const std::string outline = is_corpus() ? first_digest(text_at(row, "content"))
+                                            : first_digest(identity_of(claim.task)) + first_digest(code_of(claim));
+    const TaskFacts facts = is_traced ? facts_.of(claim.task) : TaskFacts{text_key, outline};
     if (unwanted_.includes(facts)) return leave_out("by --exclude");
     const bool is_pair = options_.format == DatasetFormat::kernelbook || options_.format == DatasetFormat::chat;
     const std::string variant = is_pair || is_verl() || !is_traced ? "" : digest(code_of(claim));
@@ -292,9 +295,8 @@ class Exporter {
   void add_source_files() {
     const std::string language(options_.target ? name_of(*options_.target) : "");
     Corpus(corpus_path()).for_each_file(language, [&](const Origin& origin, const CorpusFile& file) {
-      const std::string key = digest(file.content);
-      if (!texts_.insert(key).second) return leave_out("a duplicate");
-      files_.add(split_for(key, {}), corpus_row(origin, file));
+      if (!texts_.insert(digest(file.content)).second) return leave_out("a duplicate");
+      files_.add(split_for(first_digest(file.content), {}), corpus_row(origin, file));
       ++files_.summary.sources[source_of(origin)];
     });
   }

@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/staged_file.h"
@@ -38,12 +39,21 @@ void keep_copy(const ImportedFile& file) {
   copy.commit();
 }
 
+/// By the bytes, since the first release gave its copies other names.
+bool is_copy_of(const ImportedFile& file, const ImportedFile& other) {
+  std::error_code missing;
+  return fs::file_size(copy_of(other), missing) == fs::file_size(file.path) &&
+         digest_of_file(copy_of(other)) == file.digest;
+}
+
 /// Replaces any import of the same path, whose copy goes unless another file has the same bytes.
-void enter(Archive& archive, const ImportedFile& file) {
+void enter(Archive& archive, ImportedFile& file) {
   const OpenFile turn(state_folder() + "/archive.sqlite.imports.lock", O_RDWR | O_CREAT, "lock the imports");
   turn.lock(/*waits=*/true);
-  keep_copy(file);
   const std::vector<ImportedFile> before = archive.imports();
+  const auto same = std::find_if(before.begin(), before.end(), [&](auto& other) { return is_copy_of(file, other); });
+  if (same != before.end()) file.digest = same->digest;
+  keep_copy(file);
   archive.add_import(file);
   std::set<std::string> in_use;
   for (const ImportedFile& other : archive.imports()) in_use.insert(other.digest);

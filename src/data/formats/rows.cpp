@@ -16,7 +16,7 @@
 #include "data/tasks/task_text.h"
 #include "data/text_diff.h"
 #include "hardware/chip.h"
-#include "search/writing.h"
+#include "search/writing/writing.h"
 #include "store/json_lines.h"
 
 namespace kw {
@@ -131,7 +131,7 @@ Json verl_row(const Task& task, const Origin& origin, bool for_ascend) {
                 {"original_prompt", nullptr},
                 {"repo_name", text_or_null(origin.repository)},
                 {"type", origin.is_synthetic ? Json("synthetic") : Json()},
-                {"uuid", fmt::format("{}_{:.8}", short_name_of(task), digest(text))}}}};
+                {"uuid", fmt::format("{}_{:.8}", short_name_of(task), first_digest(text))}}}};
   row["extra_info"].update(difficulty_json(difficulty_of(operators_in(text))));
   change_edition(row, task, false);
   row["extra_info"]["original_prompt"] = row["prompt"];
@@ -206,7 +206,7 @@ Json repair_row(const Record& failure, const Record& fix, const InjectedFault* f
                        : fmt::format("{}{} The fix:\n{}", seen, fault->account, unified_diff(failure.code, fix.code));
   const std::string interpreted = chip.empty() ? "interpreted" : "compiled for the chip, and interpreted";
   return {
-      {"record_uuid", digest(gpu + chip + text + failure.code)},
+      {"record_uuid", first_digest(gpu + chip + text + failure.code)},
       {"target_hardware_platform", text_or_null(gpu.empty() ? chip : gpu)},
       {"problem_statement", fmt::format("Write {} kernels that compute {} as the reference does, and as accurately.",
                                         language_of(target_in(fix.code)), short_name_of(failure.task))},

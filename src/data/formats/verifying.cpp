@@ -53,11 +53,18 @@ bool shows(const std::string& failure_class, const Json& verdict) {
          feedback_in(verdict).find(exception) != std::string::npos;
 }
 
+std::string key_by(std::string (*digest_of)(std::string_view), const Claim& claim) {
+  return digest_of(json_line({digest_of(identity_of(claim.task)), claim.right, claim.wrong, claim.unlabelled,
+                              claim.failure_class, claim.hardware, claim.speedup.value_or(0), claim.miscount}));
+}
+
 }  // namespace
 
-std::string key_of(const Claim& claim) {
-  return digest(json_line({FactBook::key_of(claim.task), claim.right, claim.wrong, claim.unlabelled,
-                           claim.failure_class, claim.hardware, claim.speedup.value_or(0), claim.miscount}));
+std::string key_of(const Claim& claim) { return key_by(digest, claim); }
+
+std::optional<RowCheck> finding_on(const Claim& claim, Archive& archive) {
+  const std::optional<RowCheck> found = archive.check(key_of(claim));
+  return found ? found : archive.check(key_by(first_digest, claim));
 }
 
 Json Verifier::verdict_on(const Hearing& hearing) {

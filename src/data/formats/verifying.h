@@ -21,6 +21,9 @@ inline constexpr std::string_view kUnverifiable = "unverifiable";
 /// Equal for rows that claim the same.
 std::string key_of(const Claim& claim);
 
+/// What is kept under that key, or else under the one that the first release gave the claim.
+std::optional<RowCheck> finding_on(const Claim& claim, Archive& archive);
+
 /// Puts rows' claims before the judge. Thread-safe.
 class Verifier {
  public:

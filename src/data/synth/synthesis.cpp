@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "base/plural.h"
 #include "base/text.h"
 #include "data/synth/eager_cost.h"
 #include "data/synth/sketch.h"
@@ -295,7 +296,7 @@ std::vector<SynthesisedTask> synthesise(const DataContext& context, const Synthe
       context.archive.add_task({source.name, source.text, "", {.is_synthetic = true}});
       tasks.push_back(std::move(grown.made));
     }
-    context.progress(fmt::format("{} of {} tasks, from {} graphs", tasks.size(), count, tried));
+    context.progress(fmt::format("{} of {}, from {}", tasks.size(), counted(count, "task"), counted(tried, "graph")));
   }
   return tasks;
 }

@@ -8,10 +8,11 @@
 
 #include "base/digest.h"
 #include "base/parallel.h"
+#include "base/plural.h"
 #include "base/text.h"
-#include "data/tasks/python_text.h"
 #include "data/tasks/task_text.h"
 #include "search/capture.h"
+#include "syntax/python_tree.h"
 
 namespace kw {
 
@@ -59,7 +60,7 @@ std::string digest_of(const Trace& nodes, const std::vector<size_t>& outputs, bo
     text += fmt::format("{}.{}({})", node.op == "bmm" ? "mm" : node.op, node.part, join(node.reads, ",", number));
     if (with_sizes) text += fmt::format("{}{}[{}]", node.settings, node.dtype, join_numbers(node.shape));
   }
-  return digest(text + join(outputs, ",", number));
+  return first_digest(text + join(outputs, ",", number));
 }
 
 /// Takes the tensors out of a captured operator's arguments, leaving its settings.
@@ -96,12 +97,9 @@ json trace_of(json graph) {
 }
 
 TaskFacts untraced(const Task& task, const std::string& failure) {
-  std::string words;
-  const std::string text = settled_text(task);
-  for (const PythonLine& line : python_lines(text)) {
-    words += join(line.tokens, " ", [](const PythonToken& token) { return token.text; }) + "\n";
-  }
-  return {.graph = digest(words), .outline = digest(words), .failure = failure};
+  const PythonTree tree(settled_text(task));
+  const std::string words = join(tree.root().tokens(), " ", [](PythonNode token) { return token.text(); });
+  return {.graph = digest(words), .outline = first_digest(words), .failure = failure};
 }
 
 }  // namespace
@@ -155,22 +153,23 @@ static TaskFacts facts_of(ForkServer& server, Task task, double timeout_s) {
   }
 }
 
-std::string FactBook::key_of(const Task& task) { return digest(entry_point_in(task) + "\n" + settled_text(task)); }
+std::string identity_of(const Task& task) { return entry_point_in(task) + "\n" + settled_text(task); }
+
+std::string FactBook::key_of(const Task& task) { return digest(identity_of(task)); }
 
 void FactBook::learn(const std::vector<Task>& tasks) {
   std::vector<std::pair<const Task*, std::string>> unknown;
   for (const Task& task : tasks) {
     const auto [entry, is_new] = facts_.try_emplace(key_of(task));
     if (!is_new) continue;
-    // The first release kept no skeleton.
-    if (const json kept = json::parse(context_.archive.facts(entry->first).value_or("{}")); kept.contains("skeleton")) {
-      kept.get_to(entry->second);
+    if (const std::optional<std::string> kept = context_.archive.facts(entry->first)) {
+      json::parse(*kept).get_to(entry->second);
     } else {
       unknown.emplace_back(&task, entry->first);
     }
   }
   if (unknown.empty()) return;
-  context_.progress(fmt::format("tracing {} tasks", unknown.size()));
+  context_.progress("tracing " + counted(unknown.size(), "task"));
   ForkServer& server = context_.server();
   std::atomic<size_t> done = 0;
   parallel_for(unknown.size(), context_.jobs, [&](size_t i) {

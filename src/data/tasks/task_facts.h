@@ -10,7 +10,7 @@
 
 #include "data/tasks/skeleton.h"
 #include "judge/options.h"
-#include "judge/worker.h"
+#include "judge/process/worker.h"
 #include "store/archive.h"
 
 namespace kw {
@@ -44,6 +44,9 @@ struct DataContext {
   std::function<void(const std::string&)> progress;
 };
 
+/// A text that is equal for tasks of the same text and settings.
+std::string identity_of(const Task& task);
+
 /// Traces each task once, in the sandbox, and keeps the facts in the archive.
 class FactBook {
  public:
@@ -54,7 +57,7 @@ class FactBook {
   const TaskFacts& of(const Task& task) const { return of(key_of(task)); }
   const TaskFacts& of(const std::string& key) const { return facts_.at(key); }
 
-  /// Equal for tasks of the same text and settings.
+  /// The digest of its identity.
   static std::string key_of(const Task& task);
 
  private:

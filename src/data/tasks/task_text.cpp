@@ -7,7 +7,8 @@
 #include <set>
 
 #include "data/formats/claim.h"
-#include "data/tasks/python_text.h"
+#include "syntax/python_forms.h"
+#include "syntax/text_edits.h"
 
 namespace kw {
 
@@ -33,15 +34,17 @@ std::string operator_called(std::string name) {
   return root == "nn" || root == "F" || root == "torch" ? name : "torch.Tensor" + name.substr(dot);
 }
 
-std::vector<std::string> calls_in(const PythonLine& line) {
-  std::vector<std::string> calls;
-  for (size_t at = 0; at < line.tokens.size();) {
-    const bool is_method = line[at - 1] == ".";
-    const bool is_name = line[at].is_name;
-    const std::string name = is_name ? dotted_name(line, at) : std::string(line[at++].text);
-    if (is_name && line[at] == "(") calls.push_back(is_method ? "." + name : name);
-  }
+/// In the order of their opening brackets.
+std::vector<PythonNode> calls_in(PythonNode node) {
+  std::vector<PythonNode> calls = node.all("call");
+  std::sort(calls.begin(), calls.end(), [](auto a, auto b) { return a["function"].end() < b["function"].end(); });
   return calls;
+}
+
+/// "F.gelu", or ".flip" for a method of what is no name.
+std::string callee_of(PythonNode call) {
+  const std::string name = dotted_name(call["function"]);
+  return name.empty() && call["function"].is("attribute") ? fmt::format(".{}", last_word(call["function"])) : name;
 }
 
 std::string with_newline(std::string_view text) { return std::string(text) + (text.ends_with('\n') ? "" : "\n"); }
@@ -49,80 +52,90 @@ std::string with_newline(std::string_view text) { return std::string(text) + (te
 }  // namespace
 
 std::string settled_text(const Task& task) {
-  std::string text = task.source.text;
-  const std::vector<PythonLine> lines = python_lines(task.source.text);
-  for (auto line = lines.rbegin(); line != lines.rend(); ++line) {
-    const std::vector<std::string_view> names = assigned_names(*line);
+  if (task.overrides.empty()) return task.source.text + judged_with(task);
+  const PythonTree tree(task.source.text);
+  const std::vector<PythonNode> statements = tree.statements();
+  TextEdits edits;
+  for (size_t i = 0; i < statements.size(); ++i) {
+    const PythonNode statement = statements[i];
+    const std::vector<std::string_view> names = assigned_names(statement);
     std::string added;
     for (const std::string_view name : names) {
       const auto value = task.overrides.find(std::string(name));
-      if (line->indent == 0 && value != task.overrides.end()) added += fmt::format("{} = {}\n", name, value->second);
+      if (value != task.overrides.end()) added += fmt::format("{} = {}\n", name, value->second);
     }
     if (added.empty()) continue;
-    text.replace(line->text.data() - task.source.text.data(), line->text.size(),
-                 (names.size() == 1 && (*line)[1] != "," ? "" : with_newline(line->text)) + added);
+    const TextEdit lines = replacing_lines(statement, added);
+    const bool is_alone = (i == 0 || statements[i - 1].end() < lines.begin) &&
+                          (i + 1 == statements.size() || statements[i + 1].begin() >= lines.end);
+    const bool is_only_target = names.size() == 1 && statement.child(0)["left"].is("identifier");
+    edits.push_back(is_alone && is_only_target
+                        ? lines
+                        : inserting(lines.end, (statement.lines().ends_with('\n') ? "" : "\n") + added));
   }
-  return text + judged_with(task);
+  return edited(task.source.text, edits) + judged_with(task);
 }
 
 std::string entry_point_in(const Task& task) {
   if (!task.entry_point.empty()) return task.entry_point;
-  const std::string_view keyword = is_jax(task) ? "def" : "class";
+  const bool is_function = is_jax(task);
+  const PythonTree tree(task.source.text);
   std::string last = "Model";
-  for (const PythonLine& line : python_lines(task.source.text)) {
-    if (line.indent > 0) continue;
-    if (line[0] == "class" && line[1] == "Model") return "Model";
-    if (line[0] == keyword && line[2] == "(" && !line[1].text.starts_with("get_")) last = line[1].text;
+  for (const PythonNode statement : tree.statements()) {
+    const PythonNode definition = definition_in(statement);
+    const std::string_view name = definition["name"].text();
+    if (definition.is("class_definition") && name == "Model") return "Model";
+    if (definition[is_function ? "parameters" : "superclasses"] && !name.starts_with("get_")) last = name;
   }
   return last;
 }
 
 std::string in_kernelbook_dialect(const std::string& source) {
-  const std::vector<PythonLine> lines = python_lines(source);
-  for (const PythonStatement& statement : statements_in(lines)) {
-    if (statement.defines("def") != "get_init_inputs") continue;
-    std::string text = source;
-    for (auto line = statement.lines.rbegin(); line != statement.lines.rend(); ++line) {
-      const auto keyword = std::find(line->tokens.begin(), line->tokens.end(), "return");
-      if (keyword >= line->tokens.end() - 1 || (*line)[line->tokens.size() - 2] == "}") continue;
-      const std::string_view value(keyword[1].text.begin(), line->tokens.back().text.end());
-      const bool is_list = value.starts_with('[') && value.ends_with(']');
-      text.replace(value.data() - source.data(), value.size(),
-                   is_list ? fmt::format("[{}, {{}}]", value) : fmt::format("[list(({}) or []), {{}}]", value));
+  const PythonTree tree(source);
+  for (const PythonNode statement : tree.statements()) {
+    if (definition_in(statement)["name"].text() != "get_init_inputs") continue;
+    TextEdits edits;
+    for (const PythonNode returned : statement.all("return_statement")) {
+      const PythonNode value = returned.child(0);
+      if (!value || (value.children().size() == 2 && value.child(1).is("dictionary"))) continue;
+      edits.push_back(replacing(value, value.is("list") || value.is("list_comprehension")
+                                           ? fmt::format("[{}, {{}}]", value.text())
+                                           : fmt::format("[list(({}) or []), {{}}]", value.text())));
     }
-    return text;
+    return edited(source, edits);
   }
   return with_newline(source) + "\n\ndef get_init_inputs():\n    return [[], {}]\n";
 }
 
 std::string in_ascend_dialect(const std::string& source, bool for_ascend) {
   if (imports(source, "torch_npu") == for_ascend) return source;
-  std::string text = source;
-  for (const PythonLine& line : python_lines(source)) {
-    const auto start = static_cast<size_t>(line.text.data() - source.data());
-    if (line.indent > 0 || (line[0] != "import" && line[0] != "from")) continue;
-    if (for_ascend && line[1] == "torch") return text.insert(start + line.text.size(), "import torch_npu\n");
-    if (!for_ascend && line[1] == "torch_npu" && line.tokens.size() == 2) return text.erase(start, line.text.size());
+  const PythonTree tree(source);
+  for (const PythonImport& imported : imports_in(tree.root())) {
+    const PythonNode statement = imported.statement;
+    if (statement.parent() != tree.root()) continue;
+    if (for_ascend && imported.package() == "torch")
+      return edited(source, {replacing_lines(statement, with_newline(statement.lines()) + "import torch_npu\n")});
+    if (!for_ascend && statement.text() == "import torch_npu") return edited(source, {replacing_lines(statement, "")});
   }
-  return for_ascend ? "import torch_npu\n" + text : text;
+  return for_ascend ? "import torch_npu\n" + source : source;
 }
 
 std::vector<std::string> operators_in(const std::string& text) {
-  const std::vector<PythonLine> lines = python_lines(text);
+  const PythonTree tree(text);
   std::map<std::string, std::string> layers;  // "self.conv" to "nn.Conv2d"
   std::vector<std::string> called;
   std::vector<std::string> constructed;
-  for (const PythonStatement& statement : statements_in(lines)) {
-    if (statement.body().empty() || statement.defines("def").starts_with("get_")) continue;
-    bool in_constructor = false;
-    for (const PythonLine& line : statement.body()) {
-      if (line[0] == "def") in_constructor = line[1] == "__init__";
-      for (const std::string& call : calls_in(line)) {
-        const std::string name = layers.contains(call) ? layers[call] : operator_called(call);
-        if (name.empty() || (in_constructor && !name.starts_with("nn."))) continue;
-        (in_constructor ? constructed : called).push_back(name);
-        if (in_constructor && line[0] == "self") layers.emplace(fmt::format("self.{}", line[2].text), name);
-      }
+  for (const PythonNode statement : tree.statements()) {
+    if (definition_in(statement)["name"].text().starts_with("get_")) continue;
+    for (const PythonNode call : calls_in(statement)) {
+      if (!call.enclosing("block")) continue;
+      const bool in_constructor = call.enclosing("function_definition")["name"].text() == "__init__";
+      const std::string callee = callee_of(call);
+      const std::string name = layers.contains(callee) ? layers[callee] : operator_called(callee);
+      if (name.empty() || (in_constructor && !name.starts_with("nn."))) continue;
+      (in_constructor ? constructed : called).push_back(name);
+      const std::string target = dotted_name(call.enclosing("assignment")["left"]);
+      if (in_constructor && target.starts_with("self.")) layers.emplace(target, name);
     }
   }
   called.insert(called.end(), constructed.begin(), constructed.end());
@@ -133,11 +146,9 @@ std::vector<std::string> operators_in(const std::string& text) {
 
 bool imports(const std::string& text, std::string_view package) {
   if (text.find(package) == std::string::npos) return false;
-  const std::vector<PythonLine> lines = python_lines(text);
-  return std::any_of(lines.begin(), lines.end(), [&](const PythonLine& line) {
-    return (line[0] == "import" || line[0] == "from") &&
-           std::count(line.tokens.begin(), line.tokens.end(), package) > 0;
-  });
+  const PythonTree tree(text);
+  const std::vector<PythonImport> found = imports_in(tree.root());
+  return std::any_of(found.begin(), found.end(), [&](const PythonImport& it) { return it.package() == package; });
 }
 
 std::string language_of(Target target) {

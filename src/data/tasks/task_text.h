@@ -25,7 +25,7 @@ std::string in_ascend_dialect(const std::string& text, bool for_ascend);
 /// Python's own operators are not among them.
 std::vector<std::string> operators_in(const std::string& text);
 
-/// Whether any import statement has this word.
+/// Whether it imports the package, or anything from it.
 bool imports(const std::string& text, std::string_view package);
 
 /// The language of a candidate's kernels. A file that mixes Triton and CUDA C++ counts as CUDA.

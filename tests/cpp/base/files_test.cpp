@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
+#include "base/digest.h"
 #include "base/error.h"
 
 namespace kw {
@@ -40,6 +41,16 @@ TEST(Files, AppendingStartsANewLineAfterACutOne) {
   append_line(path, "next");
   append_line(path, "last");
   EXPECT_EQ(read_file(path), "whole\ncut\nnext\nlast\n");
+}
+
+TEST(Digest, IsSha256OfATextOrAFile) {
+  EXPECT_EQ(digest("abc"), "ba7816bf8f01cfea414140de5dae2223");
+  EXPECT_EQ(first_digest("a"), "af63dc4c8601ec8c");
+  const std::string path = testing::TempDir() + "kernelwright-digest";
+  const std::string text(3'000'001, 'x');
+  write_file(path, text);
+  EXPECT_EQ(digest_of_file(path), digest(text));
+  std::remove(path.c_str());
 }
 
 }  // namespace

@@ -9,7 +9,6 @@
 #include "data/faults/injection.h"
 #include "data/synth/vocabulary.h"
 #include "data/tasks/difficulty.h"
-#include "data/tasks/python_text.h"
 #include "data/tasks/task_text.h"
 #include "data/text_diff.h"
 
@@ -20,16 +19,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
 
-TEST(PythonText, BracketsAndStringsJoinLines) {
-  const auto lines = python_lines("# c\nx = (1,\n 2)  # )\n\ns = r'''a\n# \\''' b'''\nif x: \\\n\ty\n\tz");
-  ASSERT_EQ(lines.size(), 4);
-  EXPECT_EQ(lines[1].number, 5);
-  EXPECT_EQ(lines[1].tokens.size(), 3);
-  EXPECT_EQ(lines[3].indent, 8);
-  EXPECT_EQ(statements_in(lines).back().text(), "if x: \\\n\ty\n\tz");
-}
-
-TEST(PythonText, AnyBytesHaveAnOutline) {
+TEST(TaskText, AnyBytesCanBeRead) {
   const std::vector<std::string> pieces{
       "def ",       "class ", "(", ")",  "'",  "\"\"\"", "\\",      "\n",          " ",
       "@",          "a",      ".", "=",  "#",  "else",   "import ", "from ",       "torch",
@@ -39,7 +29,6 @@ TEST(PythonText, AnyBytesHaveAnOutline) {
   for (int round = 0; round < 2000; ++round) {
     std::string text;
     for (size_t count = random() % 30; count > 0; --count) text += pieces[random() % pieces.size()];
-    for (const PythonLine& line : python_lines(text)) ASSERT_NE(text.find(line.text), std::string::npos) << text;
     for (const Excerpt& kernel : kernels_in("a.py", text)) ASSERT_FALSE(kernel.name.empty()) << text;
     extract_modules({{"p/a.py", text}});
     operators_in(text);
@@ -54,6 +43,7 @@ TEST(TaskText, SettingsAreWrittenIn) {
                   TaskPrecision::bf16};
   EXPECT_EQ(settled_text(task),
             "n = 2\na, b = 1, 2\nb = 5\nc = n * 2\ndef f():\n    n = 3\n\n# Judged with: --precision bf16\n");
+  EXPECT_EQ(settled_text({{"t.py", "n = 8; m = 9"}, "", {{"n", "2"}}}), "n = 8; m = 9\nn = 2\n");
 }
 
 TEST(TaskText, Dialects) {

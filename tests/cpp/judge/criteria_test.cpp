@@ -1,4 +1,4 @@
-#include "judge/criteria.h"
+#include "judge/criteria/criteria.h"
 
 #include <gmock/gmock.h>
 

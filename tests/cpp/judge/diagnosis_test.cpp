@@ -1,10 +1,10 @@
 // Triton's errors and wrong outputs are tested on the real thing, in tests/python/test_judge.py.
-#include "judge/diagnosis.h"
+#include "judge/diagnose/diagnosis.h"
 
 #include <gmock/gmock.h>
 
 #include "base/files.h"
-#include "judge/tool_output.h"
+#include "judge/diagnose/tool_output.h"
 
 namespace kw {
 namespace {

@@ -1,4 +1,4 @@
-#include "judge/gpu_gate.h"
+#include "judge/process/gpu_gate.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -1,8 +1,8 @@
 #include <gmock/gmock.h>
 
-#include "judge/diagnosis.h"
-#include "judge/msprof.h"
-#include "judge/npu_buffers.h"
+#include "judge/backends/ascend/npu_buffers.h"
+#include "judge/diagnose/diagnosis.h"
+#include "judge/diagnose/msprof.h"
 
 namespace kw {
 namespace {

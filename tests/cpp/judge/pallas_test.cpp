@@ -1,8 +1,8 @@
 // Pallas's own errors are tested on the real thing, in tests/python/test_jax.py.
 #include <gmock/gmock.h>
 
+#include "judge/diagnose/pallas_diagnosis.h"
 #include "judge/options.h"
-#include "judge/pallas_diagnosis.h"
 
 namespace kw {
 namespace {
@@ -25,7 +25,7 @@ std::string misfit(const PallasBlock& block, const std::string& backend, const s
   PallasKernel kernel;
   kernel.backend = backend;
   kernel.blocks = {block};
-  return misfit_of(kernel, &chip_named(chip)).value_or(Diagnosis{}).kind;
+  return refusal_by_chip(kernel, &chip_named(chip)).value_or(Diagnosis{}).kind;
 }
 
 TEST(Pallas, VmemHoldsWholeTilesAndTwoOfEachMovingBlock) {

@@ -1,4 +1,4 @@
-#include "judge/reply.h"
+#include "judge/reply/reply.h"
 
 #include <gmock/gmock.h>
 
@@ -99,6 +99,13 @@ TEST(Reply, BlocksThatMakeOneProgramAreReadTogether) {
   EXPECT_EQ(code(fenced(kImports + kClass) + "It needs:\n" + fenced(kKernel)), kImports + kClass + "\n" + kKernel);
   EXPECT_EQ(code(fenced(kFile) + "Better:\n" + fenced(kKernel) + fenced(kClass)),
             kFile + "\n" + kKernel + "\n" + kClass);
+}
+
+TEST(Reply, AClassWithASyntaxErrorIsStillTheAnswer) {
+  for (const char* body : {"    def forward(self, x)\n        return x\n", "    y = f(1, [2\n", "    s = 'a\n"}) {
+    const std::string broken = std::string("class ModelNew(Module):\n") + body;
+    EXPECT_EQ(code(fenced(broken) + fenced("def test():\n    pass\n")), broken);
+  }
 }
 
 TEST(Reply, AClassMayGoOnInTheNextBlock) {

@@ -11,7 +11,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/files.h"
-#include "judge/descriptor.h"
+#include "judge/process/descriptor.h"
 #include "server.h"
 
 namespace kw {

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "judge/worker.h"
+#include "judge/process/worker.h"
 
 namespace kw {
 

@@ -1,4 +1,4 @@
-#include "search/repair.h"
+#include "search/repair/repair.h"
 
 #include <fmt/core.h>
 #include <gmock/gmock.h>

@@ -1,4 +1,4 @@
-#include "search/tuner.h"
+#include "search/tuning/tuner.h"
 
 #include <gmock/gmock.h>
 #include <unistd.h>
@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "search/agreement.h"
-#include "search/race.h"
+#include "search/tuning/agreement.h"
+#include "search/tuning/race.h"
 
 namespace kw {
 namespace {

@@ -1,4 +1,4 @@
-#include "search/worker_pool.h"
+#include "search/tuning/worker_pool.h"
 
 #include <gmock/gmock.h>
 #include <unistd.h>

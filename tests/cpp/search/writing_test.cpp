@@ -1,4 +1,4 @@
-#include "search/writing.h"
+#include "search/writing/writing.h"
 
 #include <gmock/gmock.h>
 

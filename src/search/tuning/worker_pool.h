@@ -1,0 +1,61 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "base/turnstile.h"
+#include "judge/options.h"
+#include "judge/process/worker.h"
+
+namespace kw {
+
+/// At most `size` workers of one kind at work, lent in the order of asking. A task's code can change the
+/// worker that runs it and what that worker can write, so each worker, with its kernel cache, serves one task only.
+class WorkerPool {
+ public:
+  class Loan {
+   public:
+    Loan(WorkerPool& pool, const Task& task);
+    ~Loan();
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+
+    /// Starts a new worker if there is none or it has died.
+    Worker& worker();
+    /// Ends a worker that can no longer be trusted, such as one whose kernel faulted.
+    void discard() { worker_.reset(); }
+
+   private:
+    WorkerPool& pool_;
+    const std::string& task_;
+    std::scoped_lock<Turnstile> turn_;
+    std::optional<Worker> worker_;
+  };
+
+  WorkerPool(ForkServer& server, WorkerSpec spec, int size)
+      : server_(server), spec_(std::move(spec)), size_(size), turnstile_(size) {}
+
+  int size() const { return size_; }
+
+  /// Ends the idle workers of a task that needs them no more.
+  void dismiss(const Task& task);
+
+ private:
+  struct Idle {
+    std::string task;
+    Worker worker;
+  };
+
+  void end(std::list<Idle> workers);
+
+  ForkServer& server_;
+  WorkerSpec spec_;
+  int size_;
+  Turnstile turnstile_;
+  std::mutex mutex_;
+  std::list<Idle> idle_;  ///< the last to be used comes first
+};
+
+}  // namespace kw
