@@ -81,7 +81,7 @@ def test_optimize_writes_the_idiom_and_says_what_was_checked(examples, name, chi
     assert "nothing was timed" in verdict["message"]
     assert "tl.num_programs(0)" in outcome["source"]
     assert "num_warps" not in outcome["source"]
-    assert all(kernel["grid"][0] <= cores for kernel in verdict["kernels"])
+    assert max(kernel["grid"][0] for kernel in verdict["kernels"]) <= cores
 
 
 def test_float64_is_left_to_the_library():

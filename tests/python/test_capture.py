@@ -75,6 +75,7 @@ def test_the_preamble_is_the_constructor_and_what_it_needs():
     assert not {"forward", "body"} & vars(model_class).keys()
     assert not {"activate", "batch", "math", "os", "get_inputs"} & names.keys()
     assert "manual_seed" not in captured["preamble"]
+    assert len(captured["inputs"]) > 1
     for entry in captured["inputs"][1:]:
         assert list(eval(entry["expression"], {"self": model}).shape) == entry["shape"]
 

@@ -205,8 +205,9 @@ def test_exact_attention_takes_wide_heads_in_bfloat16_parts(head, precision):
 
 
 def test_scores_that_are_needed_elsewhere_are_stored():
-    subject = compiled(task("p = (x @ y.mT).softmax(-1); return p @ y, p", (2, 20, 16), (2, 20, 16)))
-    assert not any(name.endswith(".scores") for name in subject.compile()["decisions"])
+    for results, may_fuse in (("p @ y", True), ("p @ y, p", False)):
+        subject = compiled(task(f"p = (x @ y.mT).softmax(-1); return {results}", (2, 20, 16), (2, 20, 16)))
+        assert any(name.endswith(".scores") for name in subject.compile()["decisions"]) == may_fuse
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_verify_finds_false_labels_and_export_goes_by_graph(run, tmp_path):
 
     result = run("dataset", "export", "kernelbook", "--test-share", 0.5, "-o", "pairs")[1]
     assert (list(result["splits"].values()), result["left_out"]["a duplicate"]) == ([2], 1)
-    assert all("return [[], {}]" in row["python_code"] for row in rows_of(tmp_path / result["files"][0]))
+    assert ["return [[], {}]" in row["python_code"] for row in rows_of(tmp_path / result["files"][0])] == [True] * 2
     assert run("dataset", "export", "chat", "--min-speedup", 0, "-o", "fast.parquet")[0] == 1
 
     run("dataset", "export", "archive", "--status", "pass,wrong", "-o", "attempts")
@@ -150,8 +150,9 @@ def load_with_hugging_face(folder, scratch):
 
 def test_synthesised_tasks_follow_the_seed_and_become_pairs(run, tmp_path):
     listed = run("dataset", "synth", "--count", 3, "--seed", 1, "-o", "tasks")[1]["tasks"]
+    assert len(listed) == 3
     run("dataset", "synth", "--count", 2, "--seed", 1, "-j", 1, "--small", "-o", "tasks.parquet")
-    for task, row in zip(listed, rows_of(tmp_path / "tasks.parquet"), strict=False):
+    for task, row in zip(listed[:2], rows_of(tmp_path / "tasks.parquet"), strict=True):
         real = shrunk = (tmp_path / "tasks" / f"{task['task']}.py").read_text()
         for name, size in task["small_sizes"].items():
             shrunk = re.sub(rf"(?m)^{name} = \d+$", f"{name} = {size}", shrunk)

@@ -48,6 +48,7 @@ def test_ncus_table_gives_the_same_findings_however_it_was_saved(diagnose):
 def test_a_log_gives_the_same_findings_from_any_terminal(diagnose):
     log = (Path(__file__).parents[1] / "judge/recorded/sanitizer.txt").read_text()
     assert diagnose(log.replace("\n", " \r").replace("Invalid ", "\x1b[31mInvalid\x1b[0m\u00a0")) == diagnose(log)
+    assert "illegal_address" in str(diagnose(log))
 
 
 def test_msprofs_numbers_as_spreadsheets_format_them(diagnose):

@@ -11,6 +11,7 @@ def strategies(compiled, decision, target="fastest"):
     """A model for each of the decision's options that has kernels of our own."""
     chip = small_chip(8)
     options = compiled.compile(chip=chip, target=target)["decisions"][decision]
+    assert set(options) - {"library"}
     return {
         it: compiled.load(compiled.compile({decision: it}, chip=chip, target=target))
         for it in options

@@ -62,4 +62,4 @@ def test_every_relative_link_resolves():
 
 
 def test_the_readme_links_every_page():
-    assert set(PAGES[1:]) <= {file for file, _ in links(ROOT / "README.md")}
+    assert set() < set(PAGES[1:]) <= {file for file, _ in links(ROOT / "README.md")}

@@ -59,6 +59,7 @@ def test_operators_match_pytorch(group):
 
 
 def test_every_whole_operator_exists():
+    assert _core.whole_operators()
     for target in _core.whole_operators():
         namespace, name, overload = target.split(".")
         assert overload in getattr(getattr(torch.ops, namespace), name).overloads(), target

@@ -30,7 +30,7 @@ def test_optimize_stores_nothing_of_the_module_unless_asked(tmp_path):
     with subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment, **pipes) as script:
         script.stdout.readline()
         stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert script.returncode == 0
+    assert (script.returncode, b"CREATE TABLE attempts" in stored) == (0, True)
     for secret in (b"Confidential", b"1.23456", b"stand_in"):
         assert secret not in stored
     assert sqlite3.connect(tmp_path / "archive.sqlite").execute("SELECT task_name FROM attempts").fetchall() == [

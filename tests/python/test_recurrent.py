@@ -36,6 +36,7 @@ def test_every_schedule_follows_eager(cell, batch, units):
     call = "self.rnn(x, (h, c))" if cell == "lstm" else "self.rnn(x, h)"
     compiled = layer(cell, (3, batch, 6), units, "bidirectional=True", call, states=states)
     key, schedules = loop_schedules(compiled.compile())
+    assert schedules
     for schedule in schedules:
         compilation = compiled.compile({}, {key: schedule})
         assert (compilation["library_calls"], compiled.faults(compilation)) == ([], []), schedule

@@ -40,7 +40,7 @@ def test_a_draw_keeps_layouts(precision, scope):
     with scope():
         drawn = loaded(task_text("return x", LAID_OUT), precision=precision).draw_inputs()
     dtype = {"fp32": "float32", "bf16": "bfloat16"}[precision]
-    assert layouts.views_in(drawn) == [{**view, "dtype": dtype} for view in layouts.views_in(plain)]
+    assert layouts.views_in(drawn) == [{**view, "dtype": dtype} for view in layouts.views_in(plain)] != []
 
 
 def test_both_sides_get_the_layouts_in_every_call():
@@ -97,7 +97,7 @@ def get_init_inputs():
 def test_random_constructor_arguments_are_drawn_alike():
     first, second = loaded(RANDOM_ARGUMENTS), loaded(RANDOM_ARGUMENTS)
     second.draw_inputs(seed=7)
-    assert second.init_arguments() == first.init_arguments() == first.init_arguments()
+    assert second.init_arguments() == first.init_arguments() == first.init_arguments() != ([], {})
 
 
 def test_a_task_with_random_constructor_arguments_is_optimized(tmp_path):
