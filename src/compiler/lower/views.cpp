@@ -86,12 +86,6 @@ Results lower_flip(const Call& call) {
   return {x};
 }
 
-/// (at - shift) modulo the extent. Whole extents are added first, as a dividend must not be negative.
-Index wrapped_back(const Index& at, int64_t shift, Extent extent) {
-  const bool may_be_negative = is_run_time(extent) && shift > 0;
-  return (may_be_negative ? at % extent + (Index(extent) - 1) * shift : at - shift) % extent;
-}
-
 Results lower_roll(const Call& call) {
   const FixedShape shifts = call.integers("shifts");
   FixedShape axes = call.integers("dims");
@@ -103,7 +97,7 @@ Results lower_roll(const Call& call) {
   Coordinates at = axes_of(x.shape());
   for (size_t i = 0; i < axes.size(); ++i) {
     const int axis = from_front(axes[i], x.rank());
-    at[axis] = wrapped_back(at[axis], shifts[i], x.extent(axis));
+    at[axis] = (at[axis] - shifts[i]) % fixed(x.extent(axis));
   }
   return {x.viewed(x.shape(), {at})};
 }
@@ -238,7 +232,7 @@ Results lower_pad(const Call& call) {
     if (mode == "constant") {
       x = x.sliced(axis, -before, call.shape()[axis], 1, fill);
     } else if (mode == "circular") {
-      wrapped[axis] = wrapped_back(wrapped[axis], fixed(before), x.extent(axis));
+      wrapped[axis] = (wrapped[axis] - fixed(before)) % fixed(x.extent(axis));
     } else {
       const Value at = positions_along(call.builder(), padded, axis - first) - before;
       const Value last = at.number(Index(x.extent(axis)) - 1);
