@@ -10,7 +10,7 @@ __all__ = ["UserError", "compile", "judge", "optimize"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`ops` imports PyTorch, so it waits until it is used."""
-    if name != "ops":
+    """`ops` and `backend` import PyTorch, so they wait until they are used."""
+    if name not in ("backend", "ops"):
         raise AttributeError(f"module 'kernelwright' has no attribute {name!r}")
-    return importlib.import_module("kernelwright.ops")
+    return importlib.import_module(f"kernelwright.{name}")

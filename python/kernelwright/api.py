@@ -7,9 +7,8 @@ import gc
 import json
 import os
 import sys
-import tempfile
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kernelwright import _core
@@ -18,17 +17,12 @@ if TYPE_CHECKING:
     import torch
 
 
+_opening = threading.Lock()
+
+
 @functools.cache
 def _session(use_gpu: bool, allow_read: tuple[str, ...]) -> _core.Session:
     return _core.Session(sys.executable, use_gpu, allow_read)
-
-
-@functools.cache
-def _weights_folder() -> str:
-    """Only the workers of `optimize` may read it."""
-    folder = tempfile.TemporaryDirectory(prefix="kernelwright-weights-")
-    atexit.register(folder.cleanup)
-    return folder.name
 
 
 atexit.register(_session.cache_clear)
@@ -36,7 +30,9 @@ atexit.register(_session.cache_clear)
 
 def run_request(use_gpu: bool = True, allow_read: tuple[str, ...] = (), **request: Any) -> dict[str, Any]:
     """The outcome of a request with the fields of the server's `/v1/jobs`: its `report`, and the `source` judged."""
-    return dict(json.loads(_session(use_gpu, allow_read).run(json.dumps(request))))
+    with _opening:
+        session = _session(use_gpu, allow_read)
+    return dict(json.loads(session.run(json.dumps(request))))
 
 
 def _named_text(source: str | os.PathLike[str], name: str) -> tuple[str, str]:
@@ -93,12 +89,8 @@ def judge(
     return dict(outcome["report"])
 
 
-def _as_tuple(example_inputs: Any) -> tuple[Any, ...]:
-    return tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
-
-
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """Importing and tracing make many lasting objects, which Python's collector would go through again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -110,8 +102,8 @@ def _without_collections() -> Iterator[None]:
 
 
 def compile(
-    module: "torch.nn.Module",
-    example_inputs: "torch.Tensor | Sequence[Any]",
+    module: "torch.nn.Module | Callable[..., Any]",
+    example_inputs: "torch.Tensor | Sequence[Any] | Mapping[str, Any]",
     *,
     dynamic_shapes: Any = None,
     freeze: bool = False,
@@ -120,34 +112,16 @@ def compile(
 
     Its `verdict` is None. Raises UserError if the module fails or cannot be captured.
     """
-    with _without_collections():
+    with without_collections():
         from kernelwright import live_module, optimized
 
-        build = functools.partial(live_module.untuned, shapes=dynamic_shapes, freeze=freeze)
-        return optimized.with_kernels(module, _as_tuple(example_inputs), build)
-
-
-def _judged(module: "torch.nn.Module", inputs: tuple[Any, ...], shapes: Any, **options: Any) -> dict[str, Any]:
-    from kernelwright import live_module
-
-    with tempfile.NamedTemporaryFile(dir=_weights_folder()) as weights:
-        options.update(task_name=type(module).__name__, task=live_module.task_source(module, inputs, weights.name))
-        options.update(dynamic_axes=live_module.dynamic_axes(module, inputs, shapes))
-        on_gpu = live_module.is_on_gpu(module, inputs)
-        outcome = run_request(on_gpu, (_weights_folder(),), action="optimize", explain=True, **options)
-    result = {**outcome["report"], "source": outcome["source"]}
-    for warning in result["warnings"]:
-        warnings.warn(warning, stacklevel=5)
-    if not outcome["usable"]:
-        raise _core.UserError(f"{result['status']}: {result['message']}")
-    if result["status"] != "pass":
-        warnings.warn(f"the kernels are unverified: {result['message']}", stacklevel=5)
-    return result
+    build = functools.partial(live_module.untuned, freeze=freeze)
+    return optimized.with_kernels(module, example_inputs, dynamic_shapes, build)
 
 
 def optimize(
-    module: "torch.nn.Module",
-    example_inputs: "torch.Tensor | Sequence[Any]",
+    module: "torch.nn.Module | Callable[..., Any]",
+    example_inputs: "torch.Tensor | Sequence[Any] | Mapping[str, Any]",
     *,
     dynamic_shapes: Any = None,
     freeze: bool = False,
@@ -157,19 +131,20 @@ def optimize(
 ) -> "torch.nn.Module":
     """A module like `module`, sharing its parameters and buffers, whose forward runs tuned and judged kernels.
 
-    It is built for the shapes and dtypes of `example_inputs` and the train, eval and autocast modes of this call, and
-    computes no gradients. `dynamic_shapes` frees sizes: True as `--dynamic` does, or the axes that it names as
-    `torch.export` would read it. With `freeze`, what follows from the weights alone is computed once.
+    `module` may be a plain function, and `example_inputs` a tensor, a tuple of arguments or a dict of keywords. A file
+    is built for that call, and another for each later call that none before serves. They compute no gradients.
+    `dynamic_shapes` frees sizes from the start: True as `--dynamic` does, or the axes that it names as `torch.export`
+    would read it. With `freeze`, what follows from the weights alone is computed once.
 
-    Its `verdict` has the plan too, and `save(path)` writes the emitted file. With CPU
-    tensors the kernels run in Triton's interpreter, which checks them and is slow. Raises UserError if the module
-    fails, cannot be captured, or gives outputs that cannot tell a right kernel from a wrong one.
+    Its `verdict` has the plan too, and `save(path)` writes the example's file. With CPU tensors the kernels run in
+    Triton's interpreter, which checks them and is slow. Raises UserError if the module fails, cannot be captured, or
+    gives outputs that cannot tell a right kernel from a wrong one.
 
     Only with `archive` is the attempt kept, and with it the module's code, its small weights and its small integer
     inputs, which reports and exports then show.
     """
-    from kernelwright import optimized
+    with without_collections():
+        from kernelwright import live_module, optimized
 
-    options: dict[str, Any] = {"freeze": freeze, "budget": budget, "verbose": verbose, "archive": archive}
-    build = functools.partial(_judged, shapes=dynamic_shapes, **options)
-    return optimized.with_kernels(module, _as_tuple(example_inputs), build)
+    build = functools.partial(live_module.tuned, freeze=freeze, budget=budget, verbose=verbose, archive=archive)
+    return optimized.with_kernels(module, example_inputs, dynamic_shapes, build)

@@ -1,25 +1,36 @@
-"""Turns a live module into a task that workers can load or into an emitted file, and loads such files."""
+"""Turns a call to a live module into a task that workers can load or into an emitted file, and loads such files."""
 
 import contextlib
 import functools
 import hashlib
 import inspect
 import json
-import keyword
-from collections.abc import Mapping, Sequence
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 
-from kernelwright import _core, stand_in
+from kernelwright import _core, builds, plain_values, stand_in
+from kernelwright.calls import Call, FreeSizes
 from kernelwright.compat.torch.fakes import FakeTensorMode
 from kernelwright.compat.torch.modules import without_forward_hooks
-from kernelwright.compat.torch.trees import tree_leaves, tree_map_only
-from kernelwright.worker import rehearsal, sources
-from kernelwright.worker.forking import in_other_processes
-from kernelwright.worker.task import TaskError, blamed
+from kernelwright.compat.torch.trees import tree_map_only
+from kernelwright.compat.triton import startup
+from kernelwright.worker.compiling import rehearsal
+from kernelwright.worker.compiling.forking import in_other_processes
+from kernelwright.worker.loading import sources
+from kernelwright.worker.loading.task import TaskError, blamed
 
+_IMPORTS = """import torch
+
+from kernelwright.plain_values import KNOWN_BY_NAME, call_with_objects
+
+findings = set()
+"""
 # The module is the constructor's argument, so that the emitted file needs nothing of its source.
 _CONSTRUCTOR = """
 
@@ -29,134 +40,159 @@ class Model(torch.nn.Module):
     def __init__(self, module):
         super().__init__()
         self.module = module
+        self.register_load_state_dict_pre_hook(Model.place_keys)
+
+    def state_dict(self, *args, **kwargs):
+        return self.module.state_dict(*args, **kwargs)
+
+    def place_keys(self, state, prefix, *_):
+        for key in self.module.state_dict():
+            if prefix + key in state:
+                state[prefix + "module." + key] = state.pop(prefix + key)
 """
 _FORWARD = """
     def forward(self, {parameters}):
-        {autocast}return type(self.module).forward(self.module, {parameters})
+        def call({parameters}):
+            {autocast}return type(self.module).forward(self.module, {arguments})
+
+        {ties}return call_with_objects(call, [{parameters}], findings)
 """
 _VALUES = """
 
 def get_init_inputs():
     from kernelwright.stand_in import loads
 
-    return [loads({module!r}, {weights_path!r})]
+    module, known = loads({module!r}, {weights_path!r})
+    KNOWN_BY_NAME.update(known)
+    return [module]
 
 
 def get_inputs():
     from kernelwright.stand_in import loads
 
-    return loads({inputs!r})
+    return loads({inputs!r}, {inputs_path!r})
+"""
+_WITH_OBJECTS = """
+
+class ModelNew(ModelNew):
+    \"""Takes and gives the objects that the module does.\"""
+
+    def forward(self, {parameters}):
+        values = PlainValues(next(self.parameters(), torch.empty(0, device={device!r})).device)
+        plain = list(map(values.encoded, [{parameters}]))
+        return values.decoded(super().forward(*with_size_markers(plain, {integers}, values.device)))
 """
 
 
-def _parameter_names(module: torch.nn.Module, count: int) -> list[str]:
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
-    names += [f"input_{position}" for position in range(len(names), count)]
-    return [f"{name}_" if name in ("self", "type") or keyword.iskeyword(name) else name for name in names]
+@dataclass
+class Traced:
+    """One call of a module, captured in this process."""
+
+    module: torch.nn.Module
+    call: Call
+    free: FreeSizes
+    inputs: list[Any]  # as the file takes them
+    model_source: str
+    capture: dict[str, Any]
+    findings: set[str]  # of `call_with_objects`
+
+    @property
+    def has_objects(self) -> bool:
+        return self.call.values.has_markers or bool(self.free.integers) or "markers" in self.findings
 
 
-def dynamic_axes(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any) -> list[str]:
-    """As `--dynamic-axes` takes them. `shapes` is True, or has an entry for each input, by position or by name."""
-    if shapes is None or isinstance(shapes, bool):
-        return ["auto"] if shapes else []
-    names = _parameter_names(module, len(inputs))
-    if isinstance(shapes, Mapping) and set(shapes) <= set(names):
-        shapes = [shapes.get(name) for name in names]
-    if not isinstance(shapes, list | tuple) or len(shapes) != len(inputs):
-        raise _core.UserError(f"dynamic_shapes is True, or has an entry for each of {', '.join(names)}")
-    return [axis for entry in zip(names, inputs, shapes, strict=True) for axis in _named_axes(*entry)]
+def _constructor(call: Call) -> str:
+    return _CONSTRUCTOR.format(autocast=torch.get_autocast_dtype(call.device.type) if call.autocast else None)
 
 
-def _named_axes(name: str, value: Any, axes: Any) -> list[str]:
-    if axes is None:
-        return []
-    if not isinstance(axes, Mapping | list | tuple):
-        raise _core.UserError(f"dynamic_shapes for {name} is a {type(axes).__name__}: write {{0: Dim('batch')}}")
-    entries = axes.items() if isinstance(axes, Mapping) else enumerate(axes)
-    if not isinstance(value, torch.Tensor):
-        return [axis for key, inner in entries for axis in _named_axes(f"{name}[{key!r}]", value[key], inner)]
-    is_fixed = (type(None), int)
-    return [f"{name}:{axis}" for axis, d in entries if not isinstance(d, is_fixed) and d != torch.export.Dim.STATIC]
-
-
-def autocast_scope(on_gpu: bool) -> str:
-    """The scope that the caller is in, as Python; empty for none."""
-    device = "cuda" if on_gpu else "cpu"
-    return (
-        f'torch.autocast("{device}", {torch.get_autocast_dtype(device)})' if torch.is_autocast_enabled(device) else ""
+def _model_source(call: Call, free: FreeSizes) -> str:
+    parameters, count = call.parameters, len(call.args)
+    by_name = ", ".join(f"{name!r}: {it}" for name, it in zip(call.keywords, parameters[count:], strict=True))
+    forward = _FORWARD.format(
+        parameters=", ".join(parameters),
+        arguments=", ".join([*parameters[:count], f"**{{{by_name}}}"]),
+        autocast=call.autocast and f"with {call.autocast}: ",
+        ties="".join(f"assert {tie}\n        " for tie in free.ties),
     )
+    return _IMPORTS + _constructor(call) + forward
 
 
-def _constructor(on_gpu: bool) -> str:
-    dtype = torch.get_autocast_dtype("cuda" if on_gpu else "cpu") if autocast_scope(on_gpu) else None
-    return _CONSTRUCTOR.format(autocast=dtype)
-
-
-def _model_source(module: torch.nn.Module, inputs: tuple[Any, ...]) -> str:
-    if not isinstance(module, torch.nn.Module):
-        raise _core.UserError(f"Kernelwright takes a torch.nn.Module, not a {type(module).__name__}")
-    if "forward" in vars(module) or hasattr(type(module), "_kernelwright"):
-        raise _core.UserError("this module's forward has been replaced; pass the original")
-    scope = autocast_scope(is_on_gpu(module, inputs))
-    parameters = ", ".join(_parameter_names(module, len(inputs)))
-    return (
-        "import torch\n"
-        + _constructor(is_on_gpu(module, inputs))
-        + _FORWARD.format(parameters=parameters, autocast=scope and f"with {scope}: ")
-    )
-
-
-def task_source(module: torch.nn.Module, inputs: tuple[Any, ...], weights_path: str) -> str:
-    model = _model_source(module, inputs)
-    unhooked = without_forward_hooks(module)  # its own hooks run around the kernels
-    try:
-        packed = {
-            "module": stand_in.dumps(unhooked, weights_path=weights_path),
-            "inputs": stand_in.dumps(list(inputs), redraw_floats=True),
-        }
-    except Exception as error:
-        raise _core.UserError(f"the module and its inputs cannot be copied to a worker: {error}") from error
-    return model + _VALUES.format(weights_path=weights_path, **packed)
-
-
-def untuned(module: torch.nn.Module, inputs: tuple[Any, ...], shapes: Any, freeze: bool) -> dict[str, Any]:
-    """The cost model's choice: its `source` and `library_calls`. All of it happens in this process."""
+def trace(module: torch.nn.Module, call: Call, free: FreeSizes) -> Traced:
+    """Raises UserError if the module fails or cannot be captured."""
     from kernelwright import capture
 
-    text, name = _model_source(module, inputs), type(module).__name__
-    model = sources.execute(sources.parse(text, name), text, name, name, "kernelwright_task", {}).Model(module)
-    axes, on_gpu = dynamic_axes(module, inputs, shapes), is_on_gpu(module, inputs)
+    text, name = _model_source(call, free), type(module).__name__
+    task = sources.execute(sources.parse(text, name), text, name, name, "kernelwright_task", {})
+    inputs = plain_values.with_size_markers(call.plain, free.integers, call.device)
 
     def capture_on(device: str) -> dict[str, Any]:
         with blamed(name):
-            return capture.capture_module(model, inputs, device, axes)
+            return capture.capture_module(task.Model(module), inputs, device, free.axes)
 
     try:
-        with rehearsal.starting_triton() if on_gpu else contextlib.nullcontext():
-            graph = {
-                **capture.on_either_device(capture_on),
-                "preamble": _constructor(on_gpu).lstrip(),
-                "frozen": freeze,
-            }
+        with startup.starting() if call.on_gpu else contextlib.nullcontext():
+            captured = {**capture.on_either_device(capture_on), "preamble": _constructor(call).lstrip()}
     except TaskError as error:
-        raise _core.UserError(str(error)) from error
-    chip = (
-        _core.Chip(torch.cuda.get_device_name(), *torch.cuda.get_device_capability())
-        if on_gpu
-        else _core.Chip("", 0, 0)
-    )
-    result = _core.compile_capture(json.dumps(graph), chip, {}, {}, "fastest" if on_gpu else "triton")
+        raise _core.UserError(f"bad_task: {error}") from error
+    return Traced(module, call, free, inputs, text, captured, task.findings)
+
+
+def untuned(traced: Traced, freeze: bool) -> builds.Build:
+    """The cost model's choice: its `source` and `library_calls`. All of it happens in this process."""
+    chip, target = _core.Chip("", 0, 0), "triton"
+    if traced.call.on_gpu:
+        chip, target = _core.Chip(torch.cuda.get_device_name(), *torch.cuda.get_device_capability()), "fastest"
+    result = _core.compile_capture(json.dumps({**traced.capture, "frozen": freeze}), chip, {}, {}, target)
     return {key: result[key] for key in ("source", "library_calls")}
 
 
-def is_on_gpu(module: torch.nn.Module, inputs: tuple[Any, ...]) -> bool:
-    return any(getattr(leaf, "is_cuda", False) for leaf in (*tree_leaves(inputs), *module.parameters()))
+def _task_source(traced: Traced, weights_path: str, inputs_path: str) -> str:
+    text = json.dumps(traced.capture)
+    known = {name: value for name, value in plain_values.KNOWN_BY_NAME.items() if name in text}
+    unhooked = without_forward_hooks(traced.module)  # its own hooks run around the kernels
+    # Random numbers would be no mask or cache that the module could meet.
+    inputs_path = inputs_path if traced.call.values.has_markers else ""
+    try:
+        module = stand_in.dumps((unhooked, known), weights_path=weights_path)
+        inputs = stand_in.dumps(traced.inputs, redraw_floats=not inputs_path, weights_path=inputs_path)
+    except Exception as error:
+        raise _core.UserError(f"the module and its inputs cannot be copied to a worker: {error}") from error
+    paths = {"weights_path": weights_path, "inputs_path": inputs_path}
+    return traced.model_source + _VALUES.format(module=module, inputs=inputs, **paths)
+
+
+def tuned(traced: Traced, verbose: bool, archive: bool, **options: Any) -> builds.Build:
+    """Tuned and judged, unless an earlier process has done that for the same capture."""
+    on_gpu, name = traced.call.on_gpu, type(traced.module).__name__
+    place = builds.place_for(on_gpu, traced.capture, options)
+    if archive or (build := builds.recall(place)) is None:
+        new_file = functools.partial(tempfile.NamedTemporaryFile, dir=builds.tensors_folder())
+        with new_file() as weights, new_file() as inputs:
+            task = _task_source(traced, weights.name, inputs.name)
+            options.update(dynamic_axes=traced.free.axes, verbose=verbose, archive=archive)
+            build = builds.judged(name, task, on_gpu, **options)
+        builds.keep(place, {**build, "attempt": None})
+    for warning in build["warnings"]:
+        warnings.warn(warning, stacklevel=6)
+    if build["status"] != "pass":
+        warnings.warn(f"the kernels are unverified: {build['message']}", stacklevel=6)
+    return build
+
+
+def adapter_source(traced: Traced) -> str:
+    """What follows the emitted file when it is saved, if the call has objects in it."""
+    if not traced.has_objects:
+        return ""
+    call = traced.call
+    model = _WITH_OBJECTS.format(
+        parameters=", ".join(call.parameters), device=call.device.type, integers=traced.free.integers
+    )
+    return "\n\n" + inspect.getsource(plain_values) + model
 
 
 def interpreting() -> contextlib.AbstractContextManager[None]:
     """Inside, Triton's kernels run on the CPU."""
-    from kernelwright.worker import interpreter
+    from kernelwright.compat.triton import interpreter
 
     return interpreter.installed()
 
@@ -168,25 +204,30 @@ def load(source: str) -> Any:
     return sources.execute(sources.parse(source, path), source, path, path, name, {})
 
 
-def precompile(file: Any, model: torch.nn.Module, inputs: Sequence[Any]) -> None:
-    """Fills the caches on all cores, which a first call of `file`'s `model` would do on one."""
+def precompile(*calls: tuple[Any, torch.nn.Module, Sequence[Any]]) -> None:
+    """For each file, its model and arguments: fills the caches on all cores, which a first call would do on one."""
     from kernelwright.capture.attributes import HeldTensors
 
-    held = HeldTensors(model)
-    stand_ins: dict[str, Any] = {
-        "cuda_aligned": lambda *tensors: tensors,
-        "replayed": getattr(file, "launched", None),
-        "MODULE_WATCHES": {},  # the file's own must not keep fake weights
-    }
     fake = FakeTensorMode(allow_non_fake_inputs=True)
-    # What a dry run cannot reach is compiled by the first call, which also reports any error.
-    with (
-        held.standing_in([it.tensor for it in held.all]),  # which undoes what the call assigns
-        mock.patch.dict(vars(file), stand_ins),
-        in_other_processes(rehearsal.take_templates(vars(file))),
-        rehearsal.compiling_on_all_cores(),
-        contextlib.suppress(Exception),
-        torch.no_grad(),
-        fake,
-    ):
-        model.forward(*tree_map_only(torch.Tensor, fake.from_tensor, tuple(inputs)))
+    with contextlib.ExitStack() as scopes:
+        templates = []
+        for file in {id(file): file for file, _, _ in calls}.values():
+            stand_ins: dict[str, Any] = {
+                "cuda_aligned": lambda *tensors: tensors,
+                "replayed": getattr(file, "launched", None),
+                "MODULE_WATCHES": {},  # the file's own must not keep fake weights
+            }
+            scopes.enter_context(mock.patch.dict(vars(file), stand_ins))
+            templates += rehearsal.take_templates(vars(file))
+        scopes.enter_context(in_other_processes(templates))
+        scopes.enter_context(rehearsal.compiling_on_all_cores())
+        for _, model, inputs in calls:
+            held = HeldTensors(model)
+            # What a dry run cannot reach is compiled by the first call, which also reports any error.
+            with (
+                held.standing_in([it.tensor for it in held.all]),  # which undoes what the call assigns
+                contextlib.suppress(Exception),
+                torch.no_grad(),
+                fake,
+            ):
+                model.forward(*tree_map_only(torch.Tensor, fake.from_tensor, tuple(inputs)))

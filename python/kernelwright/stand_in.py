@@ -4,8 +4,10 @@ A module's large tensors also go into a file, and are its own for as long as tha
 """
 
 import base64
+import functools
 import importlib
 import io
+import operator
 import os
 import pickle
 import site
@@ -19,6 +21,7 @@ import torch
 
 from kernelwright.compat.torch.fakes import is_faking
 from kernelwright.compat.torch.modes import no_function_modes
+from kernelwright.compat.torch.modules import original_of
 from kernelwright.compat.torch.tensors import storage_id
 
 _MOST_COPIED_ELEMENTS = 4096
@@ -27,7 +30,7 @@ _BESIDE_TORCH = os.path.dirname(torch.__path__[0])  # which may be borrowed from
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *site.getsitepackages(), _BESIDE_TORCH)
 
 
-def _is_users(module: ModuleType | None) -> bool:
+def is_users(module: ModuleType | None) -> bool:
     """Workers can import only what is installed."""
     path = getattr(module, "__file__", None)
     return path is not None and not path.startswith(_INSTALLED)
@@ -93,6 +96,12 @@ def _laid_out(values: torch.Tensor, layout: tuple[Any, ...], memories: dict[Any,
     return tensor
 
 
+def _uncompiled(value: Any) -> Any:
+    if isinstance(value, torch.nn.Module) and hasattr(type(value), "_kernelwright"):
+        return value._kernelwright.module  # type: ignore[union-attr]
+    return original_of(value) if isinstance(value, FunctionType) else value
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, redraw_floats: bool) -> None:
         super().__init__(file)
@@ -108,12 +117,15 @@ class _Pickler(cloudpickle.Pickler):
         return number, {**_describe(value, self.redraw_floats), "layout": _layout(value, self.memories)}
 
     def reducer_override(self, value: Any) -> Any:
+        # Capture sees through what has been compiled, by us or by `torch.compile`.
+        if (original := _uncompiled(value)) is not value:
+            return operator.getitem, ((original,), 0)
         # Such as torch.ops, which cloudpickle does not take for a module.
         if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)
         if isinstance(value, type | FunctionType | ModuleType):
             home = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
-            if home and _is_users(home) and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            if home and is_users(home) and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(home)
                 self.by_value.append(home)
         return super().reducer_override(value)
@@ -152,9 +164,15 @@ def dumps(value: Any, redraw_floats: bool = False, weights_path: str = "") -> st
     return base64.b64encode(file.getvalue()).decode()
 
 
+@functools.cache
+def _mapped(path: str) -> dict[int, torch.Tensor]:
+    """A judge draws its inputs many times."""
+    return dict(torch.load(path, map_location="cpu", mmap=True))
+
+
 def loads(text: str, weights_path: str = "") -> Any:
     saved = {}
     if os.access(weights_path, os.R_OK) and not is_faking():
         with no_function_modes():  # which would move them to the device, and out of the mapping
-            saved = torch.load(weights_path, map_location="cpu", mmap=True)
+            saved = _mapped(weights_path)
     return _Unpickler(io.BytesIO(base64.b64decode(text)), saved).load()

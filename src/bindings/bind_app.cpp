@@ -73,9 +73,9 @@ void bind_app(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def("__init__",
            [](Session* self, const std::string& python, bool use_gpu, const std::vector<std::string>& allow_read) {
-             new (self)
-                 Session({.python = python, .tunes_anonymously = true, .no_gpu = !use_gpu, .allow_read = allow_read},
-                         Session::Reach::one_gpu);
+             Settings settings{.python = python, .tunes_anonymously = true, .no_gpu = !use_gpu, .jobs = std::nullopt};
+             settings.allow_read = allow_read;
+             new (self) Session(settings, Session::Reach::one_gpu);
            })
       .def(
           "run", [](Session& session, const std::string& request) { return to_text(session.run(request_in(request))); },

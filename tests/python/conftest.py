@@ -14,10 +14,13 @@ def pytest_configure(config):
     home = tempfile.TemporaryDirectory(prefix="kernelwright-tests-")
     config.add_cleanup(home.cleanup)
     os.environ["KERNELWRIGHT_HOME"] = home.name
+    os.environ["KERNELWRIGHT_BUILDS"] = ""
     os.environ["PYTHONPATH"] = str(ROOT / "python")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("download") and not os.environ.get("KERNELWRIGHT_DOWNLOAD"):
+        pytest.skip("set KERNELWRIGHT_DOWNLOAD=1 to download a model")
     if item.get_closest_marker("gpu"):
         import torch
 

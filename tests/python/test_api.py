@@ -28,7 +28,7 @@ class Gate(torch.nn.Module):
         return {"gated": self.squash(self.norm(x)) * scale}
 
 
-def test_an_optimized_module_follows_its_weights_and_refuses_what_it_was_not_built_for():
+def test_an_optimized_module_follows_its_weights():
     module, x = Gate().to(DEVICE), torch.randn(8, 12, device=DEVICE)
     fast = kernelwright.optimize(module, (x, 3.0))
     assert fast.verdict["status"] == "pass"
@@ -41,11 +41,7 @@ def test_an_optimized_module_follows_its_weights_and_refuses_what_it_was_not_bui
     torch.testing.assert_close(twin(x, 3.0), expected)
     torch.testing.assert_close(fast(x, scale=3.0), expected)
     torch.testing.assert_close(module.state_dict(), reference.state_dict())
-
-    with pytest.raises(ValueError, match="shape"):
-        fast(x[:4], 3.0)
-    with pytest.raises(ValueError, match="training"):
-        fast.eval()(x, 3.0)
+    assert len(fast.builds) == 1
 
 
 def test_a_compiled_module_is_neither_tuned_nor_judged(tmp_path):
@@ -77,7 +73,9 @@ def test_a_compiled_module_follows_autocast_and_can_be_frozen():
     module = torch.nn.Sequential(torch.nn.Linear(12, 16), torch.nn.BatchNorm1d(16)).to(DEVICE).eval()
     x = torch.randn(8, 12, device=DEVICE)
     with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
-        torch.testing.assert_close(kernelwright.compile(module, x)(x), module(x), atol=0.02, rtol=0.02)
+        fast = kernelwright.compile(module, x)
+        torch.testing.assert_close(fast(x), module(x), atol=0.02, rtol=0.02)
+    torch.testing.assert_close(fast(x), module(x))
     frozen = kernelwright.compile(module, x, freeze=True)
     assert "def prepare_weights" in frozen.kernelwright["source"]
     torch.testing.assert_close(frozen(x), module(x))
@@ -110,8 +108,6 @@ def test_optimize_uses_the_live_weights_and_autocast(tmp_path):
         assert fast.verdict["status"] == "pass"
         assert fast.verdict["error"]["reference"]["mean"] > 1e-6
         torch.testing.assert_close(fast(x), module(x), rtol=0.03, atol=1e-3)
-    with pytest.raises(ValueError, match="called with no autocast"):
-        fast(x)
     fast.save(tmp_path / "fast.py")
     assert runpy.run_path(str(tmp_path / "fast.py"))["ModelNew"](module).module is module
 

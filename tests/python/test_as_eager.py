@@ -198,9 +198,10 @@ def test_a_cache_is_computed_anew_and_state_that_starts_as_none_is_refused():
             kernelwright.compile(Lazy(first, later), x)
 
 
-def test_a_changed_list_and_a_hook_that_collects_are_refused():
-    with pytest.raises(kernelwright.UserError, match="changes a list or dict"):
-        compiled_function(lambda cache: cache.append(cache[0] * 2), [randn(3)])
+def test_a_changed_list_is_followed_and_a_hook_that_collects_is_refused():
+    cache = [randn(3)]
+    compiled_function(lambda cache: cache.append(cache[0] * 2), cache)(cache)
+    assert len(cache) == 2 and torch.equal(cache[1], cache[0] * 2)
     model, collected, x = nn.Sequential(nn.Tanh(), nn.Sigmoid()), [], randn(3)
     hook = model[0].register_forward_hook(lambda layer, inputs, output: collected.append(output.detach()))
     with pytest.raises(kernelwright.UserError, match="a hook keeps a tensor"):
@@ -309,7 +310,7 @@ NAMED = {
 
 @pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
-def test_the_next_call_follows_a_change_to_the_module_or_names_it(freeze):
+def test_a_file_follows_a_change_to_the_module_or_names_it(freeze):
     x = randn(5, 8)
     built = kernelwright.compile(Network().to(DEVICE).eval(), x, freeze=freeze)
     for change in [*FOLLOWED, *NAMED]:
@@ -318,23 +319,23 @@ def test_the_next_call_follows_a_change_to_the_module_or_names_it(freeze):
             fast(x)
         exec(change, globals(), {"m": fast})
         if change in NAMED:
+            ((file,),) = (form.loaded for form in fast._kernelwright.forms.values())
             with pytest.raises(ValueError, match=NAMED[change]):
-                fast(x)
+                file.run([x], x.device)
         else:
             wanted = Network.forward(fast, x) + ("hook" in change)
             torch.testing.assert_close(fast(x), wanted, rtol=2e-3, atol=2e-3, msg=change)
+            assert len(fast.builds) == 1, change
 
 
 def test_a_change_to_the_original_module_counts_and_undoing_it_does_too():
     module, x = Network().to(DEVICE).eval(), randn(5, 8)
     fast = kernelwright.compile(module, x)
-    module.scale = 1.0
-    with pytest.raises(ValueError, match="scale"):
-        fast(x)
-    module.scale = 2.0
-    with nn.modules.module.register_module_forward_hook(lambda *it: None), pytest.raises(ValueError, match="hooks"):
-        fast(x)
-    torch.testing.assert_close(fast(x), module(x), rtol=2e-3, atol=2e-3)
+    for module.scale in (1.0, 2.0, 1.0):
+        torch.testing.assert_close(fast(x), module(x), rtol=2e-3, atol=2e-3)
+    assert len(fast.builds) == 2
+    with nn.modules.module.register_module_forward_hook(lambda *it: it[2] + 1), pytest.warns(match="hooks"):
+        torch.testing.assert_close(fast(x), module(x), rtol=2e-3, atol=2e-3)
 
 
 def test_a_file_checks_a_module_that_changed_before_its_first_call():

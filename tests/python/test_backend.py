@@ -8,10 +8,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import aot_function, nop
 from torch import nn
 
-from kernelwright import api
-from kernelwright.backend import backend
+from kernelwright import builds
+from kernelwright.backend import backend, building, masks, recomputing
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("error:.*(Kernelwright|unverified)")
@@ -19,18 +20,30 @@ pytestmark = pytest.mark.filterwarnings("error:.*(Kernelwright|unverified)")
 
 @pytest.fixture
 def verdicts():
-    """Of each graph that is optimized."""
-    found, optimize = [], api.optimize
+    """Of each segment that is optimized."""
+    found, judged = [], builds.judged
 
-    def recording(*args, **kwargs):
-        module = optimize(*args, **kwargs)
-        found.append(module.kernelwright)
-        return module
+    def recording(name, task, *args, **kwargs):
+        found.append({**judged(name, task, *args, **kwargs), "task": task})
+        return found[-1]
 
-    torch.compiler.reset()
+    forget()
     torch.manual_seed(0)
-    with mock.patch.object(api, "optimize", recording):
+    with mock.patch.object(builds, "judged", recording):
         yield found
+
+
+def forget():
+    torch.compiler.reset()
+    building._known.clear()
+
+
+def statuses(verdicts):
+    return [verdict["status"] for verdict in verdicts]
+
+
+def randn(*shape, **options):
+    return torch.randn(shape, device=DEVICE, **options)
 
 
 def test_the_entry_point_names_the_back_end(examples):
@@ -57,10 +70,10 @@ def test_training_follows_eager(verdicts):
 
     assert list(losses(torch.compile(twin, backend=backend))) == pytest.approx(list(losses(eager)), rel=2e-3)
     torch.testing.assert_close(twin.state_dict(), eager.state_dict(), rtol=2e-3, atol=2e-3)
-    assert [verdict["status"] for verdict in verdicts] == ["pass", "pass"]
+    assert statuses(verdicts) == ["pass", "pass"]
 
 
-def test_each_size_is_built_once_and_results_keep_their_strides(verdicts):
+def test_one_build_serves_every_size_and_results_keep_their_strides(verdicts):
     def function(x):
         return x.T.softmax(0) + x.T * x.shape[0], x.T.tanh()
 
@@ -68,7 +81,7 @@ def test_each_size_is_built_once_and_results_keep_their_strides(verdicts):
     for rows in (5, 7, 5):
         x = torch.randn(rows, 3, device=DEVICE)
         torch.testing.assert_close(compiled(x), function(x), check_stride=True)
-    assert len(verdicts) == 2
+    assert statuses(verdicts) == ["pass"]
 
 
 def test_a_view_that_needs_its_arguments_strides_is_compiled(verdicts):
@@ -77,7 +90,7 @@ def test_a_view_that_needs_its_arguments_strides_is_compiled(verdicts):
 
     x = torch.randn(5, 3, device=DEVICE).T
     torch.testing.assert_close(torch.compile(function, backend=backend)(x), function(x))
-    assert [verdict["status"] for verdict in verdicts] == ["pass"]
+    assert statuses(verdicts) == ["pass"]
 
 
 def test_as_strided_reads_a_transposed_arguments_memory(verdicts):
@@ -97,12 +110,117 @@ def test_a_global_pool_of_channels_last_is_compiled(verdicts):
     x = torch.randn(2, 4, 3, 3, device=DEVICE).to(memory_format=torch.channels_last)
     pool = nn.AdaptiveAvgPool2d(1)
     torch.testing.assert_close(torch.compile(lambda x: pool(x.tanh()), backend=backend)(x), pool(x.tanh()))
-    assert [verdict["status"] for verdict in verdicts] == ["pass"]
+    assert statuses(verdicts) == ["pass"]
 
 
 def test_a_graph_that_cannot_be_verified_stays_with_pytorch(verdicts):
-    with pytest.warns(UserWarning, match="leaves a graph to PyTorch: bad_task"):
+    with pytest.warns(UserWarning, match="leaves part of a graph to PyTorch: bad_task"):
         assert not torch.compile(lambda x: x - x, backend=backend)(torch.randn(9, device=DEVICE)).any()
+
+
+def gradients(function, *arguments):
+    torch.manual_seed(1)
+    result = function(*arguments)
+    return result, torch.autograd.grad(result.float().square().sum(), [it for it in arguments if it.requires_grad])
+
+
+@torch.library.custom_op("kernelwright_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy(force=True) * 2).to(x.device)
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda context, gradient: doubled(gradient))
+
+
+def test_what_cannot_be_lowered_is_one_call_and_equal_segments_are_built_once(verdicts):
+    def function(x):
+        x = doubled(x.tanh())
+        x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.tanh(),))
+        return x.tanh().nonzero(), x
+
+    x = randn(4, 3)
+    compiled = torch.compile(function, backend="kernelwright", mode="reduce-overhead", fullgraph=True)
+    torch.testing.assert_close([compiled(x), compiled(-x)], [function(x), function(-x)])
+    assert statuses(verdicts) == ["pass", "pass"]
+
+
+def test_the_backward_graph_is_judged_on_what_its_forward_saved_and_kept_on_disk(verdicts, tmp_path, monkeypatch):
+    def loss(logits, labels):
+        return F.cross_entropy(logits.float(), labels)
+
+    monkeypatch.setenv("KERNELWRIGHT_BUILDS", str(tmp_path))
+    arguments = randn(6, 20, dtype=torch.bfloat16, requires_grad=True), torch.tensor([3, -100, 0, 19, 7, 7]).to(DEVICE)
+    saved = []
+    for _ in range(2):
+        forget()
+        with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it):
+            result = torch.compile(loss, backend=backend, options={"budget": 0})(*arguments)
+        found = torch.autograd.grad(result, arguments[0])
+        torch.testing.assert_close(found, torch.autograd.grad(loss(*arguments), arguments[0]))
+    assert statuses(verdicts) == ["pass", "pass"]
+    assert {it.dtype for it in saved if it.numel() == 120} == {torch.bfloat16}
+    task = {}
+    exec(verdicts[1]["task"], task)
+    assert any(torch.equal(it.to(DEVICE), arguments[0]) for it in task["get_inputs"]() if it.shape == (6, 20))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_cross_entropy_in_parts_is_eagers(reduction, is_weighted):
+    def loss(logits, labels):
+        weight = torch.linspace(1, 3, 5) if is_weighted else None
+        return F.cross_entropy(logits, labels, weight, reduction=reduction, ignore_index=2)
+
+    in_parts = aot_function(loss, nop, decompositions=recomputing.RULES)
+    arguments = torch.randn(4, 5).mul(30).requires_grad_(), torch.tensor([4, 2, 0, 4])
+    torch.testing.assert_close(gradients(in_parts, *arguments), gradients(loss, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_dropped"),
+    [
+        (lambda x, i: i[:, None] >= i, True),
+        (lambda x, i: i[:, None] >= i * 0, True),
+        (lambda x, i: i[:, None] >= i - 1, False),
+        (lambda x, i: (i[:, None] >= i) | (x[0, 0] > 9), False),
+        (lambda x, i: (i[:, None] >= i) | (torch.rand(4, 4) > 1), False),
+        (lambda x, i: (hidden := i[:, None] >= i, hidden[3].copy_(i > 0))[0], False),
+    ],
+)
+def test_only_a_constant_causal_or_empty_mask_is_dropped(mask, is_dropped):
+    def attention(x):
+        return F.scaled_dot_product_attention(x, x, x, mask(x, torch.arange(4)))
+
+    def checking(graph, inputs):
+        masks.drop_constant_masks(graph)
+        assert ("attn_mask = None" in graph.code) == is_dropped
+        return graph
+
+    forget()
+    x = torch.randn(2, 2, 4, 4)
+    torch.testing.assert_close(torch.compile(attention, backend=checking, fullgraph=True)(x), attention(x))
+
+
+def test_deterministic_algorithms_get_kernels_that_no_timing_chose_from_the_first_call_on(verdicts):
+    def function(x, at):
+        return x.tanh().index_add(0, at, x).exp()
+
+    arguments = randn(4, 3), torch.tensor([0, 0, 2, 0], device=DEVICE)
+    torch.use_deterministic_algorithms(True)
+    try:
+        compiled = torch.compile(function, backend=backend)
+        assert torch.equal(compiled(*arguments), compiled(*arguments))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [(it["status"], it["variants"], "index_add" in it["task"]) for it in verdicts] == [("pass", [], False)] * 2
+
+
+def test_kernels_that_the_judge_could_not_check_do_not_run(verdicts):
+    unchecked = {"status": "unsupported", "message": "no room", "source": "raise AssertionError"}
+    compiled, x = torch.compile(lambda x: x.exp() + 1, backend=backend), randn(5)
+    with mock.patch.object(builds, "judged", return_value=unchecked), pytest.warns(UserWarning, match="no room"):
+        torch.testing.assert_close([compiled(x), compiled(x)], [x.exp() + 1] * 2)
 
 
 def test_an_unknown_option_is_an_error(verdicts):

@@ -24,7 +24,12 @@ def test_training(tmp_path):
     printed = follow(script_of("train"), tmp_path)
     first, last = re.search(r"loss: (\S+) to (\S+)", printed).groups()
     assert float(last) < float(first)
-    assert "leaves a graph" not in printed
+    assert "Kernelwright leaves" not in printed
+
+
+def test_generating_text(tmp_path):
+    printed = follow(script_of("generate-text", leave_out="from_pretrained"), tmp_path)
+    assert "Kernelwright leaves" not in printed
 
 
 def test_building_a_dataset(tmp_path):

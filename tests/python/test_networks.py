@@ -140,7 +140,7 @@ def test_kernels_are_built_ahead_without_touching_the_module_or_its_file(tmp_pat
 
     with mock.patch.object(JITFunction, "run", offline._compiling_run), mock.patch.object(driver, "_active"):
         offline.install(90)
-        live_module.precompile(file, model, compiled.inputs)
+        live_module.precompile((file, model, compiled.inputs))
     assert len(list(tmp_path.glob("*/*.cubin"))) == compilation["source"].count("num_warps=") > 1
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert vars(file) == names

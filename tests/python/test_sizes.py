@@ -7,10 +7,10 @@ import torch
 from command_line import kernelwright as run
 from emitted import DEVICE, Compiled, small_chip
 from fuzz import NETWORK_FAMILIES, VIEW_FAMILIES, check_sizes
-from kernelwright.worker.task import TaskError
 from operator_cases import lines, normal, task_text
 
 import kernelwright
+from kernelwright.worker.task import TaskError
 
 
 def dynamic(inputs, expressions, constructor=(), axes=("auto",)):
@@ -205,8 +205,7 @@ def test_dynamic_shapes_in_python():
     fast = kernelwright.optimize(module, torch.randn(2, 5, 8, device=DEVICE), dynamic_shapes=shapes, budget=2)
     x = torch.randn(2, 40, 8, device=DEVICE)
     torch.testing.assert_close(fast(x), module(x))
-    with pytest.raises(ValueError, match="shape"):
-        fast(x[:1])
+    assert len(fast.builds) == 1
     with pytest.raises(kernelwright.UserError, match="an entry for each of input"):
         kernelwright.optimize(module, x, dynamic_shapes={"x": {0: torch.export.Dim.AUTO}})
 

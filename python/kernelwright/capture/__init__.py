@@ -57,6 +57,8 @@ def on_either_device(capture_on: Callable[[str], dict[str, Any]]) -> dict[str, A
 
 def capture_task(task: Task, dynamic_axes: Sequence[str] = (), frozen: bool = False) -> str:
     """Raises TaskError. Allocates no tensor and uses no GPU, unless the task's own code needs real values."""
+    if device := getattr(task.module, "traced_on", None):  # operators below `torch.nn` have rules for each device
+        return json.dumps({**_capture_on(task, device, dynamic_axes), "frozen": frozen})
     return json.dumps({**on_either_device(lambda device: _capture_on(task, device, dynamic_axes)), "frozen": frozen})
 
 

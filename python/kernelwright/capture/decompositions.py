@@ -51,6 +51,12 @@ def _tables() -> tuple[Table, Table]:
     return composites, others
 
 
+@functools.cache
+def is_known(operator: Any) -> bool:
+    """Whether the compiler takes it whole, or capture takes it apart."""
+    return operator in _tables()[1] or str(operator) in _core.whole_operators()
+
+
 @contextlib.contextmanager
 def _without_vendor_libraries() -> Iterator[None]:
     """With them on, a composite operator may come apart into a library's own operators.

@@ -132,11 +132,17 @@ class FollowingLayouts(TorchFunctionMode):
         """Pins what decides between a view and a copy, if a write or the caller could tell them apart."""
         given = set(map(geometry.storage_of, inputs))
         returned = [geometry.storage_of(tensor) for tensor in handed_out]
+        ordering: set[int] = set()
         for operand, result, *versions in self._undecided:
             before, after = geometry.storage_of(operand), geometry.storage_of(result)
             is_shared = after in returned and (before in given or returned.count(before) > (before == after))
-            if is_shared or versions != [version_of(operand), version_of(result)]:
-                self.pinned |= self.dependence(operand).sources
+            is_told = is_shared or versions != [version_of(operand), version_of(result)]
+            sources = self.dependence(operand).sources
+            if before not in given:  # a new tensor takes its order from the inputs, but not their gaps
+                ordering |= sources if is_told else set()
+            elif is_told:
+                self.pinned |= sources
             elif geometry.has_strides(result) and not geometry.is_in_order(geometry.stride_order(result)):
-                self._viewed |= self.dependence(operand).sources
+                self._viewed |= sources
+        self.keep_order(frozenset(ordering))
         self._undecided.clear()

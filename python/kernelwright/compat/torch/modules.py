@@ -53,3 +53,9 @@ def around_calls(wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
         return wrapper(call, module, *args, **kwargs)
 
     return mock.patch.object(torch.nn.Module, "_call_impl", wrapped)
+
+
+def original_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What `torch.compile` was given, if the function is its result."""
+    is_wrapper = getattr(function, "_torchdynamo_wrapper_id", None) == id(function)
+    return vars(function)["_torchdynamo_orig_callable"] if is_wrapper else function

@@ -1,0 +1,195 @@
+"""Finds the emitted file that serves each call to a module, and builds another where none does."""
+
+import contextlib
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelwright import _core, api, builds, live_module
+from kernelwright.calls import Call, FreeSizes, Number, autocast_scope, positional_names
+from kernelwright.plain_values import with_size_markers
+
+Builder = Callable[[live_module.Traced], builds.Build]
+
+_MOST_BUILDS = 8  # for calls of one form
+_tracing = threading.RLock()  # which changes PyTorch's global state, and the module's
+
+
+@dataclass
+class File:
+    build: builds.Build
+    integers: list[tuple[Any, ...]]  # as in FreeSizes
+    adapter: str  # what a saved file needs beside its source, if the call has objects in it
+
+    def load(self, module: torch.nn.Module) -> "Loaded":
+        names = live_module.load(self.build["source"])
+        model = names.ModelNew(module)
+        model.called_as = id(module)
+        return Loaded(self, names, model)
+
+
+@dataclass(eq=False)
+class Loaded:
+    file: File
+    names: Any  # the file's globals
+    model: Any
+
+    def fits_the_module(self) -> bool:
+        """From a first look on, a function that the module holds is not taken for another of its name."""
+        try:
+            if hasattr(self.names, "BUILT_FOR"):
+                self.names.watched(self.model, self.names.BUILT_FOR)
+        except ValueError:
+            return False
+        return True
+
+    def run(self, arguments: Any, device: torch.device) -> Any:
+        """Raises ValueError, and changes nothing, if the file does not serve the call."""
+        if self.file.integers:
+            arguments = with_size_markers(arguments, self.file.integers, device)
+        if device.type == "cuda":
+            return self.model.forward(*arguments)
+        with live_module.interpreting():
+            return self.model.forward(*arguments)
+
+
+@dataclass
+class _Form:
+    """The calls that differ only in their sizes and numbers, and in the state of the module."""
+
+    loaded: list[Loaded] = field(default_factory=list)  # the last to serve comes first
+    earlier: list[list[Number]] = field(default_factory=list)  # of each call that none served
+    in_pytorch: list[list[Number] | None] = field(default_factory=list)  # those that are left to it; None for any
+
+
+class Files:
+    def __init__(self, module: torch.nn.Module, shapes: Any, builder: Builder) -> None:
+        self.module, self.shapes, self.builder = module, shapes, builder
+        self.names, self.device = positional_names(module), torch.device("cpu")
+        self.all: list[File] = []
+        self.forms: dict[Any, _Form] = {}
+        # The last call, if it had only tensors for arguments: their classes, its autocast, and its file.
+        self.shortcut: tuple[tuple[type, ...], str, Loaded] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy gets the files that serve the module as it is now."""
+        forms = [
+            (key, [it.file for it in form.loaded if it.fits_the_module()], form.earlier, form.in_pytorch)
+            for key, form in self.forms.items()
+        ]
+        return _restored, (self.module, self.shapes, self.builder, self.device, self.all, forms)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (shortcut := self.shortcut) and not kwargs and shortcut[0] == tuple(map(type, args)):
+            try:
+                if shortcut[1] == autocast_scope(args[0].is_cuda) and args[0].device == self.device:
+                    return shortcut[2].run(args, self.device)
+            except ValueError:
+                pass
+        call = Call(self.names, args, kwargs, self.device)
+        form = self.forms.get(call.form)
+        for loaded in tuple(form.loaded) if form else ():
+            try:
+                result = loaded.run(call.plain, call.device)
+            except ValueError:
+                continue
+            return self._served(call, loaded, result)
+        if form and form.in_pytorch and (None in form.in_pytorch or call.numbers() in form.in_pytorch):
+            return self._in_pytorch(call)
+        return self._unserved(self._placed(args, kwargs))
+
+    def _served(self, call: Call, loaded: Loaded, result: Any) -> Any:
+        form = self.forms[call.form]
+        if form.loaded[0] is not loaded:
+            form.loaded = [loaded, *(it for it in form.loaded if it is not loaded)]
+        if loaded.file.adapter:
+            return call.values.decoded(result)
+        if call.args and not call.kwargs and all(map(torch.is_tensor, call.args)):
+            self.shortcut = tuple(map(type, call.args)), call.autocast, loaded
+        return result
+
+    def _in_pytorch(self, call: Call) -> Any:
+        return type(self.module).forward(self.module, *call.args, **call.kwargs)
+
+    def _placed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """The call, on the device that it and the module are on now."""
+        met = Call(self.names, args, kwargs, self.device).values.met
+        tensors = itertools.chain(filter(torch.is_tensor, met), self.module.parameters())
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+        if device != self.device:
+            self.device, self.shortcut = device, None
+        return Call(self.names, args, kwargs, device)
+
+    def _unserved(self, call: Call) -> Any:
+        if not call.is_on_one_device or (call.on_gpu and torch.cuda.is_current_stream_capturing()):
+            return self._in_pytorch(call)
+        form = self.forms.setdefault(call.form, _Form())
+        try:
+            if len(form.earlier) >= _MOST_BUILDS:
+                raise _core.UserError(f"{_MOST_BUILDS} files have been built for such calls, and none serves this one")
+            loaded = self._build(call, form)
+            result = None if loaded is None else loaded.run(call.plain, call.device)
+        except (_core.UserError, _core.InternalError, ValueError) as error:
+            result = self._in_pytorch(call)  # which raises if the call itself is at fault
+            form.in_pytorch.append(None if len(form.earlier) >= _MOST_BUILDS else call.numbers())
+            form.earlier.append(call.numbers())
+            warnings.warn(f"Kernelwright leaves a call to PyTorch: {error}", stacklevel=5)
+            return result
+        return self._in_pytorch(call) if loaded is None else self._served(call, loaded, result)
+
+    def _free_sizes(self, call: Call, form: _Form) -> Iterator[FreeSizes]:
+        """What a file for the call may leave free, the most first."""
+        free = call.free_sizes(form.earlier)
+        if self.shapes is True or (self.shapes and form is next(iter(self.forms.values()))):
+            yield FreeSizes(free.axes + call.named_axes(self.shapes), free.integers, free.ties)
+        if self.all and free.axes:
+            yield free
+        if self.all or not self.shapes:
+            yield FreeSizes()
+
+    def _trace(self, call: Call, form: _Form) -> live_module.Traced:
+        *hopes, last = self._free_sizes(call, form)
+        with _tracing, api.without_collections():
+            for free in hopes:
+                with contextlib.suppress(_core.UserError):
+                    return live_module.trace(self.module, call, free)
+            return live_module.trace(self.module, call, last)
+
+    def _build(self, call: Call, form: _Form) -> Loaded | None:
+        """None if the call is better left to PyTorch."""
+        traced = self._trace(call, form)
+        # A cache that grows never has these sizes again, and the next call will show which of them to free.
+        if self.all and "growth" in traced.findings and not form.earlier and not traced.free.axes:
+            form.earlier.append(call.numbers())
+            return None
+        file = File(self.builder(traced), traced.free.integers, live_module.adapter_source(traced))
+        self.all.append(file)
+        form.earlier.append(call.numbers())
+        if builds.keeps_library(file.build):
+            form.in_pytorch.append(None if traced.free.axes else call.numbers())
+            return None
+        loaded = file.load(self.module)
+        if call.on_gpu:
+            with _tracing:
+                live_module.precompile((loaded.names, loaded.model, traced.inputs))
+        loaded.fits_the_module()
+        form.loaded.insert(0, loaded)
+        return loaded
+
+    def build_for_example(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = self._placed(args, kwargs)
+        self._build(call, self.forms.setdefault(call.form, _Form()))
+
+
+def _restored(
+    module: torch.nn.Module, shapes: Any, builder: Builder, device: torch.device, every: list[File], forms: list[Any]
+) -> Files:
+    files = Files(module, shapes, builder)
+    files.device, files.all = device, every
+    files.forms = {key: _Form([file.load(module) for file in own], *rest) for key, own, *rest in forms}
+    return files

@@ -1,0 +1,87 @@
+"""transformers' `generate` on a compiled model. In float32, greedy tokens are eager's."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers as T
+from emitted import DEVICE
+
+import kernelwright
+
+pytestmark = pytest.mark.filterwarnings("error:.*(Kernelwright|unverified)")
+
+# Large weights, so that each token depends on those before it.
+TINY = {"hidden_size": 16, "intermediate_size": 32, "head_dim": 8, "vocab_size": 40, "initializer_range": 0.5}
+TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+TINY |= {"pad_token_id": 0, "eos_token_id": None}
+
+
+def padded(rows, length):
+    """All but the first row have padding on the left."""
+    mask = torch.ones(rows, length, dtype=torch.long, device=DEVICE)
+    mask[1:, :2] = 0
+    return {"input_ids": torch.randint(1, 40, mask.shape, device=DEVICE) * mask, "attention_mask": mask}
+
+
+def tiny(configuration):
+    torch.manual_seed(0)
+    model = T.AutoModelForCausalLM.from_config(configuration).to(DEVICE).eval()
+    return model, kernelwright.compile(model, {**padded(2, 4), "use_cache": False})
+
+
+def check_tokens(fast, model, inputs, count, **settings):
+    settings |= {"max_new_tokens": count, "do_sample": False}
+    assert torch.equal(fast.generate(**inputs, **settings), model.generate(**inputs, **settings, disable_compile=True))
+
+
+def test_two_sizes_of_prompt_are_enough_to_serve_any(tmp_path):
+    model, fast = tiny(T.LlamaConfig(**TINY))
+    check_tokens(fast, model, padded(2, 4), 3)
+    check_tokens(fast, model, padded(3, 5), 2)
+    built = len(fast.builds)
+    for twin in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+        check_tokens(twin, model, padded(4, 3), 3)
+        assert len(twin.builds) == built
+    fast.save_pretrained(tmp_path)
+    torch.testing.assert_close(
+        T.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE).state_dict(), model.state_dict()
+    )
+
+
+@pytest.mark.parametrize(
+    ("configuration", "cache"),
+    [
+        (T.Qwen2Config(**TINY), "static"),
+        (T.Gemma2Config(**TINY, sliding_window=4), "dynamic"),
+        (T.MixtralConfig(**TINY, num_local_experts=4), "static"),
+    ],
+    ids=["qwen", "gemma", "mixtral"],
+)
+def test_a_model_from_its_configuration(configuration, cache):
+    model, fast = tiny(configuration)
+    check_tokens(fast, model, padded(2, 4), 6, cache_implementation=cache)
+    assert 1 < len(fast.builds) <= 4
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("kind", "name"), [("CausalLM", "openai-community/gpt2"), ("Seq2SeqLM", "google-t5/t5-small")], ids=["gpt2", "t5"]
+)
+def test_a_checkpoint_of_a_language_model(kind, name):
+    model = getattr(T, f"AutoModelFor{kind}").from_pretrained(name).to(DEVICE).eval()
+    tokens = T.AutoTokenizer.from_pretrained(name)("translate English to German: Good morning", return_tensors="pt")
+    tokens = tokens.to(DEVICE)
+    example = {**tokens, "decoder_input_ids": tokens.input_ids} if model.config.is_encoder_decoder else tokens
+    check_tokens(kernelwright.compile(model, example), model, tokens, 4)
+
+
+@pytest.mark.download
+def test_a_checkpoint_of_whisper():
+    model = T.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny").to(DEVICE).eval()
+    tone = torch.sin(torch.arange(16000) * 0.2).numpy()
+    extractor = T.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
+    sound = extractor(tone, sampling_rate=16000, return_tensors="pt").to(DEVICE)
+    fast = kernelwright.compile(model, {**sound, "decoder_input_ids": torch.tensor([[50258]], device=DEVICE)})
+    check_tokens(fast, model, sound, 4, language="en")
