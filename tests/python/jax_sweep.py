@@ -10,10 +10,13 @@ import jax
 import numpy as np
 
 from kernelwright import _core
+from kernelwright.compat.jax.pallas import HAS_TRITON
 from kernelwright.pallas import capture, device, lowering
 from kernelwright.pallas.task import load_task
 
 CHIPS = {"h100": {"platform": "cuda", "kind": "NVIDIA H100"}, "v5e": {"platform": "tpu", "kind": "TPU v5e"}}
+if not HAS_TRITON:
+    del CHIPS["h100"]
 
 TASK = """import jax
 import jax.numpy as jnp

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.libdevice import log1p
 
-from kernelwright.compat.triton import interpreter
+from kernelwright.compat.triton import RELEASE, interpreter
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter takes over the whole process")
 N = tl.constexpr(64)
@@ -179,6 +179,7 @@ def test_loop_with_a_run_time_bound():
     assert out.item() == 42
 
 
+@pytest.mark.skipif(RELEASE >= (3, 9), reason="Triton has dropped block pointers")
 def test_block_pointers_and_descriptors():
     @triton.jit
     def double(x, out):
@@ -267,7 +268,7 @@ def test_inline_assembly_is_unsupported():
 def test_what_the_compiler_refuses_is_refused():
     @triton.jit
     def f(x, y):
-        return tl.dot(x.reshape(8, 8), y.reshape(8, 8)).reshape(64)
+        return tl.dot(x.reshape(8, 8), y.reshape(4, 16)).reshape(64)
 
     with pytest.raises(triton.CompilationError):
         mapped(f, torch.zeros(64))

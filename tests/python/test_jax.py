@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from kernelwright._core import UserError
 from kernelwright.api import run_request
 
 pytestmark = pytest.mark.skipif(find_spec("jax") is None, reason="needs the jax extra")
+HAS_TRITON = find_spec("jax") is not None and version("jax").startswith("0.11.")
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="JAX 0.12 has dropped Pallas's Triton")
 
 TASK = """import jax.numpy as jnp
 
@@ -57,7 +60,7 @@ def python(*arguments):
 def test_emitted_kernels_agree_with_jax():
     done = python(Path(__file__).with_name("jax_sweep.py"), "not a number", "gathers", "products")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "products, h100: leaves []" in done.stdout
+    assert f"products, {'h100' if HAS_TRITON else 'v5e'}: leaves []" in done.stdout
 
 
 def test_a_models_file_for_a_tpu_passes_and_stands_alone(examples, tmp_path):
@@ -72,6 +75,7 @@ def test_a_models_file_for_a_tpu_passes_and_stands_alone(examples, tmp_path):
     assert python(tmp_path / "use.py").stdout == "float32\n"
 
 
+@needs_triton
 def test_a_verdict_records_what_was_traced_and_lowered():
     verdict = judged(KERNEL, chip="h100", profile=True)
     [kernel] = verdict["kernels"]
@@ -88,9 +92,9 @@ def test_a_verdict_records_what_was_traced_and_lowered():
     [
         ("x_ref[...])", "x_ref[...].astype(jnp.float16)).astype(jnp.float32)", "", "wrong", "precision"),
         ("return pl", "return jnp.tanh(x) + 1 + 0 * pl", "", "decoy", None),
-        ("(8, 256)", "(4, 256)", "v5e", "compile_error", "tpu_block_shape"),
-        ("(8, 256)", "(24, 256)", "h100", "compile_error", "range_not_power_of_two"),
-        ("(8, 256)", "(64, 256)", "h100", "wrong", "illegal_address"),
+        ("(8, 256)", "(12, 256)", "v5e", "compile_error", "tpu_block_shape"),
+        pytest.param("(8, 256)", "(24, 256)", "h100", "compile_error", "range_not_power_of_two", marks=needs_triton),
+        pytest.param("(8, 256)", "(64, 256)", "h100", "wrong", "illegal_address", marks=needs_triton),
         ("x_ref[...])", "pl.load(x_ref, ...))", "", "compile_error", "no_such_function"),
     ],
 )
@@ -113,7 +117,7 @@ def test_a_task_and_a_target_of_two_frameworks_are_refused(task, wish):
 
 
 def test_a_model_is_told_a_tpus_rules_and_mends_its_block(endpoint, tmp_path):  # noqa: F811
-    endpoint.script = [writes(KERNEL.replace("(8, 256)", "(4, 256)")), writes(KERNEL)]
+    endpoint.script = [writes(KERNEL.replace("(8, 256)", "(12, 256)")), writes(KERNEL)]
     (tmp_path / "task.py").write_text(TASK)
     flags = "--chip", "v5e", "--turns", 2, "--from-scratch"
     run = with_key("bench", tmp_path / "task.py", "-o", tmp_path / "out", *endpoint.options, *flags)
@@ -125,6 +129,7 @@ def test_a_model_is_told_a_tpus_rules_and_mends_its_block(endpoint, tmp_path):  
 
 
 @pytest.mark.gpu
+@needs_triton
 @pytest.mark.skipif(find_spec("jax_plugins") is None, reason="needs JAX's CUDA plug-in")
 def test_a_gpu_times_a_candidate_against_plain_and_jitted_jax():
     verdict = judged(KERNEL, use_gpu=True, profile=True)

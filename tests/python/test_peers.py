@@ -14,7 +14,7 @@ def test_code_compiled_on_hollow_tensors_runs_on_real_ones(monkeypatch):
         graphs.append(graph)
         return lambda *values: results.append(graph(*values)) or results[-1]
 
-    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *_: inductor)
+    monkeypatch.setattr("kernelwright.compat.torch.inductor.compile_graph", inductor)
     text = task(
         "return self.layers(x)",
         "torch.rand(512, 512)",

@@ -5,14 +5,20 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import jax
 from jax._src.interpreters import mlir
 from jax._src.lib import cuda_path
 from jax._src.pallas import core
-from jax._src.pallas.triton import lowering as triton_lowering
-from jax.experimental.pallas import triton as plgpu
 
+HAS_TRITON = jax.__version_info__ < (0, 12)
 # What a lowered kernel for a GPU calls.
-CUSTOM_CALLS = (plgpu.CUSTOM_CALL_TARGET_NAME, "mosaic_gpu_v2")
+CUSTOM_CALLS = ["mosaic_gpu_v2"]
+
+if HAS_TRITON:
+    from jax._src.pallas.triton import lowering as triton_lowering
+    from jax.experimental.pallas import triton as plgpu
+
+    CUSTOM_CALLS.append(plgpu.CUSTOM_CALL_TARGET_NAME)
 
 
 def ptxas_of_xla() -> str:
@@ -30,6 +36,9 @@ def kernel_name(function_name: str) -> str:
 @contextlib.contextmanager
 def keeping_triton_ir(kept: dict[str, str]) -> Iterator[None]:
     """The IR of each kernel that is lowered to Triton meanwhile is verified, and kept under its name."""
+    if not HAS_TRITON:
+        yield
+        return
     lower = triton_lowering.lower_jaxpr_to_triton_module
 
     def recorded(*args: Any, **kwargs: Any) -> Any:

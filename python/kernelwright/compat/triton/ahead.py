@@ -60,7 +60,7 @@ class Deferred:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
 
-    def submit(self, key: str, job: Job, finalize: Any) -> None:
+    def submit(self, key: str, job: Job, *callbacks: Any) -> None:
         self.jobs[key] = job
 
     def in_order(self) -> list[Job]:

@@ -26,12 +26,13 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import driver
 from triton.runtime import interpreter as stock
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction, TensorWrapper, get_jit_fn_file_line
+from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelwright.compat.torch.modes import no_dispatch_modes, no_function_modes
 from kernelwright.compat.triton import interpreter_ops, interpreter_types, offline
 from kernelwright.compat.triton.interpreter_ops import FailedAssertion, IllegalAddress, Unsupported
+from kernelwright.compat.triton.kernels import line_of
 
 __all__ = ["IllegalAddress", "Unsupported", "install", "installed"]
 
@@ -271,7 +272,7 @@ def _rewritten(function: Any) -> Any:
         definition.decorator_list, definition.returns, definition.args.defaults = [], None, []
         for parameter in definition.args.args:
             parameter.annotation = None
-        path, line = get_jit_fn_file_line(function)
+        path, line = function.fn.__code__.co_filename, line_of(function)
         tree = ast.increment_lineno(ast.fix_missing_locations(_AsCompiled().visit(tree)), line - 1)
         names = {**_BUILTINS, **{name: _as_interpreted(v) for name, v in function.get_capture_scope().items()}}
         made: dict[str, Any] = {}

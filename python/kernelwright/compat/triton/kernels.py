@@ -29,7 +29,7 @@ def line_of(kernel: Any) -> int:
 
 def forget_line(kernel: Any) -> None:
     """Triton's cache key holds a kernel's line. Without it, one compilation serves every file that has the kernel."""
-    kernel.starting_line_number = 1
+    kernel.starting_line_number = kernel.def_file_line_number = 1  # the second is from Triton 3.8
 
 
 def is_tuned(kernel: Any) -> bool:
@@ -38,7 +38,7 @@ def is_tuned(kernel: Any) -> bool:
 
 
 def compiled_variants(kernel: Any) -> list[Any]:
-    return [compiled for cache, *_ in kernel.device_caches.values() for compiled in cache.values()]
+    return [compiled for cache, *_ in kernel.device_caches.values() for compiled in cache.values() if compiled is not None]
 
 
 @contextlib.contextmanager
