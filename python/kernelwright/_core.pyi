@@ -11,7 +11,17 @@ class Chip:
     tf32_flops: float
     half_flops: float
     @overload
-    def __init__(self, name: str, /) -> None: ...
+    def __init__(self, name: str) -> None: ...
+    @overload
+    def __init__(
+        self,
+        name: str,
+        capability: int,
+        cores: int,
+        shared_bytes_per_block: int,
+        l2_bytes: int,
+        memory_bytes_per_s: float,
+    ) -> None: ...
     @overload
     def __init__(self, gpu: str, major: int, minor: int, /) -> None: ...
 

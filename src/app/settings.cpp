@@ -53,6 +53,7 @@ ForkServerConfig server_config(const Settings& settings) {
   ForkServerConfig config{.python = settings.python,
                           .cache_dir = state_folder() + "/kernels",
                           .use_gpu = !settings.no_gpu && !is_ascend,
+                          .gpu = settings.gpu,
                           .npu = has_npu ? visible_npus()[0] : ""};
   for (const std::string& path : settings.allow_read) {
     if (!std::filesystem::exists(path)) throw UserError("--allow-read " + path + ": there is no such file or folder");

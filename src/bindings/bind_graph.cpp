@@ -9,6 +9,7 @@
 #include "compiler/ir/evaluate.h"
 #include "compiler/lower/lower.h"
 #include "compiler/rewrite/rewrite.h"
+#include "hardware/device.h"
 
 namespace kw {
 
@@ -48,7 +49,16 @@ void bind_graph(nanobind::module_& module) {
   module.def("whole_operators", whole_operators);
   module.def("host_names", host_names);
   nanobind::class_<Chip>(module, "Chip")
-      .def("__init__", [](Chip* self, const std::string& name) { new (self) Chip(chip_named(name)); })
+      .def(
+          "__init__", [](Chip* self, const std::string& name) { new (self) Chip(chip_named(name)); }, arg("name"))
+      .def(
+          "__init__",
+          [](Chip* self, const std::string& name, int capability, int cores, int64_t shared_bytes, int64_t l2_bytes,
+             double bytes_per_s) {
+            new (self) Chip(chip_of(Gpu{name, capability, cores, shared_bytes, l2_bytes, bytes_per_s}));
+          },
+          arg("name"), arg("capability"), arg("cores"), arg("shared_bytes_per_block"), arg("l2_bytes"),
+          arg("memory_bytes_per_s"))
       .def("__init__", [](Chip* self, const std::string& gpu, int major,
                           int minor) { new (self) Chip(chip_like(gpu, 10 * major + minor)); })
       .def_rw("cores", &Chip::cores)

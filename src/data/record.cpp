@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cctype>
 #include <cstring>
 
 #include "base/error.h"
@@ -81,7 +82,8 @@ const Json& diagnosis_in(const Json& verdict, std::string_view kind) {
 
 const Chip* gpu_named_in(const std::string& words) {
   for (const Chip& chip : chips()) {
-    if (chip.is_gpu() && strcasestr(words.c_str(), std::string(chip.name).c_str()) != nullptr) return &chip;
+    const char* found = chip.is_gpu() ? strcasestr(words.c_str(), std::string(chip.name).c_str()) : nullptr;
+    if (found != nullptr && std::isdigit(static_cast<unsigned char>(found[chip.name.size()])) == 0) return &chip;
   }
   return nullptr;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdlib>
 #include <string>
 #include <tuple>
 
@@ -17,9 +18,10 @@ namespace {
 constexpr int64_t kKiB = 1024;
 constexpr int64_t kMiB = kKiB * kKiB;
 
-/// The 910B and 910_93 series differ only in their cores. Limits are from AscendNPU-IR's target table. Rates are
-/// those of a core at 1.8 GHz, and serve only to rank plans.
+/// The members of a series differ only in their cores. Limits are from AscendNPU-IR's target table. Rates are those of
+/// a 910B's core at 1.8 GHz, and serve only to rank plans.
 constexpr Chip ascend(std::string_view name, std::string_view soc, int cube_cores) {
+  const bool is_950 = soc.starts_with("Ascend950");
   const double half_flops = cube_cores * 2 * 4096 * 1.8e9;
   return {name,
           0,
@@ -30,7 +32,8 @@ constexpr Chip ascend(std::string_view name, std::string_view soc, int cube_core
           2 * cube_cores * 128 * 1.8e9,
           half_flops / 2,
           half_flops,
-          NpuLimits{soc, cube_cores, 192 * kKiB, 512 * kKiB, 128 * kKiB, 65535, 32, 512, false}};
+          NpuLimits{soc, cube_cores, (is_950 ? 248 : 192) * kKiB, 512 * kKiB, (is_950 ? 256 : 128) * kKiB, 65535, 32,
+                    512, false}};
 }
 
 /// From JAX's own table. A float32 product takes six bfloat16 ones. VMEM stands where a GPU has its L2.
@@ -39,11 +42,14 @@ constexpr Chip tpu(std::string_view name, int cores, int64_t vmem_bytes, double 
 }
 
 constexpr std::array kChips{
+    Chip{"t4", 75, 40, 64 * kKiB, 4 * kMiB, 0.32e12, 8.1e12, 8.1e12, 65e12},
     Chip{"a100", 80, 108, 163 * kKiB, 40 * kMiB, 2.04e12, 19.5e12, 156e12, 312e12},
+    Chip{"a10", 86, 72, 99 * kKiB, 6 * kMiB, 0.6e12, 31.2e12, 62.5e12, 125e12},
     Chip{"l40s", 89, 142, 99 * kKiB, 96 * kMiB, 0.864e12, 91.6e12, 183e12, 362e12},
     Chip{"h100", 90, 132, 227 * kKiB, 50 * kMiB, 3.35e12, 67e12, 495e12, 989e12},
     Chip{"h200", 90, 132, 227 * kKiB, 60 * kMiB, 4.8e12, 67e12, 495e12, 989e12},
     Chip{"b200", 100, 148, 227 * kKiB, 126 * kMiB, 8e12, 75e12, 1125e12, 2250e12},
+    Chip{"rtx5090", 120, 170, 99 * kKiB, 96 * kMiB, 1.79e12, 105e12, 105e12, 210e12},
     tpu("v4", 2, 16 * kMiB, 1.23e12, 275e12),
     tpu("v5e", 1, 128 * kMiB, 0.82e12, 197e12),
     tpu("v5p", 2, 64 * kMiB, 2.46e12, 459e12),
@@ -59,6 +65,9 @@ constexpr std::array kChips{
     ascend("910_9382", "Ascend910_9382", 24),
     ascend("910_9391", "Ascend910_9391", 24),
     ascend("910_9392", "Ascend910_9392", 24),
+    ascend("950pr_9579", "Ascend950PR_9579", 28),
+    ascend("950pr_9589", "Ascend950PR_9589", 32),
+    ascend("950pr_9599", "Ascend950PR_9599", 36),
 };
 
 bool same_word(std::string_view a, std::string_view b) {
@@ -99,10 +108,8 @@ const Chip& chip_like(std::string name, int capability) {
   if (capability == 0) return chip_named("h100");
   std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
   const auto likeness = [&](const Chip& chip) {
-    const bool same_kind = chip.capability == capability;
-    // Kernels planned for the least shared memory fit an unknown GPU best.
-    return std::tuple(chip.is_gpu(), same_kind, same_kind && name.find(chip.name) != std::string::npos,
-                      -chip.shared_bytes_per_block);
+    return std::tuple(chip.is_gpu(), -std::abs(chip.capability - capability),
+                      name.find(chip.name) != std::string::npos);
   };
   return *std::max_element(chips().begin(), chips().end(),
                            [&](const Chip& left, const Chip& right) { return likeness(left) < likeness(right); });

@@ -1,9 +1,13 @@
 #include "search/capture.h"
 
+#include <fmt/core.h>
+
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "hardware/device.h"
 #include "judge/judge.h"
+#include "judge/process/releases.h"
 
 namespace kw {
 
@@ -22,6 +26,21 @@ Capture capture(ForkServer& server, const Task& task, double timeout_s, const Ca
   return captured;
 }
 
-const Chip& chip_of(const Machine& machine) { return chip_like(machine.gpu, machine.capability); }
+const Chip& chip_of(const Machine& machine) {
+  if (machine.gpu.empty()) return chip_named("h100");
+  return chip_of(Gpu{machine.gpu, machine.capability, machine.gpu_cores, machine.shared_bytes_per_block,
+                     machine.l2_bytes, machine.memory_bytes_per_s});
+}
+
+const Chip& chip_for(const Task& task, const std::string& named, const Machine& machine) {
+  const Chip& chip = named.empty() ? chip_of(machine) : chip_named(named);
+  if (is_jax(task) && chip.is_gpu() && !has_pallas_triton(machine)) {
+    throw UserError(
+        fmt::format("kernels for a GPU are written for Pallas's Triton back end, which JAX {} no longer has: "
+                    "pip install 'jax<0.12', or name a TPU with --chip",
+                    machine.jax));
+  }
+  return chip;
+}
 
 }  // namespace kw

@@ -25,7 +25,11 @@ struct Capture {
 /// Traces the task on fake tensors in a worker of its own. Throws WorkerFailure.
 Capture capture(ForkServer& server, const Task& task, double timeout_s, const CaptureOptions& options = {});
 
-/// The entry of the chip table that is nearest to the machine's GPU; the H100 where there is no GPU.
+/// The machine's GPU; the H100 where there is none.
 const Chip& chip_of(const Machine& machine);
+
+/// The chip to compile the task for: the one `named`, else the machine's. Throws a UserError if the installed
+/// frameworks could not load the result.
+const Chip& chip_for(const Task& task, const std::string& named, const Machine& machine);
 
 }  // namespace kw

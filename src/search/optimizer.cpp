@@ -52,7 +52,7 @@ class Optimizer::Run {
       return std::move(result_);
     }
     const Machine& machine = owner_.server_.machine();
-    chip_ = options_.chip.empty() ? &chip_of(machine) : &chip_named(options_.chip);
+    chip_ = &chip_for(task_, options_.chip, machine);
     if (!machine.gpu.empty() || options_.tune_in_interpreter) {
       device_ =
           fmt::format("{}, torch {}, triton {}{}", machine.gpu.empty() ? "interpreter" : machine.gpu, machine.torch,
@@ -149,7 +149,8 @@ class Optimizer::Run {
     Task resized = task_;
     for (const std::vector<FixedShape>& shapes : captured_.other_shapes) {
       resized.input_shapes = shapes;
-      const std::string sizes = join(shapes, ", ", [](const FixedShape& shape) { return "[" + join_numbers(shape) + "]"; });
+      const std::string sizes =
+          join(shapes, ", ", [](const FixedShape& shape) { return "[" + join_numbers(shape) + "]"; });
       Verdict verdict = owner_.judge_.judge(resized, {"model_new.py", result_.compilation->source}, options);
       if (blames_candidate(verdict.status)) {
         verdict.message = fmt::format("with inputs of {}: {}", sizes, verdict.message);

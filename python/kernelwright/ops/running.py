@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelwright import _core, live_module
+from kernelwright import _core, gpus, live_module
 from kernelwright.compat.torch.modes import no_autocast, with_autograd_keys
 from kernelwright.compat.torch.trees import tree_map
 from kernelwright.cuda_launch import CudaKernel
@@ -63,7 +63,7 @@ class _Defined(torch.nn.Module):
         return self.definition(*arguments)
 
 
-def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], capability: tuple[int, int]) -> str:
+def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], device: torch.device) -> str:
     from kernelwright.capture import capture_module
 
     arguments = [torch.empty(it[0], dtype=it[1], device="meta") if isinstance(it, tuple) else it for it in signature]
@@ -75,15 +75,13 @@ def _emit(definition: Callable[..., Any], signature: tuple[Any, ...], capability
 
     capture = capture_module(_Defined(of_tensors), [arguments[place] for place in tensors])
     capture.update(preamble="\nModel = torch.nn.Module\n", base_class="Model", guards=[], built_for=[], checks=[])
-    return str(_core.compile_capture(json.dumps(capture), _core.Chip("", *capability), {}, {})["source"])
+    return str(_core.compile_capture(json.dumps(capture), gpus.chip_of(device), {}, {})["source"])
 
 
 @functools.lru_cache(256)
-def _compiled(
-    definition: Callable[..., Any], signature: tuple[Any, ...], capability: tuple[int, int]
-) -> Callable[..., Any]:
+def _compiled(definition: Callable[..., Any], signature: tuple[Any, ...], device: torch.device) -> Callable[..., Any]:
     with with_autograd_keys():
-        source = _emit(definition, signature, capability)
+        source = _emit(definition, signature, device)
     return live_module.load(source).ModelNew().forward
 
 
@@ -100,4 +98,4 @@ def in_triton(definition: Callable[..., Any], *arguments: Any) -> Any:
         no_autocast(),
         contextlib.nullcontext() if on_gpu else live_module.interpreting(),
     ):
-        return _compiled(definition, signature, capability)(*tensors)
+        return _compiled(definition, signature, tensors[0].device)(*tensors)

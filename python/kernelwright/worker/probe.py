@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 
+from kernelwright import gpus
 from kernelwright.compat.triton import launchers, startup
 from kernelwright.worker import ascend_python
 from kernelwright.worker.process import confinement
@@ -25,15 +26,32 @@ def _ascend() -> dict[str, Any]:
         return {"failure": str(error)}
 
 
+def _driver() -> str:
+    module = Path("/proc/driver/nvidia/version")
+    version = re.search(r"\d+\.\d+[.\d]*", module.read_text()) if module.exists() else None
+    return version[0] if version else ""
+
+
+def _gpu() -> dict[str, Any]:
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return {"driver": _driver(), "gpu_failure": str(error)}
+    free, total = torch.cuda.mem_get_info()
+    startup.start_driver()  # for all workers
+    launchers.precompile_header()
+    return {
+        "driver": _driver(),
+        "gpu": gpus.limits_of(),
+        "gpu_id": str(torch.cuda.get_device_properties().uuid),
+        "memory_bytes": total,
+        "free_bytes": free,
+    }
+
+
 def probe() -> dict[str, Any]:
     found = {
-        "gpu": "",
-        "gpu_id": "",
-        "capability": 0,
-        "memory_bytes": 0,
-        "free_bytes": 0,
-        "l2_bytes": 0,
-        "memory_bytes_per_s": 0,
+        "gpu": {},
         "driver": "",
         "python": platform.python_version(),
         "torch": torch.__version__,
@@ -44,21 +62,4 @@ def probe() -> dict[str, Any]:
         "jax": importlib.metadata.version("jax") if importlib.util.find_spec("jax") else "",
         "jax_has_cuda": any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
     }
-    if torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability()
-        free, total = torch.cuda.mem_get_info()
-        found.update(
-            gpu=torch.cuda.get_device_name(), capability=10 * major + minor, memory_bytes=total, free_bytes=free
-        )
-        device = torch.cuda.get_device_properties()
-        found.update(
-            gpu_id=str(device.uuid),
-            l2_bytes=device.L2_cache_size,
-            memory_bytes_per_s=device.memory_clock_rate * device.memory_bus_width * 250,
-        )
-        module = Path("/proc/driver/nvidia/version")
-        if module.exists() and (version := re.search(r"\d+\.\d+[.\d]*", module.read_text())):
-            found["driver"] = version[0]
-        startup.start_driver()  # for all workers
-        launchers.precompile_header()
-    return found
+    return {**found, **_gpu()} if torch.cuda.is_available() else found

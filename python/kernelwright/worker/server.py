@@ -16,8 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-import torch
-
+from kernelwright.compat.torch.cuda import count_gpus_without_starting_cuda
 from kernelwright.compat.triton import startup
 from kernelwright.worker import _native
 from kernelwright.worker.process import allowed_paths, channel, confinement, readable
@@ -95,10 +94,10 @@ def main() -> None:
     importlib.import_module("torch.utils.serialization")
     startup.before_forking()
     readable.installed_software()
-    torch.cuda.is_available()
     warnings.filterwarnings(
         "ignore", "This process .* is multi-threaded"
     )  # asking NVIDIA's driver leaves an idle thread
+    count_gpus_without_starting_cuda()
     while True:
         message, descriptors, _, _ = socket.recv_fds(control, 1 << 16, 3)
         if not message:

@@ -110,7 +110,7 @@ int run_compile(const Settings& settings) {
   }
   if (task.precision == TaskPrecision::tf32) assume_tf32(captured.graph);
   const std::string named = settled_chip(settings.choices.target, settings.request.options.chip, server.machine());
-  const Chip& chip = named.empty() ? chip_of(server.machine()) : chip_named(named);
+  const Chip& chip = chip_for(task, named, server.machine());
   const Compilation compilation = compile(captured.graph, chip, settings.choices);
   check_choices(settings.choices, compilation);
 

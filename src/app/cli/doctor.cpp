@@ -9,6 +9,7 @@
 #include "app/output.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "judge/process/releases.h"
 #include "search/capture.h"
 
 namespace kw {
@@ -36,6 +37,23 @@ Finding tool(const std::string& subject, bool found, const std::string& advice, 
   return {subject, found ? "found" : "not found", found ? "" : advice, needed && !found};
 }
 
+Finding release_finding(const std::string& subject, const std::string& version, const Tested& tested) {
+  if (Release::of(version) <= tested.newest) return {subject, version};
+  return {subject, version + ", which is untested",
+          fmt::format("if something fails, try {} {}", subject, tested.newest.text())};
+}
+
+Finding gpu_finding(const Machine& machine) {
+  constexpr int kAmpere = 80;
+  const Chip& chip = chip_of(machine);
+  return {"gpu",
+          fmt::format("{}, {} GiB, sm_{}, {} cores with {} KiB of shared memory", machine.gpu,
+                      machine.memory_bytes >> 30, chip.capability, chip.cores, chip.shared_bytes_per_block >> 10),
+          machine.capability < kAmpere
+              ? "Triton uses no tensor cores before sm_80, so expect products to stay with PyTorch"
+              : ""};
+}
+
 Finding state_finding() {
   const std::string probe = fmt::format("{}/doctor.{}", state_folder(), getpid());
   try {
@@ -50,12 +68,18 @@ Finding state_finding() {
 Finding pallas_finding(const Machine& machine) {
   if (machine.jax.empty())
     return {"target pallas", "JAX is not installed", "for JAX tasks: pip install 'kernelwright[jax]'"};
+  if (!has_pallas_triton(machine)) {
+    return {
+        "target pallas",
+        "for a TPU it is lowered and interpreted, never run; this JAX lacks the back end that kernels for a GPU need",
+        "to compile for a GPU: pip install 'jax<0.12'"};
+  }
   const bool has_gpu = !machine.gpu.empty();
   return {"target pallas",
-          fmt::format("JAX {}; {}; for a TPU it is lowered and interpreted, never run", machine.jax,
+          fmt::format("{}; for a TPU it is lowered and interpreted, never run",
                       has_gpu && machine.jax_has_cuda ? "compiles, runs and is timed"
                                                       : "judged in interpret mode, so nothing is timed"),
-          has_gpu && !machine.jax_has_cuda ? "to use the GPU: pip install 'jax[cuda13]'" : ""};
+          has_gpu && !machine.jax_has_cuda ? "to use the GPU: pip install 'jax[cuda13]<0.12'" : ""};
 }
 
 void add_ascend_findings(const Machine& machine, std::vector<Finding>& findings) {
@@ -84,15 +108,13 @@ std::vector<Finding> examine(const Machine& machine) {
   const bool gpu = !machine.gpu.empty();
   std::vector<Finding> findings{{"kernelwright", KERNELWRIGHT_VERSION},
                                 {"python", machine.python},
-                                {"torch", machine.torch},
-                                {"triton", machine.triton}};
+                                release_finding("torch", machine.torch, kTestedTorch),
+                                release_finding("triton", machine.triton, kTestedTriton)};
+  if (!machine.jax.empty()) findings.push_back(release_finding("jax", machine.jax, kTestedJax));
   if (gpu) {
-    constexpr int kAmpere = 80;
-    findings.push_back(
-        {"gpu",
-         fmt::format("{}, {} GiB, driver {}, CUDA {}; planned for as the {}", machine.gpu, machine.memory_bytes >> 30,
-                     machine.driver, machine.cuda, chip_of(machine).name),
-         machine.capability < kAmpere ? "Triton needs compute capability 8.0; pass --no-gpu to interpret" : ""});
+    findings.push_back(gpu_finding(machine));
+    findings.push_back({"driver", fmt::format("{}, with CUDA {}", machine.driver, machine.cuda),
+                        advice_on_driver(machine).value_or("")});
     findings.push_back({"target triton", "compiles, runs and is timed"});
     findings.push_back(tool("C compiler", std::getenv("CC") != nullptr || on_path("gcc") || on_path("clang"),
                             "Triton builds its launchers with one: install gcc and python3-dev", /*needed=*/true));
@@ -122,7 +144,9 @@ int run_doctor(const Settings& settings) {
     machine = ForkServer({.python = settings.python, .use_gpu = !settings.no_gpu, .npu = npu}).machine();
     findings = examine(machine);
   } catch (const std::runtime_error& error) {
-    findings = {{"workers", error.what(), "pip install 'torch==2.11.*' 'triton==3.6.*' numpy", true}};
+    findings = {{"workers", error.what(),
+                 fmt::format("they need numpy, and torch {} or later with its own triton", kTestedTorch.oldest.text()),
+                 true}};
   }
 
   bool ready = true;

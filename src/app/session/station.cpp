@@ -18,6 +18,14 @@ using Json = nlohmann::ordered_json;
 /// One times while the others load code or wait their turn; more would only hold device memory.
 constexpr int kMostTimingWorkers = 5;
 
+/// As `_core.Chip` takes them. A GPU need not be in the table.
+nlohmann::json arguments_of(const Chip& chip) {
+  if (!chip.is_gpu()) return {{"name", chip.name}};
+  return {{"name", chip.name},         {"capability", chip.capability},
+          {"cores", chip.cores},       {"shared_bytes_per_block", chip.shared_bytes_per_block},
+          {"l2_bytes", chip.l2_bytes}, {"memory_bytes_per_s", chip.memory_bytes_per_s}};
+}
+
 }  // namespace
 
 Outcome outcome_of(const Verdict& verdict, const std::string& source) {
@@ -65,11 +73,11 @@ bool Station::has_workers() {
 /// The compiler runs in the worker too, so that no task can cost this process its memory, its stack or its time.
 Outcome Station::compile(const Request& request) {
   const OptimizeOptions& options = request.options;
-  const Chip& chip = options.chip.empty() ? chip_of(server_.machine()) : chip_named(options.chip);
+  const Chip& chip = chip_for(request.task, options.chip, server_.machine());
   try {
     const nlohmann::json emitted =
         server_.spawn({.module = "kernelwright.tuning.untuned", .uses_gpu = false})
-            .call("emit", {{"task", request.task}, {"chip", chip.name}, {"target", name_of(options.target)}},
+            .call("emit", {{"task", request.task}, {"chip", arguments_of(chip)}, {"target", name_of(options.target)}},
                   options.judge.timeout_s);
     Outcome outcome = outcome_of({.status = Status::unsupported,
                                   .message = "neither tuned nor judged",

@@ -14,6 +14,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "judge/process/gpu_locks.h"
+#include "judge/process/releases.h"
 #include "judge/process/worker_process.h"
 
 namespace kw {
@@ -95,6 +96,37 @@ pid_t start_server(const ForkServerConfig& config, const Descriptor& control) {
   return pid;
 }
 
+/// From the probe's reply. Throws a UserError if the workers could not do their work there.
+Machine machine_from(const json& found) {
+  const json& gpu = found.at("gpu");
+  const json& ascend = found.at("ascend");
+  Machine machine{.gpu = gpu.value("name", ""),
+                  .capability = gpu.value("capability", 0),
+                  .memory_bytes = found.value("memory_bytes", int64_t{0}),
+                  .l2_bytes = gpu.value("l2_bytes", int64_t{0}),
+                  .memory_bytes_per_s = gpu.value("memory_bytes_per_s", 0.0),
+                  .driver = found.at("driver"),
+                  .python = found.at("python"),
+                  .torch = found.at("torch"),
+                  .triton = found.at("triton"),
+                  .cuda = found.at("cuda"),
+                  .sandbox_gaps = found.at("sandbox_gaps"),
+                  .jax = found.at("jax"),
+                  .jax_has_cuda = found.at("jax_has_cuda"),
+                  .npu = ascend.value("npu", ""),
+                  .triton_ascend = ascend.value("version", ""),
+                  .has_ascend_compiler = ascend.value("has_compiler", false),
+                  .ascend_failure = ascend.value("failure", ""),
+                  .gpu_cores = gpu.value("cores", 0),
+                  .shared_bytes_per_block = gpu.value("shared_bytes_per_block", int64_t{0})};
+  check_releases(machine);
+  if (const std::string failure = found.value("gpu_failure", ""); !failure.empty()) {
+    throw UserError(fmt::format("CUDA does not start: {}. With --no-gpu, kernels are interpreted",
+                                advice_on_driver(machine).value_or(failure)));
+  }
+  return machine;
+}
+
 }  // namespace
 
 struct ForkServer::State {
@@ -160,30 +192,9 @@ const Machine& ForkServer::machine() {
     // The probe runs nobody's code but ours, so every worker may load what it compiles.
     const json found = fork({.module = "kernelwright.worker.probe"}, state_->cache("triton-runtime"))
                            .call("probe", json::object(), 300);
-    // The workers patch Triton's interpreter, compiler and launcher, whose insides change with each release.
-    if (const std::string triton = found.at("triton"); !triton.starts_with("3.6.")) {
-      throw UserError(fmt::format("Kernelwright needs Triton 3.6, which comes with PyTorch 2.11, not {}", triton));
-    }
-    state_->machine = Machine{found.at("gpu"),
-                              found.at("capability"),
-                              found.at("memory_bytes"),
-                              found.at("l2_bytes"),
-                              found.at("memory_bytes_per_s"),
-                              found.at("driver"),
-                              found.at("python"),
-                              found.at("torch"),
-                              found.at("triton"),
-                              found.at("cuda"),
-                              found.at("sandbox_gaps"),
-                              found.at("jax"),
-                              found.at("jax_has_cuda")};
-    const json& ascend = found.at("ascend");
-    state_->machine->npu = ascend.value("npu", "");
-    state_->machine->triton_ascend = ascend.value("version", "");
-    state_->machine->has_ascend_compiler = ascend.value("has_compiler", false);
-    state_->machine->ascend_failure = ascend.value("failure", "");
-    if (const std::string id = found.at("gpu_id"); !id.empty()) state_->gate.share_through(lock_file_of(id));
-    state_->gate.add_capacity(found.at("free_bytes"));
+    state_->machine = machine_from(found);
+    if (const std::string id = found.value("gpu_id", ""); !id.empty()) state_->gate.share_through(lock_file_of(id));
+    state_->gate.add_capacity(found.value("free_bytes", int64_t{0}));
   }
   return *state_->machine;
 }

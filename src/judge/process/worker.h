@@ -86,6 +86,8 @@ struct Machine {
   std::string triton_ascend;              ///< its version in KERNELWRIGHT_ASCEND_PYTHON; empty if there is none
   bool has_ascend_compiler = false;       ///< that Python also finds bishengir-compile
   std::string ascend_failure;             ///< why that Python cannot be used
+  int gpu_cores = 0;
+  int64_t shared_bytes_per_block = 0;
 };
 
 struct ForkServerConfig {

@@ -38,7 +38,9 @@ def is_tuned(kernel: Any) -> bool:
 
 
 def compiled_variants(kernel: Any) -> list[Any]:
-    return [compiled for cache, *_ in kernel.device_caches.values() for compiled in cache.values() if compiled is not None]
+    return [
+        compiled for cache, *_ in kernel.device_caches.values() for compiled in cache.values() if compiled is not None
+    ]
 
 
 @contextlib.contextmanager

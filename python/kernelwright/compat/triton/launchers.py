@@ -15,6 +15,7 @@ import triton
 from triton import runtime
 from triton.backends.nvidia import driver
 from triton.runtime.cache import get_cache_manager
+
 from kernelwright.compat.triton import RELEASE
 
 # gcc takes this in place of a launcher's first header, and ignores it if it was built another way.
