@@ -42,7 +42,7 @@ def test_every_command_has_help(command):
         (["optimize", "relu.py", "--budget", "nan"], "--budget"),
         (["optimize", "relu.py", "--set", "width"], "expected NAME=VALUE"),
         (["optimize", "relu.py", "--cache", "relu.py"], "relu.py:1: expected a JSON object"),
-        (["compile", "relu.py", "--chip", "z80"], "choose one of a100"),
+        (["compile", "relu.py", "--chip", "z80"], "choose one of t4, a100"),
         (["compile", "relu.py", "--target", "cobol"], "unknown target 'cobol'"),
         (["judge", "relu.py", "absent.py"], "absent.py: No such file"),
         (["judge", "relu.py", "relu.py", "--rules", "lax"], "kernelbench"),
