@@ -16,6 +16,8 @@ constexpr int kMostRepeatedInstructions = 64;
 constexpr int kMostRepeatedReads = 2;
 /// The same, for work that a broadcast or a window repeats.
 constexpr int kMostExpandedInstructions = 3;
+constexpr int kMostExpandedWithoutReads = 19;
+constexpr int kGatherInstructions = 4;
 /// A longer kernel gains nothing, and the time to plan and to compile one grows faster than its length.
 constexpr size_t kMostInstances = 600;
 constexpr double kContractionShare = 0.4;
@@ -187,6 +189,8 @@ class Fuser {
           reads += 2 * size_of(graph_[earlier]) > size_of(node) ? 1 : 0;
         } else if (const Map* map = graph_[earlier].as<Map>()) {
           instructions += instruction_count(map->op);
+        } else if (graph_[earlier].is<Gather>()) {
+          instructions += kGatherInstructions;
         }
       }
       const bool is_expanded = std::any_of(users[id].begin(), users[id].end(), [&](NodeId user) {
@@ -194,7 +198,7 @@ class Fuser {
       });
       const bool is_costly = instructions > kMostRepeatedInstructions || reads > kMostRepeatedReads;
       if ((users[id].size() > 1 && is_costly) || behind[id].size() > kMostInstances ||
-          (is_expanded && reads > 0 && instructions > kMostExpandedInstructions)) {
+          (is_expanded && instructions > (reads > 0 ? kMostExpandedInstructions : kMostExpandedWithoutReads))) {
         in_memory_[id] = true;
         behind[id] = {id};
       }

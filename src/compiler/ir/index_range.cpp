@@ -34,6 +34,15 @@ class Polynomial {
         .start_if_growing();
   }
 
+  /// At every size within the sizes' ranges.
+  bool is_positive() const {
+    // Here each size that has a limit stands for how far it is below that.
+    const auto from_most = [](const Size& size) {
+      return size.most == kNoLimit ? Shape{size.least, Extent(size)} : Shape{size.most, -Extent(size)};
+    };
+    return least().value_or(0) > 0 || substituted(from_most).constant_if_growing().value_or(0) > 0;
+  }
+
   std::optional<int64_t> most() const {
     const std::optional<int64_t> found = Polynomial(0).plus(*this, -1).least();
     return found ? std::optional(-*found) : std::nullopt;
@@ -71,11 +80,13 @@ class Polynomial {
 
   std::optional<int64_t> start_if_growing() const {
     // Here each size stands for how far it is above its least.
-    Polynomial above = substituted([](const Size& size) { return Shape{size.least, Extent(size)}; });
-    const int64_t start = std::exchange(above.multiples_[1], 0);
-    const auto falls = [](const auto& term) { return term.second < 0; };
-    if (!is_bounded_ || std::any_of(above.multiples_.begin(), above.multiples_.end(), falls)) return std::nullopt;
-    return start;
+    return substituted([](const Size& size) { return Shape{size.least, Extent(size)}; }).constant_if_growing();
+  }
+
+  std::optional<int64_t> constant_if_growing() const {
+    const auto falls = [](const auto& term) { return term.first != 1 && term.second < 0; };
+    if (!is_bounded_ || std::any_of(multiples_.begin(), multiples_.end(), falls)) return std::nullopt;
+    return multiples_.contains(1) ? multiples_.at(1) : 0;
   }
 
   std::map<Extent, int64_t, ExtentOrder> multiples_;  ///< by the product of their sizes
@@ -141,7 +152,7 @@ Extent Index::end() const {
 
 bool Index::stays_below(Extent limit) const {
   if (is_fixed() && !is_run_time(limit)) return range().high < limit.factor();
-  return !is_bounded(limit) || Polynomial(limit).plus(end_of(*this, true), -1).least().value_or(0) > 0;
+  return !is_bounded(limit) || Polynomial(limit).plus(end_of(*this, true), -1).is_positive();
 }
 
 double stride_of(const Index& offset, int axis) {

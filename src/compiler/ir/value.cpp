@@ -13,6 +13,13 @@ Value Value::sliced(int axis, const Index& start, Extent count, Extent step, Sca
   return viewed(result, {at, {{at[axis], extent(axis)}}}, fill);
 }
 
+Value Value::number(Extent value) const {
+  // An index has 32 bits, which a product of sizes need not fit.
+  Value product = sibling(builder_->fill(value.factor(), {}, DType::Int64));
+  for (const Size* size : value.sizes()) product = sibling(builder_->iota(Extent(*size), {})) * product;
+  return product.to(dtype());
+}
+
 Value Value::share(Extent count, double less) const {
   if (is_run_time(count)) return *this * (1 / (less == 0 ? number(count) : map(Op::Max, number(count) - less, 0)));
   return *this * (1 / std::max(static_cast<double>(fixed(count)) - less, 0.0));
@@ -26,7 +33,7 @@ Extent Value::count(const std::vector<int>& axes) const {
 
 Value Operand::beside(const Operand& other) const {
   if (const auto* value = std::get_if<Value>(&content_)) return *value;
-  if (const auto* size = std::get_if<Index>(&content_)) return std::get<Value>(other.content_).number(*size);
+  if (const auto* size = std::get_if<Extent>(&content_)) return std::get<Value>(other.content_).number(*size);
   return std::get<Value>(other.content_).constant(std::get<Scalar>(content_));
 }
 

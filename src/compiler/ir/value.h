@@ -24,7 +24,7 @@ class Value {
   /// A constant of this value's dtype, without axes.
   Value constant(Scalar number) const { return sibling(builder_->fill(number, {}, dtype())); }
   /// The same, of a number that may be known only at run time.
-  Value number(const Index& value) const { return sibling(builder_->iota(value, {})).to(dtype()); }
+  Value number(Extent value) const;
   Value to(DType dtype) const { return sibling(builder_->cast(id_, dtype)); }
   Value widened() const { return to(compute_type(dtype())); }
   Value reshaped(Shape shape) const { return sibling(builder_->reshape(id_, std::move(shape))); }
@@ -59,13 +59,13 @@ class Operand {
   Operand(double number) : content_(Scalar(number)) {}        // NOLINT(google-explicit-constructor)
   Operand(int64_t number) : content_(Scalar(number)) {}       // NOLINT(google-explicit-constructor)
   Operand(int number) : content_(Scalar(int64_t{number})) {}  // NOLINT(google-explicit-constructor)
-  Operand(Extent number) : content_(Index(number)) {}         // NOLINT(google-explicit-constructor)
+  Operand(Extent number) : content_(number) {}                // NOLINT(google-explicit-constructor)
 
   /// This, or if it is a number, that number in the dtype of `other`, which must then be a Value.
   Value beside(const Operand& other) const;
 
  private:
-  std::variant<Value, Scalar, Index> content_;
+  std::variant<Value, Scalar, Extent> content_;
 };
 
 Value map(Op op, Value a);

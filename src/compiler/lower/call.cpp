@@ -44,7 +44,8 @@ const std::vector<SourceValue>& Call::list(std::string_view name) const {
 }
 
 Value Call::operand(std::string_view name, DType dtype) const {
-  if (const auto* size = argument(name).as<Extent>()) return Value(builder_, builder_.iota(*size, {})).to(dtype);
+  if (const auto* size = argument(name).as<Extent>())
+    return Value(builder_, builder_.fill(int64_t{0}, {}, dtype)).number(*size);
   return is_tensor(name) ? tensor(name).to(dtype) : Value(builder_, builder_.fill(scalar(name), {}, dtype));
 }
 

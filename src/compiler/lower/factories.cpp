@@ -14,7 +14,12 @@ Results lower_arange(const Call& call) {
   if (!is_whole) {
     return {(position.to(DType::Float64) * call.real("step", 1) + call.real("start"))};
   }
-  const Index value = axes_of(call.shape())[0] * call.extent("step", 1) + call.extent("start");
+  const Extent step = call.extent("step", 1);
+  const Extent start = call.extent("start");
+  // With run-time sizes an index has 32 bits, which only its own extent is known to fit.
+  if (is_run_time(call.shape()[0] * step * start.run_time_part()) && (step != 1 || start != 0))
+    return {position * step + start};
+  const Index value = axes_of(call.shape())[0] * step + start;
   return {position.sibling(call.builder().iota(value, call.shape()))};
 }
 

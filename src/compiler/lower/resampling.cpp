@@ -36,9 +36,7 @@ bool is_ambiguous(const Stretch& axis) {
   return (axis.to == axis.from && axis.step != 1) || (axis.to == 2 * axis.from && axis.step != 0.5);
 }
 
-Value inside(Value position, const Stretch& axis) {
-  return map(Op::Min, position, position.number(Index(axis.from) - 1));
-}
+Value inside(Value position, const Stretch& axis) { return map(Op::Min, position, position.number(axis.from) - 1); }
 
 Results lower_nearest(const Call& call, double offset) {
   const Value x = call.tensor("input");

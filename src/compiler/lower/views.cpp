@@ -235,7 +235,7 @@ Results lower_pad(const Call& call) {
       wrapped[axis] = (wrapped[axis] - fixed(before)) % fixed(x.extent(axis));
     } else {
       const Value at = positions_along(call.builder(), padded, axis - first) - before;
-      const Value last = at.number(Index(x.extent(axis)) - 1);
+      const Value last = at.number(x.extent(axis)) - 1;
       positions.push_back(mode == "reflect" ? last - map(Op::Abs, last - map(Op::Abs, at)) : clamp(at, 0, last));
     }
   }

@@ -5,6 +5,7 @@
 #include "compiler/ir/builder.h"
 #include "compiler/ir/evaluate.h"
 #include "compiler/rewrite/passes.h"
+#include "compiler/rewrite/positions.h"
 
 namespace kw {
 
@@ -12,8 +13,9 @@ namespace {
 
 constexpr int64_t kMostEvaluated = 1 << 17;
 
-/// The one value of an integer or boolean node that reads no input, if it has only one and is cheap to evaluate.
+/// The one value of an integer or boolean node that reads no input, if it has only one and that can be shown cheaply.
 std::optional<Scalar> only_value(const Builder& builder, NodeId id) {
+  if (const std::optional<int64_t> value = uniform_value(builder, id)) return *value;
   std::set<NodeId> behind;
   int64_t elements = 0;
   for (std::set<NodeId> waiting{id}; !waiting.empty();) {
@@ -36,6 +38,16 @@ std::optional<Scalar> only_value(const Builder& builder, NodeId id) {
   return is_uniform ? std::optional(values[0]) : std::nullopt;
 }
 
+/// A gather at positions that are known to lie inside its source is a view of it.
+std::optional<NodeId> as_view(Builder& builder, const Node& gather) {
+  const int axis = gather.as<Gather>()->axis;
+  const std::optional<Index> position = position_value(builder, gather.operands[1]);
+  if (!position || !Bound{*position, builder[gather.operands[0]].shape[axis]}.always_holds()) return std::nullopt;
+  Coordinates at = axes_of(gather.shape);
+  at[axis] = *position;
+  return builder.view(gather.operands[0], gather.shape, {at});
+}
+
 }  // namespace
 
 Graph fold_uniform(const Graph& graph) {
@@ -49,6 +61,11 @@ Graph fold_uniform(const Graph& graph) {
     }
     if (node.is<Gather>() && !is_float(node.dtype) && builder[node.operands[0]].is<Fill>())
       return builder.fill(builder[node.operands[0]].as<Fill>()->value, node.shape, node.dtype);
+    if (const std::optional<NodeId> view = node.is<Gather>() ? as_view(builder, node) : std::nullopt) return *view;
+    if (const Scan* scan = node.as<Scan>(); scan != nullptr && scan->reducer == Reducer::Sum) {
+      const Fill* fill = builder[node.operands[0]].as<Fill>();
+      if (fill != nullptr && as_double(fill->value) == 0) return node.operands[0];
+    }
     const NodeId id = builder.add(node);
     const bool may_fold = node.is<Scan>() || (map != nullptr && is_comparison(map->op));
     const std::optional<Scalar> value = may_fold ? only_value(builder, id) : std::nullopt;

@@ -15,7 +15,7 @@ Graph drop_unit_reductions(const Graph& graph);
 Graph fold_constants(const Graph& graph);
 
 /// Masks that are built from positions alone often hide nothing. What comes out the same everywhere becomes a constant,
-/// so that attention sees only the mask that matters.
+/// so that attention sees only the mask that matters, and a gather at such positions becomes a view.
 Graph fold_uniform(const Graph& graph);
 
 /// Sums and average pools move ahead of the affine maps before them, when that lets them pass through a contraction,

@@ -16,6 +16,7 @@ namespace {
 /// in flight share their operands in the cache.
 constexpr int64_t kLongestBand = 16;
 constexpr int64_t kLongestUnrolledLoop = 32;
+constexpr int64_t kFewestTallyLanes = 1024;
 
 /// A program that is being written, by a kernel and then by its riders.
 struct Sheet {
@@ -33,6 +34,24 @@ Index open_shared_loop(tile::Builder& builder, const Index& first, Extent grid, 
   return tile::Builder::as_index(builder.name(builder.affine(turn * grid + first), "tile"), tiles);
 }
 
+tile::Value largest_tally(tile::Builder& builder, const tile::Buffer& tallies) {
+  const Extent count = element_count(tallies.shape);
+  const int64_t lanes =
+      round_up_to_power_of_two(is_run_time(count) ? std::max(typical(count), kFewestTallyLanes) : fixed(count));
+  const int buffer = builder.buffer(tallies);
+  const Index lane = builder.lanes(lanes, 0, 1, "row");
+  const auto largest_at = [&](const Index& at) {
+    const tile::Value tally = builder.name(builder.load(buffer, unflatten(at, tallies.shape), {{at, count}}), "tally");
+    return lanes == 1 ? tally : builder.fold(Reducer::Max, tally, 0);
+  };
+  if (!is_run_time(count)) return largest_at(lane);
+  const Index step =
+      builder.open_loop(builder.number(tiles_in(count, lanes)), tiles_in(count, lanes), "tally_step", {});
+  const tile::Value largest = builder.carry(builder.constant(0.0, DType::Float32), "largest");
+  builder.set_next(largest, builder.apply(Op::Max, {largest, largest_at(step * lanes + lane)}));
+  return builder.close_loop()[0];
+}
+
 /// A few programs look at the tallies, and share all the tiles if there is anything to do.
 Index open_fallback_loop(tile::Builder& builder, const std::vector<tile::Buffer>& misfits, Extent programs,
                          const Chip& chip) {
@@ -40,13 +59,7 @@ Index open_fallback_loop(tile::Builder& builder, const std::vector<tile::Buffer>
   const Index first = builder.program_id(grid);
   const tile::Value zero = builder.constant(0.0, DType::Float32);
   tile::Value worst = zero;
-  for (const tile::Buffer& misfit : misfits) {
-    const Shape& shape = misfit.shape;
-    const Index lane = builder.lanes(round_up_to_power_of_two(fixed(element_count(shape))), 0, 1, "row");
-    const tile::Value tally = builder.name(
-        builder.load(builder.buffer(misfit), unflatten(lane, shape), {{lane, element_count(shape)}}), "tally");
-    worst = builder.apply(Op::Max, {worst, lane.is_constant() ? tally : builder.fold(Reducer::Max, tally, 0)});
-  }
+  for (const tile::Buffer& misfit : misfits) worst = builder.apply(Op::Max, {worst, largest_tally(builder, misfit)});
   return open_shared_loop(builder, first, grid, programs, builder.apply(Op::Lt, {zero, builder.name(worst, "misfit")}));
 }
 

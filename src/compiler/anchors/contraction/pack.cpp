@@ -41,8 +41,8 @@ struct Packed {
   Value misfit;
 };
 
-/// The fallback reads them all in one tile.
-bool are_few_tallies(Extent count) { return !is_run_time(count) && fixed(count) <= kMostTallies; }
+/// Each program of the fallback reads them all.
+bool are_few_tallies(Extent count) { return typical(count) <= kMostTallies; }
 
 int last_summed(const Contract& how) {
   int last = static_cast<int>(how.summed.size()) - 1;
