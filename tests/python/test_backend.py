@@ -1,18 +1,30 @@
 """torch.compile with the back end: on the GPU if there is one, else in the interpreter."""
 
 import copy
+import os
+import subprocess
+import sys
 import tomllib
+import warnings
 from importlib.metadata import EntryPoint
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from functorch.compile import aot_function, nop
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+from unjudged import unjudged
 
 from kernelwright import builds
 from kernelwright.backend import backend, building, masks, recomputing
+from kernelwright.backend.replay import Replay
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("error:.*(Kernelwright|unverified)")
@@ -214,6 +226,69 @@ def test_deterministic_algorithms_get_kernels_that_no_timing_chose_from_the_firs
     finally:
         torch.use_deterministic_algorithms(False)
     assert [(it["status"], it["variants"], "index_add" in it["task"]) for it in verdicts] == [("pass", [], False)] * 2
+
+
+def overwriting(x):
+    x[0].add_(1)
+    return x.sin()
+
+
+CASES = {
+    "flex": lambda x: flex_attention(*[x.detach().sin()[None, None]] * 3, lambda s, b, h, i, j: s + i - j) + x,
+    "checkpoint": lambda x: checkpoint(lambda y: F.dropout(y.exp(), 0.4).sin(), x, use_reentrant=False),
+    "item": lambda x: torch.ones((x > 0).sum().item(), device=x.device).sum() * x[x > 0].exp(),
+    "complex": lambda x: torch.fft.rfft(x.sin()).abs().sort()[0] + 1,
+    "write": lambda x: overwriting(x * 2),
+    "subclass": lambda x: (TwoTensor(x.detach(), x.detach() * 2).sin() + 1).b * x,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_the_default_back_end_takes(name):
+    forget()
+    x, compiled = randn(2, 16, requires_grad=True), torch.compile(CASES[name], backend=backend)
+    with unjudged() as built, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "flex_attention called without")
+        for _ in range(2):
+            torch.testing.assert_close(gradients(compiled, x), gradients(CASES[name], x), rtol=2e-3, atol=2e-3)
+    assert built.called
+
+
+def test_ddp_and_fsdp(tmp_path):
+    command = [sys.executable, Path(__file__).with_name("two_ranks.py"), tmp_path / "meeting"]
+    subprocess.run(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, check=True, timeout=600)
+
+
+@triton.jit
+def add_one(x):
+    tl.store(x + tl.arange(0, 8), tl.load(x + tl.arange(0, 8)) + 1)
+
+
+@pytest.mark.gpu
+def test_the_users_own_triton_kernel(verdicts):
+    def function(x):
+        add_one[(1,)](y := x.sin())
+        return y.cos()
+
+    x, compiled = randn(8), torch.compile(function, backend=backend, fullgraph=True)
+    torch.testing.assert_close([compiled(x), compiled(x)], [function(x)] * 2)
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_follows_its_arguments_and_leaves_earlier_results_alone():
+    def step(cache, x, at):
+        return cache.index_copy_(0, at, x.exp()).sum(0)
+
+    forget()
+    compiled, found, wanted = torch.compile(step, backend=backend, mode="reduce-overhead"), [], []
+    caches = [torch.zeros(16, 8, device="cuda") for _ in range(4)]
+    calls = [(randn(1, 8), torch.tensor([at], device="cuda")) for at in range(16)]
+    with unjudged(), mock.patch.object(Replay, "_replay", autospec=True, side_effect=Replay._replay) as replays:
+        for number, call in enumerate(calls):
+            found.append(compiled(caches[number // 8], *call))
+            wanted.append(step(caches[2 + number // 8], *call))
+    torch.testing.assert_close((found, caches[:2]), (wanted, caches[2:]))
+    assert replays.call_count >= 10
 
 
 def test_kernels_that_the_judge_could_not_check_do_not_run(verdicts):
