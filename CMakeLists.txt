@@ -28,6 +28,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
+set(KERNELWRIGHT_MODULE_OPTIONS NB_SUPPRESS_WARNINGS NOMINSIZE)
+if(SKBUILD)  # one wheel for every Python: the part of nanobind that depends on the release is a package of its own
+  list(APPEND KERNELWRIGHT_MODULE_OPTIONS BACKEND_MODULE nanobind_backend)
+endif()
 include(cmake/Layer.cmake)
 
 # Each layer depends only on earlier ones.

@@ -22,8 +22,6 @@ class Chip:
         l2_bytes: int,
         memory_bytes_per_s: float,
     ) -> None: ...
-    @overload
-    def __init__(self, gpu: str, major: int, minor: int, /) -> None: ...
 
 class CudaLaunch:
     name: str
@@ -34,7 +32,7 @@ class CudaLaunch:
     tile_rows: int
 
 class Session:
-    def __init__(self, python: str, use_gpu: bool, allow_read: Sequence[str], /) -> None: ...
+    def __init__(self, python: str, use_gpu: bool, allow_read: Sequence[str], gpu: str, /) -> None: ...
     def run(self, request: str, /) -> str: ...
 
 class Cancellation:

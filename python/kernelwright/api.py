@@ -21,17 +21,22 @@ _opening = threading.Lock()
 
 
 @functools.cache
-def _session(use_gpu: bool, allow_read: tuple[str, ...]) -> _core.Session:
-    return _core.Session(sys.executable, use_gpu, allow_read)
+def _session(use_gpu: bool, allow_read: tuple[str, ...], gpu: str) -> _core.Session:
+    return _core.Session(sys.executable, use_gpu, allow_read, gpu)
 
 
 atexit.register(_session.cache_clear)
 
 
-def run_request(use_gpu: bool = True, allow_read: tuple[str, ...] = (), **request: Any) -> dict[str, Any]:
-    """The outcome of a request with the fields of the server's `/v1/jobs`: its `report`, and the `source` judged."""
+def run_request(
+    use_gpu: bool = True, allow_read: tuple[str, ...] = (), gpu: str = "", **request: Any
+) -> dict[str, Any]:
+    """The outcome of a request with the fields of the server's `/v1/jobs`: its `report`, and the `source` judged.
+
+    `gpu` is the one to use, as CUDA_VISIBLE_DEVICES names it; empty for the first.
+    """
     with _opening:
-        session = _session(use_gpu, allow_read)
+        session = _session(use_gpu, allow_read, gpu)
     return dict(json.loads(session.run(json.dumps(request))))
 
 

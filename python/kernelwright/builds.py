@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import triton
 
-from kernelwright import _core, api
+from kernelwright import _core, api, gpus
 
 # An `optimize` report, with the `source` of its file. One that was never judged has no `status`.
 Build = dict[str, Any]
@@ -27,13 +27,14 @@ def tensors_folder() -> str:
     return folder.name
 
 
-def judged(name: str, task: str, on_gpu: bool, **options: Any) -> Build:
+def judged(name: str, task: str, device: torch.device, **options: Any) -> Build:
     """Raises UserError if there is no file to hand out. One that could not be checked here is `unsupported`."""
-    matmuls, convolutions = _takes_tf32(on_gpu)
+    on_gpu = device.type == "cuda"
+    matmuls, convolutions = _takes_tf32(device)
     task += "\ntorch.backends.cudnn.allow_tf32 = False\n" if on_gpu and not convolutions else ""
     request = {"action": "optimize", "task_name": name, "task": task, "explain": True}
     options["precision"] = "tf32" if matmuls else "fp32"
-    outcome = api.run_request(on_gpu, (tensors_folder(),), **request, **options)
+    outcome = api.run_request(on_gpu, (tensors_folder(),), gpus.visible_name(device), **request, **options)
     build = {**outcome["report"], "source": outcome["source"]}
     if not outcome["usable"]:
         raise _core.UserError(f"{build['status']}: {build['message']}")
@@ -45,10 +46,12 @@ def keeps_library(build: Build) -> bool:
     return "plan" in build and not build["plan"]["steps"]
 
 
-def _takes_tf32(on_gpu: bool) -> list[bool]:
+def _takes_tf32(device: torch.device) -> list[bool]:
     """Whether this process allows it in matmuls, and in convolutions."""
     libraries: Any = torch.backends
-    return [on_gpu and it.fp32_precision == "tf32" for it in (libraries.cuda.matmul, libraries.cudnn.conv)]
+    return [
+        device.type == "cuda" and it.fp32_precision == "tf32" for it in (libraries.cuda.matmul, libraries.cudnn.conv)
+    ]
 
 
 @functools.cache
@@ -60,17 +63,17 @@ def _software() -> str:
     return f"{digest.hexdigest()} {torch.__version__} {triton.__version__}"
 
 
-def digest(on_gpu: bool, *subject: Any) -> str:
+def digest(device: torch.device, *subject: Any) -> str:
     """Of a build that `subject`, which is plain data, describes in full."""
-    key = [_software(), torch.cuda.get_device_name() if on_gpu else "", _takes_tf32(on_gpu), *subject]
+    key = [_software(), gpus.limits_of(device) if device.type == "cuda" else "", _takes_tf32(device), *subject]
     return hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
 
-def place_for(on_gpu: bool, *subject: Any) -> Path | None:
+def place_for(device: torch.device, *subject: Any) -> Path | None:
     """Where the build with that `digest` is kept. None if none are."""
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.environ.get("KERNELWRIGHT_BUILDS", os.path.join(caches, "kernelwright", "builds"))
-    return Path(folder, f"{digest(on_gpu, *subject)}.json") if folder else None
+    return Path(folder, f"{digest(device, *subject)}.json") if folder else None
 
 
 def recall(place: Path | None) -> Build | None:

@@ -29,6 +29,8 @@ def chip_of(device: torch.device) -> _core.Chip:
 
 
 def visible_name(device: torch.device) -> str:
-    """What CUDA_VISIBLE_DEVICES must be for another process to see this GPU alone."""
+    """What CUDA_VISIBLE_DEVICES must be for another process to see this GPU alone. Empty for the CPU."""
+    if device.type != "cuda":
+        return ""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[device.index].strip() if visible else str(device.index)

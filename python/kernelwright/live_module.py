@@ -28,6 +28,7 @@ from kernelwright.worker.loading.task import TaskError, blamed
 _IMPORTS = """import torch
 
 from kernelwright.plain_values import KNOWN_BY_NAME, call_with_objects
+from kernelwright import gpus
 
 findings = set()
 """
@@ -139,9 +140,7 @@ def trace(module: torch.nn.Module, call: Call, free: FreeSizes) -> Traced:
 
 def untuned(traced: Traced, freeze: bool) -> builds.Build:
     """The cost model's choice: its `source` and `library_calls`. All of it happens in this process."""
-    chip, target = _core.Chip("", 0, 0), "triton"
-    if traced.call.on_gpu:
-        chip, target = _core.Chip(torch.cuda.get_device_name(), *torch.cuda.get_device_capability()), "fastest"
+    chip, target = gpus.chip_of(traced.call.device), "fastest" if traced.call.on_gpu else "triton"
     result = _core.compile_capture(json.dumps({**traced.capture, "frozen": freeze}), chip, {}, {}, target)
     return {key: result[key] for key in ("source", "library_calls")}
 
@@ -163,14 +162,14 @@ def _task_source(traced: Traced, weights_path: str, inputs_path: str) -> str:
 
 def tuned(traced: Traced, verbose: bool, archive: bool, **options: Any) -> builds.Build:
     """Tuned and judged, unless an earlier process has done that for the same capture."""
-    on_gpu, name = traced.call.on_gpu, type(traced.module).__name__
-    place = builds.place_for(on_gpu, traced.capture, options)
+    device, name = traced.call.device, type(traced.module).__name__
+    place = builds.place_for(device, traced.capture, options)
     if archive or (build := builds.recall(place)) is None:
         new_file = functools.partial(tempfile.NamedTemporaryFile, dir=builds.tensors_folder())
         with new_file() as weights, new_file() as inputs:
             task = _task_source(traced, weights.name, inputs.name)
             options.update(dynamic_axes=traced.free.axes, verbose=verbose, archive=archive)
-            build = builds.judged(name, task, on_gpu, **options)
+            build = builds.judged(name, task, device, **options)
         builds.keep(place, {**build, "attempt": None})
     for warning in build["warnings"]:
         warnings.warn(warning, stacklevel=6)

@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+nanobind_add_module(_core ${KERNELWRIGHT_MODULE_OPTIONS} ${sources})
 target_link_libraries(_core PRIVATE kw_app)
 
 if(SKBUILD)

@@ -72,9 +72,11 @@ void bind_app(nb::module_& module) {
   module.def("reward", &reward);
   nb::class_<Session>(module, "Session")
       .def("__init__",
-           [](Session* self, const std::string& python, bool use_gpu, const std::vector<std::string>& allow_read) {
+           [](Session* self, const std::string& python, bool use_gpu, const std::vector<std::string>& allow_read,
+              const std::string& gpu) {
              Settings settings{.python = python, .tunes_anonymously = true, .no_gpu = !use_gpu, .jobs = std::nullopt};
              settings.allow_read = allow_read;
+             settings.gpu = gpu;
              new (self) Session(settings, Session::Reach::one_gpu);
            })
       .def(

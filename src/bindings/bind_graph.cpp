@@ -59,8 +59,6 @@ void bind_graph(nanobind::module_& module) {
           },
           arg("name"), arg("capability"), arg("cores"), arg("shared_bytes_per_block"), arg("l2_bytes"),
           arg("memory_bytes_per_s"))
-      .def("__init__", [](Chip* self, const std::string& gpu, int major,
-                          int minor) { new (self) Chip(chip_like(gpu, 10 * major + minor)); })
       .def_rw("cores", &Chip::cores)
       .def_rw("memory_bytes_per_s", &Chip::memory_bytes_per_s)
       .def_rw("float32_flops", &Chip::float32_flops)

@@ -10,7 +10,7 @@ from fuzz import NETWORK_FAMILIES, VIEW_FAMILIES, check_sizes
 from operator_cases import lines, normal, task_text
 
 import kernelwright
-from kernelwright.worker.task import TaskError
+from kernelwright.worker.loading.task import TaskError
 
 
 def dynamic(inputs, expressions, constructor=(), axes=("auto",)):

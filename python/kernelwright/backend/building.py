@@ -32,14 +32,14 @@ def _warn(reason: str) -> None:
 class Kernels:
     """A segment's forward. It is PyTorch's own operators until the judge has passed a file, or if it passes none."""
 
-    def __init__(self, task: Task, on_gpu: bool, settings: Mapping[str, Any]) -> None:
-        self.task, self.on_gpu, self.settings = task, on_gpu, settings
+    def __init__(self, task: Task, device: torch.device, settings: Mapping[str, Any]) -> None:
+        self.task, self.device, self.on_gpu, self.settings = task, device, device.type == "cuda", settings
         self.in_pytorch: Callable[..., Any] = live_module.load(task.source).Model().forward
         self.emitted: Any = None
         self.inputs: tuple[str, Any, list[torch.Tensor]] | None = None  # the task's text, their file, and fake ones
         self.attempts_left = _MOST_ATTEMPTS
         chosen_by = {name: value for name, value in settings.items() if name != "verbose"}
-        self.place = builds.place_for(on_gpu, task.source, chosen_by)
+        self.place = builds.place_for(device, task.source, chosen_by)
         if not settings["archive"] and (build := builds.recall(self.place)):
             self._take(build)
 
@@ -73,7 +73,7 @@ class Kernels:
         assert self.inputs is not None
         options = {**self.settings, "budget": budget, "dynamic_axes": self.task.free_axes}
         try:
-            return builds.judged("graph", self.inputs[0], self.on_gpu, **options)
+            return builds.judged("graph", self.inputs[0], self.device, **options)
         except (_core.UserError, _core.InternalError) as error:
             return str(error)
 
@@ -98,12 +98,12 @@ class Kernels:
 _known: dict[str, Kernels] = {}
 
 
-def kernels_for(task: Task, on_gpu: bool, settings: Mapping[str, Any]) -> Kernels:
+def kernels_for(task: Task, device: torch.device, settings: Mapping[str, Any]) -> Kernels:
     if torch.are_deterministic_algorithms_enabled():
         settings = {**settings, "repeatable": True}
-    key = builds.digest(on_gpu, task.source, dict(settings))
+    key = builds.digest(device, device.index, task.source, dict(settings))
     if key not in _known:
-        _known[key] = Kernels(task, on_gpu, settings)
+        _known[key] = Kernels(task, device, settings)
     return _known[key]
 
 

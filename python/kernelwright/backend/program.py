@@ -56,7 +56,7 @@ class Program(dynamo.TakesOneList):
             if isinstance(step, Node):
                 linker.copy_of(step)
             elif step.inputs and linker.sizes.keys() >= set((task := task_for(step, device)).sizes):
-                kernels = kernels_for(task, device.type == "cuda", settings)
+                kernels = kernels_for(task, device, settings)
                 self.unbuilt += [kernels] if kernels.attempts_left and kernels not in self.unbuilt else []
                 linker.call(self._caller(kernels), step, task.sizes)
             else:

@@ -9,7 +9,7 @@ from unittest import mock
 from cuda.bindings import driver as cuda
 
 from kernelwright.compat.torch.fakes import FakeTensor
-from kernelwright.compat.triton import ahead, startup
+from kernelwright.compat.triton import ahead
 from kernelwright.worker.compiling.forking import Job, in_other_processes
 
 
@@ -46,6 +46,3 @@ def compiling_on_all_cores() -> Iterator[None]:
         yield
     with in_other_processes(deferred.in_order()):
         pass
-
-
-starting_triton = startup.starting
