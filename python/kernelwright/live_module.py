@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from kernelwright import _core, builds, plain_values, stand_in
+from kernelwright import _core, builds, gpus, plain_values, stand_in
 from kernelwright.calls import Call, FreeSizes
 from kernelwright.compat.torch.fakes import FakeTensorMode
 from kernelwright.compat.torch.modules import without_forward_hooks
@@ -28,7 +28,6 @@ from kernelwright.worker.loading.task import TaskError, blamed
 _IMPORTS = """import torch
 
 from kernelwright.plain_values import KNOWN_BY_NAME, call_with_objects
-from kernelwright import gpus
 
 findings = set()
 """

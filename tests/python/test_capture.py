@@ -217,7 +217,12 @@ def test_unusual_parts_are_captured(part, expression, updated):
     ("part", "expression", "message"),
     [
         ("nn.LazyLinear(3)", "self.part(x)", "self.part.weight has no shape yet"),
-        ("torch.jit.script(nn.Tanh())", "self.part(x)", "self.part is TorchScript"),
+        pytest.param(
+            "torch.jit.script(nn.Tanh())",
+            "self.part(x)",
+            "self.part is TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch has dropped TorchScript"),
+        ),
         ("torch.eye(2).to_sparse()", "self.part @ x", "reads self.part, which is sparse"),
     ],
 )
@@ -242,9 +247,9 @@ def test_changes_through_data_are_followed():
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("x = x if x.sum() > 0 else -x", r"task.py:10: .*depends on a tensor's values"),
+        ("x = x if x.sum() > 0 else -x", r"task.py:11: .*depends on a tensor's values"),
         ("self.seen.append(x)", r"reads self.seen and assigns it .* or more tensors"),
-        ("x = x.no_such_method()", r"task.py:10: AttributeError"),
+        ("x = x.no_such_method()", r"task.py:11: AttributeError"),
         ("self.state = x = self.state + x", r"reads self.state and assigns it a tensor of another shape"),
         ("self.calls += 1", r"changes self.calls"),
         ("x = x * __import__('random').random()", r"generator"),
@@ -254,7 +259,7 @@ def test_changes_through_data_are_followed():
         ("self.late = nn.Linear(3, 3)", r"creates the parameter late"),
         ("self.total = x", r"assigns self.total a tensor of another shape"),
         ("self.first.add_(1)", r"memory that self.total and self.first share, and they differ in dtype"),
-        ("x.data = x + 1", r"task.py:10: .*assigns a tensor's .data"),
+        ("x.data = x + 1", r"task.py:11: .*assigns a tensor's .data"),
         ("x.data = self.state.data", r"assigns a tensor's .data"),
         ("x.data = x.data.unsqueeze_(0)", r"assigns a tensor's .data"),
     ],

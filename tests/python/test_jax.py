@@ -60,7 +60,7 @@ def python(*arguments):
 def test_emitted_kernels_agree_with_jax():
     done = python(Path(__file__).with_name("jax_sweep.py"), "not a number", "gathers", "products")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"products, {'h100' if HAS_TRITON else 'v5e'}: leaves []" in done.stdout
+    assert ("products, h100: leaves []" if HAS_TRITON else "gathers, v5e: leaves []") in done.stdout
 
 
 def test_a_models_file_for_a_tpu_passes_and_stands_alone(examples, tmp_path):

@@ -128,6 +128,9 @@ def test_a_slice_of_a_run_time_size_is_a_kernel(expression, served, refused):
     compilation = compiled.compile()
     assert compilation["library_calls"] == []
     assert faults_at(compiled, compilation, *([[1, 4, length]] for length in served)) == []
+    if torch.__version__ >= "2.12" and expression.endswith((":3])", "-3:])")):  # which traces these on both sides
+        assert faults_at(compiled, compilation, [[2, 4, refused]]) == []
+        return
     with pytest.raises(ValueError, match="built for sizes with"):
         compiled.load(compilation)(torch.rand(2, 4, refused, device=DEVICE))
 

@@ -9,12 +9,18 @@ import triton
 import triton.compiler
 from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.cache import FileCacheManager
 
 
 def compile_file(path: str, capability: int, options: dict[str, Any]) -> Any:
     """From Triton's IR, for a GPU that need not be there."""
     return triton.compile(path, GPUTarget("cuda", capability, 32), options)
+
+
+def ptxas_for(capability: int) -> str:
+    """Triton has two, and which GPUs each serves differs between its releases."""
+    return str(get_ptxas(capability).path)
 
 
 def on_each_miss(scope_for: Callable[[Any], contextlib.AbstractContextManager[Any]]) -> None:

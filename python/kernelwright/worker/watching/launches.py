@@ -15,6 +15,7 @@ import torch
 from triton import CompilationError, knobs
 
 from kernelwright.compat.torch.modes import no_dispatch_modes
+from kernelwright.compat.triton.compiler import ptxas_for
 from kernelwright.compat.triton.kernels import around_launches, around_trials, line_of
 from kernelwright.worker.loading import sources
 
@@ -110,9 +111,9 @@ def disassemble(cubin: bytes) -> str:
 def assemble(ptx: str, assembler: str | None = None) -> dict[str, str]:
     """Triton throws away ptxas's report, so the kernel is assembled once more."""
     target = re.findall(r"\.target\s+(\w+)", ptx)[0]
-    ptxas = knobs.nvidia.ptxas_blackwell if int(re.findall(r"\d+", target)[0]) >= 100 else knobs.nvidia.ptxas
+    ptxas = assembler or ptxas_for(int(re.findall(r"\d+", target)[0]))
     Path("kernel.ptx").write_text(ptx)
-    command = [assembler or ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx", "-o", "kernel.cubin"]
+    command = [ptxas, "-v", f"--gpu-name={target}", "kernel.ptx", "-o", "kernel.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return {"ptxas": report, "sass": disassemble(Path("kernel.cubin").read_bytes())}
 
