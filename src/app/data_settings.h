@@ -21,6 +21,7 @@ struct DataSettings {
   SynthesisOptions synthesis;
   InjectionOptions injection;
   bool resumes = false;
+  std::optional<double> time_limit_s;
 
   bool only_kernels = false;
   std::vector<std::string> words;

@@ -19,6 +19,11 @@ struct InjectionOptions {
   std::vector<int> blocks;              ///< none: 32 to 256, taken by the chips in turn
   std::vector<std::string> operations;  ///< words in subjects' names; none is all
   std::vector<std::string> kinds;
+
+  // For the archive's kernels.
+  bool from_archive = false;
+  std::vector<std::string> authors;
+  int per_kernel = 4;  ///< faults that are to show in each
 };
 
 }  // namespace kw

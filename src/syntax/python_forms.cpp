@@ -58,6 +58,22 @@ std::vector<std::string_view> assigned_names(PythonNode statement) {
   return names;
 }
 
+std::vector<PythonNode> values_of(PythonNode root, std::string_view name) {
+  std::vector<PythonNode> values;
+  for (const PythonNode node : root.all()) {
+    const PythonNode parent = node.parent();
+    if (node.is("pair") && node["key"].child(1).text() == name) values.push_back(node["value"]);
+    if (node.field() == "name" && node.text() == name) values.push_back(parent["value"]);
+    if (node.field() != "left" || !parent.is("assignment")) continue;
+    if (node.text() == name) values.push_back(parent["right"]);
+    const std::vector<PythonNode> targets = node.is("pattern_list") ? node.children() : std::vector<PythonNode>{};
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (targets[i].text() == name) values.push_back(parent["right"].child(i));
+    }
+  }
+  return values;
+}
+
 bool is_import(PythonNode node) {
   return node.is("import_statement") || node.is("import_from_statement") || node.is("future_import_statement");
 }

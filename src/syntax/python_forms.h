@@ -29,6 +29,9 @@ bool is_bound_here(PythonNode identifier);
 /// The names that an assignment statement binds; none for any other statement.
 std::vector<std::string_view> assigned_names(PythonNode statement);
 
+/// The values that `name` is given: by an assignment, as a keyword, as a default, or as a dictionary's key.
+std::vector<PythonNode> values_of(PythonNode root, std::string_view name);
+
 bool is_import(PythonNode node);
 
 /// One name of an import statement.

@@ -184,6 +184,36 @@ def test_faults_show_again_and_their_fixes_pass(run, tmp_path):
     ]
 
 
+def test_faults_go_into_a_users_own_kernel_once(run, tmp_path):
+    (tmp_path / "relu.py").write_text(RELU)
+    (tmp_path / "mine.py").write_text(KERNEL)
+    run("judge", "relu.py", "mine.py", "--author", "me")
+    for _ in range(2):
+        result = run("dataset", "faults", "--archive", "--author", "me", "--kinds", "wrong_sign,odd_block")[1]
+        assert result["diagnoses"] == {"range_not_power_of_two": 1, "wrong_sign": 1}
+    assert [row["fixed_triton_code"] for row in rows_of(tmp_path / "faults.parquet")] == [KERNEL] * 2
+    assert run("dataset", "export", "archive", "-o", "all.jsonl")[1]["rows"] == 3
+
+
+def test_one_command_builds_every_format_and_resumes(run, tmp_path):
+    options = "dataset", "build", "--count", 1, "--seed", 3, "--faults", 1, "--test-share", 0
+    status, first = run(*options)
+    assert (status, first["small"], first["median_speedup"]) == (0, True, None)
+    rows = {name: written["rows"] for name, written in first["datasets"].items()}
+    assert rows == {
+        **dict.fromkeys(("chat", "kernelbook", "verl", "repair", "preference"), 1),
+        "conversations": 2,
+        "archive": 2,
+    }
+    assert run("dataset", "verify", first["datasets"]["repair"]["files"][0])[1]["sound"] == 1
+
+    ledger = (tmp_path / "dataset/built.jsonl").read_text()
+    assert run(*options)[1] == first
+    status, stopped = run(*options[:3], 2, *options[4:], "--time-limit", 0)
+    assert (status, stopped["remaining"], (tmp_path / "dataset/built.jsonl").read_text()) == (1, 1, ledger)
+    assert "--seed 3" in run("dataset", "build", "--seed", 4)[1]["message"]
+
+
 NETWORK = """from torch import nn
 
 from .parts import widened
@@ -201,6 +231,15 @@ class Block(nn.Module):
 class Broken(nn.Module):
     def forward(self, x):
         raise ValueError("never")
+
+
+class Head(nn.Linear):
+    def __init__(self, grow):
+        super().__init__(1024, grow(5))
+
+
+def classifier():
+    return nn.Sequential(nn.Conv1d(3, 6, 1), Head(widened))
 """
 
 
@@ -226,6 +265,8 @@ def test_the_corpus_finds_kernels_tasks_and_the_licence(run, tmp_path):
     faults = {module["name"]: module["fault"] for module in result["modules"]}
     assert faults["Block"] is None and "never" in faults["Broken"]
     assert "def widened" in (tmp_path / "tasks/nets/network/Block.py").read_text()
+    head = (tmp_path / "tasks/nets/network/Head.py").read_text()
+    assert "[torch.rand([batch_size, 6, 1024])]" in head and "[[widened], {}]" in head and "def widened" in head
 
     def search(words):
         return [hit["name"] for hit in run("corpus", "search", words)[1]["results"]]

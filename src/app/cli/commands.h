@@ -24,6 +24,7 @@ int run_dataset_verify(const Settings& settings);
 int run_dataset_export(const Settings& settings);
 int run_dataset_synth(const Settings& settings);
 int run_dataset_faults(const Settings& settings);
+int run_dataset_build(const Settings& settings);
 int run_corpus_add(const Settings& settings);
 int run_corpus_search(const Settings& settings);
 int run_report(const Settings& settings);

@@ -57,6 +57,7 @@ int run_corpus_add(const Settings& settings) {
     json["modules"].push_back({{"name", module.name},
                                {"path", module.path},
                                {"fault", text_or_null(module.fault)},
+                               {"as_used", module.is_as_used},
                                {"output", is_written ? Json(path) : Json()}});
     if (settings.verbose && !module.fault.empty()) {
       text += printable(fmt::format("{} in {} is no task: {}", module.name, module.path, module.fault)) + "\n";

@@ -14,6 +14,10 @@ namespace {
 /// Under `bench` a task's budget also runs while it waits for cores and the GPU.
 constexpr double kBenchBudgetS = 120;
 constexpr const char* kDefaultFolder = "bench-results";
+constexpr const char* kDefaultDataset = "dataset";
+constexpr double kBuildTestShare = 0.05;
+/// Timing has the GPU alone, so it bounds how many rows a GPU can make.
+constexpr double kBuildTimingS = 0.03;
 
 void add_bench_options(CLI::App& command, Settings& settings) {
   JudgeOptions& judge = settings.request.options.judge;
@@ -44,6 +48,48 @@ std::pair<double, double> shares_in(const std::string& range) {
   return {least, most};
 }
 
+/// Of both `export` and `build`.
+void add_row_options(CLI::App& command, Settings& settings) {
+  ExportOptions& options = settings.data.exporting;
+  add_optional_number(command, "--min-speedup", "X", options.least_speedup, 0, 1e6,
+                      "Only kernels timed at this or more");
+  command
+      .add_option("--exclude", settings.data.exclude,
+                  "Leave out these tasks and their near duplicates; may be repeated")
+      ->type_name("TASKS")
+      ->allow_extra_args(false);
+  add_number(command, "--test-share", options.test_share, 0, 1, "Of the graphs, for a split named test");
+  command.add_flag("--plans", options.with_plans, "For chat: the compiler's reasons come before its code");
+}
+
+void add_synthesis_options(CLI::App& command, SynthesisOptions& options) {
+  add_number(command, "--count", options.count, 1, 1e6, "Tasks to make");
+  command.add_option("--seed", options.seed, "The same seed gives the same tasks")
+      ->type_name("S")
+      ->capture_default_str();
+  command.add_flag("--small", options.is_small, "Write the same tasks at sizes that run without a GPU");
+}
+
+void add_build_options(CLI::App& command, Settings& settings) {
+  DataSettings& data = settings.data;
+  add_output(command, settings, "DIR", "Where the datasets and tasks go, and a run resumes from", kDefaultDataset);
+  add_synthesis_options(command, data.synthesis);
+  add_number(command, "--faults", data.injection.per_kernel, 0, 100, "That are to show in each task's kernels");
+  add_row_options(command, settings);
+  command.get_option("--test-share")->default_str(fmt::format("{}", kBuildTestShare));
+  add_optional_number(command, "--time-limit", "SECONDS", data.time_limit_s, 0, kMostSeconds,
+                      "Start no more tasks after this long, and write what is done");
+  add_number(command, "--budget", settings.request.options.limits.budget_s, 0, kMostSeconds,
+             "Seconds to tune each task's kernels; with 0 the cost model decides")
+      ->default_str("0");
+  command.add_option("--ray", settings.ray_address, "Compile and judge on this Ray cluster")->type_name("ADDRESS");
+  command.parse_complete_callback([&command, &settings] {
+    if (command.count("--test-share") == 0) settings.data.exporting.test_share = kBuildTestShare;
+    if (command.count("--budget") == 0) settings.request.options.limits.budget_s = 0;
+    settings.request.options.judge.timing_s = kBuildTimingS;
+  });
+}
+
 void add_export_options(CLI::App& command, Settings& settings) {
   ExportOptions& options = settings.data.exporting;
   add_text(command, "FORMAT", "", "kernelbook, chat, verl, archive, repair, corpus or preference",
@@ -58,8 +104,7 @@ void add_export_options(CLI::App& command, Settings& settings) {
       ->check(CLI::IsMember(statuses).description(""));
   add_text(command, "--target", "T", "Only kernels in this language; for verl, the edition: triton or ascend",
            [&](const std::string& name) { options.target = target_named(name); });
-  add_optional_number(command, "--min-speedup", "X", options.least_speedup, 0, 1e6,
-                      "Only kernels timed at this or more");
+  add_row_options(command, settings);
   add_optional_number(command, "--min-coverage", "P", options.least_coverage, 0, 1,
                       "Only answers whose own kernels take this share of their time");
   add_list(command, "--author", options.authors, "Only these authors' attempts");
@@ -67,12 +112,6 @@ void add_export_options(CLI::App& command, Settings& settings) {
   add_text(command, "--pass-rate", "LOW-HIGH", "Only tasks that models pass so often, as in 0.1-0.9",
            [&](const std::string& range) { options.pass_rates = shares_in(range); });
   add_list(command, "--level", options.levels, "Only tasks of these levels");
-  command
-      .add_option("--exclude", settings.data.exclude,
-                  "Leave out these tasks and their near duplicates; may be repeated")
-      ->type_name("TASKS")
-      ->allow_extra_args(false);
-  add_number(command, "--test-share", options.test_share, 0, 1, "Of the graphs, for a split named test");
   add_list(command, "--from", options.from, "own, imports, or imported files' names; by default all");
   command.add_flag("--verified", options.only_verified, "Of imported rows, only those that verify found sound");
   command.add_flag("--dedupe", options.dedupes, "Remove near duplicates, and from imported rows too");
@@ -162,13 +201,9 @@ void add_data_commands(CLI::App& app, Settings& settings, Runners& runners) {
 
   CLI::App& synth = add(dataset, "synth", "Make new tasks from a seed", run_dataset_synth, "synth-tasks");
   add_output(synth, settings, "DIR", "A folder for task files, or a .parquet or .jsonl file", "synth-tasks");
-  add_number(synth, "--count", data.synthesis.count, 1, 1e6, "Tasks to make");
-  synth.add_option("--seed", data.synthesis.seed, "The same seed gives the same tasks")
-      ->type_name("S")
-      ->capture_default_str();
+  add_synthesis_options(synth, data.synthesis);
   add_optional_number(synth, "--batch-size", "N", data.synthesis.batch_size, 2, 1 << 16,
                       "Of every task; by default what gives each real work for an H100");
-  synth.add_flag("--small", data.synthesis.is_small, "Write the same tasks at sizes that run without a GPU");
 
   CLI::App& faults = add(dataset, "faults", "Break passing kernels, and keep each failure with its fix",
                          run_dataset_faults, "faults.parquet", judging_s);
@@ -178,6 +213,15 @@ void add_data_commands(CLI::App& app, Settings& settings, Runners& runners) {
   add_list(faults, "--only", data.injection.operations, "Of attention, rope, swiglu and layer_norm");
   add_list(faults, "--kinds", data.injection.kinds, "The faults to inject, as in tail_mask,spill");
   add_number(faults, "--timing", settings.request.options.judge.timing_s, 0, 10, "Seconds that timing may go on");
+  CLI::Option* own = faults.add_flag("--archive", data.injection.from_archive,
+                                     "Break the archive's passing kernels, not the built-in ones");
+  own->excludes("--chip", "--blocks", "--only");
+  add_list(faults, "--author", data.injection.authors, "Only these authors' kernels")->needs(own);
+  add_number(faults, "--per-kernel", data.injection.per_kernel, 1, 100, "Faults that are to show in each")->needs(own);
+
+  add_build_options(add(dataset, "build", "Make tasks, kernels and faults, and write every format", run_dataset_build,
+                        kDefaultDataset),
+                    settings);
 
   CLI::App& corpus =
       *app.add_subcommand("corpus", "Index and search others' kernels and modules")->require_subcommand(1);

@@ -24,6 +24,8 @@ class DataSession {
   /// Hearings at once that keep the machine busy.
   int judging_jobs();
   Hear hear();
+  /// Runs requests on the GPUs, or on the cluster.
+  Session& session() { return session(/*without_gpu=*/false); }
   AnswerBook& answers() { return answers_; }
 
  private:

@@ -1,18 +1,18 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <set>
 
-#include "app/bench/task_folder.h"
 #include "app/cli/commands.h"
 #include "app/cli/data_session.h"
+#include "app/cli/dataset_output.h"
 #include "app/cli/output_guard.h"
 #include "app/output.h"
 #include "base/error.h"
 #include "base/plural.h"
-#include "base/text.h"
 #include "base/written_files.h"
+#include "data/faults/archive_faults.h"
+#include "data/faults/fault_kinds.h"
 #include "data/faults/injection.h"
 #include "data/formats/exporting.h"
 #include "data/formats/importing.h"
@@ -29,37 +29,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr size_t kMostListed = 1000;
 
-Json summary_json(const DatasetSummary& summary) {
-  return {{"rows", summary.rows},         {"splits", summary.splits},
-          {"files", summary.files},       {"card", summary.card.empty() ? Json() : Json(summary.card)},
-          {"imported", summary.imported}, {"left_out", summary.left_out}};
-}
-
-std::string describe(const DatasetSummary& summary) {
-  std::string text = summary.rows == 0 ? "There are no such rows, so nothing was written.\n"
-                                       : fmt::format("Wrote {} to {}, and the card {}.\n", counted(summary.rows, "row"),
-                                                     join(summary.files, ", "), summary.card);
-  for (const auto& [source, count] : summary.imported) text += fmt::format("  {} from {}\n", count, source);
-  for (const auto& [reason, count] : summary.left_out) text += fmt::format("  {} left out: {}\n", count, reason);
-  return text;
-}
-
-std::vector<Task> excluded_tasks(const Settings& settings) {
-  std::vector<Task> tasks;
-  for (const std::string& path : settings.data.exclude) {
-    for (const TaskFile& file : tasks_at(settings.parquet, path, {})) {
-      tasks.push_back(file.row ? *file.row : Task{read_source(file.path)});
-    }
-  }
-  return tasks;
-}
-
-DatasetOutput output_of(const Settings& settings) {
-  if (!names_a_table(settings.output) && !std::filesystem::is_regular_file(settings.output)) {
-    check_output_folder(settings.output);
-  }
-  return {settings.output, [&](const std::string& file) { check_output_file(file, settings.data.exclude); }};
-}
+DatasetOutput output_of(const Settings& settings) { return dataset_output(settings, settings.output); }
 
 }  // namespace
 
@@ -134,21 +104,24 @@ int run_dataset_faults(const Settings& settings) {
   InjectionOptions options = settings.data.injection;
   if (!settings.request.options.chip.empty()) options.chips = {settings.request.options.chip};
   if (!chip_named(options.chips[0]).is_gpu()) throw UserError("faults are injected into kernels for GPUs");
-  check_kinds(options.kinds);
+  for (const std::string& kind : options.kinds) fault_kind_named(kind);
   ExportOptions exporting{.format = DatasetFormat::repair, .from = {"own"}};
   std::map<std::string, int> kinds;
   std::map<std::string, int> symptoms;
   Json dropped = Json::array();
   std::string text;
-  for (const Injection& fault : inject_faults(session.context(), session.hear(), options, session.local_chip())) {
+  const std::vector<Injection> faults =
+      options.from_archive ? inject_into_archive(session.context(), session.hear(), options, session.judging_jobs())
+                           : inject_faults(session.context(), session.hear(), options, session.local_chip());
+  for (const Injection& fault : faults) {
     if (fault.symptom.empty()) {
       dropped.push_back({{"operation", fault.subject},
                          {"kind", fault.kind},
                          {"chip", fault.chip},
                          {"block", fault.block},
                          {"reason", fault.reason}});
-      text += fmt::format("dropped {} in {} ({}, block {}): {}\n", fault.kind, fault.subject, fault.chip, fault.block,
-                          fault.reason);
+      const std::string variant = fault.block == 0 ? "" : fmt::format(" ({}, block {})", fault.chip, fault.block);
+      text += printable(fmt::format("dropped {} in {}{}: {}\n", fault.kind, fault.subject, variant, fault.reason));
       continue;
     }
     exporting.attempts.push_back(fault.attempt);

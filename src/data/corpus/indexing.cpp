@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "data/corpus/kernel_finder.h"
 #include "data/corpus/module_trials.h"
+#include "data/corpus/module_uses.h"
 #include "data/corpus/repository.h"
 #include "data/tasks/task_text.h"
 #include "syntax/python_tree.h"
@@ -91,12 +92,12 @@ std::string credit_for(const std::string& path, const Origin& origin) {
   return credit;
 }
 
-std::vector<FoundModule> try_modules(const DataContext& context, Walk& walk) {
+std::vector<FoundModule> try_modules(const DataContext& context, const fs::path& root, Walk& walk) {
   std::map<std::string, std::string> python;
   for (const auto& [path, file] : walk.files) {
     if (path.ends_with(".py")) python[path] = file.source.content;
   }
-  const std::vector<ExtractedModule> modules = extract_modules(python);
+  const std::vector<ExtractedModule> modules = extract_modules(python, find_uses(context, root, python));
   if (modules.empty()) return {};
   context.progress("trying " + counted(modules.size(), "module as a task", "modules as tasks"));
   ForkServer& server = context.server();
@@ -111,7 +112,7 @@ std::vector<FoundModule> try_modules(const DataContext& context, Walk& walk) {
   for (size_t i = 0; i < modules.size(); ++i) {
     const ExtractedModule& module = modules[i];
     const Task& task = tried[i].task;
-    found.push_back({module.name, module.path, task.source.text, tried[i].fault});
+    found.push_back({module.name, module.path, task.source.text, tried[i].fault, tried[i].is_as_used});
     if (!tried[i].fault.empty()) continue;
     context.archive.add_task({task.source.name, task.source.text, task.entry_point, origin(i)});
     walk.files.at(module.path).source.excerpts.push_back({module.name, "task", module.line, module.own_text});
@@ -144,7 +145,7 @@ IndexedTree index_tree(const DataContext& context, Corpus& corpus, const std::st
     for (const Excerpt& kernel : file.source.excerpts) ++tree.kernels[kernel.language];
     if (used.insert(file.repository).second) tree.repositories.push_back(walk.repositories[file.repository]);
   }
-  if (!only_kernels) tree.modules = try_modules(context, walk);
+  if (!only_kernels) tree.modules = try_modules(context, root, walk);
   corpus.replace(root, /*is_dataset=*/false, [&](const Corpus::AddFile& add) {
     for (const auto& [path, file] : walk.files) add(walk.repositories[file.repository], file.source);
   });

@@ -16,6 +16,7 @@ struct FoundModule {
   std::string path;
   std::string task;   ///< its text; empty if it did not become one
   std::string fault;  ///< why not
+  bool is_as_used = false;
 };
 
 struct IndexedTree {

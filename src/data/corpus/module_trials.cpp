@@ -4,25 +4,54 @@
 
 #include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "base/text.h"
 #include "base/wall_clock.h"
 #include "base/words.h"
 #include "data/tasks/task_facts.h"
 #include "data/tasks/task_text.h"
+#include "judge/process/wire.h"
 
 namespace kw {
 
 namespace {
 
-using nlohmann::json;
 using Guesses = std::vector<std::string>;
 
 constexpr int64_t kMostWeights = 30'000'000;
 constexpr size_t kMostConstructions = 16;
 constexpr size_t kMostSettings = 24;
 constexpr std::string_view kConfig = "_mock_config()";
+
+/// One that has no default.
+struct Parameter {
+  std::string name;
+  std::string annotation;
+};
+KW_RECEIVED(Parameter, name, annotation)
+
+struct Signatures {
+  std::vector<Parameter> constructor;
+  std::vector<Parameter> forward;
+};
+KW_RECEIVED(Signatures, constructor, forward)
+
+struct ReadSignatures {
+  Task task;
+  KW_REQUEST("signatures", Signatures, task)
+};
+
+struct Constructed {
+  int64_t weights = 0;
+  std::string layer;  ///< the class of the first that has a weight
+  int64_t width = 0;
+};
+KW_RECEIVED(Constructed, weights, layer, width)
+
+struct Construct {
+  Task task;
+  KW_REQUEST("construct", Constructed, task)
+};
 
 bool has_any(const std::string& text, std::initializer_list<const char*> parts) {
   return std::any_of(parts.begin(), parts.end(), [&](auto part) { return strcasestr(text.c_str(), part) != nullptr; });
@@ -91,8 +120,8 @@ Guesses tensors_for(const std::string& layer, int64_t width) {
   return tensors;
 }
 
-std::string argument_for(const json& parameter, const std::string& tensor) {
-  const std::string annotation = parameter.at("annotation");
+std::string argument_for(const Parameter& parameter, const std::string& tensor) {
+  const std::string& annotation = parameter.annotation;
   if (annotation.empty()) return tensor;
   if (!has_any(annotation, {"Tensor"})) return has_any(annotation, {"int", "bool", "float"}) ? "1" : tensor;
   if (has_any(annotation, {"dict["})) return fmt::format("{{\"a\": {0}, \"b\": {0}}}", tensor);
@@ -105,21 +134,25 @@ class Trials {
       : module_(module), credit_(credit), budget_s_(budget_s), observer_(start_observer(server)) {}
 
   TriedModule run() {
-    const json signatures = ask("signatures");
-    if (signatures.is_null()) return {.fault = fault_};
-    std::vector<Guesses> guesses;
-    for (const json& parameter : signatures.at("constructor")) {
-      guesses.push_back(guesses_for(parameter.at("name"), parameter.at("annotation")));
+    for (const std::string& text : module_.as_used) {
+      const Task used = task_of(text);
+      const std::optional<Constructed> built = attempt(Construct{used});
+      if (built && built->weights <= kMostWeights && screen_task(observer_, used, std::nullopt, left_s()).fault.empty())
+        return {.task = used, .is_as_used = true};
     }
+    const std::optional<Signatures> signatures = attempt(ReadSignatures{task()});
+    if (!signatures) return {.fault = fault_};
+    std::vector<Guesses> guesses;
+    for (const Parameter& parameter : signatures->constructor)
+      guesses.push_back(guesses_for(parameter.name, parameter.annotation));
     for (const std::vector<size_t>& picks : combinations(guesses)) {
       arguments_.clear();
-      for (size_t i = 0; i < picks.size(); ++i) {
-        arguments_.emplace_back(signatures["constructor"][i].at("name"), guesses[i][picks[i]]);
-      }
-      const json built = construct();
-      if (built.is_null()) continue;
-      if (built.at("weights") > kMostWeights) return {.fault = "it has more than 30 million weights"};
-      if (find_inputs(signatures.at("forward"), built)) return {task()};
+      for (size_t i = 0; i < picks.size(); ++i)
+        arguments_.emplace_back(signatures->constructor[i].name, guesses[i][picks[i]]);
+      const std::optional<Constructed> built = construct();
+      if (!built) continue;
+      if (built->weights > kMostWeights) return {.fault = "it has more than 30 million weights"};
+      if (find_inputs(signatures->forward, *built)) return {task()};
     }
     return {.fault = fault_};
   }
@@ -127,32 +160,33 @@ class Trials {
  private:
   double left_s() const { return observer_.alive() ? budget_s_ - clock_.seconds() : 0; }
 
-  /// Null on a failure.
-  json ask(std::string_view handler) {
+  template <class Request>
+  std::optional<typename Request::Reply> attempt(const Request& request) {
+    missing_attribute_.clear();
     try {
-      return left_s() > 0 ? observer_.call(handler, {{"task", task()}}, left_s()) : json();
+      if (left_s() > 0) return ask(observer_, request, left_s());
     } catch (const WorkerFailure& failure) {
       fault_ = failure.what();
       if (failure.cause == WorkerFailure::Cause::missing_attribute) missing_attribute_ = failure.text;
-      return {};
     }
+    return std::nullopt;
   }
 
   /// A configuration object gains each setting that the constructor is seen to miss.
-  json construct() {
+  std::optional<Constructed> construct() {
     while (true) {
-      json built = ask("construct");
-      if (!built.is_null() || missing_attribute_.empty() || settings_.size() == kMostSettings) return built;
-      const std::string name = std::exchange(missing_attribute_, "");
-      const bool is_name = std::all_of(name.begin(), name.end(), is_in_word);
-      if (!is_name || !settings_.emplace(name, guesses_for(name, "")[0]).second) return built;
+      std::optional<Constructed> built = attempt(Construct{task()});
+      const std::string& name = missing_attribute_;
+      const bool is_name = !name.empty() && std::all_of(name.begin(), name.end(), is_in_word);
+      if (!is_name || settings_.size() == kMostSettings || !settings_.emplace(name, guesses_for(name, "")[0]).second)
+        return built;
     }
   }
 
-  bool find_inputs(const json& parameters, const json& built) {
-    for (const std::string& tensor : tensors_for(built.at("layer"), built.at("width"))) {
+  bool find_inputs(const std::vector<Parameter>& parameters, const Constructed& built) {
+    for (const std::string& tensor : tensors_for(built.layer, built.width)) {
       if (left_s() <= 0) break;
-      inputs_ = join(parameters, ", ", [&](const json& parameter) { return argument_for(parameter, tensor); });
+      inputs_ = join(parameters, ", ", [&](const Parameter& parameter) { return argument_for(parameter, tensor); });
       if (parameters.empty()) inputs_ = tensor;
       fault_ = screen_task(observer_, task(), std::nullopt, left_s()).fault;
       if (fault_.empty()) return true;
@@ -160,13 +194,8 @@ class Trials {
     return false;
   }
 
-  Task task() const {
-    const std::string config = fmt::format(
-        "_mock_config({})", join(settings_, ", ", [](const auto& it) { return it.first + "=" + it.second; }));
-    const std::string arguments = join(arguments_, ", ", [&](const auto& it) {
-      return fmt::format("\"{}\": {}", it.first, it.second == kConfig ? config : it.second);
-    });
-    Task made{{module_.name + ".py", fmt::format("# {}\n\n{}", credit_, module_.text)}};
+  Task task_of(const std::string& text) const {
+    Task made{{module_.name + ".py", fmt::format("# {}\n\n{}", credit_, text)}};
     // Without an entry point, a task is about its last class.
     if (entry_point_in(made) != module_.name && entry_point_in(made) != "Model") {
       made.source.text += fmt::format("\n\nclass Model({}):\n    pass\n", module_.name);
@@ -174,6 +203,17 @@ class Trials {
     } else {
       made.entry_point = module_.name;
     }
+    return made;
+  }
+
+  /// With the guesses so far.
+  Task task() const {
+    const std::string config = fmt::format(
+        "_mock_config({})", join(settings_, ", ", [](const auto& it) { return it.first + "=" + it.second; }));
+    const std::string arguments = join(arguments_, ", ", [&](const auto& it) {
+      return fmt::format("\"{}\": {}", it.first, it.second == kConfig ? config : it.second);
+    });
+    Task made = task_of(module_.text);
     const bool has_config = arguments.find("_mock_config") != std::string::npos;
     made.source.text += fmt::format(
         "\n\nbatch_size = 4\n\n\ndef get_inputs():\n    return [{}]\n\n\n"
@@ -200,7 +240,7 @@ TriedModule try_module(ForkServer& server, const ExtractedModule& module, const 
   if (module.text.empty()) return {.fault = "it needs too much of its repository"};
   try {
     return Trials(server, module, credit, budget_s).run();
-  } catch (const json::exception& error) {
+  } catch (const MalformedReply& error) {
     return {.fault = fmt::format("its worker's reply makes no sense: {:.200}", error.what())};
   }
 }

@@ -9,8 +9,9 @@
 namespace kw {
 
 struct TriedModule {
-  Task task;          ///< in KernelBook's dialect; only if there is no `fault`
-  std::string fault;  ///< the last one met
+  Task task;                ///< in KernelBook's dialect; only if there is no `fault`
+  std::string fault;        ///< the last one met
+  bool is_as_used = false;  ///< its sizes are those of one of the tree's models, and no guess
 };
 
 /// Looks, by trial in the sandbox, for constructor arguments and inputs with which the module is a task.

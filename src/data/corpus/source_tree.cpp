@@ -18,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMostNames = 300;
+constexpr size_t kMostUses = 2;
 constexpr int kMostHops = 16;
 
 struct Import {
@@ -161,14 +162,18 @@ class Slice {
  public:
   explicit Slice(Tree& tree) : tree_(tree) {}
 
-  std::string text_of(const SourceFile& file, std::string_view name) {
+  std::string text_of(const SourceFile& file, std::string_view name, const SourceFile* use = nullptr) {
     include({&file, std::string(name)});
+    for (const char* part : {"batch_size", "get_inputs", "get_init_inputs"}) {
+      if (use != nullptr && use->definitions.contains(part)) include({use, part});
+    }
     if (names_.size() > kMostNames) return "";
     imports_.insert("import torch");
     std::string text = postpones_annotations_ ? "from __future__ import annotations\n\n" : "";
     text += join(imports_, "\n") + "\n";
     std::set<const SourceFile*> written;
     write(file, written, text);
+    if (use != nullptr) write(*use, written, text);
     return text;
   }
 
@@ -201,6 +206,11 @@ class Slice {
       const bool is_method = parent.is("function_definition") && parent.enclosing("block");
       if (is_label(name) || is_method || parent.is("dotted_name")) continue;
       const std::optional<Meaning> found = tree_.meaning_at(file, name);
+      // An annotation can name half of a package, and is not needed if it is never evaluated.
+      if (found && found->file != nullptr && name.enclosing("type")) {
+        postpones_annotations_ = true;
+        continue;
+      }
       if (!found || found->is_module()) continue;
       if (found->file != nullptr) needs_[&file].emplace(found->file->path, found->file);
       edits.push_back({name.begin() - statement.begin(), name.end() - statement.begin(), include(*found)});
@@ -226,7 +236,10 @@ class Slice {
 
 }  // namespace
 
-std::vector<ExtractedModule> extract_modules(const std::map<std::string, std::string>& files) {
+std::vector<ExtractedModule> extract_modules(const std::map<std::string, std::string>& files,
+                                             const std::vector<ModuleUse>& uses) {
+  std::multimap<std::string, const ModuleUse*> by_module;
+  for (const ModuleUse& use : uses) by_module.emplace(use.path + ":" + use.name, &use);
   Tree tree(files);
   std::vector<ExtractedModule> modules;
   for (const auto& [path, content] : files) {
@@ -237,6 +250,12 @@ std::vector<ExtractedModule> extract_modules(const std::map<std::string, std::st
       const std::string_view name = definition_in(statement)["name"].text();
       modules.push_back({path, std::string(name), definition_in(statement).line(), std::string(statement.lines()),
                          Slice(tree).text_of(file, name)});
+      std::vector<std::string>& as_used = modules.back().as_used;
+      for (auto [entry, end] = by_module.equal_range(fmt::format("{}:{}", path, name));
+           entry != end && as_used.size() < kMostUses; ++entry) {
+        const SourceFile use(fs::path(entry->second->folder) / "(use).py", entry->second->text);
+        if (std::string text = Slice(tree).text_of(file, name, &use); !text.empty()) as_used.push_back(std::move(text));
+      }
     }
   }
   return modules;

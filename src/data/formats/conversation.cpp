@@ -64,9 +64,12 @@ std::string feedback_on(const Record& turn) {
 
 Json message(std::string_view role, const std::string& content) { return {{"content", content}, {"role", role}}; }
 
-Json pair_row(const Record& record) {
+Json pair_row(const Record& record, bool with_plan) {
   Json messages = stock_prompt(record);
-  messages.push_back(message("assistant", fenced(record.code)));
+  const std::string reasons = join(value_at(record.verdict, "plan.explanation"), "\n",
+                                   [](const Json& line) { return line.get<std::string>(); });
+  const std::string plan = with_plan && !reasons.empty() ? "[Written by a rule] The plan:\n" + reasons + "\n\n" : "";
+  messages.push_back(message("assistant", plan + fenced(record.code)));
   return {{"messages", messages}};
 }
 

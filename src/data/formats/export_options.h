@@ -26,8 +26,9 @@ struct ExportOptions {
   bool only_verified = false;  ///< of imported rows
   bool dedupes = false;        ///< by near duplicates, and imported rows too
   bool conversations = false;
+  bool with_plans = false;
   double test_share = 0;
-  std::vector<int64_t> attempts;  ///< if any, the only ones to look at
+  std::vector<int64_t> attempts;  ///< if any, the only ones to look at, and theirs the only tasks
 
   bool asks_for_a_verdict() const { return !statuses.empty() || least_speedup || least_coverage; }
   bool filters_attempts() const { return asks_for_a_verdict() || !authors.empty() || !runs.empty(); }

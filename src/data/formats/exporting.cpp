@@ -56,22 +56,6 @@ std::string source_of(const Origin& origin) {
                      origin.licences.empty() ? "licence not known" : join(origin.licences, ", "));
 }
 
-/// Tasks, with those that have their outlines or are their near duplicates.
-class Kin {
- public:
-  void add(const TaskFacts& facts) {
-    outlines_.insert(facts.outline);
-    skeletons_.add(facts.skeleton);
-  }
-  bool includes(const TaskFacts& facts) const {
-    return outlines_.contains(facts.outline) || skeletons_.has_one_like(facts.skeleton);
-  }
-
- private:
-  std::set<std::string> outlines_;
-  Skeletons skeletons_;
-};
-
 /// The rows so far. Only those of one variant can be duplicates.
 class Taken {
  public:
@@ -329,6 +313,9 @@ DatasetSummary export_dataset(const DataContext& context, AnswerBook& answers, c
     throw UserError("verl has the editions --target triton and --target ascend");
   }
   if (options.conversations && options.format != DatasetFormat::chat) throw UserError("--conversations is for chat");
+  if (options.with_plans && (options.format != DatasetFormat::chat || options.conversations)) {
+    throw UserError("--plans is for chat, without --conversations");
+  }
   return Exporter(context, answers, parquet, options, excluded, output).run();
 }
 

@@ -222,7 +222,7 @@ Json repair_row(const Record& failure, const Record& fix, const InjectedFault* f
         {"logical_consistency_verified", fix.earned_pass()},
         {"generation_engine_type",
          fault != nullptr ? "rule: " + fault->kind : fmt::format("{}, mended by {}", failure.author, fix.author)},
-        {"variant_id", fault != nullptr ? fault->block : failure.number}}}};
+        {"variant_id", fault != nullptr && fault->block > 0 ? fault->block : failure.number}}}};
 }
 
 Json corpus_row(const Origin& origin, const CorpusFile& file) {

@@ -40,7 +40,8 @@ class Selector {
   Selection select() {
     for (const KnownTask& known : archive_.tasks()) {
       origins_[known.source] = known.origin;
-      selection_.tasks[place_of({{known.name, known.source}, known.entry_point})].has_run = true;
+      if (options_.attempts.empty())
+        selection_.tasks[place_of({{known.name, known.source}, known.entry_point})].has_run = true;
     }
     for (const int64_t number : options_.attempts.empty() ? archive_.attempt_numbers() : options_.attempts) {
       consider(read_record(archive_, number));
@@ -154,7 +155,7 @@ class Selector {
       again.reserve(numbers.size());
       for (const int64_t number : numbers) again.push_back(read_record(archive, number));
       if (options.format == DatasetFormat::kernelbook) return kernelbook_row(again.back(), origin);
-      return options.conversations ? conversation_row(again) : pair_row(again.back());
+      return options.conversations ? conversation_row(again) : pair_row(again.back(), options.with_plans);
     };
     offer({place, turns.size() > 1 ? digest(turns[0].code) : "", digest(turns.back().code), make}, "pass",
           turns.back());

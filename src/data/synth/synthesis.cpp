@@ -66,13 +66,6 @@ struct Growth {
   TaskRun run;
 };
 
-struct Grown {
-  SynthesisedTask made;
-  std::vector<std::string> words;
-  std::string outline;  ///< empty if nothing came of it
-  std::string fault;    ///< the last one met
-};
-
 /// Makes the task of one number.
 class Grower {
  public:
@@ -82,7 +75,7 @@ class Grower {
         dice_(options.seed, number),
         observer_(start_observer(context.server())) {}
 
-  Grown grow() {
+  GrownTask grow() {
     const int64_t units = dice_.between(1, kMostUnits);
     std::optional<Growth> growth = first_of_tries([&] { return first_unit(); });
     std::vector<std::string> outputs;
@@ -97,7 +90,7 @@ class Grower {
     if (!growth) return {.fault = fault_};
     growth->sketch.outputs = outputs;
     for (int tries = 0; tries < kTriesForSizes; ++tries) {
-      if (std::optional<Grown> grown = at_real_sizes(growth->sketch)) return *grown;
+      if (std::optional<GrownTask> grown = at_real_sizes(growth->sketch)) return *grown;
     }
     return {.fault = fault_};
   }
@@ -244,7 +237,7 @@ class Grower {
     return dice_.one_in(3) ? batch_size : std::bit_floor<uint64_t>(batch_size * 3 / 2);
   }
 
-  std::optional<Grown> at_real_sizes(Sketch sketch) {
+  std::optional<GrownTask> at_real_sizes(Sketch sketch) {
     Sizes sizes = sketch.real_sizes(dice_);
     const std::optional<EagerCost> two = cost_of(sketch, sizes, 2);
     if (!two || two->most_elements > 2 * kMostSampleElements || two->flops > 2 * kMostSampleFlops ||
@@ -260,10 +253,11 @@ class Grower {
     if (!options_.batch_size && (ms < kLeastMs / 1.5 || ms > kMostMs * 1.5)) return std::nullopt;
     if (options_.is_small) sizes = sketch.small_sizes();
     if (!options_.is_small || options_.batch_size) sizes["batch_size"] = *batch_size;
-    const Task task = sketch.task(sizes, options_.seed);
-    return Grown{{task, difficulty_of(operators_in(task.source.text)), sketch.small_sizes(), ms},
-                 sketch.words,
-                 facts_of_trace(*traced).outline};
+    Task task = sketch.task(sizes, options_.seed);
+    sketch.words.resize(std::min<size_t>(3, sketch.words.size()));
+    task.source.name = join(sketch.words, "_") + ".py";
+    return GrownTask{{task, difficulty_of(operators_in(task.source.text)), sketch.small_sizes(), ms},
+                     facts_of_trace(*traced)};
   }
 
   const DataContext& context_;
@@ -275,24 +269,27 @@ class Grower {
 
 }  // namespace
 
+GrownTask grow_task(const DataContext& context, const SynthesisOptions& options, uint64_t number) {
+  return Grower(context, options, number).grow();
+}
+
 std::vector<SynthesisedTask> synthesise(const DataContext& context, const SynthesisOptions& options) {
   const auto count = static_cast<size_t>(options.count);
   std::vector<SynthesisedTask> tasks;
   std::set<std::string> outlines{""};
   size_t barren = 0;
   for (uint64_t tried = 0; tasks.size() < count;) {
-    std::vector<Grown> batch(std::min(kGraphsAtOnce, count - tasks.size()));
-    parallel_for(batch.size(), context.jobs, [&](size_t i) { batch[i] = Grower(context, options, tried + i).grow(); });
+    std::vector<GrownTask> batch(std::min(kGraphsAtOnce, count - tasks.size()));
+    parallel_for(batch.size(), context.jobs, [&](size_t i) { batch[i] = grow_task(context, options, tried + i); });
     tried += batch.size();
-    for (Grown& grown : batch) {
-      if (!outlines.insert(grown.outline).second) {
-        if (++barren == kGraphsAtOnce) throw UserError("no graph passes the screening: " + grown.fault);
+    for (GrownTask& grown : batch) {
+      if (!outlines.insert(grown.facts.outline).second) {
+        if (++barren == kMostBarrenGraphs) throw UserError("no graph passes the screening: " + grown.fault);
         continue;
       }
       barren = 0;
-      grown.words.resize(std::min<size_t>(3, grown.words.size()));
       Source& source = grown.made.task.source;
-      source.name = fmt::format("{}_{}.py", tasks.size() + 1, join(grown.words, "_"));
+      source.name = fmt::format("{}_{}", tasks.size() + 1, source.name);
       context.archive.add_task({source.name, source.text, "", {.is_synthetic = true}});
       tasks.push_back(std::move(grown.made));
     }

@@ -18,6 +18,19 @@ struct SynthesisedTask {
   double estimated_ms = 0;                     ///< of eager on an H100, at its real sizes
 };
 
+/// What came of one number's graph.
+struct GrownTask {
+  SynthesisedTask made;  ///< its name has no number yet
+  TaskFacts facts;       ///< at its real sizes; the outline is empty if nothing came of it
+  std::string fault;     ///< the last one met
+};
+
+/// It depends only on the seed and the number.
+GrownTask grow_task(const DataContext& context, const SynthesisOptions& options, uint64_t number);
+
+/// So many graphs in a row that give no new task mean that none will.
+inline constexpr size_t kMostBarrenGraphs = 50;
+
 /// Graphs of operators and of blocks of real networks, no two with the same outline. Each grows a step at a time at
 /// small sizes, and is run and screened after each. Then it gets real sizes. The tasks depend only on the seed, and a
 /// larger count adds to those of a smaller. They are added to the archive.

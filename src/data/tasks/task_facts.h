@@ -5,6 +5,7 @@
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,22 @@ struct TaskFacts {
   std::string failure;  ///< why it could not be traced; the digests are then of its text, less comments and spacing
 
   bool has_half_inputs() const;
+};
+
+/// Tasks, with those that have their outlines or are their near duplicates.
+class Kin {
+ public:
+  void add(const TaskFacts& facts) {
+    outlines_.insert(facts.outline);
+    skeletons_.add(facts.skeleton);
+  }
+  bool includes(const TaskFacts& facts) const {
+    return outlines_.contains(facts.outline) || skeletons_.has_one_like(facts.skeleton);
+  }
+
+ private:
+  std::set<std::string> outlines_;
+  Skeletons skeletons_;
 };
 
 /// From a reply of `kernelwright.dataset.observer.trace`.

@@ -8,23 +8,6 @@
 namespace kw {
 namespace {
 
-/// The values that `name` is given: by an assignment, as a keyword, as a default, or as a dictionary's key.
-std::vector<PythonNode> values_of(PythonNode root, std::string_view name) {
-  std::vector<PythonNode> values;
-  for (const PythonNode node : root.all()) {
-    const PythonNode parent = node.parent();
-    if (node.is("pair") && node["key"].child(1).text() == name) values.push_back(node["value"]);
-    if (node.field() == "name" && node.text() == name) values.push_back(parent["value"]);
-    if (node.field() != "left" || !parent.is("assignment")) continue;
-    if (node.text() == name) values.push_back(parent["right"]);
-    const std::vector<PythonNode> targets = node.is("pattern_list") ? node.children() : std::vector<PythonNode>{};
-    for (size_t i = 0; i < targets.size(); ++i) {
-      if (targets[i].text() == name) values.push_back(parent["right"].child(i));
-    }
-  }
-  return values;
-}
-
 /// Follows one name to another, `hops` times.
 void edit_bindings(PythonNode root, std::string_view name, const SettingChange& change, int hops, TextEdits& edits) {
   for (const PythonNode value : values_of(root, name)) {

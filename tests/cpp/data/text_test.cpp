@@ -7,6 +7,7 @@
 #include "data/corpus/repository.h"
 #include "data/corpus/source_tree.h"
 #include "data/faults/injection.h"
+#include "data/faults/mutations.h"
 #include "data/synth/vocabulary.h"
 #include "data/tasks/difficulty.h"
 #include "data/tasks/task_text.h"
@@ -32,6 +33,7 @@ TEST(TaskText, AnyBytesCanBeRead) {
     for (const Excerpt& kernel : kernels_in("a.py", text)) ASSERT_FALSE(kernel.name.empty()) << text;
     extract_modules({{"p/a.py", text}});
     operators_in(text);
+    mutants_of("import triton\n@triton.jit\ndef k(x):\n  tl.store(x, " + text, Target::Triton);
     in_kernelbook_dialect(text);
   }
 }
