@@ -8,8 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/decisions.h"
-#include "compiler/host/forward.h"
-#include "compiler/host/naming.h"
+#include "compiler/host/work.h"
 
 #include "compiler/lower/freezing.h"
 #include "compiler/targets/targets.h"
@@ -32,9 +31,9 @@ std::string key_of(const Launches& all) {
   const std::string cuda =
       all.cuda ? all.cuda->kernel.source + join(all.cuda->arguments, ",") + join(all.outputs, ";", shape) : "";
   const std::string sizes = join_numbers(typical(sizes_of(all)));
-  return digest(cuda + sizes + join(all.launches, "", [&](const Launch& launch) {
-                  return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);
-                }));
+  return first_digest(cuda + sizes + join(all.launches, "", [&](const Launch& launch) {
+                        return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);
+                      }));
 }
 
 /// A decided module with its names, and the implementations of each of its kernels.
@@ -45,12 +44,12 @@ class Planned : public Decided {
         target(machine),
         naming(name_plan(source, graph, plan)) {}
 
-  std::string code(size_t kernel, const Launches& all) const {
-    return target.step_code(all, naming.steps[kernel], naming.purposes[kernel]);
+  std::string code(const Step& step, const Launches& all) const {
+    return target.step_code(all, step.name, naming.purposes[step.kernel]);
   }
 
-  std::vector<Implementation> implementations(size_t kernel) const {
-    return target.implementations(graph, plan.kernels[kernel], naming.names, naming.steps[kernel]);
+  std::vector<Implementation> implementations(const Step& step) const {
+    return target.implementations(graph, plan.kernels[step.kernel], naming.names, step.name);
   }
 
   /// A template's source has names in it, so its key comes from writing it under plain ones.
@@ -98,8 +97,7 @@ class Remarks {
   std::map<std::string, std::vector<std::string>> subjects_;
 };
 
-/// `functions` has, for each kernel, the name of the function that it shares with its repeats.
-void explain(const Planned& planned, const std::vector<std::string>& functions, Compilation& result) {
+void explain(const Planned& planned, Compilation& result) {
   const SourceGraph& source = planned.source;
   for (const RunTimeSize& size : source.sizes)
     result.explanation.push_back(fmt::format("{}: a run-time size, {}", size.name, size.expression));
@@ -109,13 +107,12 @@ void explain(const Planned& planned, const std::vector<std::string>& functions, 
     decided.add(decision.name, fmt::format("{} (of {})", decision.chosen, join(decision.options, ", ")));
   }
   decided.append_to(result.explanation);
-  for (size_t kernel = 0; kernel < planned.plan.kernels.size(); ++kernel) {
-    if (functions[kernel] != planned.naming.steps[kernel]) continue;
-    const auto calls = std::count(functions.begin(), functions.end(), functions[kernel]);
-    result.explanation.push_back(functions[kernel] + ": " + planned.naming.purposes[kernel] +
+  for (const Step& step : result.steps) {
+    const auto calls = std::ranges::count(result.uses, step.name, &StepUse::step);
+    result.explanation.push_back(step.name + ": " + planned.naming.purposes[step.kernel] +
                                  (calls > 1 ? fmt::format(" It is called {} times.", calls) : ""));
     for (const Refused& refused : planned.plan.refused) {
-      if (refused.reader != planned.plan.kernels[kernel].root) continue;
+      if (refused.reader != planned.plan.kernels[step.kernel].root) continue;
       const std::string tensor = planned.naming.names.tensors[tensors_of(planned.graph, refused.node)[0]];
       result.explanation.push_back(fmt::format("  does not fuse {}: {}", tensor, refused.reason));
     }
@@ -141,61 +138,70 @@ Planned plan_module(const SourceGraph& captured, const TargetMachine& target, co
   return {folds ? with_folded_norms(captured) : captured, target, choices};
 }
 
-Compilation written(const Planned& planned, const Choices& choices) {
-  const SourceGraph& source = planned.source;
-  HostProgram host{source, planned.graph, planned.plan, planned.naming.names, {}, planned.is_replayed};
-  Compilation result{.decisions = planned.decisions, .launches = static_cast<int>(planned.plan.kernels.size())};
+/// Adds a step for each kernel that repeats no earlier one, and a call for all. Gives what each step launches.
+std::vector<Launches> add_steps(const Planned& planned, const Choices& choices, std::vector<Step>& steps,
+                                std::vector<StepCall>& calls) {
+  Identifiers names = planned.naming.step_names;
   std::map<std::string, std::string> function_by_key;
-  std::vector<std::string> functions;
-  std::string code;
+  std::vector<Launches> launched;
   for (size_t kernel = 0; kernel < planned.plan.kernels.size(); ++kernel) {
-    const std::vector<Implementation> schedules = planned.implementations(kernel);
+    Step step{.name = names.first_free(planned.naming.steps[kernel]), .kernel = kernel};
+    const std::vector<Implementation> schedules = planned.implementations(step);
     Launches launches = schedules[0].launches(true);
-    Step step{planned.naming.steps[kernel], planned.key(kernel, launches)};
+    const Starts starts = planned.source.jax ? Starts{} : starts_of(launches);
+    step.key = planned.key(kernel, counted_from(launches, starts));
     const auto [function, is_new] = function_by_key.try_emplace(step.key, step.name);
-    functions.push_back(function->second);
-    host.calls.push_back({function->second, sizes_of(launches)});
+    calls.push_back({function->second, {}, starts});
     if (!is_new) continue;
+    names.reserve(step.name);
     const auto given = choices.schedules.find(step.key);
     auto chosen = given == choices.schedules.end() ? schedules.end() : find_schedule(schedules, given->second);
     if (chosen == schedules.end()) chosen = schedules.begin();
     if (chosen != schedules.begin()) launches = chosen->launches(true);
-    code += planned.code(kernel, launches);
     for (const tile::Buffer& input : launches.inputs)
       step.arguments.push_back({input.name, typical(input.shape), input.dtype});
-    step.sizes = typical(sizes_of(launches));
     if (step.arguments.empty() && planned.target.needs_device_argument()) step.arguments.push_back({"like", {0}});
     for (const Implementation& schedule : schedules) step.schedules.push_back(schedule.name);
     step.chosen = chosen->name;
     step.estimated_ms = chosen->estimated_seconds * 1e3;
-    result.steps.push_back(std::move(step));
+    steps.push_back(std::move(step));
+    launched.push_back(std::move(launches));
+  }
+  return launched;
+}
+
+Compilation written(const Planned& planned, const Choices& choices) {
+  const SourceGraph& source = planned.source;
+  HostPlan host{source, planned.graph, planned.plan, planned.naming, {}, planned.is_replayed};
+  Compilation result{.decisions = planned.decisions, .launches = static_cast<int>(planned.plan.kernels.size())};
+  std::vector<Launches> launched = add_steps(planned, choices, result.steps, host.calls);
+  std::map<std::string, std::vector<StepCall*>> calls;
+  for (StepCall& call : host.calls) calls[call.function].push_back(&call);
+  std::string code;
+  for (size_t i = 0; i < result.steps.size(); ++i) {
+    Step& step = result.steps[i];
+    std::vector<Starts*> starts;
+    for (StepCall* call : calls[step.name]) starts.push_back(&call->starts);
+    keep_differences(starts);
+    step.starts = *starts[0];
+    const Launches launches = counted_from(std::move(launched[i]), step.starts);
+    const std::vector<Extent> sizes = sizes_of(launches);
+    for (StepCall* call : calls[step.name]) call->sizes = sizes;
+    for (const tile::Buffer& buffer : launches.scratch) host.counts.push_back(element_count(buffer.shape));
+    for (const Launch& launch : launches.launches) host.counts.push_back(launch.program.grid);
+    step.sizes = typical(sizes);
+    code += planned.code(step, launches);
   }
   result.source = planned.target.module_file(host, code);
-  for (size_t kernel = functions.size(); kernel-- > 0;) {
+  for (size_t kernel = host.calls.size(); kernel-- > 0;) {
     const Space& space = planned.plan.kernels[kernel].space;
     const std::optional<Sides> sides = find_sides(planned.graph, space);
     const std::string next = result.uses.empty() ? "" : result.uses.back().decision;
-    result.uses.push_back(
-        {functions[kernel], sides ? operator_name(source, planned.graph[space[sides->instance].node]) : next});
+    result.uses.push_back({host.calls[kernel].function,
+                           sides ? operator_name(source, planned.graph[space[sides->instance].node]) : next});
   }
-  explain(planned, functions, result);
+  explain(planned, result);
   return result;
-}
-
-std::vector<std::string> step_files(const Planned& planned, std::string_view step,
-                                    const std::vector<std::string>& schedules) {
-  const std::vector<std::string>& steps = planned.naming.steps;
-  const auto kernel = static_cast<size_t>(std::find(steps.begin(), steps.end(), step) - steps.begin());
-  ensure(kernel < steps.size(), "a step is asked for by a name that compile gave it");
-  const std::vector<Implementation> known = planned.implementations(kernel);
-  std::vector<std::string> files;
-  for (const std::string& name : schedules) {
-    const auto schedule = find_schedule(known, name);
-    ensure(schedule != known.end(), "a schedule is asked for by a name that compile gave it");
-    const std::string code = planned.code(kernel, schedule->launches(false));
-    files.push_back(planned.target.step_file(code));
-  }
-  return files;
 }
 
 }  // namespace
@@ -212,7 +218,12 @@ std::vector<std::string> step_sources(const SourceGraph& source, const Chip& chi
   const Planned planned = plan_module(source, *target, choices);
   std::vector<std::string> files;
   for (const Step& step : steps) {
-    for (std::string& file : step_files(planned, step.name, step.schedules)) files.push_back(std::move(file));
+    const std::vector<Implementation> known = planned.implementations(step);
+    for (const std::string& name : step.schedules) {
+      const auto schedule = find_schedule(known, name);
+      ensure(schedule != known.end(), "a schedule is asked for by a name that compile gave it");
+      files.push_back(target->step_file(planned.code(step, counted_from(schedule->launches(false), step.starts))));
+    }
   }
   return files;
 }

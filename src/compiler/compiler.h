@@ -42,6 +42,9 @@ struct Step {
   std::vector<std::string> schedules;  ///< those worth timing, the cost model's favourite first
   std::string chosen;
   double estimated_ms = 0;  ///< the cost model's guess, to spend tuning time where it matters
+  size_t kernel = 0;        ///< the first one of the plan that it runs
+  /// By argument: the elements that this kernel does not reach, and that the function is therefore given without.
+  std::map<size_t, Extent> starts;
 };
 
 /// One call of a step in a forward.

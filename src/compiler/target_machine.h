@@ -14,7 +14,7 @@ namespace kw {
 class Builder;
 struct Choices;
 struct Compilation;
-struct HostProgram;
+struct HostPlan;
 struct Kernel;
 struct Launches;
 struct Names;
@@ -94,7 +94,7 @@ class TargetMachine {
   /// A file of `code` with all that it needs.
   virtual std::string step_file(const std::string& code) const = 0;
   /// The whole file, around the code of all steps.
-  virtual std::string module_file(const HostProgram& program, const std::string& code) const = 0;
+  virtual std::string module_file(const HostPlan& planned, const std::string& code) const = 0;
 
   const Chip& chip;
   const TargetTraits traits;

@@ -85,7 +85,7 @@ def test_a_network_that_is_replayed_as_a_graph_passes_the_judge():
     module = torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(12)]).to(DEVICE)
     fast = kernelwright.optimize(module, torch.randn(16, 16, device=DEVICE), budget=0)
     assert (fast.verdict["status"], fast.verdict["rejected"]) == ("pass", [])
-    assert "= replayed(" in fast.kernelwright["source"]
+    assert "CudaGraphs, launch_all" in fast.kernelwright["source"]
 
 
 class Ranked(torch.nn.Module):

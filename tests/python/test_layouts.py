@@ -34,7 +34,7 @@ def network(results, precision="tf32", layers=LAYERS, x=(2, 3, 6, 5), **options)
 
 
 def calls_of(compilation):
-    return re.findall(r"= ((?:fused|run|pack|measure)_\w+)\(", compilation["source"])
+    return re.findall(r"(?m)(?:= |^ +)((?:fused|run|pack|measure)_\w+)(?<!_kernel)\(", compilation["source"])
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -50,7 +50,8 @@ def test_a_network_with_channels_last_follows_eager(name):
 def test_frozen_weights_are_laid_out_once(name):
     compiled = network(NETWORKS[name], frozen=True)
     compilation = compiled.compile()
-    assert "_weight.contiguous()" not in compilation["source"].partition("return frozen_weights")[2]
+    launches = compilation["source"].partition("def launch_all")[2].partition("\n\n\n")[0]
+    assert "_weight_packed" in launches and not re.search(r"weight_packed.* = ", launches)
     assert compiled.faults(compilation) == []
 
 
@@ -90,7 +91,7 @@ def test_a_dense_block_is_written_into_one_tensor(nested):
     more = "torch.cat([y, conv(y.relu())], 1)" if nested else "torch.cat(found := [*found, conv(y.relu())], 1)"
     compiled = network([f"(found := [y := x]) and [y := {more} for conv in self.convs][-1]"], layers=layers)
     compilation = compiled.compile()
-    assert compilation["source"].count("_blank = torch.empty(") == 1
+    assert compilation["source"].partition("@triton.jit")[0].count(" = torch.empty(") == 1
     assert compiled.faults(compilation) == []
     assert compiled.faults(compiled.compile({"joins": "fused"})) == []
 
@@ -104,7 +105,7 @@ def test_many_pieces_need_no_library_call():
 def test_results_that_begin_alike_do_not_share_memory():
     compiled = network(["torch.cat([a := self.fc(x), b := x @ x.T[:, :5]])", "torch.cat([a, b, a + b])"], x=(6, 8))
     compilation = compiled.compile()
-    assert "_blank" in compilation["source"]
+    assert "_place = " in compilation["source"]
     with torch.no_grad():
         first, second = compiled.load(compilation)(*compiled.inputs)
     assert first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr()
@@ -122,7 +123,7 @@ def test_results_that_begin_alike_do_not_share_memory():
 def test_templates_write_in_place(result, x, layer):
     compiled = Compiled(task_text({"x": f"torch.randn({x}).half()"}, [result], [f"self.a = {layer}"])).use_shapes(None)
     compilation = compiled.compile(chip=small_chip(2), target="cuda")
-    assert "_blank" in compilation["source"] and "@triton.jit\ndef fused_a" not in compilation["source"]
+    assert "_place = " in compilation["source"] and "@triton.jit\ndef fused_a" not in compilation["source"]
     assert compiled.faults(compilation) == []
 
 
@@ -134,8 +135,8 @@ def test_running_statistics_take_no_launch_of_their_own():
     compilation = compiled.compile()
     assert len(calls_of(compilation)) <= 2 * 4 + 2
     assert (
-        compilation["source"].count("    copy_all(") == 2
-        and ".copy_(" not in compilation["source"].partition("def launch_all")[2].partition("class ModelNew")[0]
+        compilation["source"].count("    overwrite(updates)") == 1
+        and ".copy_(" not in compilation["source"].partition("def launch_all")[2].partition("@triton.jit")[0]
     )
     assert compiled.faults(compilation) == []
 

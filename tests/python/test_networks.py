@@ -1,6 +1,5 @@
 """What is done for whole networks: frozen weights and CUDA graphs."""
 
-import ast
 import copy
 import inspect
 import json
@@ -35,20 +34,15 @@ def network(**options):
     return Compiled(task_text(normal(x=(5, 8, 4, 4)), RESULTS, LAYERS), **options).use_shapes(None)
 
 
-def calls_in(source, function):
-    body = next(node for node in ast.walk(ast.parse(source)) if getattr(node, "name", "") == function)
-    return [node.func.id for node in ast.walk(body) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-
-
 @pytest.mark.parametrize("strategy", ["direct", "packed", "library"])
 def test_frozen_norms_are_folded_and_weights_packed_once(strategy):
     compiled = network(frozen=True)
     compilation = compiled.compile({"conv": strategy})
     assert compiled.faults(compilation) == []
-    forward = compilation["source"].partition("def forward(self, x)")[2]
-    assert "running_var" not in forward
+    host = compilation["source"].partition("class ModelNew")[2].partition("@triton.jit")[0]
+    forward, _, preparation = host.partition("def prepare_weights")
+    assert "running_var" not in forward and "running_var" in preparation
     assert "pack_norm" not in forward
-    assert calls_in(compilation["source"], "prepare_weights").count("checked") == 12
 
 
 def test_frozen_weights_are_prepared_again_only_when_they_change():
@@ -73,10 +67,10 @@ def test_the_judge_passes_a_frozen_file(tmp_path):
 
 def test_a_graph_is_offered_only_where_it_can_be_replayed():
     assert network().compile()["decisions"]["launches"] == ["direct", "graph"]
-    assert "launches" not in network(dynamic_axes=["auto"]).compile()["decisions"]
-    for last in ("x.mul_(2)", "x.nonzero()"):
+    assert "launches" in network(dynamic_axes=["auto"]).compile()["decisions"]
+    for last, is_offered in (("x.mul_(2)", True), ("x.nonzero()", False)):
         compiled = Compiled(task_text(normal(x=(8, 8)), ["(x @ x @ x @ x).exp()", last]))
-        assert "launches" not in compiled.compile()["decisions"]
+        assert ("launches" in compiled.compile()["decisions"]) == is_offered
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -84,7 +78,7 @@ def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen):
     """Without a GPU this checks only the file's direct path."""
     compiled = network(frozen=frozen)
     reference, model = compiled.model, compiled.load(compiled.compile({"launches": "graph"}))
-    assert "= replayed(launch_all, self, [x]" in compiled.source
+    assert "CudaGraphs, launch_all, self, device, [x]" in compiled.source
     got, wanted = [], []
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
         for call in range(9):
@@ -99,7 +93,7 @@ def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen):
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-3)
     if DEVICE == "cuda":
-        assert inspect.getmodule(type(model)).GRAPH_REPLAYS[model].graph is not None
+        assert inspect.getmodule(type(model)).RECORDINGS[model].by_key[(), ()] is not None
 
 
 BRANCHES = lines("""

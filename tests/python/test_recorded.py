@@ -54,6 +54,7 @@ def emitted(example, way):
 
 
 def own_part(source):
+    source = source.partition("# The rest is the same in every file")[0]
     lines = source.splitlines(keepends=True)
     for node in reversed(ast.parse(source).body):
         bound = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", node)

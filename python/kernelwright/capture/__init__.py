@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.capture import autocast, geometry, settings, sharing, sizes, tracing
+from kernelwright.capture import autocast, geometry, host_code, settings, sharing, sizes, tracing
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
@@ -32,7 +32,7 @@ def capture_module(
         for name, order in zip(signature.tensors, traced.orders, strict=True)
         if not geometry.is_in_order(order)
     ]
-    return {
+    capture = {
         "preamble": "",
         "base_class": type(module).__name__,
         "parameters": signature.parameters,
@@ -42,6 +42,7 @@ def capture_module(
         "checks": sharing.layout_checks(subject, traced, signature.tensors),
         **describe_graph(traced, signature, tensors, dynamic_axes),
     }
+    return {**capture, "names": sorted(host_code.names_in(capture).union(signature.names))}
 
 
 def on_either_device(capture_on: Callable[[str], dict[str, Any]]) -> dict[str, Any]:

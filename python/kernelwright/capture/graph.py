@@ -9,10 +9,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from kernelwright.capture import geometry, results
+from kernelwright.capture.host_code import path_of
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.masks import without_masked_selections
 from kernelwright.capture.sizes import Sizes, check_free
-from kernelwright.capture.spelling import CaptureError, Names, literal
+from kernelwright.capture.spelling import CaptureError, Names, literal, short_name
 from kernelwright.capture.striding import with_eagers_strides
 from kernelwright.capture.tracing import Trace
 from kernelwright.compat.torch.fakes import is_fake
@@ -104,6 +105,7 @@ class _Writer:
                 if is_aten
                 else f"{'host' if target in _OF_THE_HOST else 'python'}.{target.__name__}",
                 "name": self.names.fresh(layer or target.__name__.split(".")[0]),
+                "short_name": short_name(layer, 1),
                 "arguments": self.arguments(target, args, kwargs),
                 "results": types,
                 "tuple": isinstance(value, list | tuple),
@@ -137,8 +139,13 @@ def _add_inputs(writer: _Writer, signature: Signature, placeholders: list[Node])
             if is_permuted and position not in traced.layouts.addressed:
                 writer.inputs[-1]["order"] = order
         elif held.key in traced.read and held.key not in traced.filled:  # for its shape, or to be handed out
-            role = "argument" if held.key in traced.assigned else "weight"
+            is_watched = held.is_registered and position not in {*traced.same, *traced.members}
+            role = "argument" if held.key in traced.assigned else "weight" if is_watched else "other"
             writer.add_input(node, writer.names.fresh(held.path), held.expression, role)
+        else:
+            continue
+        writer.inputs[-1]["short_name"] = short_name(held.path, 2) or "tensor"
+        writer.inputs[-1]["path"] = path_of(held.expression, traced.held.model) if held.is_registered else []
     for node, memory in zip(placeholders[count + len(traced.held.all) :], traced.memories, strict=True):
         writer.add_input(node, writer.names.fresh("memory"), memory.expression, "argument")
 

@@ -10,19 +10,21 @@ from kernelwright.capture.attributes import Key
 from kernelwright.capture.owners import Owner
 from kernelwright.capture.spelling import Guard, attribute, literal
 from kernelwright.capture.tracing import Trace
-from kernelwright.compat.torch.modules import CALLERS
+from kernelwright.compat.torch.modules import CALLERS, LAYERS
 from kernelwright.host.watching import parts_at, setting_of
 
 Table = dict[str, dict[str, Any]]
 
+_LONGEST_REPEATED = 80
+
 
 def _is_setting(owner: Owner, name: str) -> bool:
-    """Methods and properties are code, whose own reads count. A layer has its own entry, and a weight its own check."""
+    """Methods and properties are code, whose own reads count. A layer has its own entry."""
     if not owner.is_state(name):
         return False
     table = owner.table_of(name)
     if name in table:
-        return table is vars(owner.value) or table[name] is None
+        return table is vars(owner.value) or not isinstance(table[name], torch.nn.Module)
     inherited = next((vars(kind)[name] for kind in type(owner.value).__mro__ if name in vars(kind)), None)
     return not callable(inherited) and not hasattr(inherited, "__get__")
 
@@ -52,6 +54,9 @@ def table_of(traced: Trace) -> tuple[Table, list[Guard]]:
     names: dict[int, list[str]] = defaultdict(list)
     for number, name in sorted(read):
         names[number] += [] if (number, name) in ignored else [name]
+    for position, node in enumerate(traced.program.graph.find_nodes(op="placeholder")):
+        for number, name in _keys(traced, [position] if node.users or position in traced.updated else []):
+            names[number] += [] if (number, name) in (traced.assigned.keys() | traced.filled) else [name]
     with_tensors = {tensor.key[0] for tensor in held.all}
     table: Table = {}
     guards: list[Guard] = []
@@ -65,30 +70,67 @@ def table_of(traced: Trace) -> tuple[Table, list[Guard]]:
             "(overwrites)": sorted(name for at, name in overwritten if at == number),
             "(strides)": {name: getattr(owner.value, name).stride() for at, name in sorted(strided) if at == number},
         }
-        entry = {**_entry(owner, names[number], number == 0), **{mark: it for mark, it in marks.items() if it}}
+        is_container = isinstance(owner.value, torch.nn.Sequential | torch.nn.ModuleList)  # which a loop may go through
+        wanted = sorted({*names[number], *[LAYERS] * is_container})
+        entry = {**_entry(owner, wanted, number == 0), **{mark: it for mark, it in marks.items() if it}}
         is_shared = number in with_tensors
         table.update(dict.fromkeys(owner.paths[:1] if is_shared else owner.paths, entry))
         first, *others = (attribute(held.model, path) for path in owner.paths[: None if is_shared else 1])
         guards += [(f"{other} is {first}", "True") for other in others]
     is_needed = table != {"": {}} or (traced.updated and held.all)
-    return _with_patterns(table, held.model) if is_needed else {}, guards
+    return _without_repeats(_with_patterns(_with_numbers(table), held.model)) if is_needed else {}, guards
+
+
+def _with_numbers(table: Table) -> Table:
+    """A layer that knows its own place in its container is then like the others."""
+    by_pattern = defaultdict(list)
+    for path in table:
+        if numbers := [int(name) for name in path.split(".") if name.isdigit()]:
+            by_pattern[tuple(name.isdigit() or name for name in path.split("."))].append((path, numbers[-1]))
+    for layers in by_pattern.values():
+        for name in list(table[layers[0][0]]) if len(layers) > 2 else ():
+            if all(type(table[path].get(name)) is int and table[path][name] == number for path, number in layers):
+                table.update({path: {**table[path], name: "(its number)"} for path, _ in layers})
+    return table
+
+
+def _ranges(numbers: list[int]) -> list[str]:
+    """As the table writes them: "3", "0:6" or "1:12:2"."""
+    if len(numbers) < 2:
+        return list(map(str, numbers))
+    first, step = numbers[0], numbers[1] - numbers[0]
+    count = next((i for i, number in enumerate(numbers) if number != first + i * step), len(numbers))
+    return [f"{first}:{numbers[count - 1] + 1}{f':{step}' * (step > 1)}", *_ranges(numbers[count:])]
 
 
 def _with_patterns(table: Table, model: torch.nn.Module) -> Table:
     """Repeated layers that are alike share one entry."""
     for depth in range(max((path.count(".") + 1 for path in table), default=0)):
-        by_pattern = defaultdict(list)
-        for path in table:
+        alike = defaultdict(list)
+        for path, entry in table.items():
             names = path.split(".")
-            by_pattern[".".join("*" if i == depth and it.isdigit() else it for i, it in enumerate(names))].append(path)
+            is_number = depth < len(names) and names[depth].isdigit() and names[depth] == str(int(names[depth]))
+            alike[(*names[:depth], None, *names[depth + 1 :], repr(entry)) if is_number else (path,)].append(path)
         shortened: Table = {}
-        for pattern, paths in by_pattern.items():
-            is_uniform = len(paths) > 1 and all(table[path] == table[paths[0]] for path in paths)
-            if is_uniform and len(parts_at(pattern, model)) == sum(len(parts_at(path, model)) for path in paths):
-                shortened[pattern] = table[paths[0]]
-            else:
-                shortened.update({path: table[path] for path in paths})
+        for paths in alike.values():
+            patterns = paths
+            if len(paths) > 1:
+                names = paths[0].split(".")
+                spans = ["*", *_ranges(sorted(int(path.split(".")[depth]) for path in paths))]
+                whole, *patterns = (".".join([*names[:depth], span, *names[depth + 1 :]]) for span in spans)
+                if len(parts_at(whole, model)) == sum(len(parts_at(path, model)) for path in paths):
+                    patterns = [whole]
+            shortened.update(dict.fromkeys(patterns, table[paths[0]]))
         table = shortened
+    return table
+
+
+def _without_repeats(table: Table) -> Table:
+    """A long entry is written once."""
+    firsts: dict[str, str] = {}
+    for path, entry in table.items():
+        if len(repr(entry)) > _LONGEST_REPEATED and (first := firsts.setdefault(repr(entry), path)) != path:
+            table[path] = {"(like)": first}
     return table
 
 

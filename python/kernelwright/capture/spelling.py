@@ -1,6 +1,7 @@
 """Spells values, attribute paths and names as Python."""
 
 import builtins
+import itertools
 import keyword
 import math
 import re
@@ -81,6 +82,18 @@ def attribute(root: torch.nn.Module, path: str) -> str:
     return text
 
 
+def stem(wish: str) -> str:
+    """An ASCII identifier like it."""
+    word = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_") or "value"
+    return f"layer_{word}" if word[0].isdigit() else word
+
+
+def short_name(path: str, most: int) -> str:
+    """For a part that may be one of many like it: the last names of its path, after any number. It may be empty."""
+    names = list(itertools.takewhile(lambda name: name and not name.isdigit(), reversed(path.split("."))))
+    return stem("_".join(reversed(names[:most]))) if names else ""
+
+
 class Names:
     """Hands out distinct ASCII identifiers that hide nothing the emitted `forward` needs."""
 
@@ -90,11 +103,9 @@ class Names:
         self.taken.update(_core.host_names())
 
     def fresh(self, wish: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_") or "value"
-        stem = f"layer_{stem}" if stem[0].isdigit() else stem
-        name = stem
+        name = word = stem(wish)
         while name in self.taken:
-            self.counts[stem] += 1
-            name = f"{stem}_{self.counts[stem]}"
+            self.counts[word] += 1
+            name = f"{word}_{self.counts[word]}"
         self.taken.add(name)
         return name

@@ -120,7 +120,3 @@ def check_apart(overwritten: Mapping[str, torch.Tensor], others: Mapping[str, to
                     f"forward overwrites {name}, which shares its memory with {other_name}, "
                     "and these kernels were built for tensors that lie apart"
                 )
-
-
-def copy_all(*pairs: tuple[torch.Tensor, torch.Tensor]) -> None:
-    torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])

@@ -1,82 +1,108 @@
-"""Launches a whole forward as one CUDA graph."""
+"""Records a call's launches once its sizes repeat, and makes later calls from the record."""
 
 import _thread
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from triton import knobs
 
-from kernelwright.host.watching import MODULE_WATCHES, ModuleWatch, watched
+from kernelwright.host.launching import is_triton_patched, launched
+from kernelwright.host.watching import MODULE_WATCHES, watched
 
 
-class GraphReplay:
-    """One module's CUDA graph. It is recorded again whenever the module changes or a weight moves in memory."""
+def is_observed() -> bool:
+    """Whether a tool would miss launches or allocations that did not go through Triton and PyTorch."""
+    hook = knobs.runtime.launch_enter_hook
+    return bool(is_triton_patched() or getattr(hook, "calls", hook) or torch._C._len_torch_dispatch_stack())
 
-    def __init__(self) -> None:
+
+class Recordings:
+    """One module's, by what they are good for. They hold until it changes or a weight moves in memory."""
+
+    MOST = 32
+
+    def __init__(self, kind: Any, device: torch.device, watch: Any) -> None:
+        self.recorder, self.device, self.watch = kind(device), device, watch
+        self.weights: list[torch.Tensor] = list(watch.tensors.values()) if watch else []
+        self.addresses = list(map(torch.Tensor.data_ptr, self.weights))
+        self.by_key: dict[Any, Any] = {}
+        self.calls: dict[Any, tuple[int, ...]] = {}  # when the last three were, counted in calls
+        self.now = 0
         self.lock = _thread.allocate_lock()
-        self.watch: ModuleWatch | None = None
-        self.graph: torch.cuda.CUDAGraph | None = None
-        self.weights: list[torch.Tensor] = []
-        self.addresses: list[int] = []
-        self.layouts: list[Any] = []
 
-    def current_layouts(self) -> list[Any]:
-        return [(weight.dtype, weight.shape, weight.stride()) for weight in self.weights]
+    def are_for(self, device: torch.device, watch: Any) -> bool:
+        is_same = device == self.device and watch is self.watch
+        return is_same and self.addresses == list(map(torch.Tensor.data_ptr, self.weights))
 
-    def record(self, launch: Callable[..., Any], module: Any, arguments: list[torch.Tensor]) -> None:
-        self.stream = torch.cuda.current_stream(arguments[0].device)
-        with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(self.stream.device):
-            self.arguments = [torch.empty_like(it, memory_format=torch.contiguous_format) for it in arguments]
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self.results = launch(module, *self.arguments)
-        self.graph = graph
+    def run(self, key: Any, arguments: list[torch.Tensor]) -> Any:
+        """The results, or None if no record serves."""
+        record = self.by_key.get(key)
+        return record(arguments) if record else None
 
-    def run(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
-        assert self.graph is not None
-        stream = torch.cuda.current_stream(arguments[0].device)
-        if stream != self.stream:
-            stream.wait_stream(self.stream)
-            self.stream = stream
-        for own, given in zip(self.arguments, arguments, strict=True):
-            own.copy_(given)
-        self.graph.replay()
-        return [result.clone() for result in self.results]
+    def note_call(self, key: Any) -> None:
+        self.now += 1
+        self.calls[key] = self.now, *self.calls.get(key, ())[:2]
+        if len(self.calls) > 32 * self.MOST:
+            self.calls = {it: self.calls.get(it, (0,)) for it in list(self.by_key)}
 
-    def __call__(self, launch: Callable[..., Any], module: Any, arguments: list[torch.Tensor], built_for: Any) -> Any:
-        is_in_place = self.addresses == list(map(torch.Tensor.data_ptr, self.weights))
-        early = self.run(arguments) if built_for is not None and is_in_place and self.graph is not None else None
-        watch = MODULE_WATCHES[module] if built_for is None else watched(module, built_for)
-        if watch is not self.watch or not is_in_place or self.layouts != self.current_layouts():
-            self.watch = self.graph = None
-            results = launch(module, *arguments)  # also compiles the kernels, which a recording cannot
-            self.watch, self.weights = watch, list(watch.tensors.values())
-            self.addresses, self.layouts = list(map(torch.Tensor.data_ptr, self.weights)), self.current_layouts()
+    def is_due(self, key: Any) -> bool:
+        """An old record gives way only to a call that has just come three times, so few are made in vain."""
+        calls = self.calls.get(key, ())
+        if not calls or torch.cuda.is_current_stream_capturing():
+            return False
+        if key not in self.by_key and len(self.by_key) == self.MOST and len(calls) == 3 and self.now - calls[2] < 16:
+            del self.by_key[min(self.by_key, key=lambda it: self.calls.get(it, ()))]
+        return bool(self.by_key.get(key, len(self.by_key) < self.MOST))
+
+
+RECORDINGS: "weakref.WeakKeyDictionary[Any, Recordings]" = weakref.WeakKeyDictionary()
+
+
+def replay(
+    kind: Any,
+    launch: Callable[..., Any],
+    module: Any,
+    device: torch.device,
+    arguments: list[torch.Tensor],
+    sizes: Sequence[int] = (),
+    overwritten: int = 0,
+    watch: Any = None,
+) -> Any:
+    """As `launched`, and from the second call like it by a record. The first arguments may be `overwritten`."""
+    if device.type != "cuda" or is_observed():
+        return launched(launch, module, device, [*arguments, *sizes])
+    recordings = RECORDINGS.get(module)
+    if recordings is None or not recordings.are_for(device, watch):
+        recordings = RECORDINGS[module] = Recordings(kind, device, watch)
+    key = sizes, kind.key_of(arguments, overwritten)
+    if (results := recordings.run(key, arguments)) is None:
+        with recordings.lock, torch.cuda.device(device.index):
+            if (results := recordings.run(key, arguments)) is None and recordings.is_due(key):
+                recordings.by_key[key] = recordings.recorder.record(launch, module, arguments, sizes, overwritten)
+                results = recordings.run(key, arguments)
+    if results is None:  # this also compiles the kernels and prepares frozen weights, which a recording cannot
+        results = launched(launch, module, device, [*arguments, *sizes])
+    recordings.note_call(key)
+    return results
+
+
+def check_and_replay(
+    built_for: Any,
+    kind: Any,
+    launch: Callable[..., Any],
+    module: Any,
+    device: torch.device,
+    arguments: list[torch.Tensor],
+    sizes: Sequence[int] = (),
+) -> Any:
+    """For launches that can do no harm: they start at once, and the module is checked while they run."""
+    recordings = RECORDINGS.get(module)
+    if recordings is not None and recordings.are_for(device, recordings.watch) and not is_observed():
+        key = sizes, kind.key_of(arguments, 0)
+        results = recordings.run(key, arguments)
+        if results is not None and recordings.watch is MODULE_WATCHES.get(module) and recordings.watch.is_current():
+            recordings.note_call(key)
             return results
-        if self.graph is None:
-            self.record(launch, module, arguments)
-        return self.run(arguments) if early is None else early
-
-
-GRAPH_REPLAYS: "weakref.WeakKeyDictionary[Any, GraphReplay]" = weakref.WeakKeyDictionary()
-
-
-def replayed(launch: Callable[..., Any], module: Any, arguments: list[torch.Tensor], built_for: Any) -> Any:
-    """Does `launch` with one launch, from the second call on. The results are copies, and the caller's own.
-
-    A graph that changes nothing starts at once, and the module is checked against `built_for` while it runs. For any
-    other the caller has checked it, and gives None.
-    """
-    if arguments[0].get_device() < 0 or torch.cuda.is_current_stream_capturing():
-        return launched(launch, module, arguments, built_for)
-    replay = GRAPH_REPLAYS.get(module) or GRAPH_REPLAYS.setdefault(module, GraphReplay())
-    with replay.lock:
-        return replay(launch, module, arguments, built_for)
-
-
-def launched(launch: Callable[..., Any], module: Any, arguments: list[torch.Tensor], built_for: Any) -> Any:
-    """As `replayed`, without a graph."""
-    if built_for is not None:
-        watched(module, built_for)
-    return launch(module, *arguments)
+    return replay(kind, launch, module, device, arguments, sizes, watch=watched(module, built_for))

@@ -1,15 +1,17 @@
 """Notices that a module is no longer what its kernels were built for.
 
 Capture writes a table with an entry for each part that `forward` used: its path, in which `*` stands for every layer of
-a container, and the description of each attribute that was read. Names in brackets are not attributes.
+a container and `1:6:2` for a range of them, and the description of each attribute that was read. Names in brackets are
+not attributes.
 """
 
 import enum
 import functools
 import itertools
 import operator
+import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,10 +23,12 @@ from kernelwright.host.memory import LayoutError, check_apart
 def parts_at(path: str, root: Any) -> list[tuple[str, Any]]:
     parts = [("self", root)]
     for name in filter(None, path.split(".")):
+        is_range = re.fullmatch(r"\d+(:\d+){1,2}", name)
+        keys = list(map(str, range(*map(int, name.split(":"))))) if is_range else [name]
         parts = [
             (f"{where}.{key}", getattr(part, key, None))
             for where, part in parts
-            for key in (getattr(part, "_modules", ()) if name == "*" else [name])
+            for key in (getattr(part, "_modules", ()) if name == "*" else keys)
         ]
     return parts
 
@@ -66,7 +70,11 @@ def setting_of(part: Any, name: str, met: list[Any]) -> Any:
     if name in ("_modules", "_parameters", "_buffers"):
         keys = list(getattr(part, name))
         return len(keys) if keys == [str(i) for i in range(len(keys))] else keys
-    return description_of(getattr(part, name, ...), met)
+    value = getattr(part, name, ...)
+    if isinstance(value, torch.Tensor):
+        met += [value] if name in getattr(part, "__dict__", ()) else []
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return description_of(value, met)
 
 
 def runs_hooks(module: Any, part: Any) -> bool:
@@ -85,10 +93,9 @@ class ModuleWatch:
         self.functions: dict[str, Any] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.overwritten: dict[str, torch.Tensor] = {}
-        self.strided: list[torch.Tensor] = []
         for path, settings in built_for.items():
             for where, part in parts_at(path, module):
-                self.check_part(where, part, settings, module)
+                self.check_part(where, part, built_for.get(settings.get("(like)", path), settings), module)
         if any(isinstance(part, torch.nn.Module) and not runs_hooks(module, part) for part in self.parts):
             hooks = [getattr(torch.nn.modules.module, f"_global_forward_{kind}") for kind in ("pre_hooks", "hooks")]
             expect("the number of hooks on all modules", sum(map(len, hooks)), 0)
@@ -99,10 +106,13 @@ class ModuleWatch:
         self.by_storage: dict[int, dict[str, torch.Tensor]] = {}
         self.tables, self.keys = [table for table, _ in self.slots], [key for _, key in self.slots]
         self.sequences = [it for it in self.containers if not isinstance(it, dict)]
+        self.empty = [it for it in self.containers if not it]
+        self.containers = list({id(it): it for it in self.containers if it}.values())
+        self.weights = list(self.tensors.values())
         self.objects, self.measures = list(self.current_objects()), self.current_measures()
         self.frozen: list[torch.Tensor] = []
         self.versions: list[Any] = []
-        self.prepared: tuple[Any, Any] = (None, None)
+        self.prepared: Any = None, None
 
     def check_part(self, where: str, part: Any, settings: dict[str, Any], module: Any) -> None:
         wanted = dict(settings)
@@ -118,6 +128,7 @@ class ModuleWatch:
         self.containers += [own, *registries]
         for name, built_for in wanted.items():
             met: list[Any] = []
+            built_for = int(re.findall(r"\.(\d+)\b", where)[-1]) if built_for == "(its number)" else built_for
             expect(f"{where}.{name}".replace(".(", " ("), setting_of(part, name, met), built_for)
             self.keep(f"{where}.{name}", met, name in overwrites)
             if name in own:
@@ -129,8 +140,7 @@ class ModuleWatch:
                 self.slots.append((table, name))
                 self.keep(f"{where}.{name}", [table[name]], name in overwrites)
         for name, built_for in strides.items():
-            self.strided.append(getattr(part, name))
-            if self.strided[-1].stride() != built_for:
+            if getattr(part, name).stride() != built_for:
                 raise LayoutError(
                     f"these kernels were built for {where}.{name} with strides {built_for}: compile them again"
                 )
@@ -157,7 +167,8 @@ class ModuleWatch:
         )
 
     def current_measures(self) -> list[Any]:
-        return [*map(len, self.containers), *map(torch.Tensor.stride, self.strided)]
+        types = map(operator.attrgetter("dtype", "shape"), self.weights)
+        return [any(self.empty), *map(len, self.containers), *types, *map(torch.Tensor.stride, self.weights)]
 
     def current_versions(self) -> list[Any]:
         return [
@@ -181,16 +192,6 @@ def watched(module: Any, built_for: dict[str, dict[str, Any]]) -> ModuleWatch:
     if watch is None or not watch.is_current():
         watch = MODULE_WATCHES[module] = ModuleWatch(module, built_for, watch)
     return watch
-
-
-def prepared(prepare: Callable[..., Any], module: Any, device: torch.device) -> Any:
-    """What `prepare` gave, until the module, one of its tensors or the device changes."""
-    watch = MODULE_WATCHES[module]
-    if watch.prepared[0] != device:
-        watch.prepared = device, prepare(module, device)
-        watch.frozen = [tensor for name, tensor in watch.tensors.items() if name not in watch.overwritten]
-        watch.versions = watch.current_versions()
-    return watch.prepared[1]
 
 
 def check_apart_from(module: Any, overwritten: dict[str, torch.Tensor], others: dict[str, torch.Tensor]) -> None:

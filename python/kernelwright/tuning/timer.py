@@ -137,7 +137,7 @@ def _wrapping(file: ModuleType, names: list[str], wrapper: Callable[..., Any]) -
     """Has the file's `forward` call `wrapper(name, step, *arguments)` in place of each named step."""
     changed: dict[str, Any] = {name: functools.partial(wrapper, name, getattr(file, name)) for name in names}
     if _replays(file):
-        changed["replayed"] = file.launched
+        changed["is_observed"] = lambda: True
     originals = {name: getattr(file, name) for name in changed}
     vars(file).update(changed)
     try:
@@ -147,7 +147,7 @@ def _wrapping(file: ModuleType, names: list[str], wrapper: Callable[..., Any]) -
 
 
 def _replays(file: ModuleType) -> bool:
-    return hasattr(file, "launch_all") and _DEVICE == "cuda"
+    return hasattr(file, "replay") and _DEVICE == "cuda"
 
 
 def _reset(tensor: torch.Tensor) -> torch.Tensor:

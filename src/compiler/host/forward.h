@@ -1,32 +1,14 @@
 #pragma once
 
-#include "compiler/host/naming.h"
-#include "hardware/chip.h"
+#include "compiler/host/work.h"
+#include "compiler/target_machine.h"
 
 namespace kw {
-
-/// How the host calls one kernel's step.
-struct StepCall {
-  std::string function;
-  std::vector<Extent> sizes;  ///< the run-time sizes that follow its tensors
-};
-
-/// A plan, ready to be written out as calls.
-struct HostProgram {
-  const SourceGraph& source;
-  const Graph& graph;
-  const Plan& plan;
-  const Names& names;
-  std::vector<StepCall> calls;  ///< by kernel
-  bool is_replayed = false;     ///< as a CUDA graph
-};
 
 /// Whether a CUDA graph could stand for the plan, and there are launches enough for it to save some.
 bool can_replay(const SourceGraph& source, const Graph& graph, const Plan& plan);
 
-/// The module class whose `forward` runs the plan, after any functions that it leaves part of that to.
-std::string module_class(const HostProgram& program, const Chip& chip);
-/// The table that `module` checks the module against, if it does.
-std::string built_for_table(const HostProgram& program, const std::string& module);
+/// The host program of a PyTorch module: a `forward` that checks the call, and the functions that do its work.
+host::Program module_program(const HostPlan& planned, const TargetTraits& traits);
 
 }  // namespace kw

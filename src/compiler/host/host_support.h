@@ -1,18 +1,19 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
 namespace kw {
 
-/// What a file's host code needs of `python/kernelwright/host`: the definitions that it uses, directly or not.
+/// What a file needs of `python/kernelwright/host`.
 struct HostSupport {
   std::string imports;
-  std::string decorators;   ///< which must come before the code
-  std::string definitions;  ///< which are only called, and may follow it
+  std::string definitions;  ///< each after two blank lines
 };
 
-HostSupport host_support(const std::string& code);
+/// The definitions of these names, and of all that those read. A name that the host does not define is left out.
+HostSupport host_support(const std::set<std::string>& names);
 
 /// Every name that such a definition or its imports may bind.
 const std::vector<std::string>& host_names();

@@ -27,6 +27,21 @@ void reserve_words(Identifiers& identifiers, const std::string& code) {
   }
 }
 
+std::string kind_of(const SourceOperator& op) {
+  const size_t start = op.target.find_first_not_of('_', op.target.find('.') + 1);
+  std::string kind = op.target.substr(start, op.target.find('.', start) - start);
+  std::replace(kind.begin(), kind.end(), '-', '_');
+  if (kind.starts_with("native_batch_norm")) return "batch_norm";
+  return kind == "scaled_dot_product_attention" ? "attention" : (kind == "to_copy" ? "cast" : kind);
+}
+
+/// What stays true of an operator wherever its layer repeats.
+std::string short_name(const SourceGraph& source, int position) {
+  if (position < 0) return "value";
+  const SourceOperator& op = source.operators[position];
+  return op.short_name.empty() ? kind_of(op) : op.short_name;
+}
+
 /// The operand of a packed contraction that each tensor of its packing stands for, and as what.
 struct Role {
   std::string operand;
@@ -41,7 +56,7 @@ std::map<NodeId, Role> packing_roles(const SourceGraph& source, const Graph& gra
       id = graph[id].operands[0];
     }
     const Input* input = graph[id].as<Input>();
-    return input != nullptr ? source.inputs[input->position].tensor.name : operator_name(source, graph[id]);
+    return input != nullptr ? source.inputs[input->position].short_name : short_name(source, graph[id].source);
   };
   for (const Node& node : graph.nodes) {
     if (const Contract* contract = node.as<Contract>(); contract != nullptr && contract->is_packed) {
@@ -100,7 +115,6 @@ std::map<NodeId, std::string> recurrence_suffixes(const Graph& graph) {
 std::map<NodeId, std::string> joining_suffixes(const Graph& graph) {
   std::map<NodeId, std::string> suffixes;
   for (NodeId id = 0; id < graph.size(); ++id) {
-    if (graph[id].is<Blank>()) suffixes[id] = "_blank";
     if (!graph[id].is<Slot>()) continue;
     suffixes[id] = "_piece";
     suffixes.emplace(graph[id].operands[1], "_place");
@@ -135,16 +149,13 @@ bool is_numbered(const std::string& name) {
 
 /// What an operator does, in a word: the user's name for its layer if that is short and unnumbered, else its kind.
 std::string word_for(const SourceOperator& computed) {
-  if (!is_numbered(computed.name) && computed.name.size() <= kLongestStepName / 2) return computed.name;
-  const size_t start = computed.target.find_first_not_of('_', computed.target.find('.') + 1);
-  std::string kind = computed.target.substr(start, computed.target.find('.', start) - start);
-  std::replace(kind.begin(), kind.end(), '-', '_');
-  return kind == "scaled_dot_product_attention" ? "attention" : kind;
+  const bool is_own = !computed.short_name.empty() && !is_numbered(computed.name);
+  return is_own && computed.short_name.size() <= kLongestStepName / 2 ? computed.short_name : kind_of(computed);
 }
 
 /// As many of its words as fit, each once; arithmetic goes first. Casts are named only where nothing else is done.
 std::string step_name(std::vector<std::string> words) {
-  std::set<std::string> seen{"to_copy"};
+  std::set<std::string> seen{"cast"};
   std::erase_if(words, [&](const std::string& word) { return !seen.insert(word).second; });
   if (words.empty()) return "run_cast";
   const std::string prefix = words.size() > 1 ? "fused_" : "run_";
@@ -159,6 +170,27 @@ std::string step_name(std::vector<std::string> words) {
   return name.size() <= kLongestStepName ? name : name.substr(0, name.rfind('_', kLongestStepName));
 }
 
+/// Numbers the hints until the tensors of each kernel differ.
+std::vector<std::string> tensor_names(const Graph& graph, const Plan& plan, const std::vector<std::string>& hints,
+                                      const Identifiers& reserved) {
+  std::map<NodeId, std::vector<size_t>> kernels_of;
+  for (size_t kernel = 0; kernel < plan.kernels.size(); ++kernel) {
+    for (const auto tensors : {tensors_read, tensors_written}) {
+      for (const NodeId tensor : tensors(graph, plan.kernels[kernel])) kernels_of[tensor].push_back(kernel);
+    }
+  }
+  std::vector<std::string> names = hints;
+  std::vector<std::set<std::string>> taken(plan.kernels.size());
+  for (const auto& entry : kernels_of) {
+    std::string& name = names[entry.first];
+    const auto has_it = [&](size_t kernel) { return taken[kernel].contains(name); };
+    for (int number = 2; reserved.is_taken(name) || std::ranges::any_of(entry.second, has_it); ++number)
+      name = hints[entry.first] + "_" + std::to_string(number);
+    for (const size_t kernel : entry.second) taken[kernel].insert(name);
+  }
+  return names;
+}
+
 }  // namespace
 
 std::string operator_name(const SourceGraph& source, const Node& node) {
@@ -169,15 +201,6 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
   const std::map<NodeId, Role> roles = packing_roles(source, graph);
   std::map<NodeId, std::string> suffixes = recurrence_suffixes(graph);
   suffixes.merge(joining_suffixes(graph));
-  std::set<NodeId> tensors(plan.aliases.begin(), plan.aliases.end());
-  for (const Kernel& kernel : plan.kernels) {
-    for (const NodeId tensor : tensors_written(graph, kernel)) tensors.insert(tensor);
-  }
-  Identifiers locals;
-  for (const RunTimeSize& size : source.sizes) locals.reserve(size.name);
-  reserve_words(locals, source.parameters);
-  for (const SourceInput& input : source.inputs) locals.reserve(input.tensor.name);
-
   Naming naming;
   const std::vector<std::vector<NodeId>> users = users_of(graph);
   for (NodeId id = 0; id < graph.size(); ++id) {
@@ -185,28 +208,31 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
     const auto role = roles.find(id);
     const std::string name = role != roles.end()
                                  ? role->second.operand + "_" + role->second.suffix
-                                 : operator_name(source, node) + statistic_name(graph, node) + suffixes[id];
+                                 : short_name(source, node.source) + statistic_name(graph, node) + suffixes[id];
     const bool ends_operator = std::any_of(users[id].begin(), users[id].end(),
                                            [&](NodeId user) { return user < 0 || graph[user].source != node.source; });
     const bool is_worth_a_line = !node.operands.empty() && (ends_operator || role != roles.end());
     naming.names.values.push_back(is_worth_a_line ? name : "");
-    const bool is_tensor = tensors.contains(id) || graph[owner_of(graph, id)].is<Library>();
     const Input* input = node.as<Input>();
-    naming.names.tensors.push_back(input != nullptr ? source.inputs[input->position].tensor.name
-                                                    : (is_tensor ? locals.fresh(name) : ""));
+    naming.hints.push_back(input != nullptr ? source.inputs[input->position].short_name : name);
   }
+  for (const RunTimeSize& size : source.sizes) naming.step_names.reserve(size.name);
+  naming.names.tensors = tensor_names(graph, plan, naming.hints, naming.step_names);
 
-  reserve_words(locals, source.preamble);
+  reserve_words(naming.step_names, source.preamble);
+  for (const std::string& name : source.names) naming.step_names.reserve(name);
+  for (const std::string& name : naming.names.tensors) naming.step_names.reserve(name);
   for (const Kernel& kernel : plan.kernels) {
     std::vector<std::string> operators;
     std::vector<std::string> words;
     for (const int position : operators_of(graph, kernel)) {
-      operators.push_back(position < 0 ? "value" : source.operators[position].name);
+      if (const std::string name = short_name(source, position); std::ranges::count(operators, name) == 0)
+        operators.push_back(name);
       words.push_back(position < 0 ? "value" : word_for(source.operators[position]));
     }
     if (graph[kernel.root].is<Recur>()) {
       naming.purposes.push_back("Takes one layer of " + operators.back() + " through all its time steps.");
-      naming.steps.push_back(locals.fresh("loop_" + words.back()));
+      naming.steps.push_back("loop_" + words.back());
       continue;
     }
     const auto tensor = [&](const Kernel& rider) { return naming.names.tensors[rider.root]; };
@@ -215,14 +241,14 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
     if (role == roles.end()) {
       naming.purposes.push_back((operators.size() > 1 ? "Fuses " : "Computes ") + join(operators, ", ") + "." +
                                 besides);
-      naming.steps.push_back(locals.fresh(step_name(words)));
+      naming.steps.push_back(step_name(words));
       continue;
     }
     const auto& [operand, suffix] = role->second;
     const bool packs = suffix != "peak" && (suffix != "misfit" || !kernel.side_outputs.empty());
     const std::string verb = packs ? "pack_" : "measure_";
     const bool is_plain = !is_numbered(operand) && verb.size() + operand.size() <= kLongestStepName;
-    naming.steps.push_back(locals.fresh(verb + (is_plain ? operand : "operand")));
+    naming.steps.push_back(verb + (is_plain ? operand : "operand"));
     naming.purposes.push_back((packs ? "Lays out " + operand + " for " : "Measures " + operand + "'s range for ") +
                               operators.back() + "." + besides);
   }

@@ -9,9 +9,11 @@ namespace kw {
 
 /// Names for a plan's tensors and steps, taken from the model.
 struct Naming {
-  Names names;
-  std::vector<std::string> steps;     ///< by kernel
+  std::vector<std::string> hints;     ///< by node: what it is, in words that hold for every repeat of its layer
+  Names names;                        ///< the hints, with a number where two tensors of one kernel have the same
+  std::vector<std::string> steps;     ///< by kernel; several may want one name
   std::vector<std::string> purposes;  ///< by kernel: a sentence on what it fuses
+  Identifiers step_names;             ///< with all that a step may not be called
 };
 
 Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan);

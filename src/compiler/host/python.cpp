@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <iterator>
+#include <sstream>
 
 #include "base/text.h"
 #include "compiler/host/host_support.h"
@@ -31,26 +33,26 @@ std::string wrapped(const std::string& indent, const std::string& head, const st
 
 }  // namespace
 
-Identifiers::Identifiers()
-    : taken_{"False",       "None",         "True",         "and",          "as",       "assert",
-             "async",       "await",        "break",        "class",        "continue", "def",
-             "del",         "elif",         "else",         "except",       "finally",  "for",
-             "from",        "global",       "if",           "import",       "in",       "is",
-             "lambda",      "nonlocal",     "not",          "or",           "pass",     "raise",
-             "return",      "try",          "while",        "with",         "yield",    "float",
-             "range",       "self",         "torch",        "triton",       "tl",       "device",
-             "libdevice",   "nan_max",      "nan_min",      "times",        "exp_f32",  "tanh_f32",
-             "sigmoid_f32", "gelu_f32",     "mish_f32",     "gelu_f64",     "mish_f64", "CudaKernel",
-             "CudaTiles",   "cuda_aligned", "cuda_misfits", "CUDA_HEADERS", "math",     "prepare_weights",
-             "launch_all",  "BUILT_FOR"} {
-  for (const std::string& name : host_names()) reserve(name);
+bool Identifiers::is_taken(const std::string& name) const {
+  static const std::set<std::string> kReserved = [] {
+    std::set<std::string> names(host_names().begin(), host_names().end());
+    std::istringstream words(
+        "False None True and as assert async await break class continue def del elif else except finally for from "
+        "global if import in is lambda nonlocal not or pass raise return try while with yield "
+        "float getattr list range zip self device keep torch triton tl libdevice jax jnp lax "
+        "nan_max nan_min times exp_f32 tanh_f32 sigmoid_f32 gelu_f32 mish_f32 gelu_f64 mish_f64 "
+        "CudaKernel CudaTiles cuda_aligned cuda_misfits CUDA_HEADERS prepare_weights launch_all BUILT_FOR");
+    names.insert(std::istream_iterator<std::string>(words), {});
+    return names;
+  }();
+  return taken_.contains(name) || kReserved.contains(name);
 }
 
-std::string Identifiers::fresh(const std::string& wanted) {
-  std::string name = wanted;
-  int& number = last_number_.try_emplace(wanted, 1).first->second;
-  while (!taken_.insert(name).second) name = fmt::format("{}_{}", wanted, ++number);
-  return name;
+std::string Identifiers::first_free(const std::string& wanted) {
+  if (!is_taken(wanted)) return wanted;
+  int& number = last_number_.try_emplace(wanted, 2).first->second;
+  while (is_taken(fmt::format("{}_{}", wanted, number))) ++number;
+  return fmt::format("{}_{}", wanted, number);
 }
 
 std::string python_tuple(const Shape& numbers) { return "(" + spelled(numbers) + (numbers.size() == 1 ? ",)" : ")"); }

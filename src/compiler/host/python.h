@@ -12,10 +12,12 @@ namespace kw {
 /// Hands out Python identifiers that differ from each other, from keywords, and from what emitted files import.
 class Identifiers {
  public:
-  Identifiers();
   void reserve(const std::string& name) { taken_.insert(name); }
   /// `wanted`, or that with a number after it.
-  std::string fresh(const std::string& wanted);
+  std::string fresh(const std::string& wanted) { return *taken_.insert(first_free(wanted)).first; }
+  /// What `fresh` would give.
+  std::string first_free(const std::string& wanted);
+  bool is_taken(const std::string& name) const;
 
  private:
   std::set<std::string> taken_;

@@ -34,11 +34,14 @@ class Parser {
       graph.sizes.push_back({size.at("name"), size.at("expression")});
       sizes_.emplace(size.at("name"), parse_size(size));
     }
-    graph.size_conditions = root.value("size_conditions", std::vector<std::string>{});
+    const Json origins = root.value("size_origins", Json::object());
+    for (const Json& condition : root.value("size_conditions", Json::array()))
+      graph.size_conditions.push_back({condition, origins.value(condition.get<std::string>(), "")});
     for (const Json& guard : root.at("guards")) graph.guards.push_back({guard.at("expression"), guard.at("literal")});
     for (const Json& part : root.value("built_for", Json::array()))
       graph.built_for.push_back({part.at("path"), part.at("settings")});
     graph.checks = root.value("checks", std::vector<std::string>{});
+    graph.names = root.value("names", std::vector<std::string>{});
     for (const Json& assignment : root.value("assignments", Json::array()))
       graph.assignments.push_back({assignment.at("target"), assignment.at("value")});
     for (const Json& input : root.at("inputs")) graph.inputs.push_back(parse_input(input));
@@ -49,6 +52,7 @@ class Parser {
     if (const auto jax = root.find("jax"); jax != root.end()) {
       graph.jax = {jax->at("is_class"), jax->at("has_64_bits"), jax->at("reference"), jax->at("unspelled")};
     }
+    graph.is_lean = root.value("lean", false);
     graph.is_frozen = root.value("frozen", false);
     return graph;
   }
@@ -111,16 +115,23 @@ class Parser {
     op.returns_tuple = json.at("tuple");
     op.is_random = json.at("random");
     op.is_view = json.value("view", false);
+    op.origin = json.value("origin", "");
+    op.short_name = json.value("short_name", "");
     return op;
   }
 
   SourceInput parse_input(const Json& json) {
     const SourceResult type = parse_result(json);
     const std::string role = json.value("role", "argument");
+    std::vector<PathStep> path;
+    for (const Json& step : json.value("path", Json::array()))
+      path.push_back(step.is_string() ? PathStep{"." + step.get<std::string>()} : PathStep{"", step.at(0), step.at(1)});
     return {{json.at("name"), parse_shape(json.at("shape")), type.dtype},
             json.at("expression"),
             type.is_opaque ? json.at("dtype") : "",
-            role == "argument" ? InputRole::Argument : (role == "weight" ? InputRole::Weight : InputRole::Other)};
+            role == "argument" ? InputRole::Argument : (role == "weight" ? InputRole::Weight : InputRole::Other),
+            json.value("short_name", json.at("name").get<std::string>()),
+            std::move(path)};
   }
 
   std::map<std::string, Extent> sizes_;

@@ -23,6 +23,16 @@ enum class InputRole {
   Other,   ///< a plain attribute or a constant
 };
 
+/// One step from an object to a part of it: a position in a container, or Python such as ".weight".
+struct PathStep {
+  std::string text;
+  int64_t index = -1;
+  int64_t count = 0;  ///< the container's length, if a loop may go through it
+
+  bool is_index() const { return text.empty(); }
+  bool operator==(const PathStep&) const = default;
+};
+
 /// A tensor that `forward` is given or finds on the module.
 struct SourceInput {
   SourceTensor tensor;
@@ -32,6 +42,8 @@ struct SourceInput {
   /// PyTorch's name for a dtype that kernels cannot hold, else empty. Only library calls read such a tensor.
   std::string opaque_dtype;
   InputRole role = InputRole::Argument;
+  std::string short_name = tensor.name;  ///< without its layer's number: "q_proj_weight"
+  std::vector<PathStep> path;            ///< of a weight, from the module: how `expression` begins. It may be empty.
 };
 
 /// A tensor of the captured graph. The inputs come first, then each operator's results in order.
@@ -84,6 +96,8 @@ struct SourceOperator {
   bool returns_tuple = false;
   bool is_random = false;  ///< may draw from PyTorch's generator
   bool is_view = false;    ///< its result may share the memory of its first tensor
+  std::string short_name;  ///< the last name of its layer's path, if that is no number: "q_proj"
+  std::string origin;      ///< the user's file and line: "model.py:12"
 };
 
 /// Something that capture took as fixed, which `forward` checks: ("self.training", "True"), ("scale", "3.14").
@@ -119,6 +133,11 @@ struct RunTimeSize {
   std::string expression;  ///< Python that yields it inside `forward`, from the inputs or from earlier sizes
 };
 
+struct SizeCondition {
+  std::string condition;  ///< Python
+  std::string origin;     ///< the user's file and line that it comes from, if any does
+};
+
 /// A captured module: its operators, and what is needed to write a module with the same interface.
 struct SourceGraph {
   /// Python that follows the file's imports and defines `base_class` with the reference's constructor and no forward.
@@ -128,6 +147,7 @@ struct SourceGraph {
   std::vector<Guard> guards;
   std::vector<WatchedPart> built_for;
   std::vector<std::string> checks;  ///< Python statements, on how the inputs lie in memory
+  std::vector<std::string> names;   ///< all that the Python here reads or binds, but for the preamble
   std::vector<SourceInput> inputs;
   std::vector<SourceOperator> operators;
   /// What `forward` returns, with {0}, {1}, ... for the graph's results: "({0}, [{1}, 3])". Other braces are doubled.
@@ -139,9 +159,10 @@ struct SourceGraph {
   std::vector<TensorId> outputs;
   std::optional<JaxInterface> jax;
   bool is_frozen = false;  ///< what follows from the weights alone is computed once
+  bool is_lean = false;    ///< the file is to have the kernels and their calls, and neither checks nor replay
 
   std::vector<RunTimeSize> sizes;
-  std::vector<std::string> size_conditions;  ///< Python: what capture took to be true of them
+  std::vector<SizeCondition> size_conditions;  ///< Python: what capture took to be true of them
   bool is_frozen_input(int position) const;
 };
 

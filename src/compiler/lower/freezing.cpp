@@ -76,6 +76,7 @@ class Folder {
   void add_fold(SourceOperator& layer, const SourceOperator& norm) {
     const SourceTensor& weight = weight_of(layer);
     SourceOperator fold{std::string(kFoldedNorm), norm.name, Precision::Float32, norm.arguments};
+    fold.short_name = norm.short_name;
     std::erase_if(fold.arguments, [](const SourceArgument& it) { return it.name == "input"; });
     fold.arguments.push_back({"kernel", *argument_of(layer, "weight")});
     fold.arguments.push_back({"shift", *argument_of(layer, "bias")});

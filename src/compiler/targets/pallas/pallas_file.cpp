@@ -5,29 +5,19 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "compiler/host/host.h"
 #include "compiler/host/host_support.h"
+#include "compiler/host/printer.h"
 #include "compiler/targets/pallas/pallas_step.h"
 
 namespace kw {
 
 namespace {
 
-constexpr std::string_view kChecked = R"(
-
-def checked(name, array, shape, dtype):
-    if array.shape != shape or array.dtype != dtype:
-        raise ValueError(
-            f"these kernels were built for {name} of shape {shape} and {jnp.dtype(dtype)}, "
-            f"not {array.shape} and {array.dtype}: compile them again"
-        )
-)";
-
-/// A view that no kernel makes: a reshape, or what a library call reads.
-std::string alias_text(const Graph& graph, const Node& node, const Names& names, const PallasDialect& dialect) {
+/// A view that no kernel makes: a reshape, or what a library call reads. {0} stands for its operand.
+std::string alias_text(const Graph& graph, const Node& node, const PallasDialect& dialect) {
   const std::string shape = python_tuple(node.shape);
   if (element_count(node.shape) == 0) return fmt::format("jnp.zeros({}, {})", shape, dialect.type(node.dtype));
-  const std::string& operand = names.tensors[node.operands[0]];
+  const std::string operand = "{0}";
   const Shape& from = graph[node.operands[0]].shape;
   const Coordinates& at = node.as<View>()->access.coordinates;
   const std::optional<Strided> access = as_strided(at, fixed(from));
@@ -43,53 +33,30 @@ std::string alias_text(const Graph& graph, const Node& node, const Names& names,
   return read == node.shape ? text : fmt::format("jnp.broadcast_to({}, {})", text, shape);
 }
 
-std::string forward_text(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
-                         const std::vector<std::string>& functions, const PallasDialect& dialect) {
-  const auto names_of = [&](const std::vector<NodeId>& tensors) {
-    std::vector<std::string> found;
-    for (const NodeId tensor : tensors) found.push_back(names.tensors[tensor]);
-    return found;
-  };
-  std::vector<std::string> parameters;
-  std::string text;
-  for (const auto& [tensor, expression, opaque_dtype, role] : source.inputs) {
-    parameters.push_back(tensor.name);
-    const std::string dtype = opaque_dtype.empty() ? dialect.type(tensor.dtype) : "jnp." + opaque_dtype;
-    text += call_lines("    ", "checked", {python_string(expression), tensor.name, python_tuple(tensor.shape), dtype});
+/// A jitted function that runs the plan.
+host::Function jitted_forward(const HostPlan& planned, host::Scope& scope, const PallasDialect& dialect) {
+  host::Function forward{.name = "forward", .parameters = scope.inputs, .decorator = "jax.jit"};
+  for (const SourceInput& input : planned.source.inputs) {
+    const SourceTensor& array = input.tensor;
+    const std::string dtype = input.opaque_dtype.empty() ? dialect.type(array.dtype) : "jnp." + input.opaque_dtype;
+    forward.body.push_back({host::CheckInput{input.expression, array.name, array.shape, dtype}});
   }
-  size_t next = 0;
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    const std::string start = "    " + names.tensors[id] + " = ";
-    if (next < plan.kernels.size() && plan.kernels[next].root == id) {
-      const std::string results = join(names_of(tensors_written(graph, plan.kernels[next])), ", ");
-      text += call_lines("    ", results + " = " + functions[next], names_of(tensors_read(graph, plan.kernels[next])));
-      ++next;
-    } else if (plan.aliases.contains(id)) {
-      text += start + alias_text(graph, node, names, dialect) + "\n";
-    } else if (const Library* library = node.as<Library>()) {
-      text += start + filled_in(library->call, names_of(node.operands)) + "\n";
-    } else if (graph[owner_of(graph, id)].is<Library>()) {
-      text += start + fmt::format("{}[{}]\n", names.tensors[node.operands[0]], node.as<Part>()->position);
-    }
-  }
-  return "\n\n@jax.jit\n" + call_lines("", "def forward", parameters, ":") + text + "    return " +
-         filled_in(source.result, names_of(graph.outputs)) + "\n";
+  const auto write_view = [&](const Node& view) { return alias_text(planned.graph, view, dialect); };
+  for (host::Statement& statement : host::Work(planned, scope, false, write_view).launches())
+    forward.body.push_back(std::move(statement));
+  forward.body.back().operation = host::Return{planned.source.result};
+  return forward;
 }
 
-/// The task's own class or function, with its checks, around `forward`.
-std::string interface_text(const SourceGraph& source, bool is_class) {
-  const std::string indent(is_class ? 8 : 4, ' ');
-  std::string text = is_class ? fmt::format("\n\nclass {0}New({0}):\n    def __call__(self{1}{2}):\n",
-                                            source.base_class, source.parameters.empty() ? "" : ", ", source.parameters)
-                              : fmt::format("\n\ndef pallas_kernel({}):\n", source.parameters);
-  for (const Guard& guard : source.guards) {
-    text += call_lines(indent, "expect", {python_string(guard.expression), guard.expression, guard.literal});
-  }
+/// The task's own method or function, with its checks, around `forward`.
+host::Function interface(const SourceGraph& source, const host::Scope& scope, bool is_class) {
+  host::Function function{.name = "pallas_kernel", .signature = source.parameters};
+  if (is_class) function = {"__call__", "", {scope.module}, {}, "", source.parameters, source.base_class};
+  for (const Guard& guard : source.guards) function.body.push_back({host::Expect{guard.expression, guard.literal}});
   std::vector<std::string> arguments;
   for (const SourceInput& input : source.inputs) arguments.push_back(input.expression);
-  text += call_lines(indent, "return forward", arguments);
-  return text + (is_class ? "" : fmt::format("\n\n{} = pallas_kernel\n", source.base_class));
+  function.body.push_back({host::Return{.function = "forward", .arguments = arguments}});
+  return function;
 }
 
 }  // namespace
@@ -127,14 +94,17 @@ std::string pallas_step_file(const std::string& code, const PallasDialect& diale
   return pallas_imports(functions, dialect) + pallas_settings(functions, dialect) + functions;
 }
 
-std::string pallas_module_file(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
-                               const std::vector<std::string>& functions, const std::string& code, const Chip& chip) {
+std::string pallas_module_file(const HostPlan& planned, const std::string& code, const Chip& chip) {
+  const SourceGraph& source = planned.source;
   const PallasDialect dialect = dialect_of(source, chip);
-  std::string text = (source.preamble.empty() ? "" : "\n\n") + source.preamble + pallas_functions(code) + code;
-  const HostSupport support = host_support(source.guards.empty() ? "" : "expect()");
-  text += support.definitions;
-  text += std::string(kChecked) + forward_text(source, graph, plan, names, functions, dialect);
-  text += interface_text(source, source.jax && source.jax->is_class);
+  const bool is_class = source.jax && source.jax->is_class;
+  host::Scope scope(planned);
+  scope.program.functions = {interface(source, scope, is_class), jitted_forward(planned, scope, dialect)};
+  const host::Python module = host::to_python(scope.program);
+  const HostSupport support = host_support(module.names);
+  const std::string text = (source.preamble.empty() ? "" : "\n\n") + source.preamble + module.code + code +
+                           pallas_functions(code) + support.definitions +
+                           (is_class ? "" : fmt::format("\n\n{} = pallas_kernel\n", source.base_class));
   return fmt::format("\"\"\"Pallas kernels for {}, scheduled for the {}{} by Kernelwright.\"\"\"\n\n{}{}",
                      source.base_class, chip.tpu ? "TPU " : "", chip.name,
                      merged_imports(support.imports + pallas_imports(text, dialect)),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/host/naming.h"
+#include "compiler/host/work.h"
 #include "compiler/targets/pallas/pallas_ops.h"
 #include "compiler/targets/pallas/strided.h"
 
@@ -15,10 +15,8 @@ std::string strided_text(const std::string& array, const FixedShape& shape, cons
 /// A file of `code` with the imports and functions that it needs.
 std::string pallas_step_file(const std::string& code, const PallasDialect& dialect);
 
-/// The whole file: `code`, a jitted `forward` that runs the plan, and the task's own interface around that.
-/// `functions` names the step to call for each kernel.
-std::string pallas_module_file(const SourceGraph& source, const Graph& graph, const Plan& plan, const Names& names,
-                               const std::vector<std::string>& functions, const std::string& code, const Chip& chip);
+/// The whole file: the task's own interface, a jitted `forward` that runs the plan, and `code`.
+std::string pallas_module_file(const HostPlan& planned, const std::string& code, const Chip& chip);
 
 /// The task itself, with the interface of a candidate.
 std::string unchanged_task_file(const SourceGraph& source);

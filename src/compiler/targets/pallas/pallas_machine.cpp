@@ -9,7 +9,6 @@
 #include "base/text.h"
 #include "compiler/anchors/contraction/strategy.h"
 #include "compiler/compiler.h"
-#include "compiler/host/forward.h"
 #include "compiler/lower/lower.h"
 #include "compiler/rewrite/rewrite.h"
 #include "compiler/rewrite/select_gathers.h"
@@ -84,7 +83,9 @@ Compilation compile_for_tpu(const SourceGraph& source, const TargetMachine& targ
     const Graph graph = apply_strategies(rewrite(select_gathers(lowered)), target, {});
     verify(graph);
     const Plan plan = fuse(graph, target, [](const Recomputable& /*choice*/) { return false; });
-    const Naming naming = name_plan(source, graph, plan);
+    Naming naming = name_plan(source, graph, plan);
+    HostPlan planned_host{source, graph, plan, naming};
+    for (std::string& step : naming.steps) planned_host.calls.push_back({step = naming.step_names.fresh(step)});
     std::string code;
     std::vector<std::string> explanation;
     result.steps.clear();
@@ -102,7 +103,7 @@ Compilation compile_for_tpu(const SourceGraph& source, const TargetMachine& targ
       const std::string step =
           tpu_step_code(graph, kernel, *blocks, naming.names, naming.steps[i], naming.purposes[i], limits);
       code += step;
-      result.steps.push_back({naming.steps[i], digest(step), {}, {}, {to_string(*blocks)}, to_string(*blocks)});
+      result.steps.push_back({naming.steps[i], first_digest(step), {}, {}, {to_string(*blocks)}, to_string(*blocks)});
       explanation.push_back(fmt::format("{}: {} It takes {:.1f} of {} MiB of VMEM.", naming.steps[i],
                                         naming.purposes[i], static_cast<double>(blocks->vmem_bytes) / (1 << 20),
                                         limits.vmem_bytes >> 20));
@@ -119,7 +120,7 @@ Compilation compile_for_tpu(const SourceGraph& source, const TargetMachine& targ
       if (const Library* library = node.as<Library>()) add_library_call(result, library->name);
     }
     result.explanation.insert(result.explanation.begin(), explanation.begin(), explanation.end());
-    result.source = pallas_module_file(source, graph, plan, naming.names, naming.steps, code, target.chip);
+    result.source = pallas_module_file(planned_host, code, target.chip);
     return result;
   }
 }
@@ -160,10 +161,8 @@ class PallasMachine : public TargetMachine {
 
   std::string step_file(const std::string& code) const override { return pallas_step_file(code, dialect_); }
 
-  std::string module_file(const HostProgram& program, const std::string& code) const override {
-    std::vector<std::string> functions;
-    for (const StepCall& call : program.calls) functions.push_back(call.function);
-    return pallas_module_file(program.source, program.graph, program.plan, program.names, functions, code, chip);
+  std::string module_file(const HostPlan& planned, const std::string& code) const override {
+    return pallas_module_file(planned, code, chip);
   }
 
  private:

@@ -1,6 +1,6 @@
 #include "compiler/targets/triton/triton_machine.h"
 
-#include "compiler/host/host.h"
+#include "compiler/targets/triton/triton_file.h"
 
 namespace kw {
 
@@ -11,8 +11,8 @@ std::string TritonMachine::step_code(const Launches& launches, const std::string
 
 std::string TritonMachine::step_file(const std::string& code) const { return kw::step_file(code); }
 
-std::string TritonMachine::module_file(const HostProgram& program, const std::string& code) const {
-  return kw::module_file(program, code, chip);
+std::string TritonMachine::module_file(const HostPlan& planned, const std::string& code) const {
+  return kw::module_file(planned, code, *this);
 }
 
 TargetTraits gpu_traits() {

@@ -13,7 +13,7 @@ class TritonMachine : public TargetMachine {
   bool needs_device_argument() const override { return true; }
   std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose) const override;
   std::string step_file(const std::string& code) const override;
-  std::string module_file(const HostProgram& program, const std::string& code) const override;
+  std::string module_file(const HostPlan& planned, const std::string& code) const override;
 };
 
 /// Those of Triton on a GPU.

@@ -1,10 +1,10 @@
-#include "compiler/host/host.h"
+#include "compiler/targets/triton/triton_file.h"
 
-#include <fmt/args.h>
 #include <fmt/core.h>
 
 #include "base/text.h"
 #include "compiler/host/host_support.h"
+#include "compiler/host/printer.h"
 #include "compiler/targets/cuda/cuda.h"
 #include "compiler/targets/triton/triton.h"
 #include "compiler/targets/triton/triton_ops.h"
@@ -28,14 +28,14 @@ std::string placement_lines(const Placed& placed, const Shape& shape) {
   return call_lines("    ", placed.output + " = " + from + ".as_strided", {python_tuple(shape), python_tuple(strides)});
 }
 
-}  // namespace
-
-std::string filled_in(const std::string& pattern, const std::vector<std::string>& values) {
-  fmt::dynamic_format_arg_store<fmt::format_context> arguments;
-  for (const std::string& value : values) arguments.push_back(value);
-  arguments.push_back(fmt::arg("device", "device"));
-  return fmt::vformat(pattern, arguments);
+std::string table_of(const SourceGraph& source) {
+  std::string entries;
+  for (const WatchedPart& part : source.built_for) entries += dict_lines("    ", part.path + ": ", part.settings, ",");
+  return fmt::format("\n\n# What each part of the module was when the kernels were built.\n{} = {{{}}}\n",
+                     host::kTableName, entries.empty() ? "'': {}" : "\n" + entries);
 }
+
+}  // namespace
 
 std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose, const Chip& chip) {
   const std::vector<std::string> parameters =
@@ -74,15 +74,26 @@ std::string step_file(const std::string& code) {
   return cuda_imports(code) + triton_imports(functions) + cuda_support(code) + functions + cuda_headers(code);
 }
 
-std::string module_file(const HostProgram& program, const std::string& code, const Chip& chip) {
-  const std::string kernels = cuda_support(code) + triton_functions(code) + code;
-  const std::string module = module_class(program, chip);
-  const HostSupport support = host_support(module);
-  return fmt::format("\"\"\"Kernels for {}, scheduled for the {} by Kernelwright.\"\"\"\n\n", program.source.base_class,
+std::string module_file(const HostPlan& planned, const std::string& code, const TargetMachine& target) {
+  const SourceGraph& source = planned.source;
+  const Chip& chip = target.chip;
+  const host::Program program = module_program(planned, target.traits);
+  host::Python module = host::to_python(program);
+  const std::string kernels = cuda_support(code) + code + triton_functions(code);
+  const std::string imports = cuda_imports(code) + triton_imports(kernels);
+  const std::string own =
+      (chip.npu ? "import torch_npu  # registers the npu device\n" : "") + source.preamble + module.code + kernels;
+  module.names.insert(program.taken_names.begin(), program.taken_names.end());
+  if (!source.is_lean) module.names.emplace("inference_only");
+  const HostSupport support = host_support(module.names);
+  if (source.is_lean) return merged_imports(support.imports + imports) + own + support.definitions + cuda_headers(code);
+  return fmt::format("\"\"\"Kernels for {}, scheduled for the {} by Kernelwright.\"\"\"\n\n", source.base_class,
                      chip.name) +
-         merged_imports(support.imports + cuda_imports(code) + triton_imports(kernels)) +
-         (chip.npu ? "import torch_npu  # registers the npu device\n" : "") + program.source.preamble + kernels +
-         support.decorators + module + support.definitions + built_for_table(program, module) + cuda_headers(code);
+         merged_imports(imports) + own +
+         (module.names.contains(std::string(host::kTableName)) ? table_of(source) : "") +
+         "\n\n# The rest is the same in every file that needs it: the checks, and what makes a call cheap.\n\n" +
+         merged_imports(support.imports) + support.definitions +
+         fmt::format("\n\n{0}New.forward = inference_only({0}New.forward)\n", source.base_class) + cuda_headers(code);
 }
 
 }  // namespace kw

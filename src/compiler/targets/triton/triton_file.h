@@ -5,9 +5,6 @@
 
 namespace kw {
 
-/// A library call or a result, with `values` for its {0}, {1}, ...
-std::string filled_in(const std::string& pattern, const std::vector<std::string>& values);
-
 /// A step's kernels, and the function that allocates its results and launches them.
 /// A step that reads no tensor takes one argument, `like`, for its device.
 std::string step_code(const Launches& launches, const std::string& name, const std::string& purpose, const Chip& chip);
@@ -15,7 +12,7 @@ std::string step_code(const Launches& launches, const std::string& name, const s
 /// A file of `code` with the imports and device functions that it needs.
 std::string step_file(const std::string& code);
 
-/// The whole file: the model's constructor, `code`, and a module whose forward runs the plan.
-std::string module_file(const HostProgram& program, const std::string& code, const Chip& chip);
+/// The whole file: the model's constructor, a module whose forward runs the plan, `code`, and what those need.
+std::string module_file(const HostPlan& planned, const std::string& code, const TargetMachine& target);
 
 }  // namespace kw
