@@ -45,8 +45,8 @@ class Side:
         if self.name == "peer":
             return torch.compile(model, dynamic=True) if varies else torch.compile(model, mode="reduce-overhead")
         if self.budget is None:
-            return kernelwright.compile(model, example, dynamic_shapes=varies, freeze=True)
-        return kernelwright.optimize(model, example, dynamic_shapes=varies, freeze=True, budget=self.budget)
+            return kernelwright.compile(model, example, dynamic_shapes=varies or None, freeze=True)
+        return kernelwright.optimize(model, example, dynamic_shapes=varies or None, freeze=True, budget=self.budget)
 
     def backend_settings(self) -> dict[str, Any]:
         from kernelwright.backend import backend

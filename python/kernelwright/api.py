@@ -52,6 +52,7 @@ def judge(
     *,
     rules: str = "strict",
     precision: str = "fp32",
+    train: bool = False,
     overrides: Mapping[str, Any] | None = None,
     timeout: float = 300,
     allow_library: bool = False,
@@ -67,7 +68,9 @@ def judge(
     """The verdict on `candidate`, as `kernelwright judge --json` prints it.
 
     `task` and `candidate` are each a path, or source text: any string of more than one line. `overrides` sets the
-    task's constants. `author` and `parent`, an earlier verdict's `attempt`, go into the archive, unless
+    task's constants. With `train` the gradients are judged too.
+
+    `author` and `parent`, an earlier verdict's `attempt`, go into the archive, unless
     `archive` is false. Calls share their workers, and may come from several threads at once.
     """
     task_name, task_text = _named_text(task, "task.py")
@@ -80,6 +83,7 @@ def judge(
         candidate=candidate_text,
         rules=rules,
         precision=precision,
+        train=train,
         overrides={name: repr(value) for name, value in (overrides or {}).items()},
         timeout=timeout,
         allow_library=allow_library,
@@ -130,6 +134,7 @@ def optimize(
     *,
     dynamic_shapes: Any = None,
     freeze: bool = False,
+    train: bool = False,
     budget: float = 20,
     verbose: bool = False,
     archive: bool = False,
@@ -137,9 +142,10 @@ def optimize(
     """A module like `module`, sharing its parameters and buffers, whose forward runs tuned and judged kernels.
 
     `module` may be a plain function, and `example_inputs` a tensor, a tuple of arguments or a dict of keywords. A file
-    is built for that call, and another for each later call that none before serves. They compute no gradients.
-    `dynamic_shapes` frees sizes from the start: True as `--dynamic` does, or the axes that it names as `torch.export`
-    would read it. With `freeze`, what follows from the weights alone is computed once.
+    is built for that call, and another for each later call that none before serves. Only with `train` do they
+    have a backward pass, and then their sizes are fixed. `dynamic_shapes` frees sizes from the start: True as
+    `--dynamic` does, or the axes that it names as `torch.export` would read it. False keeps every file's sizes fixed.
+    With `freeze`, what follows from the weights alone is computed once.
 
     Its `verdict` has the plan too, and `save(path)` writes the example's file. With CPU tensors the kernels run in
     Triton's interpreter, which checks them and is slow. Raises UserError if the module fails, cannot be captured, or
@@ -151,5 +157,8 @@ def optimize(
     with without_collections():
         from kernelwright import live_module, optimized
 
-    build = functools.partial(live_module.tuned, freeze=freeze, budget=budget, verbose=verbose, archive=archive)
-    return optimized.with_kernels(module, example_inputs, dynamic_shapes, build)
+    options = {"freeze": freeze, "train": train, "budget": budget, "verbose": verbose, "archive": archive}
+    build = functools.partial(live_module.tuned, **options)
+    if train and dynamic_shapes:
+        raise _core.UserError('a file for training has fixed sizes; torch.compile(backend="kernelwright") takes any')
+    return optimized.with_kernels(module, example_inputs, False if train else dynamic_shapes, build)

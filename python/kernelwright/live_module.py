@@ -162,7 +162,8 @@ def _task_source(traced: Traced, weights_path: str, inputs_path: str) -> str:
 def tuned(traced: Traced, verbose: bool, archive: bool, **options: Any) -> builds.Build:
     """Tuned and judged, unless an earlier process has done that for the same capture."""
     device, name = traced.call.device, type(traced.module).__name__
-    place = builds.place_for(device, traced.capture, options)
+    trained = [weight.requires_grad for weight in traced.module.parameters()] if options["train"] else []
+    place = builds.place_for(device, traced.capture, options, trained)
     if archive or (build := builds.recall(place)) is None:
         new_file = functools.partial(tempfile.NamedTemporaryFile, dir=builds.tensors_folder())
         with new_file() as weights, new_file() as inputs:

@@ -1,6 +1,7 @@
 """Finds the emitted file that serves each call to a module, and builds another where none does."""
 
 import contextlib
+import functools
 import itertools
 import threading
 import warnings
@@ -20,6 +21,15 @@ _MOST_BUILDS = 8  # for calls of one form
 _tracing = threading.RLock()  # which changes PyTorch's global state, and the module's
 
 
+def _on_any_device(backward_pass: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(backward_pass)
+    def call(tensors: list[torch.Tensor], device: torch.device) -> Any:
+        with contextlib.nullcontext() if device.type == "cuda" else live_module.interpreting():
+            return backward_pass(tensors, device)
+
+    return call
+
+
 @dataclass
 class File:
     build: builds.Build
@@ -30,6 +40,8 @@ class File:
         names = live_module.load(self.build["source"])
         model = names.ModelNew(module)
         model.called_as = id(module)
+        if hasattr(names, "backward_pass") and not hasattr(names.backward_pass, "__wrapped__"):
+            names.backward_pass = _on_any_device(names.backward_pass)
         return Loaded(self, names, model)
 
 
@@ -147,7 +159,7 @@ class Files:
         free = call.free_sizes(form.earlier)
         if self.shapes is True or (self.shapes and form is next(iter(self.forms.values()))):
             yield FreeSizes(free.axes + call.named_axes(self.shapes), free.integers, free.ties)
-        if self.all and free.axes:
+        if self.all and free.axes and self.shapes is not False:
             yield free
         if self.all or not self.shapes:
             yield FreeSizes()

@@ -49,6 +49,7 @@ def _describe(tensor: torch.Tensor, redraw_floats: bool) -> dict[str, Any]:
     values = tensor.detach()
     description: dict[str, Any] = {"shape": tuple(tensor.shape), "dtype": tensor.dtype}
     description["parameter"] = isinstance(tensor, torch.nn.Parameter)
+    description["frozen"] = not tensor.requires_grad
     if values.numel() <= (0 if redraw_floats and values.is_floating_point() else _MOST_COPIED_ELEMENTS):
         return {**description, "values": values.tolist()}
     if not values.is_floating_point():
@@ -144,8 +145,8 @@ class _Unpickler(pickle.Unpickler):
             tensor = _make(description, self.saved.get(number))
             if description.get("layout") and tensor.numel():
                 tensor = _laid_out(tensor, description["layout"], self.memories)
-            is_parameter = description["parameter"]
-            self.tensors[number] = torch.nn.Parameter(tensor, tensor.is_floating_point()) if is_parameter else tensor
+            trains = tensor.is_floating_point() and not description.get("frozen")
+            self.tensors[number] = torch.nn.Parameter(tensor, trains) if description["parameter"] else tensor
         return self.tensors[number]
 
 

@@ -23,6 +23,7 @@ _JUDGE_OPTIONS = {
     "seed",
     "precision",
     "eval",
+    "train",
     "chip",
     "target",
     "timing",

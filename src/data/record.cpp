@@ -54,6 +54,7 @@ Record read_record(Archive& archive, int64_t number) {
   for (const auto& pair : value_at(settings, "overrides").items()) record.task.overrides[pair.key()] = pair.value();
   record.task.precision = precision_named(settings.value("precision", "fp32"));
   record.task.is_eval = settings.value("eval", false);
+  record.task.is_training = settings.value("train", false);
   record.code = code_in_reply(record.reply, candidate_class(record.task)).value_or("");
   record.status = text_at(record.verdict, "status");
   return record;

@@ -87,6 +87,7 @@ void to_json(nlohmann::json& json, const Task& task) {
       {"name", task.source.name},    {"text", with_plain_newlines(task.source.text)}, {"entry_point", task.entry_point},
       {"overrides", task.overrides}, {"precision", name_of(task.precision)},          {"eval", task.is_eval}};
   if (!task.input_shapes.empty()) json["input_shapes"] = task.input_shapes;
+  if (task.is_training) json["train"] = true;
   if (is_jax(task)) json["jax"] = true;
 }
 

@@ -29,7 +29,8 @@ struct Task {
   std::string entry_point;                       ///< empty: `Model`, or else the file's last module class
   std::map<std::string, std::string> overrides;  ///< `--set`: constant to Python literal
   TaskPrecision precision = TaskPrecision::fp32;
-  bool is_eval = false;  ///< `--eval`: the model and the candidate are put in eval mode
+  bool is_eval = false;      ///< `--eval`: the model and the candidate are put in eval mode
+  bool is_training = false;  ///< `--train`: a call is a forward and a backward pass, and gives the gradients too
   /// Of the tensors among the inputs, which are cropped or repeated to fit. Empty: as the task draws them.
   std::vector<std::vector<int64_t>> input_shapes;
 };

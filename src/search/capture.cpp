@@ -12,6 +12,7 @@
 namespace kw {
 
 Capture capture(ForkServer& server, const Task& task, double timeout_s, const CaptureOptions& options) {
+  if (task.is_training) throw UserError("a file for training comes from optimize --train");
   if (is_jax(task) && (options.is_frozen || !options.dynamic_axes.empty()))
     throw UserError("--dynamic and --freeze are for PyTorch tasks");
   if (is_jax(task) && server.machine().jax.empty())

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "base/wall_clock.h"
 #include "search/capture.h"
+#include "search/training.h"
 #include "search/tuning/precision.h"
 
 namespace kw {
@@ -25,11 +26,11 @@ double thread_ms() {
   return static_cast<double>(now.tv_sec) * 1e3 + static_cast<double>(now.tv_nsec) * 1e-6;
 }
 
+}  // namespace
+
 bool blames_candidate(Status status) {
   return status != Status::pass && status != Status::bad_task && status != Status::unsupported;
 }
-
-}  // namespace
 
 Verdict capture_verdict(const Task& task, const WorkerFailure& failure) {
   const bool task_at_fault = failure.is_task_error || failure.kind != WorkerFailure::Kind::raised;
@@ -138,7 +139,7 @@ class Optimizer::Run {
     options.chip = options_.chip;
     const std::scoped_lock turn(owner_.judging_);
     result_.verdict = owner_.judge_.judge(task_, {"model_new.py", result_.compilation->source}, options);
-    if (result_.verdict.status == Status::pass) judge_other_sizes(options);
+    if (result_.verdict.status == Status::pass && !options_.is_lean) judge_other_sizes(options);
   }
 
   /// A failure at any size becomes the verdict. The times stay the example's.
@@ -192,6 +193,7 @@ class Optimizer::Run {
 };
 
 Optimized Optimizer::optimize(const Task& task, const OptimizeOptions& options) {
+  if (task.is_training) return optimize_training(*this, server_, judge_, task, options);
   return Run(*this, task, options).run();
 }
 

@@ -23,6 +23,8 @@ struct OptimizeOptions {
   JudgeOptions judge;
   /// Nothing that is timed decides the plan, so that every run gives the same file.
   bool is_repeatable = false;
+  /// The file has no guards, and is judged at the task's own sizes only: it is for a dataset's row.
+  bool is_lean = false;
   /// Times the schedules in Triton's interpreter where there is no GPU. Its times mean nothing; it tests the tuner.
   bool tune_in_interpreter = false;
   std::function<void(const std::string&)> progress = [](const std::string&) {};
@@ -44,6 +46,8 @@ struct Optimized {
   std::optional<double> graph_to_source_ms;       ///< processor time from the captured JSON to the emitted file
   std::map<std::string, double> seconds;          ///< wall time of each phase
 };
+
+bool blames_candidate(Status status);
 
 /// The verdict on a task that could not be captured.
 Verdict capture_verdict(const Task& task, const WorkerFailure& failure);

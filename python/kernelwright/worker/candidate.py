@@ -18,7 +18,7 @@ from kernelwright.worker.calling import calls, sizing, stopwatch
 from kernelwright.worker.calling.exchange import Exchange, spec_of
 from kernelwright.worker.compiling import inline_cuda, rehearsal
 from kernelwright.worker.diagnosis import landmarks
-from kernelwright.worker.loading import candidate_file, sources
+from kernelwright.worker.loading import candidate_file, gradients, sources
 from kernelwright.worker.loading.task import load_task, seed_all
 from kernelwright.worker.pretending import npu_trace, pretend_cuda, pretend_driver, pretend_npu
 from kernelwright.worker.process import channel
@@ -167,6 +167,8 @@ def build(keeps_baked: bool) -> dict[str, Any]:
     state = dict(calls.named_state(model))
     if _own.counterparts is None:
         _own.counterparts, _own.baked = _find_counterparts(state, theirs), watch.baked() if watch else {}
+    if _own.task.gradient_types is not None:
+        gradients.name_weights(model, _own.counterparts)
     for name, own in _own.counterparts.items():
         if (tensor := state.get(own)) is not None and not (keeps_baked and name in _own.baked):
             if torch.nn.parameter.is_lazy(tensor):

@@ -95,6 +95,7 @@ std::string BenchInputs::first_digest_of(const Request& request) const {
                  options.judge.allow_library,
                  request.candidate.text};
   if (task.is_eval) inputs.push_back("eval");
+  if (task.is_training) inputs.push_back("train");
   if (options.capture.is_frozen || !options.capture.dynamic_axes.empty()) {
     inputs.push_back({options.capture.is_frozen, options.capture.dynamic_axes});
   }

@@ -60,6 +60,8 @@ void add_task_options(CLI::App& command, Settings& settings) {
       ->allow_extra_args(false);
   command.add_flag("--eval", settings.request.task.is_eval,
                    "Put the model in eval mode: running statistics, no dropout");
+  command.add_flag("--train", settings.request.task.is_training,
+                   "Take the backward pass too: its gradients are judged, and both passes timed");
   add_text(command, "--precision", "P", "fp32 (the task as written), or tf32, bf16 or fp16 to lower both sides",
            [&](const std::string& name) { settings.request.task.precision = precision_named(name); });
   add_chip_option(command, settings);

@@ -48,6 +48,7 @@ Json describe_tools() {
       {"overrides", property("object", R"(Constants of the task, to Python literals: {"batch_size": "2"})")},
       {"precision", one_of({"fp32", "tf32", "bf16", "fp16"}, "fp32 is the task as written")},
       {"eval", property("boolean", "Put the model in eval mode")},
+      {"train", property("boolean", "Take the backward pass too")},
       {"chip", property("string", "As in h100 or a100; by default the server's")},
       {"timeout", property("number", "Seconds; by default 300")}};
   Json compiling = task;

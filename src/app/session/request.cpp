@@ -22,7 +22,8 @@ Task task_from(const Fields& fields) {
   Task task{.source = {fields.text("task_name", "task.py", 1, kLongestName), fields.text("task", std::nullopt)},
             .entry_point = fields.text("entry_point", "", 0, kLongestName),
             .precision = precision_named(fields.text("precision", "fp32", 0, kLongestName)),
-            .is_eval = fields.flag("eval")};
+            .is_eval = fields.flag("eval"),
+            .is_training = fields.flag("train")};
   if (const Json* overrides = fields.find("overrides")) {
     const Fields literals(*overrides);
     for (const auto& item : overrides->items()) task.overrides[item.key()] = literals.text(item.key(), std::nullopt);
@@ -81,6 +82,7 @@ Json request_json(const Request& request) {
           {"overrides", request.task.overrides},
           {"precision", name_of(request.task.precision)},
           {"eval", request.task.is_eval},
+          {"train", request.task.is_training},
           {"candidate_name", request.candidate.name},
           {"candidate", request.candidate.text},
           {"rules", name_of(judge.rules)},
@@ -95,6 +97,7 @@ Json request_json(const Request& request) {
           {"dynamic_axes", request.options.capture.dynamic_axes},
           {"freeze", request.options.capture.is_frozen},
           {"repeatable", request.options.is_repeatable},
+          {"lean", request.options.is_lean},
           {"budget", request.options.limits.budget_s},
           {"schedules", request.options.limits.schedules},
           {"explain", request.explain},
@@ -135,6 +138,7 @@ Request request_from(const Json& json) {
   options.target = target_named(fields.text("target", "fastest", 0, kLongestName));
   if (!options.chip.empty()) check_runs_on(options.target, chip_named(options.chip));
   options.is_repeatable = fields.flag("repeatable");
+  options.is_lean = fields.flag("lean");
   options.capture.is_frozen = fields.flag("freeze");
   if (const Json* axes = fields.find("dynamic_axes")) {
     if (!axes->is_array() || !std::all_of(axes->begin(), axes->end(), [](const Json& it) { return it.is_string(); }))

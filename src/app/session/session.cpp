@@ -108,10 +108,11 @@ Outcome Session::run(const Request& request) {
 
 void Session::keep(const Request& request, Outcome& outcome) {
   const Task& task = request.task;
-  const Json settings = {{"entry_point", task.entry_point},
-                         {"overrides", task.overrides},
-                         {"precision", name_of(task.precision)},
-                         {"eval", task.is_eval}};
+  Json settings = {{"entry_point", task.entry_point},
+                   {"overrides", task.overrides},
+                   {"precision", name_of(task.precision)},
+                   {"eval", task.is_eval}};
+  if (task.is_training) settings["train"] = true;
   Json environment = outcome.report.at("machine");
   if (!request.options.chip.empty()) environment["chip"] = request.options.chip;
   const bool compiled = request.action == Action::optimize;

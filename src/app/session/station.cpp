@@ -90,6 +90,8 @@ Outcome Station::compile(const Request& request) {
 }
 
 Outcome Station::run(Request request) {
+  if (request.task.is_training && (is_jax(request.task) || request.action == Action::compile))
+    throw UserError("--train is for PyTorch tasks, and not for compile");
   request.options.chip =
       settled_chip(request.options.target, request.options.chip, server_.machine(), request.candidate.text);
   JudgeOptions options = request.options.judge;

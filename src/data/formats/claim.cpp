@@ -215,6 +215,7 @@ void read_settings(Task& task) {
   if (at == npos) return;
   const std::string flags = task.source.text.substr(at);
   task.is_eval = flags.find(" --eval") != npos;
+  task.is_training = flags.find(" --train") != npos;
   constexpr std::string_view kPrecision = "--precision ";
   if (const size_t flag = flags.find(kPrecision); flag != npos) {
     task.precision = precision_named(flags.substr(flag + kPrecision.size(), 4));
@@ -233,6 +234,7 @@ Claim claim_of(DatasetFormat format, const Json& row) {
 
 std::string judged_with(const Task& task) {
   std::string flags = task.is_eval ? " --eval" : "";
+  if (task.is_training) flags += " --train";
   if (task.precision != TaskPrecision::fp32) flags += fmt::format(" --precision {}", name_of(task.precision));
   const std::string line = fmt::format("{}{}\n", kJudgedWith, flags);
   return flags.empty() || task.source.text.ends_with(line) ? "" : line;
@@ -241,6 +243,7 @@ std::string judged_with(const Task& task) {
 Task task_with_flags(const Task& row, Task flags) {
   flags.source = row.source;
   flags.is_eval |= row.is_eval;
+  flags.is_training |= row.is_training;
   if (flags.entry_point.empty()) flags.entry_point = row.entry_point;
   if (flags.precision == TaskPrecision::fp32) flags.precision = row.precision;
   return flags;

@@ -33,7 +33,7 @@ struct Claim {
 /// Throws a UserError that says what the row lacks.
 Claim claim_of(DatasetFormat format, const nlohmann::ordered_json& row);
 
-/// A task's text states what `--precision` and `--eval` add to it in this last line.
+/// A task's text states what `--precision`, `--eval` and `--train` add to it in this last line.
 std::string judged_with(const Task& task);
 
 /// A row's task, with what the command line's `flags` add or change.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
@@ -73,3 +74,24 @@ def through_autograd(
         keep_inference_input_mutations=True,
     )
     return compiler(graph, example_inputs)
+
+
+class _Partitioned(Exception):
+    pass
+
+
+def passes_of(
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], rules: decompositions.Table
+) -> tuple[GraphModule, GraphModule, int]:
+    """Its forward and backward graph, and how many of the first's outputs come before those that are saved."""
+
+    def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        passes = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        raise _Partitioned(*passes, num_fwd_outputs)
+
+    unused: Any = None
+    try:
+        aot_function(function, unused, unused, partition, rules, keep_inference_input_mutations=True)(*fakes)
+    except _Partitioned as partitioned:
+        return partitioned.args
+    raise AssertionError("AOTAutograd has made no backward graph")

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelwright.compat.torch.fakes import is_faking
+from kernelwright.compat.torch.fakes import FakeTensorMode, is_faking
 from kernelwright.compat.torch.modes import is_factory
 from kernelwright.compat.torch.trees import tree_map_only
-from kernelwright.worker.loading import paritybench, repeatable, sources
+from kernelwright.worker.loading import gradients, paritybench, repeatable, sources
 from kernelwright.worker.tensors import layouts, variation
 
 MODEL_SEED = 42
@@ -71,6 +71,8 @@ class Task:
     is_eval: bool = False
     input_shapes: list[list[int]] | None = None  # in place of those that the task draws
     generators: dict[str, Any] = field(default_factory=dict)  # the module's own, as they were when it had loaded
+    # With `--train`, the shape and dtype of each float result.
+    gradient_types: list[tuple[torch.Size, torch.dtype]] | None = None
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -112,6 +114,8 @@ class Task:
                     tensor.data = placed.detach()
             if self.is_eval:
                 model.eval()
+            if self.gradient_types is not None:
+                gradients.add_backward_pass(model)
         return model
 
     def build_model(self, device: str = "cpu", seed: int = MODEL_SEED) -> torch.nn.Module:
@@ -125,7 +129,24 @@ class Task:
             inputs = list(drawn) if isinstance(drawn, list | tuple) else [drawn]
             if self.input_shapes:
                 inputs = _resized(inputs, self.input_shapes)
-            return list(layouts.remade(inputs, lambda storage: self._place(storage, device)))
+            inputs = list(layouts.remade(inputs, lambda storage: self._place(storage, device)))
+        if self.gradient_types is not None:
+            inputs.append([torch.randn(shape, device=device).to(dtype) for shape, dtype in self.gradient_types])
+        return inputs
+
+    def take_gradients(self) -> None:
+        """From here on, its models run their backward pass too."""
+
+        def float_results(device: str) -> list[torch.Tensor]:
+            with self.blamed(), OnDevice(device), torch.no_grad():
+                return gradients.floats_in(self.build_model(device)(*self.draw_inputs(device)))
+
+        try:
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                results = float_results("cuda" if torch.cuda.is_available() else "cpu")
+        except TaskError:
+            results = float_results("cpu")
+        self.gradient_types = [(result.shape, result.dtype) for result in results]
 
     def _place(self, tensor: torch.Tensor, device: str) -> torch.Tensor:
         dtype = _CASTS.get(self.precision, tensor.dtype) if tensor.dtype == torch.float32 else tensor.dtype
@@ -223,4 +244,7 @@ def load_task(spec: Mapping[str, Any]) -> Task:
     if precision == "tf32":
         torch.backends.cuda.matmul.allow_tf32 = True
     settings = spec.get("eval", False), spec.get("input_shapes"), repeatable.generators_in(vars(module))
-    return Task(name, module, entry_point, precision, tree, *settings)
+    task = Task(name, module, entry_point, precision, tree, *settings)
+    if spec.get("train"):
+        task.take_gradients()
+    return task
