@@ -8,11 +8,12 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/decisions.h"
+#include "compiler/fuse/frozen.h"
 #include "compiler/host/work.h"
 
 #include "compiler/lower/freezing.h"
 #include "compiler/targets/targets.h"
-#include "compiler/tile/launches.h"
+#include "compiler/tile/overlap.h"
 
 namespace kw {
 
@@ -30,7 +31,8 @@ std::string key_of(const Launches& all) {
   const auto shape = [](const tile::Buffer& buffer) { return spelled(buffer.shape); };
   const std::string cuda =
       all.cuda ? all.cuda->kernel.source + join(all.cuda->arguments, ",") + join(all.outputs, ";", shape) : "";
-  const std::string sizes = join_numbers(typical(sizes_of(all)));
+  // A result that goes into an argument is not allocated.
+  const std::string sizes = join_numbers(typical(sizes_of(all))) + std::string(all.placed.size(), '@');
   return first_digest(cuda + sizes + join(all.launches, "", [&](const Launch& launch) {
                         return tile::to_string(launch.program) + join(launch.program.buffers, ",", position);
                       }));
@@ -49,7 +51,35 @@ class Planned : public Decided {
   }
 
   std::vector<Implementation> implementations(const Step& step) const {
-    return target.implementations(graph, plan.kernels[step.kernel], naming.names, step.name);
+    std::vector<Implementation> all = target.implementations(graph, plan.kernels[step.kernel], naming.names, step.name);
+    for (Implementation& each : all) {
+      if (!is_overlapped || frozen[plan.kernels[step.kernel].root]) break;
+      each.launches = [plain = each.launches, weights = settled_inputs(step.kernel)](bool with_fallback) {
+        return overlapped(plain(with_fallback), weights);
+      };
+    }
+    return all;
+  }
+
+  /// The weights that a kernel reads and none writes. The first of a call may follow one of the caller's that does, so
+  /// it has none, and nor has any that could share its code.
+  std::set<std::string> settled_inputs(size_t kernel) const {
+    const auto shapes_read = [&](const Kernel& reader) {
+      std::vector<Shape> shapes;
+      for (const NodeId tensor : tensors_read(graph, reader)) shapes.push_back(graph[tensor].shape);
+      return shapes;
+    };
+    const auto first = std::ranges::find_if(plan.kernels, [&](const Kernel& it) { return !frozen[it.root]; });
+    if (shapes_read(*first) == shapes_read(plan.kernels[kernel])) return {};
+    std::set<std::string> names;
+    for (const NodeId tensor : tensors_read(graph, plan.kernels[kernel])) {
+      const Input* input = graph[tensor].as<Input>();
+      if (input != nullptr && source.inputs[input->position].role == InputRole::Weight &&
+          std::ranges::count(source.updates, input->position) == 0) {
+        names.insert(naming.names.tensors[tensor]);
+      }
+    }
+    return names;
   }
 
   /// A template's source has names in it, so its key comes from writing it under plain ones.
@@ -66,6 +96,7 @@ class Planned : public Decided {
 
   const TargetMachine& target;
   Naming naming;
+  std::vector<bool> frozen = frozen_nodes(source, graph);
 };
 
 std::vector<Implementation>::const_iterator find_schedule(const std::vector<Implementation>& schedules,

@@ -9,6 +9,7 @@
 #include "compiler/fuse/joins.h"
 #include "compiler/fuse/layouts.h"
 #include "compiler/fuse/riders.h"
+#include "compiler/fuse/updates.h"
 #include "compiler/host/forward.h"
 #include "compiler/host/naming.h"
 #include "compiler/lower/lower.h"
@@ -36,6 +37,7 @@ class Decider : public Decided {
       decide_merges();
       graph = rewritten(kept);
       kept.merge(declined_recurrences());
+      decline_updates(kept);
       const std::map<int, std::string> strategies = decide_strategies();
 
       for (const auto& [position, strategy] : strategies) {
@@ -43,6 +45,7 @@ class Decider : public Decided {
       }
       if (!kept.empty()) graph = rewritten(kept);
       graph = apply_strategies(graph, target, strategies);
+      if (target.traits.stores_in_place) place_updates();
     }
     verify(graph);
     const auto recomputes = [&](const Recomputable& choice) {
@@ -57,17 +60,20 @@ class Decider : public Decided {
       std::vector<std::string> options{"direct", "graph"};
       if (favours_replay()) std::swap(options[0], options[1]);
       is_replayed = decide(std::string(kLaunches), options) == "graph";
+      is_overlapped =
+          target.traits.overlaps_launches && options[0] == "graph" && decide("overlap", {"on", "off"}) == "on";
     }
   }
 
  private:
   bool favours_replay() const {
     int64_t bytes = 0;
-    for (const SourceInput& input : source.inputs) {
-      if (input.role == InputRole::Argument)
+    for (int position = 0; position < std::ssize(source.inputs); ++position) {
+      const SourceInput& input = source.inputs[position];
+      if (input.role == InputRole::Argument && std::count(source.updates.begin(), source.updates.end(), position) == 0)
         bytes += typical(element_count(input.tensor.shape)) * byte_size(input.tensor.dtype);
     }
-    for (const NodeId output : graph.outputs)
+    for (const NodeId output : std::span(graph.outputs).first(graph.outputs.size() - source.updates.size()))
       bytes += typical(element_count(graph[output].shape)) * byte_size(graph[output].dtype);
     const double copying = 2 * static_cast<double>(bytes) / target_.chip.memory_bytes_per_s;
     return plan.kernels.size() >= kFewestFavouringReplay &&
@@ -100,10 +106,39 @@ class Decider : public Decided {
     return declined;
   }
 
+  /// Leaves to the library what the target cannot write, what is computed only once, and what must have its order.
+  void decline_updates(std::set<int>& kept) {
+    while (true) {
+      const size_t before = kept.size();
+      const std::vector<bool> frozen = frozen_nodes(source, graph);
+      for (NodeId id = 0; id < graph.size(); ++id) {
+        if (!graph[id].is<Update>()) continue;
+        const bool needs_order =
+            depends_on_order(graph, graph[id]) &&
+            (source.is_deterministic || decide("scatters", {"unordered", std::string(kLibrary)}) == kLibrary);
+        if (!target_.traits.stores_in_place || frozen[id] || needs_order) kept.insert(graph[id].source);
+      }
+      if (kept.size() == before) return;
+      graph = rewritten(kept);
+    }
+  }
+
+  void place_updates() {
+    const auto is_unordered = [&](const Node& node) { return node.is<Update>() && depends_on_order(graph, node); };
+    if (std::any_of(graph.nodes.begin(), graph.nodes.end(), is_unordered)) {
+      source.names.emplace_back("check_order_is_free");
+      source.checks.push_back(source.names.back() + "()");
+    }
+    graph = with_updates_in_place(graph, source);
+  }
+
   Graph rewritten(const std::set<int>& kept) {
     const TargetTraits& traits = target_.traits;
-    Graph plain = with_worthwhile_joins(lower(source, kept, merged_, traits.stores_in_place));
-    if (has_joins(plain) && decide("joins", {"placed", "fused"}) == "fused") plain = lower(source, kept, merged_);
+    const auto lowered = [&](bool keeps_joins) {
+      return with_worthwhile_updates(lower(source, kept, merged_, keeps_joins), source, traits.stores_in_place);
+    };
+    Graph plain = with_worthwhile_joins(lowered(traits.stores_in_place));
+    if (has_joins(plain) && decide("joins", {"placed", "fused"}) == "fused") plain = lowered(false);
     plain = rewrite(std::move(plain), traits.has_float64);
     if (traits.has_float64 && target_.chip.has_fast_float64()) plain = widen_exponents(plain);
     if (traits.chooses_layouts && has_chained_convolutions(plain) && decide("channels", {"last", "first"}) == "last")

@@ -15,6 +15,7 @@ struct Decided {
   Plan plan;
   std::vector<Decision> decisions;
   bool is_replayed = false;
+  bool is_overlapped = false;  ///< each launch starts while the one before it ends
 };
 
 /// Lowers, rewrites and fuses. Each decision on the way is that of `choices`, or else the cost model's.

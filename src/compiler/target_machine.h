@@ -37,6 +37,7 @@ struct TargetTraits {
   bool fuses_horizontally = false;
   bool loops_recurrences = false;
   bool replays_launches = false;
+  bool overlaps_launches = false;  ///< it has tile::Await
   bool has_run_time_sizes = false;
   bool has_row_major_tiles = false;  ///< as Schedule::is_row_major
   /// The most elements in a contraction's tile, if an epilogue passes over them twice.

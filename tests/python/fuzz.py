@@ -70,6 +70,19 @@ REGROUPINGS = lines("""
     {x}.flip({d}); {x}.select({d}, -1); F.pad({x}, ({n}, -1)); {x}[..., :-1]
 """)
 VIEW_FAMILIES = [REGROUPINGS] * 8 + [VIEWS] * 2 + [POINTWISE, REDUCTIONS, POOLS, CONTRACTIONS]
+# {z} is a new input like {x}; {i} lists positions along {d}, each once, and {j} some of them many times.
+WRITES = lines("""
+    {x}.index_copy({d}, {i}, {z}.index_select({d}, {i})); {x}.index_add({d}, {j}, {y}.index_select({d}, {j}).tanh())
+    {x}.index_add_({d}, {j}, {z}.index_select({d}, {j})); {y}.index_copy_({d}, {i}, {x}.index_select({d}, {i}.flip(0)))
+    {z}.index_add_({d}, {j}, {x}.index_select({d}, {j})); {z}.index_fill_({d}, {j}, 2) + {x}
+    {x}.scatter_add({d}, ({z} > 0).long(), {y}); {x}.index_fill({d}, {i}, -1)
+    torch.zeros_like({x}).scatter_({d}, {z}.argmax({d}, True), {x}); {x}.index_put([{b}.expand_as({x}) > 0], {l}[0])
+    {x}.index_reduce({d}, {j}, {z}.index_select({d}, {j}), "amax")
+    {z}.narrow({d}, 1, {n}).add_({x}.narrow({d}, 0, {n}))
+    {z}.select({d}, 0).copy_({x}.mean({d})).mean() + {z}; {x}.clone().narrow({d}, 0, {n}).mul_(3).sum() + {y}
+    {x}.slice_scatter({y}.narrow({d}, 0, 2).tanh(), {d}, 0, 3, 2); {y}.narrow({d}, 1, 1).zero_() + {x}
+""")
+WRITE_FAMILIES = [WRITES] * 6 + [POINTWISE, REDUCTIONS, VIEWS, CONTRACTIONS]
 
 REFUSALS = lines("""
     no size can be dynamic; traced at two; must match the size; should contain 1 elements; Attempting to broadcast
@@ -95,6 +108,11 @@ class Program:
             f"p{len(self.inputs)}",
             f"torch.randn({list(shape)}) * {scale:.3}" if scale != 1 else f"torch.randn({list(shape)})",
         )
+
+    def positions(self, code):
+        name = f"p{len(self.inputs)}"
+        self.inputs[name], self.values[name] = code, eval(code, self.values).to("meta")
+        return name
 
     def shape(self, rank):
         while math.prod(shape := [self.rng.choice(SIZES) for _ in range(rank)]) > self.most_elements:
@@ -134,6 +152,9 @@ class Program:
             "n": lambda: rng.choice([2, 2, 3, 4]),
             "k": lambda: len(shape) - 2,
             "b": lambda: self.input([rng.choice([1, extent]) for extent in shape]),
+            "z": lambda: self.input(shape),
+            "i": lambda: self.positions(f"torch.randperm({shape[self['d']]})[: {rng.choice(SIZES)}]"),
+            "j": lambda: self.positions(f"torch.randint({shape[self['d']]}, ({rng.choice(SIZES[:18])},))"),
             "c": lambda: self.input([shape[1]]),
             "l": lambda: self.input([shape[-1]]),
             "m": lambda: self.input([shape[-1], rng.choice(SIZES[:18])], shape[-1] ** -0.5),
@@ -210,7 +231,13 @@ def check_sizes(seed, most_elements=5000, families=FAMILIES):
     try:
         for compilation in (compiled.compile(), compiled.random_variant(rng)):
             for shapes in (None, *compiled.other_shapes):
-                faults = compiled.use_shapes(shapes).faults(compilation)
+                try:
+                    compiled.use_shapes(shapes)
+                except (RuntimeError, IndexError):
+                    if families is not WRITE_FAMILIES:
+                        raise
+                    continue  # its positions do not follow the other shapes
+                faults = compiled.faults(compilation)
                 assert not faults, (shapes, faults)
     except Exception as error:
         if "too many run-time sizes" in str(error):
@@ -266,6 +293,8 @@ MODES = {
     "dynamic": check_sizes,
     "dynamic_network": lambda seed: check_sizes(seed, 3000, families=NETWORK_FAMILIES),
     "dynamic_views": lambda seed: check_sizes(seed, 3000, families=VIEW_FAMILIES),
+    "writes": lambda seed: check_seed(seed, 100_000 if seed % 4 == 0 else 3000, families=WRITE_FAMILIES),
+    "dynamic_writes": lambda seed: check_sizes(seed, 3000, families=WRITE_FAMILIES),
     "calls": check_calls,
     "extremes": check_extremes,
     "cuda_extremes": lambda seed: check_extremes(seed, target="cuda"),

@@ -142,6 +142,8 @@ GROUPS = {
             x[i]; x[:, j]; x[i, j]; x[:, i, j]; x[j, :, i]; F.embedding(i, x[0]); x.index_select(2, i[0])
             x.gather(1, i[:, :, None].expand(3, 2, 4)); F.one_hot(i, 4); x.take_along_dim(x.argmax(1, True), 1)
             x[:3, :, 0].scatter(1, i, -inf); x[:3, :, 0].scatter(1, i, x[1]); x[0, :, :2].scatter_add(0, i, x[1])
+            x.index_add(0, i[0], x[:2]); x.index_copy(1, i[0, :1], x[:, 1:2]); x.index_fill(2, j.long(), 3)
+            x[0].diagonal_scatter(x[1, 0], -1); x.as_strided_scatter(x[0, :3, :2], (3, 2), (9, 2), 4)
         """),
     ),
     "orderings": (

@@ -15,7 +15,7 @@ std::vector<bool> frozen_nodes(const SourceGraph& source, const Graph& graph) {
     const Input* input = node.as<Input>();
     const Library* library = node.as<Library>();
     varies[id] = input != nullptr ? !source.is_frozen_input(input->position)
-                                  : any_operand(varies) || node.is<Blank>() ||
+                                  : any_operand(varies) || node.is<Blank>() || node.is<Slot>() ||
                                         (library != nullptr && library->is_random) || depends_on_sizes(node);
     frozen[id] = !varies[id] && (input != nullptr || library != nullptr || any_operand(frozen));
   }

@@ -41,6 +41,25 @@ std::set<NodeId> guarded_contractions(const Graph& graph) {
   return found;
 }
 
+bool is_strided(const Index& offset) {
+  return std::all_of(offset.terms().begin(), offset.terms().end(), [](const Index::Term& term) {
+    return term.kind == Index::Kind::Variable && term.factor.factor() > 0;
+  });
+}
+
+/// The last of the narrowest nodes that all of `start` passes through, by elementwise work and reshapes.
+NodeId end_of_epilogue(const Graph& graph, const std::vector<std::vector<NodeId>>& users, NodeId start) {
+  NodeId last = start;
+  for (std::set<NodeId> live{start}; !live.empty();) {
+    const NodeId id = live.extract(live.begin()).value();
+    if (id < 0 || element_count(graph[id].shape) != element_count(graph[start].shape)) break;
+    if (id != start && !graph[id].is<Map>() && !graph[id].is<View>()) break;
+    if (live.empty() && graph[id].is<Map>() && byte_size(graph[id].dtype) <= byte_size(graph[last].dtype)) last = id;
+    live.insert(users[id].begin(), users[id].end());
+  }
+  return last;
+}
+
 class Fuser {
  public:
   Fuser(const Graph& graph, const TargetMachine& target, std::vector<bool> frozen)
@@ -56,9 +75,11 @@ class Fuser {
     mark_required();
     mark_frozen();
     mark_narrowings();
+    mark_thin_epilogues();
     mark_costly();
     for (NodeId id = graph_.size(); id-- > 0;) {
       const Node& node = graph_[id];
+      if (!in_memory_[id] && library_views_.contains(id)) plan_.aliases.insert(id);
       if (!in_memory_[id] || node.is<Input>() || node.is<Library>()) continue;
       if (readers_[id].empty() && !first_host_use_.contains(id)) continue;
       if (element_count(node.shape) == 0 || node.is<Blank>() || node.is<Filled>()) {
@@ -120,11 +141,17 @@ class Fuser {
       const bool is_anchor = node.is<Reduce>() || node.is<Scan>() || (is_contraction(node) && !guarded.contains(id));
       const bool is_closed = node.is<Library>() || node.is<Recur>() || node.is<Filled>();
       if (node.is<Copy>() || (has_products && checks_index(node))) use_on_host(id, id);
-      if (node.is<Slot>()) use_on_host(node.operands[1], id);
+      if (node.is<Slot>()) use_on_host(node.operands[1], id - 1);
       if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || is_closed) in_memory_[id] = true;
       const Contract* contract = node.as<Contract>();
       for (const NodeId operand : node.operands) {
-        if (is_closed) use_on_host(operand, id);
+        if (node.is<Library>() && is_strided_input(operand)) {
+          NodeId& first = first_host_use_.try_emplace(operand, id).first->second;
+          first = std::min(first, id);
+          library_views_.insert(operand);
+        } else if (is_closed) {
+          use_on_host(operand, id);
+        }
         if (contract != nullptr && contract->is_packed) in_memory_[owner_of(graph_, operand)] = true;
         const NodeId source = behind_views(graph_, operand);
         // As a literal it would follow no axis, and leave the product without rows or columns.
@@ -172,6 +199,19 @@ class Fuser {
     }
   }
 
+  /// A matmul of few rows stores the end of its elementwise work, such as a gate or a residual sum, so that the next
+  /// one's many programs each read one short vector.
+  void mark_thin_epilogues() {
+    const std::vector<std::vector<NodeId>> users = users_of(graph_);
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      const Reduce* reduce = graph_[id].as<Reduce>();
+      if (reduce == nullptr || reduce->thin == ThinPart::None) continue;
+      const NodeId last = end_of_epilogue(graph_, users, id);
+      in_memory_[last] = true;
+      if (reduce->thin == ThinPart::Products) use_on_host(last, last);
+    }
+  }
+
   /// Marks the elementwise nodes that are too costly to compute again for every reader.
   void mark_costly() {
     const std::vector<std::vector<NodeId>> users = users_of(graph_);
@@ -215,11 +255,16 @@ class Fuser {
     const Index offset = flatten(view->access.coordinates, operand.shape);
     if (offset == flatten(axes_of(node.shape), node.shape)) return true;
     if (operand.is<Blank>()) return true;
-    const bool is_strided = std::all_of(offset.terms().begin(), offset.terms().end(), [&](const Index::Term& term) {
-      return term.kind == Index::Kind::Variable && term.factor.factor() > 0 &&
-             term.factor == offset.factor_of(term.variable);
-    });
-    return is_strided && readers_[id].empty() && std::count(graph_.outputs.begin(), graph_.outputs.end(), id) == 0;
+    return is_strided(offset) && readers_[id].empty() &&
+           std::count(graph_.outputs.begin(), graph_.outputs.end(), id) == 0;
+  }
+
+  /// The library can take such a view as it lies, while kernels read through it.
+  bool is_strided_input(NodeId id) const {
+    const View* view = graph_[id].as<View>();
+    if (view == nullptr || !view->access.bounds.empty() || !graph_[graph_[id].operands[0]].is<Input>()) return false;
+    const Index offset = flatten(view->access.coordinates, graph_[graph_[id].operands[0]].shape);
+    return is_strided(offset) && offset != flatten(axes_of(graph_[id].shape), graph_[id].shape);
   }
 
   /// `group` with `node` computed in it: as its root if it has none.
@@ -306,6 +351,7 @@ class Fuser {
   std::vector<bool> in_memory_;        ///< unless a kernel takes the node in
   std::map<NodeId, NodeId> narrowed_;  ///< the contraction that a cast rounds: neither moves without the other
   std::map<NodeId, NodeId> first_host_use_;
+  std::set<NodeId> library_views_;
   std::map<NodeId, std::set<NodeId>> readers_;  ///< the roots of the kernels that load a node
   std::map<NodeId, Group> groups_;
   Plan plan_;

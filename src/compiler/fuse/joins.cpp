@@ -89,7 +89,7 @@ NodeId slot_for(Value piece, Value blank, int axis, int64_t start) {
   const Extent all = element_count(blank.shape());
   const int64_t first = is_run_time(all) ? 0 : position.constant() / kAlignment * kAlignment;
   const Value run = blank.reshaped({all}).sliced(0, first, is_run_time(all) ? all : (position - first).end());
-  return piece.builder().add({Slot{position - first}, {piece.id(), run.id()}, piece.shape(), piece.dtype()});
+  return piece.builder().add({Slot{{{position - first}}}, {piece.id(), run.id()}, piece.shape(), piece.dtype()});
 }
 
 }  // namespace

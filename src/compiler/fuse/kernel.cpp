@@ -23,13 +23,19 @@ NodeId owner_of(const Graph& graph, NodeId tensor) {
 
 Destination destination_of(const Graph& graph, NodeId tensor, const Coordinates& at) {
   const Slot* slot = graph[tensor].as<Slot>();
-  return slot != nullptr ? Destination{graph[tensor].operands[1], {slot->position.substitute(at)}}
+  return slot != nullptr ? Destination{graph[tensor].operands[1], substitute(slot->region.at, at)}
                          : Destination{tensor, at};
 }
 
 Index stored_offset(const Graph& graph, NodeId tensor, const Coordinates& at) {
   const Destination destination = destination_of(graph, tensor, at);
   return flatten(destination.at, graph[destination.tensor].shape);
+}
+
+bool overwrites(const Graph& graph, NodeId node) {
+  if (!graph[node].is<Slot>()) return false;
+  const Node& destination = graph[graph[node].operands[1]];
+  return !destination.is<Blank>() && !destination.is<View>();
 }
 
 std::vector<NodeId> tensors_written(const Graph& graph, const Kernel& kernel) {
@@ -63,7 +69,9 @@ std::vector<NodeId> tensors_read(const Graph& graph, const Kernel& kernel) {
   for (const Kernel& rider : kernel.riders) {
     for (const NodeId tensor : tensors_read(graph, rider)) read.insert(tensor);
   }
-  return {read.begin(), read.end()};
+  std::vector<NodeId> ordered(read.begin(), read.end());
+  std::ranges::sort(ordered, {}, [&](NodeId id) { return graph[id].is<Input>() ? id : -id; });
+  return ordered;
 }
 
 std::set<int> operand_instances(const Graph& graph, const Space& space) {

@@ -23,7 +23,7 @@ std::vector<NodeId> tensors_of(const Graph& graph, NodeId node);
 /// The node that computes a tensor: itself, unless it is a Part.
 NodeId owner_of(const Graph& graph, NodeId tensor);
 
-/// Where an element of a tensor is stored: in the tensor itself, or for a Slot in its run.
+/// Where an element of a tensor is stored: in the tensor itself, or for a Slot without positions in its destination.
 struct Destination {
   NodeId tensor = -1;
   Coordinates at;
@@ -31,9 +31,13 @@ struct Destination {
 Destination destination_of(const Graph& graph, NodeId tensor, const Coordinates& at);
 Index stored_offset(const Graph& graph, NodeId tensor, const Coordinates& at);
 
-/// A Slot is among them, and its run among those that are read.
+/// Whether the node is a Slot that overwrites a tensor with values in it, and so may run only once, and only in its
+/// turn.
+bool overwrites(const Graph& graph, NodeId node);
+
+/// A Slot is among them, and its destination among those that are read.
 std::vector<NodeId> tensors_written(const Graph& graph, const Kernel& kernel);
-/// Sorted, each once.
+/// Each once: the computed ones, latest first, and then the inputs.
 std::vector<NodeId> tensors_read(const Graph& graph, const Kernel& kernel);
 /// The tallies that say when the exact space must run.
 std::vector<NodeId> misfits_of(const Graph& graph, const Kernel& kernel);

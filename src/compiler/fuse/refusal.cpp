@@ -154,8 +154,27 @@ Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space,
   return std::nullopt;
 }
 
+/// Whether `node` is part of a matmul of few rows that is computed once here, or a norm of such a matmul's input. Each
+/// program computes that norm again, from a vector that it loads in any case.
+bool suits_thin_matmul(const Graph& graph, const Space& space, NodeId node) {
+  const ThinPart thin = graph[node].as<Reduce>()->thin;
+  const double inputs = generous(element_count(graph[graph[node].operands[0]].shape));
+  if (thin != ThinPart::None) {
+    return evaluations(space, node, true) <= kMostRecomputation * inputs &&
+           inputs <= kTrivialWork / 2 * static_cast<double>(independent_points(space));
+  }
+  const std::vector<int> reductions = computed<Reduce>(graph, space);
+  const std::vector<int> instances = space.instances_of(node);
+  return instances.size() == 1 && inputs <= kLargestHeldRow &&
+         std::any_of(reductions.begin(), reductions.end(), [&](int id) {
+           return graph[space[id].node].as<Reduce>()->thin == ThinPart::Products &&
+                  space[id].own_axes == space[instances[0]].own_axes;
+         });
+}
+
 Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node, const TargetMachine& target) {
   const Space& space = kernel.space;
+  if (suits_thin_matmul(graph, space, node)) return std::nullopt;
   const Extent all_inputs = element_count(graph[graph[node].operands[0]].shape);
   const int64_t inputs = typical(all_inputs);
   const int64_t results = typical(element_count(graph[node].shape));
@@ -189,7 +208,10 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
       length * width * byte_size(graph[node].dtype) * target.chip.cores > kUncachedRows * target.chip.l2_bytes) {
     return "its rows are too long for a second pass to find them in the cache";
   }
-  if (inputs > kLargestHeldRow / 4 &&
+  // Short rows take less time than the launch that a split would add.
+  const bool is_brief =
+      normalises && is_innermost && length <= kLargestHeldRow / 4 && work <= kTrivialWork && target.traits.has_threads;
+  if (inputs > kLargestHeldRow / 4 && !is_brief &&
       independent_points(space) < target.chip.cores * width * (is_innermost ? 1 : 2) * 3 / 4) {
     return "it has too few rows to fill the chip unless it is split";
   }
@@ -212,6 +234,8 @@ Extent positions_covered(const Index& index) {
 }  // namespace
 
 Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const TargetMachine& target) {
+  if (overwrites(graph, kernel.root) && (kernel.exact_space || template_anchor(graph, kernel.space) != Anchor::Tiles))
+    return "the kernel overwrites a tensor, which a template or a fallback cannot";
   for (const Space* space : {&kernel.space, kernel.exact_space ? &*kernel.exact_space : &kernel.space}) {
     if (space->instances_of(node).empty()) return "only the fallback reads it";
     if (Refusal reason = structure_refusal(graph, *space, target)) return reason;

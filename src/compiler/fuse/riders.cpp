@@ -1,6 +1,7 @@
 #include "compiler/fuse/riders.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "compiler/anchors/attention/attention.h"
@@ -26,7 +27,8 @@ int64_t points_of(const Kernel& kernel) { return typical(all_points(kernel)); }
 
 bool may_ride(const Graph& graph, const Kernel& kernel) {
   const auto is_elementwise = [&](const Instance& it) {
-    return !it.is_computed() || (it.own_axes.empty() && !graph[it.node].is<Slot>() && !graph[it.node].is<Recur>());
+    return !it.is_computed() || (it.own_axes.empty() && !graph[it.node].is<Recur>() &&
+                                 (!graph[it.node].is<Slot>() || overwrites(graph, it.node)));
   };
   return points_of(kernel) <= kLargestRider && kernel.riders.empty() &&
          std::all_of(kernel.space.instances.begin(), kernel.space.instances.end(), is_elementwise);
@@ -50,11 +52,15 @@ bool may_host(const Graph& graph, const Kernel& host, const Kernel& rider) {
 /// When the host program makes each tensor and first reads it, by the node whose statement does so.
 class Timetable {
  public:
-  Timetable(const Graph& graph, const Plan& plan) : graph_(graph), made_(graph.size()), readers_(graph.size()) {
+  Timetable(const Graph& graph, const Plan& plan)
+      : aliases_(plan.aliases), graph_(graph), made_(graph.size()), readers_(graph.size()) {
     for (NodeId id = 0; id < graph.size(); ++id) {
       made_[id] = graph[id].is<Input>() ? -1 : id;
       if ((!plan.aliases.contains(id) && !graph[id].is<Library>()) || plan.returned_views.contains(id)) continue;
-      for (const NodeId operand : graph[id].operands) readers_[operand].insert(id);
+      for (const NodeId operand : graph[id].operands) {
+        if (!overwrites(graph, operand)) readers_[operand].insert(id);
+        if (graph[id].is<Library>()) accesses_[memory_of(operand)].insert({id, false});
+      }
     }
     for (const Kernel& kernel : plan.kernels) move(kernel, kernel.root);
   }
@@ -63,7 +69,8 @@ class Timetable {
   bool allows(const Kernel& kernel, NodeId statement) const {
     const std::vector<NodeId> read = tensors_read(graph_, kernel);
     const std::vector<NodeId> written = tensors_written(graph_, kernel);
-    return std::all_of(read.begin(), read.end(), [&](NodeId it) { return made_[it] < statement; }) &&
+    return std::all_of(read.begin(), read.end(),
+                       [&](NodeId it) { return made_[it] < statement && !passes_a_write(kernel, it, statement); }) &&
            std::all_of(written.begin(), written.end(),
                        [&](NodeId it) { return readers_[it].empty() || statement < *readers_[it].begin(); });
   }
@@ -74,9 +81,38 @@ class Timetable {
       readers_[tensor].erase(kernel.root);
       readers_[tensor].insert(statement);
     }
+    for (const NodeId tensor : tensors_read(graph_, kernel)) {
+      std::multiset<Use>& all = accesses_[memory_of(tensor)];
+      if (statement != kernel.root) all.erase(all.find({kernel.root, writes(kernel, tensor)}));
+      all.insert({statement, writes(kernel, tensor)});
+    }
   }
 
  private:
+  /// A statement that reads some memory, and whether it overwrites it too.
+  using Use = std::pair<NodeId, bool>;
+
+  NodeId memory_of(NodeId tensor) const {
+    while (aliases_.contains(tensor) && !graph_[tensor].operands.empty()) tensor = graph_[tensor].operands[0];
+    return tensor;
+  }
+
+  bool writes(const Kernel& kernel, NodeId tensor) const {
+    return overwrites(graph_, kernel.root) && graph_[kernel.root].operands[1] == tensor;
+  }
+
+  /// Whether the move would reorder two uses of the tensor's memory, or join them, of which one is a write.
+  bool passes_a_write(const Kernel& kernel, NodeId tensor, NodeId statement) const {
+    const std::multiset<Use>& all = accesses_.at(memory_of(tensor));
+    return std::any_of(all.begin(), all.end(), [&](const Use& use) {
+      const bool is_passed =
+          std::min(kernel.root, statement) <= use.first && use.first <= std::max(kernel.root, statement);
+      return is_passed && use.first != kernel.root && (use.second || writes(kernel, tensor));
+    });
+  }
+
+  const std::set<NodeId>& aliases_;
+  std::map<NodeId, std::multiset<Use>> accesses_;  ///< by memory
   const Graph& graph_;
   std::vector<NodeId> made_;
   std::vector<std::set<NodeId>> readers_;

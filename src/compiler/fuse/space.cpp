@@ -160,7 +160,11 @@ class SpaceFinder {
     const Node& node = graph_[id];
     if (const View* view = node.as<View>()) return read(id, node.operands[0], view->access.at(at), view->fill);
     if (node.is<Guarded>()) return add({id, at, false, {visit(node.operands[branch_ == Branch::Fast ? 0 : 1], at)}});
-    if (node.is<Slot>()) return add({id, at, false, {visit(node.operands[0], at)}});
+    if (node.is<Slot>()) {
+      Instance slot{id, at, false, {visit(node.operands[0], at)}};
+      for (size_t i = 2; i < node.operands.size(); ++i) slot.operands.push_back(visit(node.operands[i], at));
+      return add(std::move(slot));
+    }
     if (const Reduce* reduce = node.as<Reduce>()) return visit_reduce(id, *reduce, at);
     if (const Contract* contract = node.as<Contract>()) return visit_contract(id, *contract, at);
     if (const Gather* gather = node.as<Gather>()) return visit_gather(id, *gather, at);
@@ -220,6 +224,7 @@ class SpaceFinder {
       const auto same = [&](const Unit& other) { return other.value == unit.value; };
       if (std::none_of(scope_.begin(), scope_.end(), same)) scope_.push_back(unit);
     }
+    if (reduce.thin == ThinPart::Products) scope_ = units;  // a norm of its input runs along its sum
     Instance instance{id, at};
     Coordinates inside = at;
     for (size_t i = 0; i < reduced.size(); ++i) inside[reduce.axes[i]] = reduced[i];

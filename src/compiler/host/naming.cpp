@@ -117,7 +117,7 @@ std::map<NodeId, std::string> joining_suffixes(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (!graph[id].is<Slot>()) continue;
     suffixes[id] = "_piece";
-    suffixes.emplace(graph[id].operands[1], "_place");
+    if (graph[graph[id].operands[1]].is<View>()) suffixes.emplace(graph[id].operands[1], "_place");
   }
   return suffixes;
 }

@@ -237,15 +237,35 @@ class Step {
   Elements operator()(const Copy& /*copy*/) const { return value(0); }
   Elements operator()(const Slot& /*slot*/) const { return value(0); }
 
+  /// The operands of `write` go into `result`, in which its destination starts at `first`. The last of several wins.
+  void store(const Node& write, const Region& region, int64_t first, Elements& result) const {
+    const Index offset = flatten(region.at, graph_[write.operands[1]].shape);
+    size_t next = 0;
+    for_each_point(graph_[write.operands[0]].shape, [&](Point point) {
+      const size_t i = next++;
+      for (size_t k = 0; k < region.extents.size(); ++k) {
+        point.push_back(std::get<int64_t>(values_[write.operands[2 + k]][i]));
+        if (point.back() < 0 || point.back() >= fixed(region.extents[k])) return;
+      }
+      Scalar& element = result.at(first + offset.evaluate(point));
+      const Scalar& given = values_[write.operands[0]][i];
+      element = region.reducer ? combine(*region.reducer, element, given, write.dtype) : given;
+    });
+  }
+
+  Elements operator()(const Update& update) const {
+    Elements result = value(1);
+    store(node_, update.region, 0, result);
+    return result;
+  }
+
   Elements operator()(const Filled& /*filled*/) const {
     Elements result = value(0);
     for (size_t i = 1; i < node_.operands.size(); ++i) {
       const Node& slot = graph_[node_.operands[i]];
       const View* run = graph_[slot.operands[1]].as<View>();
       const int64_t first = run != nullptr ? flatten(run->access.coordinates, node_.shape).evaluate(Point{0}) : 0;
-      for_each_point(slot.shape, [&](const Point& point) {
-        result.at(first + slot.as<Slot>()->position.evaluate(point)) = value(i)[position_in(slot.shape, point)];
-      });
+      store(slot, slot.as<Slot>()->region, first, result);
     }
     return result;
   }

@@ -35,10 +35,17 @@ std::string describe(const View& view) {
 std::string describe(const Copy& /*copy*/) { return "copy"; }
 std::string describe(const Join& joined) { return fmt::format("join {}", joined.axis); }
 std::string describe(const Blank& blank) { return fmt::format("blank {}", blank.number); }
-std::string describe(const Slot& slot) { return "slot " + slot.position.str(); }
+std::string describe(const Region& region) {
+  return text_of({region.at}) + (region.extents.empty() ? "" : " within " + numbers(region.extents)) +
+         (region.reducer ? fmt::format(" by {}", name_of(*region.reducer)) : "");
+}
+std::string describe(const Update& update) { return "update " + describe(update.region); }
+std::string describe(const Slot& slot) { return "slot " + describe(slot.region); }
 std::string describe(const Filled& /*filled*/) { return "filled"; }
 std::string describe(const Reduce& reduce) {
-  return fmt::format("reduce {} [{}]", name_of(reduce.reducer), join_numbers(reduce.axes));
+  constexpr std::array<std::string_view, 3> kThinParts{"", " of products", " of slices"};
+  return fmt::format("reduce {} [{}]{}", name_of(reduce.reducer), join_numbers(reduce.axes),
+                     kThinParts.at(static_cast<size_t>(reduce.thin)));
 }
 std::string describe(const Scan& scan) { return fmt::format("scan {} {}", name_of(scan.reducer), scan.axis); }
 std::string describe(const Recur& recur) {
@@ -103,6 +110,7 @@ bool depends_on_sizes(const Node& node) {
   if (std::any_of(node.shape.begin(), node.shape.end(), [](Extent extent) { return is_run_time(extent); })) return true;
   if (const auto* iota = node.as<Iota>()) return !iota->value.is_fixed();
   if (const auto* view = node.as<View>()) return varies(view->access);
+  if (const auto* update = node.as<Update>()) return varies({update->region.at});
   if (const auto* how = node.as<Contract>())
     return is_run_time(element_count(how->summed)) || varies(how->lhs) || varies(how->rhs);
   return node.is<Library>() && node.as<Library>()->reads_sizes;

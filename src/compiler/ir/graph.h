@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -49,19 +50,6 @@ struct Join {
   int axis = 0;
 };
 
-/// Memory that nothing has written yet. With Slot and Filled, it is how a Join is written in place.
-struct Blank {
-  int number = 0;  ///< tells blanks of one shape apart
-};
-
-/// Operands (value, run): the value, which is stored in `run`, a flat view of a Blank, and has no tensor of its own.
-struct Slot {
-  Index position;  ///< in the run, over the node's own axes
-};
-
-/// Operands (blank, slots...): the blank, once these slots are stored. Only what they cover may be read.
-struct Filled {};
-
 /// The first four give a tensor. The others give a pair, whose halves Part nodes pick.
 enum class Reducer {
   Sum,
@@ -74,11 +62,50 @@ enum class Reducer {
   Softmax,  ///< (m, sum of exp(x - m)); m is the maximum, or 0 where that is infinite
 };
 
+/// Where the values of a write go. The variables of `at` are the values' axes, and then one for each operand of
+/// positions: an Int64 tensor of the values' shape. Where a position is negative or not below its extent, nothing is
+/// written.
+///
+/// Only positions can send two values to one element. Any of them may then stay, unless a reducer takes them all in.
+struct Region {
+  Coordinates at;
+  Shape extents;                   ///< of the positions
+  std::optional<Reducer> reducer;  ///< with positions: Sum, or for integers Max or Min, of the values and what is there
+};
+
+/// Operands (values, target, positions...): the target with the values written to a region of it.
+struct Update {
+  Region region;
+};
+
+/// Memory that nothing has written yet.
+struct Blank {
+  int number = 0;  ///< tells blanks of one shape apart
+};
+
+/// Operands (values, destination, positions...): the values, which are stored in the destination's memory and have no
+/// tensor of their own. With Filled, it is how a Join or an Update is written in place. A Join's destination is a
+/// flat view of a Blank.
+struct Slot {
+  Region region;
+};
+
+/// Operands (tensor, slots...): the tensor, once these slots are stored. Of a Blank, only what they cover may be read.
+struct Filled {};
+
+/// What a Reduce is to a matmul of few rows, whose time is that of reading its weights.
+enum class ThinPart {
+  None,
+  Products,  ///< the whole of it, as a sum of products
+  Slices,    ///< the sum of its slices
+};
+
 /// Reduces the sorted `axes`, which stay in the shape with extent one. The dtype is the operand's, and never a half
 /// type: lowerings cast first.
 struct Reduce {
   Reducer reducer = Reducer::Sum;
   std::vector<int> axes;
+  ThinPart thin = ThinPart::None;
 };
 
 /// An inclusive scan by Sum or Product, towards higher positions. The dtype is never a half type.
@@ -164,8 +191,8 @@ struct Part {
   int position = 0;
 };
 
-using Operation = std::variant<Input, Fill, Iota, Map, View, Copy, Join, Blank, Slot, Filled, Reduce, Scan, Recur,
-                               Contract, Guarded, Gather, Library, Part>;
+using Operation = std::variant<Input, Fill, Iota, Map, View, Copy, Join, Update, Blank, Slot, Filled, Reduce, Scan,
+                               Recur, Contract, Guarded, Gather, Library, Part>;
 
 struct Node {
   Operation operation;

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace kw {
 
@@ -54,6 +55,7 @@ class Parser {
     }
     graph.is_lean = root.value("lean", false);
     graph.is_frozen = root.value("frozen", false);
+    graph.is_deterministic = root.value("deterministic", false);
     return graph;
   }
 
@@ -126,18 +128,30 @@ class Parser {
     std::vector<PathStep> path;
     for (const Json& step : json.value("path", Json::array()))
       path.push_back(step.is_string() ? PathStep{"." + step.get<std::string>()} : PathStep{"", step.at(0), step.at(1)});
-    return {{json.at("name"), parse_shape(json.at("shape")), type.dtype},
-            json.at("expression"),
-            type.is_opaque ? json.at("dtype") : "",
-            role == "argument" ? InputRole::Argument : (role == "weight" ? InputRole::Weight : InputRole::Other),
-            json.value("short_name", json.at("name").get<std::string>()),
-            std::move(path)};
+    SourceInput input{
+        {json.at("name"), parse_shape(json.at("shape")), type.dtype},
+        json.at("expression"),
+        type.is_opaque ? json.at("dtype") : "",
+        role == "argument" ? InputRole::Argument : (role == "weight" ? InputRole::Weight : InputRole::Other),
+        json.value("short_name", json.at("name").get<std::string>()),
+        std::move(path)};
+    input.order = json.value("order", std::vector<int>{});
+    const Shape seen = input.tensor.shape;
+    for (size_t axis = 0; axis < input.order.size(); ++axis) input.tensor.shape.at(axis) = seen.at(input.order[axis]);
+    if (!input.order.empty()) input.expression += ".permute(" + join_numbers(input.order) + ")";
+    return input;
   }
 
   std::map<std::string, Extent> sizes_;
 };
 
 }  // namespace
+
+Shape SourceInput::seen_shape() const {
+  Shape shape = tensor.shape;
+  for (size_t axis = 0; axis < order.size(); ++axis) shape[order[axis]] = tensor.shape[axis];
+  return shape;
+}
 
 bool SourceGraph::is_frozen_input(int position) const {
   return is_frozen && position < std::ssize(inputs) && inputs[position].role != InputRole::Argument &&

@@ -44,6 +44,12 @@ struct SourceInput {
   InputRole role = InputRole::Argument;
   std::string short_name = tensor.name;  ///< without its layer's number: "q_proj_weight"
   std::vector<PathStep> path;            ///< of a weight, from the module: how `expression` begins. It may be empty.
+  /// If not empty, `tensor` and `expression` have the axes in their order in memory: axis i of them is axis order[i] of
+  /// what the operators read.
+  std::vector<int> order;
+
+  /// As the operators see it.
+  Shape seen_shape() const;
 };
 
 /// A tensor of the captured graph. The inputs come first, then each operator's results in order.
@@ -158,8 +164,9 @@ struct SourceGraph {
   /// The results, then the new value of each of `updates`.
   std::vector<TensorId> outputs;
   std::optional<JaxInterface> jax;
-  bool is_frozen = false;  ///< what follows from the weights alone is computed once
-  bool is_lean = false;    ///< the file is to have the kernels and their calls, and neither checks nor replay
+  bool is_frozen = false;         ///< what follows from the weights alone is computed once
+  bool is_lean = false;           ///< the file is to have the kernels and their calls, and neither checks nor replay
+  bool is_deterministic = false;  ///< as `torch.use_deterministic_algorithms` asks
 
   std::vector<RunTimeSize> sizes;
   std::vector<SizeCondition> size_conditions;  ///< Python: what capture took to be true of them

@@ -29,7 +29,10 @@ struct InstructionText {
   std::string operator()(const Load& it) const {
     return fmt::format("load {} else {}", place_text(it.buffer, it.offset), kw::to_string(it.fill));
   }
-  std::string operator()(const Store& it) const { return "store " + place_text(it.buffer, it.offset); }
+  std::string operator()(const Store& it) const {
+    return fmt::format("{} {}", it.reducer ? name_of(*it.reducer) : "store", place_text(it.buffer, it.offset));
+  }
+  std::string operator()(const Await&) const { return "await"; }
   std::string operator()(const Dot& it) const {
     return fmt::format("dot {}{}", name_of(it.precision), it.in_thirds ? " in thirds" : "");
   }

@@ -57,6 +57,7 @@ struct Load {
 struct Store {
   int buffer = 0;
   Index offset;
+  std::optional<Reducer> reducer;  ///< combines each lane with what is there, atomically and in any order
 };
 /// Operands (a, b) or (a, b, addend). For float32 tiles, Tf32 truncates them and Float32 is exact.
 struct Dot {
@@ -83,6 +84,8 @@ struct Permute {
 
 /// Loads that follow it see all that this program stored before it. It has no result.
 struct Barrier {};
+/// The kernel before this one may run until here, and the next may start from here. It has no result.
+struct Await {};
 /// Stops the device with an error unless its operand holds everywhere: an index was in range. It has no result.
 struct Assert {};
 
@@ -104,12 +107,12 @@ struct Loop {
 };
 
 using Instruction = std::variant<ProgramId, Lanes, Constant, SizeOf, Affine, Apply, Load, Store, Dot, RoundedAdd, Fold,
-                                 Prefix, Reshape, Broadcast, Permute, Barrier, Assert, Loop>;
+                                 Prefix, Reshape, Broadcast, Permute, Barrier, Await, Assert, Loop>;
 
 struct Statement {
   Instruction instruction;
   std::vector<Value> operands;
-  Value result = -1;  ///< none for a Store, a Barrier or an Assert
+  Value result = -1;  ///< none for a Store, a Barrier, an Await or an Assert
 
   template <class T>
   const T* as() const {

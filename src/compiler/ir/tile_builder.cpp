@@ -245,6 +245,13 @@ void Builder::store(int buffer, const Coordinates& at, const std::vector<Bound>&
   add(Store{buffer, offset}, operands, target.dtype, {});
 }
 
+void Builder::scatter(int buffer, const Coordinates& at, Value mask, Value value, std::optional<Reducer> reducer) {
+  const Buffer& target = program_.buffers[buffer];
+  Statement store{Store{buffer, linear(flatten(at, target.shape)), reducer},
+                  {cast(value, target.dtype), name(mask, "mask")}};
+  innermost().body.push_back(std::move(store));
+}
+
 Value Builder::dot(Value a, Value b, std::optional<Value> addend, Precision precision, bool in_thirds) {
   std::vector<Value> operands{a, b};
   if (addend) operands.push_back(*addend);

@@ -42,6 +42,9 @@ class Builder {
   Value load(int buffer, const Coordinates& at, const std::vector<Bound>& bounds, Scalar fill = int64_t{0},
              Reuse reuse = Reuse::Unknown);
   void store(int buffer, const Coordinates& at, const std::vector<Bound>& bounds, Value value);
+  /// A store at positions that were computed, where `mask` is set. With a reducer each lane of `value` counts, in each
+  /// turn of the open loops.
+  void scatter(int buffer, const Coordinates& at, Value mask, Value value, std::optional<Reducer> reducer);
   /// At the end of the innermost loop so far. A load stays behind it only if it depends on that loop's counter.
   void barrier() { innermost().body.push_back({Barrier{}}); }
   void assert_in_range(Value holds) { add(Assert{}, {holds}, DType::Bool, {}); }

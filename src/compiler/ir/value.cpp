@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "compiler/ir/arithmetic.h"
+
 namespace kw {
 
 Value Value::sliced(int axis, const Index& start, Extent count, Extent step, Scalar fill) const {
@@ -49,6 +51,16 @@ Value where(Value condition, const Operand& a, const Operand& b) {
 }
 
 Value clamp(Value x, const Operand& low, const Operand& high) { return map(Op::Min, map(Op::Max, x, low), high); }
+
+Value gather(Value source, int axis, Value positions) {
+  return source.sibling(
+      source.builder().add({Gather{axis}, {source.id(), positions.id()}, positions.shape(), source.dtype()}));
+}
+
+Scalar identity_of(Reducer reducer, DType dtype) {
+  if (reducer == Reducer::Sum) return int64_t{0};
+  return reducer == Reducer::Max ? lowest(dtype) : highest(dtype);
+}
 
 Value holds(Builder& builder, const Bound& bound, const Shape& shape) {
   if (bound.always_holds() || bound.never_holds()) {

@@ -72,6 +72,10 @@ Value map(Op op, Value a);
 Value map(Op op, const Operand& a, const Operand& b);
 Value where(Value condition, const Operand& a, const Operand& b);
 Value clamp(Value x, const Operand& low, const Operand& high);
+/// As torch.gather.
+Value gather(Value source, int axis, Value positions);
+/// What a Sum, a Max or a Min starts from.
+Scalar identity_of(Reducer reducer, DType dtype);
 /// Where the bound holds, as a Bool tensor of this shape.
 Value holds(Builder& builder, const Bound& bound, const Shape& shape);
 /// The pieces, one after the other along `axis`, where they come to `total`.

@@ -115,17 +115,31 @@ class Checker {
 
   void check(const Blank& /*blank*/) const { takes(0); }
 
+  void check(const Region& region) const {
+    takes(2 + region.extents.size());
+    require(operand(0).dtype == node_.dtype && operand(1).dtype == node_.dtype, "a write keeps the dtype");
+    Shape space = operand(0).shape;
+    for (size_t i = 2; i < node_.operands.size(); ++i)
+      require(operand(i).shape == space && operand(i).dtype == DType::Int64, "positions are int64, one for each value");
+    space.insert(space.end(), region.extents.begin(), region.extents.end());
+    check_access({region.at}, space, operand(1));
+    require(!region.reducer || (!region.extents.empty() && (region.reducer == Reducer::Sum || !is_float(node_.dtype))),
+            "only positions combine values, and floats only by a sum");
+  }
+
+  void check(const Update& update) const {
+    check(update.region);
+    require(operand(1).shape == node_.shape, "an update has its target's shape");
+  }
+
   void check(const Slot& slot) const {
-    takes(2);
-    require(operand(0).shape == node_.shape && operand(1).dtype == node_.dtype, "a slot is its value");
-    check_variables(slot.position, node_.shape);
-    require(operand(1).shape.size() == 1 && Bound{slot.position, operand(1).shape[0]}.always_holds(),
-            "a slot stays inside its run");
+    check(slot.region);
+    require(operand(0).shape == node_.shape, "a slot is its values");
   }
 
   void check(const Filled& /*filled*/) const {
-    require(node_.operands.size() > 1 && operand(0).is<Blank>() && operand(0).shape == node_.shape,
-            "a blank is what gets filled");
+    require(node_.operands.size() > 1 && operand(1).is<Slot>() && operand(0).shape == node_.shape,
+            "a tensor is filled by slots");
   }
 
   void check(const Reduce& reduce) const {

@@ -18,6 +18,7 @@ void add_pools(Lowerings& table);
 void add_recurrences(Lowerings& table);
 void add_reductions(Lowerings& table);
 void add_resampling(Lowerings& table);
+void add_scatters(Lowerings& table);
 void add_views(Lowerings& table);
 
 /// The operator as a Library node, and a node for each of its results.
@@ -41,8 +42,10 @@ Value per_channel(Value values, int rank);
 Value positions_along(Builder& builder, const Shape& shape, int axis);
 /// The user's positions along an axis of this extent, as Int64. One outside it is an error when the kernel runs.
 Value within(Value positions, Extent extent);
-/// As torch.gather.
-Value gather(Value source, int axis, Value positions);
+/// Positions as Python counts them, where a negative one is from the end, as Int64 from the start.
+Value from_start(Value positions, Extent extent);
+/// `x` with each element of `part` at coordinates that follow from its own.
+Value overwritten(Value x, Value part, Coordinates at);
 /// `x` with an axis of extent one inserted at `axis`.
 Value unsqueezed(Value x, int axis);
 /// As torch.nn.functional.linear without a bias, in the operands' compute type.

@@ -64,17 +64,18 @@ class Folder {
                                      is_fixed(norm, "bias") && is_fixed(norm, "running_mean") &&
                                      is_fixed(norm, "running_var");
     if (!is_fixed_throughout || !readers_[results + 1].empty() || !readers_[results + 2].empty()) return nullptr;
-    const SourceTensor& weight = weight_of(layer);
+    const SourceResult weight = weight_of(layer);
     const SourceResult& result = layer.results[0];
     return weight.shape.size() == result.shape.size() && weight.dtype == result.dtype ? &norm : nullptr;
   }
 
-  const SourceTensor& weight_of(const SourceOperator& layer) const {
-    return source_.inputs[argument_of(layer, "weight")->as<TensorId>()->number].tensor;
+  SourceResult weight_of(const SourceOperator& layer) const {
+    const SourceInput& input = source_.inputs[argument_of(layer, "weight")->as<TensorId>()->number];
+    return {input.seen_shape(), input.tensor.dtype};
   }
 
   void add_fold(SourceOperator& layer, const SourceOperator& norm) {
-    const SourceTensor& weight = weight_of(layer);
+    const SourceResult weight = weight_of(layer);
     SourceOperator fold{std::string(kFoldedNorm), norm.name, Precision::Float32, norm.arguments};
     fold.short_name = norm.short_name;
     std::erase_if(fold.arguments, [](const SourceArgument& it) { return it.name == "input"; });

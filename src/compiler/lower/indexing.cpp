@@ -6,9 +6,6 @@ namespace kw {
 
 namespace {
 
-/// Each element of a scatter's result tests every update of its row.
-constexpr int64_t kMostScattered = 32;
-
 Results lower_gather(const Call& call) {
   const Value x = call.tensor();
   if (x.rank() == 0 || call.tensor("index").rank() != x.rank()) return {};
@@ -41,9 +38,8 @@ Results lower_index(const Call& call, bool is_checked) {
       const Value at = call.tensor(item);
       if (at.dtype() == DType::Bool || at.dtype() == DType::UInt8) return {};
       indexed.push_back(axis);
-      const Value wide = at.to(DType::Int64);
-      const Value from_start = where(less(wide, 0), wide + x.extent(axis), wide);
-      positions.push_back(is_checked ? within(from_start, x.extent(axis)) : from_start);
+      const Value position = from_start(at, x.extent(axis));
+      positions.push_back(is_checked ? within(position, x.extent(axis)) : position);
     }
     ++axis;
   }
@@ -55,35 +51,13 @@ Results lower_index(const Call& call, bool is_checked) {
   return {take(x.permuted(order), 0, positions)};
 }
 
-/// Each element looks for the updates that name it. Of several, the last wins, as on the CPU.
-Results lower_scatter(const Call& call, bool adds) {
-  const Value x = call.tensor();
-  const Value index = call.tensor("index");
-  if (x.rank() == 0 || index.rank() != x.rank() || (adds && x.dtype() == DType::Bool)) return {};
-  const int axis = call.axis("dim", x.rank());
-  Shape shape = x.shape();
-  shape[axis] = index.extent(axis);
-  if (index.shape() != shape || !is_at_most(shape[axis], kMostScattered)) return {};
-  const Value named = unsqueezed(within(index, x.extent(axis)), axis);
-  const Value hits = equal(named, positions_along(call.builder(), unsqueezed(x, axis + 1).shape(), axis));
-  if (!call.has("src")) {
-    return {where(hits.reduced(Reducer::Max, {axis + 1}).reshaped(x.shape()), call.scalar("value"), x)};
-  }
-  const Value updates = call.tensor("src").viewed(shape, {axes_of(shape)});
-  if (adds)
-    return {x.widened() + where(hits, unsqueezed(updates.widened(), axis), 0).sum({axis + 1}).reshaped(x.shape())};
-  const Value order = positions_along(call.builder(), named.shape(), axis + 1).to(DType::Int32);
-  const Value last = where(hits, order, -1).reduced(Reducer::Max, {axis + 1}).reshaped(x.shape());
-  return {where(less(last, 0), x, gather(updates, axis, map(Op::Max, last, 0)))};
-}
-
 }  // namespace
 
 Value within(Value positions, Extent extent) { return map(Op::Within, positions.to(DType::Int64), extent); }
 
-Value gather(Value source, int axis, Value positions) {
-  return source.sibling(
-      source.builder().add({Gather{axis}, {source.id(), positions.id()}, positions.shape(), source.dtype()}));
+Value from_start(Value positions, Extent extent) {
+  const Value wide = positions.to(DType::Int64);
+  return where(less(wide, 0), wide + extent, wide);
 }
 
 Value take(Value source, int axis, const std::vector<Value>& positions) {
@@ -107,8 +81,6 @@ Value take(Value source, int axis, const std::vector<Value>& positions) {
 
 void add_indexing(Lowerings& table) {
   table.add("gather", lower_gather);
-  table.add("scatter.src scatter.value", [](const Call& call) { return lower_scatter(call, false); });
-  table.add("scatter_add", [](const Call& call) { return lower_scatter(call, true); });
   table.add("index.Tensor", [](const Call& call) { return lower_index(call, true); });
   table.add("_unsafe_index.Tensor", [](const Call& call) { return lower_index(call, false); });
   table.add("embedding", [](const Call& call) {

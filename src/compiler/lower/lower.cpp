@@ -14,9 +14,9 @@ namespace {
 const std::map<std::string, Lowering, std::less<>>& lowerings() {
   static const Lowerings table = [] {
     Lowerings all;
-    for (const auto add :
-         {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses, add_matmuls,
-          add_norms, add_orderings, add_pools, add_recurrences, add_reductions, add_resampling, add_views}) {
+    for (const auto add : {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses,
+                           add_matmuls, add_norms, add_orderings, add_pools, add_recurrences, add_reductions,
+                           add_resampling, add_scatters, add_views}) {
       add(all);
     }
     all.add(
@@ -102,6 +102,12 @@ class Lowerer {
     int next = 0;
     for (const SourceInput& input : source.inputs) {
       tensors_[next].node = builder_.add({Input{next}, {}, input.tensor.shape, input.tensor.dtype});
+      if (!input.order.empty()) {
+        const Coordinates seen = axes_of(input.seen_shape());
+        Access stored;
+        for (const int axis : input.order) stored.coordinates.push_back(seen[axis]);
+        tensors_[next].node = builder_.view(tensors_[next].node, input.seen_shape(), stored);
+      }
       ++next;
     }
     for (const SourceOperator& op : source.operators) {
@@ -119,6 +125,11 @@ class Lowerer {
     }
     std::vector<NodeId> outputs;
     for (const TensorId id : source_.outputs) outputs.push_back(tensors_[id.number].node);
+    for (size_t i = 0; i < source_.updates.size(); ++i) {
+      NodeId& value = outputs[outputs.size() - source_.updates.size() + i];
+      const std::vector<int>& order = source_.inputs[source_.updates[i]].order;
+      if (!order.empty()) value = builder_.permute(value, order);
+    }
     return std::move(builder_).finish(std::move(outputs));
   }
 

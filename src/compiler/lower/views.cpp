@@ -144,10 +144,11 @@ Results lower_im2col(const Call& call) {
   return {x.viewed(shape, access)};
 }
 
-Results lower_diagonal(const Call& call) {
+/// Where each element of a diagonal of this shape lies in the tensor.
+Coordinates diagonal_of(const Call& call, const Shape& shape) {
   const Value x = call.tensor();
   const int64_t offset = call.integer("offset");
-  const Coordinates axes = axes_of(call.shape());
+  const Coordinates axes = axes_of(shape);
   Coordinates at;
   for (int axis = 0, next = 0; axis < x.rank(); ++axis) {
     if (axis == call.axis("dim1", x.rank())) {
@@ -158,7 +159,7 @@ Results lower_diagonal(const Call& call) {
       at.push_back(axes[next++]);
     }
   }
-  return {x.viewed(call.shape(), {at})};
+  return at;
 }
 
 Results lower_triangle(const Call& call, bool upper) {
@@ -189,23 +190,17 @@ Results lower_concatenation(const Call& call) {
 }
 
 /// `x` with `piece` at start, start + step, ... along an axis.
-Value overlay(Value x, Value piece, int axis, const Index& start, int64_t step) {
-  Coordinates at = axes_of(x.shape());
-  const Index offset = at[axis] - start;
-  at[axis] = offset / step;
-  const Extent count = piece.extent(axis);
-  const Bound within{offset, is_run_time(count) ? count * step : (fixed(count) - 1) * step + 1};
-  const Bound on_step{offset % step, 1};
-  Value covered = holds(x.builder(), within, x.shape());
-  if (step > 1) covered = covered & holds(x.builder(), on_step, x.shape());
-  return where(covered, piece.to(x.dtype()).viewed(x.shape(), {at, {within, on_step}}), x);
+Value with_slice(Value x, Value piece, int axis, const Index& start, int64_t step) {
+  Coordinates at = axes_of(piece.shape());
+  at[axis] = at[axis] * step + start;
+  return overwritten(x, piece, at);
 }
 
 Results lower_slice_scatter(const Call& call) {
   const Value x = call.tensor();
   const int axis = call.axis("dim", x.rank());
   const Value piece = call.tensor("src");
-  return {overlay(x, piece, axis, slice_start(call, x.extent(axis), piece.extent(axis)), call.integer("step"))};
+  return {with_slice(x, piece, axis, slice_start(call, x.extent(axis), piece.extent(axis)), call.integer("step"))};
 }
 
 Results lower_select_scatter(const Call& call) {
@@ -213,7 +208,7 @@ Results lower_select_scatter(const Call& call) {
   const int axis = call.axis("dim", x.rank());
   Shape shape = x.shape();
   shape[axis] = 1;
-  return {overlay(x, call.tensor("src").reshaped(shape), axis, selected(call, x.extent(axis)), 1)};
+  return {with_slice(x, call.tensor("src").reshaped(shape), axis, selected(call, x.extent(axis)), 1)};
 }
 
 Results lower_pad(const Call& call) {
@@ -245,13 +240,13 @@ Results lower_pad(const Call& call) {
   return {x.viewed(call.shape(), {wrapped})};
 }
 
-/// Capture has checked that the operand is contiguous.
-Results lower_as_strided(const Call& call) {
+/// Where each element of a strided view of this shape lies in the tensor, which capture has made contiguous.
+Coordinates strided_in(const Call& call, const Shape& shape) {
   const Shape strides = call.extents("stride");
-  const Coordinates axes = axes_of(call.shape());
+  const Coordinates axes = axes_of(shape);
   Index offset = call.extent("storage_offset");
   for (size_t axis = 0; axis < axes.size(); ++axis) offset = offset + axes[axis] * strides[axis];
-  return {call.tensor().viewed(call.shape(), {unflatten(offset, call.tensor().shape())})};
+  return unflatten(offset, call.tensor().shape());
 }
 
 }  // namespace
@@ -284,7 +279,14 @@ void add_views(Lowerings& table) {
     return {x.sibling(call.builder().bitcast(x.id(), call.dtype()))};
   });
   table.add("view _unsafe_view", lower_view);
-  table.add("as_strided", lower_as_strided);
+  for (const auto& [name, region] : {std::pair{"as_strided", &strided_in}, std::pair{"diagonal", &diagonal_of}}) {
+    table.add(name, [place = region](const Call& call) {
+      return Results{call.tensor().viewed(call.shape(), {place(call, call.shape())})};
+    });
+    table.add(name + std::string("_scatter"), [place = region](const Call& call) {
+      return Results{overwritten(call.tensor(), call.tensor("src"), place(call, call.tensor("src").shape()))};
+    });
+  }
   table.add("permute", lower_permute);
   table.add("transpose.int t", lower_transpose);
   table.add("slice.Tensor", lower_slice);
@@ -295,7 +297,6 @@ void add_views(Lowerings& table) {
   table.add("repeat", lower_repeat);
   table.add("unfold", lower_unfold);
   table.add("im2col", lower_im2col);
-  table.add("diagonal", lower_diagonal);
   table.add("tril", [](const Call& call) { return lower_triangle(call, false); });
   table.add("triu", [](const Call& call) { return lower_triangle(call, true); });
   table.add("cat stack", lower_concatenation);

@@ -33,6 +33,10 @@ Graph hoist_extremes(const Graph& graph);
 /// A half-precision contraction of values that were FP8 reads them as they were: half the bytes, at twice the rate.
 Graph keep_fp8(const Graph& graph);
 
+/// An assignment through a view is captured as an update of the view, which a second one puts back. They become one
+/// update of the tensor itself, which can be made in place.
+Graph compose_updates(const Graph& graph);
+
 /// A pool or reduction of another of its kind becomes one, with nothing stored between.
 Graph merge_reductions(const Graph& graph);
 

@@ -24,7 +24,7 @@ std::unique_ptr<TargetMachine> target_machine(const SourceGraph& source, const C
   if (chip.npu) return ascend_machine(chip, *chip.npu);
   if (target == Target::Fastest && choices.is_timed && has_templates(chip) && source.sizes.empty())
     return cuda_machine(chip, CudaUse::WhereFaster);
-  return std::make_unique<TritonMachine>(chip, gpu_traits());
+  return std::make_unique<TritonMachine>(chip, gpu_traits(chip));
 }
 
 }  // namespace kw

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/anchors/attention/key_parts.h"
 #include "compiler/anchors/contraction/contraction_schedules.h"
 
 namespace kw {
@@ -52,6 +53,19 @@ tile::Program merging(const Graph& graph, NodeId root, Reducer reducer, const st
   return tile_kernel(small, kernel, kernel.space, schedule, small_names, misfits, target.chip).program;
 }
 
+/// The program that stores a graph's last node as `name`. Its first nodes are the `inputs`.
+tile::Program last_node_of(const Graph& graph, const std::vector<tile::Buffer>& inputs, const std::string& name,
+                           const TargetMachine& target) {
+  Names names{std::vector<std::string>(graph.size()), std::vector<std::string>(graph.size())};
+  for (size_t i = 0; i < inputs.size(); ++i) names.tensors[i] = inputs[i].name;
+  names.tensors.back() = name;
+  Kernel kernel{graph.size() - 1};
+  kernel.space = find_space(graph, kernel.root, [&](NodeId id) { return graph[id].is<Input>(); });
+  return tile_kernel(graph, kernel, kernel.space, target.schedules(graph, kernel, kernel.space)[0], names, {},
+                     target.chip)
+      .program;
+}
+
 tile::Buffer buffer_of(const Graph& graph, const Names& names, NodeId id) {
   return {names.tensors[id], graph[id].shape, graph[id].dtype};
 }
@@ -62,9 +76,9 @@ class Launcher {
       : graph_(graph), kernel_(kernel), names_(names), target_(target) {
     for (const NodeId tensor : tensors_read(graph, kernel)) all.inputs.push_back(buffer_of(graph, names, tensor));
     for (const NodeId tensor : tensors_written(graph, kernel)) all.outputs.push_back(buffer_of(graph, names, tensor));
-    const Node& root = graph[kernel.root];
-    if (const Slot* slot = root.as<Slot>())
-      all.placed = {names.tensors[kernel.root], names.tensors[root.operands[1]], slot->position};
+    for (const NodeId tensor : tensors_written(graph, kernel)) {
+      if (graph[tensor].is<Slot>()) all.placed[names.tensors[tensor]] = names.tensors[graph[tensor].operands[1]];
+    }
   }
 
   void add(const Space& space, const Schedule& how, const std::vector<tile::Buffer>& misfits) {
@@ -83,6 +97,12 @@ class Launcher {
                   : "",
          std::move(tiled.program)});
     if (tiled.partials.empty()) return;
+    if (how.key_parts > 1) {
+      const Graph small = merged_key_parts(graph_[space[space.root].node], tiled.partials);
+      all.launches.push_back({"merge", "Merges the parts of the keys.",
+                              last_node_of(small, tiled.partials, names_.tensors[kernel_.root], target_)});
+      return;
+    }
     // The kernel's root may be a view of the reduction.
     const Reducer reducer = graph_[space[space.root].node].as<Reduce>()->reducer;
     all.launches.push_back({is_exact ? "exact_merge" : "merge", "Merges the programs' partial results.",

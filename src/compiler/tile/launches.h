@@ -20,19 +20,12 @@ struct CudaCall {
   std::optional<tile::Buffer> misfits;  ///< where it reports that a float32 operand did not fit float16
 };
 
-/// An output that is not allocated, but written into one of the inputs.
-struct Placed {
-  std::string output;
-  std::string input;
-  Index position;  ///< over the output's axes
-};
-
 /// All that runs for one kernel, in order.
 struct Launches {
   std::vector<tile::Buffer> inputs;
   std::vector<tile::Buffer> outputs;
   std::vector<tile::Buffer> scratch;
-  std::optional<Placed> placed;
+  std::map<std::string, std::string> placed;  ///< the outputs that are not allocated, and the input that each goes into
   std::optional<CudaCall> cuda;
   std::vector<Launch> launches;
 };

@@ -35,6 +35,8 @@ std::string to_string(const Schedule& schedule) {
   if (schedule.depth_block > 0) text += fmt::format(" k={}", schedule.depth_block);
   text += fmt::format(" warps={}", schedule.warps);
   if (schedule.stages > 1) text += fmt::format(" stages={}", schedule.stages);
+  if (schedule.key_parts > 1) text += fmt::format(" parts={}", schedule.key_parts);
+  if (schedule.skips_keys) text += " skipping";
   if (schedule.in_thirds) text += " thirds";
   return text + (schedule.is_unrolled ? " unrolled" : "") + (schedule.is_swapped ? " swapped" : "");
 }
@@ -42,7 +44,7 @@ std::string to_string(const Schedule& schedule) {
 std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
   const std::optional<Sides> sides = find_sides(graph, space);
   const std::optional<AttentionParts> attention = find_attention(graph, space);
-  if (attention) return distinct(attention_schedules(graph, space, *attention, chip));
+  if (attention) return distinct(attention_schedules(graph, kernel, *attention, chip));
   return distinct(sides ? contraction_schedules(graph, kernel, space, *sides, chip)
                         : stream_schedules(graph, kernel, space, chip));
 }

@@ -39,6 +39,10 @@ struct Schedule {
   Side fastest = Side::None;  ///< the side that neighbouring programs differ in
   bool in_thirds = false;     ///< as tile::Dot's
 
+  // Of attention.
+  int64_t key_parts = 1;    ///< programs that share a tile's keys, and whose results a second launch merges
+  bool skips_keys = false;  ///< a first pass over the mask finds the first and the last key that a tile sees
+
   bool is_row_major = false;  ///< a tile's axes are in the groups' order, as a block's are, and not in reverse
   bool is_fallback = false;   ///< its operands may not be finite
   bool moves_boxes = false;   ///< accesses are transfers of boxes, and the matrix unit rounds its sums

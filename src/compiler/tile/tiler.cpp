@@ -89,7 +89,7 @@ class Tiler {
   Extent programs() const {
     const Extent all = parts_of(tilings_where([](const Tiling&) { return true; }));
     const Extent fast = parts_of(fast_tilings());
-    return all / fast * band_count() * band_length();
+    return all / fast * band_count() * band_length() * schedule_.key_parts;
   }
 
   void declare_inputs() {
@@ -101,7 +101,8 @@ class Tiler {
 
   /// Writes one program's work. Gives the buffers of its partial results, if it has any.
   std::vector<tile::Buffer> write(const Index& program) {
-    place_parts(program);
+    key_part_ = b_.named(program % schedule_.key_parts, "key_part");
+    place_parts(program / schedule_.key_parts);
     const std::vector<size_t> repeated =
         tilings_where([](const Tiling& it) { return it.steps > 1 && !it.group.is_reduced; });
     if (!repeated.empty()) open_loop(repeated, false);
@@ -239,8 +240,10 @@ class Tiler {
       open_loop(looped, !scans);
     }
     const State state = evaluate(frame_, space_.root);
-    if (partial_results() != 1) {
+    if (partial_results() != 1 || schedule_.key_parts > 1) {
       store_partials(state, axes);
+    } else if (const Slot* slot = graph_[kernel_.root].as<Slot>(); slot != nullptr && !slot->region.extents.empty()) {
+      scatter(slot->region, state[0], axes);
     } else {
       store(kernel_.root, state, frame_.at(space_.root_at), frame_.real(axes));
     }
@@ -260,8 +263,22 @@ class Tiler {
     }
   }
 
+  void scatter(const Region& region, tile::Value values, const std::vector<int>& axes) {
+    std::optional<tile::Value> mask = b_.holds(frame_.real(axes));
+    Coordinates point = frame_.at(space_.root_at);
+    for (size_t i = 0; i < region.extents.size(); ++i) {
+      const tile::Value position = b_.name(value(frame_, space_[space_.root].operands[1 + i]), "position");
+      const tile::Value is_inside = lies_within(position, b_.number(region.extents[i], DType::Int64));
+      mask = mask ? b_.apply(Op::And, {*mask, is_inside}) : is_inside;
+      point.push_back(tile::Builder::as_index(position, region.extents[i]));
+    }
+    if (region.reducer) values = b_.broadcast(values, blocks_of(tilings_of(axes, false)));
+    b_.scatter(buffer(graph_[kernel_.root].operands[1]), substitute(region.at, point), mask.value_or(-1), values,
+               region.reducer);
+  }
+
   void store_partials(const State& state, const std::vector<int>& axes) {
-    Index part;
+    Index part = key_part_;
     std::vector<Bound> bounds = frame_.real(axes);
     for (const size_t i : tilings_where([](const Tiling& it) { return it.group.is_reduced; })) {
       part = part * spreads_[i].parts + parts_[i];
@@ -270,9 +287,10 @@ class Tiler {
     Coordinates at = frame_.at(space_.root_at);
     at.insert(at.begin(), part);
     Shape shape = graph_[kernel_.root].shape;
-    shape.insert(shape.begin(), partial_results());
+    shape.insert(shape.begin(), partial_results() * schedule_.key_parts);
+    const Reduce* reduce = graph_[space_[space_.root].node].as<Reduce>();
     const std::vector<std::string> names =
-        Accumulator(b_, graph_[space_[space_.root].node].as<Reduce>()->reducer).names();
+        reduce != nullptr ? Accumulator(b_, reduce->reducer).names() : std::vector<std::string>{"peak", "total", "acc"};
     for (size_t i = 0; i < state.size(); ++i) {
       partials_.push_back({"partial_" + names[i], shape, b_[state[i]].dtype});
       store_in(b_.buffer(partials_.back()), shape, at, bounds, state[i]);
@@ -330,7 +348,7 @@ class Tiler {
     if (const Reduce* reduce = node.as<Reduce>()) return write_reduce(id, reduce->reducer);
     if (const Scan* scan = node.as<Scan>()) return {write_scan(instance, scan->reducer)};
     if (node.is<Gather>()) return {write_gather(frame, instance)};
-    if (node.is<Contract>()) return {write_contraction(frame, id)};
+    if (node.is<Contract>()) return write_contraction(frame, id);
     const Op op = std::get<Map>(node.operation).op;
     std::vector<tile::Value> operands;
     for (const int operand : instance.operands) operands.push_back(value(frame, operand));
@@ -339,14 +357,15 @@ class Tiler {
     return {op == Op::Cast ? b_.cast(operands[0], node.dtype) : b_.apply(op, operands)};
   }
 
-  tile::Value write_contraction(Frame& frame, int id) {
+  State write_contraction(Frame& frame, int id) {
     const auto operand = [&](Frame& inner, int instance) { return value(inner, instance); };
     if (const std::optional<AttentionParts> parts = find_attention(graph_, space_))
-      return write_attention_loop(b_, graph_, space_, *parts, schedule_, placements_.back(), frame, operand);
+      return write_attention_loop(b_, graph_, space_, *parts, schedule_, {placements_.back().origin, key_part_}, frame,
+                                  operand);
     const std::vector<int> all = computed<Contract>(graph_, space_);
     const State sums = write_dot_loop(b_, graph_, space_, all, schedule_, placements_, frame, operand);
     for (size_t i = 0; i < all.size(); ++i) keep(frame, all[i], {sums[i]});
-    return frame.values[id][0];
+    return frame.values[id];
   }
 
   /// The tile's extents along these tilings, and one along the others.
@@ -420,13 +439,16 @@ class Tiler {
     return accumulator.merge({before}, {scanned})[0];
   }
 
+  tile::Value lies_within(tile::Value position, tile::Value extent) {
+    return b_.apply(Op::And, {b_.apply(Op::Le, {b_.constant_like(position, int64_t{0}), position}),
+                              b_.apply(Op::Lt, {position, extent})});
+  }
+
   /// Lanes outside the tensor hold anything, and do not count.
   tile::Value write_check(const Frame& frame, const Instance& instance, tile::Value position, tile::Value extent) {
     std::vector<Bound> bounds = frame.inside(instance.at, graph_[instance.node].shape);
     for (Bound& bound : frame.inside(instance.uses)) bounds.push_back(std::move(bound));
-    const tile::Value is_inside = b_.apply(
-        Op::And,
-        {b_.apply(Op::Le, {b_.constant_like(position, int64_t{0}), position}), b_.apply(Op::Lt, {position, extent})});
+    const tile::Value is_inside = lies_within(position, extent);
     const std::optional<tile::Value> counts = b_.holds(bounds);
     b_.assert_in_range(counts ? b_.apply(Op::Or, {is_inside, b_.apply(Op::Not, {*counts})}) : is_inside);
     return position;
@@ -458,7 +480,8 @@ class Tiler {
   int rank_ = 0;
   std::vector<Placement> placements_;  ///< by tiling
   std::vector<Spread> spreads_;        ///< by tiling
-  Coordinates parts_;                  ///< by tiling
+  Index key_part_;
+  Coordinates parts_;  ///< by tiling
   std::vector<tile::Buffer> partials_;
   std::set<int> stored_;
   tile::Reuse reuse_ = tile::Reuse::Unknown;
@@ -466,8 +489,7 @@ class Tiler {
 
 /// Each rider starts at the program after the last one's, so that few programs do two.
 void write_riders(Sheet& sheet, const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip,
-                  const Index& program, Extent grid) {
-  int64_t taken = 0;
+                  const Index& program, Extent grid, int64_t taken) {
   for (const Kernel& rider : kernel.riders) {
     const Schedule schedule = schedules_for(graph, rider, rider.space, chip)[0];
     Tiler tiler(sheet, graph, rider, rider.space, schedule, names);
@@ -476,6 +498,14 @@ void write_riders(Sheet& sheet, const Graph& graph, const Kernel& kernel, const 
     sheet.builder.close_loop();
     taken += typical(tiler.programs());
   }
+}
+
+/// A kernel that leaves cores idle gives those to its riders.
+Extent grid_with_riders(const Graph& graph, const Kernel& kernel, Extent own, const Chip& chip) {
+  if (is_run_time(own) || !computed<Contract>(graph, kernel.space).empty()) return own;
+  int64_t all = fixed(own);
+  for (const Kernel& rider : kernel.riders) all += schedules_for(graph, rider, rider.space, chip)[0].programs();
+  return std::max(fixed(own), std::min<int64_t>(all, int64_t{4} * chip.cores));
 }
 
 }  // namespace
@@ -487,9 +517,13 @@ TiledKernel tile_kernel(const Graph& graph, const Kernel& kernel, const Space& s
   tiler.declare_inputs();
   TiledKernel tiled;
   if (misfits.empty()) {
-    const Index program = sheet.builder.program_id(tiler.programs());
-    tiled.partials = tiler.write(program);
-    write_riders(sheet, graph, kernel, names, chip, program, tiler.programs());
+    const Extent own = tiler.programs();
+    const Extent grid = grid_with_riders(graph, kernel, own, chip);
+    const Index program = sheet.builder.program_id(grid);
+    tiled.partials =
+        tiler.write(grid == own ? program : open_shared_loop(sheet.builder, program, grid, own, std::nullopt));
+    if (grid != own) sheet.builder.close_loop();
+    write_riders(sheet, graph, kernel, names, chip, program, grid, typical(own));
   } else {
     tiled.partials = tiler.write(open_fallback_loop(sheet.builder, misfits, tiler.programs(), chip));
     sheet.builder.close_loop();

@@ -20,7 +20,7 @@ struct Difference {
 };
 
 /// Of an argument or a buffer that the reference changes in place.
-struct Update {
+struct StateChange {
   ErrorSize change;            ///< that the reference makes
   bool is_untouched = false;   ///< by the candidate
   bool is_activation = false;  ///< the change is that of a layer with `inplace=True`
@@ -38,7 +38,7 @@ struct Measurement {
   ErrorSize stray;                   ///< how far the reference moves if inputs and weights do by the standard's leeway
   std::optional<int64_t> unexcused;  ///< integers that differ though they are no near-tie, once that is known
   bool is_returned = true;
-  std::optional<Update> update;
+  std::optional<StateChange> update;
 };
 
 ErrorSize larger_of(const ErrorSize& first, const ErrorSize& second);

@@ -39,15 +39,15 @@ Diagnosis placed(const Finding& finding, const Landmarks& landmarks, std::string
   return found;
 }
 
-std::string box_of(const Region& region) {
-  return join(region.axes, ", ", [](const Region::Axis& axis) {
+std::string box_of(const ElementSet& region) {
+  return join(region.axes, ", ", [](const ElementSet::Axis& axis) {
     return axis.last - axis.first + 1 == axis.extent ? ":" : fmt::format("{}:{}", axis.first, axis.last + 1);
   });
 }
 
-int64_t volume_of(const Region& region) {
+int64_t volume_of(const ElementSet& region) {
   int64_t volume = 1;
-  for (const Region::Axis& axis : region.axes) volume *= axis.last - axis.first + 1;
+  for (const ElementSet::Axis& axis : region.axes) volume *= axis.last - axis.first + 1;
   return volume;
 }
 
@@ -60,11 +60,11 @@ struct Tail {
 
 /// The region as all that follows some index, along one axis or in memory. Unless it `is_exact`, a few
 /// elements may be right by chance.
-std::optional<Tail> tail_of(const Region& region, int64_t elements, bool is_exact = false) {
+std::optional<Tail> tail_of(const ElementSet& region, int64_t elements, bool is_exact = false) {
   const auto is_short = [](int64_t first, int64_t extent) {
     return extent - first < int64_t{1} << std::countr_zero(static_cast<uint64_t>(first));
   };
-  const auto is_partial = [](const Region::Axis& axis) { return axis.last - axis.first + 1 < axis.extent; };
+  const auto is_partial = [](const ElementSet::Axis& axis) { return axis.last - axis.first + 1 < axis.extent; };
   const auto axis = std::find_if(region.axes.begin(), region.axes.end(), is_partial);
   if (std::count_if(region.axes.begin(), region.axes.end(), is_partial) == 1 && axis->last + 1 == axis->extent &&
       (is_exact ? region.count == volume_of(region) : 10 * region.count > 9 * volume_of(region)) &&
@@ -162,7 +162,7 @@ class Reader {
 
   std::optional<Finding> unwritten() const {
     const bool is_poisoned = pattern().poisoned.count > 0 && (output_.epsilon > 0 || is_solid(pattern().poisoned));
-    const Region& blank = is_poisoned ? pattern().poisoned : pattern().zero;
+    const ElementSet& blank = is_poisoned ? pattern().poisoned : pattern().zero;
     if (!is_poisoned && (!is_solid(blank) || 10 * blank.count < 9 * pattern().wrong.count)) return std::nullopt;
     if (const Mistake* mistake = best_mistake();
         mistake != nullptr && mistake->kind == "wrong_padding" && mistake->leftover == 0)
@@ -194,7 +194,7 @@ class Reader {
                    tail->is_last_axis ? at({"storing loop"}, "launch") : at("launch")};
   }
 
-  bool is_solid(const Region& region) const {
+  bool is_solid(const ElementSet& region) const {
     return region.count > 1 && (10 * region.count > 9 * volume_of(region) || tail_of(region, output_.elements));
   }
 
@@ -387,7 +387,7 @@ class Reader {
 
   std::optional<Finding> misplaced() const {
     if (is_close()) return std::nullopt;
-    const Region& wrong = pattern().wrong;
+    const ElementSet& wrong = pattern().wrong;
     if (pattern().permuted) return strides();
     if (const std::optional<Tail> tail = tail_of(wrong, output_.elements); tail && tail->is_partial_block) {
       return Finding{"wrong_tail", fmt::format("Only the last, partial block is wrong, from {} on.", tail->start),

@@ -12,7 +12,7 @@
 namespace kw {
 
 /// The smallest box around some elements of an output.
-struct Region {
+struct ElementSet {
   struct Axis {
     int64_t extent = 0;
     int64_t first = 0;
@@ -37,9 +37,9 @@ struct WrongPattern {
     double leftover = 0;
   };
 
-  Region wrong;
-  Region poisoned;  ///< those that still hold what the allocator put there
-  Region zero;
+  ElementSet wrong;
+  ElementSet poisoned;  ///< those that still hold what the allocator put there
+  ElementSet zero;
   int64_t nonfinite = 0;
   std::vector<Example> examples;
   bool transposed = false;

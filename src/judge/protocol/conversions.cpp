@@ -7,8 +7,8 @@ namespace {
 
 using nlohmann::json;
 
-Region region_from(const json& found) {
-  Region region{found.at("count"), found.at("first")};
+ElementSet region_from(const json& found) {
+  ElementSet region{found.at("count"), found.at("first")};
   for (const json& axis : found.at("axes"))
     region.axes.push_back({axis.at("extent"), axis.at("first"), axis.at("last")});
   return region;

@@ -22,7 +22,7 @@ using ::testing::HasSubstr;
 
 const Chip& h100() { return chip_named("h100"); }
 
-TritonMachine triton() { return {h100(), gpu_traits()}; }
+TritonMachine triton() { return {h100(), gpu_traits(h100())}; }
 
 Value input(Builder& builder, int position, Shape shape) {
   builder.set_source(0);

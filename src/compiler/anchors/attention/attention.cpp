@@ -1,6 +1,7 @@
 #include "compiler/anchors/attention/attention.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "compiler/ir/arithmetic.h"
@@ -11,6 +12,7 @@ namespace kw {
 namespace {
 
 constexpr int64_t kLargestHead = 256;
+constexpr int64_t kFewestKeysOfOneQuery = 128;
 /// A score this low has no weight beside one of half its size.
 constexpr double kMaskedScore = -1e4;
 /// This one stays as low whatever score is added to it.
@@ -288,15 +290,29 @@ std::optional<AttentionParts> find_attention(const Graph& graph, const Space& sp
   const auto fits_tile = [&](int axis) {
     return !is_run_time(space.axes[axis].extent) && fixed(space.axes[axis].extent) <= kLargestHead;
   };
-  if (parts.query_axis < 0 || parts.column_axis < 0 || space[parts.query].depends_on(parts.key_axis) ||
+  const bool has_work = parts.query_axis >= 0 || typical(space.axes[parts.key_axis].extent) >= kFewestKeysOfOneQuery;
+  if (!has_work || parts.column_axis < 0 || space[parts.query].depends_on(parts.key_axis) ||
       !fits_tile(parts.depth_axis) || !fits_tile(parts.column_axis) || dtype != graph[result.node].dtype ||
       byte_size(dtype) < 2) {
     return std::nullopt;
   }
-  parts.causality = find_causality(graph, space, parts);
+  if (parts.query_axis >= 0) parts.causality = find_causality(graph, space, parts);
   const Causality mask = parts.causality.value_or(Causality{});
   parts.scale = known(graph, space, parts, mask.condition, mask.holds_when_seen).scale;
   return parts;
+}
+
+std::optional<KeyMask> find_key_mask(const Graph& graph, const Space& space, const AttentionParts& parts) {
+  const std::set<int> behind = closure(space, space[parts.result].operands[0]);
+  for (auto id = behind.rbegin(); id != behind.rend(); ++id) {
+    const bool is_test = graph[space[*id].node].dtype == DType::Bool && space[*id].depends_on(parts.key_axis);
+    if (!is_test || closure(space, *id).contains(parts.scores)) continue;
+    for (const bool holds : {true, false}) {
+      const std::optional<Scalar> hidden = known(graph, space, parts, *id, !holds).constant;
+      if (hidden && as_double(*hidden) == -std::numeric_limits<double>::infinity()) return KeyMask{*id, holds};
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace kw

@@ -31,7 +31,7 @@ struct AttentionParts {
   int query = -1;
   int key = -1;
   int value = -1;
-  int query_axis = -1;
+  int query_axis = -1;  ///< none if each query has keys of its own
   int key_axis = -1;
   int depth_axis = -1;   ///< that queries and keys share
   int column_axis = -1;  ///< of the values
@@ -40,5 +40,13 @@ struct AttentionParts {
 };
 
 std::optional<AttentionParts> find_attention(const Graph& graph, const Space& space);
+
+/// A test that needs no scores, and that makes those of some keys minus infinity.
+struct KeyMask {
+  int condition = -1;  ///< the instance
+  bool holds_when_seen = true;
+};
+
+std::optional<KeyMask> find_key_mask(const Graph& graph, const Space& space, const AttentionParts& parts);
 
 }  // namespace kw

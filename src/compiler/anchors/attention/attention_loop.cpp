@@ -11,13 +11,18 @@ namespace {
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 constexpr double kMatrixShare = 0.4;
 constexpr int64_t kWideHead = 128;
+/// The first pass over a mask that all rows share takes this many keys at a time.
+constexpr int64_t kWidestMask = 1024;
+constexpr int64_t kMostKeyParts = 64;
+/// Fewer blocks than this take less time than finding which to skip, or than a launch that merges them.
+constexpr int64_t kFewestBlocks = 4;
 
 bool is_exact(const Node& contraction) {
   return contraction.dtype == DType::Float32 && contraction.as<Contract>()->precision == Precision::Float32;
 }
 
 int64_t dot_side(const Space& space, int axis) {
-  return std::max(round_up_to_power_of_two(typical(space.axes[axis].extent)), kSmallestDot);
+  return axis < 0 ? kSmallestDot : std::max(round_up_to_power_of_two(typical(space.axes[axis].extent)), kSmallestDot);
 }
 
 class AttentionWriter {
@@ -29,14 +34,18 @@ class AttentionWriter {
         parts_(parts),
         node_(graph[space[parts.result].node]),
         precision_(graph[space[parts.scores].node].as<Contract>()->precision),
-        rows_(schedule.tilings.back().block),
+        rows_(parts.query_axis < 0 ? kSmallestDot : schedule.tilings.back().block),
         keys_(schedule.depth_block),
         depth_(dot_side(space, parts.depth_axis)),
         columns_(dot_side(space, parts.column_axis)),
         in_thirds_(schedule.in_thirds),
+        key_parts_(schedule.key_parts),
+        mask_(schedule.skips_keys ? find_key_mask(graph, space, parts) : std::nullopt),
         evaluate_(evaluate) {}
 
-  tile::Value write(const Frame& frame, const Index& first_row) {
+  State write(Frame frame, const AttentionShare& share) {
+    // A lone query fills all the rows of the dots.
+    if (parts_.query_axis < 0) frame.bind({parts_.column_axis}, b_.lanes(columns_, 1, 2, "column_lane"));
     State state{b_.constant(kMinusInfinity, DType::Float32, {rows_, 1}), b_.constant(0.0, DType::Float32, {rows_, 1}),
                 b_.constant(0.0, DType::Float32, {rows_, columns_})};
     const Extent blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
@@ -45,7 +54,7 @@ class AttentionWriter {
       return b_.name((count - 1).stays_below(blocks) ? value : b_.apply(Op::Min, {value, b_.number(blocks)}), name);
     };
     if (parts_.causality) {
-      const Index seen = first_row + parts_.causality->diagonal;
+      const Index seen = share.first_row + parts_.causality->diagonal;
       const tile::Value clear = at_most_all((seen + 1) / keys_, "clear_blocks");
       tile::Value end = at_most_all((seen + rows_ + keys_ - 1) / keys_, "seen_blocks");
       state = loop(frame, state, b_.constant(int64_t{0}, DType::Int32), clear, parts_.causality);
@@ -55,16 +64,71 @@ class AttentionWriter {
       }
       state = loop(frame, state, clear, end, std::nullopt);
     } else {
-      state = loop(frame, state, b_.constant(int64_t{0}, DType::Int32), b_.affine(blocks), std::nullopt);
+      const auto [first, end] =
+          part_of(mask_ ? seen_blocks(frame, *mask_) : Blocks{integer(0), b_.affine(blocks)}, share);
+      state = loop(frame, state, first, end, std::nullopt);
     }
+    for (tile::Value& part : state) {
+      if (parts_.query_axis >= 0) break;
+      part = b_.fold(Reducer::Max, part, 0);
+      if (!b_[part].shape.empty()) part = b_.reshape(part, {columns_});
+    }
+    if (key_parts_ > 1) return state;
     tile::Value inverse = b_.apply(Op::Div, {real(1), state[1]});
     if (node_.as<Contract>()->zeroes_masked_rows)
       inverse = b_.apply(Op::Where, {b_.apply(Op::Eq, {state[1], real(0)}), real(0), inverse});
-    return b_.cast(b_.apply(Op::Mul, {state[2], inverse}), node_.dtype);
+    return {b_.cast(b_.apply(Op::Mul, {state[2], inverse}), node_.dtype)};
   }
 
  private:
   tile::Value real(double number) { return b_.constant(number, DType::Float32); }
+  tile::Value integer(int64_t number) { return b_.constant(number, DType::Int32); }
+
+  /// The first of some blocks of keys, and the one after the last.
+  using Blocks = std::pair<tile::Value, tile::Value>;
+
+  Blocks seen_blocks(Frame frame, const KeyMask& mask) {
+    const Extent all = space_.axes[parts_.key_axis].extent;
+    const bool has_rows = space_[mask.condition].depends_on(parts_.query_axis);
+    const int64_t width = has_rows ? keys_ : std::min(kWidestMask, dot_side(space_, parts_.key_axis));
+    const FixedShape shape{has_rows ? rows_ : 1, width};
+    const Extent steps = tiles_in(all, width);
+    const Index step = b_.open_loop(b_.number(steps), steps, "mask_step", {});
+    const tile::Value lowest =
+        b_.carry(b_.constant(int64_t{std::numeric_limits<int32_t>::max()}, DType::Int32, shape), "lowest");
+    const tile::Value highest = b_.carry(b_.constant(int64_t{-1}, DType::Int32, shape), "highest");
+    const Index key = step * width + b_.lanes(width, 1, 2, "key_column");
+    frame.bind({parts_.key_axis}, key);
+    tile::Value is_seen = evaluate_(frame, mask.condition);
+    if (!mask.holds_when_seen) is_seen = b_.apply(Op::Not, {is_seen});
+    if (const auto is_key = b_.holds(frame.inside({parts_.key_axis}))) is_seen = b_.apply(Op::And, {is_seen, *is_key});
+    const tile::Value position = b_.cast(b_.affine(key), DType::Int32);
+    b_.set_next(lowest,
+                b_.apply(Op::Where, {b_.name(is_seen, "is_seen"), b_.apply(Op::Min, {lowest, position}), lowest}));
+    b_.set_next(highest, b_.apply(Op::Where, {is_seen, position, highest}));
+    const State ends = b_.close_loop();
+    const auto over_tile = [&](Reducer reducer, tile::Value value) {
+      return b_.fold(reducer, has_rows ? b_.fold(reducer, value, 1) : value, has_rows ? 0 : 1);
+    };
+    const tile::Value past = b_.apply(Op::Add, {over_tile(Reducer::Max, ends[1]), integer(keys_)});
+    return {b_.name(b_.apply(Op::TruncDiv, {over_tile(Reducer::Min, ends[0]), integer(keys_)}), "first_seen"),
+            b_.name(b_.apply(Op::TruncDiv, {past, integer(keys_)}), "end_seen")};
+  }
+
+  /// This program's part of them, which may be empty.
+  Blocks part_of(const Blocks& all, const AttentionShare& share) {
+    if (key_parts_ == 1) return all;
+    const Extent blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
+    const tile::Value count = b_.apply(Op::Max, {b_.apply(Op::Sub, {all.second, all.first}), integer(0)});
+    const tile::Value length =
+        mask_ ? b_.name(
+                    b_.apply(Op::TruncDiv, {b_.apply(Op::Add, {count, integer(key_parts_ - 1)}), integer(key_parts_)}),
+                    "length")
+              : b_.number(tiles_in(blocks, key_parts_));
+    const tile::Value first =
+        b_.name(b_.apply(Op::Add, {all.first, b_.apply(Op::Mul, {b_.affine(share.key_part), length})}), "first_block");
+    return {first, b_.name(b_.apply(Op::Min, {b_.apply(Op::Add, {first, length}), all.second}), "end_block")};
+  }
 
   /// An operand as a matrix, with zeros beyond the end of the axis that the dot sums over.
   tile::Value matrix(Frame& frame, int instance, int summed, const FixedShape& shape, Precision precision) {
@@ -124,12 +188,41 @@ class AttentionWriter {
   int64_t depth_;
   int64_t columns_;
   bool in_thirds_;
+  int64_t key_parts_;
+  std::optional<KeyMask> mask_;
   const std::function<tile::Value(Frame&, int)>& evaluate_;
 };
 
+/// Each schedule as it is favoured: with its keys in enough parts to fill the chip, and skipping those that are masked.
+/// The first also comes with each of these left out.
+std::vector<Schedule> with_fewer_keys(const std::vector<Schedule>& plain, const Graph& graph, const Kernel& kernel,
+                                      const AttentionParts& parts, const Chip& chip) {
+  if (parts.causality) return plain;
+  const Space& space = kernel.space;
+  const bool has_mask = find_key_mask(graph, space, parts).has_value();
+  const bool may_split = kernel.side_outputs.empty() && parts.result == space.root &&
+                         (parts.query_axis < 0 || is_at_most(space.axes[parts.query_axis].extent, kSmallestDot));
+  std::vector<Schedule> schedules;
+  for (const Schedule& given : plain) {
+    const int64_t blocks = ceil_div(typical(space.axes[parts.key_axis].extent), given.depth_block);
+    Schedule best = given;
+    while (may_split && blocks >= kFewestBlocks && 2 * best.key_parts <= std::min(blocks, kMostKeyParts) &&
+           2 * best.key_parts * given.programs() <= int64_t{2} * chip.cores) {
+      best.key_parts *= 2;
+    }
+    best.skips_keys = has_mask && blocks >= kFewestBlocks * best.key_parts;
+    schedules.push_back(best);
+    if (&given != &plain.front()) continue;
+    schedules.emplace_back(best).skips_keys = has_mask && !best.skips_keys;
+    if (may_split && blocks > 1) schedules.emplace_back(best).key_parts = best.key_parts > 1 ? best.key_parts / 2 : 2;
+    schedules.push_back(given);
+  }
+  return schedules;
+}
+
 }  // namespace
 
-std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space, const AttentionParts& parts,
+std::vector<Schedule> attention_schedules(const Graph& graph, const Kernel& kernel, const AttentionParts& parts,
                                           const Chip& chip) {
   struct Recipe {
     int64_t rows;
@@ -137,6 +230,7 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
     int warps;
     int stages;
   };
+  const Space& space = kernel.space;
   const Node& result = graph[space[parts.result].node];
   const int64_t bytes = byte_size(result.dtype);
   const int64_t depth = dot_side(space, parts.depth_axis);
@@ -169,7 +263,8 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
         schedule.tilings.push_back({{{axis}, typical(space.axes[axis].extent)}});
     }
     schedule.tilings.push_back({{{parts.column_axis}, typical(space.axes[parts.column_axis].extent)}, columns});
-    schedule.tilings.push_back({{{parts.query_axis}, typical(space.axes[parts.query_axis].extent)}, rows});
+    if (parts.query_axis >= 0)
+      schedule.tilings.push_back({{{parts.query_axis}, typical(space.axes[parts.query_axis].extent)}, rows});
     schedule.estimated_seconds = flops / (bytes == 4 ? chip.tf32_flops / 3 : chip.half_flops) / kMatrixShare;
     schedules.push_back(schedule);
     if (!is_exact(result)) continue;
@@ -177,13 +272,13 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Space& space
     schedule.in_thirds = true;
     schedules.insert(schedules.end() - (columns >= kWideHead ? 1 : 0), std::move(schedule));
   }
-  return schedules;
+  return with_fewer_keys(schedules, graph, kernel, parts, chip);
 }
 
-tile::Value write_attention_loop(tile::Builder& builder, const Graph& graph, const Space& space,
-                                 const AttentionParts& parts, const Schedule& schedule, const Placement& rows,
-                                 const Frame& frame, const std::function<tile::Value(Frame&, int instance)>& evaluate) {
-  return AttentionWriter(builder, graph, space, parts, schedule, evaluate).write(frame, rows.origin);
+State write_attention_loop(tile::Builder& builder, const Graph& graph, const Space& space, const AttentionParts& parts,
+                           const Schedule& schedule, const AttentionShare& share, const Frame& frame,
+                           const std::function<tile::Value(Frame&, int instance)>& evaluate) {
+  return AttentionWriter(builder, graph, space, parts, schedule, evaluate).write(frame, share);
 }
 
 }  // namespace kw

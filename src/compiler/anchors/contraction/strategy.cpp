@@ -30,6 +30,10 @@ constexpr double kHopeless = 2.5;
 constexpr int64_t kTileArea = int64_t{128} * 128;
 constexpr int64_t kShortestSlice = 512;
 constexpr int64_t kThinSide = 16;
+constexpr int64_t kMostThinRows = 64;
+constexpr int64_t kLongestThinSum = 32768;
+/// The columns of a thin matmul's tile.
+constexpr int64_t kThinTile = 64;
 constexpr double kMostThinProducts = 1.2e7;
 
 std::string wide_name(int64_t width) { return "packed" + std::to_string(width); }
@@ -74,7 +78,22 @@ Node without_absent_taps(Node node) {
   return node;
 }
 
-NodeId as_products(Builder& builder, const Node& node) {
+NodeId summed_as(ThinPart thin, Builder& builder, NodeId terms, const std::vector<int>& axes) {
+  Node sum = builder[builder.reduce(Reducer::Sum, terms, axes)];
+  std::get<Reduce>(sum.operation).thin = thin;
+  return builder.add(std::move(sum));
+}
+
+/// Whether it multiplies few rows by a large matrix of weights, and so takes as long as it takes to read those.
+bool is_thin(const Node& node, const Sides& sides, const TargetMachine& target) {
+  const Contract& how = *node.as<Contract>();
+  return target.traits.has_threads && how.summed.size() == 1 && !depends_on_sizes(node) && sides.batch == 1 &&
+         sides.rows <= kMostThinRows && sides.columns >= int64_t{4} * target.chip.cores &&
+         sides.depth >= kShortestSlice && sides.depth <= kLongestThinSum &&
+         how.rhs.coordinates.back().as_variable() == static_cast<int>(node.shape.size());
+}
+
+NodeId as_products(Builder& builder, const Node& node, ThinPart thin) {
   const Contract& how = *node.as<Contract>();
   Shape shape = node.shape;
   shape.insert(shape.end(), how.summed.begin(), how.summed.end());
@@ -84,13 +103,16 @@ NodeId as_products(Builder& builder, const Node& node) {
     return builder.cast(builder.view(operand, shape, access), node.dtype);
   };
   const NodeId products = builder.map(Op::Mul, {factor(node.operands[0], how.lhs), factor(node.operands[1], how.rhs)});
-  return builder.reshape(builder.reduce(Reducer::Sum, products, summed), node.shape);
+  return builder.reshape(summed_as(thin, builder, products, summed), node.shape);
 }
 
 /// Where the result has too few tiles to fill the chip, a long sum is cut into slices that run side by side.
 NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, const TargetMachine& target) {
   const Contract& how = *node.as<Contract>();
-  const int64_t tiles = sides.batch * ceil_div(sides.rows * sides.columns, kTileArea);
+  const bool thin = is_thin(node, sides, target) && byte_size(builder[node.operands[1]].dtype) <= 2;
+  // Nearly a tile for each core is enough to read weights at the memory's rate.
+  const int64_t tiles =
+      thin ? ceil_div(sides.columns, kThinTile) * 9 / 8 : sides.batch * ceil_div(sides.rows * sides.columns, kTileArea);
   int64_t slices = 1;
   const bool may_slice = how.summed.size() == 1 || how.is_packed;
   const int64_t innermost = typical(how.summed.back());
@@ -100,7 +122,8 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
   while (tiles * slices <= target.chip.cores && may_slice && sides.depth / slices >= 2 * shortest &&
          innermost / slices >= 128)
     slices *= 2;
-  if (slices < 4 || !target.traits.slices_sums || is_run_time(element_count(how.summed))) return builder.add(node);
+  if (slices < (thin ? 2 : 4) || !target.traits.slices_sums || is_run_time(element_count(how.summed)))
+    return builder.add(node);
   const int64_t length = ceil_div(innermost, slices * 64) * 64;
   Shape shape{ceil_div(innermost, length)};
   shape.insert(shape.end(), node.shape.begin(), node.shape.end());
@@ -116,7 +139,7 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
     sliced.rhs.bounds.push_back(inside);
   }
   const NodeId partial = builder.add({sliced, node.operands, shape, node.dtype});
-  return builder.reshape(builder.reduce(Reducer::Sum, partial, {0}), node.shape);
+  return builder.reshape(summed_as(thin ? ThinPart::Slices : ThinPart::None, builder, partial, {0}), node.shape);
 }
 
 }  // namespace
@@ -225,7 +248,9 @@ Graph apply_strategies(const Graph& graph, const TargetMachine& target, const st
     const std::string& strategy = applies ? given->second : possible[0];
     if (strategy == "fma")
       return as_products(
-          builder, without_absent_taps(target.traits.has_threads ? with_weights_along_results(builder, node) : node));
+          builder, without_absent_taps(target.traits.has_threads ? with_weights_along_results(builder, node) : node),
+          is_thin(node, sides_alone(graph, old), target) && sides_alone(graph, old).rows < 4 ? ThinPart::Products
+                                                                                             : ThinPart::None);
     if (strategy == "packed") return guarded(packed_contraction(builder, node, node));
     if (strategy == "arranged") {
       const Node arranged = arranged_contraction(builder, node, is_only_contracted(graph[old].operands[0]));

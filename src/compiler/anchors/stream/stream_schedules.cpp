@@ -195,7 +195,20 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
   const double seconds = std::max(bytes / (chip.memory_bytes_per_s * kMemoryShare), operations / chip.float32_flops);
   const std::vector<Group> groups = groups_of(graph, kernel, space, false);
   std::vector<Schedule> schedules;
-  for (const Recipe& recipe : recipes_for(groups, !computed<Scan>(graph, space).empty(), is_all_pairs, chip)) {
+  std::vector<Recipe> recipes = recipes_for(groups, !computed<Scan>(graph, space).empty(), is_all_pairs, chip);
+  const std::vector<int> reductions = computed<Reduce>(graph, space);
+  const auto products = std::count_if(reductions.begin(), reductions.end(), [&](int id) {
+    return graph[space[id].node].as<Reduce>()->thin == ThinPart::Products;
+  });
+  // Whole rows of weights, which are all on their way before the first is needed.
+  if (products > 0)
+    recipes = {{products > 1 ? 4096 : 8192, products > 1 ? 32 : 64},
+               {8192, 32},
+               {16384, 64},
+               {4096, 32},
+               {8192, 64},
+               {4096, 16}};
+  for (const Recipe& recipe : recipes) {
     schedules.push_back(cook(recipe.flat ? groups_of(graph, kernel, space, true) : groups, recipe, chip));
     schedules.back().estimated_seconds = kLaunchSeconds + seconds;
   }

@@ -66,7 +66,7 @@ void spread(const Space& space, const std::vector<int>& axes, const Index& posit
 
 std::vector<CudaSchedule> cuda_schedules(const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip,
                                          bool wants_all) {
-  if (!kernel.riders.empty()) return {};
+  if (!kernel.riders.empty() || overwrites(graph, kernel.root)) return {};
   const CudaJob job{graph, kernel, names, chip};
   if (graph[kernel.root].is<Recur>()) return cuda_recurrence(job);
   const Anchor anchor = template_anchor(graph, kernel.space);

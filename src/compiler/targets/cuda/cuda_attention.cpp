@@ -30,7 +30,7 @@ std::vector<CudaSchedule> cuda_attention(const CudaJob& job) {
   const Graph& graph = job.graph;
   const Space& space = job.kernel.space;
   const std::optional<AttentionParts> found = find_attention(graph, space);
-  if (!found || !found->scale || !(*found->scale > 0) || !std::isfinite(*found->scale) ||
+  if (!found || found->query_axis < 0 || !found->scale || !(*found->scale > 0) || !std::isfinite(*found->scale) ||
       !job.kernel.side_outputs.empty())
     return {};
   const AttentionParts parts = *found;

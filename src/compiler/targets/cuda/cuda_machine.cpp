@@ -21,8 +21,8 @@ constexpr double kShortestFavouredTemplate = 20e-6;
 constexpr size_t kManyContractions = 5;
 constexpr double kFewestSplitProducts = 3e8;
 
-TargetTraits traits_for(CudaUse use) {
-  TargetTraits traits = gpu_traits();
+TargetTraits traits_for(const Chip& chip, CudaUse use) {
+  TargetTraits traits = gpu_traits(chip);
   traits.fuses_horizontally = use == CudaUse::WhereFaster;
   traits.has_run_time_sizes = false;
   return traits;
@@ -31,7 +31,7 @@ TargetTraits traits_for(CudaUse use) {
 class CudaMachine : public TritonMachine {
  public:
   CudaMachine(const Chip& on, CudaUse use)
-      : TritonMachine(on, traits_for(use)), wants_all_(use == CudaUse::Everywhere) {}
+      : TritonMachine(on, traits_for(on, use)), wants_all_(use == CudaUse::Everywhere) {}
 
   std::optional<std::string> refusal(const Graph& graph, const Kernel& kernel) const override {
     const Space& space = kernel.space;

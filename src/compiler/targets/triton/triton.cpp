@@ -279,7 +279,12 @@ class Printer {
       } else if (const auto* store = statement.as<tile::Store>()) {
         std::vector<std::string> arguments{pointer_text(store->buffer, store->offset, statement)};
         for (const tile::Value operand : statement.operands) arguments.push_back(texts_[operand].text);
-        code_ += call_lines(indent, "tl.store", arguments);
+        if (store->reducer) arguments.emplace_back("sem=\"relaxed\"");
+        const std::string_view how =
+            store->reducer == Reducer::Sum ? "add" : name_of(store->reducer.value_or(Reducer::Sum));
+        code_ += call_lines(indent, store->reducer ? fmt::format("tl.atomic_{}", how) : "tl.store", arguments);
+      } else if (statement.as<tile::Await>() != nullptr) {
+        code_ += indent + "await_last_kernel()\n";
       } else if (statement.as<tile::Barrier>() != nullptr) {
         code_ += indent + "tl.debug_barrier()\n";
       } else if (statement.as<tile::Assert>() != nullptr) {
@@ -340,6 +345,8 @@ std::string triton_launch(const tile::Program& program, const std::string& name,
     arguments.push_back(fmt::format("num_warps={}", program.warps));
     arguments.push_back(fmt::format("num_stages={}", program.stages));
   }
+  const auto awaits = [](const Statement& statement) { return statement.as<tile::Await>() != nullptr; };
+  if (std::any_of(program.body.begin(), program.body.end(), awaits)) arguments.emplace_back("launch_pdl=True");
   if (asserts(program.body)) arguments.emplace_back("sanitize_overflow=False");  // which `debug` would turn on
   return call_lines("    ", fmt::format("{}[({},)]", name, spelled(grid)), arguments);
 }

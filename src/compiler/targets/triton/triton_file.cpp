@@ -19,15 +19,6 @@ std::vector<std::string> names_of(const std::vector<tile::Buffer>& buffers) {
   return names;
 }
 
-std::string placement_lines(const Placed& placed, const Shape& shape) {
-  const int64_t start = placed.position.constant();
-  const std::string from = placed.input + (start == 0 ? "" : fmt::format("[{}:]", start));
-  Shape strides;
-  for (size_t axis = 0; axis < shape.size(); ++axis)
-    strides.push_back(placed.position.factor_of(static_cast<int>(axis)));
-  return call_lines("    ", placed.output + " = " + from + ".as_strided", {python_tuple(shape), python_tuple(strides)});
-}
-
 std::string table_of(const SourceGraph& source) {
   std::string entries;
   for (const WatchedPart& part : source.built_for) entries += dict_lines("    ", part.path + ": ", part.settings, ",");
@@ -48,10 +39,7 @@ std::string step_code(const Launches& launches, const std::string& name, const s
     host += call_lines("    ", "[" + join(parameters, ", ") + "] = cuda_aligned", parameters);
   for (const std::vector<tile::Buffer>* buffers : {&launches.outputs, &launches.scratch}) {
     for (const tile::Buffer& buffer : *buffers) {
-      if (launches.placed && launches.placed->output == buffer.name) {
-        host += placement_lines(*launches.placed, buffer.shape);
-        continue;
-      }
+      if (launches.placed.contains(buffer.name)) continue;
       host += call_lines("    ", buffer.name + " = " + parameters[0] + ".new_empty",
                          {python_tuple(buffer.shape), "dtype=" + torch_type(buffer.dtype)});
     }
@@ -66,7 +54,10 @@ std::string step_code(const Launches& launches, const std::string& name, const s
     kernels += "\n\n" + triton_kernel(program, name + "_" + role, about, chip);
     host += triton_launch(program, name + "_" + role, chip);
   }
-  return kernels + "\n\n" + host + "    return " + join(names_of(launches.outputs), ", ") + "\n";
+  const auto result = [&](const tile::Buffer& output) {
+    return launches.placed.contains(output.name) ? launches.placed.at(output.name) : output.name;
+  };
+  return kernels + "\n\n" + host + "    return " + join(launches.outputs, ", ", result) + "\n";
 }
 
 std::string step_file(const std::string& code) {

@@ -15,7 +15,8 @@ std::string TritonMachine::module_file(const HostPlan& planned, const std::strin
   return kw::module_file(planned, code, *this);
 }
 
-TargetTraits gpu_traits() {
+TargetTraits gpu_traits(const Chip& chip) {
+  constexpr int kFirstWithDependentLaunch = 90;
   return {.has_threads = true,
           .packs_operands = true,
           .slices_sums = true,
@@ -26,6 +27,7 @@ TargetTraits gpu_traits() {
           .fuses_horizontally = true,
           .loops_recurrences = true,
           .replays_launches = true,
+          .overlaps_launches = chip.capability >= kFirstWithDependentLaunch,
           .has_run_time_sizes = true};
 }
 

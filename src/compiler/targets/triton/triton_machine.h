@@ -17,6 +17,6 @@ class TritonMachine : public TargetMachine {
 };
 
 /// Those of Triton on a GPU.
-TargetTraits gpu_traits();
+TargetTraits gpu_traits(const Chip& chip);
 
 }  // namespace kw

@@ -50,7 +50,13 @@ struct DeviceFunction {
   std::string_view rest;
 };
 
-constexpr std::array<DeviceFunction, 10> kDeviceFunctions{{
+constexpr std::array<DeviceFunction, 11> kDeviceFunctions{{
+    {"await_last_kernel", R"(():
+    """A kernel starts while the one before it ends. Until here it reads only weights; from here the next may start."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+)"},
     {"nan_max", "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n"},
     {"nan_min", "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n"},
     {"times", "(a, b):\n    return a * b\n"},
