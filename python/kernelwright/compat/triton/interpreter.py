@@ -168,8 +168,9 @@ def _patches() -> list[tuple[Any, str, Any]]:
     for name, function in vars(cuda_libdevice).items():
         if inspect.isfunction(getattr(libdevice, name, None)):
             scope.set_attr(libdevice, name, function)
-    for owner, name in itertools.product((tl.extra.cuda, gdc), ("gdc_wait", "gdc_launch_dependents")):
-        scope.set_attr(owner, name, lambda: None)  # here no launch starts before the last has ended
+    for owner in (tl.extra.cuda, gdc):  # here no launch starts before the last has ended
+        scope.set_attr(owner, "gdc_wait", lambda: None)
+        scope.set_attr(owner, "gdc_launch_dependents", lambda: None)
     for language in (tl, tl.core):
         scope.set_attr(language, "reduce", interpreter_ops.reduce)
         scope.set_attr(language, "associative_scan", interpreter_ops.associative_scan)
