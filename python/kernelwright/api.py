@@ -157,8 +157,9 @@ def optimize(
     with without_collections():
         from kernelwright import live_module, optimized
 
-    options = {"freeze": freeze, "train": train, "budget": budget, "verbose": verbose, "archive": archive}
-    build = functools.partial(live_module.tuned, **options)
+    build = functools.partial(
+        live_module.tuned, freeze=freeze, train=train, budget=budget, verbose=verbose, archive=archive
+    )
     if train and dynamic_shapes:
         raise _core.UserError('a file for training has fixed sizes; torch.compile(backend="kernelwright") takes any')
     return optimized.with_kernels(module, example_inputs, False if train else dynamic_shapes, build)

@@ -32,6 +32,8 @@ def judged(name: str, task: str, device: torch.device, **options: Any) -> Build:
     on_gpu = device.type == "cuda"
     matmuls, convolutions = _takes_tf32(device)
     task += "\ntorch.backends.cudnn.allow_tf32 = False\n" if on_gpu and not convolutions else ""
+    if torch.are_deterministic_algorithms_enabled():
+        task, options["repeatable"] = task + "\nis_deterministic = True\n", True
     request = {"action": "optimize", "task_name": name, "task": task, "explain": True}
     options["precision"] = "tf32" if matmuls else "fp32"
     outcome = api.run_request(on_gpu, (tensors_folder(),), gpus.visible_name(device), **request, **options)
@@ -66,6 +68,7 @@ def _software() -> str:
 def digest(device: torch.device, *subject: Any) -> str:
     """Of a build that `subject`, which is plain data, describes in full."""
     key = [_software(), gpus.limits_of(device) if device.type == "cuda" else "", _takes_tf32(device), *subject]
+    key.append(torch.are_deterministic_algorithms_enabled())
     return hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
 

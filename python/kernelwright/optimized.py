@@ -58,7 +58,8 @@ def _around(files: Files) -> torch.nn.Module:
     """The two modules have one `__dict__`, so a change to either is a change to both."""
     module = files.module
     taken = frozenset(name for name in _EXTRAS if hasattr(module, name))
-    kind = _class_for(type(module), taken, not builds.keeps_library(files.all[0].build))
+    base: type = type(module)
+    kind = _class_for(base, taken, not builds.keeps_library(files.all[0].build))
     optimized: torch.nn.Module = object.__new__(kind)
     object.__setattr__(optimized, "__dict__", vars(module))
     object.__setattr__(optimized, "_kernelwright", files)

@@ -102,7 +102,7 @@ class PlainValues:
         return {marker: content}
 
     def encoded(self, value: Any, is_in_object: bool = False) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is int or kind is float or kind is torch.SymInt:
             self.form.append(kind)
             return value
@@ -137,7 +137,7 @@ class PlainValues:
         if isinstance(value, torch.device) and value in (self.device, torch.device(self.device.type)):
             return self._marked("(device)")
         if not self.is_result:
-            self.form.append(value if isinstance(value, type | enum.Enum | torch.device) else type(value))
+            self.form.append(value if isinstance(value, type | enum.Enum | torch.device) else type(value).__name__)
             return self._meet(value)
         if isinstance(value, str):
             return self._marked(f"(text) {value}")
@@ -210,7 +210,7 @@ def call_with_objects(function: Callable[..., Any], plain: Sequence[Any], findin
     holders = {
         number: (it, _flat_parts(it))
         for number, it in enumerate(values.met)
-        if type(it) in (list, dict) or _is_record_class(type(it))
+        if type(it) in (list, dict) or _is_record_class(it.__class__)
     }
     result = function(*arguments)
     values.is_result = True

@@ -99,8 +99,6 @@ _known: dict[str, Kernels] = {}
 
 
 def kernels_for(task: Task, device: torch.device, settings: Mapping[str, Any]) -> Kernels:
-    if torch.are_deterministic_algorithms_enabled():
-        settings = {**settings, "repeatable": True}
     key = builds.digest(device, device.index, task.source, dict(settings))
     if key not in _known:
         _known[key] = Kernels(task, device, settings)

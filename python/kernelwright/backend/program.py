@@ -55,7 +55,7 @@ class Program(dynamo.TakesOneList):
         for step in cut(module.graph, device):
             if isinstance(step, Node):
                 linker.copy_of(step)
-            elif step.inputs and linker.sizes.keys() >= set((task := task_for(step, device)).sizes):
+            elif step.needs_kernels and linker.sizes.keys() >= set((task := task_for(step, device)).sizes):
                 kernels = kernels_for(task, device, settings)
                 self.unbuilt += [kernels] if kernels.attempts_left and kernels not in self.unbuilt else []
                 linker.call(self._caller(kernels), step, task.sizes)

@@ -24,6 +24,11 @@ class Segment:
     inputs: list[Node]
     outputs: list[Node]
 
+    @property
+    def needs_kernels(self) -> bool:
+        """Constants alone cannot be judged, and a copy alone gains nothing."""
+        return bool(self.inputs) and not all(is_write(node) or is_view(node) for node in self.nodes)
+
 
 class _Cutter:
     def __init__(self, graph: Graph, device: torch.device) -> None:

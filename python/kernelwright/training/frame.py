@@ -129,7 +129,7 @@ class _PassWriter:
         placeholders, device = graph.find_nodes(op="placeholder"), device_of(graph)
         self.names.update({node: node.name for node in placeholders})
         for step in cut(graph, device):
-            if isinstance(step, Segment) and step.inputs:
+            if isinstance(step, Segment) and step.needs_kernels:
                 self.add_segment(step, device)
             elif isinstance(step, Node) and step.op == "output":
                 self.lines.append((f"return {self.value(step.args[0])}", step.all_input_nodes))

@@ -48,7 +48,8 @@ def _class_with_gradients(base: Any) -> type:
 
 
 def add_backward_pass(model: torch.nn.Module) -> None:
-    model.__class__ = _class_with_gradients(type(model))
+    base: type = type(model)
+    model.__class__ = _class_with_gradients(base)
 
 
 def name_weights(model: torch.nn.Module, own_names: Mapping[str, str]) -> None:
