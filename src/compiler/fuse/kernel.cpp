@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "compiler/ir/operations.h"
+
 namespace kw {
 
 std::vector<NodeId> tensors_of(const Graph& graph, NodeId node) {
@@ -101,11 +103,6 @@ std::vector<Traffic> traffic_of(const Graph& graph, const Kernel& kernel, const 
   return traffic;
 }
 
-int instruction_count(Op op) {
-  if (op == Op::Exp || op == Op::Sqrt || op == Op::Rsqrt || op == Op::Div || op == Op::Sigmoid) return 5;
-  if (op == Op::Gelu || op == Op::Tanh || op == Op::Mish) return 12;
-  const bool is_series = (op >= Op::Expm1 && op <= Op::Erf) || op == Op::Pow || op == Op::Atan2 || op == Op::Fmod;
-  return is_series ? 20 : 1;
-}
+int instruction_count(Op op) { return info_of(op).instructions; }
 
 }  // namespace kw

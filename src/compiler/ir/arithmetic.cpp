@@ -1,13 +1,12 @@
 #include "compiler/ir/arithmetic.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
 
 #include "base/error.h"
+#include "compiler/ir/operations.h"
 
 namespace kw {
 
@@ -49,90 +48,6 @@ Scalar bitcast(const Scalar& value, DType from, DType to) {
   return is_float(to) ? Scalar(from_bits(bits, to)) : convert(bits, to);
 }
 
-template <class T>
-int64_t compare(Op op, T a, T b) {
-  return op == Op::Eq ? a == b : (op == Op::Ne ? a != b : (op == Op::Lt ? a < b : a <= b));
-}
-
-double apply_to_floats(Op op, double a, double b) {
-  // clang-format off
-  switch (op) {
-    case Op::Neg: return -a;
-    case Op::Abs: return std::abs(a);
-    case Op::Floor: return std::floor(a);
-    case Op::Ceil: return std::ceil(a);
-    case Op::Trunc: return std::trunc(a);
-    case Op::Round: return std::nearbyint(a);
-    case Op::Exp: return std::exp(a);
-    case Op::Expm1: return std::expm1(a);
-    case Op::Log: return std::log(a);
-    case Op::Log1p: return std::log1p(a);
-    case Op::Sqrt: return std::sqrt(a);
-    case Op::Rsqrt: return 1 / std::sqrt(a);
-    case Op::Sin: return std::sin(a);
-    case Op::Cos: return std::cos(a);
-    case Op::Tan: return std::tan(a);
-    case Op::Asin: return std::asin(a);
-    case Op::Acos: return std::acos(a);
-    case Op::Atan: return std::atan(a);
-    case Op::Sinh: return std::sinh(a);
-    case Op::Cosh: return std::cosh(a);
-    case Op::Tanh: return std::tanh(a);
-    case Op::Erf: return std::erf(a);
-    case Op::Sigmoid: return 1 / (1 + std::exp(-a));
-    case Op::Gelu: return a * std::erfc(-a / std::sqrt(2.0)) / 2;
-    case Op::Mish: return a * std::tanh(std::log1p(std::exp(a)));
-    case Op::Add: return a + b;
-    case Op::Sub: return a - b;
-    case Op::Mul: return a * b;
-    case Op::Div: return a / b;
-    case Op::Fmod: return std::fmod(a, b);
-    case Op::Pow: return std::pow(a, b);
-    case Op::Atan2: return std::atan2(a, b);
-    case Op::Max: return a > b || std::isnan(a) ? a : b;
-    case Op::Min: return a < b || std::isnan(a) ? a : b;
-    default: broken("an integer operation has float operands");
-  }
-  // clang-format on
-}
-
-uint64_t power(int64_t base, int64_t exponent) {
-  if (exponent < 0) return std::abs(base) == 1 ? power(base, exponent & 1) : 0;
-  uint64_t result = 1;
-  for (auto square = static_cast<uint64_t>(base); exponent > 0; exponent >>= 1, square *= square) {
-    if ((exponent & 1) != 0) result *= square;
-  }
-  return result;
-}
-
-/// Unsigned, so that overflow wraps.
-uint64_t apply_to_integers(Op op, int64_t a, int64_t b, DType dtype) {
-  const auto x = static_cast<uint64_t>(a);
-  const auto y = static_cast<uint64_t>(b);
-  // clang-format off
-  switch (op) {
-    case Op::Neg: return -x;
-    case Op::Abs: return a < 0 ? -x : x;
-    case Op::Not: return dtype == DType::Bool ? x ^ 1 : ~x;
-    case Op::Add: return x + y;
-    case Op::Sub: return x - y;
-    case Op::Mul: return x * y;
-    case Op::TruncDiv: return b == 0 ? 0 : (b == -1 ? -x : a / b);
-    case Op::Fmod: return b == 0 || b == -1 ? 0 : a % b;
-    case Op::Pow: return power(a, b);
-    case Op::Max: return std::max(a, b);
-    case Op::Min: return std::min(a, b);
-    case Op::And: return x & y;
-    case Op::Or: return x | y;
-    case Op::Xor: return x ^ y;
-    case Op::ShiftLeft: return y < 64 ? x << y : 0;
-    case Op::ShiftRight: return a >> std::min<uint64_t>(y, 63);
-    case Op::Within: return x < y ? x : throw UserError(fmt::format("index {} is out of range for size {}", a, b));
-    default: broken("a float operation has integer operands");
-  }
-  // clang-format on
-}
-
 }  // namespace
 
 Scalar convert(const Scalar& value, DType dtype) {
@@ -162,12 +77,11 @@ Scalar apply(Op op, std::span<const Scalar> operands, DType from, DType to) {
   const Scalar b = convert(operands.back(), from);
   if (op == Op::Cast) return convert(a, to);
   if (op == Op::Bitcast) return bitcast(a, from, to);
-  if (is_float(from)) {
-    if (is_comparison(op)) return compare(op, as_double(a), as_double(b));
-    return convert(apply_to_floats(op, as_double(a), as_double(b)), to);
-  }
-  if (is_comparison(op)) return compare(op, std::get<int64_t>(a), std::get<int64_t>(b));
-  return convert(static_cast<int64_t>(apply_to_integers(op, std::get<int64_t>(a), std::get<int64_t>(b), from)), to);
+  const OpInfo& info = info_of(op);
+  ensure(info.takes(is_float(from)), "an operation suits its dtype");
+  if (is_float(from)) return convert(info.of_floats(as_double(a), as_double(b)), to);
+  if (op == Op::Not && from == DType::Bool) return int64_t{as_double(a) == 0};
+  return convert(info.of_integers(std::get<int64_t>(a), std::get<int64_t>(b)), to);
 }
 
 Scalar lowest(DType dtype) {

@@ -5,14 +5,11 @@
 
 #include "base/error.h"
 #include "compiler/ir/graph.h"
+#include "compiler/ir/operations.h"
 
 namespace kw {
 
 namespace {
-
-bool needs_floats(Op op) { return (op >= Op::Floor && op <= Op::Mish) || op == Op::Div || op == Op::Atan2; }
-
-bool needs_integers(Op op) { return op == Op::Not || op == Op::TruncDiv || (op >= Op::And && op <= Op::Within); }
 
 bool is_tuple(const Node& node) {
   if (const auto* reduce = node.as<Reduce>()) return gives_pair(reduce->reducer);
@@ -82,7 +79,7 @@ class Checker {
       require(operand(i).shape == node_.shape, "a map's operands have its shape");
       require(operand(i).dtype == (map.op == Op::Where && i == 0 ? DType::Bool : from), "operands share a dtype");
     }
-    require(is_float(from) ? !needs_integers(map.op) : !needs_floats(map.op), "an operation suits its dtype");
+    require(info_of(map.op).takes(is_float(from)), "an operation suits its dtype");
     if (map.op == Op::Bitcast) {
       require(byte_size(from) == byte_size(node_.dtype), "a bitcast keeps the size");
     } else if (map.op != Op::Cast) {

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "compiler/ir/operations.h"
 #include "compiler/rewrite/passes.h"
 #include "compiler/rewrite/tiling.h"
 
@@ -19,12 +20,6 @@ std::optional<double> constant_of(const Node& node) {
   return fill != nullptr ? std::optional(as_double(fill->value)) : std::nullopt;
 }
 
-/// Functions that never fall, and that give NaN for nothing but NaN.
-bool never_falls(Op op) {
-  return (op >= Op::Floor && op <= Op::Expm1) || op == Op::Atan || op == Op::Sinh || op == Op::Tanh || op == Op::Erf ||
-         op == Op::Sigmoid || op == Op::Cast;
-}
-
 /// max(x, x * slope), with a positive slope.
 bool is_leaky(const Reductions& graph, const Node& node) {
   const Node& scaled = graph[node.operands.back()];
@@ -38,7 +33,7 @@ size_t step_down(const Reductions& graph, const ReducedTiles& tiling, Descent& d
   if (!node.is<Map>() || !is_float(node.dtype) || !is_float(graph[node.operands[0]].dtype)) return 0;
   const Op op = node.as<Map>()->op;
   const bool leaks = is_leaky(graph, node);
-  if (leaks || never_falls(op) || op == Op::Neg) {
+  if (leaks || info_of(op).has(OpInfo::kNeverFalls) || op == Op::Neg) {
     descent.leaf = node.operands[0];
     descent.is_reversed ^= op == Op::Neg;
     return leaks ? 2 : 1;

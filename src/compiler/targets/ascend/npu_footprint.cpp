@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "compiler/ir/operations.h"
+
 namespace kw {
 
 namespace {
@@ -28,7 +30,7 @@ int temporaries_of(Op op) {
     case Op::Bitcast:
       return 0;
     default:
-      return (op >= Op::Round && op <= Op::Mish) || op == Op::Fmod || op == Op::TruncDiv ? 5 : 2;
+      return info_of(op).instructions > 1 || op == Op::Round || op == Op::TruncDiv ? 5 : 2;
   }
 }
 

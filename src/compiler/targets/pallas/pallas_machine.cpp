@@ -48,8 +48,8 @@ std::optional<std::string> never_on_tpu(const Graph& graph, const Node& node, bo
     return "a TPU has no float16 and no 64-bit types";
   }
   if (const Map* map = node.as<Map>()) {
-    const bool is_missing = map->op == Op::Expm1 || (map->op >= Op::Asin && map->op <= Op::Cosh) ||
-                            (map->op == Op::Fmod && is_float(node.dtype));
+    static const std::set<Op> missing{Op::Expm1, Op::Asin, Op::Acos, Op::Atan, Op::Sinh, Op::Cosh};
+    const bool is_missing = missing.contains(map->op) || (map->op == Op::Fmod && is_float(node.dtype));
     if (is_missing) return fmt::format("Mosaic has no {}", name_of(map->op));
   }
   if (const View* view = node.as<View>()) {

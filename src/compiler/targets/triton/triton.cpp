@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "compiler/host/python.h"
+#include "compiler/ir/operations.h"
 #include "compiler/targets/ascend/npu_footprint.h"
 #include "compiler/targets/triton/triton_ops.h"
 
@@ -89,7 +90,7 @@ class Printer {
       if (const auto* apply = statement.as<tile::Apply>();
           apply != nullptr && is_float(info(statement.operands[0]).dtype)) {
         const bool truncates = apply->op == Op::Cast && !is_float(info(statement.result).dtype);
-        rounds_ = rounds_ || truncates || (apply->op >= Op::Floor && apply->op <= Op::Round);
+        rounds_ = rounds_ || truncates || info_of(apply->op).has(OpInfo::kRounds);
       }
     }
   }
