@@ -260,7 +260,10 @@ class SpaceFinder {
     const int positions = visit(node.operands[1], at);
     Coordinates inside = at;
     inside[gather.axis] = plain_axis({graph_[node.operands[0]].shape[gather.axis], false, false, positions});
-    return add({id, at, false, {visit(node.operands[0], inside), positions}});
+    const int gathered = add({id, at, false, {visit(node.operands[0], inside), positions}});
+    // Its value follows the axes of its positions, and not the one that they choose along.
+    std::erase(space_.instances[gathered].uses, inside[gather.axis].as_variable());
+    return gathered;
   }
 
   const Graph& graph_;
