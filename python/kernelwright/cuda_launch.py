@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import struct
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,12 @@ def cuda_result(results: tuple[Any, ...]) -> Any:
 def cuda_aligned(*tensors: torch.Tensor) -> list[torch.Tensor]:
     """Vector loads and TMA start on 16 bytes."""
     return [tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in tensors]
+
+
+def cuda_count(positions: int) -> int:
+    if positions >= 2**30:
+        raise ValueError(f"{positions} positions are too many for one CUDA kernel: split the batch")
+    return positions
 
 
 class CudaTiles(NamedTuple):
@@ -52,14 +59,20 @@ def tensor_map(address: int, width: int, rows: int, sizes: tuple[int, ...], stri
     return ctypes.string_at(encoded.getPtr(), 128)
 
 
-def argument_bytes(argument: Any) -> bytes:
+def argument_bytes(argument: Any, address_of: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr) -> bytes:
     """Tensors and None are pointers, integers are i64 and floats are float."""
     if isinstance(argument, CudaTiles):
         tensor, rows, sizes, strides, start = argument
-        return tensor_map(tensor.data_ptr() + start * tensor.itemsize, tensor.itemsize, rows, sizes, strides)
+        return tensor_map(address_of(tensor) + start * tensor.itemsize, tensor.itemsize, rows, sizes, strides)
     if isinstance(argument, float):
         return struct.pack("f", argument)
-    return struct.pack("q", argument.data_ptr() if isinstance(argument, torch.Tensor) else argument or 0)
+    return struct.pack("q", address_of(argument) if isinstance(argument, torch.Tensor) else argument or 0)
+
+
+def argument_key(argument: Any) -> Any:
+    if type(argument) is CudaTiles:
+        return argument.tensor.data_ptr(), argument[1:]
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 
 class CudaKernel:
@@ -69,12 +82,14 @@ class CudaKernel:
         self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
         self.headers, self.source = headers, source
         self.loaded: dict[int, tuple[Any, Any]] = {}
+        self.launches: dict[tuple[Any, ...], Callable[[], None]] = {}
 
     def compile(self) -> tuple[bytes, str]:
         """Machine code for Hopper, and the compiler's report."""
         names, texts = [name.encode() for name in self.headers], [text.encode() for text in self.headers.values()]
         program = cuda_result(nvrtc.nvrtcCreateProgram(self.source.encode(), b"kernel.cu", len(names), texts, names))
-        options = [b"-arch=sm_90a", b"-std=c++20", b"-default-device", b"-prec-div=false", b"-Xptxas=-v", b"-no-cache"]
+        options = [b"-arch=sm_90a", b"-std=c++20", b"-default-device", b"-prec-div=false", b"-Xptxas=-v"]
+        options += [b"-no-cache"] if nvrtc.nvrtcVersion()[1:] >= (12, 9) else []  # a cached result has no report
         failed = nvrtc.nvrtcCompileProgram(program, len(options), options)[0]
         log = b" " * cuda_result(nvrtc.nvrtcGetProgramLogSize(program))
         nvrtc.nvrtcGetProgramLog(program, log)
@@ -104,6 +119,20 @@ class CudaKernel:
         cuda_result(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
         return context, function
 
+    def bound(
+        self, device: int, stream: int, blocks: int, arguments: Sequence[Any], address_of: Callable[[torch.Tensor], int]
+    ) -> Callable[[], None]:
+        """A launch that can be made many times. It holds the tensors' addresses, and not the tensors."""
+        context, function = self.loaded.get(device) or self.loaded.setdefault(device, self.load(device))
+        values = (ctypes.c_char_p * len(arguments))(*[argument_bytes(it, address_of) for it in arguments])
+        settings = (function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, driver.CUstream(stream))
+
+        def launch() -> None:
+            driver.cuCtxSetCurrent(context)  # a new thread has none
+            cuda_result(driver.cuLaunchKernel(*settings, ctypes.addressof(values), 0))
+
+        return launch
+
     def __call__(self, blocks: int, *arguments: Any) -> None:
         first = arguments[0].tensor if isinstance(arguments[0], CudaTiles) else arguments[0]
         if first.data_ptr() == 0:
@@ -112,9 +141,10 @@ class CudaKernel:
         if not first.is_cuda:
             raise ValueError(f"{self.name} needs tensors on a GPU, not on {first.device}")
         device = first.get_device()
-        context, function = self.loaded.get(device) or self.loaded.setdefault(device, self.load(device))
-        driver.cuCtxSetCurrent(context)  # a new thread has none
-        values = (ctypes.c_char_p * len(arguments))(*map(argument_bytes, arguments))
         stream = torch._C._cuda_getCurrentRawStream(device)
-        shape = (blocks, 1, 1, self.threads, 1, 1, self.shared_bytes)
-        cuda_result(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(values), 0))
+        # PyTorch's allocator hands out the same addresses again and again, so most launches have been packed before.
+        key = (device, stream, blocks, *map(argument_key, arguments))
+        if (launch := self.launches.get(key)) is None:
+            self.launches = self.launches if len(self.launches) < 1024 else {}
+            launch = self.launches[key] = self.bound(device, stream, blocks, arguments, torch.Tensor.data_ptr)
+        launch()

@@ -18,7 +18,7 @@ void bind_kernels(nanobind::module_& module) {
   module.def("cuda_headers", [](const std::string& source) { return headers_of(source); });
   module.def("attention_launches", [](const std::string& element, int head, bool is_causal, int64_t heads_in_all,
                                       int64_t queries, int cores) {
-    return std::vector{attention_launch("attention_kernel", element, head, is_causal, heads_in_all, queries, cores)};
+    return std::vector{attention_launch(element, head, is_causal, heads_in_all, queries, cores)};
   });
   module.def("swiglu_launches", swiglu_launches);
   module.def("add_norm_launches", add_norm_launches);

@@ -4,6 +4,11 @@
 
 #include <numeric>
 
+#include "kernels/sm90/attention_form.h"
+#include "kernels/sm90/machine.h"
+#include "kernels/sm90/matmul_forms.h"
+#include "kernels/sm90/row_forms.h"
+
 namespace kw {
 
 namespace {
@@ -12,11 +17,11 @@ int lanes_for(const std::string& element, int64_t alignment) {
   return static_cast<int>(std::gcd<int64_t>(alignment, element == "float" ? 4 : 8));
 }
 
-std::vector<CudaLaunch> row_launches(const std::string& name, std::vector<RowForm> forms,
+std::vector<CudaLaunch> row_launches(const std::string& name, std::vector<sm90::RowForm> forms,
                                      const std::vector<std::string>& types, const std::vector<std::string>& parameters,
                                      const std::string& problem) {
   std::vector<CudaLaunch> launches;
-  for (RowForm& form : forms) {
+  for (sm90::RowForm& form : forms) {
     form.instantiation.header = "norms.cuh";
     form.instantiation.form.insert(form.instantiation.form.begin(), types.begin(), types.end());
     const std::string body = "reduce_rows<Form>(" + problem + ", rows, int(columns));";
@@ -27,6 +32,21 @@ std::vector<CudaLaunch> row_launches(const std::string& name, std::vector<RowFor
 
 }  // namespace
 
+CudaLaunch attention_launch(const std::string& element, int head, bool is_causal, int64_t heads_in_all, int64_t queries,
+                            int cores) {
+  const sm90::AttentionForm form = sm90::attention_form({element, head, is_causal});
+  const std::string map = "const __grid_constant__ TensorMap ";
+  return {
+      kernel_of("attention_kernel", form.instantiation, "",
+                {map + "q", map + "k", map + "v", element + "* out", "float* log_sum_exp", "i64 batches", "i64 heads",
+                 "i64 queries", "i64 keys", "i64 heads_per_key", "float scale", "i64 batch_stride", "i64 head_stride",
+                 "i64 query_stride"},
+                "const AttentionSizes sizes{int(batches), int(heads), int(queries), int(keys), int(heads_per_key),\n"
+                "                             0, 0, scale, batch_stride, head_stride, query_stride};\n"
+                "  attention<Form>(nullptr, q, k, v, out, log_sum_exp, sizes);"),
+      std::min<int64_t>(heads_in_all * sm90::parts(queries, sm90::kAttentionQueries), cores), form.keys};
+}
+
 std::vector<CudaLaunch> swiglu_launches(const std::string& out, int64_t tokens, int64_t columns, int64_t depth,
                                         int cores) {
   const std::string map = "const __grid_constant__ TensorMap ";
@@ -36,14 +56,14 @@ std::vector<CudaLaunch> swiglu_launches(const std::string& out, int64_t tokens, 
       "  matmul<Form>(problem, x, gate, up, {{1, int(tokens), int(columns), int(depth)}}, nullptr);",
       out, columns % 8 == 0);
   std::vector<CudaLaunch> launches;
-  for (MatmulForm& form : matmul_forms({"Float8", true, 1, tokens, columns, depth}, cores)) {
+  for (sm90::MatmulForm& form : sm90::matmul_forms({"Float8", true, 1, tokens, columns, depth}, cores)) {
     form.instantiation.header = "swiglu.cuh";
     launches.push_back({kernel_of("swiglu_kernel", form.instantiation, "",
                                   {map + "x", map + "gate", map + "up", "const float* x_scale",
                                    "const float* gate_scale", "const float* up_scale", out + "* out", "i64 x_step",
                                    "i64 gate_step", "i64 up_step", "i64 tokens", "i64 columns", "i64 depth"},
                                   body),
-                        form.blocks, form.tile_rows});
+                        form.blocks, form.b_lines});
   }
   return launches;
 }
@@ -51,8 +71,8 @@ std::vector<CudaLaunch> swiglu_launches(const std::string& out, int64_t tokens, 
 std::vector<CudaLaunch> add_norm_launches(const std::string& element, const std::string& weight, bool centres,
                                           int64_t rows, int64_t columns, int cores) {
   return row_launches("add_norm_kernel",
-                      row_forms(centres ? "kMoments" : "kSum", rows, columns, lanes_for(element, columns), cores),
-                      {"using Element = " + element + ";", "using Weight = " + weight + ";"},
+                      sm90::row_forms(centres ? "kMoments" : "kSum", rows, columns, lanes_for(element, columns), cores),
+                      {form_type("Element", element), form_type("Weight", weight)},
                       {"const " + element + "* x", "const " + element + "* residual", "const " + weight + "* weight",
                        "const " + weight + "* bias", element + "* out", element + "* sum", "i64 rows", "i64 columns",
                        "float alpha", "float epsilon"},
@@ -60,8 +80,8 @@ std::vector<CudaLaunch> add_norm_launches(const std::string& element, const std:
 }
 
 std::vector<CudaLaunch> quantize_launches(const std::string& element, int64_t rows, int64_t columns, int cores) {
-  return row_launches("quantize_kernel", row_forms("kMax", rows, columns, lanes_for(element, columns), cores),
-                      {"using Element = " + element + ";"},
+  return row_launches("quantize_kernel", sm90::row_forms("kMax", rows, columns, lanes_for(element, columns), cores),
+                      {form_type("Element", element)},
                       {"const " + element + "* x", "const float* shared_scale", "Float8* out", "float* scales",
                        "i64 rows", "i64 columns"},
                       "Quantize<Form>{x, shared_scale, out, scales, int(columns)}");
@@ -72,7 +92,7 @@ CudaLaunch rope_launch(const std::string& element, const std::string& angle, boo
   constexpr int kThreads = 512;
   const int lanes = lanes_for(element, std::gcd(shape.alignment, std::gcd(shape.pairs, shape.head_size)));
   const Instantiation instantiation{"rope.cuh",
-                                    {"using Element = " + element + ";", "using Angle = " + angle + ";",
+                                    {form_type("Element", element), form_type("Angle", angle),
                                      form_number("kLanes", lanes), form_flag("kInterleaved", is_interleaved)},
                                     kThreads,
                                     0,

@@ -1,10 +1,22 @@
 #pragma once
 
-#include "kernels/forms.h"
+#include "kernels/source.h"
 
 /// The kernels behind `kernelwright.ops`, whose sizes are arguments. Where there are several, the likeliest to be
 /// fastest is first. `alignment` divides every offset, in elements, at which a row or a part of one starts.
 namespace kw {
+
+/// A kernel and its grid for one problem.
+struct CudaLaunch {
+  CudaKernel kernel;
+  int64_t blocks = 0;
+  int tile_rows = 0;  ///< of the tiles that TMA loads of the second operand; the first's have 128
+};
+
+/// Parameters: the tiles of q, k and v; out; log_sum_exp; batches, heads, queries, keys, heads_per_key; the scale; and
+/// out's three outer strides.
+CudaLaunch attention_launch(const std::string& element, int head, bool is_causal, int64_t heads_in_all, int64_t queries,
+                            int cores);
 
 /// Parameters: the tiles of x and of both weights; their three scales; out; the scales' steps; tokens, columns, depth.
 std::vector<CudaLaunch> swiglu_launches(const std::string& out, int64_t tokens, int64_t columns, int64_t depth,

@@ -48,12 +48,21 @@ CudaKernel kernel_of(const std::string& name, const Instantiation& instantiation
   return {name, source, instantiation.threads, instantiation.shared_bytes};
 }
 
+std::string statement_of(const std::string& head, const std::vector<std::string>& items, const std::string& tail) {
+  const std::string line = head + join(items, ", ") + tail;
+  return line.size() + 2 <= kColumnLimit ? line : head + "\n" + wrapped(items, "      ") + tail;
+}
+
 std::string form_number(std::string_view name, int64_t value) {
   return fmt::format("static constexpr int {} = {};", name, value);
 }
 
 std::string form_flag(std::string_view name, bool value) {
   return fmt::format("static constexpr bool {} = {};", name, value);
+}
+
+std::string form_type(std::string_view name, std::string_view type) {
+  return fmt::format("using {} = {};", name, type);
 }
 
 std::string form_product(std::string_view name, std::string_view element, int columns, Operands operands) {
@@ -66,11 +75,13 @@ std::string form_product(std::string_view name, std::string_view element, int co
     places.push_back(fmt::format("%{}", i));
     outputs.push_back(fmt::format("\"+f\"(d[{}])", i));
   }
-  const bool is_shared = operands == Operands::Shared;
+  const bool is_shared = !operands.is_a_in_registers;
   const int b = sums + (is_shared ? 1 : 4);
   const std::string a =
       is_shared ? fmt::format("%{}", sums) : fmt::format("{{%{}, %{}, %{}, %{}}}", sums, sums + 1, sums + 2, sums + 3);
-  const char* transposes = is_shared ? (is_fp8 ? "" : ", 0, 0") : (operands == Operands::AInRegisters ? ", 0" : ", 1");
+  std::string transposes;
+  if (is_shared && !is_fp8) transposes += fmt::format(", {:d}", operands.is_a_transposed);
+  if (!is_fp8) transposes += fmt::format(", {:d}", operands.is_b_transposed);
   return fmt::format(
       "DEVICE static void {}(float (&d)[{}], {} a, u64 b, bool adds) {{\n"
       "    asm volatile(\"{{ .reg .pred adds; setp.ne.b32 adds, %{}, 0;\"\n"

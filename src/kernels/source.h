@@ -8,10 +8,7 @@
 
 namespace kw {
 
-/// The shared memory that a block can have on Hopper.
-inline constexpr int64_t kHopperSharedBytes = 232448;
-
-/// One kernel for NVRTC: an instantiation of a template in device/, which it includes by name.
+/// One kernel for NVRTC: an instantiation of a template in device/ or sm90/, which it includes by name.
 struct CudaKernel {
   std::string name;
   std::string source;
@@ -29,16 +26,24 @@ struct Instantiation {
   int blocks_per_core = 1;  ///< that must fit, which bounds its registers
 };
 
-/// `declarations` follow the Form. `body` is the kernel's one statement.
+/// `declarations` follow the Form. `body` has the kernel's statements.
 CudaKernel kernel_of(const std::string& name, const Instantiation& instantiation, const std::string& declarations,
                      const std::vector<std::string>& parameters, const std::string& body);
+
+/// A statement of a kernel's body, with the items on lines of their own if it is too long for one.
+std::string statement_of(const std::string& head, const std::vector<std::string>& items, const std::string& tail);
 
 /// "static constexpr int kStages = 4;"
 std::string form_number(std::string_view name, int64_t value);
 std::string form_flag(std::string_view name, bool value);
+std::string form_type(std::string_view name, std::string_view type);
 
 /// Where wgmma finds its operands. B is always in shared memory.
-enum class Operands { Shared, AInRegisters, AInRegistersBTransposed };
+struct Operands {
+  bool is_a_in_registers = false;
+  bool is_a_transposed = false;
+  bool is_b_transposed = false;
+};
 
 /// A member function of a Form: one wgmma of 64 rows and `columns` columns. `element` is a type of numbers.cuh.
 std::string form_product(std::string_view name, std::string_view element, int columns, Operands operands);

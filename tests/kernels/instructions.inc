@@ -95,7 +95,7 @@ float element(u64 matrix, int row, int k, bool is_transposed) {
   return widen(*reinterpret_cast<T*>(block().shared + address));
 }
 
-template <class T, bool kTransposed, int N, class A>
+template <class T, bool kTransposedA, bool kTransposedB, int N, class A>
 void product(float (&sums)[N], A a, u64 b, bool adds) {
   constexpr int kDepth = 32 / sizeof(T);
   const int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * 16 + lane / 4;
@@ -108,13 +108,13 @@ void product(float (&sums)[N], A a, u64 b, bool adds) {
   self->products.back().push_back([=, &sums]() mutable {
     if constexpr (!std::is_pointer_v<A>) {
       for (int i = 0; i < 2 * kDepth; ++i)
-        rows[i / kDepth][i % kDepth] = element<T>(a, first_row + i / kDepth * 8, i % kDepth, false);
+        rows[i / kDepth][i % kDepth] = element<T>(a, first_row + i / kDepth * 8, i % kDepth, kTransposedA);
     }
     for (int i = 0; i < N / 2; ++i) {
       float *upper = &sums[i / 2 * 4 + i % 2], *lower = upper + 2;
       double first = adds ? *upper : 0, second = adds ? *lower : 0;
       for (int k = 0; k < kDepth; ++k) {
-        const double factor = element<T>(b, i / 2 * 8 + lane % 4 * 2 + i % 2, k, kTransposed);
+        const double factor = element<T>(b, i / 2 * 8 + lane % 4 * 2 + i % 2, k, kTransposedB);
         first += rows[0][k] * factor, second += rows[1][k] * factor;
       }
       *upper = first, *lower = second;
@@ -146,6 +146,7 @@ DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<floa
   model::in(block, place) = values;
   model::update(model::in(block, landed), 0, -16);
 }
+DEVICE Pack<float, 4> fetch_from(int block, Pack<float, 4>& place) { return model::in(block, place); }
 DEVICE void commit_products() { model::self->products.emplace_back(); }
 template <int kLeftRunning>
 DEVICE void wait_for_products() {

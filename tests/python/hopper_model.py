@@ -25,7 +25,8 @@ def _without_assembly(header):
 @functools.cache
 def _library(name, source):
     def product(found):
-        return f"model::product<{ELEMENTS[found[1]]}, {int(found[2] == ', 1')}>(d, a, b, adds);"
+        *_, a, b = 0, 0, *re.findall(r"\d", found[2])
+        return f"model::product<{ELEMENTS[found[1]]}, {a}, {b}>(d, a, b, adds);"
 
     text = '#include "threads.inc"\n#include "hopper.cuh"\n#include "instructions.inc"\n' + PRODUCT.sub(product, source)
     text += f"""extern "C" const char* run(int grid, int threads, int cluster, char** arguments, char** ranges) {{

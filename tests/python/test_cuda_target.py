@@ -4,36 +4,13 @@ import random
 
 import pytest
 import torch
+from cuda_tasks import convolution, kernels_of, task
 from emitted import DEVICE, Compiled, small_chip
 from fuzz import check_seed
 
 from kernelwright import _core, live_module
 
 gpu = pytest.mark.gpu
-
-
-def task(forward, *shapes, layers="pass", dtype="float32"):
-    return f"""
-import torch
-from torch import nn
-from torch.nn import functional as F
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        {layers}
-        self.to(torch.{dtype})
-
-    def forward(self, {", ".join("xyz"[: len(shapes)])}):
-        {forward}
-
-def get_inputs():
-    return [torch.randn(shape).to(torch.{dtype}) for shape in {list(shapes)}]
-"""
-
-
-def convolution(layer, shape, forward="return self.conv(x)", dtype="float32"):
-    return task(forward, shape, layers=f"self.conv = nn.{layer}", dtype=dtype)
 
 
 HEADS = "q, k, v = (t.transpose(1, 2) for t in x.unflatten(-1, (-1, 64)).split([4, 2, 2], 2)); "
@@ -106,7 +83,7 @@ CASES = {
         task("return torch.native_layer_norm(x + y, (9, 1001), None, None, 1e-5)", (3, 9, 1001), (1001,)),
     ),
     "interleaved": (
-        "numbers",
+        "elementwise",
         "float32",
         task(
             "a, b = x[..., ::2], x[..., 1::2]; return torch.stack([a * y - b * z, b * y + a * z], -1).flatten(-2)",
@@ -120,7 +97,7 @@ WITHOUT_GPU = ("linear", "conv", "transposed", "grouped queries")
 EXAMPLES = {
     "causal_attention": "attention",
     "fp8_swiglu": "matmul",
-    "rotary_embedding": "numbers",
+    "rotary_embedding": "elementwise",
     "residual_layer_norm": "rows",
 }
 
@@ -129,14 +106,6 @@ def compiled(text, precision="float32"):
     torch.manual_seed(0)
     result = Compiled(text, precision)
     return result.use_inputs(result.task.draw_inputs(DEVICE), exact="_scaled_mm" not in text)
-
-
-def kernels_of(source):
-    return [
-        line.split('"')[1]
-        for line, before in zip(source.splitlines()[1:], source.splitlines(), strict=False)
-        if "= CudaKernel(" in before
-    ]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in WITHOUT_GPU else gpu) for name in CASES])

@@ -40,7 +40,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, want
         return out.copy_(running.in_triton(definitions.attention, q, k, v, causal, scale)), lse
     element = running.ELEMENTS[q.dtype]
     kernel, keys = running.planned(_core.attention_launches, element, head, causal, batches * heads, queries, cores)
-    sizes = (batches, heads, queries, k.shape[2], heads // k.shape[1], 0, scale, *out.stride()[:3])
+    sizes = (batches, heads, queries, k.shape[2], heads // k.shape[1], scale, *out.stride()[:3])
     with running.on_device_of(q):
         kernel(_tiles(q, 128), _tiles(k, keys), _tiles(v, keys), out, lse if wants_lse else None, *sizes)
     return out, lse

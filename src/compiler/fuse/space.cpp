@@ -44,6 +44,13 @@ class SpaceFinder {
     return std::move(space_);
   }
 
+  Space find_through(NodeId node, const Access& access, const Shape& extents) {
+    for (const Extent extent : extents) space_.axes.push_back({extent});
+    paths_.resize(extents.size());
+    space_.root = read(node, node, access.at(axes_of(extents)), 0.0);
+    return std::move(space_);
+  }
+
   const std::optional<Splits::value_type>& wanted() const { return wanted_; }
 
  private:
@@ -314,6 +321,12 @@ Space find_space(const Graph& graph, NodeId root, const std::function<bool(NodeI
     if (!wanted) return space;
     ensure(splits.insert(*wanted).second, "an axis is split once");
   }
+}
+
+Space space_through(const Graph& graph, NodeId node, const Access& access, const Shape& extents,
+                    const std::function<bool(NodeId)>& is_loaded) {
+  const Splits none;
+  return SpaceFinder(graph, -1, is_loaded, Branch::Fast, none).find_through(node, access, extents);
 }
 
 std::set<int> closure(const Space& space, int instance) {

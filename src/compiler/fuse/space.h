@@ -64,6 +64,11 @@ enum class Branch { Fast, Exact };
 Space find_space(const Graph& graph, NodeId root, const std::function<bool(NodeId)>& is_loaded,
                  Branch branch = Branch::Fast);
 
+/// The space of a node read through an access, and zero where a bound fails. Its first axes are the access's variables,
+/// which have these extents and are never split.
+Space space_through(const Graph& graph, NodeId node, const Access& access, const Shape& extents,
+                    const std::function<bool(NodeId)>& is_loaded);
+
 /// The instances that compute a node of kind T.
 template <class T>
 std::vector<int> computed(const Graph& graph, const Space& space) {

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "compiler/ir/operations.h"
 
 namespace kw::tile {
 
@@ -21,6 +22,7 @@ std::string place_text(int buffer, const Index& offset) {
 
 struct InstructionText {
   std::string operator()(const ProgramId&) const { return "program_id"; }
+  std::string operator()(const Given& it) const { return fmt::format("given {} / {}", it.name, it.divisor); }
   std::string operator()(const Lanes&) const { return "lanes"; }
   std::string operator()(const Constant& it) const { return "constant " + kw::to_string(it.value); }
   std::string operator()(const SizeOf& it) const { return "size " + spelled(it.extent); }
@@ -123,7 +125,19 @@ void add_sizes(const std::vector<Statement>& body, std::vector<Extent>& names) {
   }
 }
 
+bool rounds_to_integers(const Program& program, const std::vector<Statement>& body) {
+  return std::any_of(body.begin(), body.end(), [&](const Statement& statement) {
+    if (const auto* loop = statement.as<Loop>()) return rounds_to_integers(program, loop->body);
+    const auto* apply = statement.as<Apply>();
+    if (apply == nullptr || !is_float(program.values[statement.operands[0]].dtype)) return false;
+    return (apply->op == Op::Cast && !is_float(program.values[statement.result].dtype)) ||
+           info_of(apply->op).has(OpInfo::kRounds);
+  });
+}
+
 }  // namespace
+
+bool rounds_to_integers(const Program& program) { return rounds_to_integers(program, program.body); }
 
 std::vector<Value> reads(const Statement& statement) {
   std::vector<Value> found = statement.operands;

@@ -27,6 +27,11 @@ struct Buffer {
 };
 
 struct ProgramId {};
+/// What the code around the program has under this name, as a template has its sums and their place.
+struct Given {
+  std::string name;
+  int64_t divisor = 1;  ///< which divides that integer, and is divided out
+};
 /// 0, 1, ... along the one axis of the result that is longer than one.
 struct Lanes {};
 struct Constant {
@@ -106,8 +111,8 @@ struct Loop {
   int unroll = 1;
 };
 
-using Instruction = std::variant<ProgramId, Lanes, Constant, SizeOf, Affine, Apply, Load, Store, Dot, RoundedAdd, Fold,
-                                 Prefix, Reshape, Broadcast, Permute, Barrier, Await, Assert, Loop>;
+using Instruction = std::variant<ProgramId, Given, Lanes, Constant, SizeOf, Affine, Apply, Load, Store, Dot, RoundedAdd,
+                                 Fold, Prefix, Reshape, Broadcast, Permute, Barrier, Await, Assert, Loop>;
 
 struct Statement {
   Instruction instruction;
@@ -133,6 +138,8 @@ struct Program {
 std::vector<Value> reads(const Statement& statement);
 /// Whether evaluating `index` could overflow 32 bits on the way. The host sees to it that run-time sizes do not.
 bool needs_64_bits(const Index& index);
+/// Whether it rounds a float to an integer, where a quotient's last bit would show.
+bool rounds_to_integers(const Program& program);
 
 /// The instruction and its attributes, without operands.
 std::string to_string(const Instruction& instruction);

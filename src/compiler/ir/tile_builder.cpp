@@ -329,10 +329,11 @@ std::vector<Value> Builder::close_loop() {
   return last;
 }
 
-Program Builder::finish() && {
+Program Builder::finish(const std::vector<Value>& results) && {
   ensure(scopes_.size() == 1, "every loop is closed");
   program_.body = std::move(innermost().body);
   std::vector<bool> needed(program_.values.size());
+  for (const Value result : results) needed[result] = true;
   for (bool changed = true; std::exchange(changed, false);) mark_needed(program_.body, needed, changed);
   drop_unneeded(program_.body, needed);
   return std::move(program_);

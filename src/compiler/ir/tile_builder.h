@@ -18,6 +18,9 @@ class Builder {
   int buffer(Buffer buffer);
 
   Index program_id(Extent grid);
+  Value given(Given given, DType dtype, const FixedShape& shape = {}) {
+    return add(std::move(given), {}, dtype, shape);
+  }
   /// 0 to size - 1 along `axis` of a tile of rank `rank`.
   Index lanes(int64_t size, int axis, int rank, const std::string& name);
   bool is_lanes(Value value) const { return lanes_.contains(value); }
@@ -69,8 +72,8 @@ class Builder {
   /// Returns the last values, in the order of the calls to carry.
   std::vector<Value> close_loop();
 
-  /// The program without the statements that no store needs.
-  Program finish() &&;
+  /// The program without the statements that neither a store nor one of `results` needs.
+  Program finish(const std::vector<Value>& results = {}) &&;
 
  private:
   struct Scope {

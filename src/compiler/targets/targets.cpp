@@ -22,7 +22,7 @@ std::unique_ptr<TargetMachine> target_machine(const SourceGraph& source, const C
     throw UserError("Pallas kernels are written for JAX tasks, and this is a PyTorch task");
   if (target == Target::Cuda) return cuda_machine(chip, CudaUse::Everywhere);
   if (chip.npu) return ascend_machine(chip, *chip.npu);
-  if (target == Target::Fastest && choices.is_timed && has_templates(chip) && source.sizes.empty())
+  if (target == Target::Fastest && choices.is_timed && has_templates(chip))
     return cuda_machine(chip, CudaUse::WhereFaster);
   return std::make_unique<TritonMachine>(chip, gpu_traits(chip));
 }

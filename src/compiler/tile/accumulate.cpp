@@ -16,13 +16,13 @@ Reducer leading(Reducer reducer) {
   return reducer == Reducer::ArgMin ? Reducer::Min : reducer;
 }
 
+}  // namespace
+
 Op op_of(Reducer reducer) {
   if (reducer == Reducer::Sum) return Op::Add;
   if (reducer == Reducer::Product) return Op::Mul;
   return reducer == Reducer::Max ? Op::Max : Op::Min;
 }
-
-}  // namespace
 
 std::vector<std::string> Accumulator::names() const {
   if (is_arg(reducer_)) return {"best", "best_at"};

@@ -8,6 +8,9 @@ namespace kw {
 /// ArgMin, (mean, squared deviations, count) for Moments, (maximum, sum of exp(x - maximum)) for Softmax.
 using State = std::vector<tile::Value>;
 
+/// What merges two values of Sum, Product, Max or Min.
+Op op_of(Reducer reducer);
+
 /// One reducer's arithmetic, as tile statements.
 class Accumulator {
  public:

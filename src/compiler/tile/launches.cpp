@@ -96,17 +96,19 @@ class Launcher {
          is_exact ? "Does the work again from the original operands, only if the first kernel could not take them."
                   : "",
          std::move(tiled.program)});
-    if (tiled.partials.empty()) return;
-    if (how.key_parts > 1) {
-      const Graph small = merged_key_parts(graph_[space[space.root].node], tiled.partials);
-      all.launches.push_back({"merge", "Merges the parts of the keys.",
-                              last_node_of(small, tiled.partials, names_.tensors[kernel_.root], target_)});
-      return;
-    }
+    if (how.key_parts == 1) return add_merge(space, tiled.partials, misfits);
+    const Graph small = merged_key_parts(graph_[space[space.root].node], tiled.partials);
+    all.launches.push_back({"merge", "Merges the parts of the keys.",
+                            last_node_of(small, tiled.partials, names_.tensors[kernel_.root], target_)});
+  }
+
+  void add_merge(const Space& space, const std::vector<tile::Buffer>& partials,
+                 const std::vector<tile::Buffer>& misfits) {
+    if (partials.empty()) return;
     // The kernel's root may be a view of the reduction.
     const Reducer reducer = graph_[space[space.root].node].as<Reduce>()->reducer;
-    all.launches.push_back({is_exact ? "exact_merge" : "merge", "Merges the programs' partial results.",
-                            merging(graph_, kernel_.root, reducer, tiled.partials, names_, misfits, target_)});
+    all.launches.push_back({misfits.empty() ? "merge" : "exact_merge", "Merges the programs' partial results.",
+                            merging(graph_, kernel_.root, reducer, partials, names_, misfits, target_)});
   }
 
   void add_fallback() {
@@ -132,7 +134,7 @@ class Launcher {
 }  // namespace
 
 std::vector<Extent> sizes_of(const Launches& all) {
-  std::vector<Extent> names;
+  std::vector<Extent> names = all.cuda ? all.cuda->sizes : std::vector<Extent>{};
   for (const Launch& launch : all.launches) {
     add_size_names(launch.program.grid, names);
     for (const Extent name : tile::sizes_of(launch.program)) add_size_names(name, names);
@@ -155,6 +157,8 @@ Launches launches_of(const Graph& graph, const Kernel& kernel, CudaCall call, co
                      const TargetMachine& target, bool with_fallback) {
   Launcher launcher(graph, kernel, names, target);
   if (call.misfits) launcher.all.scratch.push_back(*call.misfits);
+  launcher.all.scratch.insert(launcher.all.scratch.end(), call.partials.begin(), call.partials.end());
+  launcher.add_merge(kernel.space, call.partials, {});
   launcher.all.cuda = std::move(call);
   if (with_fallback) launcher.add_fallback();
   return std::move(launcher.all);

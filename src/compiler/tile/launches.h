@@ -15,8 +15,10 @@ struct Launch {
 /// A launch of CUDA C++.
 struct CudaCall {
   CudaKernel kernel;
-  int64_t blocks = 0;
+  Extent blocks = 0;
   std::vector<std::string> arguments;   ///< in Python
+  std::vector<Extent> sizes;            ///< the named ones in those
+  std::vector<tile::Buffer> partials;   ///< as TiledKernel's
   std::optional<tile::Buffer> misfits;  ///< where it reports that a float32 operand did not fit float16
 };
 

@@ -6,7 +6,6 @@
 #include "base/error.h"
 #include "compiler/anchors/attention/attention_loop.h"
 #include "compiler/anchors/contraction/dot_loop.h"
-#include "compiler/tile/box_access.h"
 
 namespace kw {
 
@@ -21,7 +20,7 @@ constexpr int64_t kFewestTallyLanes = 1024;
 /// A program that is being written, by a kernel and then by its riders.
 struct Sheet {
   tile::Builder builder;
-  std::map<NodeId, int> buffers;
+  Evaluator::Buffers buffers;
 };
 
 /// Opens a loop in which `grid` programs share `tiles` tiles, if `is_needed`. Gives the tile.
@@ -71,10 +70,11 @@ class Tiler {
         kernel_(kernel),
         space_(space),
         schedule_(schedule),
-        names_(names),
         b_(sheet.builder),
-        buffers_(sheet.buffers),
-        frame_(b_, graph, space) {
+        frame_(b_, graph, space),
+        evaluator_(b_, sheet.buffers, graph, kernel, space, names,
+                   [this](Frame& frame, int id) { return write_anchor(frame, id); }) {
+    evaluator_.moves_boxes = schedule.moves_boxes;
     // Innermost first: where Triton can prove no axis contiguous, it gives neighbouring threads the first.
     placements_.resize(schedule.tilings.size());
     for (size_t i = placements_.size(); i-- > 0;)
@@ -95,7 +95,7 @@ class Tiler {
   void declare_inputs() {
     for (const NodeId tensor : tensors_read(graph_, kernel_)) {
       const auto loads = [&](const Instance& instance) { return instance.is_load && instance.node == tensor; };
-      if (std::any_of(space_.instances.begin(), space_.instances.end(), loads)) buffer(tensor);
+      if (std::any_of(space_.instances.begin(), space_.instances.end(), loads)) evaluator_.buffer(tensor);
     }
   }
 
@@ -112,12 +112,6 @@ class Tiler {
   }
 
  private:
-  int buffer(NodeId tensor) {
-    const auto [entry, is_new] = buffers_.try_emplace(tensor);
-    if (is_new) entry->second = b_.buffer({names_.tensors[tensor], graph_[tensor].shape, graph_[tensor].dtype});
-    return entry->second;
-  }
-
   template <class Test>
   std::vector<size_t> tilings_where(const Test& test) const {
     std::vector<size_t> found;
@@ -224,7 +218,7 @@ class Tiler {
       const Instance& instance = space_[behind];
       const bool is_fixed = std::all_of(instance.uses.begin(), instance.uses.end(),
                                         [&](int axis) { return frame_.is_bound(axis) && !moving.contains(axis); });
-      if (is_fixed && !instance.own_axes.empty()) evaluate(frame_, behind);
+      if (is_fixed && !instance.own_axes.empty()) evaluator_.evaluate(frame_, behind);
     }
   }
 
@@ -236,135 +230,59 @@ class Tiler {
       hoist(space_.root, looped);
       // A last pass starts where the pass before it ended, which the cache still holds.
       const bool scans = !computed<Scan>(graph_, space_).empty();
-      reuse_ = scans ? tile::Reuse::Unknown : tile::Reuse::Never;
+      evaluator_.reuse = scans ? tile::Reuse::Unknown : tile::Reuse::Never;
       open_loop(looped, !scans);
     }
-    const State state = evaluate(frame_, space_.root);
+    const State state = evaluator_.evaluate(frame_, space_.root);
     if (partial_results() != 1 || schedule_.key_parts > 1) {
-      store_partials(state, axes);
+      store_partials(state);
     } else if (const Slot* slot = graph_[kernel_.root].as<Slot>(); slot != nullptr && !slot->region.extents.empty()) {
       scatter(slot->region, state[0], axes);
     } else {
-      store(kernel_.root, state, frame_.at(space_.root_at), frame_.real(axes));
+      evaluator_.store_root(frame_, state);
     }
     if (!looped.empty()) b_.close_loop();
-  }
-
-  void store_in(int target, const Shape& shape, const Coordinates& at, const std::vector<Bound>& bounds,
-                tile::Value value) {
-    schedule_.moves_boxes ? store_box(b_, target, shape, at, bounds, value) : b_.store(target, at, bounds, value);
-  }
-
-  void store(NodeId node, const State& state, const Coordinates& at, const std::vector<Bound>& bounds) {
-    for (const NodeId tensor : tensors_of(graph_, node)) {
-      const Part* part = graph_[tensor].as<Part>();
-      const Destination to = destination_of(graph_, tensor, at);
-      store_in(buffer(to.tensor), graph_[to.tensor].shape, to.at, bounds, state[part != nullptr ? part->position : 0]);
-    }
   }
 
   void scatter(const Region& region, tile::Value values, const std::vector<int>& axes) {
     std::optional<tile::Value> mask = b_.holds(frame_.real(axes));
     Coordinates point = frame_.at(space_.root_at);
     for (size_t i = 0; i < region.extents.size(); ++i) {
-      const tile::Value position = b_.name(value(frame_, space_[space_.root].operands[1 + i]), "position");
-      const tile::Value is_inside = lies_within(position, b_.number(region.extents[i], DType::Int64));
+      const tile::Value position = b_.name(evaluator_.value(frame_, space_[space_.root].operands[1 + i]), "position");
+      const tile::Value is_inside = evaluator_.lies_within(position, b_.number(region.extents[i], DType::Int64));
       mask = mask ? b_.apply(Op::And, {*mask, is_inside}) : is_inside;
       point.push_back(tile::Builder::as_index(position, region.extents[i]));
     }
     if (region.reducer) values = b_.broadcast(values, blocks_of(tilings_of(axes, false)));
-    b_.scatter(buffer(graph_[kernel_.root].operands[1]), substitute(region.at, point), mask.value_or(-1), values,
-               region.reducer);
+    b_.scatter(evaluator_.buffer(graph_[kernel_.root].operands[1]), substitute(region.at, point), mask.value_or(-1),
+               values, region.reducer);
   }
 
-  void store_partials(const State& state, const std::vector<int>& axes) {
+  void store_partials(const State& state) {
     Index part = key_part_;
-    std::vector<Bound> bounds = frame_.real(axes);
+    std::vector<Bound> bounds;
     for (const size_t i : tilings_where([](const Tiling& it) { return it.group.is_reduced; })) {
       part = part * spreads_[i].parts + parts_[i];
       bounds.push_back({parts_[i], spreads_[i].parts});
     }
-    Coordinates at = frame_.at(space_.root_at);
-    at.insert(at.begin(), part);
-    Shape shape = graph_[kernel_.root].shape;
-    shape.insert(shape.begin(), partial_results() * schedule_.key_parts);
-    const Reduce* reduce = graph_[space_[space_.root].node].as<Reduce>();
-    const std::vector<std::string> names =
-        reduce != nullptr ? Accumulator(b_, reduce->reducer).names() : std::vector<std::string>{"peak", "total", "acc"};
-    for (size_t i = 0; i < state.size(); ++i) {
-      partials_.push_back({"partial_" + names[i], shape, b_[state[i]].dtype});
-      store_in(b_.buffer(partials_.back()), shape, at, bounds, state[i]);
-    }
+    partials_ = evaluator_.store_partials(frame_, state, part, partial_results() * schedule_.key_parts, bounds);
   }
 
-  State evaluate(Frame& frame, int id) {
-    if (const auto found = frame.values.find(id); found != frame.values.end()) return found->second;
-    const Instance& instance = space_[id];
-    return keep(frame, id, instance.is_computed() ? compute(frame, id) : State{read(frame, instance)});
-  }
-
-  /// Names and remembers an instance's value, and stores it if it is a side output.
-  State keep(Frame& frame, int id, const State& state) {
-    const Instance& instance = space_[id];
-    if (instance.is_computed() && !names_.values[instance.node].empty())
-      b_.name(state[0], names_.values[instance.node]);
-    const std::vector<NodeId>& stored = kernel_.side_outputs;
-    if (instance.is_computed() && std::count(stored.begin(), stored.end(), instance.node) > 0 &&
-        stored_.insert(id).second) {
-      store(instance.node, state, frame.at(instance.at), frame.inside(instance.at, graph_[instance.node].shape));
-    }
-    return frame.values[id] = state;
-  }
-
-  tile::Value value(Frame& frame, int id) { return evaluate(frame, id)[0]; }
-
-  tile::Value read(Frame& frame, const Instance& instance) {
-    std::vector<Bound> bounds = frame.at(instance.bounds);
-    if (!instance.is_load) {
-      const tile::Value inner = value(frame, instance.operands[0]);
-      return b_.masked(b_.holds(bounds), inner, instance.fill);
-    }
-    for (Bound& bound : frame.inside(instance.at, graph_[instance.node].shape)) bounds.push_back(std::move(bound));
-    for (Bound& bound : frame.inside(instance.uses)) bounds.push_back(std::move(bound));
-    if (schedule_.moves_boxes) {
-      return b_.name(load_box(b_, buffer(instance.node), graph_[instance.node].shape, frame.at(instance.at), bounds,
-                              instance.fill),
-                     names_.tensors[instance.node]);
-    }
-    const bool is_streamed =
-        typical(element_count(graph_[instance.node].shape)) * 2 > typical(space_.points(space_.tiled_axes()));
-    const tile::Value loaded = b_.load(buffer(instance.node), frame.at(instance.at), bounds, instance.fill,
-                                       is_streamed ? reuse_ : tile::Reuse::Unknown);
-    return b_.name(loaded, names_.tensors[instance.node]);
-  }
-
-  State compute(Frame& frame, int id) {
-    const Instance& instance = space_[id];
-    const Node& node = graph_[instance.node];
-    if (const Fill* fill = node.as<Fill>()) return {b_.constant(fill->value, compute_type(node.dtype))};
-    if (node.is<Iota>()) return {b_.cast(b_.affine(frame.at(instance.position)), DType::Int64)};
-    if (const Part* part = node.as<Part>()) return {evaluate(frame, instance.operands[0])[part->position]};
-    if (node.is<Guarded>() || node.is<Slot>() || node.is<Copy>()) return evaluate(frame, instance.operands[0]);
+  State write_anchor(Frame& frame, int id) {
+    const Node& node = graph_[space_[id].node];
     if (const Reduce* reduce = node.as<Reduce>()) return write_reduce(id, reduce->reducer);
-    if (const Scan* scan = node.as<Scan>()) return {write_scan(instance, scan->reducer)};
-    if (node.is<Gather>()) return {write_gather(frame, instance)};
-    if (node.is<Contract>()) return write_contraction(frame, id);
-    const Op op = std::get<Map>(node.operation).op;
-    std::vector<tile::Value> operands;
-    for (const int operand : instance.operands) operands.push_back(value(frame, operand));
-    if (op == Op::Within) return {write_check(frame, instance, operands[0], operands[1])};
-    if (op == Op::Bitcast) return {b_.bitcast(b_.cast(operands[0], graph_[node.operands[0]].dtype), node.dtype)};
-    return {op == Op::Cast ? b_.cast(operands[0], node.dtype) : b_.apply(op, operands)};
+    if (const Scan* scan = node.as<Scan>()) return {write_scan(space_[id], scan->reducer)};
+    return write_contraction(frame, id);
   }
 
   State write_contraction(Frame& frame, int id) {
-    const auto operand = [&](Frame& inner, int instance) { return value(inner, instance); };
+    const auto operand = [&](Frame& inner, int instance) { return evaluator_.value(inner, instance); };
     if (const std::optional<AttentionParts> parts = find_attention(graph_, space_))
       return write_attention_loop(b_, graph_, space_, *parts, schedule_, {placements_.back().origin, key_part_}, frame,
                                   operand);
     const std::vector<int> all = computed<Contract>(graph_, space_);
     const State sums = write_dot_loop(b_, graph_, space_, all, schedule_, placements_, frame, operand);
-    for (size_t i = 0; i < all.size(); ++i) keep(frame, all[i], {sums[i]});
+    for (size_t i = 0; i < all.size(); ++i) evaluator_.keep(frame, all[i], {sums[i]});
     return frame.values[id];
   }
 
@@ -385,7 +303,7 @@ class Tiler {
     const std::vector<size_t> looped = tilings_of(instance.own_axes, true);
     const auto elements = [&] {
       State state;
-      for (const int operand : instance.operands) state.push_back(value(frame_, operand));
+      for (const int operand : instance.operands) state.push_back(evaluator_.value(frame_, operand));
       if (state.size() == 1) state = accumulator.of_elements(state[0], frame_.at(instance.position));
       return accumulator.masked(b_.holds(frame_.real(instance.own_axes)), state);
     };
@@ -398,7 +316,8 @@ class Tiler {
       const std::vector<Placement> placed = placements_;
       const bool comes_back =
           std::any_of(looped.begin(), looped.end(), [&](size_t i) { return schedule_.tilings[i].group.is_reused; });
-      const tile::Reuse outer_reuse = std::exchange(reuse_, comes_back ? tile::Reuse::Again : tile::Reuse::Unknown);
+      const tile::Reuse outer_reuse =
+          std::exchange(evaluator_.reuse, comes_back ? tile::Reuse::Again : tile::Reuse::Unknown);
       open_loop(looped, false);
       State next = elements();
       // Beside a dot there are no registers for a second whole tile, so each step is folded at once.
@@ -413,7 +332,7 @@ class Tiler {
       state = b_.close_loop();
       frame_ = outside;
       placements_ = placed;
-      reuse_ = outer_reuse;
+      evaluator_.reuse = outer_reuse;
     }
     state = accumulator.fold(state, blocks_of(unfolded));
     for (size_t i = 0; i < state.size(); ++i) b_.name(state[i], names[i]);
@@ -422,7 +341,7 @@ class Tiler {
 
   tile::Value write_scan(const Instance& instance, Reducer reducer) {
     const Accumulator accumulator(b_, reducer);
-    const tile::Value operand = value(frame_, instance.operands[0]);
+    const tile::Value operand = evaluator_.value(frame_, instance.operands[0]);
     if (instance.own_axes.empty()) return operand;
     ensure(instance.own_axes.size() == 1, "a scan runs along one axis");
     const size_t tiling = tilings_of(instance.own_axes, false)[0];
@@ -439,52 +358,19 @@ class Tiler {
     return accumulator.merge({before}, {scanned})[0];
   }
 
-  tile::Value lies_within(tile::Value position, tile::Value extent) {
-    return b_.apply(Op::And, {b_.apply(Op::Le, {b_.constant_like(position, int64_t{0}), position}),
-                              b_.apply(Op::Lt, {position, extent})});
-  }
-
-  /// Lanes outside the tensor hold anything, and do not count.
-  tile::Value write_check(const Frame& frame, const Instance& instance, tile::Value position, tile::Value extent) {
-    std::vector<Bound> bounds = frame.inside(instance.at, graph_[instance.node].shape);
-    for (Bound& bound : frame.inside(instance.uses)) bounds.push_back(std::move(bound));
-    const tile::Value is_inside = lies_within(position, extent);
-    const std::optional<tile::Value> counts = b_.holds(bounds);
-    b_.assert_in_range(counts ? b_.apply(Op::Or, {is_inside, b_.apply(Op::Not, {*counts})}) : is_inside);
-    return position;
-  }
-
-  tile::Value write_gather(Frame& frame, const Instance& instance) {
-    const int chooser = instance.operands[1];
-    const tile::Value wanted = b_.cast(value(frame, chooser), DType::Int64);
-    for (size_t axis = 0; axis < space_.axes.size(); ++axis) {
-      const Extent extent = space_.axes[axis].extent;
-      if (space_.axes[axis].chosen_by != chooser) continue;
-      const tile::Value last = is_run_time(extent) ? b_.cast(b_.affine(Index(extent) - 1), DType::Int64)
-                                                   : b_.constant_like(wanted, fixed(extent) - 1);
-      const tile::Value nearest =
-          b_.apply(Op::Min, {b_.apply(Op::Max, {wanted, b_.constant_like(wanted, int64_t{0})}), last});
-      frame.bind({static_cast<int>(axis)}, tile::Builder::as_index(b_.name(nearest, "position"), extent));
-    }
-    return value(frame, instance.operands[0]);
-  }
-
   const Graph& graph_;
   const Kernel& kernel_;
   const Space& space_;
   const Schedule& schedule_;
-  const Names& names_;
   tile::Builder& b_;
-  std::map<NodeId, int>& buffers_;
   Frame frame_;
+  Evaluator evaluator_;
   int rank_ = 0;
   std::vector<Placement> placements_;  ///< by tiling
   std::vector<Spread> spreads_;        ///< by tiling
   Index key_part_;
   Coordinates parts_;  ///< by tiling
   std::vector<tile::Buffer> partials_;
-  std::set<int> stored_;
-  tile::Reuse reuse_ = tile::Reuse::Unknown;
 };
 
 /// Each rider starts at the program after the last one's, so that few programs do two.

@@ -1,16 +1,9 @@
 #pragma once
 
-#include "compiler/fuse/kernel.h"
-#include "compiler/ir/tile.h"
+#include "compiler/tile/evaluator.h"
 #include "compiler/tile/schedule.h"
 
 namespace kw {
-
-/// A name for each node's tensor, and for its value inside a kernel: empty for one not worth a line of its own.
-struct Names {
-  std::vector<std::string> tensors;
-  std::vector<std::string> values;
-};
 
 struct TiledKernel {
   tile::Program program;

@@ -148,10 +148,11 @@ DEVICE void store_rounded(T* to, const Pack<float, N>& values) {
   }
 }
 
-// Every lane gets the result for its run of kWidth lanes.
-template <int kWidth, class T, class Merge>
+// Every lane gets the result for its run of kWidth lanes, which are kStep apart.
+template <int kWidth, int kStep = 1, class T, class Merge>
 DEVICE T across_lanes(T value, Merge merge) {
-  for (int apart = kWidth / 2; apart > 0; apart /= 2) value = merge(value, __shfl_xor_sync(kAllLanes, value, apart));
+  for (int apart = kWidth / 2; apart > 0; apart /= 2)
+    value = merge(value, T(__shfl_xor_sync(kAllLanes, value, apart * kStep)));
   return value;
 }
 template <int kWidth, class T>

@@ -1,11 +1,10 @@
-#include "compiler/targets/cuda/hopper.h"
-
 #include <gtest/gtest.h>
 
-#include "compiler/anchors/attention/attention.h"
+#include "compiler/anchors/attention/masks.h"
 #include "compiler/anchors/contraction/strategy.h"
 #include "compiler/fuse/fusion.h"
 #include "compiler/targets/cuda/cuda_machine.h"
+#include "compiler/targets/cuda/sm90/matmul_layout.h"
 #include "random_graph.h"
 
 namespace kw {
@@ -49,7 +48,7 @@ TEST(Hopper, OnlyTheSmallerOperandOfAFloat32MatmulIsPacked) {
   expect_close(plain, split, floats.inputs);
   const Plan plan =
       fuse(split, *cuda_machine(chip_named("h100"), CudaUse::WhereFaster), [](const Recomputable&) { return false; });
-  const MatmulLayout layout = matmul_layout(split, plan.kernels.back().space).value_or(MatmulLayout{});
+  const auto layout = sm90::matmul_layout(split, plan.kernels.back().space).value_or(sm90::MatmulLayout{});
   ASSERT_EQ(layout.operands.size(), 3);
   EXPECT_TRUE(split[layout.operands[0].tensor].is<Input>());
   EXPECT_EQ(layout.shape.rows, 20);
@@ -62,7 +61,7 @@ TEST(Attention, ACausalMaskIsFoundWithItsDiagonalAndScale) {
     const Value scores = floats.product(q, floats.drawn({9, 4})) * 0.5;
     const Coordinates at = axes_of(scores.shape());
     const Value seen = holds(floats.builder, {at[0] + diagonal - at[1], 100}, scores.shape());
-    const Value logits = where(seen, scores, -1e30);
+    const Value logits = where(seen, scores, -3.4e38);
     const Value pair = logits.reduced(Reducer::Softmax, {1});
     const Value weights = map(Op::Exp, logits - pair.part(0)) * (1 / pair.part(1));
     const NodeId result = floats.product(weights, floats.drawn({5, 9})).id();
@@ -76,7 +75,7 @@ TEST(Attention, ACausalMaskIsFoundWithItsDiagonalAndScale) {
     const AttentionParts parts = find_attention(fused, plan.kernels[0].space).value_or(AttentionParts{});
     // With a negative diagonal the first query sees no key, and a finite mask then weighs them all alike.
     EXPECT_EQ(parts.causality.value_or(Causality{.diagonal = -1}).diagonal, diagonal);
-    EXPECT_EQ(parts.scale, diagonal < 0 ? std::nullopt : std::optional(0.5));
+    EXPECT_EQ(find_masks(fused, plan.kernels[0].space, parts).scale, diagonal < 0 ? std::nullopt : std::optional(0.5));
   }
 }
 

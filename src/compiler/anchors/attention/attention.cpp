@@ -1,10 +1,9 @@
 #include "compiler/anchors/attention/attention.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
-#include "compiler/ir/arithmetic.h"
+#include "compiler/anchors/attention/masks.h"
 #include "compiler/ir/builder.h"
 
 namespace kw {
@@ -13,10 +12,6 @@ namespace {
 
 constexpr int64_t kLargestHead = 256;
 constexpr int64_t kFewestKeysOfOneQuery = 128;
-/// A score this low has no weight beside one of half its size.
-constexpr double kMaskedScore = -1e4;
-/// This one stays as low whatever score is added to it.
-constexpr double kAbsorbingScore = -1e38;
 
 bool is_map(const Node& node, Op op) { return node.is<Map>() && node.as<Map>()->op == op; }
 
@@ -154,85 +149,6 @@ Graph rewritten(const Graph& graph, const std::map<NodeId, Match>& matches) {
   });
 }
 
-/// What is known of a value between the contractions: that it is a constant, or a multiple of the first's result.
-struct Known {
-  std::optional<Scalar> constant;
-  std::optional<double> scale;
-
-  bool is_masked() const { return constant && as_double(*constant) <= kMaskedScore; }
-  bool absorbs() const { return constant && as_double(*constant) <= kAbsorbingScore; }
-};
-
-/// `assumed` is an instance whose value is taken to be `truth`.
-Known known(const Graph& graph, const Space& space, const AttentionParts& parts, int assumed, bool truth) {
-  std::map<int, Known> values;
-  const int top = space[parts.result].operands[0];
-  for (const int id : closure(space, top)) {
-    const Node& node = graph[space[id].node];
-    Known& value = values[id];
-    if (id == assumed) value.constant = int64_t{truth};
-    if (id == parts.scores) value.scale = 1;
-    if (id == assumed || !space[id].is_computed()) continue;
-    if (const Fill* fill = node.as<Fill>()) value.constant = fill->value;
-    if (!node.is<Map>()) continue;
-    const Op op = node.as<Map>()->op;
-    std::vector<Scalar> constants;
-    for (const int operand : space[id].operands) {
-      if (const std::optional<Scalar>& constant = values[operand].constant) constants.push_back(*constant);
-    }
-    const Known first = values[space[id].operands[0]];
-    const Known last = values[space[id].operands.back()];
-    const std::optional<double> scale = first.scale ? first.scale : last.scale;
-    if (op == Op::Where) {
-      if (first.constant) value = values[space[id].operands[as_double(*first.constant) != 0 ? 1 : 2]];
-    } else if (constants.size() == space[id].operands.size()) {
-      value.constant = apply(op, constants, graph[node.operands.back()].dtype, node.dtype);
-    } else if (op == Op::Cast && is_float(node.dtype) && byte_size(node.dtype) > 1) {
-      value = first;
-    } else if (op == Op::Add && (first.absorbs() || last.absorbs())) {
-      value = first.absorbs() ? first : last;
-    } else if (scale && constants.size() == 1) {
-      const double number = as_double(constants[0]);
-      if (op == Op::Mul) value.scale = *scale * number;
-      if (op == Op::Div && first.scale) value.scale = *scale / number;
-      if (op == Op::Add && number == 0) value.scale = scale;
-    }
-  }
-  return values[top];
-}
-
-std::optional<Index> index_of(const Graph& graph, const Space& space, int id) {
-  const Node& node = graph[space[id].node];
-  if (!space[id].is_computed() || node.dtype != DType::Int64) return std::nullopt;
-  if (node.is<Iota>()) return space[id].position;
-  if (const Fill* fill = node.as<Fill>()) return Index(std::get<int64_t>(fill->value));
-  if (!is_map(node, Op::Add) && !is_map(node, Op::Sub)) return std::nullopt;
-  const std::optional<Index> a = index_of(graph, space, space[id].operands[0]);
-  const std::optional<Index> b = index_of(graph, space, space[id].operands[1]);
-  if (!a || !b) return std::nullopt;
-  return is_map(node, Op::Add) ? *a + *b : *a - *b;
-}
-
-std::optional<Causality> find_causality(const Graph& graph, const Space& space, const AttentionParts& parts) {
-  const auto variable = [&](int axis) { return Index::variable(axis, space.axes[axis].extent); };
-  const Index behind = variable(parts.query_axis) - variable(parts.key_axis);
-  for (const int id : closure(space, space[parts.result].operands[0])) {
-    const Node& node = graph[space[id].node];
-    if (!space[id].is_computed() || !(is_map(node, Op::Le) || is_map(node, Op::Lt))) continue;
-    const std::optional<Index> low = index_of(graph, space, space[id].operands[0]);
-    const std::optional<Index> high = index_of(graph, space, space[id].operands[1]);
-    if (!low || !high) continue;
-    const Index room = *high - *low - (is_map(node, Op::Lt) ? 1 : 0);  // the test holds where this is not negative
-    for (const bool holds : {true, false}) {
-      const Index diagonal = (holds ? room : room * -1 - 1) - behind;
-      if (!diagonal.is_constant() || diagonal.constant() < 0) continue;
-      if (const Known hidden = known(graph, space, parts, id, !holds); hidden.is_masked())
-        return Causality{id, holds, diagonal.constant(), as_double(hidden.constant.value_or(0.0))};
-    }
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 Graph with_attention(const Graph& graph, const std::function<bool(const Node&)>& fuses) {
@@ -297,22 +213,7 @@ std::optional<AttentionParts> find_attention(const Graph& graph, const Space& sp
     return std::nullopt;
   }
   if (parts.query_axis >= 0) parts.causality = find_causality(graph, space, parts);
-  const Causality mask = parts.causality.value_or(Causality{});
-  parts.scale = known(graph, space, parts, mask.condition, mask.holds_when_seen).scale;
   return parts;
-}
-
-std::optional<KeyMask> find_key_mask(const Graph& graph, const Space& space, const AttentionParts& parts) {
-  const std::set<int> behind = closure(space, space[parts.result].operands[0]);
-  for (auto id = behind.rbegin(); id != behind.rend(); ++id) {
-    const bool is_test = graph[space[*id].node].dtype == DType::Bool && space[*id].depends_on(parts.key_axis);
-    if (!is_test || closure(space, *id).contains(parts.scores)) continue;
-    for (const bool holds : {true, false}) {
-      const std::optional<Scalar> hidden = known(graph, space, parts, *id, !holds).constant;
-      if (hidden && as_double(*hidden) == -std::numeric_limits<double>::infinity()) return KeyMask{*id, holds};
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace kw

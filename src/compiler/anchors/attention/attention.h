@@ -20,7 +20,8 @@ struct Causality {
   int condition = -1;  ///< the instance that tells
   bool holds_when_seen = true;
   int64_t diagonal = 0;
-  /// What their scores become. Unless that is minus infinity, they have weight in a row whose other scores are as low.
+  /// The most that their scores become. Unless that is minus infinity, they have weight in a row whose other scores are
+  /// as low.
   double hidden_score = 0;
 };
 
@@ -36,17 +37,8 @@ struct AttentionParts {
   int depth_axis = -1;   ///< that queries and keys share
   int column_axis = -1;  ///< of the values
   std::optional<Causality> causality;
-  std::optional<double> scale;  ///< if that and `causality` are all that is done to the scores
 };
 
 std::optional<AttentionParts> find_attention(const Graph& graph, const Space& space);
-
-/// A test that needs no scores, and that makes those of some keys minus infinity.
-struct KeyMask {
-  int condition = -1;  ///< the instance
-  bool holds_when_seen = true;
-};
-
-std::optional<KeyMask> find_key_mask(const Graph& graph, const Space& space, const AttentionParts& parts);
 
 }  // namespace kw

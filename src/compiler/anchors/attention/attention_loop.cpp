@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "compiler/anchors/attention/masks.h"
 #include "compiler/anchors/contraction/contraction_cost.h"
 
 namespace kw {

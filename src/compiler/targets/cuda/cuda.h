@@ -11,6 +11,7 @@ struct CudaSchedule {
   std::string name;  ///< starts with "cuda"
   double estimated_seconds = 0;
   std::function<CudaCall(const std::string& kernel_name)> write;
+  bool is_favourite = false;  ///< over Triton, where that can run the kernel too
 };
 
 /// Empty unless a template fits; the likeliest to be fastest first. They refer to the arguments. Elementwise kernels

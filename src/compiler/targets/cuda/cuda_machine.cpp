@@ -5,9 +5,11 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "compiler/anchors/attention/attention.h"
 #include "compiler/targets/cuda/cuda.h"
-#include "compiler/targets/cuda/hopper.h"
+#include "compiler/targets/cuda/sm90/choice.h"
+#include "compiler/targets/cuda/sm90/line_layout.h"
+#include "compiler/targets/cuda/sm90/matmul_layout.h"
+#include "compiler/targets/cuda/sm90/recurrence.h"
 #include "compiler/targets/triton/triton_machine.h"
 
 namespace kw {
@@ -17,6 +19,9 @@ namespace {
 constexpr int kHopper = 90;
 /// A contraction that a template finishes sooner than this is left to Triton unless a tuner finds otherwise.
 constexpr double kShortestFavouredTemplate = 20e-6;
+constexpr double kShortestFavouredLaunch = 6e-6;  ///< of one that needs no packing
+/// Triton's kernels for as few rows as this overlap their launches.
+constexpr int64_t kFewRows = 64;
 /// Among this many contractions, so is only a float32 one of fewer products than this.
 constexpr size_t kManyContractions = 5;
 constexpr double kFewestSplitProducts = 3e8;
@@ -24,7 +29,6 @@ constexpr double kFewestSplitProducts = 3e8;
 TargetTraits traits_for(const Chip& chip, CudaUse use) {
   TargetTraits traits = gpu_traits(chip);
   traits.fuses_horizontally = use == CudaUse::WhereFaster;
-  traits.has_run_time_sizes = false;
   return traits;
 }
 
@@ -37,27 +41,31 @@ class CudaMachine : public TritonMachine {
     const Space& space = kernel.space;
     const Anchor anchor = template_anchor(graph, space);
     if (anchor == Anchor::Tiles) return std::nullopt;
-    if (!computed<Reduce>(graph, space).empty()) return "its epilogue cannot reduce";
-    constexpr const char* kUnreadable = "its template could no longer read its operands";
+    const char* misfit = computed<Reduce>(graph, space).empty()
+                             ? "its template could no longer read its operands"
+                             : "its template's threads would not hold what is reduced";
     if (anchor == Anchor::MatmulTemplate) {
-      if (!matmul_layout(graph, space)) return kUnreadable;
+      if (!sm90::matmul_layout(graph, space)) return misfit;
       return std::nullopt;
     }
-    const std::optional<LineLayout> layout = line_layout(graph, space);
-    if (!layout) return kUnreadable;
-    if (line_cuts(graph, space, *layout, chip).empty()) return "its template would no longer fit in shared memory";
+    const std::optional<sm90::LineLayout> layout = sm90::line_layout(graph, space);
+    if (!layout) return misfit;
+    if (sm90::line_cuts(graph, space, *layout, chip).empty())
+      return "its template would no longer fit in shared memory";
     return std::nullopt;
   }
 
   std::vector<std::string> strategies(const Graph& graph, NodeId id, size_t contractions) const override {
     std::vector<std::string> options = TritonMachine::strategies(graph, id, contractions);
-    const std::optional<HopperChoice> choice = hopper_choice(graph, id, chip);
+    const std::optional<sm90::TemplateChoice> choice = sm90::template_choice(graph, id, chip);
     if (!choice) return options;
     if (wants_all_) options.clear();
     // Among many launches, which a CUDA graph replays, a template's own launch and its packing cost less.
     const bool splits = is_full_float32(graph, graph[id]);
+    const bool is_one_launch =
+        choice->anchor == Anchor::MatmulTemplate && !choice->lays_out && sides_alone(graph, id).rows > kFewRows;
     const bool is_long =
-        choice->seconds > kShortestFavouredTemplate ||
+        choice->seconds > (is_one_launch ? kShortestFavouredLaunch : kShortestFavouredTemplate) ||
         (splits && contractions >= kManyContractions && sides_alone(graph, id).products() > kFewestSplitProducts);
     const bool is_favourite = options.empty() || (choice->anchor == Anchor::MatmulTemplate && is_long &&
                                                   !choice->wants_slices && options[0] != "arranged" &&
@@ -69,13 +77,13 @@ class CudaMachine : public TritonMachine {
   std::optional<NodeId> with_own_strategy(const Graph& graph, NodeId contraction, const std::string& strategy,
                                           Builder& builder, const Node& node) const override {
     if (strategy != kCudaStrategy) return std::nullopt;
-    const std::optional<HopperChoice> choice = hopper_choice(graph, contraction, chip);
-    return choice ? std::optional(on_hopper(builder, node, choice->anchor)) : std::nullopt;
+    const std::optional<sm90::TemplateChoice> choice = sm90::template_choice(graph, contraction, chip);
+    return choice ? std::optional(sm90::for_template(builder, node, *choice)) : std::nullopt;
   }
 
   double recurrence_seconds(const Graph& graph, NodeId recurrence) const override {
     double seconds = TritonMachine::recurrence_seconds(graph, recurrence);
-    for (const RecurrenceForm& form : recurrence_forms(graph, recurrence, chip))
+    for (const sm90::RecurrenceForm& form : sm90::recurrence_forms(graph, recurrence, chip))
       seconds = std::min(seconds, form.seconds);
     return seconds;
   }
@@ -83,7 +91,9 @@ class CudaMachine : public TritonMachine {
   std::vector<Implementation> implementations(const Graph& graph, const Kernel& kernel, const Names& names,
                                               const std::string& step) const override {
     std::vector<Implementation> own;
+    bool is_favourite = false;
     for (const CudaSchedule& schedule : cuda_schedules(graph, kernel, names, chip, wants_all_)) {
+      is_favourite |= schedule.is_favourite;
       own.push_back({schedule.name, schedule.estimated_seconds, [&, schedule, step](bool with_fallback) {
                        return launches_of(graph, kernel, schedule.write(step + "_kernel"), names, *this, with_fallback);
                      }});
@@ -91,7 +101,7 @@ class CudaMachine : public TritonMachine {
     if (!own.empty() && (wants_all_ || template_anchor(graph, kernel.space) != Anchor::Tiles)) return own;
     std::vector<Implementation> all = TritonMachine::implementations(graph, kernel, names, step);
     const bool is_recurrence = graph[kernel.root].is<Recur>();
-    all.insert(all.begin() + (is_recurrence || find_attention(graph, kernel.space) ? 0 : 1), own.begin(), own.end());
+    all.insert(all.begin() + (is_recurrence || is_favourite ? 0 : 1), own.begin(), own.end());
     if (is_recurrence) {
       std::stable_sort(all.begin(), all.end(), [](const Implementation& a, const Implementation& b) {
         return a.estimated_seconds < b.estimated_seconds;

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "compiler/targets/cuda/cuda.h"
+#include "compiler/tile/launches.h"
 
-/// What the writers of each template's calls share. Each has a file of its own.
 namespace kw {
 
 /// A kernel with what its names and limits come from.
@@ -11,30 +10,61 @@ struct CudaJob {
   const Kernel& kernel;
   const Names& names;
   const Chip& chip;
+
+  tile::Buffer buffer(NodeId tensor) const { return {names.tensors[tensor], graph[tensor].shape, graph[tensor].dtype}; }
 };
 
-/// A template's Problem: a struct of the pointers that `members` use, followed by those members.
-struct CudaProblem {
-  CudaProblem(const CudaJob& job, const std::string& members);
-
-  std::string declaration;
-  std::string value;  ///< that makes one from the kernel's parameters
-  std::vector<std::string> parameters;
-  std::vector<std::string> arguments;  ///< in Python
+/// A tensor as TMA reads it. Sizes and strides are innermost first, and the first stride, 1, is left out.
+struct TensorTiles {
+  std::string tensor;
+  int64_t lines = 0;  ///< of 128 bytes, in one load
+  Shape sizes;
+  Shape strides;
+  Extent start = 0;
 };
 
-/// The Python for a tensor that TMA reads. Sizes and strides are innermost first, and the first stride, 1, is left out.
-std::string tiles_argument(const std::string& tensor, int64_t rows, const Shape& sizes, const Shape& strides,
-                           int64_t start);
+/// A template's Problem as it is being written: a struct of its prologues and epilogues, with the pointers and run-time
+/// sizes that they ask for. The kernel has those as parameters of the same names.
+class CudaProblem {
+ public:
+  std::string pointer(const tile::Buffer& buffer, bool is_written);
+  /// An `int`: "768", "length_size * 768".
+  std::string number(Extent extent);
+  std::string tiles(const std::string& name, const TensorTiles& tiles);
+  /// Where the template reports what did not fit float16, if it has `count` numbers for that.
+  std::string misfits(int64_t count);
 
-/// `position` spread over `axes` in row-major order, written into `point`.
-void spread(const Space& space, const std::vector<int>& axes, const Index& position, Coordinates& point);
+  void declare(const std::string& member) { declarations_ += "  " + member + "\n"; }
+  void define(const std::string& signature, const std::string& body);
 
-std::vector<CudaSchedule> cuda_attention(const CudaJob& job);
-std::vector<CudaSchedule> cuda_matmul(const CudaJob& job);
-std::vector<CudaSchedule> cuda_convolution(const CudaJob& job);
-std::vector<CudaSchedule> cuda_recurrence(const CudaJob& job);
-std::vector<CudaSchedule> cuda_rows(const CudaJob& job);
-std::vector<CudaSchedule> cuda_elementwise(const CudaJob& job);
+  /// Of a kernel that calls `entry` with the Problem and then `arguments`.
+  CudaCall call(const std::string& name, const Instantiation& instantiation, Extent blocks, const std::string& entry,
+                const std::vector<std::string>& arguments) const;
+
+ private:
+  struct Parameter {
+    std::string type;
+    std::string name;
+    std::string argument;  ///< in Python
+  };
+
+  std::vector<Parameter> tiles_;
+  std::vector<Parameter> pointers_;
+  std::vector<Parameter> sizes_;
+  std::vector<Extent> size_names_;
+  std::optional<tile::Buffer> misfits_;
+  std::string declarations_;
+  std::string definitions_;
+};
+
+/// The lesser of the two.
+Extent at_most(Extent extent, int64_t most);
+/// `more` is not negative.
+Extent plus(Extent extent, int64_t more);
+/// The same number, which the launcher refuses if it grows past what a template can count.
+Extent counted(Extent extent);
+
+/// Whether `divisor` divides it term by term.
+bool is_aligned(const Index& index, int64_t divisor);
 
 }  // namespace kw

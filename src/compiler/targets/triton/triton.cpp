@@ -8,7 +8,6 @@
 
 #include "base/text.h"
 #include "compiler/host/python.h"
-#include "compiler/ir/operations.h"
 #include "compiler/targets/ascend/npu_footprint.h"
 #include "compiler/targets/triton/triton_ops.h"
 
@@ -35,7 +34,8 @@ class Printer {
         dialect_(dialect),
         texts_(program.values.size()),
         literals_(program.values.size()),
-        uses_(program.values.size()) {
+        uses_(program.values.size()),
+        rounds_(tile::rounds_to_integers(program)) {
     for (const Extent size : tile::sizes_of(program)) identifiers_.reserve(spelled(size));
     for (const tile::Buffer& buffer : program.buffers) pointers_.push_back(identifiers_.fresh(buffer.name + "_ptr"));
     survey(program.body);
@@ -86,11 +86,6 @@ class Printer {
       if (const auto* loop = statement.as<tile::Loop>()) {
         survey(loop->body);
         for (const tile::Carried& carried : loop->carried) ++uses_[carried.next];
-      }
-      if (const auto* apply = statement.as<tile::Apply>();
-          apply != nullptr && is_float(info(statement.operands[0]).dtype)) {
-        const bool truncates = apply->op == Op::Cast && !is_float(info(statement.result).dtype);
-        rounds_ = rounds_ || truncates || info_of(apply->op).has(OpInfo::kRounds);
       }
     }
   }
@@ -323,7 +318,7 @@ class Printer {
   std::vector<int> uses_;
   std::set<tile::Value> products_;
   std::map<tile::Value, std::string> assigned_;
-  bool rounds_ = false;  ///< some result is rounded to an integer, where a quotient's last bit would show
+  bool rounds_;
   std::string code_;
 };
 

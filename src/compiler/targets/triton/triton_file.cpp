@@ -47,7 +47,7 @@ std::string step_code(const Launches& launches, const std::string& name, const s
   if (launches.cuda) {
     kernels += "\n\n" + cuda_definition(launches.cuda->kernel);
     std::vector<std::string> arguments = launches.cuda->arguments;
-    arguments.insert(arguments.begin(), std::to_string(launches.cuda->blocks));
+    arguments.insert(arguments.begin(), spelled(launches.cuda->blocks));
     host += call_lines("    ", launches.cuda->kernel.name, arguments);
   }
   for (const auto& [role, about, program] : launches.launches) {

@@ -2,26 +2,46 @@
 // block's softmax while the tensor cores apply the block before to the values, and then give the other warpgroup its
 // turn. A persistent block runs all its tiles through that one pipeline, which therefore never drains between them.
 //
-// A Form has: Element, kHead, kKeys (in a block), kQueryBuffers, kStages, kCausal, kHoldsQueries (in
-// registers), and the products `scores` and `weigh`.
+// A Form has: Element, kHead, kKeys (in a block), kQueryBuffers, kStages, kHoldsQueries (in registers), and the
+// products `scores` and `weigh`. These say which keys a query sees. Blocks that no query of a tile sees are skipped.
+//   kCausal, kWindowed  it sees none after `diagonal` ahead of it, or none before `window` behind it
+//   kHidesKeys          nor those that the Problem's `hides(batch, head, key)`, as padding does
+//   kWeighsHidden       hidden scores are finite, so a query that sees no key weighs them all
+//   kZeroesEmptyRows    a query whose scores are all minus infinity gives zeros, and not NaN
+//
+// With kChangesScores, the Problem's `score(batch, head, query, key, products)` gives the scores of two neighbouring
+// keys that are seen, in place of `scale`. It serves where the keys that the Problem `shows` are one run, and it hides
+// the rest. Any other tile is irregular, and takes `masked_score`, which applies all masks itself.
 #pragma once
 
 #include "hopper.cuh"
 
 constexpr int kQueries = 128;
+constexpr int kTilesAhead = 4;
 
 struct AttentionSizes {
   int batches, heads, queries, keys;
   int heads_per_key;
   int diagonal;  // causal: query i sees the keys up to i + diagonal, which is not negative
+  int window;    // windowed: it sees those from i - window on, which is not negative
   float scale;   // positive
   i64 batch_stride, head_stride, query_stride;  // of the output
 };
 
 struct QueryTile {
   int batch, head, first;
-  int blocks;  // of keys
+  int begin, end;  // of the keys that matter to it
+  int blocks;      // of keys, from `begin` rounded down to an even key; none after the last tile
+  int is_irregular;
 };
+
+template <class Form>
+constexpr bool kMayBeIrregular = Form::kHidesKeys || (Form::kWindowed && Form::kWeighsHidden);
+
+template <class Form>
+DEVICE int first_key(const QueryTile& tile) {
+  return Form::kHidesKeys || Form::kWindowed ? tile.begin & ~1 : 0;
+}
 
 // This block's tile for a turn. Causal tiles go out in pairs, a long and a short one, so all blocks get equal work.
 template <class Form>
@@ -35,9 +55,36 @@ DEVICE bool find_tile(const AttentionSizes& sizes, u32 turn, QueryTile& tile) {
   tile.batch = head / sizes.heads;
   tile.head = head % sizes.heads;
   tile.first = (rank % 2 ? rank / 2 : per_head - 1 - rank / 2) * kQueries;
-  const int seen = Form::kCausal ? min(sizes.keys, tile.first + kQueries + sizes.diagonal) : sizes.keys;
-  tile.blocks = (seen + Form::kKeys - 1) / Form::kKeys;
   return true;
+}
+
+// A whole warp finds the keys that matter to a tile.
+template <class Form, class Problem>
+DEVICE void find_keys(const Problem& problem, const AttentionSizes& sizes, QueryTile& tile) {
+  const auto begin_for = [&](int query) { return Form::kWindowed ? max(query - sizes.window, 0) : 0; };
+  const auto end_for = [&](int query) {
+    return Form::kCausal ? min(query + sizes.diagonal + 1, sizes.keys) : sizes.keys;
+  };
+  const int last = min(tile.first + kQueries, sizes.queries) - 1;
+  int begin = begin_for(tile.first), end = end_for(last);
+  bool is_irregular = false;
+  if constexpr (Form::kHidesKeys) {
+    int low = end, high = 0, shown = 0;
+#pragma unroll 4
+    for (int key = begin + threadIdx.x % 32; key < end; key += 32) {
+      const bool is_hidden = problem.hides(tile.batch, tile.head, key);
+      low = is_hidden ? low : min(low, key);
+      high = is_hidden ? high : key + 1;
+      shown += problem.shows(tile.batch, tile.head, key);
+    }
+    begin = -lanes_max<32>(-low), end = lanes_max<32>(high);
+    is_irregular = lanes_sum<32>(shown) < end - begin;
+  }
+  const bool all_see_keys = begin < end_for(tile.first) && begin_for(last) < end && !(Form::kWindowed && is_irregular);
+  if (Form::kWeighsHidden && !all_see_keys) begin = 0, end = sizes.keys, is_irregular = true;
+  if (begin >= end) begin = end = 0;
+  tile.begin = begin, tile.end = end, tile.is_irregular = is_irregular;
+  tile.blocks = max((end - first_key<Form>(tile) + Form::kKeys - 1) / Form::kKeys, 1);
 }
 
 template <class Form>
@@ -47,7 +94,27 @@ struct AttentionMemory {
   u8 blocks[Form::kStages][kSlabs][Form::kKeys][128];  // keys 0, keys 1, values 0, keys 2, values 1, ...
   Ring<Form::kQueryBuffers> query_ring;
   Ring<Form::kStages> ring;
+  Ring<kTilesAhead> tile_ring;
+  QueryTile tiles[kTilesAhead];
 };
+
+// One warp goes ahead of the others, and tells them their tiles.
+template <class Form, class Problem>
+DEVICE void plan_attention(const Problem& problem, const AttentionSizes& sizes) {
+  auto& memory = block_memory<AttentionMemory<Form>>();
+  Cursor<kTilesAhead> at;
+  for (u32 turn = 0;; ++turn, at.advance()) {
+    QueryTile tile = {};
+    if (find_tile<Form>(sizes, turn, tile)) find_keys<Form>(problem, sizes, tile);
+    if (threadIdx.x % 32 == 0) {
+      memory.tile_ring.wait_until_empty(at);
+      memory.tiles[at.slot] = tile;
+      arrive(memory.tile_ring.full[at.slot]);
+    }
+    __syncwarp();
+    if (tile.blocks == 0) return;
+  }
+}
 
 template <class Form>
 DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorMap& v, const AttentionSizes& sizes) {
@@ -63,15 +130,19 @@ DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorM
     at.advance();
   };
   int owed_key = -1, owed_head = 0, owed_batch = 0;
-  QueryTile tile;
-  for (u32 turn = 0; find_tile<Form>(sizes, turn, tile); ++turn) {
+  Cursor<kTilesAhead> next_at;
+  for (;; next_at.advance()) {
+    memory.tile_ring.wait_until_full(next_at);
+    const QueryTile tile = memory.tiles[next_at.slot];
+    memory.tile_ring.release(next_at);
+    if (tile.blocks == 0) break;
     Barrier& landed = memory.query_ring.claim(query_at, sizeof(memory.queries[0]));
     for (int slab = 0; slab < Memory::kSlabs; ++slab) {
       load_tile(memory.queries[query_at.slot][slab], landed, q, 64 * slab, tile.first, tile.head, tile.batch);
     }
     query_at.advance();
     const int head = tile.head / sizes.heads_per_key;
-    for (int key = 0; key < tile.blocks * Form::kKeys; key += Form::kKeys) {
+    for (int block = 0, key = first_key<Form>(tile); block < tile.blocks; ++block, key += Form::kKeys) {
       load_block(k, key, head, tile.batch);
       if (owed_key >= 0) load_block(v, owed_key, owed_head, owed_batch);
       owed_key = key, owed_head = head, owed_batch = tile.batch;
@@ -80,8 +151,9 @@ DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorM
   if (owed_key >= 0) load_block(v, owed_key, owed_head, owed_batch);
 }
 
-// The running softmax of a thread's two rows, in powers of two. Element i of a fragment is in row i / 2 % 2.
+// The running softmax of a thread's two rows. Element i of a fragment is in row i / 2 % 2.
 struct Softmax {
+  static constexpr float kLog2E = 1.44269504f;
   float peak[2] = {-infinity(), -infinity()};
   float sum[2] = {0, 0};  // of this thread's columns
 
@@ -97,43 +169,93 @@ struct Softmax {
       for (int i = 4 + 2 * row; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
       const float top = fmaxf(peak[row], __fmul_rn(lanes_max<4>(fmaxf(even, odd)), scale));
       shift[row] = top == -infinity() ? 0 : top;
-      fade[row] = fast_exp2(peak[row] - shift[row]);
+      fade[row] = fast_exp2((peak[row] - shift[row]) * kLog2E);
       peak[row] = top;
       sum[row] *= fade[row];
     }
     // Below, a score is scaled without the rounding that its row's peak has had. Among huge ones that would overflow.
-    if (__any_sync(kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 65536)) {
+    if (__any_sync(kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024)) {
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scale) - shift[i / 2 % 2];
       scale = 1, shift[0] = shift[1] = 0;
     }
+    scale *= kLog2E, shift[0] *= kLog2E, shift[1] *= kLog2E;
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * scale - shift[i / 2 % 2]);
     return fade;
   }
 };
 
-template <class Form>
-DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_exp, const AttentionSizes& sizes) {
+// Turns a thread's products for one block of keys into scores, but for the factor that it returns.
+template <class Form, class Problem>
+DEVICE float score_block(const Problem& problem, const AttentionSizes& sizes, const QueryTile& tile, int block,
+                         int warpgroup, int first_row, float (&scores)[Form::kKeys / 2]) {
+  constexpr int kKeys = Form::kKeys;
+  const int key = first_key<Form>(tile) + block * kKeys, my_key = key + threadIdx.x % 4 * 2;
+  const auto change = [&](auto score) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; i += 2) {
+      const int query = min(tile.first + first_row + i / 2 % 2 * 8, sizes.queries - 1);
+      const Pack<float, 2> pair =
+          score(tile.batch, tile.head, query, my_key + i / 4 * 8, Pack<float, 2>{scores[i], scores[i + 1]});
+      scores[i] = pair[0], scores[i + 1] = pair[1];
+    }
+  };
+  const bool is_irregular = kMayBeIrregular<Form> && tile.is_irregular;
+  if constexpr (kMayBeIrregular<Form>) {
+    if (is_irregular) change([&](auto... at) { return problem.masked_score(at...); });
+  }
+  if constexpr (Form::kChangesScores) {
+    if (!is_irregular) change([&](auto... at) { return problem.score(at...); });
+  }
+  const auto end_for = [&](int row) {
+    const int end = Form::kHidesKeys ? tile.end : sizes.keys;
+    return Form::kCausal && !is_irregular ? min(end, tile.first + row + sizes.diagonal + 1) : end;
+  };
+  if (end_for(warpgroup * 64) < key + kKeys) {
+    const int ends[2] = {end_for(first_row) - my_key, end_for(first_row + 8) - my_key};
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) scores[i] = i / 4 * 8 + i % 2 < ends[i / 2 % 2] ? scores[i] : -infinity();
+  }
+  const auto begin_for = [&](int row) {
+    return Form::kWindowed && !is_irregular ? max(tile.begin, tile.first + row - sizes.window) : tile.begin;
+  };
+  if ((Form::kHidesKeys || Form::kWindowed) && begin_for(warpgroup * 64 + 63) > key) {
+    const int begins[2] = {begin_for(first_row) - my_key, begin_for(first_row + 8) - my_key};
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) scores[i] = i / 4 * 8 + i % 2 >= begins[i / 2 % 2] ? scores[i] : -infinity();
+  }
+  return Form::kChangesScores || is_irregular ? 1 : sizes.scale;
+}
+
+template <class Form, class Problem>
+DEVICE void attend(int warpgroup, const Problem& problem, typename Form::Element* out, float* log_sum_exp,
+                   const AttentionSizes& sizes) {
   using Element = typename Form::Element;
   constexpr int kKeys = Form::kKeys, kHead = Form::kHead;
   auto& memory = block_memory<AttentionMemory<Form>>();
   const int lane = threadIdx.x % 32;
   const int first_row = warpgroup * 64 + threadIdx.x / 32 % 4 * 16 + lane / 4;
-  const float scale = sizes.scale * 1.44269504f;
   const Turns turns(warpgroup);
   Cursor<Form::kQueryBuffers> query_at;
   Cursor<Form::kStages> at, freed;
   float scores[kKeys / 2], result[kHead / 2];
   u32 weights[kKeys / 4], queries[kHead / 4];
   Softmax softmax;
-  QueryTile tile;
-  u32 turn = 0;
+  QueryTile tile = {};
+  Cursor<kTilesAhead> next_at;
   int block = 0;
 
   const auto next_tile = [&] {
-    if (!uniform(find_tile<Form>(sizes, turn++, tile))) return false;
-    tile.first = uniform(tile.first), tile.blocks = uniform(tile.blocks);
+    memory.tile_ring.wait_until_full(next_at);
+    const QueryTile& next = memory.tiles[next_at.slot];
+    if (uniform(next.blocks) == 0) return false;
+    tile.batch = uniform(next.batch), tile.head = uniform(next.head), tile.first = uniform(next.first);
+    tile.blocks = uniform(next.blocks);
+    if (Form::kHidesKeys || Form::kWindowed)
+      tile.begin = uniform(next.begin), tile.end = uniform(next.end), tile.is_irregular = uniform(next.is_irregular);
+    memory.tile_ring.release(next_at);
+    next_at.advance();
     memory.query_ring.wait_until_full(query_at);
     if constexpr (Form::kHoldsQueries) {
 #pragma unroll
@@ -181,14 +303,7 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
       memory.query_ring.release(query_at);
       query_at.advance();
     }
-    const auto end_for = [&](int row) {
-      return (Form::kCausal ? min(sizes.keys, tile.first + row + sizes.diagonal + 1) : sizes.keys) - block * kKeys;
-    };
-    if (end_for(warpgroup * 64) < kKeys) {
-      const int ends[2] = {end_for(first_row) - lane % 4 * 2, end_for(first_row + 8) - lane % 4 * 2};
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) scores[i] = i / 4 * 8 + i % 2 < ends[i / 2 % 2] ? scores[i] : -infinity();
-    }
+    const float scale = score_block<Form>(problem, sizes, tile, block, warpgroup, first_row, scores);
     const Pack<float, 2> fade = softmax.absorb(scores, scale);
     pin(scores);
     return fade;
@@ -202,7 +317,8 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = done.first + first_row + 8 * row;
-      const float sum = lanes_sum<4>(last.sum[row]), inverse = fast_inverse(sum);
+      const float sum = lanes_sum<4>(last.sum[row]);
+      const float inverse = Form::kZeroesEmptyRows && sum == 0 ? 0 : fast_inverse(sum);
       Element* to = out + done.batch * sizes.batch_stride + done.head * sizes.head_stride + query * sizes.query_stride;
 #pragma unroll
       for (int column = 0; column < kHead; column += 32) {
@@ -216,7 +332,7 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
       }
       if (log_sum_exp != nullptr && lane % 4 == 0 && query < sizes.queries) {
         log_sum_exp[(i64(done.batch) * sizes.heads + done.head) * sizes.queries + query] =
-            (last.peak[row] + __log2f(sum)) * 0.693147181f;
+            last.peak[row] + __log2f(sum) * 0.693147181f;
       }
     }
   };
@@ -269,23 +385,25 @@ DEVICE void attend(int warpgroup, typename Form::Element* out, float* log_sum_ex
 }
 
 // 384 threads. `log_sum_exp` may be null.
-template <class Form>
-DEVICE void attention(const TensorMap& q, const TensorMap& k, const TensorMap& v, typename Form::Element* out,
-                      float* log_sum_exp, const AttentionSizes& sizes) {
+template <class Form, class Problem>
+DEVICE void attention(const Problem& problem, const TensorMap& q, const TensorMap& k, const TensorMap& v,
+                      typename Form::Element* out, float* log_sum_exp, const AttentionSizes& sizes) {
   auto& memory = block_memory<AttentionMemory<Form>>();
   static_assert(sizeof(memory) <= Form::kSharedBytes);
   if (threadIdx.x == 0) {
     memory.query_ring.open(1, 8);
     memory.ring.open(1, 8);
+    memory.tile_ring.open(1, 9);
     publish_barriers();
   }
   __syncthreads();
   const int warpgroup = warp_number() / 4;
   if (warpgroup == 2) {
     give_up_registers<40>();
+    if (warp_number() == 9) plan_attention<Form>(problem, sizes);
     if (threadIdx.x == 2 * kWarpgroup) load_attention<Form>(q, k, v, sizes);
   } else {
     claim_registers<232>();
-    attend<Form>(warpgroup, out, log_sum_exp, sizes);
+    attend<Form>(warpgroup, problem, out, log_sum_exp, sizes);
   }
 }

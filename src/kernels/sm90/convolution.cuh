@@ -7,12 +7,12 @@
 //
 // A Form has: Element, kColumns, kPlanes, kTaps, `reach(tap)` (ascending), kHalo (units of 64 that the taps reach
 // into), kSlots, kConsumers and kProducers (warpgroups), kChunk (columns finished at a time), kScales (the source is
-// float32), kSplits (and its accuracy is kept), kUnits (of the line), kBlockUnits, kVariants, and the product
-// `multiply`. Neighbouring blocks take the same positions of different variants: strips of the images, groups or runs
-// of columns.
+// float32), kSplits (and its accuracy is kept), kVariants, and the product `multiply`. Neighbouring blocks take the
+// same positions of different variants: strips of the images, groups or runs of columns.
 //
-// A Problem has `input(variant, position, channel)`, `weight(variant, column, tap, channel)`, `is_real(variant,
-// position)`, and `finish(variant, position, column, results)` for kLanes neighbouring columns.
+// A Problem has `input(variant, position, channel)`, `weight(variant, column, tap, channel)`, `has_work(variant,
+// position)`, and `finish(variant, position, column, results)` for kLanes neighbouring columns. A warp finishes 32
+// neighbouring positions together.
 #pragma once
 
 #include "hopper.cuh"
@@ -208,7 +208,7 @@ DEVICE void multiply_unit(int slot, float (&sums)[Form::kColumns / 2]) {
 
 template <class Form, class Problem>
 DEVICE void drain_ring(const Problem& problem, int variant, int first_unit, int units, int warpgroup) {
-  constexpr int kChunk = Form::kChunk;
+  constexpr int kChunk = Form::kChunk, kMine = Problem::kLanes == kChunk ? kChunk : kChunk / 2;  // columns of a thread
   auto& memory = block_memory<ConvolutionMemory<Form>>();
   auto& results = memory.results[warpgroup];
   const int thread = threadIdx.x % kWarpgroup, lane = threadIdx.x % 32;
@@ -230,7 +230,7 @@ DEVICE void drain_ring(const Problem& problem, int variant, int first_unit, int 
 
     // Through shared memory, so that a warp has 32 neighbouring positions of one column.
     const int position = (first_unit + unit) * 64 + thread % 64;
-    const bool is_real = problem.is_real(variant, position);
+    const bool has_work = problem.has_work(variant, position) && thread / 64 * kMine < kChunk;
 #pragma unroll 1
     for (int chunk = 0; chunk < Form::kColumns; chunk += kChunk) {
       float scales[kChunk / 4];
@@ -249,10 +249,10 @@ DEVICE void drain_ring(const Problem& problem, int variant, int first_unit, int 
         }
       }
       sync_threads(1 + warpgroup, kWarpgroup);
-      if (!is_real) continue;
+      if (!has_work) continue;
 #pragma unroll
-      for (int i = 0; i < kChunk / 2; i += Problem::kLanes) {
-        const int column = thread / 64 * (kChunk / 2) + i;
+      for (int i = 0; i < kMine; i += Problem::kLanes) {
+        const int column = thread / 64 * kMine + i;
         Pack<float, Problem::kLanes> these;
         for (int k = 0; k < Problem::kLanes; ++k) these[k] = results[column + k][thread % 64];
         problem.finish(variant, position, chunk + column, these);
@@ -261,14 +261,20 @@ DEVICE void drain_ring(const Problem& problem, int variant, int first_unit, int 
   }
 }
 
-// With kScales, `misfits` gets a number for each block: positive where an operand did not fit float16.
+// The blocks share the line's `positions` in so many `runs`. With kScales, `misfits` gets a number for each block:
+// positive where an operand did not fit float16.
 template <class Form, class Problem>
-DEVICE void convolution(const Problem& problem, float* misfits) {
+DEVICE void convolution(const Problem& problem, int positions, int runs, float* misfits) {
   auto& memory = block_memory<ConvolutionMemory<Form>>();
   static_assert(sizeof(memory) <= Form::kSharedBytes);
   static_assert(Form::kSlots >= Form::kHalo + Form::kConsumers && Form::kSlots >= 2 * Form::kProducers);
-  const int variant = blockIdx.x % Form::kVariants, first_unit = blockIdx.x / Form::kVariants * Form::kBlockUnits;
-  const int units = min(Form::kBlockUnits, Form::kUnits - first_unit);
+  const int all_units = (positions + 63) / 64, run_units = (all_units + runs - 1) / runs;
+  const int variant = blockIdx.x % Form::kVariants, first_unit = blockIdx.x / Form::kVariants * run_units;
+  const int units = min(run_units, all_units - first_unit);
+  if (units <= 0) {
+    if (Form::kScales && threadIdx.x == 0) misfits[blockIdx.x] = 0;
+    return;
+  }
   if (threadIdx.x == 0) memory.ring.open(2, 4 * Form::kConsumers);
   int scale = 0;
   if (Form::kScales) scale = sample_inputs<Form>(problem, variant, first_unit * 64, (units + Form::kHalo) * 64);

@@ -7,7 +7,7 @@
 
 template <class Out, bool kIsAligned>
 struct SwiGlu {
-  static constexpr bool kReturnsPairs = kIsAligned;  // eight divides the columns
+  static constexpr Output kOutput = kIsAligned ? Output::kReturned : Output::kStored;  // eight divides the columns
   static constexpr int kLanes = kIsAligned ? 2 : 1;
   const float *x_scale, *gate_scale, *up_scale;
   Out* out;

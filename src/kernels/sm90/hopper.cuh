@@ -85,6 +85,11 @@ struct Cursor {
     slot += steps;
     if (slot >= kSlots) slot -= kSlots, lap ^= 1;
   }
+  // By any number of laps.
+  DEVICE void skip(u32 steps) {
+    lap ^= (slot + steps) / kSlots % 2;
+    slot = (slot + steps) % kSlots;
+  }
 };
 
 // The barriers of a ring that producers fill and consumers empty, both in order.
@@ -148,6 +153,14 @@ DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<floa
                : "r"(address_in(block, &place)), "r"(address_in(block, &landed)), "f"(v[0]), "f"(v[1]), "f"(v[2]),
                  "f"(v[3])
                : "memory");
+}
+DEVICE Pack<float, 4> fetch_from(int block, Pack<float, 4>& place) {
+  Pack<float, 4> v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3])
+               : "r"(address_in(block, &place))
+               : "memory");
+  return v;
 }
 
 // How wgmma finds a matrix in shared memory. Adding n to it moves 16 n bytes on.

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "kernels/source.h"
+
+namespace kw::sm90 {
+
+/// The flags are those of attention.cuh.
+struct AttentionShape {
+  std::string element;
+  int head = 64;
+  bool is_causal = false;
+  bool is_windowed = false;
+  bool hides_keys = false;
+  bool weighs_hidden = false;
+  bool zeroes_empty_rows = false;
+  bool changes_scores = false;
+
+  bool may_be_irregular() const { return hides_keys || (is_windowed && weighs_hidden); }
+};
+
+struct AttentionForm {
+  Instantiation instantiation;
+  int keys = 0;  ///< in a block
+};
+
+inline constexpr int kAttentionQueries = 128;
+
+AttentionForm attention_form(const AttentionShape& shape);
+
+}  // namespace kw::sm90
