@@ -34,7 +34,7 @@ std::vector<CudaLaunch> row_launches(const std::string& name, std::vector<sm90::
 
 CudaLaunch attention_launch(const std::string& element, int head, bool is_causal, int64_t heads_in_all, int64_t queries,
                             int cores) {
-  const sm90::AttentionForm form = sm90::attention_form({element, head, is_causal});
+  const sm90::AttentionForm form = sm90::attention_form({element, head, head, is_causal});
   const std::string map = "const __grid_constant__ TensorMap ";
   return {
       kernel_of("attention_kernel", form.instantiation, "",

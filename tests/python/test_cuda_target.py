@@ -38,6 +38,13 @@ CASES = {
             dtype="float16",
         ),
     ),
+    "odd heads": (
+        "attention",
+        "float32",
+        task(
+            "return F.scaled_dot_product_attention(x, y, z)", (2, 30, 88), (2, 140, 88), (2, 140, 40), dtype="float16"
+        ),
+    ),
     "batched": ("matmul", "float32", task("return x @ y", (3, 70, 33), (3, 33, 21))),
     "both transposed": ("matmul", "float32", task("return (x.T @ y.T).tril()", (100, 140), (30, 100))),
     "tf32": ("matmul", "tf32", task("return x @ y.T", (140, 200), (50, 200))),

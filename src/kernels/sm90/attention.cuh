@@ -2,8 +2,9 @@
 // block's softmax while the tensor cores apply the block before to the values, and then give the other warpgroup its
 // turn. A persistent block runs all its tiles through that one pipeline, which therefore never drains between them.
 //
-// A Form has: Element, kHead, kKeys (in a block), kQueryBuffers, kStages, kHoldsQueries (in registers), and the
-// products `scores` and `weigh`. These say which keys a query sees. Blocks that no query of a tile sees are skipped.
+// A Form has: Element, kDepth (of queries and keys), kColumns (of values), kHead (which TMA fills both up to with
+// zeros), kKeys (in a block), kQueryBuffers, kStages, kHoldsQueries (in registers), and the products `scores` and
+// `weigh`. These say which keys a query sees. Blocks that no query of a tile sees are skipped.
 //   kCausal, kWindowed  it sees none after `diagonal` ahead of it, or none before `window` behind it
 //   kHidesKeys          nor those that the Problem's `hides(batch, head, key)`, as padding does
 //   kWeighsHidden       hidden scores are finite, so a query that sees no key weighs them all
@@ -271,7 +272,7 @@ DEVICE void attend(int warpgroup, const Problem& problem, typename Form::Element
     const u64 q = tile_at(memory.queries[query_at.slot][0][warpgroup * 64]), k = tile_at(memory.blocks[at.slot]);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < kHead / 16; ++step) {
+    for (int step = 0; step < (Form::kDepth + 15) / 16; ++step) {
       const u64 keys = k + step / 4 * kKeys * 8 + step % 4 * 2;
       if constexpr (Form::kHoldsQueries) {
         Form::scores(scores, queries + 4 * step, keys, step > 0);
@@ -321,14 +322,15 @@ DEVICE void attend(int warpgroup, const Problem& problem, typename Form::Element
       const float inverse = Form::kZeroesEmptyRows && sum == 0 ? 0 : fast_inverse(sum);
       Element* to = out + done.batch * sizes.batch_stride + done.head * sizes.head_stride + query * sizes.query_stride;
 #pragma unroll
-      for (int column = 0; column < kHead; column += 32) {
+      for (int column = 0; column < Form::kColumns; column += 32) {
         Pack<u32, 4> pairs;
 #pragma unroll
         for (int j = 0, i = column / 2 + 2 * row; j < 4; ++j, i += 4) {
           pairs[j] = narrow_pair(Element{}, result[i] * inverse, result[i + 1] * inverse);
         }
         pairs = gather_columns(pairs);
-        if (query < sizes.queries) store(reinterpret_cast<u32*>(to + column + lane % 4 * 8), pairs);
+        if (query < sizes.queries && (Form::kColumns % 32 == 0 || column + lane % 4 * 8 < Form::kColumns))
+          store(reinterpret_cast<u32*>(to + column + lane % 4 * 8), pairs);
       }
       if (log_sum_exp != nullptr && lane % 4 == 0 && query < sizes.queries) {
         log_sum_exp[(i64(done.batch) * sizes.heads + done.head) * sizes.queries + query] =

@@ -7,7 +7,8 @@ namespace kw::sm90 {
 /// The flags are those of attention.cuh.
 struct AttentionShape {
   std::string element;
-  int head = 64;
+  int depth = 64;    ///< of queries and keys: a multiple of 8, up to 256
+  int columns = 64;  ///< of values, likewise
   bool is_causal = false;
   bool is_windowed = false;
   bool hides_keys = false;

@@ -18,8 +18,9 @@ namespace {
 
 constexpr int64_t kAligned = 8;
 constexpr double kMatrixShare = 0.6;
-/// With no more queries than this, half of the template's tile would be empty.
+/// With no more queries or depth than this, half of the template's tile would be empty.
 constexpr int64_t kFewQueries = 64;
+constexpr int64_t kNarrowHead = 32;
 
 /// A space as attention over a batch of heads. An axis that it lacks is -1.
 struct HeadLayout {
@@ -73,9 +74,8 @@ std::optional<HeadLayout> head_layout(const CudaJob& job) {
   if (!parts || parts->query_axis < 0 || !job.kernel.side_outputs.empty() || space.root != parts->result)
     return std::nullopt;
   const Node& root = job.graph[job.kernel.root];
-  const Extent head = extent_of(space, parts->depth_axis);
-  if (byte_size(root.dtype) != 2 || head != extent_of(space, parts->column_axis) ||
-      (head != 64 && head != 128 && head != 256)) {
+  if (byte_size(root.dtype) != 2 || !is_multiple(extent_of(space, parts->depth_axis), kAligned) ||
+      !is_multiple(extent_of(space, parts->column_axis), kAligned)) {
     return std::nullopt;
   }
   HeadLayout layout{*parts};
@@ -107,6 +107,7 @@ class AttentionWriter {
     const double scale = masks_.scale.value_or(0);
     const AttentionShape shape{cuda_type(job_.graph[job_.kernel.root].dtype),
                                static_cast<int>(fixed(extent(parts_.depth_axis))),
+                               static_cast<int>(fixed(extent(parts_.column_axis))),
                                masks_.diagonal.has_value(),
                                masks_.window.has_value(),
                                !masks_.of_keys.empty(),
@@ -124,7 +125,7 @@ class AttentionWriter {
     const int query_head = layout_.sharing >= 0 ? layout_.sharing : layout_.key_head;
     const Extent queries = extent(parts_.query_axis);
     const Extent batches = extent(layout_.batch);
-    const Shape key_sizes{shape.head, extent(parts_.key_axis), extent(layout_.key_head), batches};
+    const Shape key_sizes{shape.depth, extent(parts_.key_axis), extent(layout_.key_head), batches};
     const Shape key_strides = strides(1, parts_.key_axis, layout_.key_head);
     const Shape stored = strides(3, parts_.query_axis, query_head);
     const auto tiles = [&](const char* role, size_t tensor, int load, int lines, const Shape& sizes,
@@ -147,10 +148,11 @@ class AttentionWriter {
     return problem_.call(
         name, form.instantiation, at_most(batches * heads_ * tiles_in(queries, kAttentionQueries), job_.chip.cores),
         "attention<Form>",
-        {tiles("q", 0, parts_.query, kAttentionQueries, {shape.head, queries, heads_, batches},
+        {tiles("q", 0, parts_.query, kAttentionQueries, {shape.depth, queries, heads_, batches},
                strides(0, parts_.query_axis, query_head)),
          tiles("k", 1, parts_.key, form.keys, key_sizes, key_strides),
-         tiles("v", 2, parts_.value, form.keys, key_sizes, strides(2, parts_.key_axis, layout_.key_head)),
+         tiles("v", 2, parts_.value, form.keys, {shape.columns, key_sizes[1], key_sizes[2], batches},
+               strides(2, parts_.key_axis, layout_.key_head)),
          problem_.pointer(job_.buffer(job_.kernel.root), true), "nullptr", "{" + join(sizes, ", ") + "}"});
   }
 
@@ -226,7 +228,8 @@ bool is_favourite(const Space& space, const AttentionParts& parts, const Masks& 
     return space[id].is_load && space[id].depends_on(parts.query_axis) && space[id].depends_on(parts.key_axis);
   };
   return std::ranges::none_of(closure(space, space[parts.result].operands[0]), is_for_each_score) &&
-         (!parts.causality || masks.diagonal) && typical(extent_of(space, parts.query_axis)) > kFewQueries;
+         (!parts.causality || masks.diagonal) && typical(extent_of(space, parts.query_axis)) > kFewQueries &&
+         typical(extent_of(space, parts.depth_axis)) > kNarrowHead;
 }
 
 }  // namespace
