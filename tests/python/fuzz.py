@@ -240,8 +240,6 @@ def check_sizes(seed, most_elements=5000, families=FAMILIES):
                 faults = compiled.faults(compilation)
                 assert not faults, (shapes, faults)
     except Exception as error:
-        if "too many run-time sizes" in str(error):
-            return 0
         raise AssertionError(f"seed {seed}, {precision}: {summary_of(error)}\n{text}\n{compiled.source}") from error
     return len(compiled.other_shapes)
 

@@ -10,6 +10,7 @@ from fuzz import NETWORK_FAMILIES, VIEW_FAMILIES, check_sizes
 from operator_cases import lines, normal, task_text
 
 import kernelwright
+from kernelwright import _core
 from kernelwright.worker.loading.task import TaskError
 
 
@@ -172,6 +173,42 @@ def test_a_size_that_would_take_another_path_is_refused(expression, refused):
 def test_an_example_that_its_own_file_would_refuse_is_refused(expression, axes, need):
     with pytest.raises(TaskError, match=f"would need {need}: give a larger example"):
         dynamic(normal(x=(1, 3)), [expression], axes=axes)
+
+
+def test_a_size_of_one_is_served_where_the_test_for_it_changes_nothing():
+    attended = "F.scaled_dot_product_attention(x, x, x, is_causal=bool(x.shape[1] > 1))"
+    expanded = "(x + (w if x.shape[0] == 1 else w.expand(x.shape[0], -1, -1))).cumsum(1)"
+    compiled = dynamic(normal(x=(1, 5, 16), w=(1, 1, 16)), [attended, expanded], axes=["x:0", "x:1"])
+    shapes = [[shape, [1, 1, 16]] for shape in ([1, 1, 16], [3, 1, 16], [1, 7, 16], [2, 3, 16])]
+    assert faults_at(compiled, compiled.compile(), *shapes) == []
+
+
+def test_a_size_of_one_is_refused_where_it_matters_only_at_other_sizes():
+    compiled = dynamic(normal(x=(4, 5)), ["x + 1 if x.shape[1] == 1 and x.shape[0] > 100 else x.exp()"])
+    with pytest.raises(ValueError, match="built for sizes with"):
+        compiled.load(compiled.compile())(torch.rand(200, 1, device=DEVICE))
+
+
+def test_numbers_made_of_sizes_have_64_bits():
+    cases = ["x.long() + x.numel() * 2**28", "torch.arange(0, x.shape[0] * 2**29, 2**29, device=x.device)"]
+    compiled = dynamic(normal(x=(6, 4)), cases)
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, [[9, 4]]) == []
+
+
+def test_masks_and_gathers_that_follow_from_positions_are_folded():
+    steps = "torch.diff((p := torch.arange(x.shape[1], device=x.device)), prepend=p[:1] - 1)"
+    compiled = dynamic(normal(x=(3, 9)), [f"torch.where(({steps} != 1).cumsum(0) == 0, x, 0)[:, p].exp()"])
+    assert [word for word in ("where", "scan", "gather") if word in _core.graph_text(compiled.capture)] == []
+    assert faults_at(compiled, compiled.compile(), [[3, 9]], [[1, 1]], [[2, 40]]) == []
+
+
+def test_a_sum_moves_ahead_of_a_convolution_at_any_size():
+    compiled = dynamic(normal(x=(4, 8, 20, 20)), ["self.conv(x).mean((2, 3))"], ["self.conv = nn.Conv2d(8, 32, 3)"])
+    assert ", 32, 18, 18]" not in _core.graph_text(compiled.capture)
+    assert ", 32, 18, 18]" in _core.graph_text(compiled.capture, rewritten=False)
+    assert faults_at(compiled, compiled.compile(), [[1, 8, 20, 20]], [[7, 8, 20, 20]]) == []
 
 
 def test_sizes_beyond_32_bits_and_empty_ones_are_refused():

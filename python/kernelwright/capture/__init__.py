@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.capture import autocast, geometry, host_code, settings, sharing, sizes, tracing
+from kernelwright.capture import autocast, geometry, host_code, settings, sharing, sizes, tracing, unit_sizes
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
@@ -32,6 +32,10 @@ def capture_module(
         for name, order in zip(signature.tensors, traced.orders, strict=True)
         if not geometry.is_in_order(order)
     ]
+    sizes.check_free(signature.tensors, traced.arguments, dynamic_axes)
+    graph, found = describe_graph(traced, signature)
+    found.may_be_one = unit_sizes.served_at_one(subject, signature, graph, found)
+    found.check_serves({name: tensor.shape for name, tensor in zip(signature.tensors, tensors, strict=True)})
     capture = {
         "preamble": "",
         "base_class": type(module).__name__,
@@ -40,7 +44,8 @@ def capture_module(
         "built_for": settings.spelled_entries(table),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "checks": sharing.layout_checks(subject, traced, signature.tensors),
-        **describe_graph(traced, signature, tensors, dynamic_axes),
+        **graph,
+        **found.describe(),
     }
     return {**capture, "names": sorted(host_code.names_in(capture).union(signature.names))}
 

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from kernelwright.capture import geometry, results
 from kernelwright.capture.host_code import path_of
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.masks import without_masked_selections
-from kernelwright.capture.sizes import Sizes, check_free
+from kernelwright.capture.sizes import Sizes
 from kernelwright.capture.spelling import CaptureError, Names, literal, short_name
 from kernelwright.capture.striding import with_eagers_strides
 from kernelwright.capture.tracing import Trace
@@ -150,14 +149,11 @@ def _add_inputs(writer: _Writer, signature: Signature, placeholders: list[Node])
         writer.add_input(node, writer.names.fresh("memory"), memory.expression, "argument")
 
 
-def describe_graph(
-    traced: Trace, signature: Signature, example: Sequence[torch.Tensor], dynamic_axes: Sequence[str]
-) -> dict[str, Any]:
+def describe_graph(traced: Trace, signature: Signature) -> tuple[dict[str, Any], Sizes]:
     graph = traced.program.graph
     without_masked_selections(graph)
     with_eagers_strides(graph)
     placeholders = graph.find_nodes(op="placeholder")
-    check_free(signature.tensors, traced.arguments, dynamic_axes)
     writer = _Writer(traced, signature, traced.arguments)
     _add_inputs(writer, signature, placeholders)
     numbers = [
@@ -177,7 +173,6 @@ def describe_graph(
 
     for shape, *axes in traced.squeezes:
         writer.sizes.keep_axes(shape, *axes)
-    writer.sizes.check_serves({name: tensor.shape for name, tensor in zip(signature.tensors, example, strict=True)})
     inputs = [*signature.tensors, *(held.expression for held in traced.held.all)]
     speller = results.Speller(inputs, writer.sizes.spelled, writer.names.fresh)
     return {
@@ -190,5 +185,4 @@ def describe_graph(
             {"target": traced.held.expression(key), "value": speller.spell(value)}
             for key, value in traced.assigned.items()
         ],
-        **writer.sizes.describe(),
-    }
+    }, writer.sizes

@@ -1,7 +1,7 @@
 """Run-time sizes: which axes tracing leaves free, and how its symbols are written for the compiler."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sympy
@@ -82,6 +82,10 @@ def _max_pool1d(
     return torch.max_pool2d(input.unsqueeze(-2), window, step, pad, gap, ceil_mode).squeeze(-2)
 
 
+def _not_one(symbol: sympy.Symbol) -> set[sympy.Basic]:
+    return {sympy.Ne(symbol, 1), sympy.Gt(symbol, 1), sympy.Ge(symbol, 2)}
+
+
 class Sizes:
     """The symbols in the arguments' shapes, and a name for every other factor of an extent."""
 
@@ -93,6 +97,7 @@ class Sizes:
         self.table: list[dict[str, Any]] = []
         self.traced: Assumptions | None = None
         self.assumed: list[sympy.Basic] = []
+        self.may_be_one: set[sympy.Symbol] = set()  # whatever tracing assumed
         for expression, tensor in arguments.items():
             for axis, extent in enumerate(tensor.shape):
                 if isinstance(extent, torch.SymInt) and expression_of(extent).is_Symbol:
@@ -114,7 +119,9 @@ class Sizes:
         """A symbol's range, or the terms of a sum of symbols' products."""
         if factor.is_Symbol:
             lower, upper = self.traced.bounds(factor)
-            return {"least": int(max(lower, 1))} | ({"most": int(upper)} if upper < 2**31 else {})
+            return {"least": 1 if factor in self.may_be_one else int(max(lower, 1))} | (
+                {"most": int(upper)} if upper < 2**31 else {}
+            )
         terms = []
         for term in sympy.Add.make_args(sympy.expand(factor)):
             times, rest = term.as_coeff_Mul()
@@ -174,8 +181,33 @@ class Sizes:
         named = range(len(shape)) if axes is None else [axes] if isinstance(axes, int) else axes
         self.assumed += [sympy.Ne(sympy.sympify(shape[axis]), 1) for axis in named if shape and self.knows(shape[axis])]
 
-    def conditions(self) -> list[sympy.Basic]:
-        """What tracing assumed on its way through `forward`, and that no extent is empty."""
+    def conditions(self, ones: Collection[sympy.Symbol] = ()) -> list[sympy.Basic]:
+        """What tracing assumed on its way through `forward`, and that no extent is empty. `ones` may be one."""
+        waived = {it for symbol in (*ones, *self.may_be_one) for it in _not_one(symbol)}
+        return [condition for condition in self._assumptions() if condition not in waived]
+
+    def excluding_one(self) -> list[sympy.Symbol]:
+        assumptions = self._assumptions()
+        return [symbol for symbol in self.examples if not _not_one(symbol).isdisjoint(assumptions)]
+
+    def anonymous_conditions(self) -> set[sympy.Basic]:
+        """With each symbol named for its first axis, so that those of two traces compare."""
+        names = {symbol: sympy.Symbol(str(min(self.axes_of({symbol})))) for symbol in self.examples}
+        return {condition.xreplace(names) for condition in self._assumptions()}
+
+    def axes_of(self, symbols: Collection[sympy.Symbol]) -> set[tuple[int, int]]:
+        """Each an argument's position, and its axis."""
+        return {
+            (position, axis)
+            for position, shape in enumerate(self.shapes)
+            for axis, extent in enumerate(shape)
+            if sympy.sympify(extent) in symbols
+        }
+
+    def values_at(self, symbols: dict[sympy.Symbol, int]) -> dict[str, int]:
+        return {name: int(factor.subs(symbols)) for factor, name in self.names.items()}
+
+    def _assumptions(self) -> list[sympy.Basic]:
         if self.traced is None:
             return []
         found = self.traced.conditions() + self.assumed
