@@ -81,6 +81,8 @@ class FollowingLayouts(TorchFunctionMode):
         if args and _drops_nothing(name, args, kwargs):
             return args[0]  # as eager does, where tracing would copy
         result = func(*args, **kwargs)
+        if name == "interpolate" and result.dim() == 3:
+            result = result.contiguous()  # as eager's is, where tracing would follow the operand
         results = [
             it for it in (result if isinstance(result, tuple | list) else [result]) if isinstance(it, torch.Tensor)
         ]

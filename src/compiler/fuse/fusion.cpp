@@ -20,6 +20,7 @@ constexpr int kMostExpandedWithoutReads = 19;
 constexpr int kGatherInstructions = 4;
 /// A longer kernel gains nothing, and the time to plan and to compile one grows faster than its length.
 constexpr size_t kMostInstances = 600;
+constexpr int64_t kLargestThinInput = int64_t{1} << 19;
 constexpr double kContractionShare = 0.4;
 
 double size_of(const Node& node) { return generous(element_count(node.shape)); }
@@ -200,15 +201,19 @@ class Fuser {
   }
 
   /// A matmul of few rows stores the end of its elementwise work, such as a gate or a residual sum, so that the next
-  /// one's many programs each read one short vector.
+  /// one's many programs each read one short vector. So does a look-up of a few rows, such as a token's embedding.
   void mark_thin_epilogues() {
+    const auto is_thin = [](const Node& node) {
+      return node.is<Reduce>() && node.as<Reduce>()->thin != ThinPart::None;
+    };
+    if (std::ranges::none_of(graph_.nodes, is_thin)) return;
     const std::vector<std::vector<NodeId>> users = users_of(graph_);
     for (NodeId id = 0; id < graph_.size(); ++id) {
-      const Reduce* reduce = graph_[id].as<Reduce>();
-      if (reduce == nullptr || reduce->thin == ThinPart::None) continue;
+      if (graph_[id].is<Gather>() && typical(element_count(graph_[id].shape)) <= kLargestThinInput) use_on_host(id, id);
+      if (!is_thin(graph_[id])) continue;
       const NodeId last = end_of_epilogue(graph_, users, id);
       in_memory_[last] = true;
-      if (reduce->thin == ThinPart::Products) use_on_host(last, last);
+      if (graph_[id].as<Reduce>()->thin == ThinPart::Products) use_on_host(last, last);
     }
   }
 
