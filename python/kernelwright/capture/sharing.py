@@ -49,7 +49,7 @@ def _is_repeat(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _repeated(tensors: Sequence[torch.Tensor], traced: Trace) -> tuple[dict[int, int], dict[int, int]]:
     """The inputs that are an earlier one again: those that are overwritten, and the other arguments."""
-    by_storage = defaultdict(list)
+    by_storage: dict[int, list[int]] = defaultdict(list)
     firsts = []
     for position, tensor in enumerate(tensors):
         near = by_storage[geometry.storage_of(tensor)]

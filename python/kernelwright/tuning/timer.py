@@ -232,7 +232,8 @@ def catch_arguments(program: Program, step: str) -> fingerprint.Fingerprint:
         with contextlib.suppress(_CaughtError), _wrapping(_file(program), [step], catch):
             _forward(program)()
         function = getattr(_file(program), step)
-        given, turn.arguments = turn.arguments, _for_repeats(turn.arguments, function(*turn.arguments))
+        given: tuple[Any, ...] = turn.arguments
+        turn.arguments = _for_repeats(given, function(*given))
         turn.overwritten = [own for own, models in zip(turn.arguments, given, strict=True) if own is not models]
         turn.expected = _spend(function(*turn.arguments))
         turn.caught_step = step
