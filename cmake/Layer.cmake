@@ -55,6 +55,15 @@ function(embed_texts source output)
   set_source_files_properties(${source} PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 endfunction()
 
+# embed_definitions(SOURCE OUTPUT files...) lets SOURCE include OUTPUT, which lists these Python files' definitions.
+function(embed_definitions source output)
+  set(script ${PROJECT_SOURCE_DIR}/cmake/definitions.py)
+  set(table ${CMAKE_CURRENT_BINARY_DIR}/${output})
+  add_custom_command(OUTPUT ${table} DEPENDS ${script} ${ARGN} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+                     COMMAND ${Python_EXECUTABLE} ${script} ${table} ${ARGN})
+  set_source_files_properties(${source} PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR} OBJECT_DEPENDS ${table})
+endfunction()
+
 # use_workers_in(TESTS) lets a layer's tests start Python workers, through tests/cpp/judge/server.h.
 function(use_workers_in tests)
   if(TARGET ${tests})

@@ -117,6 +117,11 @@ def _model_source(call: Call, free: FreeSizes) -> str:
     return _IMPORTS + _constructor(call) + forward
 
 
+def in_users_terms(message: str) -> str:
+    """A file has the user's module as an attribute of its own."""
+    return message.replace("self.module.", "self.")
+
+
 def trace(module: torch.nn.Module, call: Call, free: FreeSizes) -> Traced:
     """Raises UserError if the module fails or cannot be captured."""
     from kernelwright import capture
@@ -133,7 +138,9 @@ def trace(module: torch.nn.Module, call: Call, free: FreeSizes) -> Traced:
         with startup.starting() if call.on_gpu else contextlib.nullcontext():
             captured = {**capture.on_either_device(capture_on), "preamble": _constructor(call).lstrip()}
     except TaskError as error:
-        raise _core.UserError(f"bad_task: {error}") from error
+        cause = error.__cause__ or error
+        place = sources.locate_in_imported(cause) or capture.origins.line_of(type(module).forward) or name
+        raise _core.UserError(in_users_terms(f"{place}: {sources.cause_of(cause)}")) from error
     return Traced(module, call, free, inputs, text, captured, task.findings)
 
 
@@ -213,7 +220,6 @@ def precompile(*calls: tuple[Any, torch.nn.Module, Sequence[Any]]) -> None:
         for file in {id(file): file for file, _, _ in calls}.values():
             stand_ins: dict[str, Any] = {
                 "cuda_aligned": lambda *tensors: tensors,
-                "replayed": getattr(file, "launched", None),
                 "MODULE_WATCHES": {},  # the file's own must not keep fake weights
             }
             scopes.enter_context(mock.patch.dict(vars(file), stand_ins))

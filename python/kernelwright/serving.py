@@ -150,7 +150,9 @@ class Files:
             result = self._in_pytorch(call)  # which raises if the call itself is at fault
             form.in_pytorch.append(None if len(form.earlier) >= _MOST_BUILDS else call.numbers())
             form.earlier.append(call.numbers())
-            warnings.warn(f"Kernelwright leaves a call to PyTorch: {error}", stacklevel=5)
+            warnings.warn(
+                f"Kernelwright leaves a call to PyTorch: {live_module.in_users_terms(str(error))}", stacklevel=5
+            )
             return result
         return self._in_pytorch(call) if loaded is None else self._served(call, loaded, result)
 

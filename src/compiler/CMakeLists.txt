@@ -2,11 +2,11 @@ add_layer(compiler kw_hardware kw_kernels nlohmann_json::nlohmann_json)
 
 # The fixed parts of an emitted file's host code.
 file(GLOB host_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/kernelwright/host/*.py)
-set(host_script ${PROJECT_SOURCE_DIR}/cmake/host_definitions.py)
-add_custom_command(OUTPUT host_definitions.inc DEPENDS ${host_script} ${host_files}
-                   COMMAND ${Python_EXECUTABLE} ${host_script} host_definitions.inc ${host_files})
-set_source_files_properties(host/host_support.cpp PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}
-                            OBJECT_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/host_definitions.inc)
+embed_definitions(host/host_support.cpp host_definitions.inc ${host_files})
+# The functions that its kernels call.
+embed_definitions(targets/triton/triton_ops.cpp triton_functions.inc targets/triton/triton_functions.py)
+embed_definitions(targets/ascend/ascend_ops.cpp npu_functions.inc targets/ascend/npu_functions.py)
+embed_definitions(targets/pallas/pallas_ops.cpp pallas_functions.inc targets/pallas/pallas_functions.py)
 
 # The one layer whose speed users feel. The others wait on Python, and build twice as fast unoptimised.
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CXX_FLAGS MATCHES "-O")

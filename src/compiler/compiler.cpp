@@ -201,6 +201,25 @@ std::vector<Launches> add_steps(const Planned& planned, const Choices& choices, 
   return launched;
 }
 
+/// The user's lines whose indices a step checks, in any of its calls.
+std::string origin_of_checks(const Planned& planned, const std::vector<StepCall>& calls, const std::string& step) {
+  constexpr size_t kMostCited = 3;
+  std::set<std::string> lines;
+  const auto add = [&](const Kernel& kernel) {
+    for (const Instance& instance : kernel.space.instances) {
+      const Node& node = planned.graph[instance.node];
+      if (instance.is_computed() && checks_index(node) && node.source >= 0)
+        lines.insert(planned.source.operators[node.source].origin);
+    }
+  };
+  for (size_t kernel = 0; kernel < calls.size(); ++kernel) {
+    if (calls[kernel].function != step) continue;
+    add(planned.plan.kernels[kernel]);
+    std::ranges::for_each(planned.plan.kernels[kernel].riders, add);
+  }
+  return lines.contains("") || lines.size() > kMostCited ? "" : join(lines, " or ");
+}
+
 Compilation written(const Planned& planned, const Choices& choices) {
   const SourceGraph& source = planned.source;
   HostPlan host{source, planned.graph, planned.plan, planned.naming, {}, planned.is_replayed};
@@ -215,11 +234,11 @@ Compilation written(const Planned& planned, const Choices& choices) {
     for (StepCall* call : calls[step.name]) starts.push_back(&call->starts);
     keep_differences(starts);
     step.starts = *starts[0];
-    const Launches launches = counted_from(std::move(launched[i]), step.starts);
+    Launches launches = counted_from(std::move(launched[i]), step.starts);
+    launches.origin = origin_of_checks(planned, host.calls, step.name);
     const std::vector<Extent> sizes = sizes_of(launches);
     for (StepCall* call : calls[step.name]) call->sizes = sizes;
     for (const tile::Buffer& buffer : launches.scratch) host.counts.push_back(element_count(buffer.shape));
-    for (const Launch& launch : launches.launches) host.counts.push_back(launch.program.grid);
     step.sizes = typical(sizes);
     code += planned.code(step, launches);
   }

@@ -53,7 +53,7 @@ def test_a_compiled_module_is_neither_tuned_nor_judged(tmp_path):
     torch.testing.assert_close(module.state_dict(), reference.state_dict())
     fast.save(tmp_path / "kernels.py")
     assert runpy.run_path(str(tmp_path / "kernels.py"))["ModelNew"](module).module is module
-    with pytest.raises(kernelwright.UserError, match=r"Gate.*must match the size|Gate.*broadcast"):
+    with pytest.raises(kernelwright.UserError, match=r"test_api\.py:\d+: .*(must match the size|broadcast)"):
         kernelwright.compile(module, (x, torch.ones(5, device=DEVICE)))
 
 
@@ -139,7 +139,7 @@ class Branching(torch.nn.Module):
 
 def test_what_cannot_be_exported_is_named_by_its_line():
     line = Branching.forward.__code__.co_firstlineno + 1
-    with pytest.raises(kernelwright.UserError, match=rf"in pieces .*test_api\.py:{line}\)"):
+    with pytest.raises(kernelwright.UserError, match=rf"^\S*test_api\.py:{line}: .*in pieces"):
         kernelwright.optimize(Branching(), torch.randn(3, device=DEVICE))
 
 
@@ -165,7 +165,7 @@ def test_a_task_reads_only_what_is_allowed(tmp_path, monkeypatch):
 
 
 def test_a_module_that_raises_is_an_error():
-    with pytest.raises(kernelwright.UserError, match="bad_task"):
+    with pytest.raises(kernelwright.UserError, match=r"^Linear: RuntimeError"):
         kernelwright.optimize(torch.nn.Linear(3, 4), torch.randn(2, 5))
 
 

@@ -194,7 +194,7 @@ def test_a_cache_is_computed_anew_and_state_that_starts_as_none_is_refused():
     x = randn(4)
     assert torch.equal(kernelwright.compile(Lazy(positions, lambda kept: kept), x)(x), x + positions(x))
     for first, later in [(torch.sin, lambda kept: kept), (positions, lambda kept: kept + 1), (torch.rand_like, abs)]:
-        with pytest.raises(kernelwright.UserError, match=r"reads self.module.kept and assigns"):
+        with pytest.raises(kernelwright.UserError, match=r"reads self.kept and assigns"):
             kernelwright.compile(Lazy(first, later), x)
 
 

@@ -84,35 +84,35 @@ CASES = {
         THROUGH_LAYERS,
         (4, 16),
         {},
-        ["for layer in "],
+        ["for layer in self.layers:"],
     ),
     "all but the last": (
         "self.layers = nn.ModuleList(dense(nn.Tanh()) for _ in range(7))",
         "for layer in self.layers[:6]:\n    x = layer(x)\nreturn x",
         (4, 16),
         {"dynamic_axes": ["auto"]},
-        [r"for layer in list\(self.layers\)\[1?:6\]:"],
+        [r"for layer in list\(self.layers\)\[:6\]:"],
     ),
     "alternating": (
         "self.layers = nn.ModuleList(dense(nn.Tanh() if i % 2 else nn.ELU()) for i in range(8))",
         THROUGH_LAYERS,
         (4, 16),
         {},
-        [r"for i in range\(., ., 2\):"],
+        [r"for i in range\(0, 7, 2\):"],
     ),
     "nested": (
         "self.layers = nn.ModuleList(dense(nn.ELU(), *(dense(nn.Tanh()) for _ in range(4))) for _ in range(3))",
         THROUGH_LAYERS,
         (4, 16),
         {},
-        ["for layer in ", r"for layer_2 in list\(layer\)\[2:\]:"],
+        ["for layer in self.layers:", r"for layer_2 in list\(layer\)\[2:\]:"],
     ),
     "one layer again and again": (
         "self.layers = nn.ModuleList([dense(nn.Tanh())] * 5)",
         THROUGH_LAYERS,
         (4, 16),
         {},
-        [r"for _ in range\(.\):"],
+        [r"for _ in range\(5\):"],
     ),
     "frozen": (
         "self.layers = nn.ModuleList(normed() for _ in range(5))",
@@ -140,7 +140,7 @@ CASES = {
         "ys = []\nfor layer in self.layers:\n    x = layer(x).cummax(1)[0]; ys.append(x)\nreturn ys",
         (4, 16),
         {},
-        ["for layer in "],
+        ["for layer in self.layers:"],
     ),
     "time steps": (CELL, STEPS.format("range(9)") + "return h", (9, 4, 16), {}, ["for i in range"]),
     "steps backwards, all kept": (
@@ -149,6 +149,13 @@ CASES = {
         (20, 4, 16),
         {},
         None,
+    ),
+    "steps of any batch": (
+        CELL,
+        STEPS.format("range(9)").replace("zeros(4", "zeros(x.shape[1]") + "return h",
+        (9, 4, 16),
+        {"dynamic_axes": ["x:1"]},
+        ["for i in range"],
     ),
 }
 

@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 
 import pytest
+from emitted import Compiled
 
 from kernelwright import _core, cuda_launch
 from kernelwright.capture import capture_task
@@ -99,3 +100,14 @@ def get_inputs():
     assert len(short) == len(long)
     assert any(line.endswith("It is called 12 times.") for line in long)
     assert any("and 9 more: left to PyTorch" in line for line in long)
+
+
+@pytest.mark.parametrize(
+    ("example", "options"), [("linear_batch_norm", {}), ("cross_entropy", {"dynamic_axes": ["auto"]})]
+)
+def test_a_lean_file_is_one_class_and_its_kernels(example, options):
+    compiled = Compiled((ROOT / f"examples/{example}.py").read_text(), **options).use_shapes(None)
+    compiled.capture = capture_task(compiled.task, is_lean=True, **options)
+    assert compiled.faults(compiled.compile()) == []
+    classes = [node.name for node in ast.parse(compiled.source).body if isinstance(node, ast.ClassDef)]
+    assert classes == ["ModelNew"] and not re.search("built_with|checked|launch_all|size_of|BUILT_FOR", compiled.source)

@@ -1,22 +1,41 @@
 """Captures a module as the JSON that the compiler reads: its ATen operators, and how to write its interface."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kernelwright.capture import autocast, geometry, host_code, settings, sharing, sizes, tracing, unit_sizes
+from kernelwright.capture import (
+    autocast,
+    geometry,
+    host_code,
+    lean,
+    origins,
+    settings,
+    sharing,
+    sizes,
+    tracing,
+    unit_sizes,
+)
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
+from kernelwright.capture.results import Placement
+from kernelwright.capture.spelling import CaptureError
 from kernelwright.compat.torch.fakes import FakeTensorMode
 from kernelwright.compat.torch.trees import tree_leaves
+from kernelwright.worker.loading import sources
 from kernelwright.worker.loading.task import Task, TaskError
 
 
 def capture_module(
-    module: torch.nn.Module, inputs: Sequence[Any], device: str = "cpu", dynamic_axes: Sequence[str] = ()
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    device: str = "cpu",
+    dynamic_axes: Sequence[str] = (),
+    is_lean: bool = False,
 ) -> dict[str, Any]:
     """The capture of `module(*inputs)`, but for the source of its constructor. Nothing is computed or changed."""
     signature = Signature(module, inputs)
@@ -32,6 +51,9 @@ def capture_module(
         for name, order in zip(signature.tensors, traced.orders, strict=True)
         if not geometry.is_in_order(order)
     ]
+    for placement in tree_leaves(traced.result) if is_lean else ():
+        if isinstance(placement, Placement):
+            placement.follows = None
     sizes.check_free(signature.tensors, traced.arguments, dynamic_axes)
     graph, found = describe_graph(traced, signature)
     found.may_be_one = unit_sizes.served_at_one(subject, signature, graph, found)
@@ -47,6 +69,7 @@ def capture_module(
         **graph,
         **found.describe(),
     }
+    capture = lean.without_checks(capture) if is_lean else capture
     return {**capture, "names": sorted(host_code.names_in(capture).union(signature.names))}
 
 
@@ -61,22 +84,28 @@ def on_either_device(capture_on: Callable[[str], dict[str, Any]]) -> dict[str, A
         return capture_on("cuda") if scopes else capture
 
 
-def capture_task(task: Task, dynamic_axes: Sequence[str] = (), frozen: bool = False) -> str:
+def capture_task(task: Task, dynamic_axes: Sequence[str] = (), frozen: bool = False, is_lean: bool = False) -> str:
     """Raises TaskError. Allocates no tensor and uses no GPU, unless the task's own code needs real values."""
-    if device := getattr(task.module, "traced_on", None):  # operators below `torch.nn` have rules for each device
-        return json.dumps({**_capture_on(task, device, dynamic_axes), "frozen": frozen})
-    return json.dumps({**on_either_device(lambda device: _capture_on(task, device, dynamic_axes)), "frozen": frozen})
+    capture_on = functools.partial(_capture_on, task, dynamic_axes, is_lean)
+    device = getattr(task.module, "traced_on", None)  # operators below `torch.nn` have rules for each device
+    capture = {**capture_on(device), "arguments_move": True} if device else on_either_device(capture_on)
+    return json.dumps({**capture, "frozen": frozen})
 
 
-def _capture_on(task: Task, device: str, dynamic_axes: Sequence[str]) -> dict[str, Any]:
+def _capture_on(task: Task, dynamic_axes: Sequence[str], is_lean: bool, device: str) -> dict[str, Any]:
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             module, inputs = task.build_model(device), task.draw_inputs(device)
     except TaskError:
         module, inputs = task.build_model(device), task.draw_inputs(device)
     with task.blamed():
-        capture = capture_module(module, inputs, device, dynamic_axes)
-        capture["preamble"], guards = write_preamble(task, type(module))
+        try:
+            capture = capture_module(module, inputs, device, dynamic_axes, is_lean)
+        except CaptureError as error:
+            if sources.locate(error) or not (line := origins.line_of(type(module).forward)):
+                raise
+            raise TaskError(f"{line}: {sources.cause_of(error)}") from error
+        capture["preamble"], guards = write_preamble(task, type(module), not is_lean)
     capture["base_class"] = task.entry_point
     capture["guards"][:0] = [{"expression": expression, "literal": value} for expression, value in guards]
-    return capture
+    return lean.with_one_class(capture) if is_lean else capture

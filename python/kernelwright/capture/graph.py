@@ -1,5 +1,6 @@
 """Writes a trace's inputs, operators and outputs as plain data."""
 
+import json
 import math
 import operator
 from typing import Any
@@ -57,8 +58,11 @@ class _Writer:
         node.meta["val"] = tensor
         if tensor.numel() == 1:
             return tensor.item()
-        values = f"torch.tensor({literal(tensor.tolist())}, dtype={tensor.dtype}, device=device)"
-        self.add_input(node, self.names.fresh("constant"), values)
+        if tensor.is_complex():
+            values = f"torch.tensor({literal(tensor.tolist())}, dtype={tensor.dtype}, device=device)"
+        else:
+            values = f'constant("{json.dumps(tensor.tolist())}", {tensor.dtype}, device)'
+        self.add_input(node, self.names.fresh("numbers"), values)
         return None
 
     def value(self, value: Any) -> Any:
@@ -105,6 +109,7 @@ class _Writer:
                 else f"{'host' if target in _OF_THE_HOST else 'python'}.{target.__name__}",
                 "name": self.names.fresh(layer or target.__name__.split(".")[0]),
                 "short_name": short_name(layer, 1),
+                "origin": node.meta.get("origin", ""),
                 "arguments": self.arguments(target, args, kwargs),
                 "results": types,
                 "tuple": isinstance(value, list | tuple),

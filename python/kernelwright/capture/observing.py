@@ -11,6 +11,7 @@ import torch
 
 from kernelwright.capture.attributes import ABSENT, Contents, HeldTensors, Key
 from kernelwright.capture.data_attribute import FollowingData
+from kernelwright.capture.origins import noting_assignments
 from kernelwright.capture.spelling import CaptureError, literal
 from kernelwright.compat.torch.modules import PARAMETERS, REGISTRIES
 from kernelwright.compat.torch.symbols import DATA_DEPENDENT_ERRORS
@@ -105,30 +106,35 @@ def _is_spelled(contents: Contents) -> bool:
     return is_plain(contents.value)
 
 
+def _note_change(held: HeldTensors, key: Key, old: Contents, new: Contents, seen: Observed) -> None:
+    owner, name = held.owners[key[0]], held.expression(key) if new.value is not ABSENT else key[1]
+    tensors = [leaf for leaf in new.leaves if isinstance(leaf, torch.Tensor)]
+    layers = [leaf for leaf in new.leaves if isinstance(leaf, torch.nn.Module)]
+    is_registered = owner.table_of(key[1]) is not vars(owner.value)
+    if key[1] in vars(owner.value).get(PARAMETERS, ()) or any(list(layer.parameters()) for layer in layers):
+        raise CaptureError(f"forward creates the parameter {name.removeprefix('self.')}; create it in the constructor")
+    if is_registered and isinstance(old.value, torch.Tensor) and not _has_form_of(old, new):
+        raise CaptureError(f"forward assigns {name} a tensor of another shape or dtype")
+    if key in seen.read and isinstance(old.value, int | float):
+        raise CaptureError(f"forward changes {name}; keep such state in a buffer")
+    if key in seen.read and not _has_form_of(old, new):
+        seen.filled[key] = tensors
+    elif _is_spelled(new):
+        seen.assigned[key] = new.value
+    elif tensors:
+        raise CaptureError(f"forward stores tensors in {name}, which is not a plain tuple, list or dict")
+    else:
+        seen.dropped.add(key)
+
+
 def observe(model: torch.nn.Module, held: HeldTensors, inputs: list[Any], device: str) -> Observed:
     read: set[Key] = set()
-    with _noting_reads(held, read):
+    with _noting_reads(held, read), noting_assignments() as lines:
         result = call_forward(model, inputs, device)
     seen = Observed(result, read, {}, {}, set())
     for key, (old, new) in held.changes(held.installed).items():
-        owner, name = held.owners[key[0]], held.expression(key) if new.value is not ABSENT else key[1]
-        tensors = [leaf for leaf in new.leaves if isinstance(leaf, torch.Tensor)]
-        layers = [leaf for leaf in new.leaves if isinstance(leaf, torch.nn.Module)]
-        is_registered = owner.table_of(key[1]) is not vars(owner.value)
-        if key[1] in vars(owner.value).get(PARAMETERS, ()) or any(list(layer.parameters()) for layer in layers):
-            raise CaptureError(
-                f"forward creates the parameter {name.removeprefix('self.')}; create it in the constructor"
-            )
-        if is_registered and isinstance(old.value, torch.Tensor) and not _has_form_of(old, new):
-            raise CaptureError(f"forward assigns {name} a tensor of another shape or dtype")
-        if key in read and isinstance(old.value, int | float):
-            raise CaptureError(f"forward changes {name}; keep such state in a buffer")
-        if key in read and not _has_form_of(old, new):
-            seen.filled[key] = tensors
-        elif _is_spelled(new):
-            seen.assigned[key] = new.value
-        elif tensors:
-            raise CaptureError(f"forward stores tensors in {name}, which is not a plain tuple, list or dict")
-        else:
-            seen.dropped.add(key)
+        try:
+            _note_change(held, key, old, new, seen)
+        except CaptureError as error:
+            raise error.with_traceback(lines.get((id(held.owners[key[0]].value), key[1]))) from None
     return seen

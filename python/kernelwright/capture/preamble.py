@@ -130,7 +130,7 @@ def drop_future_import(tree: ast.Module) -> None:
         _quote_annotations(tree)
 
 
-def write_preamble(task: Task, model_class: type[Any]) -> tuple[str, list[Guard]]:
+def write_preamble(task: Task, model_class: type[Any], is_guarded: bool = True) -> tuple[str, list[Guard]]:
     tree = copy.deepcopy(task.tree)
     drop_future_import(tree)
     if getattr(task.module, task.entry_point) is not model_class:
@@ -140,7 +140,7 @@ def write_preamble(task: Task, model_class: type[Any]) -> tuple[str, list[Guard]
         classes = [cast(ast.ClassDef, ast.parse(f"class {task.entry_point}({task.entry_point}): ...").body[0])]
         tree.body.append(classes[0])
     drop_method(classes[-1], "forward")
-    guards = _record_arguments(classes[-1], model_class, task)
+    guards = _record_arguments(classes[-1], model_class, task) if is_guarded else []
     return unparsed(needed_statements(tree.body, {task.entry_point})), guards
 
 

@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kernelwright.capture.origins import line_at
 from kernelwright.capture.spelling import CaptureError, Names
 from kernelwright.compat.torch.symbols import Assumptions, as_python, example_of, expression_of
 
@@ -255,8 +256,10 @@ class Sizes:
         if not self.table:
             return {}
         conditions = [self.python(condition) for condition in self.conditions()]
+        places = self.traced.places() if self.traced else {}
+        origins = {self.python(it): line_at(*places[it]) for it in self.conditions() if it in places}
         sizes = [entry | self._facts(factor) for entry, factor in zip(self.table, self.names, strict=True)]
-        return {"sizes": sizes, "size_conditions": conditions, "other_shapes": self.trials()}
+        return {"sizes": sizes, "size_conditions": conditions, "size_origins": origins, "other_shapes": self.trials()}
 
 
 def check_free(names: Sequence[str], tensors: Sequence[torch.Tensor], wanted: Sequence[str]) -> None:

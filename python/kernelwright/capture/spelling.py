@@ -91,7 +91,8 @@ def stem(wish: str) -> str:
 def short_name(path: str, most: int) -> str:
     """For a part that may be one of many like it: the last names of its path, after any number. It may be empty."""
     names = list(itertools.takewhile(lambda name: name and not name.isdigit(), reversed(path.split("."))))
-    return stem("_".join(reversed(names[:most]))) if names else ""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", "_".join(reversed(names[:most])))
+    return stem(words.lower()) if names else ""
 
 
 class Names:

@@ -15,6 +15,7 @@ from kernelwright.capture.attributes import Held, HeldTensors, Key
 from kernelwright.capture.layouts import FollowingLayouts
 from kernelwright.capture.memories import Memory
 from kernelwright.capture.observing import Observed, call_forward, observe
+from kernelwright.capture.origins import NotingIndices
 from kernelwright.capture.overwriting import KeepingStrides
 from kernelwright.capture.sizes import KeepingSizes
 from kernelwright.capture.spelling import CaptureError
@@ -212,7 +213,7 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
         given: list[Any] = [*map(geometry.permuted, fakes, map(geometry.inverse, orders)), *fakes[len(leaves) :]]
         found["arguments"] = given[: len(leaves)]
         with FunctionalTensorMode():
-            tracked = list(map(FunctionalTensor.to_functional, given))
+            tracked: list[Any] = list(map(FunctionalTensor.to_functional, given))
             for memory, whole in zip(subject.memories, tracked[first_memory:], strict=True):
                 for i in memory.members:
                     place = given[i].shape, given[i].stride(), given[i].storage_offset()
@@ -230,6 +231,7 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
             with (
                 held.standing_in(stand_ins),
                 _naming_layers(model),
+                NotingIndices(recorder.graph_so_far()),
                 recorder.following_python(),
                 torch.compiler.set_stance("force_eager"),  # for parts that the user has compiled
                 KeepingSizes() if any(free_axes) else contextlib.nullcontext(),

@@ -32,7 +32,7 @@ class CudaGraphs:
         places = {i: (it.data_ptr(), it.stride()) for i, it in enumerate(arguments) if stays[i]}
         if self.spare_bytes < 0:
             return None
-        graph, pool = torch.cuda.CUDAGraph(), self.latest and self.latest.pool()
+        graph, pool = torch.cuda.CUDAGraph(), self.latest.pool() if self.latest else None
         recording = torch.cuda.graph(graph, pool, self.side_stream, capture_error_mode="thread_local")
         with self.lock, torch.inference_mode(False), torch.no_grad(), recording:
             before = torch.cuda.memory_reserved()

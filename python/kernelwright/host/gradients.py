@@ -34,7 +34,8 @@ def inference_only(forward: Callable[..., Any]) -> Callable[..., Any]:
         with torch.no_grad():
             results = forward(self, *args, **kwargs)
         tree = torch.utils._pytree
-        given = [leaf for leaf in tree.tree_leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
+        is_flat = not kwargs and all(map(torch.is_tensor, args))
+        given = args if is_flat else list(filter(torch.is_tensor, tree.tree_leaves([args, kwargs])))
         trained = itertools.islice((weight for weight in self.parameters() if weight.requires_grad), 1)
         sources = [*(tensor for tensor in given if tensor.requires_grad), *trained]
         tied = {id(tensor): tensor for tensor in given}
@@ -44,6 +45,8 @@ def inference_only(forward: Callable[..., Any]) -> Callable[..., Any]:
                 tied[id(result)] = NoGradients.apply(result, *sources)
             return tied[id(result)]
 
-        return tree.tree_map_only(torch.Tensor, tie, results) if sources else results
+        if not sources:
+            return results
+        return tie(results) if isinstance(results, torch.Tensor) else tree.tree_map_only(torch.Tensor, tie, results)
 
     return call

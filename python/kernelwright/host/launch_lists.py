@@ -101,8 +101,8 @@ class LaunchList:
             if hasattr(kernel, "bound"):
                 return kernel.bound(self.device, stream, grid, arguments, address_of)
             values = [address_of(it) if isinstance(it, torch.Tensor) else it for it in arguments]
-            head = kernel.run, *grid, stream, kernel.function, kernel.packed_metadata, None, None, None
-            return functools.partial(*head, *values)
+            head = *grid, stream, kernel.function, kernel.packed_metadata, None, None, None
+            return functools.partial(kernel.run, *head, *values)
 
         return [bound(*launch) for launch in self.launches]
 

@@ -89,20 +89,15 @@ def replay(
 
 
 def check_and_replay(
-    built_for: Any,
-    kind: Any,
-    launch: Callable[..., Any],
-    module: Any,
-    device: torch.device,
-    arguments: list[torch.Tensor],
-    sizes: Sequence[int] = (),
+    built_for: Any, kind: Any, launch: Any, module: Any, device: torch.device, arguments: Any, sizes: Any = ()
 ) -> Any:
     """For launches that can do no harm: they start at once, and the module is checked while they run."""
     recordings = RECORDINGS.get(module)
-    if recordings is not None and recordings.are_for(device, recordings.watch) and not is_observed():
+    watch = MODULE_WATCHES.get(module)
+    if recordings and watch and recordings.are_for(device, watch) and not is_observed():
         key = sizes, kind.key_of(arguments, 0)
         results = recordings.run(key, arguments)
-        if results is not None and recordings.watch is MODULE_WATCHES.get(module) and recordings.watch.is_current():
+        if results is not None and watch.is_current():
             recordings.note_call(key)
             return results
     return replay(kind, launch, module, device, arguments, sizes, watch=watched(module, built_for))

@@ -109,6 +109,7 @@ class ModuleWatch:
         self.empty = [it for it in self.containers if not it]
         self.containers = list({id(it): it for it in self.containers if it}.values())
         self.weights = list(self.tensors.values())
+        self.layouts, self.has_layouts = self.current_layouts(), True
         self.objects, self.measures = list(self.current_objects()), self.current_measures()
         self.frozen: list[torch.Tensor] = []
         self.versions: list[Any] = []
@@ -167,8 +168,14 @@ class ModuleWatch:
         )
 
     def current_measures(self) -> list[Any]:
-        types = map(operator.attrgetter("dtype", "shape"), self.weights)
-        return [any(self.empty), *map(len, self.containers), *types, *map(torch.Tensor.stride, self.weights)]
+        return [any(self.empty), *map(len, self.containers)]
+
+    def current_layouts(self) -> list[Any]:
+        """Also renews PyTorch's quick test of them, which fails for harmless reasons too, such as inference mode."""
+        self.guards = torch._C._dynamo.guards.TensorGuards(
+            *self.weights, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        return [(weight.dtype, weight.shape, weight.stride()) for weight in self.weights]
 
     def current_versions(self) -> list[Any]:
         return [
@@ -176,8 +183,11 @@ class ModuleWatch:
         ]
 
     def is_current(self) -> bool:
+        if not (self.has_layouts and self.guards.check(*self.weights)):
+            self.has_layouts = self.current_layouts() == self.layouts
         return (
-            self.current_measures() == self.measures
+            self.has_layouts
+            and self.current_measures() == self.measures
             and all(map(operator.is_, self.current_objects(), self.objects))
             and (not self.frozen or self.current_versions() == self.versions)
         )

@@ -160,6 +160,8 @@ class Forward {
     operands.insert(operands.begin(), {{scope_.module}, {scope_.device}});
     for (const host::Variable size : scope_.sizes) operands.push_back({size});
     host::Function function{run.function};
+    if (replay_ != host::Replay::None)
+      function.purpose = "All of a call's work. After the first calls, a record of its launches runs in its place.";
     for (const Operand& operand : operands) function.parameters.push_back(operand.variable);
     if (run.has_watch) operands.push_back({watch_});
     Statement call{run, operands};
@@ -208,8 +210,8 @@ bool can_replay(const SourceGraph& source, const Graph& graph, const Plan& plan)
     return op.target == "host.strided_view" || std::ranges::any_of(op.results, &SourceResult::is_opaque);
   };
   const auto calls = std::ranges::count_if(graph.nodes, [](const Node& it) { return it.is<Library>(); });
-  return plan.kernels.size() + calls >= kFewestReplayed && !source.jax && !source.is_lean && !source.inputs.empty() &&
-         std::ranges::none_of(source.operators, is_opaque);
+  return plan.kernels.size() + calls >= kFewestReplayed && !source.jax && !source.is_lean && !source.arguments_move &&
+         !source.inputs.empty() && std::ranges::none_of(source.operators, is_opaque);
 }
 
 host::Program module_program(const HostPlan& planned, const TargetTraits& traits) {

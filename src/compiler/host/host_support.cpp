@@ -13,40 +13,16 @@ namespace kw {
 
 namespace {
 
-/// A top-level statement, as cmake/host_definitions.py reads it with Python's own parser.
-struct Definition {
-  std::string name;
-  std::string text;
-  std::vector<std::string> reads;
-  bool is_import = false;
-};
-
-const std::vector<Definition>& definitions() {
-  static const std::vector<Definition> table{
+const Definitions& definitions() {
+  static const Definitions table{
 #include "host_definitions.inc"
   };
   return table;
 }
 
-void add_needed(const std::string& name, std::set<std::string>& needed) {
-  const auto found = std::ranges::find(definitions(), name, &Definition::name);
-  if (found == definitions().end() || !needed.insert(name).second) return;
-  for (const std::string& other : found->reads) add_needed(other, needed);
-}
-
 }  // namespace
 
-HostSupport host_support(const std::set<std::string>& names) {
-  std::set<std::string> needed;
-  for (const std::string& name : names) add_needed(name, needed);
-  HostSupport support;
-  for (const Definition& definition : definitions()) {
-    if (!needed.contains(definition.name)) continue;
-    (definition.is_import ? support.imports : support.definitions) +=
-        (definition.is_import ? "" : "\n\n") + definition.text;
-  }
-  return support;
-}
+CopiedPython host_support(const std::set<std::string>& names) { return definitions_of(names, definitions()); }
 
 const std::vector<std::string>& host_names() {
   static const std::vector<std::string> names = [] {

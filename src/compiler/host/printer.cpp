@@ -65,11 +65,10 @@ class FunctionPrinter {
     Texts parameters;
     for (const Variable parameter : function_.parameters) parameters.push_back(define(parameter));
     if (function_.signature && !function_.signature->empty()) parameters.push_back(*function_.signature);
-    out_.code += "\n\n";
-    if (!function_.base_class.empty()) {
-      line(fmt::format("class {0}New({0}):", function_.base_class));
-      indent_ += "    ";
-    }
+    const std::optional<std::string>& base = function_.base_class;
+    out_.code += base && base->empty() ? "\n" : "\n\n";
+    if (base && !base->empty()) line(fmt::format("class {0}New({0}):", *base));
+    if (base) indent_ += "    ";
     if (!function_.decorator.empty()) line("@" + function_.decorator);
     out_.code += function_.signature ? fmt::format("{}def {}({}):\n", indent_, function_.name, join(parameters, ", "))
                                      : call_lines(indent_, "def " + function_.name, parameters, ":");

@@ -225,7 +225,8 @@ struct Function {
   /// Of the function that the user calls: its parameters after `self`, as the task writes them. Their names are its
   /// own.
   std::optional<std::string> signature;
-  std::string base_class;  ///< if it is a method, of this class plus "New"
+  /// If it is a method: the class that its own, named so plus "New", derives from. Empty if that has begun before it.
+  std::optional<std::string> base_class;
 };
 
 struct Program {

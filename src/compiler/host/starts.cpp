@@ -20,20 +20,41 @@ void visit_offsets(std::vector<tile::Statement>& body, const Visit& visit) {
   }
 }
 
-/// Calls `visit(argument, offset)` for every access to one of the step's arguments.
+/// Where an offset begins, and the term of it that says so: a number, or the value that holds a run-time size.
+struct Beginning {
+  Extent start;
+  Index term;
+  tile::Program* program = nullptr;
+};
+
+Beginning beginning_of(const Index& offset, tile::Program& program) {
+  for (const tile::Statement& statement : program.body) {
+    const auto* size = statement.as<tile::SizeOf>();
+    if (size != nullptr && offset.factor_of(statement.result) == 1)
+      return {size->extent, Index::variable(statement.result, Extent::unbounded()), &program};
+  }
+  return {offset.constant(), offset.constant(), &program};
+}
+
+/// Calls `visit(argument, offset, beginning)` for every access to one of the step's arguments.
 template <class Visit>
 void visit_arguments(Launches& all, const Visit& visit) {
   for (Launch& launch : all.launches) {
     visit_offsets(launch.program.body, [&](int buffer, Index& offset) {
       const auto input = std::ranges::find(all.inputs, launch.program.buffers[buffer].name, &tile::Buffer::name);
-      if (input != all.inputs.end()) visit(static_cast<size_t>(input - all.inputs.begin()), offset);
+      if (input != all.inputs.end())
+        visit(static_cast<size_t>(input - all.inputs.begin()), offset, beginning_of(offset, launch.program));
     });
   }
 }
 
-Extent start_of(const Index& offset) {
-  const auto size = std::ranges::find(offset.terms(), Index::Kind::Size, &Index::Term::kind);
-  return size != offset.terms().end() ? size->factor : Extent(offset.constant());
+bool is_read(tile::Value value, const std::vector<tile::Statement>& body) {
+  return std::ranges::any_of(body, [&](const tile::Statement& statement) {
+    const auto* loop = statement.as<tile::Loop>();
+    const auto carries = [&](const tile::Carried& it) { return it.initial == value || it.next == value; };
+    return std::ranges::count(reads(statement), value) > 0 ||
+           (loop != nullptr && (std::ranges::any_of(loop->carried, carries) || is_read(value, loop->body)));
+  });
 }
 
 }  // namespace
@@ -41,11 +62,10 @@ Extent start_of(const Index& offset) {
 Starts starts_of(Launches all) {
   Starts starts;
   if (all.cuda) return starts;
-  visit_arguments(all, [&](size_t argument, const Index& offset) {
-    const Extent start = start_of(offset);
-    Extent& least = starts.try_emplace(argument, start).first->second;
-    if (least.run_time_part() != start.run_time_part()) least = 0;
-    if (least != 0 && start.factor() < least.factor()) least = start;
+  visit_arguments(all, [&](size_t argument, const Index& /*offset*/, const Beginning& at) {
+    Extent& least = starts.try_emplace(argument, at.start).first->second;
+    if (least == at.start) return;
+    least = is_run_time(least) || is_run_time(at.start) ? 0 : std::min(fixed(least), fixed(at.start));
   });
   // A masked access may lie outside its tensor.
   std::erase_if(starts, [&](const auto& it) {
@@ -57,9 +77,31 @@ Starts starts_of(Launches all) {
 }
 
 Launches counted_from(Launches all, const Starts& starts) {
-  visit_arguments(all, [&](size_t argument, Index& offset) {
-    if (const auto start = starts.find(argument); start != starts.end()) offset = offset - start->second;
+  if (starts.empty()) return all;
+  std::map<tile::Program*, std::vector<tile::Statement>> added;
+  visit_arguments(all, [&](size_t argument, Index& offset, const Beginning& at) {
+    const auto start = starts.find(argument);
+    if (start == starts.end()) return;
+    if (start->second == at.start || !is_run_time(start->second)) {
+      offset = offset - (start->second == at.start ? at.term : Index(start->second));
+      return;
+    }
+    // Another schedule than the one that the start is from may have added to it.
+    const auto value = static_cast<tile::Value>(at.program->values.size());
+    at.program->values.push_back({DType::Int32});
+    added[at.program].push_back({tile::SizeOf{start->second}, {}, value});
+    offset = offset - Index::variable(value, Extent::unbounded());
   });
+  for (Launch& launch : all.launches) {
+    launch.program.body.insert(launch.program.body.begin(), added[&launch.program].begin(),
+                               added[&launch.program].end());
+    std::set<tile::Value> unread;
+    for (const tile::Statement& statement : launch.program.body) {
+      if (statement.as<tile::SizeOf>() != nullptr && !is_read(statement.result, launch.program.body))
+        unread.insert(statement.result);
+    }
+    std::erase_if(launch.program.body, [&](const tile::Statement& it) { return unread.contains(it.result); });
+  }
   return all;
 }
 

@@ -23,7 +23,7 @@ struct HostPlan {
   const Naming& naming;
   std::vector<StepCall> calls;  ///< by kernel
   bool is_replayed = false;     ///< as a CUDA graph
-  std::vector<Extent> counts;   ///< of the steps' programs, and of the elements of their scratch buffers
+  std::vector<Extent> counts;   ///< of the elements of the steps' scratch buffers, which also bound their grids
 };
 
 namespace host {

@@ -55,6 +55,7 @@ class Parser {
     }
     graph.is_lean = root.value("lean", false);
     graph.is_frozen = root.value("frozen", false);
+    graph.arguments_move = root.value("arguments_move", false);
     graph.is_deterministic = root.value("deterministic", false);
     return graph;
   }

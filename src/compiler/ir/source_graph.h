@@ -166,6 +166,7 @@ struct SourceGraph {
   std::optional<JaxInterface> jax;
   bool is_frozen = false;         ///< what follows from the weights alone is computed once
   bool is_lean = false;           ///< the file is to have the kernels and their calls, and neither checks nor replay
+  bool arguments_move = false;    ///< it serves many layers, so no CUDA graph could read its arguments where they lie
   bool is_deterministic = false;  ///< as `torch.use_deterministic_algorithms` asks
 
   std::vector<RunTimeSize> sizes;

@@ -30,6 +30,7 @@ struct Launches {
   std::map<std::string, std::string> placed;  ///< the outputs that are not allocated, and the input that each goes into
   std::optional<CudaCall> cuda;
   std::vector<Launch> launches;
+  std::string origin;  ///< the user's lines whose indices it checks: "model.py:12"
 };
 
 /// The named sizes that its allocations, grids and kernels use.

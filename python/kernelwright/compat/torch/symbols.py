@@ -60,6 +60,11 @@ class Assumptions:
         guards = [guard.expr for guard in self._env.guards if not _only_chooses_a_route(guard)]
         return [self._env.replace(condition) for condition in (*guards, *asserted)]
 
+    def places(self) -> dict[sympy.Basic, tuple[str, int]]:
+        """For each condition that came from a test, the file and line of that."""
+        lines = {self._env.replace(guard.expr): guard.sloc.framework_loc for guard in reversed(self._env.guards)}
+        return {condition: (it.filename, it.lineno) for condition, it in lines.items() if hasattr(it, "filename")}
+
     def bounds(self, symbol: sympy.Symbol) -> tuple[Any, Any]:
         known = self._env.var_to_range[symbol]
         return known.lower, known.upper

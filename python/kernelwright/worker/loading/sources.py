@@ -60,17 +60,23 @@ def locate(error: BaseException) -> tuple[str, int] | None:
     return place
 
 
+def users_file(path: str, names: dict[str, Any]) -> str | None:
+    """What messages call a Python file with these globals, unless it is a framework's, Python's own or generated."""
+    package = names.get("__name__", "").partition(".")[0]
+    if path == "<dynamic-code>":  # cloudpickle's name for every file
+        path = names.get("__file__", f"{package}.py")
+    shown = _shown_names.get(path, path)
+    return shown if shown.endswith(".py") and (is_users(path) or package not in _FRAMEWORKS) else None
+
+
 def locate_in_imported(error: BaseException) -> str | None:
     """The innermost line past the user's file that is in neither a framework nor Python's library."""
     place = None
     for link in causes(error):
         for frame, line in traceback.walk_tb(link.__traceback__):
-            path, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "").partition(".")[0]
-            if path == "<dynamic-code>":  # cloudpickle's name for every file
-                path = frame.f_globals.get("__file__", f"{package}.py")
-            if is_users(path):
+            if is_users(frame.f_code.co_filename):
                 place = None
-            elif path.endswith(".py") and package not in _FRAMEWORKS:
+            elif path := users_file(frame.f_code.co_filename, frame.f_globals):
                 place = f"{path}:{line}"
     return place
 

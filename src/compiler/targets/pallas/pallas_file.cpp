@@ -101,7 +101,7 @@ std::string pallas_module_file(const HostPlan& planned, const std::string& code,
   host::Scope scope(planned);
   scope.program.functions = {interface(source, scope, is_class), jitted_forward(planned, scope, dialect)};
   const host::Python module = host::to_python(scope.program);
-  const HostSupport support = host_support(module.names);
+  const CopiedPython support = host_support(module.names);
   const std::string text = (source.preamble.empty() ? "" : "\n\n") + source.preamble + module.code + code +
                            pallas_functions(code) + support.definitions +
                            (is_class ? "" : fmt::format("\n\n{} = pallas_kernel\n", source.base_class));

@@ -3,63 +3,22 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <map>
 
 #include "base/text.h"
+#include "compiler/host/definitions.h"
 
 namespace kw {
 
 namespace {
 
-/// What Pallas's Triton back end lacks, or does otherwise than JAX.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 11> kFunctions{{
-    {"nan_max", R"((a, b):
-    """On a GPU, jnp.maximum in a kernel ignores NaN."""
-    return jnp.where((a < b) | (b != b), b, a)
-)"},
-    {"nan_min", R"((a, b):
-    """On a GPU, jnp.minimum in a kernel ignores NaN."""
-    return jnp.where((b < a) | (b != b), b, a)
-)"},
-    {"nan_reduce", R"((reduce, x, **over):
-    """On a GPU, jnp.max and jnp.min in a kernel ignore NaN."""
-    return jnp.where(jnp.max((x != x).astype(jnp.int32), **over) > 0, jnp.nan, reduce(x, **over))
-)"},
-    {"round_down", "(x):\n    \"\"\"Towards zero.\"\"\"\n    return jnp.where(x < 0.0, jnp.ceil(x), jnp.floor(x))\n"},
-    {"round_even", R"((x):
-    below = jnp.floor(x)
-    is_odd = jnp.floor(below * 0.5) * 2.0 != below
-    return jnp.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1.0, below)
-)"},
-    {"erf_f32", R"((x):
-    """Polynomials for erf(x) / x below 1 and for log2(1 - erf(|x|)) above it, each fitted to 1e-8."""
-    s, t = x * x, jnp.minimum(jnp.abs(x), 4.0)
-    p = ((8.00623479e-05 * s - 8.05358233e-04) * s + 5.19294136e-03) * s - 2.68560622e-02
-    p = ((p * s + 0.112836345) * s - 0.376126298) * s + 1.12837917
-    q = ((2.19604077e-04 * t - 3.76726102e-03) * t + 2.95576934e-02) * t - 0.144669156
-    far = 1.0 - jnp.exp2(((q * t - 0.925363651) * t - 1.62319762) * t - 1.19640263e-03)
-    return jnp.where(s >= 1.0, jnp.where(x < 0.0, -far, far), x * p)
-)"},
-    {"mish", "(x):\n    return x * jnp.tanh(jnp.log1p(jnp.exp(x)))\n"},
-    {"rounded_add", R"((total, product):
-    """Triton would move a plain addition into the matrix unit that made the product, which truncates its sums."""
-    return total - product * -1.0
-)"},
-    {"dot_tf32", R"((a, b):
-    return jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
-)"},
-    {"dot_tf32x3", R"((a, b):
-    """Three TF32 products, which are as accurate as one in float32."""
-    precision = lax.Precision.HIGHEST if INTERPRET else lax.DotAlgorithmPreset.TF32_TF32_F32_X3
-    return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
-)"},
-    {"store_where", R"((ref, offsets, value, mask):
-    """Interpret mode writes a masked element's old value back, which could undo another element's store."""
-    plgpu.store(ref.at[jnp.where(mask, offsets, ref.size) if INTERPRET else offsets], value, mask=mask)
-)"},
-}};
+const Definitions& functions() {
+  static const Definitions table{
+#include "pallas_functions.inc"
+  };
+  return table;
+}
 
 /// Empty for one of Python's own operators.
 std::string function_for(Op op, DType dtype, bool is_for_tpu) {
@@ -76,13 +35,6 @@ std::string function_for(Op op, DType dtype, bool is_for_tpu) {
   if (!is_for_tpu && is_float(dtype) && on_gpu.contains(op)) return std::string(on_gpu.at(op));
   if (anywhere.contains(op)) return std::string(anywhere.at(op));
   return arity(op) == 1 && op != Op::Neg && op != Op::Not ? "jnp." + std::string(name_of(op)) : "";
-}
-
-bool calls(const std::string& code, std::string_view name) {
-  for (size_t at = code.find(name); at != std::string::npos; at = code.find(name, at + 1)) {
-    if (at > 0 && (code[at - 1] == ' ' || code[at - 1] == '(') && code[at + name.size()] == '(') return true;
-  }
-  return false;
 }
 
 }  // namespace
@@ -136,7 +88,7 @@ Identifiers pallas_identifiers() {
   for (const char* name : {"jax", "jnp", "lax", "pl", "plgpu", "pltpu", "map", "carried", "INTERPRET"}) {
     identifiers.reserve(name);
   }
-  for (const auto& [name, rest] : kFunctions) identifiers.reserve(std::string(name));
+  for (const Definition& function : functions()) identifiers.reserve(function.name);
   return identifiers;
 }
 
@@ -156,12 +108,6 @@ std::string pallas_settings(const std::string& code, const PallasDialect& dialec
          (dialect.has_64_bits ? "jax.config.update(\"jax_enable_x64\", True)\n" : "");
 }
 
-std::string pallas_functions(const std::string& code) {
-  std::string text;
-  for (const auto& [name, rest] : kFunctions) {
-    if (calls(code, name)) text += fmt::format("\n\ndef {}{}", name, rest);
-  }
-  return text;
-}
+std::string pallas_functions(const std::string& code) { return definitions_in(code, functions()).definitions; }
 
 }  // namespace kw

@@ -41,7 +41,8 @@ class Printer {
     survey(program.body);
   }
 
-  std::string print(const std::string& name, const std::string& purpose) {
+  std::string print(const std::string& name, const std::string& purpose, const std::string& origin) {
+    failure_ = python_string("index out of range" + (origin.empty() ? "" : " at " + origin));
     std::vector<std::string> parameters = pointers_;
     for (const Extent size : tile::sizes_of(program_)) parameters.push_back(spelled(size));
     code_ = (asserts(program_.body) ? "@triton.jit(debug=True)\n" : "@triton.jit\n") +
@@ -284,7 +285,7 @@ class Printer {
       } else if (statement.as<tile::Barrier>() != nullptr) {
         code_ += indent + "tl.debug_barrier()\n";
       } else if (statement.as<tile::Assert>() != nullptr) {
-        code_ += call_lines(indent, "tl.device_assert", {texts_[statement.operands[0]].text, "\"index out of range\""});
+        code_ += call_lines(indent, "tl.device_assert", {texts_[statement.operands[0]].text, failure_});
       } else if (const auto* load = statement.as<tile::Load>()) {
         const std::vector<std::string> arguments = load_arguments(statement, *load);
         // Triton-Ascend loads truth values as bytes.
@@ -319,14 +320,15 @@ class Printer {
   std::set<tile::Value> products_;
   std::map<tile::Value, std::string> assigned_;
   bool rounds_;
+  std::string failure_;  ///< what a check of an index says
   std::string code_;
 };
 
 }  // namespace
 
 std::string triton_kernel(const tile::Program& program, const std::string& name, const std::string& purpose,
-                          const Chip& chip) {
-  return Printer(program, chip.npu ? TritonDialect::Ascend : TritonDialect::Gpu).print(name, purpose);
+                          const std::string& origin, const Chip& chip) {
+  return Printer(program, chip.npu ? TritonDialect::Ascend : TritonDialect::Gpu).print(name, purpose, origin);
 }
 
 std::string triton_launch(const tile::Program& program, const std::string& name, const Chip& chip) {

@@ -51,7 +51,7 @@ std::string step_code(const Launches& launches, const std::string& name, const s
     host += call_lines("    ", launches.cuda->kernel.name, arguments);
   }
   for (const auto& [role, about, program] : launches.launches) {
-    kernels += "\n\n" + triton_kernel(program, name + "_" + role, about, chip);
+    kernels += "\n\n" + triton_kernel(program, name + "_" + role, about, launches.origin, chip);
     host += triton_launch(program, name + "_" + role, chip);
   }
   const auto result = [&](const tile::Buffer& output) {
@@ -76,7 +76,7 @@ std::string module_file(const HostPlan& planned, const std::string& code, const 
       (chip.npu ? "import torch_npu  # registers the npu device\n" : "") + source.preamble + module.code + kernels;
   module.names.insert(program.taken_names.begin(), program.taken_names.end());
   if (!source.is_lean) module.names.emplace("inference_only");
-  const HostSupport support = host_support(module.names);
+  const CopiedPython support = host_support(module.names);
   if (source.is_lean) return merged_imports(support.imports + imports) + own + support.definitions + cuda_headers(code);
   return fmt::format("\"\"\"Kernels for {}, scheduled for the {} by Kernelwright.\"\"\"\n\n", source.base_class,
                      chip.name) +

@@ -1,9 +1,9 @@
 #include "compiler/targets/triton/triton_ops.h"
 
-#include <array>
 #include <map>
 
 #include "base/text.h"
+#include "compiler/host/definitions.h"
 #include "compiler/targets/ascend/ascend_ops.h"
 
 namespace kw {
@@ -45,51 +45,12 @@ std::string function_for(Op op, DType dtype, TritonDialect dialect) {
   return found != table.end() ? std::string(found->second) : "libdevice." + std::string(name_of(op));
 }
 
-struct DeviceFunction {
-  std::string_view name;
-  std::string_view rest;
-};
-
-constexpr std::array<DeviceFunction, 11> kDeviceFunctions{{
-    {"await_last_kernel", R"(():
-    """A kernel starts while the one before it ends. Until here it reads only weights; from here the next may start."""
-    if tl.target_info.cuda_capability_geq(9):
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-)"},
-    {"nan_max", "(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n"},
-    {"nan_min", "(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n"},
-    {"times", "(a, b):\n    return a * b\n"},
-    {"exp_f32", R"((x):
-    """Two instructions; results below the normal range are zero."""
-    return tl.exp2(x * 1.4426950408889634)
-)"},
-    {"sigmoid_f32", R"((x):
-    return libdevice.fast_dividef(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))
-)"},
-    {"tanh_f32", R"((x):
-    """With no branch: a polynomial near zero, where the exponential form would cancel."""
-    s = x * x
-    near = x + x * s * (((1.5640179e-02 * s - 5.2230928e-02) * s + 0.13313517) * s - 0.33332622)
-    return tl.where(s < 0.36, near, 1.0 - libdevice.fast_dividef(2.0, tl.exp2(x * 2.8853900817779268) + 1.0))
-)"},
-    {"gelu_f32", R"((x):
-    """x * P(Z < x) for a normal Z. The polynomial is log2 P(Z > |x|), fitted to within 2e-8 of the probability."""
-    t = tl.abs(x)
-    p = ((-2.357492e-06 * t + 3.3898395e-05) * t - 1.6142036e-04) * t - 1.9326093e-04
-    p = ((((p * t + 7.1317847e-03) * t - 5.253927e-02) * t - 0.45919567) * t - 1.1511064) * t - 1.0
-    tail = tl.exp2(p)
-    return x * tl.where(x < 0.0, tail, 1.0 - tail)
-)"},
-    {"mish_f32", R"((x):
-    """x * tanh(log(1 + exp(x))), with one exponential."""
-    e = tl.exp2(tl.minimum(x, 20.0) * 1.4426950408889634)
-    n = e * (e + 2.0)
-    return x * libdevice.fast_dividef(n, n + 2.0)
-)"},
-    {"gelu_f64", "(x):\n    return x * libdevice.normcdf(x)\n"},
-    {"mish_f64", "(x):\n    return x * libdevice.tanh(libdevice.log1p(tl.exp(x)))\n"},
-}};
+const Definitions& device_functions() {
+  static const Definitions table{
+#include "triton_functions.inc"
+  };
+  return table;
+}
 
 }  // namespace
 
@@ -125,11 +86,7 @@ std::string triton_imports(const std::string& code) {
 }
 
 std::string triton_functions(const std::string& code) {
-  std::string text;
-  for (const auto& [name, rest] : kDeviceFunctions) {
-    if (code.find(name) != std::string::npos) text += "\n\n@triton.jit\ndef " + std::string(name) + std::string(rest);
-  }
-  return text + ascend_functions(code);
+  return definitions_in(code, device_functions()).definitions + ascend_functions(code);
 }
 
 }  // namespace kw

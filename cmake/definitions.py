@@ -1,6 +1,6 @@
-"""Writes the table of the definitions that emitted files copy from python/kernelwright/host, for host_support.cpp.
+"""Writes the table of the definitions that emitted files copy from Python files: see host/definitions.h.
 
-usage: host_definitions.py OUTPUT FILE...
+usage: definitions.py OUTPUT FILE...
 
 Each row has a name, its text, the names that the text reads, and whether it is an import. A definition comes after
 those of the files that its own file imports.
