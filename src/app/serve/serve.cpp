@@ -75,8 +75,7 @@ struct Judges {
       : session(settings, Session::Reach::every_gpu),
         timed(is_timed(settings, session)),
         service(queue, session, settings.serve, default_request(settings, session), timed) {
-    // Judging has less host work than tuning, so half as many jobs keep a GPU busy.
-    const int each = timed && !settings.jobs ? (jobs_per_station(settings) + 1) / 2 : jobs_per_station(settings);
+    const int each = jobs_per_station(settings);
     for (int i = 0; i < each * session.stations(); ++i) threads.emplace_back([this] { service.work(); });
   }
   ~Judges() { service.drain(); }
