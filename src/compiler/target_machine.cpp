@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/anchors/contraction/strategy.h"
+#include "compiler/anchors/kinds.h"
 #include "compiler/anchors/recurrence/recurrence.h"
 #include "compiler/compiler.h"
 #include "compiler/lower/lower.h"
@@ -61,11 +62,10 @@ std::vector<Schedule> TargetMachine::schedules(const Graph& graph, const Kernel&
 std::vector<Implementation> TargetMachine::implementations(const Graph& graph, const Kernel& kernel, const Names& names,
                                                            const std::string& /*step*/) const {
   std::vector<Implementation> all;
-  if (graph[kernel.root].is<Recur>()) {
-    for (const RecurrenceSchedule& schedule : recurrence_schedules(graph, kernel.root, chip)) {
-      all.push_back({to_string(schedule), schedule.estimated_seconds, [&, schedule](bool /*with_fallback*/) {
-                       return launches_of(graph, kernel, recurrence_program(graph, kernel.root, schedule, names), names,
-                                          *this);
+  if (const auto whole_programs = kind_of(graph, kernel.space).whole_programs) {
+    for (const WholeProgram& program : whole_programs(graph, kernel, chip)) {
+      all.push_back({program.name, program.estimated_seconds, [&, write = program.write](bool /*with_fallback*/) {
+                       return launches_of(graph, kernel, write(names), names, *this);
                      }});
     }
     return all;

@@ -2,46 +2,16 @@
 
 #include <algorithm>
 
-#include "compiler/anchors/attention/attention.h"
 #include "compiler/anchors/contraction/sides.h"
-#include "compiler/tile/schedule.h"
+#include "compiler/anchors/kinds.h"
+#include "compiler/fuse/workload.h"
 
 namespace kw {
 
 namespace {
 
-using Refusal = std::optional<std::string>;
-
-/// Work this small costs less than another launch.
-constexpr double kTrivialWork = 1 << 17;
 /// Rows in flight may be this many times the cache before fusing their two passes stops paying.
 constexpr int64_t kUncachedRows = 8;
-constexpr double kMostRecomputation = 1.3;
-/// Elements that a load needs side by side to use whole sectors of memory.
-constexpr int64_t kNarrowestLoad = 8;
-
-bool is_on_grid(const Space& space, int axis) {
-  const std::vector<int>& reducers = space.axes[axis].reducers;
-  return reducers.empty() || reducers == std::vector{space.root};
-}
-
-/// How often the kernel evaluates a node, at generous sizes: once for each point that it depends on, in each program
-/// that needs it.
-double evaluations(const Space& space, NodeId node, bool across_programs) {
-  double total = 0;
-  for (const int id : space.instances_of(node)) {
-    const Instance& instance = space[id];
-    double count = 1;
-    for (const int axis : space.tiled_axes()) {
-      const bool owned = std::count(instance.own_axes.begin(), instance.own_axes.end(), axis) > 0;
-      if (owned || instance.depends_on(axis) || (across_programs && is_on_grid(space, axis))) {
-        count *= generous(space.axes[axis].extent);
-      }
-    }
-    total += count;
-  }
-  return total;
-}
 
 /// Whether a node that passes `test` reaches `node` through elementwise work, and if allowed through reductions too.
 template <class Test>
@@ -70,30 +40,9 @@ bool crosses_batch(const Graph& graph, NodeId node) {
          std::all_of(axes.begin(), axes.end(), [&](int axis) { return how->lhs.uses(axis) && how->rhs.uses(axis); });
 }
 
-/// The programs that a kernel could be spread over, if each took one position of the axes that it need not loop over.
-int64_t independent_points(const Space& space) {
-  std::vector<int> axes = space.tiled_axes();
-  std::erase_if(axes, [&](int axis) { return !is_on_grid(space, axis); });
-  return typical(space.points(axes));
-}
-
-/// What attention's loop cannot hold.
-Refusal attention_refusal(const Graph& graph, const Space& space) {
-  const std::vector<int> contractions = computed<Contract>(graph, space);
-  const bool attends = std::any_of(contractions.begin(), contractions.end(), [&](int id) {
-    return graph[space[id].node].as<Contract>()->anchor == Anchor::Attention;
-  });
-  if (!attends) return std::nullopt;
-  if (!computed<Reduce>(graph, space).empty()) return "its epilogue cannot reduce";
-  const std::optional<AttentionParts> parts = find_attention(graph, space);
-  return parts && parts->result == space.root ? Refusal() : "only a change of layout can follow attention";
-}
-
-Refusal structure_refusal(const Graph& graph, const Space& space, const TargetMachine& target) {
+Refusal structure_refusal(const Graph& graph, const Space& space) {
   const std::vector<int> scans = computed<Scan>(graph, space);
   std::vector<int> anchors = computed<Contract>(graph, space);
-  if (anchors.size() > 1 && !(target.traits.packs_operands && has_twins(graph, space)) && !find_attention(graph, space))
-    return "the kernel would hold two contractions";
   for (const int id : computed<Reduce>(graph, space)) anchors.push_back(id);
   anchors.insert(anchors.end(), scans.begin(), scans.end());
   if (!scans.empty() && anchors.size() > 1) return "a scan shares a kernel only with elementwise work";
@@ -110,46 +59,6 @@ Refusal structure_refusal(const Graph& graph, const Space& space, const TargetMa
     if (axis < 0 || scan.position.constant() > 0 || std::count_if(scan.at.begin(), scan.at.end(), uses) != 1) {
       return "the scan would not be read in order from its start";
     }
-  }
-  return attention_refusal(graph, space);
-}
-
-Refusal contraction_refusal(const Graph& graph, NodeId root, const Space& space, const Sides& sides, NodeId node,
-                            const TargetMachine& target) {
-  const Sides alone = sides_alone(graph, node);
-  const bool loses_side = (sides.rows == 1 && alone.rows > 1) || (sides.columns == 1 && alone.columns > 1);
-  if (sides.batch > alone.batch || loses_side) return "its tile would no longer be a matrix product";
-  if (evaluations(space, space[sides.instance].node, true) > kMostRecomputation * generous(alone.results)) {
-    return "its results would be computed several times";
-  }
-  const Index stored = flatten(space.root_at, graph[root].shape);
-  int64_t held_rows = 1;
-  int64_t held_columns = 1;
-  for (const int id : space.tiled_axes()) {
-    const Axis& axis = space.axes[id];
-    const Side side = sides.of_axis[id];
-    if (side == Side::Both && !axis.reducers.empty()) return "the reduction runs across its batch";
-    if (side == Side::Both && stored.factor_of(id) == 1 && typical(axis.extent) >= kNarrowestLoad &&
-        static_cast<double>(sides.rows * sides.columns) > kTrivialWork / 8) {
-      return "its batch would be innermost in memory, so no two results of a tile would be neighbours";
-    }
-    if (side == Side::None) return "the kernel has an axis that the contraction lacks";
-    if (is_reused(axis)) {
-      if (is_run_time(axis.extent)) return "a row that is passed over twice may not fit in one tile";
-      (side == Side::Lhs ? held_rows : held_columns) *= round_up_to_power_of_two(fixed(axis.extent));
-    }
-  }
-  const int64_t independent = independent_points(space);
-  if (target.traits.has_threads && typical(space.points(space.tiled_axes())) > independent * kLongestTileSide &&
-      independent < int64_t{4} * target.chip.cores &&
-      sides.products() > kTrivialWork * 2 * static_cast<double>(independent)) {
-    return "too few programs would share its work";
-  }
-  const int64_t largest_tile = target.traits.largest_held_tile;
-  // A tile's other side is never short.
-  const int64_t longest_side = std::min(kLongestTileSide, largest_tile / 16);
-  if (std::max(held_rows, held_columns) > longest_side || held_rows * held_columns > largest_tile) {
-    return "a row that is passed over twice does not fit in one tile";
   }
   return std::nullopt;
 }
@@ -238,16 +147,8 @@ Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Tar
     return "the kernel overwrites a tensor, which a template or a fallback cannot";
   for (const Space* space : {&kernel.space, kernel.exact_space ? &*kernel.exact_space : &kernel.space}) {
     if (space->instances_of(node).empty()) return "only the fallback reads it";
-    if (Refusal reason = structure_refusal(graph, *space, target)) return reason;
-    for (const int id : operand_instances(graph, *space)) {
-      if ((*space)[id].node == node && (*space)[id].is_computed()) return "a contraction reads it many times";
-    }
-    const std::optional<Sides> sides = find_sides(graph, *space);
-    if (sides && is_contraction(graph[node])) {
-      if (Refusal reason = contraction_refusal(graph, kernel.root, *space, *sides, node, target)) return reason;
-    } else if (sides && graph[node].is<Reduce>()) {
-      return "the kernel's tiles are already set by a contraction";
-    }
+    if (Refusal reason = structure_refusal(graph, *space)) return reason;
+    if (Refusal reason = kind_of(graph, *space).refusal(graph, kernel, *space, node, target)) return reason;
   }
   if (Refusal reason = target.refusal(graph, kernel)) return reason;
   if (graph[node].is<Reduce>()) return reduction_refusal(graph, kernel, node, target);

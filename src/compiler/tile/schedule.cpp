@@ -6,9 +6,7 @@
 #include <bit>
 
 #include "base/text.h"
-#include "compiler/anchors/attention/attention_loop.h"
-#include "compiler/anchors/contraction/contraction_schedules.h"
-#include "compiler/anchors/stream/stream_schedules.h"
+#include "compiler/anchors/kinds.h"
 
 namespace kw {
 
@@ -42,11 +40,7 @@ std::string to_string(const Schedule& schedule) {
 }
 
 std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
-  const std::optional<Sides> sides = find_sides(graph, space);
-  const std::optional<AttentionParts> attention = find_attention(graph, space);
-  if (attention) return distinct(attention_schedules(graph, kernel, *attention, chip));
-  return distinct(sides ? contraction_schedules(graph, kernel, space, *sides, chip)
-                        : stream_schedules(graph, kernel, space, chip));
+  return distinct(kind_of(graph, space).schedules(graph, kernel, space, chip));
 }
 
 std::vector<Schedule> distinct(std::vector<Schedule> schedules) {

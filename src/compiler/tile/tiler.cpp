@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "compiler/anchors/attention/attention_loop.h"
 #include "compiler/anchors/contraction/dot_loop.h"
+#include "compiler/anchors/kinds.h"
 
 namespace kw {
 
@@ -277,12 +277,8 @@ class Tiler {
 
   State write_contraction(Frame& frame, int id) {
     const auto operand = [&](Frame& inner, int instance) { return evaluator_.value(inner, instance); };
-    if (const std::optional<AttentionParts> parts = find_attention(graph_, space_))
-      return write_attention_loop(b_, graph_, space_, *parts, schedule_, {placements_.back().origin, key_part_}, frame,
-                                  operand);
-    const std::vector<int> all = computed<Contract>(graph_, space_);
-    const State sums = write_dot_loop(b_, graph_, space_, all, schedule_, placements_, frame, operand);
-    for (size_t i = 0; i < all.size(); ++i) evaluator_.keep(frame, all[i], {sums[i]});
+    const AnchorSite site{b_, graph_, space_, schedule_, placements_, key_part_, frame, operand};
+    for (const auto& [instance, state] : kind_of(graph_, space_).write(site)) evaluator_.keep(frame, instance, state);
     return frame.values[id];
   }
 
