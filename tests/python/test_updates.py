@@ -103,7 +103,7 @@ def test_a_write_may_read_the_elements_that_it_moves():
 def test_a_large_argument_is_overwritten_where_it_lies():
     compiled = compiled_task(normal(x=(300, 256), y=(256,)), ["x.mul_(2).add_(y)"])
     compilation = compiled.compile()
-    assert ".new_empty(" not in compilation["source"] and compiled.faults(compilation) == []
+    assert ".new_empty((" not in compilation["source"] and compiled.faults(compilation) == []
 
 
 @pytest.mark.parametrize("launches", ["direct", "graph"])

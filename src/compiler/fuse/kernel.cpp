@@ -6,6 +6,22 @@
 
 namespace kw {
 
+namespace {
+
+/// The axes of `at`, with those that its positions follow in the place of a gathered one.
+std::vector<int> tiled_behind(const Space& space, const Coordinates& at) {
+  std::set<int> axes;
+  for (const int axis : variables_of(at)) {
+    const int chooser = space.axes[axis].chosen_by;
+    for (const int behind : chooser < 0 ? std::vector{axis} : space[chooser].uses) {
+      if (space.axes[behind].chosen_by < 0) axes.insert(behind);
+    }
+  }
+  return {axes.begin(), axes.end()};
+}
+
+}  // namespace
+
 std::vector<NodeId> tensors_of(const Graph& graph, NodeId node) {
   const auto* reduce = graph[node].as<Reduce>();
   const auto* library = graph[node].as<Library>();
@@ -88,7 +104,8 @@ std::vector<Traffic> traffic_of(const Graph& graph, const Kernel& kernel, const 
   std::vector<Traffic> traffic;
   const auto add = [&](NodeId id, const Coordinates& at, bool is_store) {
     const Node& node = graph[id];
-    const int64_t elements = std::min(typical(element_count(node.shape)), typical(space.points(variables_of(at))));
+    const int64_t elements =
+        std::min(typical(element_count(node.shape)), typical(space.points(tiled_behind(space, at))));
     traffic.push_back({flatten(at, node.shape), static_cast<double>(elements * byte_size(node.dtype)), is_store});
   };
   const std::set<int> contracted = operand_instances(graph, space);

@@ -28,11 +28,19 @@ std::set<tile::Value> early_values(const tile::Program& program, const std::set<
   return early;
 }
 
+bool multiplies(const std::vector<tile::Statement>& body) {
+  return std::ranges::any_of(body, [](const tile::Statement& it) {
+    return it.as<tile::Dot>() != nullptr || (it.as<tile::Loop>() != nullptr && multiplies(it.as<tile::Loop>()->body));
+  });
+}
+
 }  // namespace
 
 Launches overlapped(Launches all, const std::set<std::string>& settled) {
   for (Launch& launch : all.launches) {
     std::vector<tile::Statement>& body = launch.program.body;
+    // Started early, a dot's few long programs would crowd onto the cores that happen to be free.
+    if (multiplies(body)) continue;
     const std::set<tile::Value> early = early_values(launch.program, settled);
     const auto is_early = [&](const tile::Statement& it) { return early.contains(it.result); };
     body.insert(std::stable_partition(body.begin(), body.end(), is_early), {tile::Await{}});

@@ -212,11 +212,35 @@ class Scheduler {
   bool lhs_is_smaller_ = false;
 };
 
+/// A thin matmul with a program or two for each core reads at the memory's rate only with many steps on their way.
+std::optional<Schedule> deepened(Schedule schedule, const Graph& graph, const Space& space, const Sides& sides,
+                                 const Chip& chip) {
+  const Instance& product = space[sides.instance];
+  const bool is_alone = schedule.programs() <= chip.cores;
+  schedule.depth_block = is_alone ? 128 : 64;
+  schedule.stages = is_alone ? 4 : 5;
+  int64_t lanes = 0;
+  for (const Side side : {Side::Lhs, Side::Rhs}) {
+    int64_t count = side == Side::Rhs && has_twins(graph, space) ? 2 : 1;
+    for (const Tiling& tiling : schedule.tilings) count *= tiling.group.side == side ? tiling.block : 1;
+    lanes += count;
+  }
+  const bool is_thin = byte_size(graph[graph[product.node].operands[1]].dtype) == 2 && product.operands.size() == 2 &&
+                       product.own_axes.size() == 1 && sides.rows <= 64 && sides.columns >= int64_t{4} * chip.cores &&
+                       sides.depth >= schedule.depth_block * schedule.stages && computed<Reduce>(graph, space).empty();
+  const int64_t shared = 2 * lanes * schedule.depth_block * schedule.stages * (is_alone ? 1 : 2);
+  const bool fits = schedule.programs() <= int64_t{2} * chip.cores && shared <= chip.shared_bytes_per_block * 9 / 10;
+  return is_thin && fits && !schedule.is_unrolled ? std::optional(schedule) : std::nullopt;
+}
+
 }  // namespace
 
 std::vector<Schedule> contraction_schedules(const Graph& graph, const Kernel& kernel, const Space& space,
                                             const Sides& sides, const Chip& chip) {
-  return Scheduler::varied(Scheduler(graph, kernel, space, sides, chip).all());
+  std::vector<Schedule> best = Scheduler::varied(Scheduler(graph, kernel, space, sides, chip).all());
+  if (const std::optional<Schedule> deep = deepened(best[0], graph, space, sides, chip))
+    best.insert(best.begin(), *deep);
+  return best;
 }
 
 Schedule fallback_schedule(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {

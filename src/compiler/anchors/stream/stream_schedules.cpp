@@ -180,6 +180,21 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
   return recipes;
 }
 
+/// For a thin matmul as a sum of products: whole rows of weights, which are all on their way before the first is
+/// needed.
+std::optional<Recipe> thin_recipe(const Graph& graph, const Space& space, const std::vector<Group>& groups) {
+  constexpr int64_t kLargestOneWave = int64_t{1} << 23;
+  const std::vector<int> reductions = computed<Reduce>(graph, space);
+  const auto products = std::ranges::count_if(
+      reductions, [&](int id) { return graph[space[id].node].as<Reduce>()->thin == ThinPart::Products; });
+  if (products == 0 || !groups.back().is_reduced) return std::nullopt;
+  if (products > 1) return Recipe{4096, 32};
+  // More rows share the work of a norm.
+  if (reductions.size() > 1)
+    return typical(space.points(space.tiled_axes())) <= kLargestOneWave ? Recipe{16384, 128} : Recipe{8192, 64};
+  return Recipe{std::clamp<int64_t>(round_up_to_power_of_two(groups.back().extent), 4096, 16384), 32};
+}
+
 }  // namespace
 
 std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
@@ -196,18 +211,8 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
   const std::vector<Group> groups = groups_of(graph, kernel, space, false);
   std::vector<Schedule> schedules;
   std::vector<Recipe> recipes = recipes_for(groups, !computed<Scan>(graph, space).empty(), is_all_pairs, chip);
-  const std::vector<int> reductions = computed<Reduce>(graph, space);
-  const auto products = std::count_if(reductions.begin(), reductions.end(), [&](int id) {
-    return graph[space[id].node].as<Reduce>()->thin == ThinPart::Products;
-  });
-  // Whole rows of weights, which are all on their way before the first is needed.
-  if (products > 0)
-    recipes = {{products > 1 ? 4096 : 8192, products > 1 ? 32 : 64},
-               {8192, 32},
-               {16384, 64},
-               {4096, 32},
-               {8192, 64},
-               {4096, 16}};
+  if (const std::optional<Recipe> thin = thin_recipe(graph, space, groups))
+    recipes = {*thin, {8192, 64}, {8192, 32}, {16384, 64}, {4096, 32}, {4096, 16}};
   for (const Recipe& recipe : recipes) {
     schedules.push_back(cook(recipe.flat ? groups_of(graph, kernel, space, true) : groups, recipe, chip));
     schedules.back().estimated_seconds = kLaunchSeconds + seconds;
