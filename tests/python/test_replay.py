@@ -64,17 +64,19 @@ def test_a_list_of_launches_gives_each_kernel_its_memory(options, monkeypatch):
     reference, model, file = network("direct", **options)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0)
+    guards = torch._C._dynamo.guards
+    monkeypatch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
     lists, x = file.LaunchLists(torch.device("cpu")), draw()[0]
     model(x, x)
     with mock.patch.object(JITFunction, "run", interpreted_at_addresses(JITFunction.run)):
-        record = lists.record(file.launch_all, model, [x, x], (), 0)
-        assert lists.record(file.launch_all, model, [x.T.contiguous().T, x], (), 0) is None
-        assert lists.record(file.launch_all, model, [torch.randn(145)[1:].view(6, 24), x], (), 0) is None
-        assert lists.record(lambda *given: [given[2].exp()], model, [x, x], (), 0) is None
+        record = lists.record(file.launch_all, model, [x, x], (), [])
+        assert lists.record(file.launch_all, model, [x.T.contiguous().T, x], (), []) is None
+        assert lists.record(file.launch_all, model, [torch.randn(145)[1:].view(6, 24), x], (), []) is None
+        assert lists.record(lambda *given: [given[2].exp()], model, [x, x], (), []) is None
     calls = [draw(), draw()]
     assert_close([record(it) for it in calls], [list(reference(*it)) for it in calls])
     intermediates = [it for it, (number, _) in record.places.items() if number == 4]
-    assert len(record.allocations) == 3 and record.allocations[2][1][0] < sum(
+    assert len(record.allocations) == 3 and record.allocations[2][0][0] < sum(
         -(-it.nbytes() // 512) * 512 for it in intermediates
     )
 
@@ -140,6 +142,17 @@ def test_state_changes_once_in_each_call(launches):
             versions = own._version, model.total._version
             assert_close((model(x, own), own, model.total), (reference(x, y), y, reference.total))
             assert own._version > versions[0] and model.total._version > versions[1]
+
+
+@needs_gpu
+@torch.no_grad()
+def test_a_graph_reads_an_argument_where_it_lies_until_that_moves():
+    reference, model, file = network("graph")
+    x, y = draw()
+    for call in range(8):
+        given = x.normal_(), y if call < 4 else y + call
+        assert_close(model(*given), reference(*given))
+    assert file.RECORDINGS[model].recorder.moved == {1}
 
 
 @needs_gpu

@@ -10,8 +10,7 @@ import torch
 class CudaGraphs:
     """One module's graphs share their memory, so they run one after the other. Results are copied out of it.
 
-    An argument is read where it lies if it is overwritten, or is large and has not been seen to move. Any other is
-    copied in.
+    An argument is read where it lies if it is overwritten, or has not been seen to move. Any other is copied in.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -25,10 +24,9 @@ class CudaGraphs:
     def key_of(arguments: list[torch.Tensor], overwritten: int) -> Any:
         return tuple((it.data_ptr(), it.stride()) for it in arguments[:overwritten]) if overwritten else ()
 
-    def record(self, launch: Any, module: Any, arguments: list[Any], sizes: Sequence[int], overwritten: int) -> Any:
+    def record(self, launch: Any, module: Any, arguments: list[Any], sizes: Sequence[int], stayed: list[bool]) -> Any:
         """Nothing runs. The first graph is always recorded, and others until they take a sixteenth of the memory."""
-        is_large = [it.nbytes >= 2**20 or isinstance(it, torch.nn.Parameter) for it in arguments]
-        stays = [i < overwritten or (is_large[i] and i not in self.moved) for i in range(len(arguments))]
+        stays = [has_stayed and i not in self.moved for i, has_stayed in enumerate(stayed)]
         places = {i: (it.data_ptr(), it.stride()) for i, it in enumerate(arguments) if stays[i]}
         if self.spare_bytes < 0:
             return None

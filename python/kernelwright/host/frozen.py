@@ -25,5 +25,6 @@ def prepared(prepare: Callable[..., None], module: Any, device: torch.device) ->
         prepare(module, device, frozen := Shelf())
         watch.prepared = device, frozen
         watch.frozen = [tensor for name, tensor in watch.tensors.items() if name not in watch.overwritten]
+        watch.versioned = [tensor for tensor in watch.frozen if not tensor.is_inference()]
         watch.versions = watch.current_versions()
     return watch.prepared[1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -48,7 +49,7 @@ class LaunchList:
     def __init__(self, device: torch.device, launches: list[Any], arguments: list[Any], results: list[Any]) -> None:
         self.device = device.index
         self.launches = [self.compiled(*launch) for launch in launches]
-        self.allocations = [(torch.empty(0, dtype=it.dtype, device=device), tuple(it.shape)) for it in results]
+        self.allocations = [(tuple(it.shape), it.stride(), it.dtype) for it in results]
         self.results = len(results)
         self.bound: dict[Any, list[Callable[[], None]]] = {}
         # By storage: which tensor of a call it lies in, and where. The last one holds all intermediates.
@@ -60,7 +61,7 @@ class LaunchList:
             raise NotOnlyLaunches
         tensors = (getattr(it, "tensor", it) for *_, arguments in self.launches for it in arguments)
         self.addresses = {id(it): self.address_in_call(it) for it in tensors if isinstance(it, torch.Tensor)}
-        self.allocations += [(torch.empty(0, dtype=torch.uint8, device=device), (needed,))] * bool(needed)
+        self.allocations += [((needed,), (1,), torch.uint8)] * bool(needed)
 
     @staticmethod
     def compiled(kernel: Any, grid: Any, arguments: Any, options: dict[str, Any]) -> Any:
@@ -109,10 +110,10 @@ class LaunchList:
     def __call__(self, arguments: list[torch.Tensor]) -> Any:
         if torch._C._cuda_getDevice() != self.device:
             return None
-        made = [like.new_empty(shape) for like, shape in self.allocations]
+        made = list(itertools.starmap(torch._C._dynamo.guards._empty_strided_cuda, self.allocations))
         key = torch._C._cuda_getCurrentRawStream(self.device), *map(torch.Tensor.data_ptr, arguments + made)
         if (launches := self.bound.get(key)) is None:
-            self.bound = self.bound if len(self.bound) < 64 else {}
+            self.bound = self.bound if len(self.bound) < 1024 else {}
             launches = self.bound[key] = self.bind(*key)
         for launch in launches:
             launch()
@@ -129,7 +130,7 @@ class LaunchLists:
     def key_of(arguments: list[torch.Tensor], overwritten: int) -> Any:
         return tuple([(it.stride(), it.get_device(), it.data_ptr() % 16) for it in arguments])
 
-    def record(self, launch: Any, module: Any, arguments: list[Any], sizes: Sequence[int], overwritten: int) -> Any:
+    def record(self, launch: Any, module: Any, arguments: list[Any], sizes: Sequence[int], stayed: list[bool]) -> Any:
         def aligned(*tensors: torch.Tensor) -> list[torch.Tensor]:
             with torch._C.DisableTorchFunction():
                 if any(tensor.data_ptr() % 16 for tensor in tensors):

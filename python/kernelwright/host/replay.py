@@ -29,23 +29,32 @@ class Recordings:
         self.addresses = list(map(torch.Tensor.data_ptr, self.weights))
         self.by_key: dict[Any, Any] = {}
         self.calls: dict[Any, tuple[int, ...]] = {}  # when the last three were, counted in calls
+        self.places: dict[Any, list[int]] = {}  # of the arguments of the last one that no record served
         self.now = 0
         self.lock = _thread.allocate_lock()
 
     def are_for(self, device: torch.device, watch: Any) -> bool:
         is_same = device == self.device and watch is self.watch
-        return is_same and self.addresses == list(map(torch.Tensor.data_ptr, self.weights))
+        return is_same and (not watch or self.addresses == list(map(torch.Tensor.data_ptr, self.weights)))
 
     def run(self, key: Any, arguments: list[torch.Tensor]) -> Any:
         """The results, or None if no record serves."""
         record = self.by_key.get(key)
-        return record(arguments) if record else None
+        results = record(arguments) if record else None
+        if len(self.by_key) == self.MOST and results is not None:
+            self.note_call(key)
+        return results
 
     def note_call(self, key: Any) -> None:
         self.now += 1
         self.calls[key] = self.now, *self.calls.get(key, ())[:2]
         if len(self.calls) > 32 * self.MOST:
-            self.calls = {it: self.calls.get(it, (0,)) for it in list(self.by_key)}
+            self.calls, self.places = {it: self.calls.get(it, (0,)) for it in list(self.by_key)}, {}
+
+    def record(self, key: Any, launch: Any, module: Any, arguments: list[Any], sizes: Any, overwritten: int) -> None:
+        earlier = self.places.get(key) or [None] * len(arguments)
+        stayed = [i < overwritten or it.data_ptr() == earlier[i] for i, it in enumerate(arguments)]
+        self.by_key[key] = self.recorder.record(launch, module, arguments, sizes, stayed)
 
     def is_due(self, key: Any) -> bool:
         """An old record gives way only to a call that has just come three times, so few are made in vain."""
@@ -80,11 +89,12 @@ def replay(
     if (results := recordings.run(key, arguments)) is None:
         with recordings.lock, torch.cuda.device(device.index):
             if (results := recordings.run(key, arguments)) is None and recordings.is_due(key):
-                recordings.by_key[key] = recordings.recorder.record(launch, module, arguments, sizes, overwritten)
+                recordings.record(key, launch, module, arguments, sizes, overwritten)
                 results = recordings.run(key, arguments)
     if results is None:  # this also compiles the kernels and prepares frozen weights, which a recording cannot
         results = launched(launch, module, device, [*arguments, *sizes])
-    recordings.note_call(key)
+        recordings.note_call(key)
+        recordings.places[key] = list(map(torch.Tensor.data_ptr, arguments))
     return results
 
 
@@ -95,9 +105,7 @@ def check_and_replay(
     recordings = RECORDINGS.get(module)
     watch = MODULE_WATCHES.get(module)
     if recordings and watch and recordings.are_for(device, watch) and not is_observed():
-        key = sizes, kind.key_of(arguments, 0)
-        results = recordings.run(key, arguments)
+        results = recordings.run((sizes, kind.key_of(arguments, 0)), arguments)
         if results is not None and watch.is_current():
-            recordings.note_call(key)
             return results
     return replay(kind, launch, module, device, arguments, sizes, watch=watched(module, built_for))

@@ -112,6 +112,7 @@ class ModuleWatch:
         self.layouts, self.has_layouts = self.current_layouts(), True
         self.objects, self.measures = list(self.current_objects()), self.current_measures()
         self.frozen: list[torch.Tensor] = []
+        self.versioned: list[torch.Tensor] = []
         self.versions: list[Any] = []
         self.prepared: Any = None, None
 
@@ -178,9 +179,8 @@ class ModuleWatch:
         return [(weight.dtype, weight.shape, weight.stride()) for weight in self.weights]
 
     def current_versions(self) -> list[Any]:
-        return [
-            (t.untyped_storage(), t.storage_offset(), t.stride(), t.is_inference() or t._version) for t in self.frozen
-        ]
+        places = map(torch.Tensor.untyped_storage, self.frozen), map(torch.Tensor.storage_offset, self.frozen)
+        return [*places[0], *places[1], *map(operator.attrgetter("_version"), self.versioned)]
 
     def is_current(self) -> bool:
         if not (self.has_layouts and self.guards.check(*self.weights)):
