@@ -34,12 +34,13 @@ def _class_for(base: Any, taken: frozenset[str], has_kernels: bool) -> type:
 
     @torch.compiler.disable  # a model may compile itself, as for `generate`
     def with_files(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Then it is a layer of another module, which is being captured. Dynamo would take this to be true.
+        if torch.compiler.is_exporting():
+            return base.forward(self, *args, **kwargs)
         return self._kernelwright(args, kwargs)
 
     @functools.wraps(base.forward)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():  # it is a layer of another module, which is being captured
-            return base.forward(self, *args, **kwargs)
         return with_files(self, args, kwargs)
 
     members = {

@@ -173,7 +173,7 @@ def test_the_backward_graph_is_judged_on_what_its_forward_saved_and_kept_on_disk
     assert statuses(verdicts) == ["pass", "pass"]
     assert {it.dtype for it in saved if it.numel() == 120} == {torch.bfloat16}
     task = {}
-    exec(verdicts[1]["task"], task)
+    exec(next(it["task"] for it in verdicts if "amax" not in it["task"]), task)
     assert any(torch.equal(it.to(DEVICE), arguments[0]) for it in task["get_inputs"]() if it.shape == (6, 20))
 
 

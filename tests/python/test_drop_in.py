@@ -169,6 +169,16 @@ def test_a_later_call_that_cannot_be_built_runs_in_pytorch():
         fast("no tensor")
 
 
+def test_the_files_run_when_torch_compile_is_around_the_module_and_not_when_it_is_a_layer():
+    x = randn(3)
+    fast = kernelwright.compile(lambda x: x.exp(), x)
+    torch.testing.assert_close(torch.compile(fast.__call__, backend="eager")(x[:2]), x[:2].exp())
+    assert len(fast.builds) == 2
+    inner = kernelwright.compile(nn.Tanh(), x)
+    torch.testing.assert_close(kernelwright.compile(nn.Sequential(inner), x[:2])(x[:2]), x[:2].tanh())
+    assert len(inner.builds) == 1
+
+
 def test_where_the_library_is_kept_the_forward_is_the_modules_own():
     build = {"status": "pass", "warnings": [], "source": "", "plan": {"steps": []}}
     with mock.patch.object(builds, "judged", return_value=build):

@@ -42,10 +42,10 @@ def backend(
     settings = {**_OPTIONS, "budget": budget, **(options or {})}
 
     def for_training(functional: GraphModule, _: Sequence[Any]) -> Program:
-        return Program(functional, settings)
+        return Program(functional, settings, trains=True)
 
     def for_inference(functional: GraphModule, _: Sequence[Any]) -> Program | Replay:
-        program = Program(functional, settings)
+        program = Program(functional, settings, trains=False)
         if replays is False or not can_replay(functional.graph):
             return program
         return Replay(program, functional.graph, always=bool(replays))

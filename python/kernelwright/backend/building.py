@@ -105,16 +105,21 @@ def kernels_for(task: Task, device: torch.device, settings: Mapping[str, Any]) -
     return _known[key]
 
 
+def build_new() -> None:
+    """Of every graph, the segments that have seen their arguments and not yet the judge."""
+    build_all([kernels for kernels in _known.values() if kernels.attempts_left == _MOST_ATTEMPTS])
+
+
 def build_all(candidates: Sequence[Kernels]) -> None:
-    """Of those that have seen their arguments. They share the graph's budget."""
+    """Of those that have seen their arguments. They share one budget."""
     waiting = {kernels: kernels.inputs[2] for kernels in candidates if kernels.inputs is not None}
     if not waiting:
         return
     torch.cuda.empty_cache()
     at_once = min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))
-    budget = candidates[0].settings["budget"] / math.ceil(len(waiting) / at_once)
+    rounds = math.ceil(len(waiting) / at_once)
     with ThreadPoolExecutor(at_once) as threads:
-        outcomes = list(threads.map(lambda kernels: kernels.judged(budget), waiting))
+        outcomes = list(threads.map(lambda kernels: kernels.judged(kernels.settings["budget"] / rounds), waiting))
     for kernels, outcome in zip(waiting, outcomes, strict=True):
         kernels.settle(outcome)
     live_module.precompile(*((it.file, it.emitted, fakes) for it, fakes in waiting.items() if it.on_gpu and it.emitted))

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from kernelwright.backend.building import Kernels, build_all, kernels_for
+from kernelwright.backend.building import Kernels, build_all, build_new, kernels_for
 from kernelwright.backend.nodes import device_of, is_size, value_of
 from kernelwright.backend.segments import Segment, cut
 from kernelwright.backend.tasks import task_for
@@ -46,9 +46,13 @@ class _Linker:
 
 
 class Program(dynamo.TakesOneList):
-    """Its first call shows the segments their arguments, and ends with building them all."""
+    """Its first call shows the segments their arguments, and ends with building them all.
 
-    def __init__(self, module: GraphModule, settings: Mapping[str, Any]) -> None:
+    In training that waits for the end of the backward pass. All the step's graphs are then built side by side, and the
+    judge has the memory that the saved tensors took.
+    """
+
+    def __init__(self, module: GraphModule, settings: Mapping[str, Any], trains: bool) -> None:
         super().__init__()
         device, linker = device_of(module.graph), _Linker(module.graph)
         self.unbuilt: list[Kernels] = []
@@ -64,7 +68,8 @@ class Program(dynamo.TakesOneList):
                     linker.copy_of(node)
         self.forward = GraphModule(module, linker.graph).forward
         # Then even the first call runs the kernels, as it will in a process that finds them on disk.
-        self.builds_at_once = len(self.unbuilt) == 1 or torch.are_deterministic_algorithms_enabled()
+        self.builds_at_once = (len(self.unbuilt) == 1 and not trains) or torch.are_deterministic_algorithms_enabled()
+        self.trains = trains
 
     def _caller(self, kernels: Kernels) -> Callable[..., Any]:
         def segment(*arguments: torch.Tensor) -> Any:
@@ -79,8 +84,11 @@ class Program(dynamo.TakesOneList):
         with torch.no_grad(), no_autocast():  # the graph has its casts already
             if not self.unbuilt:
                 return self.forward(arguments)
-            build_all(self.unbuilt)  # those that an earlier call left no room for
+            build_all(self.unbuilt)  # if an earlier call left the judge no room, or had no backward pass
             results = self.forward(arguments)
-            build_all([] if self.builds_at_once else self.unbuilt)
+            if self.trains:
+                dynamo.after_backward(build_new)
+            else:
+                build_new()
             self.unbuilt = [kernels for kernels in self.unbuilt if kernels.attempts_left]
             return results

@@ -34,6 +34,12 @@ def name_backend(name: str, backend: Callable[..., Any]) -> None:
         torch._dynamo.register_backend(backend, name=name)
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it at the end of the backward pass that is running, if one is."""
+    if torch._C._current_graph_task_id() != -1:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def traced_value(node: Node) -> Any:
     """Of a node in Dynamo's graph, as it was when the trace ended."""
     return node.meta.get("example_value")
