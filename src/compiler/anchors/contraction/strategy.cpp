@@ -88,7 +88,7 @@ NodeId summed_as(ThinPart thin, Builder& builder, NodeId terms, const std::vecto
 bool is_thin(const Node& node, const Sides& sides, const TargetMachine& target) {
   const Contract& how = *node.as<Contract>();
   return target.traits.has_threads && how.summed.size() == 1 && !depends_on_sizes(node) && sides.batch == 1 &&
-         sides.rows <= kMostThinRows && sides.columns >= int64_t{4} * target.chip.cores &&
+         sides.rows <= kMostThinRows && sides.columns >= int64_t{2} * target.chip.cores &&
          sides.depth >= kShortestSlice && sides.depth <= kLongestThinSum &&
          how.rhs.coordinates.back().as_variable() == static_cast<int>(node.shape.size());
 }
