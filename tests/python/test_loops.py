@@ -1,10 +1,11 @@
 """What a model repeats, its file does in a loop."""
 
 import ast
+import random
 import re
 
 import pytest
-from emitted import Compiled
+from emitted import DEVICE, Compiled
 from operator_cases import normal
 
 from kernelwright import _core
@@ -169,3 +170,31 @@ def test_repeats_are_a_loop_that_gives_eagers_results(name):
     assert loops and all(re.match(*pair) for pair in zip(heads or [""] * len(loops), loops, strict=True)), loops
     assert len(compilation["schedules"]) <= 14
     assert compiled.faults(compilation) == []
+
+
+def random_repeats(rng):
+    """A forward that repeats a few lines, which read this turn's values, earlier turns' and the layers around."""
+    turns, names = rng.randint(4, 9), ["a", "b", "c"]
+    operands = [*names, *names, "x", "kept[-1]", "kept[max(len(kept) - 3, 0)]"]
+    layers = ["i", "i", f"(i + 1) % {turns}", f"{turns - 1} - i", "0", "i // 2"]
+    forms = ["self.layers[{at}]({0})", "{0} * {1}", "({0} - {1}).tanh()", "{0}.roll(1, 0)", "{0}.sort(1)[0]"]
+    lines = [
+        f"{rng.choice(names)} = {rng.choice(forms).format(*rng.sample(operands, 2), at=rng.choice(layers))}"
+        for _ in range(rng.randint(3, 6))
+    ]
+    lines[0] = f"for _ in range({rng.choice([1, 5])}): {lines[0]}"
+    body = "".join(f"\n    {line}" for line in [*lines, f"kept.append({rng.choice(names)})"])
+    ending = rng.choice(["", "\nfor it in kept[::-1]: a = (a + it).sin().mul(2)"])
+    forward = f"a, b, c = x.cos(), x.sin(), x; kept = [x]\nfor i in range({turns}):{body}{ending}"
+    return f"self.layers = nn.ModuleList(dense() for _ in range({turns}))", f"{forward}\nreturn a, b, c, kept[2]"
+
+
+def test_any_loop_computes_what_its_turns_did():
+    """Library calls make the same host program as kernels do, and run at once."""
+    looped = 0
+    for seed in range(25):
+        compiled = Compiled(task(*random_repeats(random.Random(seed)), (4, 16)))
+        compiled.use_inputs(compiled.task.draw_inputs(DEVICE), exact=False)
+        assert compiled.faults(compiled.compile({"module": "library"})) == [], seed
+        looped += "def launch_" in compiled.source
+    assert looped >= 20
