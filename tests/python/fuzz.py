@@ -215,7 +215,7 @@ def check_seed(seed, most_elements=20_000, variants=2, target="triton", families
         raise AssertionError(f"seed {seed}, {precision}: {summary_of(error)}\n{text}\n{compiled.source}") from error
 
 
-def check_sizes(seed, most_elements=5000, families=FAMILIES):
+def check_sizes(seed, most_elements=5000, families=FAMILIES, target="triton"):
     """Likewise with run-time sizes: each file must hold at the task's shapes and at others. Gives how many others."""
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
@@ -229,7 +229,7 @@ def check_sizes(seed, most_elements=5000, families=FAMILIES):
         assert is_refused or not isinstance(error, TaskError), f"seed {seed}: {error}\n{text}"
         return 0
     try:
-        for compilation in (compiled.compile(), compiled.random_variant(rng)):
+        for compilation in (compiled.compile(target=target), compiled.random_variant(rng, target)):
             for shapes in (None, *compiled.other_shapes):
                 try:
                     compiled.use_shapes(shapes)
@@ -293,6 +293,7 @@ MODES = {
     "dynamic_views": lambda seed: check_sizes(seed, 3000, families=VIEW_FAMILIES),
     "writes": lambda seed: check_seed(seed, 100_000 if seed % 4 == 0 else 3000, families=WRITE_FAMILIES),
     "dynamic_writes": lambda seed: check_sizes(seed, 3000, families=WRITE_FAMILIES),
+    "cuda_dynamic": lambda seed: check_sizes(seed, 20_000, target="cuda"),
     "calls": check_calls,
     "extremes": check_extremes,
     "cuda_extremes": lambda seed: check_extremes(seed, target="cuda"),

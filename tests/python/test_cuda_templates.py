@@ -208,3 +208,11 @@ def test_attention_applies_masks_and_skips_what_they_hide(name):
         compilation = subject.compile(chip=chip, target="cuda")
         assert {flag for flag in FLAGS if f"{flag} = true" in compilation["source"]} == set(flags.split())
         assert not subject.use_inputs([x, y]).faults(compilation)
+
+
+@pytest.mark.parametrize("size", [1e4, 1e9])
+def test_attention_among_huge_scores_picks_the_largest(size):
+    text = task("return F.scaled_dot_product_attention(x, y, z, scale=0.37)", *[(140, 64)] * 3, dtype="bfloat16")
+    subject = subject_of(text)
+    q, k, v = subject.task.draw_inputs(DEVICE)
+    assert not subject.use_inputs([q * size, k * size, v]).faults(subject.compile(chip=CHIPS[0], target="cuda"))

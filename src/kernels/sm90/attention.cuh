@@ -155,35 +155,44 @@ DEVICE void load_attention(const TensorMap& q, const TensorMap& k, const TensorM
 // The running softmax of a thread's two rows. Element i of a fragment is in row i / 2 % 2.
 struct Softmax {
   static constexpr float kLog2E = 1.44269504f;
-  float peak[2] = {-infinity(), -infinity()};
-  float sum[2] = {0, 0};  // of this thread's columns
+  float peak[2] = {-infinity(), -infinity()};  // before scaling
+  float sum[2] = {0, 0};                       // of this thread's columns
+
+  // Weights are powers of two, of a score times this rate, less the peak times it. Only the second product is rounded,
+  // and among huge scores its error would overflow. So there the rate is cut to a power of two, which rounds nothing;
+  // scores that differ at all are then far apart at either rate.
+  DEVICE static float rate_at(float top, float scale) {
+    const float rate = scale * kLog2E;
+    return fabsf(top) * rate < 0x1p26f ? rate : __uint_as_float(__float_as_uint(rate) & 0xff800000);
+  }
 
   // Turns scores into weights, and gives what the earlier blocks' results must be multiplied by.
   template <int N>
   DEVICE Pack<float, 2> absorb(float (&scores)[N], float scale) {
     Pack<float, 2> fade;
-    float shift[2];
+    float rate[2], shift[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float even = scores[2 * row], odd = scores[2 * row + 1];
 #pragma unroll
       for (int i = 4 + 2 * row; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      const float top = fmaxf(peak[row], __fmul_rn(lanes_max<4>(fmaxf(even, odd)), scale));
-      shift[row] = top == -infinity() ? 0 : top;
-      fade[row] = fast_exp2((peak[row] - shift[row]) * kLog2E);
+      const float top = fmaxf(peak[row], lanes_max<4>(fmaxf(even, odd)));
+      rate[row] = rate_at(top, scale);
+      shift[row] = top == -infinity() ? 0 : __fmul_rn(top, rate[row]);
+      fade[row] = fast_exp2(__fmul_rn(peak[row], rate[row]) - shift[row]);
       peak[row] = top;
       sum[row] *= fade[row];
     }
-    // Below, a score is scaled without the rounding that its row's peak has had. Among huge ones that would overflow.
-    if (__any_sync(kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024)) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scale) - shift[i / 2 % 2];
-      scale = 1, shift[0] = shift[1] = 0;
-    }
-    scale *= kLog2E, shift[0] *= kLog2E, shift[1] *= kLog2E;
-#pragma unroll
-    for (int i = 0; i < N; ++i) sum[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * scale - shift[i / 2 % 2]);
+    for (int i = 0; i < N; ++i)
+      sum[i / 2 % 2] += scores[i] = fast_exp2(fmaf(scores[i], rate[i / 2 % 2], -shift[i / 2 % 2]));
     return fade;
+  }
+
+  // `total` is the row's sum over all its threads.
+  DEVICE float log_sum_exp(int row, float total, float scale) const {
+    const float rate = rate_at(peak[row], scale), excess = fmaf(peak[row], rate, -__fmul_rn(peak[row], rate));
+    return peak[row] == -infinity() ? peak[row] : peak[row] * scale + (__log2f(total) - excess) * (1 / kLog2E);
   }
 };
 
@@ -244,10 +253,12 @@ DEVICE void attend(int warpgroup, const Problem& problem, typename Form::Element
   u32 weights[kKeys / 4], queries[kHead / 4];
   Softmax softmax;
   QueryTile tile = {};
-  Cursor<kTilesAhead> next_at;
+  u32 turn = 0;
   int block = 0;
 
   const auto next_tile = [&] {
+    Cursor<kTilesAhead> next_at;
+    next_at.skip(turn++);
     memory.tile_ring.wait_until_full(next_at);
     const QueryTile& next = memory.tiles[next_at.slot];
     if (uniform(next.blocks) == 0) return false;
@@ -255,8 +266,6 @@ DEVICE void attend(int warpgroup, const Problem& problem, typename Form::Element
     tile.blocks = uniform(next.blocks);
     if (Form::kHidesKeys || Form::kWindowed)
       tile.begin = uniform(next.begin), tile.end = uniform(next.end), tile.is_irregular = uniform(next.is_irregular);
-    memory.tile_ring.release(next_at);
-    next_at.advance();
     memory.query_ring.wait_until_full(query_at);
     if constexpr (Form::kHoldsQueries) {
 #pragma unroll
@@ -314,7 +323,13 @@ DEVICE void attend(int warpgroup, const Problem& problem, typename Form::Element
     for (int i = 0; i < kKeys / 4; ++i) weights[i] = narrow_pair(Element{}, scores[2 * i], scores[2 * i + 1]);
     pin(weights);
   };
-  const auto write = [&](const QueryTile& done, const Softmax& last) {
+  // A tile's place is read again here, which leaves its registers free until then.
+  const auto write = [&](const Softmax& last) {
+    Cursor<kTilesAhead> done_at;
+    done_at.skip(turn - 2);
+    const QueryTile done = memory.tiles[done_at.slot];
+    __syncwarp();
+    memory.tile_ring.release(done_at);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = done.first + first_row + 8 * row;
@@ -334,7 +349,7 @@ DEVICE void attend(int warpgroup, const Problem& problem, typename Form::Element
       }
       if (log_sum_exp != nullptr && lane % 4 == 0 && query < sizes.queries) {
         log_sum_exp[(i64(done.batch) * sizes.heads + done.head) * sizes.queries + query] =
-            last.peak[row] + __log2f(sum) * 0.693147181f;
+            last.log_sum_exp(row, sum, sizes.scale);
       }
     }
   };
@@ -372,21 +387,21 @@ DEVICE void attend(int warpgroup, const Problem& problem, typename Form::Element
       for (int i = 0; i < kHead / 2; ++i) result[i] *= fade[i / 2 % 2];
       pin(result);
     }
-    const QueryTile done = tile;
+    const bool has_weighed = tile.blocks > 1;
     const Softmax last = softmax;
     if (!next_tile()) break;
     block = 0;
     softmax = {};
-    step(done.blocks > 1);
-    write(done, last);
+    step(has_weighed);
+    write(last);
   }
   start_weighing(tile.blocks > 1);
   wait_for_products<0>();
   pin(result);
-  write(tile, softmax);
+  write(softmax);
 }
 
-// 384 threads. `log_sum_exp` may be null.
+// 384 threads. `log_sum_exp` may be null, and must be unless `scale` is all that is done to the scores.
 template <class Form, class Problem>
 DEVICE void attention(const Problem& problem, const TensorMap& q, const TensorMap& k, const TensorMap& v,
                       typename Form::Element* out, float* log_sum_exp, const AttentionSizes& sizes) {

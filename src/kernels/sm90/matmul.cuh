@@ -11,7 +11,8 @@
 //   kCluster     blocks take neighbouring rows, and share their loads of B
 //   kSlices      blocks take parts of one tile's sum, and add them up through shared memory (split-K)
 // With kTwins there are two Bs, and two results for each element. An operand is contiguous along the sum, or with
-// kTransposedA or kTransposedB across it.
+// kTransposedA or kTransposedB across it. TMA is slow to fill a tile with zeros, so of a short A it loads only
+// kLoadedRows.
 //
 // A Problem has `finish(batch, row, column, results, twins)`, and one of these kOutputs:
 //   kStored    it gets kLanes neighbouring columns, and stores what it makes of them
@@ -89,7 +90,7 @@ DEVICE void load_operands(const TensorMap& a, const TensorMap& b, const TensorMa
   const Slice<Form> slice(sizes.depth);
   for (int k = slice.begin; k < slice.end; k += Memory::kDepth, at.advance()) {
     auto& stage = memory.stages[at.slot];
-    Barrier& landed = memory.ring.claim(at, sizeof(stage));
+    Barrier& landed = memory.ring.claim(at, sizeof(stage) - (kRows - Form::kLoadedRows) * 128);
     const auto load_b = [&](void* to, const TensorMap& map, int x, int y) {
       if (Form::kCluster > 1) {
         load_tile_twice(to, landed, map, x, y + share, tile.batch, 0);

@@ -10,11 +10,14 @@ namespace {
 
 constexpr int64_t kBarrierBytes = 256;
 constexpr int64_t kRows = 128;
-/// What L2 gives a core that has few rivals, and how long a load takes from memory.
-constexpr double kLoneCacheBytesPerCycle = 56;
-constexpr double kLoadCycles = 1500;
-/// A warpgroup that finishes a tile alone cannot hide its own waits.
-constexpr double kLoneFinishing = 1.4;
+// Of half precision, fitted to an H200.
+/// What L2 gives a core while all are busy, and while few are.
+constexpr double kBusyBytesPerCycle = 57;
+constexpr double kLoneBytesPerCycle = 100;
+constexpr double kShortestStepCycles = 240;
+/// A cluster is slow to start, and its shared loads save a little power.
+constexpr double kClusterCycles = 1400;
+constexpr double kSharedLoadShare = 0.985;
 
 /// How the work is shared out: see matmul.cuh.
 struct Sharing {
@@ -56,54 +59,61 @@ class Costing {
   MatmulForm form() const {
     const char* method = splits_ ? "kSplit" : (promotes(shape_) ? "kPromoted" : "kPlain");
     const int cluster = how_.cluster * how_.slices;
-    return {
-        {"matmul.cuh",
-         {fmt::format("static constexpr Method kMethod = Method::{};", method), form_number("kColumns", how_.columns),
-          form_number("kStages", stages_), form_number("kCluster", how_.cluster), form_number("kSlices", how_.slices),
-          form_flag("kAlternates", how_.alternates), form_flag("kTakesTurns", how_.takes_turns),
-          form_flag("kTwins", shape_.has_twins), form_flag("kTransposedA", shape_.is_a_transposed),
-          form_flag("kTransposedB", shape_.is_b_transposed),
-          form_product("multiply", splits_ ? "Half" : shape_.element, how_.columns,
-                       {splits_, shape_.is_a_transposed, shape_.is_b_transposed})},
-         3 * kWarpgroup,
-         stages_ * (a_bytes_ + b_bytes_) + kBarrierBytes,
-         cluster},
-        fmt::format("tile=128x{} {}={}{}{}", how_.columns, how_.slices > 1 ? "slices" : "cluster", cluster,
-                    how_.takes_turns ? " turns" : "", how_.alternates ? " pingpong" : ""),
-        (shape_.may_grow ? resident_ : std::min(tiles_, resident_)) * cluster,
-        std::min(tiles_, resident_) * cluster,
-        shape_.is_a_transposed ? 64 : 128,
-        (shape_.is_b_transposed ? 64 : how_.columns) / how_.cluster,
-        (promotes(shape_) ? promoting_cycles() : plain_cycles()) / kHertz};
+    return {{"matmul.cuh",
+             {fmt::format("static constexpr Method kMethod = Method::{};", method),
+              form_number("kColumns", how_.columns), form_number("kStages", stages_),
+              form_number("kLoadedRows", loaded_rows()), form_number("kCluster", how_.cluster),
+              form_number("kSlices", how_.slices), form_flag("kAlternates", how_.alternates),
+              form_flag("kTakesTurns", how_.takes_turns), form_flag("kTwins", shape_.has_twins),
+              form_flag("kTransposedA", shape_.is_a_transposed), form_flag("kTransposedB", shape_.is_b_transposed),
+              form_product("multiply", splits_ ? "Half" : shape_.element, how_.columns,
+                           {splits_, shape_.is_a_transposed, shape_.is_b_transposed})},
+             3 * kWarpgroup,
+             stages_ * (a_bytes_ + b_bytes_) + kBarrierBytes,
+             cluster},
+            fmt::format("tile=128x{} {}={}{}{}", how_.columns, how_.slices > 1 ? "slices" : "cluster", cluster,
+                        how_.takes_turns ? " turns" : "", how_.alternates ? " pingpong" : ""),
+            (shape_.may_grow ? resident_ : std::min(tiles_, resident_)) * cluster,
+            std::min(tiles_, resident_) * cluster,
+            shape_.is_a_transposed ? 64 : loaded_rows(),
+            (shape_.is_b_transposed ? 64 : how_.columns) / how_.cluster,
+            (promotes(shape_) ? promoting_cycles() : plain_cycles()) / kHertz};
   }
 
  private:
   double waves() const { return static_cast<double>(parts(tiles_, resident_)); }
 
+  int loaded_rows() const {
+    const bool is_short = !promotes(shape_) && !shape_.may_grow && !shape_.is_a_transposed && shape_.rows < kRows;
+    return static_cast<int>(is_short ? parts(shape_.rows, 8) * 8 : kRows);
+  }
+
   /// For one step of a tile.
   double multiplying() const {
     const double products = splits_ ? 12 : (shape_.has_twins ? 8 : 4);
-    return 2 * products * std::max(how_.columns / 2.0, 16 + how_.columns / 4.0) + (splits_ ? 200 : 60);
+    return 2 * products * std::max(how_.columns / 2.0, 16 + how_.columns / 4.0);
   }
 
   double promoting_cycles() const {
     const int64_t loaded_bytes = a_bytes_ + b_bytes_ / how_.cluster;
-    const double step = std::max(multiplying(), static_cast<double>(loaded_bytes) / kCacheBytesPerCycle);
+    const double step =
+        std::max(multiplying() + (splits_ ? 200 : 60), static_cast<double>(loaded_bytes) / kCacheBytesPerCycle);
     return waves() * (static_cast<double>(steps_) * step + 12 * how_.columns + 500);
   }
 
   double plain_cycles() const {
     const auto busy = static_cast<double>(std::min(tiles_, resident_) * how_.cluster * how_.slices);
-    const int64_t loaded_bytes = std::min(shape_.rows, kRows) * 128 + b_bytes_ / how_.cluster;
-    const double rate = std::min(kLoneCacheBytesPerCycle, kCacheBytesPerCycle * cores_ / busy);
-    const double summing =
-        static_cast<double>(steps_) *
-        std::max({multiplying(), static_cast<double>(loaded_bytes) / rate, kLoadCycles / static_cast<double>(stages_)});
-    const double merging = how_.slices > 1 ? 1500 + (how_.slices - 1) * (300 + 4 * how_.columns) : 0;
-    const double finishing = how_.columns * (10 + 1.3 * shape_.instructions) + 500 + merging;
-    const double alone = kLoneFinishing * finishing;
-    const double working = how_.alternates ? waves() * std::max(1.02 * summing, (summing + alone) / 2) + alone
-                                           : waves() * (summing + finishing);
+    const int64_t loaded_bytes = int64_t{loaded_rows()} * 128 + b_bytes_ / how_.cluster;
+    const double rate = std::min(kLoneBytesPerCycle, kBusyBytesPerCycle * cores_ / busy);
+    const double step = std::max({multiplying(), static_cast<double>(loaded_bytes) / rate, kShortestStepCycles});
+    const double summing = static_cast<double>(steps_) * step * (how_.cluster > 1 ? kSharedLoadShare : 1);
+    // Ping-pong hides an epilogue's waits, but its arithmetic still slows the other warpgroup's products.
+    const double computing = how_.columns * 0.9 * shape_.instructions;
+    const double waiting = 9.0 * how_.columns + 500;
+    const double merging = how_.slices > 1 ? 2500 + how_.slices * (200 + 4 * how_.columns) : 0;
+    const double tiles = how_.alternates ? waves() * (1.02 * summing + computing + 3 * how_.columns) + waiting
+                                         : waves() * (summing + computing + waiting + merging);
+    const double working = tiles + (how_.cluster > 1 ? kClusterCycles : 0);
     const auto rows = static_cast<double>(shape_.rows);
     const auto columns = static_cast<double>(shape_.columns);
     const double elements =
@@ -148,8 +158,9 @@ int widest_tile(const MatmulShape& shape) { return promotes(shape) || shape.has_
 std::vector<MatmulForm> matmul_forms(const MatmulShape& shape, int cores) {
   const int widest = widest_tile(shape);
   const int64_t grain = std::max<int64_t>(shape.span, shape.is_b_transposed ? 64 : 16);
-  const std::vector<int> widths = promotes(shape) ? std::vector{128, 112, 96, 64, 32, 16}
-                                                  : std::vector{256, 224, 192, 160, 144, 128, 112, 96, 64, 48, 32, 16};
+  const std::vector<int> widths = promotes(shape)
+                                      ? std::vector{128, 112, 96, 64, 32, 16}
+                                      : std::vector{256, 224, 192, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16};
   std::vector<MatmulForm> forms;
   for (const int columns : widths) {
     if (columns > widest || columns % grain != 0 || (columns > grain && columns >= 2 * shape.columns)) continue;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/text.h"
 #include "compiler/targets/cuda/cuda_ops.h"
@@ -206,6 +207,11 @@ CudaPrinter::Code CudaPrinter::apply(const Statement& statement, Op op) {
   return defined(statement.result, place);
 }
 
+int64_t CudaPrinter::vector_lanes(const Statement& access, const Index& offset) const {
+  const bool is_masked = access.operands.size() > (access.as<tile::Store>() != nullptr ? 1 : 0);
+  return std::gcd(lanes_.vector_lanes(offset), is_masked ? lanes_.uniform_lanes(access.operands.back()) : 0);
+}
+
 CudaPrinter::Code CudaPrinter::load(const Statement& statement, const tile::Load& load) {
   const tile::Buffer& buffer = program_.buffers[load.buffer];
   const std::string from = problem_.pointer(buffer, false);
@@ -230,6 +236,10 @@ CudaPrinter::Code CudaPrinter::load(const Statement& statement, const tile::Load
     std::string& name = vectors_[vector];
     if (name.empty()) name = define(type, buffer.name, {vector, false, element.stage});
     element.text = fmt::format("{}[{}]", name, text_in(element.stage, run->place));
+  } else if (const int64_t width = vector_lanes(statement, load.offset); width > 1) {
+    // The lanes of one vector all load it, which the compiler does once.
+    element.text = fmt::format("load<{0}>({1} + ({2} - lane % {0}))[lane % {0}]", width, from,
+                               text_in(element.stage, load.offset));
   } else {
     element.text = fmt::format("load<1>({} + ({}))[0]", from, text_in(element.stage, load.offset));
   }
@@ -272,14 +282,13 @@ void CudaPrinter::store(const Statement& statement, const tile::Store& store) {
   const tile::Buffer& buffer = program_.buffers[store.buffer];
   const std::string to = problem_.pointer(buffer, true);
   const bool is_masked = statement.operands.size() > 1;
-  int64_t width = lanes_.vector_lanes(store.offset);
-  while (is_masked && lanes_.uniform_lanes(statement.operands[1]) % width != 0) width /= 2;
+  const int64_t width = vector_lanes(statement, store.offset);
   const bool is_whole = width > 1 && width == tile_[0];
   const Index offset = is_whole ? lanes_.in_first_lane(store.offset) : store.offset;
   const tile::Value stored = unrounded(statement.operands[0]);
   std::vector<tile::Value> needed = offset.variables();
-  needed.insert(needed.end(), {stored, statement.operands[is_masked ? 1 : 0]});
-  if (!is_masked) needed.pop_back();
+  needed.push_back(stored);
+  if (is_masked) needed.push_back(statement.operands[1]);
   Code place = place_for(needed);
   const std::string value = text_in(place.stage, stored);
   const std::string mask = is_masked ? text_in(place.stage, statement.operands[1]) : "";

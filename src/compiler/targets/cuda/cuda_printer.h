@@ -61,6 +61,8 @@ class CudaPrinter {
   Code defined(tile::Value value, Code expression);
   Code hold(tile::Value value);
   Code apply(const tile::Statement& statement, Op op);
+  /// How many neighbouring lanes a load or a store can move at once.
+  int64_t vector_lanes(const tile::Statement& access, const Index& offset) const;
   Code load(const tile::Statement& statement, const tile::Load& load);
   Code fold(const tile::Statement& statement, const tile::Fold& fold);
   void store(const tile::Statement& statement, const tile::Store& store);
