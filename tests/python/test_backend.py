@@ -218,14 +218,14 @@ def test_deterministic_algorithms_get_kernels_that_no_timing_chose_from_the_firs
     def function(x, at):
         return x.tanh().index_add(0, at, x).exp()
 
-    arguments = randn(4, 3), torch.tensor([0, 0, 2, 0], device=DEVICE)
+    arguments = randn(80, 3), torch.randint(5, (80,), device=DEVICE)
     torch.use_deterministic_algorithms(True)
     try:
         compiled = torch.compile(function, backend=backend)
         assert torch.equal(compiled(*arguments), compiled(*arguments))
     finally:
         torch.use_deterministic_algorithms(False)
-    assert [(it["status"], it["variants"], "index_add" in it["task"]) for it in verdicts] == [("pass", [], False)] * 2
+    assert [(it["status"], it["variants"], "atomic" in it["source"]) for it in verdicts] == [("pass", [], False)]
 
 
 def overwriting(x):

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import pickle
 import runpy
+import sys
 from unittest import mock
 
 import pytest
@@ -177,6 +178,13 @@ def test_the_files_run_when_torch_compile_is_around_the_module_and_not_when_it_i
     inner = kernelwright.compile(nn.Tanh(), x)
     torch.testing.assert_close(kernelwright.compile(nn.Sequential(inner), x[:2])(x[:2]), x[:2].tanh())
     assert len(inner.builds) == 1
+
+
+def test_loading_a_file_adds_no_stand_in_for_torch_npu():
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop("torch_npu", None)
+        live_module.load('DEVICES = ("cuda", "npu")\n')
+        assert "torch_npu" not in sys.modules
 
 
 def test_where_the_library_is_kept_the_forward_is_the_modules_own():

@@ -19,9 +19,6 @@ _FLOATS = (torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, to
 _DTYPES = {*_FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 # These read their operand's memory, and so need the strides that it was traced with.
 _ADDRESSING = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias)
-# Several of their values may go to one place, in an order that kernels do not fix.
-_SCATTERING = {"scatter", "scatter_add", "scatter_reduce", "index_add", "index_put", "index_copy", "index_reduce"}
-_SCATTERING |= {"_unsafe_index_put", "embedding_dense_backward", "unfold_backward"}
 
 
 def value_of(node: Node) -> Any:
@@ -96,8 +93,6 @@ def can_lower(node: Node, device: torch.device) -> bool:
     name = target.overloadpacket.__name__
     # The libraries' own forms of attention also give what their backward pass needs, in layouts of their own.
     if is_mutable(target) or "attention" in name or target.overloadpacket in _ADDRESSING or not is_known(target):
-        return False
-    if torch.are_deterministic_algorithms_enabled() and name in _SCATTERING:
         return False
     results = tensors_of([node])
     is_empty = 0 in geometry.at_example(results[0].shape)

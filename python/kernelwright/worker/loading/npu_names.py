@@ -53,6 +53,7 @@ def _stand_in_for_torch_npu() -> None:
 def as_run_here(tree: ast.Module, text: str) -> ast.Module:
     if has_npu or not _MENTION.search(text):
         return tree
-    _stand_in_for_torch_npu()
+    if "torch_npu" in text:  # every emitted file names the device, and may be loaded in the user's own process
+        _stand_in_for_torch_npu()
     renamed: ast.Module = _AsCuda().visit(copy.deepcopy(tree))
     return renamed
