@@ -18,11 +18,13 @@ needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 LAYERS = lines("""
     self.a = nn.Linear(24, 40); self.b = nn.Linear(40, 40); self.c = nn.Linear(40, 24)
     self.gain = nn.Parameter(torch.randn(24)); self.register_buffer("total", torch.zeros(24))
+    self.norm = nn.BatchNorm1d(24)
 """)
 RESULTS = [
     "self.c(self.b(self.b(self.a(x).relu()).tanh())) * self.gain.softmax(0) + y",
     "self.a(y[:, 1:].cumsum(0) @ x.T[1:] @ x)",
 ]
+UPDATES = ["self.norm(self.total.add_(self.c(self.b(self.a(y.add_(x)))).sum(0)) * x).exp()"]
 KINDS = {"direct": "LaunchLists", "graph": "CudaGraphs"}
 
 
@@ -57,15 +59,33 @@ def interpreted_at_addresses(interpret):
     return compile_only
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="the next test does this on the device")
-@pytest.mark.parametrize("options", [{}, {"frozen": True}], ids=str)
-@torch.no_grad()
-def test_a_list_of_launches_gives_each_kernel_its_memory(options, monkeypatch):
-    reference, model, file = network("direct", **options)
+@pytest.fixture
+def lists_on_the_cpu(monkeypatch):
+    if DEVICE == "cuda":
+        pytest.skip("the tests below do this on the device")
+    guards = torch._C._dynamo.guards
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0)
-    guards = torch._C._dynamo.guards
     monkeypatch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
+
+
+@torch.no_grad()
+def test_a_list_of_launches_ends_with_the_updates(lists_on_the_cpu):
+    reference, model, file = network("direct", UPDATES)
+    x, y = draw()
+    for side in (reference, model):
+        side(x, y.clone())
+    with mock.patch.object(JITFunction, "run", interpreted_at_addresses(JITFunction.run)):
+        record = file.LaunchLists(torch.device("cpu")).record(file.launch_all, model, [y, x], (), [])
+    own = y.clone()
+    assert len(record.targets) >= 3
+    assert_close((record([own, x]), own, model.state_dict()), (list(reference(x, y)), y, reference.state_dict()))
+
+
+@pytest.mark.parametrize("options", [{}, {"frozen": True}], ids=str)
+@torch.no_grad()
+def test_a_list_of_launches_gives_each_kernel_its_memory(options, lists_on_the_cpu):
+    reference, model, file = network("direct", **options)
     lists, x = file.LaunchLists(torch.device("cpu")), draw()[0]
     model(x, x)
     with mock.patch.object(JITFunction, "run", interpreted_at_addresses(JITFunction.run)):
@@ -134,14 +154,15 @@ def test_results_are_the_callers_own_and_follow_the_weights_at_every_size(launch
 @pytest.mark.parametrize("launches", KINDS)
 @torch.no_grad()
 def test_state_changes_once_in_each_call(launches):
-    reference, model, _ = network(launches, ["self.total.add_(self.c(self.b(self.a(y.add_(x)))).sum(0)) * 2"])
+    reference, model, file = network(launches, UPDATES)
     for _ in range(2):
         x, y = draw()
         own = y.clone()
         for _ in range(5):
             versions = own._version, model.total._version
-            assert_close((model(x, own), own, model.total), (reference(x, y), y, reference.total))
+            assert_close((model(x, own), own, model.state_dict()), (reference(x, y), y, reference.state_dict()))
             assert own._version > versions[0] and model.total._version > versions[1]
+    assert all(file.RECORDINGS[model].by_key.values())
 
 
 @needs_gpu

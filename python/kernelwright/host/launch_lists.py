@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from triton import JITFunction
 
+from kernelwright.host.updates import overwrite
+
 
 class NotOnlyLaunches(Exception):
     """A call has PyTorch compute something, or gives an address to other code than the file's kernels."""
@@ -46,18 +48,23 @@ class NotedKernel:
 class LaunchList:
     """One allocation for all that is not a result, and then one call of the driver for each kernel."""
 
-    def __init__(self, device: torch.device, launches: list[Any], arguments: list[Any], results: list[Any]) -> None:
-        self.device = device.index
+    def __init__(self, device: torch.device, launches: Any, arguments: Any, results: Any, updates: Any) -> None:
+        self.device, self.results = device.index, len(results)
+        # What is overwritten in the end: one of the module's tensors, or the position of an argument.
+        positions = {id(it): i for i, it in enumerate(arguments)}
+        self.targets = [positions.get(id(target), target) for target, _ in updates]
+        results = [*results, *(value for _, value in updates)]
         self.launches = [self.compiled(*launch) for launch in launches]
         self.allocations = [(tuple(it.shape), it.stride(), it.dtype) for it in results]
-        self.results = len(results)
         self.bound: dict[Any, list[Callable[[], None]]] = {}
         # By storage: which tensor of a call it lies in, and where. The last one holds all intermediates.
         self.places = {it.untyped_storage(): (i, 0) for i, it in enumerate(arguments + results)}
-        is_whole = all(it.is_contiguous() and it.nbytes == it.untyped_storage().nbytes() for it in results)
+        is_whole = all(
+            it.is_meta and it.is_contiguous() and it.nbytes == it.untyped_storage().nbytes() for it in results
+        )
         is_apart = len(self.places) == len(arguments + results)
         needed = self.place_intermediates(len(self.places))
-        if not is_whole or not is_apart or needed > 2**30:
+        if not is_whole or not is_apart or needed > 2**30 or any(getattr(it, "is_meta", 0) for it in self.targets):
             raise NotOnlyLaunches
         tensors = (getattr(it, "tensor", it) for *_, arguments in self.launches for it in arguments)
         self.addresses = {id(it): self.address_in_call(it) for it in tensors if isinstance(it, torch.Tensor)}
@@ -117,6 +124,9 @@ class LaunchList:
             launches = self.bound[key] = self.bind(*key)
         for launch in launches:
             launch()
+        if self.targets:
+            targets = (arguments[it] if isinstance(it, int) else it for it in self.targets)
+            overwrite(list(zip(targets, made[self.results :], strict=False)))
         return made[: self.results]
 
 
@@ -138,17 +148,18 @@ class LaunchLists:
             return list(tensors)
 
         launches: list[Any] = []
+        updates: list[Any] = []
         names = dict(launch.__globals__)
         for name, value in launch.__globals__.items():
             if isinstance(value, FunctionType) and value.__globals__ is launch.__globals__:
                 names[name] = FunctionType(value.__code__, names, name, value.__defaults__, value.__closure__)
             elif isinstance(value, JITFunction) or type(value).__name__ == "CudaKernel":
                 names[name] = NotedKernel(value, launches)
-        names["cuda_aligned"] = aligned
+        names.update(cuda_aligned=aligned, overwrite=updates.extend)
         with contextlib.suppress(NotOnlyLaunches):
             aligned(*arguments)
             stand_ins = [torch.empty_strided(it.shape, it.stride(), dtype=it.dtype, device="meta") for it in arguments]
             with OnlyAllocations():
                 results = FunctionType(launch.__code__, names)(module, self.device, *stand_ins, *sizes)
-            return LaunchList(self.device, launches, stand_ins, results)
+            return LaunchList(self.device, launches, stand_ins, results, updates)
         return None

@@ -52,11 +52,10 @@ bool is_harmless(const SourceGraph& source, const Graph& graph) {
          });
 }
 
-/// Whether PyTorch computes nothing in it.
+/// Whether PyTorch computes nothing in it, but for the updates that end it.
 bool only_launches(const std::vector<Statement>& work) {
   return std::ranges::none_of(work, [](const Statement& it) {
-    return it.as<host::Evaluate>() != nullptr || it.as<host::Clone>() != nullptr ||
-           it.as<host::CopyInto>() != nullptr || it.as<host::AddUpdates>() != nullptr;
+    return it.as<host::Evaluate>() != nullptr || it.as<host::Clone>() != nullptr || it.as<host::CopyInto>() != nullptr;
   });
 }
 

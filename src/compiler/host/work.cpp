@@ -89,7 +89,9 @@ Work::Work(const HostPlan& planned, Scope& scope, bool gathers_updates, ViewWrit
     while (graph_[value].is<Filled>()) value = graph_[value].operands[0];
     if (graph_[value].is<Input>() && graph_[value].as<Input>()->position == position) continue;
     copied_.emplace(graph_.outputs[results + i], position);
-    if (gathers_updates && source_.inputs[position].role == InputRole::Weight) gathered_.insert(position);
+    const SourceInput& input = source_.inputs[position];
+    const bool is_small = typical(element_count(input.tensor.shape)) < kSmallestFreed;
+    if (gathers_updates && (input.role == InputRole::Weight || is_small)) gathered_.insert(position);
   }
   if (gathered_.size() < kFewestCopiedTogether) gathered_.clear();
   plan_shelves();
