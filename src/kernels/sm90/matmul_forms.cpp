@@ -81,7 +81,12 @@ class Costing {
   }
 
  private:
-  double waves() const { return static_cast<double>(parts(tiles_, resident_)); }
+  /// How full the last wave is matters less for a kernel that will meet other sizes.
+  double waves() const {
+    const auto whole = static_cast<double>(parts(tiles_, resident_));
+    const double exact = std::max(static_cast<double>(tiles_) / static_cast<double>(resident_), 1.0);
+    return shape_.may_grow && !promotes(shape_) ? (3 * whole + exact) / 4 : whole;
+  }
 
   int loaded_rows() const {
     const bool is_short = !promotes(shape_) && !shape_.may_grow && !shape_.is_a_transposed && shape_.rows < kRows;
@@ -91,13 +96,12 @@ class Costing {
   /// For one step of a tile.
   double multiplying() const {
     const double products = splits_ ? 12 : (shape_.has_twins ? 8 : 4);
-    return 2 * products * std::max(how_.columns / 2.0, 16 + how_.columns / 4.0);
+    return 2 * products * std::max(how_.columns / 2.0, 16 + how_.columns / 4.0) + (splits_ ? 200 : 60);
   }
 
   double promoting_cycles() const {
     const int64_t loaded_bytes = a_bytes_ + b_bytes_ / how_.cluster;
-    const double step =
-        std::max(multiplying() + (splits_ ? 200 : 60), static_cast<double>(loaded_bytes) / kCacheBytesPerCycle);
+    const double step = std::max(multiplying(), static_cast<double>(loaded_bytes) / kCacheBytesPerCycle);
     return waves() * (static_cast<double>(steps_) * step + 12 * how_.columns + 500);
   }
 
@@ -111,7 +115,7 @@ class Costing {
     const double computing = how_.columns * 0.9 * shape_.instructions;
     const double waiting = 9.0 * how_.columns + 500;
     const double merging = how_.slices > 1 ? 2500 + how_.slices * (200 + 4 * how_.columns) : 0;
-    const double tiles = how_.alternates ? waves() * (1.02 * summing + computing + 3 * how_.columns) + waiting
+    const double tiles = how_.alternates ? waves() * (summing + computing + 3 * how_.columns) + waiting
                                          : waves() * (summing + computing + waiting + merging);
     const double working = tiles + (how_.cluster > 1 ? kClusterCycles : 0);
     const auto rows = static_cast<double>(shape_.rows);

@@ -105,13 +105,14 @@ class AttentionWriter {
 
   CudaCall call(const std::string& name) && {
     const double scale = masks_.scale.value_or(0);
+    const bool all_see_themselves = masks_.of_keys.empty() && extent(parts_.query_axis) == extent(parts_.key_axis);
     const AttentionShape shape{cuda_type(job_.graph[job_.kernel.root].dtype),
                                static_cast<int>(fixed(extent(parts_.depth_axis))),
                                static_cast<int>(fixed(extent(parts_.column_axis))),
                                masks_.diagonal.has_value(),
                                masks_.window.has_value(),
                                !masks_.of_keys.empty(),
-                               masks_.weighs_hidden,
+                               masks_.weighs_hidden && !all_see_themselves,
                                job_.graph[space_[parts_.result].node].as<Contract>()->zeroes_masked_rows,
                                !(scale > 0) || !std::isfinite(scale)};
     const AttentionForm form = attention_form(shape);
