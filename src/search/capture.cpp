@@ -19,7 +19,8 @@ Capture capture(ForkServer& server, const Task& task, double timeout_s, const Ca
     throw WorkerFailure(WorkerFailure::Kind::raised, std::string(kInstallJax));
   const char* module = is_jax(task) ? "kernelwright.pallas.capture" : "kernelwright.tuning.tracer";
   nlohmann::json request = {{"task", task}};
-  if (!is_jax(task)) request.update({{"dynamic_axes", options.dynamic_axes}, {"frozen", options.is_frozen}});
+  if (!is_jax(task))
+    request.update({{"dynamic_axes", options.dynamic_axes}, {"frozen", options.is_frozen}, {"lean", options.is_lean}});
   const nlohmann::json reply = server.spawn({.module = module, .uses_gpu = false}).call("trace", request, timeout_s);
   const std::string json = reply.at("graph");
   Capture captured{parse_source_graph(json), {reply.at("tf32_matmul"), reply.at("tf32_convolution")}, json};

@@ -12,6 +12,8 @@ struct CaptureOptions {
   /// Axes of the inputs whose sizes are known only at run time: "x:0", or "auto" for batches and sequences.
   std::vector<std::string> dynamic_axes;
   bool is_frozen = false;
+  /// For a dataset's row: the file has no guards, and is judged at the task's own sizes only.
+  bool is_lean = false;
 };
 
 struct Capture {

@@ -139,7 +139,7 @@ class Optimizer::Run {
     options.chip = options_.chip;
     const std::scoped_lock turn(owner_.judging_);
     result_.verdict = owner_.judge_.judge(task_, {"model_new.py", result_.compilation->source}, options);
-    if (result_.verdict.status == Status::pass && !options_.is_lean) judge_other_sizes(options);
+    if (result_.verdict.status == Status::pass && !options_.capture.is_lean) judge_other_sizes(options);
   }
 
   /// A failure at any size becomes the verdict. The times stay the example's.

@@ -23,8 +23,6 @@ struct OptimizeOptions {
   JudgeOptions judge;
   /// Nothing that is timed decides the plan, so that every run gives the same file.
   bool is_repeatable = false;
-  /// The file has no guards, and is judged at the task's own sizes only: it is for a dataset's row.
-  bool is_lean = false;
   /// Times the schedules in Triton's interpreter where there is no GPU. Its times mean nothing; it tests the tuner.
   bool tune_in_interpreter = false;
   std::function<void(const std::string&)> progress = [](const std::string&) {};

@@ -205,6 +205,8 @@ def test_one_command_builds_every_format_and_resumes(run, tmp_path):
         "conversations": 2,
         "archive": 2,
     }
+    (row,) = rows_of(tmp_path / first["datasets"]["kernelbook"]["files"][0])
+    assert not re.search("raise |Kernelwright", row["triton_code"]) and "batch = x.shape[0]" in row["triton_code"]
     assert run("dataset", "verify", first["datasets"]["repair"]["files"][0])[1]["sound"] == 1
 
     ledger = (tmp_path / "dataset/built.jsonl").read_text()

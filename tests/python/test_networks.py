@@ -73,8 +73,9 @@ def test_a_graph_is_offered_only_where_it_can_be_replayed():
         assert ("launches" in compiled.compile()["decisions"]) == is_offered
 
 
+@pytest.mark.parametrize("must_replay", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen):
+def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen, must_replay):
     """Without a GPU this checks only the file's direct path."""
     compiled = network(frozen=frozen)
     reference, model = compiled.model, compiled.load(compiled.compile({"launches": "graph"}))
@@ -92,7 +93,7 @@ def test_replayed_results_are_the_callers_own_and_follow_the_weights(frozen):
             wanted.append(reference(x))
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-3)
-    if DEVICE == "cuda":
+    if must_replay:
         assert inspect.getmodule(type(model)).RECORDINGS[model].by_key[(), ()] is not None
 
 

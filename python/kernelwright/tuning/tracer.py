@@ -12,13 +12,13 @@ from kernelwright.worker.loading.task import load_task
 import_lazy_parts()
 
 
-def trace(task: dict[str, Any], dynamic_axes: list[str], frozen: bool) -> dict[str, Any]:
+def trace(task: dict[str, Any], dynamic_axes: list[str], frozen: bool, lean: bool = False) -> dict[str, Any]:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or exporting would start CUDA, only to save its random state
     loaded = load_task(task)
     if getattr(loaded.module, "is_deterministic", False):  # as the process is that wrote the task
         torch.use_deterministic_algorithms(True, warn_only=True)
     return {
-        "graph": capture_task(loaded, dynamic_axes, frozen),
+        "graph": capture_task(loaded, dynamic_axes, frozen, lean),
         "tf32_matmul": torch.backends.cuda.matmul.allow_tf32,
         "tf32_convolution": torch.backends.cudnn.allow_tf32,
     }

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "app/bench/task_folder.h"
 #include "app/cli/commands.h"
 #include "app/cli/data_session.h"
 #include "app/cli/output_guard.h"
@@ -30,7 +31,11 @@ int run_corpus_add(const Settings& settings) {
   WrittenFiles folder(settings.output);
   DataSession session(settings);
   Corpus corpus(corpus_path());
-  const IndexedTree tree = index_tree(session.context(), corpus, settings.task_path, settings.data.only_kernels);
+  const auto is_tried = [&](const std::string& path) {
+    const std::string name = std::filesystem::path(path).replace_extension();
+    return !settings.data.only_kernels && is_chosen(settings.only, settings.skip, name);
+  };
+  const IndexedTree tree = index_tree(session.context(), corpus, settings.task_path, is_tried);
   Json json = {{"repositories", Json::array()},
                {"files", tree.files},
                {"kernels", tree.kernels},

@@ -232,6 +232,8 @@ void add_data_commands(CLI::App& app, Settings& settings, Runners& runners) {
       ->type_name("");
   add_output(index, settings, "DIR", "Where to write the tasks as files too", "");
   index.add_flag("--kernels-only", data.only_kernels, "Try no module, and so run none of the tree's code");
+  add_list(index, "--only", settings.only, "Try only these files' modules: words or globs of their names, as in llama");
+  add_list(index, "--skip", settings.skip, "Files whose modules are not tried, given likewise");
   index.add_flag("-v,--verbose", settings.verbose, "Say why a module is no task");
 
   CLI::App& search = add(corpus, "search", "Find kernels by words in their names, paths and code", run_corpus_search);

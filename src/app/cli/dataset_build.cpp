@@ -162,6 +162,7 @@ class DatasetBuild {
     request.task = {task.source};
     request.explain = true;
     request.options.target = Target::Triton;
+    request.options.capture.is_lean = true;
     request.options.is_repeatable = request.options.limits.budget_s == 0;
     for (const std::vector<std::string>& axes : {std::vector<std::string>{"auto"}, {}}) {
       request.options.capture.dynamic_axes = axes;

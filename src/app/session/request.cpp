@@ -97,7 +97,7 @@ Json request_json(const Request& request) {
           {"dynamic_axes", request.options.capture.dynamic_axes},
           {"freeze", request.options.capture.is_frozen},
           {"repeatable", request.options.is_repeatable},
-          {"lean", request.options.is_lean},
+          {"lean", request.options.capture.is_lean},
           {"budget", request.options.limits.budget_s},
           {"schedules", request.options.limits.schedules},
           {"explain", request.explain},
@@ -138,7 +138,7 @@ Request request_from(const Json& json) {
   options.target = target_named(fields.text("target", "fastest", 0, kLongestName));
   if (!options.chip.empty()) check_runs_on(options.target, chip_named(options.chip));
   options.is_repeatable = fields.flag("repeatable");
-  options.is_lean = fields.flag("lean");
+  options.capture.is_lean = fields.flag("lean");
   options.capture.is_frozen = fields.flag("freeze");
   if (const Json* axes = fields.find("dynamic_axes")) {
     if (!axes->is_array() || !std::all_of(axes->begin(), axes->end(), [](const Json& it) { return it.is_string(); }))

@@ -92,12 +92,14 @@ std::string credit_for(const std::string& path, const Origin& origin) {
   return credit;
 }
 
-std::vector<FoundModule> try_modules(const DataContext& context, const fs::path& root, Walk& walk) {
+std::vector<FoundModule> try_modules(const DataContext& context, const fs::path& root, Walk& walk,
+                                     const FileFilter& is_tried) {
   std::map<std::string, std::string> python;
   for (const auto& [path, file] : walk.files) {
     if (path.ends_with(".py")) python[path] = file.source.content;
   }
-  const std::vector<ExtractedModule> modules = extract_modules(python, find_uses(context, root, python));
+  const std::vector<ExtractedModule> modules =
+      extract_modules(python, find_uses(context, root, python, is_tried), is_tried);
   if (modules.empty()) return {};
   context.progress("trying " + counted(modules.size(), "module as a task", "modules as tasks"));
   ForkServer& server = context.server();
@@ -133,7 +135,8 @@ std::string words_of(const Task& task) {
 
 }  // namespace
 
-IndexedTree index_tree(const DataContext& context, Corpus& corpus, const std::string& folder, bool only_kernels) {
+IndexedTree index_tree(const DataContext& context, Corpus& corpus, const std::string& folder,
+                       const FileFilter& is_tried) {
   std::error_code missing;
   if (!fs::is_directory(folder, missing)) throw UserError(folder + " is not a folder");
   const fs::path root = fs::canonical(folder);
@@ -145,7 +148,7 @@ IndexedTree index_tree(const DataContext& context, Corpus& corpus, const std::st
     for (const Excerpt& kernel : file.source.excerpts) ++tree.kernels[kernel.language];
     if (used.insert(file.repository).second) tree.repositories.push_back(walk.repositories[file.repository]);
   }
-  if (!only_kernels) tree.modules = try_modules(context, root, walk);
+  tree.modules = try_modules(context, root, walk, is_tried);
   corpus.replace(root, /*is_dataset=*/false, [&](const Corpus::AddFile& add) {
     for (const auto& [path, file] : walk.files) add(walk.repositories[file.repository], file.source);
   });

@@ -43,11 +43,12 @@ fs::path import_folder(const std::string& path, const std::map<std::string, std:
 }  // namespace
 
 std::vector<ModuleUse> find_uses(const DataContext& context, const std::string& root,
-                                 const std::map<std::string, std::string>& files) {
+                                 const std::map<std::string, std::string>& files, const FileFilter& is_wanted) {
   const fs::path base = fs::path(root).parent_path();
   std::vector<std::string> paths;
   for (const auto& [path, text] : files) {
-    if (text.find("nn.") != std::string::npos && text.find("def forward") != std::string::npos) paths.push_back(path);
+    if (text.find("nn.") != std::string::npos && text.find("def forward") != std::string::npos && is_wanted(path))
+      paths.push_back(path);
   }
   if (paths.empty()) return {};
   context.progress("building the models of " + counted(paths.size(), "file"));

@@ -237,13 +237,13 @@ class Slice {
 }  // namespace
 
 std::vector<ExtractedModule> extract_modules(const std::map<std::string, std::string>& files,
-                                             const std::vector<ModuleUse>& uses) {
+                                             const std::vector<ModuleUse>& uses, const FileFilter& is_wanted) {
   std::multimap<std::string, const ModuleUse*> by_module;
   for (const ModuleUse& use : uses) by_module.emplace(use.path + ":" + use.name, &use);
   Tree tree(files);
   std::vector<ExtractedModule> modules;
   for (const auto& [path, content] : files) {
-    if (content.find("class ") == std::string::npos) continue;
+    if (content.find("class ") == std::string::npos || (is_wanted && !is_wanted(path))) continue;
     const SourceFile& file = tree.file(path);
     for (const PythonNode statement : file.statements) {
       if (!tree.is_torch_module(file, statement)) continue;

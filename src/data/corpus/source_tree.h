@@ -1,10 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
 namespace kw {
+
+/// By a file's path, whether its modules are wanted.
+using FileFilter = std::function<bool(const std::string& path)>;
 
 /// How one of a tree's models builds and calls a module.
 struct ModuleUse {
@@ -27,6 +31,6 @@ struct ExtractedModule {
 /// The `nn.Module`s that Python files define, given by path. Nothing is imported or run: names are followed through
 /// the files' imports, and a name that two files use for different things gets a suffix.
 std::vector<ExtractedModule> extract_modules(const std::map<std::string, std::string>& files,
-                                             const std::vector<ModuleUse>& uses = {});
+                                             const std::vector<ModuleUse>& uses = {}, const FileFilter& is_wanted = {});
 
 }  // namespace kw
