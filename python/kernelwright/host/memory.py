@@ -113,8 +113,14 @@ def memory_overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def check_apart(overwritten: Mapping[str, torch.Tensor], others: Mapping[str, torch.Tensor]) -> None:
     """Kernels read all their inputs before any is overwritten, which only tensors that lie apart cannot tell."""
+    by_storage: dict[Any, list[tuple[str, torch.Tensor]]] = {}
+    for name, tensor in (*overwritten.items(), *others.items()):
+        if tensor.layout == torch.strided:
+            by_storage.setdefault(tensor.untyped_storage(), []).append((name, tensor))
+    if len(by_storage) == len(overwritten) + len(others):
+        return
     for name, tensor in overwritten.items():
-        for other_name, other in (*overwritten.items(), *others.items()):
+        for other_name, other in by_storage.get(tensor.untyped_storage(), ()):
             if other_name != name and memory_overlaps(tensor, other):
                 raise LayoutError(
                     f"forward overwrites {name}, which shares its memory with {other_name}, "
