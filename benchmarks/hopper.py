@@ -1,6 +1,6 @@
 """Times the CUDA C++ templates beside their peers on a Hopper GPU, and measures everyone's error against float64.
 
-python benchmarks/hopper.py [attention] [swiglu] [rope] [norm] [matmul]
+python benchmarks/hopper.py [attention] [swiglu] [rope] [norm] [matmul] [linear] [padded]
 """
 
 import json
@@ -94,22 +94,49 @@ def norm(hidden: int) -> Race:
     return f"norm {hidden}", {**contestants, **others}, lambda out: out[0][-64:], truth, 4 * x.nbytes
 
 
-class Product(torch.nn.Module):
-    def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        return a @ b.T
+class Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments: Tensor) -> Tensor:
+        return self.function(*arguments)
+
+
+def compiled(target: str, function: Callable[..., Tensor], *arguments: Tensor) -> Callable[[], Tensor]:
+    capture = capture_module(Function(function), list(arguments))
+    capture.update(preamble="\nModel = torch.nn.Module\n", base_class="Model", guards=[], built_for=[], checks=[])
+    source = _core.compile_capture(json.dumps(capture), _core.Chip("h100"), {}, {}, target)["source"]
+    model = live_module.load(source).ModelNew()
+    return lambda: model(*arguments)
 
 
 def matmul(distribution: str) -> Race:
     a, b = (getattr(torch, distribution)(rows, 8192, device="cuda") for rows in (1024, 8192))
-    capture = {**capture_module(Product(), [a, b]), "preamble": "\nModel = torch.nn.Module\n", "base_class": "Model"}
-
-    def compiled(target: str) -> Callable[[], Tensor]:
-        source = _core.compile_capture(json.dumps(capture), _core.Chip("h100"), {}, {}, target)["source"]
-        model = live_module.load(source).ModelNew()
-        return lambda: model(a, b)
-
-    contestants = {"ours": compiled("cuda"), "cublas": lambda: a @ b.T, "our triton": compiled("triton")}
+    ours, triton = (compiled(target, functional.linear, a, b) for target in ("cuda", "triton"))
+    contestants = {"ours": ours, "cublas": lambda: a @ b.T, "our triton": triton}
     return f"matmul {distribution}", contestants, lambda out: out, a.double() @ b.double().T, 2.0 * len(a) * b.numel()
+
+
+def linear(sizes: tuple[int, int, int]) -> Race:
+    rows, columns, depth = sizes
+    x, weight, bias = draw(rows, depth), draw(columns, depth), draw(columns)
+    contestants = {
+        "ours": compiled("cuda", functional.linear, x, weight, bias),
+        "cublas": lambda: functional.linear(x, weight, bias),
+    }
+    truth = functional.linear(x[-32:].double(), weight.double(), bias.double())
+    return f"{rows}x{columns}x{depth}", contestants, lambda out: out[-32:], truth, 2.0 * rows * weight.numel()
+
+
+def padded(length: int) -> Race:
+    """Each sequence has from half of the keys to all of them."""
+    q, k, v = draw(3, 64, 12, length, 64)
+    seen = torch.arange(length, device="cuda") < torch.randint(length // 2, length, (64, 1, 1, 1), device="cuda")
+    attend = functional.scaled_dot_product_attention
+    contestants = {"ours": compiled("cuda", attend, q, k, v, seen), "eager": lambda: attend(q, k, v, seen)}
+    truth = attend(*(it[-1:].double() for it in (q, k, v)), seen[-1:])
+    return f"padded {length}", contestants, lambda out: out[-1:], truth, 4.0 * q.numel() * length
 
 
 SUITES: dict[Callable[[Any], Race], tuple[Any, ...]] = {
@@ -118,6 +145,8 @@ SUITES: dict[Callable[[Any], Race], tuple[Any, ...]] = {
     rope: (4096,),
     norm: (1024, 4096, 16384, 65536),
     matmul: ("rand", "randn"),
+    linear: ((26304, 2304, 768), (6400, 768, 3072), (4096, 4096, 4096), (539, 768, 3072), (32, 2048, 8192)),
+    padded: (411,),
 }
 
 
