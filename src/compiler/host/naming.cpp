@@ -238,7 +238,7 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
     const auto tensor = [&](const Kernel& rider) { return naming.names.tensors[rider.root]; };
     const std::string besides = kernel.riders.empty() ? "" : " Also writes " + join(kernel.riders, ", ", tensor) + ".";
     const auto role = roles.find(kernel.root);
-    if (role == roles.end()) {
+    if (role == roles.end() || !computed<Contract>(graph, kernel.space).empty()) {
       naming.purposes.push_back((operators.size() > 1 ? "Fuses " : "Computes ") + join(operators, ", ") + "." +
                                 besides);
       naming.steps.push_back(step_name(words));
