@@ -104,7 +104,8 @@ class _Speller:
     def inputs(self, module: nn.Module, call: _Call) -> str:
         """By position. An optional one that is no plain value or tensor, such as a cache, is left out."""
         signature = inspect.signature(module.forward)
-        given, texts = signature.bind(*call[0], **call[1]).arguments, []
+        given = signature.bind(*call[0], **call[1]).arguments
+        texts: list[str] = []
         for name, parameter in signature.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
                 texts += map(self.value, given.get(name, ()))
