@@ -132,7 +132,7 @@ def test_plain_pytorch_becomes_one_kernel_in_either_language(examples, name):
     count = 2 if name == "rotary_embedding" else 1
     cuda, triton = subject.compile(target="cuda"), subject.compile()
     assert kernels_of(cuda["source"]) == [f"{EXAMPLES[name]}.cuh"] * count and "@triton.jit" not in cuda["source"]
-    assert len(triton["schedules"]) == count and "CudaKernel" not in triton["source"]
+    assert len(triton["schedules"]) == count and not kernels_of(triton["source"])
     assert not cuda["library_calls"] and not triton["library_calls"]
     assert not subject.faults(cuda) and not subject.faults(triton)
 

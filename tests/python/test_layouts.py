@@ -164,9 +164,9 @@ def test_a_half_precision_product_is_stored_rounded():
 @pytest.mark.parametrize(
     ("ids", "hides_nothing"), [("(at.diff(prepend=at[:1] - 1) != 1).cumsum(0)", True), ("at // 20", False)]
 )
-def test_a_mask_that_hides_nothing_leaves_attention_to_its_template(ids, hides_nothing):
+def test_a_mask_that_hides_nothing_costs_the_attention_template_nothing(ids, hides_nothing):
     mask = f"((at := torch.arange(40, device=x.device))[:, None] >= at) & ((ids := {ids})[at][:, None] == ids[at])"
     text = task_text({"x": "torch.randn(3, 2, 2, 40, 64).half()"}, [f"F.scaled_dot_product_attention(*x, {mask})"])
     compiled = Compiled(text).use_shapes(None)
-    assert ("attention.cuh" in compiled.compile(target="cuda")["source"]) == hides_nothing
+    assert ("kChangesScores = false" in compiled.compile(target="cuda")["source"]) == hides_nothing
     assert compiled.faults(compiled.compile()) == []
