@@ -11,7 +11,7 @@ from kernelwright import _core
 
 def limits_of(device: torch.device | None = None) -> dict[str, Any]:
     """As `_core.Chip` takes them. Without a device, the current one's."""
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return {
         "name": found.name,
         "capability": 10 * found.major + found.minor,

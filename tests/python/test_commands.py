@@ -76,19 +76,31 @@ def test_doctor_reports_the_versions():
     assert (run.returncode, report["ready"], report["torch"]) == (0, True, torch.__version__)
 
 
-def test_another_release_of_triton_is_named(tmp_path, task):
-    (tmp_path / "sitecustomize.py").write_text("import triton\ntriton.__version__ = '3.9.0'\n")
-    environment = {**os.environ, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+def with_triton(version, folder):
+    (folder / "sitecustomize.py").write_text(f"import triton
+triton.__version__ = {version!r}
+")
+    return {**os.environ, "PYTHONPATH": f"{folder}:{os.environ['PYTHONPATH']}"}
+
+
+def test_an_older_triton_is_refused(tmp_path, task):
     for command, status in ((["doctor"], 1), (["judge", task, task], 2)):
-        run = kernelwright(*command, env=environment)
+        run = kernelwright(*command, env=with_triton("3.5.1", tmp_path))
         assert run.returncode == status
-        assert "needs Triton 3.6, which comes with PyTorch 2.11, not 3.9.0" in run.stdout + run.stderr
+        assert "needs at least PyTorch 2.11 and Triton 3.6" in run.stdout + run.stderr
 
 
-def test_an_install_gets_the_frameworks_that_are_tested(examples):
+def test_a_newer_triton_is_called_untested(tmp_path):
+    run = kernelwright("doctor", "--no-gpu", env=with_triton("4.0.0", tmp_path))
+    assert run.returncode == 0
+    assert "4.0.0, which is untested" in run.stdout
+
+
+def test_an_install_takes_the_frameworks_from_those_of_the_tests_on(examples):
     project = tomllib.loads((examples.parent / "pyproject.toml").read_text())
-    tested = {it for it in project["dependency-groups"]["runtime"] if it.startswith(("torch", "triton"))}
-    assert len(tested) == 2 and tested <= set(project["project"]["dependencies"])
+    tested = [it for it in project["dependency-groups"]["runtime"] if it.startswith(("torch", "triton"))]
+    assert len(tested) == 2
+    assert {it.replace("==", ">=").removesuffix(".*") for it in tested} <= set(project["project"]["dependencies"])
 
 
 STANDALONE = """

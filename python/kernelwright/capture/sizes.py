@@ -118,7 +118,7 @@ class Sizes:
 
     def _facts(self, factor: sympy.Expr) -> dict[str, Any]:
         """A symbol's range, or the terms of a sum of symbols' products."""
-        if factor.is_Symbol:
+        if factor.is_Symbol and self.traced:
             lower, upper = self.traced.bounds(factor)
             return {"least": 1 if factor in self.may_be_one else int(max(lower, 1))} | (
                 {"most": int(upper)} if upper < 2**31 else {}
