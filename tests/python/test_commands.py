@@ -77,9 +77,7 @@ def test_doctor_reports_the_versions():
 
 
 def with_triton(version, folder):
-    (folder / "sitecustomize.py").write_text(f"import triton
-triton.__version__ = {version!r}
-")
+    (folder / "sitecustomize.py").write_text(f"import triton\ntriton.__version__ = {version!r}\n")
     return {**os.environ, "PYTHONPATH": f"{folder}:{os.environ['PYTHONPATH']}"}
 
 

@@ -53,7 +53,9 @@ def compile_kernel(path: Path, soc: str) -> dict[str, Any]:
     command += [f"--enable-auto-multi-buffer={kernel['MULTIBUFFER']}", f"--save-temps={folder}", "-o", f"{folder}.o"]
     # For an Ascend 950 it hands over to a program that lies beside it.
     environment = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(command[0]), os.environ.get("PATH", "")])}
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    done = subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
     lines = [line[:400] for line in done.stdout.splitlines() if "hivmc" not in line]
     return {"is_planned": (folder / _PLANNED).exists(), "log": "\n".join(lines)[:4000]}
 
