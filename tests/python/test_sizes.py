@@ -189,6 +189,13 @@ def test_a_size_of_one_is_refused_where_it_matters_only_at_other_sizes():
         compiled.load(compiled.compile())(torch.rand(200, 1, device=DEVICE))
 
 
+def test_a_product_over_two_sizes_that_are_equal_by_a_condition():
+    compiled = dynamic(normal(x=(2, 4, 12), w=(6, 3)), ["F.avg_pool1d(x, 2) @ w"])
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, None, [[1, 2, 41], [20, 5]]) == []
+
+
 def test_numbers_made_of_sizes_have_64_bits():
     cases = ["x.long() + x.numel() * 2**28", "torch.arange(0, x.shape[0] * 2**29, 2**29, device=x.device)"]
     compiled = dynamic(normal(x=(6, 4)), cases)

@@ -48,8 +48,9 @@ Value sum_of_products(const std::vector<Labelled>& factors, const std::vector<in
         labels.push_back(factor.labels[axis]);
         space.push_back(1);
       }
-      space[at] = broadcast_shapes({space[at]}, {factor.value.extent(axis)})[0];
-      accesses.back().coordinates.push_back(Index::variable(at, factor.value.extent(axis)));
+      // Two run-time sizes may be equal only by a condition of the file, so the first stands for both.
+      if (space[at] == 1) space[at] = factor.value.extent(axis);
+      accesses.back().coordinates.push_back(factor.value.extent(axis) == 1 ? Index() : Index::variable(at, space[at]));
     }
   }
   const auto rank = static_cast<int>(kept.size());
