@@ -45,6 +45,7 @@ CASES = {
             "return F.scaled_dot_product_attention(x, y, z)", (2, 30, 88), (2, 140, 88), (2, 140, 40), dtype="float16"
         ),
     ),
+    "padded": ("matmul", "float32", task("return F.pad(x @ y.T, (0, 7))", (20, 16), (33, 16), dtype="float16")),
     "batched": ("matmul", "float32", task("return x @ y", (3, 70, 33), (3, 33, 21))),
     "both transposed": ("matmul", "float32", task("return (x.T @ y.T).tril()", (100, 140), (30, 100))),
     "tf32": ("matmul", "tf32", task("return x @ y.T", (140, 200), (50, 200))),
@@ -100,7 +101,7 @@ CASES = {
         ),
     ),
 }
-WITHOUT_GPU = ("linear", "conv", "transposed", "grouped queries")
+WITHOUT_GPU = ("linear", "conv", "transposed", "grouped queries", "padded")
 EXAMPLES = {
     "causal_attention": "attention",
     "fp8_swiglu": "matmul",

@@ -12,10 +12,17 @@ namespace {
 constexpr int64_t kNarrowestSpan = 8;
 constexpr int64_t kPartSpan = 32;
 
+/// Under padding or a concatenation, a contraction's axes run on past its operands.
+bool stays_inside(const Graph& graph, const Instance& load) {
+  const auto holds = [](const Index& coordinate, Extent extent) { return Bound{coordinate, extent}.always_holds(); };
+  const Shape& shape = graph[load.node].shape;
+  return std::ranges::equal(load.at, shape, holds) || holds(offset_of(graph, load), element_count(shape));
+}
+
 std::optional<Matrices> matrices_of(const Graph& graph, const Space& space, const Instance& load,
                                     const std::vector<int>& summed, const std::vector<int>& kept,
                                     const std::vector<int>& batch) {
-  if (!load.is_load || !load.bounds.empty()) return std::nullopt;
+  if (!load.is_load || !load.bounds.empty() || !stays_inside(graph, load)) return std::nullopt;
   const Index offset = offset_of(graph, load);
   const std::optional<Extent> start = start_of(offset).as_extent();
   if (!is_affine(offset) || !start) return std::nullopt;
