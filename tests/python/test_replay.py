@@ -3,7 +3,6 @@
 import ctypes
 import inspect
 import threading
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -42,6 +41,20 @@ def assert_close(got, wanted):
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
 
 
+class Loading:
+    """As a compiled kernel does, it has no function until its launcher has been asked for."""
+
+    function = packed_metadata = None
+
+    def __init__(self, launch):
+        self.launch = launch
+
+    @property
+    def run(self):
+        self.function = "loaded"
+        return lambda *given: self.launch(*given) if given[4] else pytest.fail("no function was given")
+
+
 def interpreted_at_addresses(interpret):
     """In place of `JITFunction.run`: gives what a compiled kernel is to a list, which takes only addresses."""
 
@@ -54,7 +67,7 @@ def interpreted_at_addresses(interpret):
     def compile_only(kernel, *likes, grid, warmup, **options):
         assert warmup
         run = lambda *given: interpret(kernel, *map(at, given[9:], likes), grid=given[:3], warmup=False, **options)  # noqa: E731
-        return SimpleNamespace(run=run, function=None, packed_metadata=None)
+        return Loading(run)
 
     return compile_only
 

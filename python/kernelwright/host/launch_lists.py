@@ -56,6 +56,7 @@ class LaunchList:
         results = [*results, *(value for _, value in updates)]
         self.launches = [self.compiled(*launch) for launch in launches]
         self.allocations = [(tuple(it.shape), it.stride(), it.dtype) for it in results]
+        self.allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
         self.bound: dict[Any, list[Callable[[], None]]] = {}
         # By storage: which tensor of a call it lies in, and where. The last one holds all intermediates.
         self.places = {it.untyped_storage(): (i, 0) for i, it in enumerate(arguments + results)}
@@ -109,15 +110,16 @@ class LaunchList:
             if hasattr(kernel, "bound"):
                 return kernel.bound(self.device, stream, grid, arguments, address_of)
             values = [address_of(it) if isinstance(it, torch.Tensor) else it for it in arguments]
+            run = kernel.run  # which loads the kernel's function
             head = *grid, stream, kernel.function, kernel.packed_metadata, None, None, None
-            return functools.partial(kernel.run, *head, *values)
+            return functools.partial(run, *head, *values)
 
         return [bound(*launch) for launch in self.launches]
 
     def __call__(self, arguments: list[torch.Tensor]) -> Any:
         if torch._C._cuda_getDevice() != self.device:
             return None
-        made = list(itertools.starmap(torch._C._dynamo.guards._empty_strided_cuda, self.allocations))
+        made = list(itertools.starmap(self.allocate, self.allocations))
         key = torch._C._cuda_getCurrentRawStream(self.device), *map(torch.Tensor.data_ptr, arguments + made)
         if (launches := self.bound.get(key)) is None:
             self.bound = self.bound if len(self.bound) < 1024 else {}

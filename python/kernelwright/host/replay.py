@@ -52,7 +52,7 @@ class Recordings:
             self.calls, self.places = {it: self.calls.get(it, (0,)) for it in list(self.by_key)}, {}
 
     def record(self, key: Any, launch: Any, module: Any, arguments: list[Any], sizes: Any, overwritten: int) -> None:
-        earlier = self.places.get(key) or [None] * len(arguments)
+        earlier = self.places.get(key) or [-1] * len(arguments)
         stayed = [i < overwritten or it.data_ptr() == earlier[i] for i, it in enumerate(arguments)]
         self.by_key[key] = self.recorder.record(launch, module, arguments, sizes, stayed)
 
