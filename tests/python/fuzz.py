@@ -75,7 +75,7 @@ WRITES = lines("""
     {x}.index_copy({d}, {i}, {z}.index_select({d}, {i})); {x}.index_add({d}, {j}, {y}.index_select({d}, {j}).tanh())
     {x}.index_add_({d}, {j}, {z}.index_select({d}, {j})); {y}.index_copy_({d}, {i}, {x}.index_select({d}, {i}.flip(0)))
     {z}.index_add_({d}, {j}, {x}.index_select({d}, {j})); {z}.index_fill_({d}, {j}, 2) + {x}
-    {x}.scatter_add({d}, ({z} > 0).long(), {y}); {x}.index_fill({d}, {i}, -1)
+    {x}.scatter_add({d}, ({z} > 0).long() % {x}.shape[{d}], {y}); {x}.index_fill({d}, {i}, -1)
     torch.zeros_like({x}).scatter_({d}, {z}.argmax({d}, True), {x}); {x}.index_put([{b}.expand_as({x}) > 0], {l}[0])
     {x}.index_reduce({d}, {j}, {z}.index_select({d}, {j}), "amax")
     {z}.narrow({d}, 1, {n}).add_({x}.narrow({d}, 0, {n}))

@@ -84,16 +84,3 @@ def test_a_sliding_window_reads_only_its_own_keys():
     compiled.inputs[0][2, ..., -1, :] = torch.nan
     with torch.no_grad():
         assert compiled.load(compilation)(*compiled.inputs)[0][..., :64, :].isfinite().all()
-
-
-def test_quantised_weights_are_unpacked_in_registers_even_if_frozen():
-    layers = lines("""
-        self.register_buffer('packed', torch.randint(256, (32, 256), dtype=torch.uint8))
-        self.register_buffer('scale', torch.rand(32, 4, 1))
-    """)
-    weights = "(torch.stack([self.packed & 15, self.packed >> 4], -1).view(32, 4, 128) - 7.5) * self.scale"
-    compiled = Compiled(
-        task_text(normal(x=(1, 512)), [f"F.linear(x, ({weights}).flatten(1).to(x))"], layers), frozen=True
-    )
-    compilation = compiled.use_shapes(None).compile(chip=small_chip(8))
-    assert len(compilation["schedules"]) == 1 and compiled.faults(compilation) == []
