@@ -142,6 +142,20 @@ def test_a_slice_that_may_be_cut_short_serves_sizes_on_both_sides(expression):
     assert faults_at(compiled, compiled.compile(), [[2, 4, 1]], [[3, 4, 20]]) == []
 
 
+@pytest.mark.parametrize("expression", ["x[:, 1:2] + x", "x * x[:, 1:2]"])
+def test_a_slice_of_one_position_is_broadcast(expression):
+    compiled = dynamic(normal(x=(2, 9)), [expression])
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert faults_at(compiled, compilation, [[2, 9]], [[3, 2]]) == []
+
+
+def test_a_size_from_data_that_is_broadcast_stays_unknown():
+    inputs = {"x": "torch.tensor([2.0, -1, -1, -1, -1])", "y": "torch.rand(5)"}
+    compiled = Compiled(task_text(inputs, ["(a := x[x > 0]) + y + (a * 2).sum()", "y * a + a.exp().sum()"]))
+    assert faults_at(compiled, compiled.compile(), None) == []
+
+
 def test_what_depends_on_a_size_in_another_way_stays_in_the_library():
     cases = ["x.roll(3, 1) + 1", "x * x.shape[1] ** -0.5", "F.adaptive_avg_pool1d(x, 3)"]
     compiled = dynamic(normal(x=(2, 9)), cases)

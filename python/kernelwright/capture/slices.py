@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from kernelwright.capture.spelling import CaptureError
 from kernelwright.compat.torch.decompositions import around_fake_rule
-from kernelwright.compat.torch.symbols import is_from_data
+from kernelwright.compat.torch.symbols import has_met_a_known_size, is_from_data
 
 
 def _is_open(end: Any) -> bool:
@@ -44,13 +45,22 @@ def _sliced(x: torch.Tensor, dim: int, start: Any, end: Any, step: int) -> torch
 
 @contextlib.contextmanager
 def known_lengths(of_all: bool) -> Iterator[None]:
-    """Inside, the bounds of a slice that only trims, or `of_all`, must stay on the example's side of the ends."""
+    """Inside, the bounds of a slice that only trims, or `of_all`, must stay on the example's side of the ends.
+
+    Raises CaptureError if another slice's length is compared with a known size, as when it is broadcast.
+    """
+    unknown: list[Any] = []
 
     def sliced(rule: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
         is_unknown = any(is_from_data(it) for it in (x.size(dim), start, end) if it is not None)
         if step > 0 and not is_unknown and (of_all or _only_trims(start, end)):
             return _sliced(x, dim, start, end, step)
-        return rule(x, dim, start, end, step)
+        result = rule(x, dim, start, end, step)
+        if not is_unknown and is_from_data(result.size(dim)):
+            unknown.append(result.size(dim))
+        return result
 
     with around_fake_rule(torch.ops.aten.slice.Tensor, sliced):
         yield
+    if any(map(has_met_a_known_size, unknown)):
+        raise CaptureError("the length of a slice must be known")

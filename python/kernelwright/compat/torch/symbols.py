@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, free_unbacked_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 # What tracing raises where the next step depends on a tensor's values.
@@ -24,6 +24,28 @@ def example_of(number: Any) -> Any:
 
 def is_from_data(number: Any) -> bool:
     return bool(free_unbacked_symbols(number))
+
+
+class KeepingUnknowns(ShapeEnv):
+    """A size that depends on data stays unknown.
+
+    PyTorch takes one that meets a known size to equal it, though it may be one, and broadcast.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.met: dict[sympy.Symbol, sympy.Expr] = {}
+
+    def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
+        if free_unbacked_symbols(a) and not free_unbacked_symbols(tgt):
+            self.met[a] = tgt
+        else:
+            super()._set_replacement(a, tgt, msg)
+
+
+def has_met_a_known_size(number: Any) -> bool:
+    """Of a size that depends on data."""
+    return not expression_of(number).free_symbols.isdisjoint(number.node.shape_env.met)
 
 
 class _Printer(PythonPrinter):
@@ -58,6 +80,7 @@ class Assumptions:
     def conditions(self) -> list[sympy.Basic]:
         asserted = [entry.expr for entries in self._env.deferred_runtime_asserts.values() for entry in entries]
         guards = [guard.expr for guard in self._env.guards if not _only_chooses_a_route(guard)]
+        guards += [sympy.Ne(known, 1) for known in self._env.met.values()]  # or it would be the one to broadcast
         return [self._env.replace(condition) for condition in (*guards, *asserted)]
 
     def places(self) -> dict[sympy.Basic, tuple[str, int]]:

@@ -13,9 +13,10 @@ from torch.fx import Graph, GraphModule
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
 
 from kernelwright.compat.torch.fakes import FakeTensorMode, refusing_addresses
+from kernelwright.compat.torch.symbols import KeepingUnknowns
 
 
 def import_lazy_parts() -> None:
@@ -33,7 +34,7 @@ def exporting(has_free_sizes: bool) -> Iterator[FakeTensorMode]:
         _compiling_state_context(),
         _use_lazy_graph_module(True),
     ):
-        yield FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True, export=True)
+        yield FakeTensorMode(shape_env=KeepingUnknowns(), allow_non_fake_inputs=True, static_shapes=True, export=True)
 
 
 def with_free_sizes(mode: FakeTensorMode, example: torch.Tensor, name: str, is_free: Sequence[bool]) -> torch.Tensor:
