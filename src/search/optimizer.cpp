@@ -15,8 +15,8 @@ namespace kw {
 
 namespace {
 
-/// Plans of our own that are judged before the library gets its turn.
-constexpr size_t kMostJudged = 2;
+/// Plans of our own that are judged before the library gets its turn. The fastest few often share their arithmetic.
+constexpr size_t kMostJudged = 5;
 /// A winner that the judge times below this share of eager's speed gives way to the library.
 constexpr double kSlowerThanEager = 0.98;
 
