@@ -112,7 +112,8 @@ class Costing {
     const double step = std::max({multiplying(), static_cast<double>(loaded_bytes) / rate, kShortestStepCycles});
     const double summing = static_cast<double>(steps_) * step * (how_.cluster > 1 ? kSharedLoadShare : 1);
     // Ping-pong hides an epilogue's waits, but its arithmetic still slows the other warpgroup's products.
-    const double computing = how_.columns * 0.9 * shape_.instructions;
+    const double ragged = how_.columns > 64 && how_.columns % 32 != 0 ? 8 : 0;  // its rows end inside lines of L2
+    const double computing = how_.columns * (0.9 * shape_.instructions + ragged);
     const double waiting = 9.0 * how_.columns + 500;
     const double merging = how_.slices > 1 ? 2500 + how_.slices * (200 + 4 * how_.columns) : 0;
     const double tiles = how_.alternates ? waves() * (summing + computing + 3 * how_.columns) + waiting
