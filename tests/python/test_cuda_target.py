@@ -181,6 +181,12 @@ def test_exact_attention_takes_wide_heads_in_bfloat16_parts(head, precision):
     assert not subject.faults(compilation)
 
 
+def test_the_heads_of_a_batch_of_one_are_no_convolution():
+    forward = "return ((x @ y.mT).softmax(-1) @ y).transpose(1, 2).flatten(2) @ z"
+    decisions = compiled(task(forward, (1, 4, 20, 16), (1, 4, 20, 16), (64, 8))).compile()["decisions"]
+    assert "channels" not in decisions and any(name.endswith(".scores") for name in decisions)
+
+
 def test_scores_that_are_needed_elsewhere_are_stored():
     for results, may_fuse in (("p @ y", True), ("p @ y, p", False)):
         subject = compiled(task(f"p = (x @ y.mT).softmax(-1); return {results}", (2, 20, 16), (2, 20, 16)))

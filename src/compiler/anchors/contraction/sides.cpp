@@ -72,6 +72,10 @@ bool is_convolution(const Node& node, int channels) {
   if (how == nullptr || !how->rhs.uses(channels) || how->rhs.uses(0)) return false;
   // A transposed convolution's weights follow its places too, but its input does not follow its channels.
   if (channels != 1 && how->lhs.uses(channels) && how->rhs.uses(1)) return false;
+  // In a batch of one, attention's heads look like groups of channels. But no place follows the weights alone.
+  for (int axis = 2; channels == 1 && how->lhs.uses(1) && axis < std::ssize(node.shape); ++axis) {
+    if (how->rhs.uses(axis) && !how->lhs.uses(axis)) return false;
+  }
   for (int axis = 1; axis < std::ssize(node.shape); ++axis) {
     if (axis != channels && how->lhs.uses(axis)) return true;
   }
