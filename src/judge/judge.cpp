@@ -6,6 +6,7 @@
 #include <random>
 #include <sstream>
 #include <unordered_map>
+#include <utility>
 
 #include "base/error.h"
 #include "hardware/chip.h"

@@ -1,6 +1,7 @@
 #include "compiler/host/work.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "compiler/fuse/frozen.h"

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "judge/core/backend.h"
 #include "judge/diagnose/diagnosis.h"

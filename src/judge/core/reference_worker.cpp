@@ -1,5 +1,7 @@
 #include "judge/core/reference_worker.h"
 
+#include <utility>
+
 #include "judge/protocol/reference.h"
 
 namespace kw {

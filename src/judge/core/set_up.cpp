@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <utility>
 
 #include "judge/core/backend.h"
 #include "judge/core/worker_supply.h"

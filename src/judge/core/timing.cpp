@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "judge/core/backend.h"
 #include "judge/process/clock.h"

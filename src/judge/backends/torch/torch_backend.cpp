@@ -1,5 +1,7 @@
 #include "judge/backends/torch/torch_backend.h"
 
+#include <utility>
+
 #include <cxxabi.h>
 #include <fmt/core.h>
 
