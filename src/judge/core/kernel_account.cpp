@@ -88,9 +88,9 @@ void trace_device(Judging& judging) {
 
 void account_for_kernels(Judging& judging) {
   Verdict& verdict = judging.verdict;
+  judging.backend.list_kernels(judging);
   // The others need not wait while the profiler starts: a small task's kernels are too short to be interrupted.
   if (judging.is_in_gpu_group()) judging.take_gpu(GpuUse::shared);
-  judging.backend.list_kernels(judging);
   if (judging.on_gpu()) trace_device(judging);
   judging.lap("tracing");
   int launches = 0;
