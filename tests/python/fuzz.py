@@ -232,7 +232,13 @@ def check_sizes(seed, most_elements=5000, families=FAMILIES, target="triton"):
         for compilation in (compiled.compile(target=target), compiled.random_variant(rng, target)):
             for shapes in (None, *compiled.other_shapes):
                 try:
-                    compiled.use_shapes(shapes)
+                    if families is WRITE_FAMILIES:  # on a GPU, a position out of range would end the process
+                        compiled.task.input_shapes = shapes
+                        inputs = compiled.task.draw_inputs(DEVICE)
+                        compiled.task.build_model("cpu")(*(it.to("cpu", copy=True) for it in inputs))
+                        compiled.use_inputs(inputs)
+                    else:
+                        compiled.use_shapes(shapes)
                 except (RuntimeError, IndexError):
                     if families is not WRITE_FAMILIES:
                         raise

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelwright import _core
 from kernelwright.capture import capture_task
+from kernelwright.host.constants import constant
 from kernelwright.worker.loading.task import load_task
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -20,7 +21,7 @@ def evaluate(task, capture):
     model, inputs = task.build_model(), task.draw_inputs()
     described = json.loads(capture)
     names = dict(zip(described["parameters"].split(", "), inputs, strict=True), self=model, device="cpu", torch=torch)
-    tensors = [eval(entry["expression"], names) for entry in described["inputs"]]
+    tensors = [eval(entry["expression"], {**names, "constant": constant}) for entry in described["inputs"]]
     flat = [(tensor.long() if tensor.dtype == torch.bool else tensor).flatten().tolist() for tensor in tensors]
     types = described["inputs"] + [result for operator in described["operators"] for result in operator["results"]]
     outputs = [

@@ -141,8 +141,8 @@ inline constexpr int64_t kTf32Mask = -0x2000;
 /// What a contraction's kernel is built around.
 enum class Anchor {
   Tiles,
-  MatmulTemplate,       ///< kernels/device/matmul.cuh
-  ConvolutionTemplate,  ///< kernels/device/convolution.cuh
+  MatmulTemplate,       ///< kernels/sm90/matmul.cuh
+  ConvolutionTemplate,  ///< kernels/sm90/convolution.cuh
   Scores,               ///< the kernel of the Attention that reads it
   /// Its left operand is float32, and first passes through a softmax along the one summed axis. Its dtype is the right
   /// operand's.
