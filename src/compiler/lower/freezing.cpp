@@ -1,6 +1,7 @@
 #include "compiler/lower/freezing.h"
 
 #include <algorithm>
+#include <set>
 
 namespace kw {
 
