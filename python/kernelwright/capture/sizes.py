@@ -255,9 +255,10 @@ class Sizes:
     def describe(self) -> dict[str, Any]:
         if not self.table:
             return {}
-        conditions = [self.python(condition) for condition in self.conditions()]
+        spelled = {condition: self.python(condition) for condition in self.conditions()}
         places = self.traced.places() if self.traced else {}
-        origins = {self.python(it): line_at(*places[it]) for it in self.conditions() if it in places}
+        origins = {text: line_at(*places[condition]) for condition, text in spelled.items() if condition in places}
+        conditions = list(spelled.values())
         sizes = [entry | self._facts(factor) for entry, factor in zip(self.table, self.names, strict=True)]
         return {"sizes": sizes, "size_conditions": conditions, "size_origins": origins, "other_shapes": self.trials()}
 
