@@ -197,4 +197,4 @@ def test_any_loop_computes_what_its_turns_did():
         compiled.use_inputs(compiled.task.draw_inputs(DEVICE), exact=False)
         assert compiled.faults(compiled.compile({"module": "library"})) == [], seed
         looped += "def launch_" in compiled.source
-    assert looped > 25 // 2
+    assert looped >= 19
