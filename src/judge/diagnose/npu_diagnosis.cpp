@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "base/text.h"
+#include "judge/diagnose/log_symptom.h"
 #include "judge/diagnose/msprof.h"
 
 namespace kw {
@@ -139,13 +140,6 @@ Diagnosis overflow_diagnosis(const std::string& text, double excess) {
                       std::bit_ceil(static_cast<uint64_t>(std::ceil(excess)))),
           line_around(text, at)};
 }
-
-struct LogSymptom {
-  std::string_view phrase;
-  std::string_view kind;
-  std::string_view cause;
-  std::string_view fix;
-};
 
 constexpr std::string_view grid_cause = "The grid has more than the 65,535 programs that an NPU takes.";
 constexpr std::string_view grid_fix =

@@ -7,16 +7,10 @@
 
 #include "base/plural.h"
 #include "base/text.h"
+#include "judge/diagnose/log_symptom.h"
 
 namespace kw {
 namespace {
-
-struct PallasSymptom {
-  std::string_view phrase;
-  std::string_view kind;
-  std::string_view cause;
-  std::string_view fix;
-};
 
 constexpr std::string_view tpu_block_cause = "A block's last two sizes do not fit the TPU's tiles of 8 by 128.";
 constexpr std::string_view tpu_block_fix =
@@ -29,7 +23,7 @@ constexpr std::string_view primitive_fix =
 constexpr std::string_view vmem_cause = "The kernel's blocks and scratch memory do not fit in VMEM.";
 
 /// The first that matches wins.
-constexpr auto pallas_symptoms = std::to_array<PallasSymptom>({
+constexpr auto pallas_symptoms = std::to_array<LogSymptom>({
     {"of your block shape are divisible by 8 and 128", "tpu_block_shape", tpu_block_cause, tpu_block_fix},
     {"requires that rank 1 block", "tpu_block_shape", tpu_block_cause, tpu_block_fix},
     {"supports only blocks of rank >= 1", "tpu_block_shape", tpu_block_cause, tpu_block_fix},
