@@ -6,6 +6,7 @@
 #include "compiler/anchors/attention/attention.h"
 #include "compiler/anchors/contraction/sides.h"
 #include "compiler/fuse/refusal.h"
+#include "compiler/ir/operations.h"
 
 namespace kw {
 
@@ -233,7 +234,7 @@ class Fuser {
         if (in_memory_[owner_of(graph_, earlier)]) {
           reads += 2 * size_of(graph_[earlier]) > size_of(node) ? 1 : 0;
         } else if (const Map* map = graph_[earlier].as<Map>()) {
-          instructions += instruction_count(map->op);
+          instructions += info_of(map->op).instructions;
         } else if (graph_[earlier].is<Gather>()) {
           instructions += kGatherInstructions;
         }

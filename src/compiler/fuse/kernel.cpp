@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "compiler/ir/operations.h"
-
 namespace kw {
 
 namespace {
@@ -119,7 +117,5 @@ std::vector<Traffic> traffic_of(const Graph& graph, const Kernel& kernel, const 
                    [](const Traffic& a, const Traffic& b) { return a.bytes > b.bytes; });
   return traffic;
 }
-
-int instruction_count(Op op) { return info_of(op).instructions; }
 
 }  // namespace kw

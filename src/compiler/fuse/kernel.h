@@ -55,7 +55,4 @@ std::vector<Traffic> traffic_of(const Graph& graph, const Kernel& kernel, const 
 /// The instances that a space's contraction reads its operands through.
 std::set<int> operand_instances(const Graph& graph, const Space& space);
 
-/// Roughly the instructions that a Map costs for each element.
-int instruction_count(Op op);
-
 }  // namespace kw

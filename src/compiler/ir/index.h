@@ -57,8 +57,6 @@ class Index {
   /// Sorted, each once.
   std::vector<int> variables() const;
   Range range() const;
-  /// Throws NeedsFixedSize if an end has no limit.
-  Range fixed_range() const;
   /// An extent that it stays below: the least one, where that is known.
   Extent end() const;
   bool stays_below(Extent limit) const;

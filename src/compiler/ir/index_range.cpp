@@ -137,12 +137,6 @@ Range Index::range() const {
   return total;
 }
 
-Range Index::fixed_range() const {
-  const Range found = range();
-  if (found.low == -kNoLimit || found.high == kNoLimit) throw NeedsFixedSize("a range depends on run-time sizes");
-  return found;
-}
-
 Extent Index::end() const {
   if (is_fixed()) return range().high + 1;
   const Polynomial past = end_of(*this, true).plus(1);

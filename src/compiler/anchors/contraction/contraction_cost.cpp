@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "compiler/anchors/contraction/contraction_schedules.h"
+#include "compiler/ir/operations.h"
 
 namespace kw {
 
@@ -61,7 +62,8 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
     const auto share = [&](const Instance& of) {
       return std::min(1.0, static_cast<double>(typical(space.points(of.uses))) / results);
     };
-    if (const Map* map = graph[instance.node].as<Map>()) instructions_ += instruction_count(map->op) * share(instance);
+    if (const Map* map = graph[instance.node].as<Map>())
+      instructions_ += info_of(map->op).instructions * share(instance);
     const Reduce* reduce = graph[instance.node].as<Reduce>();
     if (reduce != nullptr && gives_pair(reduce->reducer) && share(space[instance.operands[0]]) > 0.5) {
       instructions_ += 6;

@@ -1,6 +1,7 @@
 #include "compiler/targets/cuda/sm90/axes.h"
 
 #include <algorithm>
+#include "compiler/ir/operations.h"
 
 namespace kw::sm90 {
 
@@ -44,7 +45,7 @@ double finishing_instructions(const Graph& graph, const Space& space) {
   for (size_t id = computed<Contract>(graph, space)[0]; id < space.instances.size(); ++id) {
     const Node& node = graph[space.instances[id].node];
     if (!space.instances[id].is_computed()) continue;
-    if (const Map* map = node.as<Map>()) instructions += instruction_count(map->op);
+    if (const Map* map = node.as<Map>()) instructions += info_of(map->op).instructions;
     if (node.is<Reduce>()) instructions += kReducing;
   }
   return instructions;
