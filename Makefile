@@ -5,11 +5,11 @@ PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.execut
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
 SYSTEM_PACKAGES := g++ clang cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libseccomp-dev libsqlite3-dev \
-                   libcpp-httplib-dev libssl-dev zlib1g-dev libbrotli-dev libcurl4-openssl-dev libcsv-dev libgit2-dev \
+                   libcpp-httplib-dev libssl-dev zlib1g-dev libbrotli-dev libcurl4-openssl-dev libgit2-dev \
                    pkg-config python3-dev python3-venv
 TEST_PACKAGES := libgtest-dev libgmock-dev librapidcheck-dev git iproute2 openssl chromium chromium-driver
 LINT_PACKAGES := clang-format clang-tidy
-# Clang gains more from precompiled headers, and so builds in less than half the time. The wheel takes the default.
+# Clang gains more from precompiled headers, and so builds in less than half the time.
 CONFIGURE := cmake -B build -G Ninja -DCMAKE_CXX_COMPILER=clang++
 CPP_FILES = $(shell find cmake src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh' -o -name '*.inc')
 
@@ -49,13 +49,9 @@ lint: .venv/.tools
 	$(VENV)/mypy
 	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy -p build --quiet
 
-# The wheel brings its libraries, but for OpenSSL and libcurl: the system's know the certificates, and get updates.
-# libgit2 links to Kerberos, which comes with libcurl.
-wheel: .venv/.tools
-	rm -rf build/wheel
-	$(VENV)/pip wheel --no-deps --no-build-isolation --wheel-dir build/wheel .
-	PATH="$(CURDIR)/$(VENV):$$PATH" auditwheel repair --exclude 'libssl.so*' --exclude 'libcrypto.so*' \
-	  --exclude 'libcurl.so*' --exclude 'libgssapi_krb5.so*' -w dist build/wheel/*.whl
+# cmake/wheel_backend.py fetches its compiler and libraries.
+wheel: .venv/.runtime
+	$(VENV)/pip wheel --no-deps --wheel-dir dist .
 
 packages:
 	$(call install_packages,$(SYSTEM_PACKAGES))

@@ -1,9 +1,13 @@
 add_layer(app kw_data nlohmann_json::nlohmann_json)
 target_compile_definitions(kw_app PRIVATE KERNELWRIGHT_VERSION="${PROJECT_VERSION}")
 find_package(OpenSSL REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
-target_link_libraries(kw_app PRIVATE PkgConfig::httplib OpenSSL::Crypto)
+find_package(httplib CONFIG QUIET GLOBAL)
+if(NOT httplib_FOUND)  # Debian's has no file for CMake
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
+  add_library(httplib::httplib ALIAS PkgConfig::httplib)
+endif()
+target_link_libraries(kw_app PRIVATE httplib::httplib OpenSSL::Crypto anl)  # getaddrinfo_a, before glibc 2.34
 
 # The report's page, with its style and script inside it, as a string.
 file(READ report/page.css REPORT_STYLE)

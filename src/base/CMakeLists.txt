@@ -1,4 +1,3 @@
-find_library(CSV_LIBRARY csv REQUIRED)
 find_package(OpenSSL REQUIRED)
-add_layer(base ${CSV_LIBRARY})
+add_layer(base)
 target_link_libraries(kw_base PRIVATE OpenSSL::Crypto)

@@ -1,6 +1,7 @@
 #include "search/writing/http_client.h"
 
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include <array>
 #include <memory>
@@ -18,6 +19,17 @@ constexpr size_t kMostBodyBytes = size_t{64} << 20;
 
 size_t append_to(char* data, size_t /*one*/, size_t size, void* body) {
   return static_cast<std::string*>(body)->append(data, size).size() <= kMostBodyBytes ? size : 0;
+}
+
+/// The wheel's libcurl was not built for this system, and does not know where it keeps its certificates.
+void trust_the_system(CURL* curl) {
+  for (const char* bundle : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                             "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "/etc/ssl/ca-bundle.pem"}) {
+    if (access(bundle, R_OK) != 0) continue;
+    curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
+    curl_easy_setopt(curl, CURLOPT_PROXY_CAINFO, bundle);
+    return;
+  }
 }
 
 /// libcurl reads the other variables itself.
@@ -59,6 +71,7 @@ HttpAnswer post_json(const std::string& url, const std::string& body, const std:
   curl_easy_setopt(curl, CURLOPT_TIMEOUT, kReplyS);
   curl_easy_setopt(curl, CURLOPT_TCP_KEEPALIVE, 1L);  // a model may think for longer than a router remembers
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  trust_the_system(curl);
   follow_environment(curl, url);
 
   const CURLcode result = curl_easy_perform(curl);
