@@ -43,6 +43,23 @@ function(add_layer name)
   endif()
 endfunction()
 
+# order_folders(folders...) fails if a file in one of the current layer's folders includes from a later one.
+function(order_folders first)
+  if(NOT ARGN)
+    return()
+  endif()
+  list(JOIN ARGN "|" later)
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME layer)
+  file(GLOB_RECURSE files ${first}/*.h ${first}/*.cpp)
+  foreach(path ${files})
+    file(STRINGS ${path} upward REGEX "^#include \"${layer}/(${later})/")
+    if(upward)
+      message(SEND_ERROR "${path} depends on a later folder: ${upward}")
+    endif()
+  endforeach()
+  order_folders(${ARGN})
+endfunction()
+
 # embed_texts(SOURCE OUTPUT files...) lets SOURCE include OUTPUT, which lists {"name", "text"} for each file.
 function(embed_texts source output)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
@@ -61,7 +78,8 @@ function(embed_definitions source output)
   set(table ${CMAKE_CURRENT_BINARY_DIR}/${output})
   add_custom_command(OUTPUT ${table} DEPENDS ${script} ${ARGN} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
                      COMMAND ${Python_EXECUTABLE} ${script} ${table} ${ARGN})
-  set_source_files_properties(${source} PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR} OBJECT_DEPENDS ${table})
+  set_source_files_properties(${source} PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+  set_property(SOURCE ${source} APPEND PROPERTY OBJECT_DEPENDS ${table})
 endfunction()
 
 # use_workers_in(TESTS) lets a layer's tests start Python workers, through tests/cpp/judge/server.h.

@@ -12,12 +12,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-PACKAGE = "kernelwright.host."
+PACKAGE = "kernelwright."
 
 
 def own_imports(tree: ast.Module) -> set[str]:
     modules = (node.module or "" for node in tree.body if isinstance(node, ast.ImportFrom))
-    return {module.removeprefix(PACKAGE) for module in modules if module.startswith(PACKAGE)}
+    return {module.rpartition(".")[2] for module in modules if module.startswith(PACKAGE)}
 
 
 def rows(text: str) -> Iterator[tuple[str, str, set[str], bool]]:

@@ -28,6 +28,12 @@ def _session(use_gpu: bool, allow_read: tuple[str, ...], gpu: str) -> _core.Sess
 atexit.register(_session.cache_clear)
 
 
+def open_session(use_gpu: bool, allow_read: tuple[str, ...], gpu: str) -> _core.Session:
+    """The first call starts its workers, which takes seconds."""
+    with _opening:
+        return _session(use_gpu, allow_read, gpu)
+
+
 def run_request(
     use_gpu: bool = True, allow_read: tuple[str, ...] = (), gpu: str = "", **request: Any
 ) -> dict[str, Any]:
@@ -35,9 +41,7 @@ def run_request(
 
     `gpu` is the one to use, as CUDA_VISIBLE_DEVICES names it; empty for the first.
     """
-    with _opening:
-        session = _session(use_gpu, allow_read, gpu)
-    return dict(json.loads(session.run(json.dumps(request))))
+    return dict(json.loads(open_session(use_gpu, allow_read, gpu).run(json.dumps(request))))
 
 
 def _named_text(source: str | os.PathLike[str], name: str) -> tuple[str, str]:

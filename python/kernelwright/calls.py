@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelwright import _core
+from kernelwright import _core, remembered
 from kernelwright.compat.torch.trees import keystr, tree_flatten_with_path, tree_leaves
 from kernelwright.live_function import Function
 from kernelwright.plain_values import SIZE_OFFSET, PlainValues
@@ -62,7 +62,9 @@ class Call:
         self.names = [*names[: len(args)], *(f"input_{i}" for i in range(len(names), len(args))), *self.keywords]
         self.args, self.kwargs, self.device, self.on_gpu = args, kwargs, device, device.type == "cuda"
         self.values = PlainValues(device)
-        self.plain = [self.values.encoded(value) for value in (*args, *map(kwargs.get, self.keywords))]
+        self.fresh: list[tuple[remembered.Encoding, Any]] = []
+        given = (*args, *map(kwargs.get, self.keywords))
+        self.plain = [remembered.encoded(self.values, value, self.fresh) for value in given]
         self.autocast = autocast_scope(self.on_gpu)
         self.form = (self.autocast, len(self.names), *self.names, *self.values.form)
 

@@ -1,4 +1,4 @@
-"""Compiles CUDA C++ with NVRTC and launches it on PyTorch's current stream. Emitted files hold a copy of this."""
+"""Compiles CUDA C++ with NVRTC and launches it on PyTorch's current stream. Emitted files copy what they use."""
 
 import ctypes
 import functools
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver, nvrtc
 from triton.runtime.cache import get_cache_manager
+
+CUDA_HEADERS: dict[str, str] = {}  # in an emitted file, filled in at its end
 
 
 def cuda_result(results: tuple[Any, ...]) -> Any:

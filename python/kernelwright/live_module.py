@@ -7,18 +7,19 @@ import inspect
 import json
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 
-from kernelwright import _core, builds, gpus, plain_values, stand_in
+from kernelwright import _core, builds, favourites, gpus, plain_values, stand_in
 from kernelwright.calls import Call, FreeSizes
 from kernelwright.compat.torch.fakes import FakeTensorMode
 from kernelwright.compat.torch.modules import without_forward_hooks
 from kernelwright.compat.torch.trees import tree_map_only
+from kernelwright.compat.transformers import noting_allocations
 from kernelwright.compat.triton import startup
 from kernelwright.worker.compiling import rehearsal
 from kernelwright.worker.compiling.forking import in_other_processes
@@ -124,14 +125,28 @@ def in_users_terms(message: str) -> str:
 
 def trace(module: torch.nn.Module, call: Call, free: FreeSizes) -> Traced:
     """Raises UserError if the module fails or cannot be captured."""
+    allocations: list[Callable[[], None]] = []
+    try:
+        return _trace(module, call, free, allocations)
+    except _core.UserError:
+        if not allocations:
+            raise
+    # A cache that the module holds gets the tensors that this call would give it.
+    for allocate in allocations:
+        allocate()
+    return _trace(module, call, free, [])
+
+
+def _trace(module: torch.nn.Module, call: Call, free: FreeSizes, allocations: list[Callable[[], None]]) -> Traced:
     from kernelwright import capture
+    from kernelwright.capture.owners import owners_of
 
     text, name = _model_source(call, free), type(module).__name__
     task = sources.execute(sources.parse(text, name), text, name, name, "kernelwright_task", {})
     inputs = plain_values.with_size_markers(call.plain, free.integers, call.device)
 
     def capture_on(device: str) -> dict[str, Any]:
-        with blamed(name):
+        with blamed(name), noting_allocations((it.value for it in owners_of(module)), call.device, allocations):
             return capture.capture_module(task.Model(module), inputs, device, free.axes)
 
     try:
@@ -146,8 +161,12 @@ def trace(module: torch.nn.Module, call: Call, free: FreeSizes) -> Traced:
 
 def untuned(traced: Traced, freeze: bool) -> builds.Build:
     """The cost model's choice: its `source` and `library_calls`. All of it happens in this process."""
-    chip, target = gpus.chip_of(traced.call.device), "fastest" if traced.call.on_gpu else "triton"
-    result = _core.compile_capture(json.dumps({**traced.capture, "frozen": freeze}), chip, {}, {}, target)
+    chip, capture = gpus.chip_of(traced.call.device), json.dumps({**traced.capture, "frozen": freeze})
+    if traced.call.on_gpu:
+        with torch.cuda.device(traced.call.device):
+            result = favourites.for_gpu(capture, chip, load.__wrapped__)  # a copy, which no call is using
+    else:
+        result = _core.compile_capture(capture, chip, {}, {}, "triton")
     return {key: result[key] for key in ("source", "library_calls")}
 
 

@@ -11,13 +11,15 @@ import torch
 
 from kernelwright import _core, builds
 from kernelwright.calls import signature_of
-from kernelwright.compat.transformers import COMPILED_CALL
+from kernelwright.compat.transformers import COMPILED_CALL, without_own_compiling
 from kernelwright.live_function import Function
 from kernelwright.serving import Builder, Files
 
 
 def _save(self: Any, path: str | os.PathLike[str], number: int = 0) -> None:
     file = self._kernelwright.all[number]
+    if "in_pieces" in file.build:
+        raise _core.UserError(f"a call that is compiled in pieces has no one file: {file.build['in_pieces']}")
     Path(path).write_text(file.build["source"] + file.adapter, encoding="utf-8")
 
 
@@ -32,7 +34,7 @@ _EXTRAS = {
 def _class_for(base: Any, taken: frozenset[str], has_kernels: bool) -> type:
     """`taken` are the names that the module has a use of its own for."""
 
-    @torch.compiler.disable  # a model may compile itself, as for `generate`
+    @torch.compiler.disable  # it may be part of a model that is compiled
     def with_files(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Then it is a layer of another module, which is being captured. Dynamo would take this to be true.
         if torch.compiler.is_exporting():
@@ -49,7 +51,7 @@ def _class_for(base: Any, taken: frozenset[str], has_kernels: bool) -> type:
         "__reduce_ex__": lambda self, protocol: (_around, (self._kernelwright,)),
         "__deepcopy__": lambda self, memo: _around(copy.deepcopy(self._kernelwright, memo)),
         "kernelwright": property(lambda self: self._kernelwright.all[0].build),
-        **({"forward": forward} if has_kernels else {}),
+        **({"forward": forward, **without_own_compiling(base)} if has_kernels else {}),
         **{name: member for name, member in _EXTRAS.items() if name not in taken},
     }
     return type(base)(base.__name__, (base,), members)

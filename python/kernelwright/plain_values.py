@@ -10,6 +10,7 @@ This module needs only torch, since a saved file may hold a copy of it.
 import collections
 import enum
 import functools
+import itertools
 import pkgutil
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -48,6 +49,14 @@ def _is_record_class(kind: type) -> bool:
     own = [it for it in kind.__mro__ if it not in _RECORD_BASES]
     is_python = all(not it.__flags__ & _IMMUTABLE_TYPE and "__new__" not in vars(it) for it in own)
     return is_python and kind is not object and not issubclass(kind, torch.nn.Module | functools.partial)
+
+
+@functools.lru_cache(1024)
+def _roles_of(kinds: tuple[type, ...], is_result: bool) -> tuple[tuple[Any, ...], list[bool], list[bool]]:
+    """For items of these classes: what that says of a form, whose values are part of it, and which need encoding."""
+    settings = (types.NoneType, bool) if is_result else (types.NoneType, bool, str, torch.dtype, torch.Size)
+    roles = tuple(kind if kind in (int, float, torch.SymInt) else kind in settings for kind in kinds)
+    return roles, [role is True for role in roles], [role is False for role in roles]
 
 
 def _attributes_in(record: Any) -> dict[str, Any]:
@@ -103,6 +112,13 @@ class PlainValues:
 
     def encoded(self, value: Any, is_in_object: bool = False) -> Any:
         kind: Any = type(value)
+        if kind is torch.Tensor and id(value) not in self.numbers:
+            self.form += (value.dtype, value.dim(), value.device)
+            self.numbers[id(value)] = len(self.met)
+            self.met.append(value)
+            return value
+        if kind is torch.device and value == self.device:
+            return self._marked("(device)")
         if kind is int or kind is float or kind is torch.SymInt:
             self.form.append(kind)
             return value
@@ -129,9 +145,16 @@ class PlainValues:
         if type(holder) is list:
             self.form += (list, len(holder))
             return [[self.encoded(item, is_in_object) for item in holder]]
-        parts = _parts_of(holder)
-        self.form += map(tuple, parts)
-        return [{key: self.encoded(item, is_in_object) for key, item in part.items()} for part in parts]
+        return [self._encoded_items(part, is_in_object) for part in _parts_of(holder)]
+
+    def _encoded_items(self, part: dict[Any, Any], is_in_object: bool) -> dict[Any, Any]:
+        """Most of an object's attributes stay as they are, and a cache has hundreds."""
+        plain, values = dict(part), part.values()
+        kinds, are_settings, are_nested = _roles_of(tuple(map(type, values)), self.is_result)
+        self.form += (*part, kinds, *itertools.compress(values, are_settings))
+        for key in itertools.compress(part, are_nested):
+            plain[key] = self.encoded(part[key], is_in_object)
+        return plain
 
     def _encoded_whole(self, value: Any) -> Any:
         if isinstance(value, torch.device) and value in (self.device, torch.device(self.device.type)):
@@ -202,8 +225,8 @@ def _tensors_in(plain: Any) -> Iterator[torch.Tensor]:
 def call_with_objects(function: Callable[..., Any], plain: Sequence[Any], findings: set[str]) -> Any:
     """The other side of a call that has been encoded.
 
-    `findings` gets "markers" if the result has any, and "growth" if a tensor in an argument has given way to one of
-    another shape.
+    `findings` gets "markers" if the result has any, "growth" if a tensor in an argument has given way to one of
+    another shape, and "filling" if an argument has got a tensor where it had none.
     """
     values = PlainValues(next((tensor.device for tensor in _tensors_in(plain)), torch.device("cpu")))
     arguments = list(map(values.decoded, plain))
@@ -222,6 +245,8 @@ def call_with_objects(function: Callable[..., Any], plain: Sequence[Any], findin
             changes[number] = values._encoded_parts(holder, True)
         if any(all(map(torch.is_tensor, pair)) and str(pair[0].shape) != str(pair[1].shape) for pair in changed):
             findings.add("growth")
+        if any(torch.is_tensor(new) and not torch.is_tensor(old) for old, new in changed):
+            findings.add("filling")
     findings.update(["markers"] if values.has_markers or changes else [])
     return {"(result)": (encoded, changes)} if changes else encoded
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ import torch
 
 from kernelwright import _core, api, builds, live_module
 from kernelwright.calls import Call, FreeSizes, Number, autocast_scope, positional_names
+from kernelwright.capture.observing import refusal_in
+from kernelwright.compat.transformers import move_counters
+from kernelwright.host.launch_lists import LaunchLists
 from kernelwright.plain_values import with_size_markers
 
 Builder = Callable[[live_module.Traced], builds.Build]
@@ -35,9 +39,13 @@ class File:
     build: builds.Build
     integers: list[tuple[Any, ...]]  # as in FreeSizes
     adapter: str  # what a saved file needs beside its source, if the call has objects in it
+    makes_cache: bool = False
 
     def load(self, module: torch.nn.Module) -> "Loaded":
         names = live_module.load(self.build["source"])
+        names.Snapshot = _core.Snapshot  # the same test as the file's own, in an eighth of the time
+        if self.makes_cache:  # of which a CUDA graph would keep a second copy
+            names.CudaGraphs = LaunchLists
         model = names.ModelNew(module)
         model.called_as = id(module)
         if hasattr(names, "backward_pass") and not hasattr(names.backward_pass, "__wrapped__"):
@@ -77,6 +85,7 @@ class _Form:
     loaded: list[Loaded] = field(default_factory=list)  # the last to serve comes first
     earlier: list[list[Number]] = field(default_factory=list)  # of each call that none served
     in_pytorch: list[list[Number] | None] = field(default_factory=list)  # those that are left to it; None for any
+    in_pieces: bool = False
 
 
 class Files:
@@ -91,7 +100,13 @@ class Files:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy gets the files that serve the module as it is now."""
         forms = [
-            (key, [it.file for it in form.loaded if it.fits_the_module()], form.earlier, form.in_pytorch)
+            (
+                key,
+                [it.file for it in form.loaded if it.fits_the_module()],
+                form.earlier,
+                form.in_pytorch,
+                form.in_pieces,
+            )
             for key, form in self.forms.items()
         ]
         return _restored, (self.module, self.shapes, self.builder, self.device, self.all, forms)
@@ -111,15 +126,20 @@ class Files:
             except ValueError:
                 continue
             return self._served(call, loaded, result)
+        if form and form.in_pieces:
+            return self._pieces(*args, **kwargs)
         if form and form.in_pytorch and (None in form.in_pytorch or call.numbers() in form.in_pytorch):
             return self._in_pytorch(call)
-        return self._unserved(self._placed(args, kwargs))
+        call = self._placed(args, kwargs)
+        return self(args, kwargs) if move_counters(call.values.met, call.device) else self._unserved(call)
 
     def _served(self, call: Call, loaded: Loaded, result: Any) -> Any:
         form = self.forms[call.form]
         if form.loaded[0] is not loaded:
             form.loaded = [loaded, *(it for it in form.loaded if it is not loaded)]
         if loaded.file.adapter:
+            for encoding, value in () if loaded.file.makes_cache else call.fresh:
+                encoding.keep(value)
             return call.values.decoded(result)
         if call.args and not call.kwargs and all(map(torch.is_tensor, call.args)):
             self.shortcut = tuple(map(type, call.args)), call.autocast, loaded
@@ -127,6 +147,15 @@ class Files:
 
     def _in_pytorch(self, call: Call) -> Any:
         return type(self.module).forward(self.module, *call.args, **call.kwargs)
+
+    @functools.cached_property
+    def _pieces(self) -> Callable[..., Any]:
+        """Dynamo cuts `forward` wherever Python reads a tensor's values, and the back end builds each piece."""
+        from kernelwright.backend import backend
+
+        budget = getattr(self.builder, "keywords", {}).get("budget", 0)
+        forward = types.MethodType(type(self.module).forward, self.module)
+        return torch.compile(forward, backend=backend, options={"budget": budget})
 
     def _placed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """The call, on the device that it and the module are on now."""
@@ -154,6 +183,8 @@ class Files:
                 f"Kernelwright leaves a call to PyTorch: {live_module.in_users_terms(str(error))}", stacklevel=5
             )
             return result
+        if form.in_pieces:
+            return self._pieces(*call.args, **call.kwargs)
         return self._in_pytorch(call) if loaded is None else self._served(call, loaded, result)
 
     def _free_sizes(self, call: Call, form: _Form) -> Iterator[FreeSizes]:
@@ -175,13 +206,22 @@ class Files:
             return live_module.trace(self.module, call, last)
 
     def _build(self, call: Call, form: _Form) -> Loaded | None:
-        """None if the call is better left to PyTorch."""
-        traced = self._trace(call, form)
+        """None if the call is better left to PyTorch, or is to be compiled in pieces."""
+        try:
+            traced = self._trace(call, form)
+        except _core.UserError as error:
+            if refusal_in(error) is None:
+                raise
+            warnings.warn(f"Kernelwright compiles a call in pieces: {error}", stacklevel=5)
+            self.all.append(File({"source": None, "in_pieces": str(error)}, [], ""))
+            form.in_pieces = True
+            return None
         # A cache that grows never has these sizes again, and the next call will show which of them to free.
         if self.all and "growth" in traced.findings and not form.earlier and not traced.free.axes:
             form.earlier.append(call.numbers())
             return None
-        file = File(self.builder(traced), traced.free.integers, live_module.adapter_source(traced))
+        makes_cache = not traced.findings.isdisjoint(["growth", "filling"])
+        file = File(self.builder(traced), traced.free.integers, live_module.adapter_source(traced), makes_cache)
         self.all.append(file)
         form.earlier.append(call.numbers())
         if builds.keeps_library(file.build):

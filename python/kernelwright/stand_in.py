@@ -19,10 +19,11 @@ from typing import Any
 import cloudpickle
 import torch
 
+from kernelwright import definitions
 from kernelwright.compat.torch.fakes import is_faking
 from kernelwright.compat.torch.modes import no_function_modes
 from kernelwright.compat.torch.modules import original_of
-from kernelwright.compat.torch.tensors import storage_id
+from kernelwright.compat.torch.tensors import is_wrapper, storage_id, taken_apart, wrapper_of
 
 _MOST_COPIED_ELEMENTS = 4096
 _MOST_UNUSED = 64  # times a tensor's size: more memory around it than that is not made again
@@ -33,7 +34,7 @@ _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *site
 def is_users(module: ModuleType | None) -> bool:
     """Workers can import only what is installed."""
     path = getattr(module, "__file__", None)
-    return path is not None and not path.startswith(_INSTALLED)
+    return path is not None and module is not definitions and not path.startswith(_INSTALLED)
 
 
 def _layout(tensor: torch.Tensor, memories: dict[int, int]) -> tuple[Any, ...] | None:
@@ -107,23 +108,28 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, redraw_floats: bool) -> None:
         super().__init__(file)
         self.redraw_floats = redraw_floats
+        self.found: definitions.Found = {}
         self.by_value: list[ModuleType] = []
         self.memories: dict[int, int] = {}
         self.tensors: dict[int, tuple[torch.Tensor, int]] = {}
 
     def persistent_id(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or is_wrapper(value):
             return None
         _, number = self.tensors.setdefault(id(value), (value, len(self.tensors)))
         return number, {**_describe(value, self.redraw_floats), "layout": _layout(value, self.memories)}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return wrapper_of, taken_apart(value)
         # Capture sees through what has been compiled, by us or by `torch.compile`.
         if (original := _uncompiled(value)) is not value:
             return operator.getitem, ((original,), 0)
         # Such as torch.ops, which cloudpickle does not take for a module.
         if isinstance(value, ModuleType) and type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)
+        if isinstance(value, FunctionType) and (key := definitions.key_of(value.__code__)) in definitions.FOUND:
+            self.found[key] = definitions.FOUND[key]
         if isinstance(value, type | FunctionType | ModuleType):
             home = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
             if home and is_users(home) and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
@@ -155,7 +161,7 @@ def dumps(value: Any, redraw_floats: bool = False, weights_path: str = "") -> st
     file = io.BytesIO()
     pickler = _Pickler(file, redraw_floats)
     try:
-        pickler.dump(value)
+        pickler.dump(definitions.Accompanied(value, pickler.found))
     finally:
         for module in pickler.by_value:
             cloudpickle.unregister_pickle_by_value(module)

@@ -20,6 +20,8 @@ struct DataSettings {
   std::vector<std::string> exclude;
   SynthesisOptions synthesis;
   InjectionOptions injection;
+  double least_room = 1.5;
+  size_t break_every = 3;  ///< a fault takes as long to judge as a pair
   bool resumes = false;
   std::optional<double> time_limit_s;
 

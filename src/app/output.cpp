@@ -66,6 +66,7 @@ Json plan_json(const Compilation& compilation, bool explain) {
   for (const Step& step : compilation.steps) {
     plan["steps"].push_back({{"name", step.name}, {"schedule", step.chosen}});
   }
+  for (const std::string& name : compilation.own_calls) plan["steps"].push_back({{"name", name}, {"schedule", "cuda"}});
   if (explain) plan["explanation"] = compilation.explanation;
   return plan;
 }

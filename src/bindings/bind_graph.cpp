@@ -25,18 +25,40 @@ Graph graph_of(const std::string& capture, bool rewritten) {
 
 using Chosen = std::map<std::string, std::string>;
 
+nanobind::dict described(const Step& step) {
+  nanobind::list arguments;
+  for (const StepArgument& argument : step.arguments) {
+    nanobind::dict type;
+    type["shape"] = argument.shape;
+    type["dtype"] = std::string(name_of(argument.dtype));
+    arguments.append(type);
+  }
+  nanobind::dict result;
+  result["name"] = step.name;
+  result["key"] = step.key;
+  result["schedule"] = step.chosen;
+  result["arguments"] = arguments;
+  result["sizes"] = step.sizes;
+  return result;
+}
+
 nanobind::dict compile_capture(const std::string& capture, const Chip& chip, const Chosen& decisions,
                                const Chosen& schedules, const std::string& target) {
   const Compilation compilation =
       compile(parse_source_graph(capture), chip, {decisions, schedules, target_named(target), true});
   std::map<std::string, std::vector<std::string>> options;
-  std::map<std::string, std::vector<std::string>> steps;
+  std::map<std::string, std::vector<std::string>> schedules_by_key;
+  nanobind::list steps;
   for (const Decision& decision : compilation.decisions) options[decision.name] = decision.options;
-  for (const Step& step : compilation.steps) steps[step.key] = step.schedules;
+  for (const Step& step : compilation.steps) {
+    schedules_by_key[step.key] = step.schedules;
+    steps.append(described(step));
+  }
   nanobind::dict result;
   result["source"] = compilation.source;
   result["decisions"] = options;
-  result["schedules"] = steps;
+  result["schedules"] = schedules_by_key;
+  result["steps"] = steps;
   result["library_calls"] = compilation.library_calls;
   result["explanation"] = compilation.explanation;
   return result;

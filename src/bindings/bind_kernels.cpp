@@ -4,6 +4,7 @@
 
 #include "bindings/bindings.h"
 #include "kernels/operators.h"
+#include "kernels/sm90/attention_passes.h"
 
 namespace kw {
 
@@ -16,10 +17,15 @@ void bind_kernels(nanobind::module_& module) {
       .def_ro("blocks", &CudaLaunch::blocks)
       .def_ro("tile_rows", &CudaLaunch::tile_rows);
   module.def("cuda_headers", [](const std::string& source) { return headers_of(source); });
-  module.def("attention_launches", [](const std::string& element, int head, bool is_causal, int64_t heads_in_all,
-                                      int64_t queries, int cores) {
-    return std::vector{attention_launch(element, head, is_causal, heads_in_all, queries, cores)};
+  module.def("attention_launches", [](bool is_backward, const std::string& element, int depth, bool is_causal,
+                                      const std::string& mask, bool drops) {
+    const sm90::AttentionOperator op{element, depth, is_causal, mask, drops};
+    const sm90::AttentionPass pass = is_backward ? sm90::attention_backward(op) : sm90::attention_forward(op);
+    std::vector<CudaLaunch> launches;
+    for (const CudaKernel& kernel : pass.kernels) launches.push_back({kernel, 0, pass.rows});
+    return launches;
   });
+  module.def("heads_in_a_tile", sm90::heads_in_a_tile);
   module.def("swiglu_launches", swiglu_launches);
   module.def("add_norm_launches", add_norm_launches);
   module.def("quantize_launches", quantize_launches);

@@ -7,4 +7,5 @@ NB_MODULE(_core, module) {
   kw::bind_app(module);
   kw::bind_graph(module);
   kw::bind_kernels(module);
+  kw::bind_snapshot(module);
 }

@@ -13,7 +13,7 @@
 
 #include "compiler/lower/freezing.h"
 #include "compiler/targets/targets.h"
-#include "compiler/tile/overlap.h"
+#include "compiler/tiler/overlap.h"
 
 namespace kw {
 
@@ -153,6 +153,11 @@ void explain(const Planned& planned, Compilation& result) {
     const Library* library = node.as<Library>();
     if (library == nullptr) continue;
     ++result.launches;
+    if (!library->definitions.empty()) {
+      left.add(operator_name(source, node), fmt::format("runs the file's own {}", library->name));
+      if (std::ranges::count(result.own_calls, library->name) == 0) result.own_calls.push_back(library->name);
+      continue;
+    }
     left.add(operator_name(source, node), fmt::format("left to {} as {}", planned.target.library(), library->name));
     if (std::count(result.library_calls.begin(), result.library_calls.end(), library->name) == 0) {
       result.library_calls.push_back(library->name);
@@ -220,6 +225,19 @@ std::string origin_of_checks(const Planned& planned, const std::vector<StepCall>
   return lines.contains("") || lines.size() > kMostCited ? "" : join(lines, " or ");
 }
 
+/// What the calls that are no library's need, each once.
+std::string own_definitions(const Graph& graph) {
+  std::string code;
+  std::set<std::string> seen;
+  for (const Node& node : graph.nodes) {
+    if (!node.is<Library>()) continue;
+    for (const std::string& definition : node.as<Library>()->definitions) {
+      if (seen.insert(definition).second) code += "\n\n" + definition;
+    }
+  }
+  return code;
+}
+
 Compilation written(const Planned& planned, const Choices& choices) {
   const SourceGraph& source = planned.source;
   HostPlan host{source, planned.graph, planned.plan, planned.naming, {}, planned.is_replayed};
@@ -227,7 +245,7 @@ Compilation written(const Planned& planned, const Choices& choices) {
   std::vector<Launches> launched = add_steps(planned, choices, result.steps, host.calls);
   std::map<std::string, std::vector<StepCall*>> calls;
   for (StepCall& call : host.calls) calls[call.function].push_back(&call);
-  std::string code;
+  std::string code = own_definitions(planned.graph);
   for (size_t i = 0; i < result.steps.size(); ++i) {
     Step& step = result.steps[i];
     std::vector<Starts*> starts;

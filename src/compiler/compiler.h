@@ -59,8 +59,9 @@ struct Compilation {
   std::vector<StepUse> uses;
   std::vector<Decision> decisions;
   std::vector<std::string> library_calls;  ///< operators left to PyTorch
-  std::vector<std::string> explanation;    ///< what was fused, what was not, and why
-  int launches = 0;                        ///< steps and library calls in one forward
+  std::vector<std::string> own_calls;    ///< the file's functions that launch kernels which have no schedule to choose
+  std::vector<std::string> explanation;  ///< what was fused, what was not, and why
+  int launches = 0;                      ///< steps and library calls in one forward
 };
 
 /// The decision whose option "library" leaves the whole module to PyTorch, and so costs what eager costs.

@@ -4,11 +4,13 @@
 
 #include "compiler/anchors/attention/attention.h"
 #include "compiler/anchors/contraction/strategy.h"
+#include "compiler/anchors/iteration/iteration.h"
 #include "compiler/anchors/recurrence/recurrence.h"
 #include "compiler/fuse/frozen.h"
 #include "compiler/fuse/joins.h"
 #include "compiler/fuse/layouts.h"
 #include "compiler/fuse/riders.h"
+#include "compiler/fuse/siblings.h"
 #include "compiler/fuse/updates.h"
 #include "compiler/host/forward.h"
 #include "compiler/host/naming.h"
@@ -37,6 +39,7 @@ class Decider : public Decided {
       decide_merges();
       graph = rewritten(kept);
       kept.merge(declined_recurrences());
+      kept.merge(declined_sorts_and_loops());
       decline_updates(kept);
       const std::map<int, std::string> strategies = decide_strategies();
 
@@ -46,6 +49,7 @@ class Decider : public Decided {
       if (!kept.empty()) graph = rewritten(kept);
       graph = apply_strategies(graph, target, strategies);
       if (target.traits.stores_in_place) place_updates();
+      if (source.arguments_move && target.traits.has_threads) graph = with_siblings_joined(graph);
     }
     verify(graph);
     const auto recomputes = [&](const Recomputable& choice) {
@@ -106,6 +110,25 @@ class Decider : public Decided {
     return declined;
   }
 
+  /// A loop that is declined is unrolled.
+  std::set<int> declined_sorts_and_loops() {
+    std::set<int> declined;
+    std::map<int, int> merges;
+    for (const Node& node : graph.nodes) merges[node.source] += node.is<Sort>() && node.as<Sort>()->run > 1 ? 1 : 0;
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      const Node& node = graph[id];
+      if (node.is<Iterate>() && !(target_.traits.loops_recurrences && fits_one_kernel(graph, id)))
+        declined.insert(node.source);
+      if (!node.is<Sort>()) continue;
+      std::vector<std::string> options{"keys", std::string(kLibrary)};
+      // PyTorch's radix sort takes less time than two merges.
+      if (merges[node.source] > 1) std::swap(options[0], options[1]);
+      if (!target_.traits.has_threads || decide(operator_name(source, node) + ".sort", options) == kLibrary)
+        declined.insert(node.source);
+    }
+    return declined;
+  }
+
   /// Leaves to the library what the target cannot write, what is computed only once, and what must have its order.
   void decline_updates(std::set<int>& kept) {
     while (true) {
@@ -134,8 +157,10 @@ class Decider : public Decided {
 
   Graph rewritten(const std::set<int>& kept) {
     const TargetTraits& traits = target_.traits;
+    const Lowering of_target = [&](const Call& call) { return target_.lowered(call); };
     const auto lowered = [&](bool keeps_joins) {
-      return with_worthwhile_updates(lower(source, kept, merged_, keeps_joins), source, traits.stores_in_place);
+      return with_worthwhile_updates(lower(source, kept, merged_, keeps_joins, of_target), source,
+                                     traits.stores_in_place);
     };
     Graph plain = with_worthwhile_joins(lowered(traits.stores_in_place));
     if (has_joins(plain) && decide("joins", {"placed", "fused"}) == "fused") plain = lowered(false);
@@ -143,6 +168,8 @@ class Decider : public Decided {
     if (traits.has_float64 && target_.chip.has_fast_float64()) plain = widen_exponents(plain);
     if (traits.chooses_layouts && has_chained_convolutions(plain) && decide("channels", {"last", "first"}) == "last")
       plain = with_channels_last(plain);
+    else if (traits.chooses_layouts && source.arguments_move)
+      plain = with_operands_orders(plain);
     plain = with_joins_in_place(plain);
     if (!traits.fuses_attention) return plain;
     return with_attention(plain, [&](const Node& node) {

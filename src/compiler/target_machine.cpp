@@ -6,8 +6,9 @@
 #include "compiler/anchors/kinds.h"
 #include "compiler/anchors/recurrence/recurrence.h"
 #include "compiler/compiler.h"
+#include "compiler/ir/value.h"
 #include "compiler/lower/lower.h"
-#include "compiler/tile/launches.h"
+#include "compiler/tiler/launches.h"
 
 namespace kw {
 
@@ -35,6 +36,8 @@ std::set<int> TargetMachine::declined(const SourceGraph& source) const {
   }
   return found;
 }
+
+std::vector<Value> TargetMachine::lowered(const Call& /*call*/) const { return {}; }
 
 std::optional<std::string> TargetMachine::refusal(const Graph& /*graph*/, const Kernel& /*kernel*/) const {
   return std::nullopt;

@@ -12,6 +12,8 @@
 namespace kw {
 
 class Builder;
+class Call;
+class Value;
 struct Choices;
 struct Compilation;
 struct HostPlan;
@@ -67,6 +69,8 @@ class TargetMachine {
   virtual std::optional<Compilation> compile_apart(const SourceGraph& source, const Choices& choices) const;
   /// The positions of the source operators that it leaves to the library.
   virtual std::set<int> declined(const SourceGraph& source) const;
+  /// The results of an operator that only it can lower, in their captured shapes, or else none.
+  virtual std::vector<Value> lowered(const Call& call) const;
   /// Why it cannot run a kernel that the shared rules allow.
   virtual std::optional<std::string> refusal(const Graph& graph, const Kernel& kernel) const;
 

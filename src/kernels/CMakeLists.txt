@@ -1,5 +1,5 @@
 add_layer(kernels kw_base)
 
-# The templates and their launcher are part of every file that uses them, so the library holds their text.
+# The templates are part of every file that uses them, so the library holds their text.
 file(GLOB texts CONFIGURE_DEPENDS device/*.cuh sm90/*.cuh)
-embed_texts(source.cpp texts.inc ${texts} ${PROJECT_SOURCE_DIR}/python/kernelwright/cuda_launch.py)
+embed_texts(source.cpp texts.inc ${texts})

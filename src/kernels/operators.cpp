@@ -4,8 +4,6 @@
 
 #include <numeric>
 
-#include "kernels/sm90/attention_form.h"
-#include "kernels/sm90/machine.h"
 #include "kernels/sm90/matmul_forms.h"
 #include "kernels/sm90/row_forms.h"
 
@@ -31,21 +29,6 @@ std::vector<CudaLaunch> row_launches(const std::string& name, std::vector<sm90::
 }
 
 }  // namespace
-
-CudaLaunch attention_launch(const std::string& element, int head, bool is_causal, int64_t heads_in_all, int64_t queries,
-                            int cores) {
-  const sm90::AttentionForm form = sm90::attention_form({element, head, head, is_causal});
-  const std::string map = "const __grid_constant__ TensorMap ";
-  return {
-      kernel_of("attention_kernel", form.instantiation, "",
-                {map + "q", map + "k", map + "v", element + "* out", "float* log_sum_exp", "i64 batches", "i64 heads",
-                 "i64 queries", "i64 keys", "i64 heads_per_key", "float scale", "i64 batch_stride", "i64 head_stride",
-                 "i64 query_stride"},
-                "const AttentionSizes sizes{int(batches), int(heads), int(queries), int(keys), int(heads_per_key),\n"
-                "                             0, 0, scale, batch_stride, head_stride, query_stride};\n"
-                "  attention<Form>(nullptr, q, k, v, out, log_sum_exp, sizes);"),
-      std::min<int64_t>(heads_in_all * sm90::parts(queries, sm90::kAttentionQueries), cores), form.keys};
-}
 
 std::vector<CudaLaunch> swiglu_launches(const std::string& out, int64_t tokens, int64_t columns, int64_t depth,
                                         int cores) {

@@ -13,11 +13,6 @@ struct CudaLaunch {
   int tile_rows = 0;  ///< of the tiles that TMA loads of the second operand; the first's have 128
 };
 
-/// Parameters: the tiles of q, k and v; out; log_sum_exp; batches, heads, queries, keys, heads_per_key; the scale; and
-/// out's three outer strides.
-CudaLaunch attention_launch(const std::string& element, int head, bool is_causal, int64_t heads_in_all, int64_t queries,
-                            int cores);
-
 /// Parameters: the tiles of x and of both weights; their three scales; out; the scales' steps; tokens, columns, depth.
 std::vector<CudaLaunch> swiglu_launches(const std::string& out, int64_t tokens, int64_t columns, int64_t depth,
                                         int cores);

@@ -103,6 +103,4 @@ std::map<std::string, std::string> headers_of(std::string_view source) {
   return found;
 }
 
-std::string_view launcher_text() { return texts().at("cuda_launch.py"); }
-
 }  // namespace kw

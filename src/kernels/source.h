@@ -51,7 +51,4 @@ std::string form_product(std::string_view name, std::string_view element, int co
 /// The headers that `source` includes, directly or not, by name.
 std::map<std::string, std::string> headers_of(std::string_view source);
 
-/// The Python that compiles and launches a kernel: kernelwright/cuda_launch.py.
-std::string_view launcher_text();
-
 }  // namespace kw

@@ -1,10 +1,11 @@
 #include "search/capture.h"
 
-#include <fmt/core.h>
-
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "compiler/targets/pallas/mosaic/limits.h"
+#include "compiler/targets/pallas/pallas_machine.h"
 #include "hardware/device.h"
 #include "judge/judge.h"
 #include "judge/process/releases.h"
@@ -34,15 +35,20 @@ const Chip& chip_of(const Machine& machine) {
                      machine.l2_bytes, machine.memory_bytes_per_s});
 }
 
-const Chip& chip_for(const Task& task, const std::string& named, const Machine& machine) {
-  const Chip& chip = named.empty() ? chip_of(machine) : chip_named(named);
-  if (is_jax(task) && chip.is_gpu() && !has_pallas_triton(machine)) {
-    throw UserError(
-        fmt::format("kernels for a GPU are written for Pallas's Triton back end, which JAX {} no longer has: "
-                    "pip install 'jax<0.12', or name a TPU with --chip",
-                    machine.jax));
-  }
-  return chip;
+const Chip& chip_for(const std::string& named, const Machine& machine) {
+  return named.empty() ? chip_of(machine) : chip_named(named);
+}
+
+std::optional<Decision> settle_back_end(Choices& choices, const Task& task, const Chip& chip, const Machine& machine) {
+  if (!is_jax(task) || !chip.is_gpu()) return std::nullopt;
+  // Mosaic leaves products to JAX on other GPUs, and without a GPU the judge can run only some of Mosaic's kernels.
+  const bool suits_mosaic =
+      mosaic::has_wgmma(chip.capability) && mosaic::has_wgmma(machine.capability) && machine.jax_has_cuda;
+  std::vector<std::string> options{kMosaicGpu};
+  if (has_pallas_triton(machine)) options.insert(suits_mosaic ? options.end() : options.begin(), "triton");
+  std::string& chosen = choices.decisions[kPallasBackEnd];
+  if (std::ranges::count(options, chosen) == 0) chosen = options[0];
+  return Decision{kPallasBackEnd, options, chosen};
 }
 
 }  // namespace kw

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/ir/source_graph.h"
+#include "compiler/compiler.h"
 #include "judge/options.h"
 #include "judge/process/worker.h"
 #include "search/tuning/precision.h"
@@ -30,8 +30,11 @@ Capture capture(ForkServer& server, const Task& task, double timeout_s, const Ca
 /// The machine's GPU; the H100 where there is none.
 const Chip& chip_of(const Machine& machine);
 
-/// The chip to compile the task for: the one `named`, else the machine's. Throws a UserError if the installed
-/// frameworks could not load the result.
-const Chip& chip_for(const Task& task, const std::string& named, const Machine& machine);
+/// The chip to compile for: the one `named`, else the machine's.
+const Chip& chip_for(const std::string& named, const Machine& machine);
+
+/// For a JAX task on a GPU, adds to `choices` which of Pallas's back ends to write for, unless they name one that the
+/// installed JAX has. Gives that decision.
+std::optional<Decision> settle_back_end(Choices& choices, const Task& task, const Chip& chip, const Machine& machine);
 
 }  // namespace kw

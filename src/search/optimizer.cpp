@@ -2,11 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <ctime>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "base/wall_clock.h"
+#include "compiler/targets/pallas/pallas_machine.h"
 #include "search/capture.h"
 #include "search/training.h"
 #include "search/tuning/precision.h"
@@ -53,7 +55,7 @@ class Optimizer::Run {
       return std::move(result_);
     }
     const Machine& machine = owner_.server_.machine();
-    chip_ = &chip_for(task_, options_.chip, machine);
+    chip_ = &chip_for(options_.chip, machine);
     if (!machine.gpu.empty() || options_.tune_in_interpreter) {
       device_ =
           fmt::format("{}, torch {}, triton {}{}", machine.gpu.empty() ? "interpreter" : machine.gpu, machine.torch,
@@ -90,7 +92,18 @@ class Optimizer::Run {
   Choices targeted(Choices choices) const {
     choices.target = options_.target;
     choices.is_timed = !owner_.server_.machine().gpu.empty();
+    settle_back_end(choices, task_, *chip_, owner_.server_.machine());
     return choices;
+  }
+
+  /// Pallas's Triton is tried beside Mosaic GPU, which is slower where TMA cannot copy a product's operands.
+  Compilation compiled(Choices choices) const {
+    const std::optional<Decision> back_end = settle_back_end(choices, task_, *chip_, owner_.server_.machine());
+    Compilation compilation = compile(captured_.graph, *chip_, targeted(choices));
+    const bool has_product =
+        std::ranges::any_of(compilation.uses, [](const StepUse& it) { return !it.decision.empty(); });
+    if (back_end && back_end->options[0] == kMosaicGpu && has_product) compilation.decisions.push_back(*back_end);
+    return compilation;
   }
 
   void settle_precision() {
@@ -109,7 +122,7 @@ class Optimizer::Run {
   /// The plans of our own that beat the library, the best first.
   std::vector<Choices> rank() {
     const SourceGraph& graph = captured_.graph;
-    const SearchSpace space{[&](const Choices& choices) { return compile(graph, *chip_, targeted(choices)); },
+    const SearchSpace space{[&](const Choices& choices) { return compiled(choices); },
                             [&](const Choices& choices, const std::vector<Step>& steps) {
                               return step_sources(graph, *chip_, targeted(choices), steps);
                             }};
@@ -132,7 +145,7 @@ class Optimizer::Run {
   void judge(const Choices& choices) {
     const double start_ms = thread_ms();
     parse_source_graph(captured_.json);
-    result_.compilation = compile(captured_.graph, *chip_, targeted(choices));
+    result_.compilation = compiled(choices);
     if (!result_.graph_to_source_ms) result_.graph_to_source_ms = thread_ms() - start_ms;
     JudgeOptions options = options_.judge;
     options.allow_library = true;

@@ -61,6 +61,7 @@ std::vector<std::string> gather(const std::vector<Optimized>& segments, const Sp
       append(whole.steps, segment.compilation->steps);
       append(whole.decisions, segment.compilation->decisions);
       append(whole.library_calls, segment.compilation->library_calls);
+      append(whole.own_calls, segment.compilation->own_calls);
       append(whole.explanation, segment.compilation->explanation);
     }
   }

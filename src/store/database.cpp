@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <linux/magic.h>
 #include <sqlite3.h>
+#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -129,7 +130,7 @@ void Database::leave_write_ahead_log(size_t latest) {
     if (read() != SQLITE_BUSY || clock.seconds() > kPatienceS) break;
     script("PRAGMA locking_mode = NORMAL");
     read();
-    sqlite3_sleep(5 + gettid() % 16);
+    sqlite3_sleep(5 + static_cast<int>(syscall(SYS_gettid) % 16));
   }
   version(latest);
   set_journal_mode("DELETE");

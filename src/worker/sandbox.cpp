@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/capability.h>
-#include <linux/landlock.h>
 #include <linux/sockios.h>
 #include <sched.h>
 #include <seccomp.h>
@@ -26,29 +25,44 @@ void check(long result, const char* what) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), what);
 }
 
-// Rights of Landlock's versions 1, 2 and 3. Older system headers lack the later ones.
+// Landlock's interface, which the headers of the oldest supported systems lack. The calls have these numbers on every
+// architecture.
+constexpr long create_ruleset_call = 444;
+constexpr long add_rule_call = 445;
+constexpr long restrict_self_call = 446;
+constexpr unsigned version_flag = 1;
+constexpr int path_beneath_rule = 1;
+
+struct [[gnu::packed]] PathBeneath {
+  uint64_t rights;
+  int32_t folder;
+};
+
+// Rights of its versions 1, 2 and 3.
+constexpr uint64_t execute_right = uint64_t{1} << 0;
+constexpr uint64_t write_file_right = uint64_t{1} << 1;
+constexpr uint64_t read_file_right = uint64_t{1} << 2;
+constexpr uint64_t read_folder_right = uint64_t{1} << 3;
 constexpr uint64_t first_rights = (uint64_t{1} << 13) - 1;
 constexpr uint64_t refer_right = uint64_t{1} << 13;
 constexpr uint64_t truncate_right = uint64_t{1} << 14;
-constexpr uint64_t read_rights =
-    LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_READ_DIR;
-constexpr uint64_t file_rights =
-    LANDLOCK_ACCESS_FS_EXECUTE | LANDLOCK_ACCESS_FS_READ_FILE | LANDLOCK_ACCESS_FS_WRITE_FILE | truncate_right;
+constexpr uint64_t read_rights = execute_right | read_file_right | read_folder_right;
+constexpr uint64_t file_rights = execute_right | read_file_right | write_file_right | truncate_right;
 
 void allow(int ruleset, const std::string& path, uint64_t rights) {
   const int opened = open(path.c_str(), O_PATH | O_CLOEXEC);
   if (opened < 0) return;
   struct stat status {};
   check(fstat(opened, &status), "fstat");
-  const landlock_path_beneath_attr rule{S_ISDIR(status.st_mode) ? rights : rights & file_rights, opened};
-  check(syscall(SYS_landlock_add_rule, ruleset, LANDLOCK_RULE_PATH_BENEATH, &rule, 0), "landlock_add_rule");
+  const PathBeneath rule{S_ISDIR(status.st_mode) ? rights : rights & file_rights, opened};
+  check(syscall(add_rule_call, ruleset, path_beneath_rule, &rule, 0), "landlock_add_rule");
   // The kernel forgets a /proc inode that nobody holds, and its rule with it.
   if (!path.starts_with("/proc/")) close(opened);
 }
 
 void restrict_files(const std::vector<std::string>& readable, const std::vector<std::string>& writable,
                     std::vector<std::string>& gaps) {
-  const long version = syscall(SYS_landlock_create_ruleset, nullptr, 0, LANDLOCK_CREATE_RULESET_VERSION);
+  const long version = syscall(create_ruleset_call, nullptr, 0, version_flag);
   if (version < 1) {
     gaps.emplace_back(
         "this kernel has no Landlock: workers can read and write the user's files, and reach other processes through "
@@ -58,12 +72,11 @@ void restrict_files(const std::vector<std::string>& readable, const std::vector<
   if (version < 3)
     gaps.emplace_back("this kernel's Landlock (before Linux 6.2) lets workers empty files that they can read");
   const uint64_t all = first_rights | (version >= 2 ? refer_right : 0) | (version >= 3 ? truncate_right : 0);
-  const landlock_ruleset_attr handled{all};
-  const auto ruleset = static_cast<int>(syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0));
+  const auto ruleset = static_cast<int>(syscall(create_ruleset_call, &all, sizeof all, 0));
   check(ruleset, "landlock_create_ruleset");
   for (const std::string& path : readable) allow(ruleset, path, read_rights);
   for (const std::string& path : writable) allow(ruleset, path, all);
-  check(syscall(SYS_landlock_restrict_self, ruleset, 0), "landlock_restrict_self");
+  check(syscall(restrict_self_call, ruleset, 0), "landlock_restrict_self");
   close(ruleset);
 }
 

@@ -29,8 +29,17 @@ DEVICE u32 narrow_pair(Float8, float a, float b) {
 }
 DEVICE float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 DEVICE float fast_inverse(float x) { return 1 / x; }
+DEVICE float fast_coarse_tanh(float x) { return __uint_as_float(__float_as_uint(std::tanh(x)) & ~0xfffu); }
 DEVICE float nan_max(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float nan_min(float a, float b) { return a < b || a != a ? a : b; }
+DEVICE u32 pick_bytes(u32 x, u32 digits) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i, digits >>= 4) {
+    const u32 byte = u64(x) >> digits % 8 * 8 & 255;
+    picked |= (digits & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
+  return picked;
+}
 
 template <class T>
 DEVICE T& block_memory() {
@@ -141,6 +150,29 @@ DEVICE void stream_tile(void* to, Barrier& landed, const TensorMap& map, int x, 
 }
 DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int x, int y, int z, int w) {
   for (const int block : {0, 1}) model::copy_tile(block, to, landed, map, {x, y, z, w});
+}
+DEVICE void load_bytes(void* to, Barrier& landed, const void* from, int bytes) {
+  model::check((address_of(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 16 == 0, "a misaligned bulk copy");
+  model::check_inside(from, bytes), memcpy(to, from, bytes);
+  model::update(landed, 0, -bytes);
+}
+DEVICE void start_adding(float* to, const float* from, int bytes) {
+  model::check_inside(to, bytes);
+  model::self->additions.push_back([=] { std::transform(to, to + bytes / 4, from, to, std::plus()); });
+}
+DEVICE void wait_until_read() {
+  for (auto& addition : std::exchange(model::self->additions, {})) addition();
+}
+DEVICE void wait_until_added() { wait_until_read(); }
+DEVICE void wait_for_count(const int* counter, int count) {
+  model::check_inside(counter, 4);
+  model::wait_until([&] { return *counter == count; });
+}
+DEVICE void count_up(int* counter) { ++*counter, ++model::progress; }
+DEVICE void store_matrices(void* row, const u32* pairs) {
+  const auto row_of = model::exchange(static_cast<u32*>(row));
+  for (int i = 0, lane = threadIdx.x % 32; i < 4; ++i) row_of(8 * i + lane / 4)[lane % 4] = pairs[i];
+  __syncwarp();
 }
 DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<float, 4> values) {
   model::in(block, place) = values;

@@ -49,7 +49,7 @@ struct Block {
     int waiting;
     long opened;
   } named[16];
-  bool vote;
+  long votes;
 };
 
 struct Thread {
@@ -59,6 +59,7 @@ struct Thread {
   int block, number;
   long exchanges = 0;
   std::deque<std::vector<std::function<void()>>> products{1};  // committed groups, then the open one
+  std::vector<std::function<void()>> additions;                // that TMA has yet to read
 };
 
 std::vector<Block> blocks;
@@ -168,6 +169,7 @@ float __fsub_rn(float a, float b) { return a - b; }
 float __fmul_rn(float a, float b) { return a * b; }
 float __fdiv_rn(float a, float b) { return a / b; }
 #define __log2f log2f
+int atomicAdd(int* sum, int more) { return std::exchange(*sum, *sum + more); }
 float rsqrtf(float x) { return 1 / std::sqrt(x); }
 double rsqrt(double x) { return 1 / std::sqrt(x); }
 double normcdf(double x) { return std::erfc(-x / std::sqrt(2.0)) / 2; }
@@ -189,15 +191,22 @@ template <class T>
 T __shfl_xor_sync(unsigned, T value, int apart) {
   return model::exchange(value)(threadIdx.x % 32 ^ apart);
 }
-bool __any_sync(unsigned, bool mine) {
+unsigned __ballot_sync(unsigned, bool mine) {
   const auto of = model::exchange(mine);
-  for (int lane = 0; lane < 32; ++lane) mine |= of(lane);
-  return mine;
+  unsigned all = 0;
+  for (int lane = 0; lane < 32; ++lane) all |= unsigned(of(lane)) << lane;
+  return all;
 }
+bool __any_sync(unsigned lanes, bool mine) { return __ballot_sync(lanes, mine) != 0; }
+int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 void __syncwarp() { model::exchange(0); }
 void __syncthreads() { model::meet(model::block().named[0], blockDim.x, true); }
 bool __syncthreads_or(bool mine) {
-  model::block().vote |= mine;
+  const long before = model::block().votes;
   __syncthreads();
-  return model::block().vote;
+  model::block().votes += mine;
+  __syncthreads();
+  const bool any = model::block().votes > before;
+  __syncthreads();
+  return any;
 }

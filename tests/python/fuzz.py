@@ -86,7 +86,7 @@ WRITE_FAMILIES = [WRITES] * 6 + [POINTWISE, REDUCTIONS, VIEWS, CONTRACTIONS]
 
 REFUSALS = lines("""
     no size can be dynamic; traced at two; must match the size; should contain 1 elements; Attempting to broadcast
-    must have same reduction dim
+    must have same reduction dim; has internal overlap
 """)
 
 

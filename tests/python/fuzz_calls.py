@@ -156,9 +156,8 @@ def differences(got, wanted):
         (f"{kind} {i}", a, b) for kind in wanted for i, (a, b) in enumerate(zip(got[kind], wanted[kind], strict=True))
     ]
     for name, a, b in pairs:
-        if a.shape != b.shape or not torch.allclose(
-            a, b, rtol=2e-3, atol=2e-3 * max(1, float(b.abs().max()) if b.numel() else 1)
-        ):
+        largest = float(b.nan_to_num(0, 0, 0).abs().max()) if b.numel() else 1
+        if a.shape != b.shape or not torch.allclose(a, b, rtol=2e-3, atol=2e-3 * max(1, largest), equal_nan=True):
             yield f"{name} is {a.flatten()[:4].tolist()}, not {b.flatten()[:4].tolist()}"
         elif name.startswith("results") and strides(a) != strides(b) and b.numel():
             yield f"{name} has strides {a.stride()}, not {b.stride()}"

@@ -1,6 +1,8 @@
 """Compiles small JAX functions for a GPU and a TPU, lowers the files for those chips, and interprets them.
 
-PYTHONPATH=python python tests/python/jax_sweep.py [CASE ...]
+PYTHONPATH=python python tests/python/jax_sweep.py [--gpu] [CASE ...]
+
+With --gpu, it runs those for a GPU on this machine's instead.
 """
 
 import sys
@@ -15,8 +17,7 @@ from kernelwright.pallas import capture, device, lowering
 from kernelwright.pallas.task import load_task
 
 CHIPS = {"h100": {"platform": "cuda", "kind": "NVIDIA H100"}, "v5e": {"platform": "tpu", "kind": "TPU v5e"}}
-if not HAS_TRITON:
-    del CHIPS["h100"]
+BACK_ENDS = {**({"triton": "h100"} if HAS_TRITON else {}), "mosaic": "h100", "tpu": "v5e"}
 
 TASK = """import jax
 import jax.numpy as jnp
@@ -46,8 +47,12 @@ CASES = {
     "running sums": "jnp.cumsum(x, 1), lax.cumsum(y, 0, reverse=True)",
     "pooling": "lax.reduce_window(x, -jnp.inf, lax.max, (2, 3), (2, 2), 'SAME')",
     "products": "jax.nn.gelu(x @ y + 1), x.T @ x, x @ y[:, 0], jax.nn.softmax(x @ y)",
+    "windows": "(lambda h: jnp.dot(h, h.T, preferred_element_type='float32'))"
+    "(jnp.floor(x.ravel()[:1600, None] * y.ravel()[:64]).reshape(200, 512).astype('bfloat16'))",
     "einsum": "jnp.einsum('bik,bkj->jbi', x.reshape(2, 10, 136), y.reshape(2, 136, 12))",
     "convolution": "lax.conv(x.reshape(2, 4, 20, 17), y[:6].reshape(4, 4, 3, 3), (2, 1), 'SAME')",
+    "taps": "lax.conv(jnp.tile(x[:16, :64], (8, 1)).reshape(1, 64, 8, 16), jnp.ones((8, 64, 3, 3)) / 99, "
+    "(1, 1), 'SAME')",
     "constants": "x * np.linspace(0, 1, 136, dtype=np.float32) + jnp.arange(20)[:, None], jnp.tril(x)",
     "trees": "{'twice': x * 2, 'same': x, 'rest': [None, jnp.zeros(3)]}",
     "left to JAX": "jnp.sort(x * 2, 1) + 1, y.at[i].add(1.0) * 2, lax.top_k(x, 3)[0]",
@@ -55,33 +60,41 @@ CASES = {
 }
 
 
-def check(case, chip):
-    task = load_task({"name": "f.py", "text": TASK.format(CASES[case])})
-    emitted = _core.compile_capture(capture.capture_task(task), _core.Chip(chip), {}, {}, "pallas")
+def loaded(task, source):
     names = {}
-    exec(compile(emitted["source"], "emitted.py", "exec"), names)
-    reference, candidate = task.outline(task.entry), task.outline(names["pallas_kernel"])
-    lowering.exported(jax.jit(lambda *arrays: candidate.bound(arrays)()), candidate.arrays, CHIPS[chip], {})
-    arrays = task.construct(task.entry, "cpu").arrays_for(task.draw_inputs())
+    exec(compile(source, "emitted.py", "exec"), names)
+    return task.outline(names["pallas_kernel"])
+
+
+def check(case, back_end, on):
+    chip = BACK_ENDS[back_end]
+    task = load_task({"name": "f.py", "text": TASK.format(CASES[case])})
+    emitted = _core.compile_capture(capture.capture_task(task), _core.Chip(chip), {"back_end": back_end}, {}, "pallas")
+    reference, candidate = task.outline(task.entry), loaded(task, emitted["source"])
+    if on == "cpu":
+        lowering.exported(jax.jit(lambda *arrays: candidate.bound(arrays)()), candidate.arrays, CHIPS[chip], {})
+    if on == "cpu" and back_end == "mosaic":
+        candidate = loaded(task, emitted["source"].replace("INTERPRET = False", "INTERPRET = True"))
+    arrays = task.construct(task.entry, on).arrays_for(task.draw_inputs(on))
     found, expected = (jax.jit(lambda *arrays, it=it: it.bound(arrays)())(*arrays) for it in (candidate, reference))
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=2e-5, strict=True)
-    return emitted["library_calls"]
+    return f"leaves {emitted['library_calls']}" + (", by TMA" if "= pipelined(" in emitted["source"] else "")
 
 
-def main(cases):
-    device.start(on_gpu=False)
+def main(arguments):
+    on = device.start(on_gpu="--gpu" in arguments)
     failures = 0
-    for case in cases:
-        for chip in CHIPS:
+    for case in [it for it in arguments if it != "--gpu"] or CASES:
+        for back_end in [it for it in BACK_ENDS if on == "cpu" or it != "tpu"]:
             try:
-                print(f"{case}, {chip}: leaves {check(case, chip)}", flush=True)
+                print(f"{case}, {back_end}: {check(case, back_end, on)}", flush=True)
             except Exception as error:
                 failures += 1
-                print(f"{case}, {chip}:", "".join(traceback.format_exception_only(error))[:2000], flush=True)
+                print(f"{case}, {back_end}:", "".join(traceback.format_exception_only(error))[:2000], flush=True)
     return min(failures, 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or list(CASES)))
+    sys.exit(main(sys.argv[1:]))

@@ -155,6 +155,12 @@ GROUPS = {
             (x > 1).int().sort(stable=True); torch.bucketize(x, x[2].flatten()); torch.bucketize(x, edges[:1])
         """),
     ),
+    "long orderings": (
+        {"x": "torch.randn(2, 2500).round(decimals=2)"},
+        lines("""
+            x.sort(stable=True); x.topk(3).values; x.topk(1100, largest=False).values; torch.histc(x, 7, -2, 2)
+        """),
+    ),
     "resampling": (
         normal(x=(2, 2, 3, 4, 5)),
         [

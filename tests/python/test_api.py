@@ -134,13 +134,29 @@ def test_a_module_that_reads_strides_is_built_again_for_other_ones():
 
 class Branching(torch.nn.Module):
     def forward(self, x):
-        return x if x.sum() > 0 else -x
+        while x.sum() > 1:
+            x = x.sin() / 2
+        return x
 
 
-def test_what_cannot_be_exported_is_named_by_its_line():
+def test_what_cannot_be_captured_is_compiled_in_pieces():
     line = Branching.forward.__code__.co_firstlineno + 1
-    with pytest.raises(kernelwright.UserError, match=rf"^\S*test_api\.py:{line}: .*in pieces"):
-        kernelwright.optimize(Branching(), torch.randn(3, device=DEVICE))
+    x = torch.ones(3, device=DEVICE)
+    with pytest.warns(UserWarning, match=rf"in pieces: \S*test_api\.py:{line}: "):
+        fast = kernelwright.compile(Branching(), x)
+    torch.testing.assert_close(fast(x), Branching()(x))
+
+
+class Either(torch.nn.Module):
+    def forward(self, x):
+        return x.exp() if x.sum() > 0 else x.sin()
+
+
+def test_a_worker_follows_a_branch_in_a_function_that_it_is_sent():
+    x = torch.ones(3, device=DEVICE)
+    fast = kernelwright.optimize(Either(), x, budget=1)
+    assert fast.verdict["status"] == "pass"
+    torch.testing.assert_close(fast(-x), (-x).sin())
 
 
 def test_a_task_reads_only_what_is_allowed(tmp_path, monkeypatch):

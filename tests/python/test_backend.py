@@ -82,7 +82,7 @@ def test_training_follows_eager(verdicts):
 
     assert list(losses(torch.compile(twin, backend=backend))) == pytest.approx(list(losses(eager)), rel=2e-3)
     torch.testing.assert_close(twin.state_dict(), eager.state_dict(), rtol=2e-3, atol=2e-3)
-    assert statuses(verdicts) == ["pass", "pass"]
+    assert statuses(verdicts) == ["pass"] * 3
 
 
 def test_one_build_serves_every_size_and_results_keep_their_strides(verdicts):
@@ -94,6 +94,14 @@ def test_one_build_serves_every_size_and_results_keep_their_strides(verdicts):
         x = torch.randn(rows, 3, device=DEVICE)
         torch.testing.assert_close(compiled(x), function(x), check_stride=True)
     assert statuses(verdicts) == ["pass"]
+
+
+def test_an_integer_argument_may_be_zero_or_negative():
+    forget()
+    compiled, x = torch.compile(lambda x, n: x.exp() + n, backend=backend, dynamic=True), randn(5)
+    with unjudged():
+        for n in (3, -100, 0, 4):
+            torch.testing.assert_close([compiled(x, n), compiled(x, n)], [x.exp() + n] * 2)
 
 
 def test_a_view_that_needs_its_arguments_strides_is_compiled(verdicts):
@@ -192,7 +200,7 @@ def test_cross_entropy_in_parts_is_eagers(reduction, is_weighted):
 @pytest.mark.parametrize(
     ("mask", "is_dropped"),
     [
-        (lambda x, i: i[:, None] >= i, True),
+        (lambda x, i: i[:, None] >= i, False),
         (lambda x, i: i[:, None] >= i * 0, True),
         (lambda x, i: i[:, None] >= i - 1, False),
         (lambda x, i: (i[:, None] >= i) | (x[0, 0] > 9), False),
@@ -200,7 +208,7 @@ def test_cross_entropy_in_parts_is_eagers(reduction, is_weighted):
         (lambda x, i: (hidden := i[:, None] >= i, hidden[3].copy_(i > 0))[0], False),
     ],
 )
-def test_only_a_constant_causal_or_empty_mask_is_dropped(mask, is_dropped):
+def test_only_a_constant_mask_that_eager_would_lack_or_that_is_empty_is_dropped(mask, is_dropped):
     def attention(x):
         return F.scaled_dot_product_attention(x, x, x, mask(x, torch.arange(4)))
 

@@ -197,6 +197,13 @@ def test_a_draw_that_nothing_uses_still_moves_the_generator():
     assert [operator["target"] for operator in captured["operators"]] == ["aten.randn.default", "aten.rand.default"]
 
 
+def test_a_module_may_answer_unknown_attributes_with_another_error():
+    """As diffusers' models do, for the attributes of their configuration's dict."""
+    layer = "type('Layer', (nn.Linear,), {'__getattr__': lambda it, name: {}[name] if hasattr({}, name) else %s})(3, 3)"
+    captured = capture(HOLDER.format(layer % "nn.Module.__getattr__(it, name)", "self.part(x)"))
+    assert [operator["target"] for operator in captured["operators"]] == ["aten.linear.default"]
+
+
 @pytest.mark.parametrize(
     ("part", "expression", "updated"),
     [
@@ -247,7 +254,7 @@ def test_changes_through_data_are_followed():
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("x = x if x.sum() > 0 else -x", r"task.py:11: .*depends on a tensor's values"),
+        ("x = x if x.sum() > 0 else None", r"task.py:11: .*depends on a tensor's values"),
         ("self.seen.append(x)", r"reads self.seen and assigns it .* or more tensors"),
         ("x = x.no_such_method()", r"task.py:11: AttributeError"),
         ("self.state = x = self.state + x", r"reads self.state and assigns it a tensor of another shape"),

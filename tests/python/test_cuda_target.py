@@ -90,6 +90,11 @@ CASES = {
         "float32",
         task("return torch.native_layer_norm(x + y, (9, 1001), None, None, 1e-5)", (3, 9, 1001), (1001,)),
     ),
+    "softmax": (
+        "rows",
+        "float32",
+        task("return (x * 9).masked_fill(y < 0.3, -torch.inf).softmax(1)", (3, 1100), (1100,)),
+    ),
     "interleaved": (
         "elementwise",
         "float32",
@@ -101,7 +106,7 @@ CASES = {
         ),
     ),
 }
-WITHOUT_GPU = ("linear", "conv", "transposed", "grouped queries", "padded")
+WITHOUT_GPU = ("softmax", "linear", "conv", "transposed", "grouped queries", "padded")
 EXAMPLES = {
     "causal_attention": "attention",
     "fp8_swiglu": "matmul",
@@ -132,7 +137,9 @@ def test_plain_pytorch_becomes_one_kernel_in_either_language(examples, name):
     subject = compiled((examples / f"{name}.py").read_text())
     count = 2 if name == "rotary_embedding" else 1
     cuda, triton = subject.compile(target="cuda"), subject.compile()
-    assert kernels_of(cuda["source"]) == [f"{EXAMPLES[name]}.cuh"] * count and "@triton.jit" not in cuda["source"]
+    assert kernels_of(cuda["source"]) == [f"{EXAMPLES[name]}.cuh"] * count
+    # Attention that is written out has a fallback, for hidden values that are not finite.
+    assert cuda["source"].count("num_warps=") == cuda["source"].count("_exact[") == (name == "causal_attention")
     assert len(triton["schedules"]) == count and not kernels_of(triton["source"])
     assert not cuda["library_calls"] and not triton["library_calls"]
     assert not subject.faults(cuda) and not subject.faults(triton)

@@ -111,10 +111,15 @@ SHARED = {
     "slices of twins": (linear(GATED, (40, 1000), 80), "slices"),
     "transposed weights": (task("return x @ y", (300, 72), (72, 136), dtype="float16"), "cluster=2"),
     "both transposed": (task("return x.mT @ y", (2, 100, 72), (2, 100, 40), dtype="bfloat16"), "cluster=1"),
+    "vectors": (
+        task("h = x @ y; return h, h.sigmoid() * z", (200, 200), (200, 72), (200, 72), dtype="float16"),
+        "tile",
+    ),
+    "vectors of twins": (linear(GATED + ", a", (140, 72), 80), "pingpong"),
 }
 
 
-@pytest.mark.parametrize("name", cases(SHARED, "pingpong", "slices", "both transposed"))
+@pytest.mark.parametrize("name", cases(SHARED, "pingpong", "slices", "both transposed", "vectors"))
 def test_each_way_to_share_out_a_matmul(name):
     text, words = SHARED[name]
     subject = subject_of(text).use_shapes(None)
@@ -185,14 +190,26 @@ MASKED = {
         "kCausal kChangesScores",
     ),
     "documents": (
+        "products.masked_fill((apart < 0) | ((ids := keys.cumsum(-1) // 40) != ids.mT), low).softmax(-1) @ v",
+        "kCausal kLabelled",
+    ),
+    "padded documents": (
+        "F.scaled_dot_product_attention(q, k, v, (at[:, None] // 200 == at // 200) & keys)",
+        "kHidesKeys kZeroesEmptyRows kLabelled",
+    ),
+    "other documents": (
+        "F.scaled_dot_product_attention(q, k, v, at[:, None] // 70 == keys.cumsum(-1) // 30 + 2)",
+        "kZeroesEmptyRows kLabelled",
+    ),
+    "strangers": (
         "products.masked_fill((apart < 0) | (keys == keys.mT), low).softmax(-1) @ v",
         "kChangesScores",
     ),
 }
-FLAGS = ("kCausal", "kWindowed", "kHidesKeys", "kWeighsHidden", "kZeroesEmptyRows", "kChangesScores")
+FLAGS = ("kCausal", "kWindowed", "kHidesKeys", "kWeighsHidden", "kZeroesEmptyRows", "kChangesScores", "kLabelled")
 
 
-@pytest.mark.parametrize("name", cases(MASKED, "padding", "everything"))
+@pytest.mark.parametrize("name", cases(MASKED, "padding", "everything", "other documents"))
 def test_attention_applies_masks_and_skips_what_they_hide(name):
     result, flags = MASKED[name]
     heads, length = (3, 700) if DEVICE == "cuda" else (1, 150)

@@ -196,7 +196,7 @@ def test_faults_go_into_a_users_own_kernel_once(run, tmp_path):
 
 
 def test_one_command_builds_every_format_and_resumes(run, tmp_path):
-    options = "dataset", "build", "--count", 1, "--seed", 4, "--faults", 1, "--test-share", 0
+    options = "dataset", "build", "--count", 1, "--seed", 3, "--faults", 1, "--test-share", 0, "--min-room", 0
     status, first = run(*options)
     assert (status, first["small"], first["median_speedup"]) == (0, True, None)
     rows = {name: written["rows"] for name, written in first["datasets"].items()}
@@ -213,7 +213,7 @@ def test_one_command_builds_every_format_and_resumes(run, tmp_path):
     assert run(*options)[1] == first
     status, stopped = run(*options[:3], 2, *options[4:], "--time-limit", 0)
     assert (status, stopped["remaining"], (tmp_path / "dataset/built.jsonl").read_text()) == (1, 1, ledger)
-    assert "--seed 4" in run("dataset", "build", "--seed", 3)[1]["message"]
+    assert "--seed 3" in run("dataset", "build", "--seed", 4)[1]["message"]
 
 
 NETWORK = """from torch import nn

@@ -4,9 +4,13 @@ import collections
 import copy
 import dataclasses
 import enum
+import gc
 import pickle
+import random
 import runpy
 import sys
+import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -16,6 +20,7 @@ from torch import nn
 
 import kernelwright
 from kernelwright import builds, live_module
+from kernelwright.calls import Call
 from kernelwright.plain_values import PlainValues, call_with_objects
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Kernelwright|unverified)")
@@ -107,6 +112,38 @@ def test_objects_go_in_and_out_and_growing_sizes_are_built_once(tmp_path):
         assert_same(live_module.load((tmp_path / "step.py").read_text()).ModelNew(module)(x, ours), module(x, theirs))
 
 
+class Totals:
+    def __init__(self, *parts):
+        self.parts = list(parts)
+
+
+@torch.no_grad()
+def test_an_object_that_comes_again_is_followed_and_not_kept_alive():
+    def total(x, state):
+        return sum(part.values * part.weight for part in state.parts) + x
+
+    def part(value):
+        return types.SimpleNamespace(values=torch.full((4,), value, device=DEVICE), weight=2.0)
+
+    x, state = torch.ones(4, device=DEVICE), Totals(part(1.0), part(2.0))
+    fast = kernelwright.compile(total, (x, state))
+    for change in (
+        lambda: None,
+        lambda: setattr(state.parts[0], "values", x * 5),
+        lambda: state.parts.__setitem__(1, part(7.0)),
+        lambda: setattr(state.parts[1], "weight", 3.0),
+        lambda: state.parts.append(part(1.0)),
+    ):
+        change()
+        for _ in range(2):
+            torch.testing.assert_close(fast(x, state), total(x, state))
+    assert Call(["x", "state"], (x, state), {}, x.device).fresh == []
+    values = weakref.ref(state.parts[1].values)
+    state = None
+    gc.collect()
+    assert values() is None
+
+
 @torch.no_grad()
 def test_a_call_with_objects_is_judged_and_a_later_process_finds_its_file(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELWRIGHT_BUILDS", str(tmp_path))
@@ -159,13 +196,13 @@ def test_a_function_follows_the_variables_that_it_reads():
 
 def test_a_later_call_that_cannot_be_built_runs_in_pytorch():
     def function(x, branches=False):
-        return x.exp() if not branches or x.sum() > 0 else x.sin()
+        return x.sin() + int(random.random()) if branches else x.exp()
 
     x = -randn(3).abs()
     fast = kernelwright.compile(function, x)
-    with pytest.warns(UserWarning, match="leaves a call to PyTorch.*depends on a tensor's values"):
+    with pytest.warns(UserWarning, match="leaves a call to PyTorch.*generator"):
         assert torch.equal(fast(x, True), x.sin())
-    assert torch.equal(fast(-x, True), (-x).exp())
+    assert torch.equal(fast(-x, True), (-x).sin())
     with pytest.raises(AttributeError, match="'str' object has no attribute 'exp'"):
         fast("no tensor")
 

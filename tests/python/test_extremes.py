@@ -108,7 +108,7 @@ def test_a_finite_mask_leaves_weight_on_later_keys_in_a_row_that_is_all_masked(h
     inputs = {**normal(q=(1, 160, 16), k=(1, 160, 16), v=(1, 160, 16)), "padding": "torch.arange(160) < 140"}
     compiled = Compiled(task_text(inputs, cases))
     compiled.use_inputs(compiled.task.draw_inputs(DEVICE), exact=False)
-    compilation = compiled.compile()
+    compilation = compiled.compile(chip=small_chip(2))
     assert "needed_blocks" in compilation["source"]
     assert compiled.faults(compilation) == []
 

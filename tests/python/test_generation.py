@@ -65,6 +65,28 @@ def test_a_model_from_its_configuration(configuration, cache):
     assert 1 < len(fast.builds) <= 4
 
 
+class Stepper(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.cache = model, T.StaticCache(model.config, max_cache_len=8)
+
+    def forward(self, tokens):
+        return self.model(tokens, past_key_values=self.cache).logits
+
+
+@torch.no_grad()
+def test_a_module_may_hold_a_static_cache_that_has_no_tensors_yet():
+    model = T.AutoModelForCausalLM.from_config(T.LlamaConfig(**TINY)).to(DEVICE).eval()
+    tokens = torch.randint(40, (2, 3), device=DEVICE)
+    fast = kernelwright.compile(Stepper(model), tokens[:, :1])
+    for _ in range(2):
+        steps = [fast(token.contiguous()) for token in tokens.split(1, 1)]
+        torch.testing.assert_close(torch.cat(steps, 1), model(tokens).logits, atol=1e-4, rtol=1e-4)
+        assert fast.cache.get_seq_length() == 3
+        fast.cache.reset()
+    assert len(fast.builds) == 1
+
+
 @pytest.mark.download
 @pytest.mark.parametrize(
     ("kind", "name"), [("CausalLM", "openai-community/gpt2"), ("Seq2SeqLM", "google-t5/t5-small")], ids=["gpt2", "t5"]

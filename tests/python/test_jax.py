@@ -48,6 +48,37 @@ def pallas_kernel(x):
 """
 
 
+MOSAIC_KERNEL = """import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+
+def kernel(x_ref, y_ref):
+    rows = pl.ds(jax.lax.axis_index("program") * 8, 8)
+    y_ref[rows] = jnp.tanh(x_ref[rows]) + 1
+
+
+def pallas_kernel(x):
+    return plgpu.kernel(kernel, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype), grid=(4,), grid_names=("program",))(x)
+"""
+
+LAYERS = """import jax
+import jax.numpy as jnp
+
+
+def layers(x, weights):
+    for weight in weights:
+        x = jax.nn.softmax(jnp.flip(x - x.mean(0)) * weight)
+        x = jnp.tanh(x @ weight)
+    return x
+
+
+def get_inputs():
+    return [jax.random.normal(jax.random.key(0), (32, 32)), list(jax.random.normal(jax.random.key(1), (8, 32, 32)))]
+"""
+
+
 def judged(candidate, task=TASK, use_gpu=False, **request):
     return run_request(use_gpu, task=task, candidate=candidate, **request)["report"]
 
@@ -58,9 +89,42 @@ def python(*arguments):
 
 
 def test_emitted_kernels_agree_with_jax():
-    done = python(Path(__file__).with_name("jax_sweep.py"), "not a number", "gathers", "products")
+    done = python(Path(__file__).with_name("jax_sweep.py"), "not a number", "gathers", "products", "windows", "taps")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert ("products, h100: leaves []" if HAS_TRITON else "gathers, v5e: leaves []") in done.stdout
+    assert "taps, mosaic: leaves []" in done.stdout
+    assert "windows, mosaic: leaves [], by TMA" in done.stdout
+    assert ("taps, triton: leaves []" in done.stdout) == HAS_TRITON
+
+
+@needs_triton
+def test_repeated_layers_are_a_loop():
+    outcome = run_request(False, action="optimize", task=LAYERS)
+    assert (outcome["report"]["status"], outcome["report"]["warnings"]) == ("pass", [])
+    assert " = launch_turn(" in outcome["source"]
+
+
+def test_a_file_for_a_gpu_passes_in_any_jax(examples):
+    verdict = run_request(False, action="optimize", task=(examples / "jax" / "softmax.py").read_text())["report"]
+    assert (verdict["status"], verdict["library_calls"]) == ("pass", [])
+    assert verdict["jax"]["backend"] == ("triton" if HAS_TRITON else "mosaic_gpu")
+
+
+def test_a_candidate_for_mosaic_gpu_is_lowered_and_interpreted():
+    verdict = judged(MOSAIC_KERNEL)
+    [kernel] = verdict["kernels"]
+    assert (verdict["status"], verdict["library_calls"]) == ("pass", [])
+    assert (kernel["name"], kernel["line"], kernel["grid"]) == ("kernel", 7, [4, 1, 1])
+    assert judged(MOSAIC_KERNEL.replace("(4,)", "(3,)"))["status"] == "wrong"
+    verdict = judged(MOSAIC_KERNEL.replace("tanh", "floor"))
+    assert (verdict["status"], verdict["diagnosis"][0]["kind"]) == ("compile_error", "unsupported_primitive")
+
+
+def test_a_launch_in_the_devices_trace_is_known_by_its_kernels_name():
+    from kernelwright.pallas.kernels import own_name
+
+    launched = "add_kernel__1", "add_kernel_mosaic_gpu_kernel", "add_exact_mosaic_gpu_kernel", "loop_add_fusion"
+    names = [own_name(name, ["add_kernel", "add_exact", "add"]) for name in launched]
+    assert names == ["add_kernel", "add_kernel", "add_exact", "loop_add_fusion"]
 
 
 def test_a_models_file_for_a_tpu_passes_and_stands_alone(examples, tmp_path):
@@ -136,3 +200,12 @@ def test_a_gpu_times_a_candidate_against_plain_and_jitted_jax():
     assert verdict["status"] == "pass", verdict["message"]
     assert min(verdict["reference_ms"], verdict["peers"]["compile"]["device_ms"], verdict["kernels"][0]["ms"]) > 0
     assert "EXIT" in verdict["kernels"][0]["listings"]["sass"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(find_spec("jax_plugins") is None, reason="needs JAX's CUDA plug-in")
+def test_emitted_kernels_agree_with_jax_on_a_gpu():
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("jax_sweep.py"), "--gpu"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

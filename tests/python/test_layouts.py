@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from emitted import Compiled, small_chip
+from emitted import DEVICE, Compiled, small_chip
 from fuzz import NETWORK_FAMILIES, check_seed
 from operator_cases import lines, normal, task_text
 
@@ -168,5 +168,21 @@ def test_a_mask_that_hides_nothing_costs_the_attention_template_nothing(ids, hid
     mask = f"((at := torch.arange(40, device=x.device))[:, None] >= at) & ((ids := {ids})[at][:, None] == ids[at])"
     text = task_text({"x": "torch.randn(3, 2, 2, 40, 64).half()"}, [f"F.scaled_dot_product_attention(*x, {mask})"])
     compiled = Compiled(text).use_shapes(None)
-    assert ("kChangesScores = false" in compiled.compile(target="cuda")["source"]) == hides_nothing
+    assert ("kLabelled = false" in compiled.compile(target="cuda")["source"]) == hides_nothing
     assert compiled.faults(compiled.compile()) == []
+
+
+def test_a_batch_norm_keeps_no_order_but_channels_last():
+    layers = lines("self.flat = nn.BatchNorm1d(5); self.image = nn.BatchNorm2d(5)")
+    results = ["self.flat(x[0].transpose(1, 2))", "self.image(x.permute(0, 3, 1, 2))", "self.image(x.transpose(1, 3))"]
+    compiled = Compiled(task_text(normal(x=(2, 3, 4, 5)), results, layers))
+    [x] = compiled.task.draw_inputs(DEVICE)
+    with torch.no_grad():
+        got, wanted = compiled.load(compiled.compile())(x), compiled.model(x)
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3, check_stride=True)
+
+
+def test_rows_are_added_through_a_transposed_reshape():
+    added = "x.sin().reshape(-1, 2).T.index_add_(0, (y[:, 0] > 0).long(), y)"
+    compiled = Compiled(task_text(normal(x=(2, 5, 4), y=(3, 20)), [added]))
+    assert compiled.use_inputs(compiled.task.draw_inputs(DEVICE)).faults(compiled.compile()) == []

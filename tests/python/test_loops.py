@@ -24,7 +24,8 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
 
     def forward(self, x):
-        q, k, v = (f(self.first(x)).unflatten(2, (2, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        h = self.first(x)
+        q, k, v = (f(h).unflatten(2, (2, -1)).transpose(1, 2) for f in (self.q, self.k, self.v))
         x = x + self.o(F.scaled_dot_product_attention(q, k, v, is_causal=self.number >= 0).transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.second(x))))
 
@@ -63,7 +64,7 @@ def loops_in(source):
 def transformer(depth):
     layers = f"self.layers = nn.ModuleList(Block(256, i) for i in range({depth})); self.norm = nn.RMSNorm(256)"
     return task(layers + "; self.bfloat16()", THROUGH_LAYERS + ".add(self.norm(x))", (2, 128, 256)).replace(
-        "return [torch.randn(2, 128, 256)", "return [torch.randn(2, 128, 256).bfloat16()"
+        "torch.randn([2, 128, 256])", "torch.randn([2, 128, 256]).bfloat16()"
     )
 
 
@@ -191,10 +192,12 @@ def random_repeats(rng):
 
 def test_any_loop_computes_what_its_turns_did():
     """Library calls make the same host program as kernels do, and run at once."""
-    looped = 0
+    unrolled = set()
     for seed in range(25):
         compiled = Compiled(task(*random_repeats(random.Random(seed)), (4, 16)))
         compiled.use_inputs(compiled.task.draw_inputs(DEVICE), exact=False)
         assert compiled.faults(compiled.compile({"module": "library"})) == [], seed
-        looped += "def launch_" in compiled.source
-    assert looped >= 19
+        if "def launch_" not in compiled.source:
+            unrolled.add(seed)
+    # Five are too short for a loop once dead and repeated work is gone. The last reads what a turn before last made.
+    assert unrolled == {1, 7, 9, 13, 22, 24}

@@ -5,9 +5,10 @@ import contextlib
 import hopper_model
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from kernelwright import _core, cuda_launch, ops
-from kernelwright.ops import definitions, running
+from kernelwright import _core, cuda_attention, cuda_launch, ops
+from kernelwright.ops import attending, definitions, running
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FP8 = torch.float8_e4m3fn
@@ -46,30 +47,144 @@ def assert_rounded(got, truth, times=1.2):
     assert errors.max() <= 2 * times * least.max() + 4 * floor
 
 
-def check_attention(dtype, size, causal, batches, heads, key_heads, queries, keys):
-    q = draw(batches, queries, heads, size, dtype=dtype).transpose(1, 2)
-    k, v = draw(2, batches, key_heads, keys, size, dtype=dtype)
-    out, lse = ops.attention(q, k, v, causal=causal, return_lse=True)
-    assert_rounded(out, definitions.attention(q.double(), k.double(), v.double(), causal, size**-0.5), 2)
-    torch.testing.assert_close(lse, definitions.log_sum_exp(q.double(), k.double(), causal, size**-0.5).float())
+def check_attention(dtype, size, causal, batches, heads, key_heads, queries, keys, mask=None, dropout=0.0):
+    q, gradient = draw(2, batches, queries, heads, size, dtype=dtype).transpose(2, 3)
+    leaves = [it.requires_grad_() for it in (q, *draw(2, batches, key_heads, keys, size, dtype=dtype))]
+    torch.manual_seed(1)
+    out, lse = ops.attention(*leaves, causal=causal, mask=mask, dropout=dropout, return_lse=True)
+    torch.manual_seed(1)
+    state = torch.randint(2**62, (2,), device=DEVICE) if dropout else None
+    wide = [it.detach().double().requires_grad_() for it in leaves]
+    mask = mask.double() if mask is not None and mask.is_floating_point() else mask
+    true_out = definitions.attention(*wide, causal, size**-0.5, mask, dropout, state)
+    true_lse = definitions.log_sum_exp(*wide[:2], causal, size**-0.5, mask)
+    assert_rounded(out, true_out, 2)
+    torch.testing.assert_close(lse, true_lse.float())
+    count = 2 if true_lse.isfinite().all() else 1
+    given = [gradient, torch.randn_like(lse)][:count]
+    found = torch.autograd.grad([out, lse][:count], leaves, given)
+    truths = torch.autograd.grad([true_out, true_lse][:count], wide, [it.double() for it in given])
+    for got, truth in zip(found, truths, strict=True):
+        assert_rounded(got, truth, 3 if size <= 128 else 5)  # PyTorch's own, for wider heads
 
 
 @pytest.mark.parametrize(
     "problem",
     [
-        (torch.bfloat16, 64, True, 1, 2, 1, 270, 200),
-        (torch.float16, 128, False, 1, 1, 1, 5, 131),
+        (torch.bfloat16, 64, True, 1, 2, 1, 200, 140),
+        (torch.float16, 80, False, 1, 1, 1, 5, 131),
         case((torch.bfloat16, 256, True, 1, 2, 2, 130, 141)),
         *(
-            case((torch.bfloat16, size, causal, 3, 12, 4, 1001, 1234))
-            for size in (64, 128, 256)
+            case((torch.bfloat16, size, causal, 3, 12, 4, 1001, 1234, None, dropout))
+            for size, dropout in ((64, 0), (128, 0), (256, 0), (40, 0.1), (128, 0.5))
             for causal in (False, True)
         ),
+        case((torch.bfloat16, 64, True, 20, 12, 4, 700, 300)),
         case((torch.float16, 128, True, 1, 1, 1, 1, 1)),
     ],
 )
 def test_attention(hopper, problem):
     check_attention(*problem)
+
+
+def test_attention_copies_only_what_it_cannot_read_in_place():
+    x = draw(4096)
+    for strides, is_copied in (((1, 0, 64, 1), False), ((0, 0, 0, 1), True), ((0, 0, 68, 1), True)):
+        tensor = x.as_strided((1, 1, 5, 64), strides)
+        assert (cuda_attention.attention_rows(tensor) is not tensor) == is_copied
+
+
+def documents(length):
+    """Three of them, and then padding that sees no key."""
+    at = torch.arange(length, device=DEVICE)
+    number = (at > length // 10).int() + (at >= 128).int()
+    return (number[:, None] == number) & (at < length - 3)[:, None]
+
+
+def test_attention_with_a_bias_in_some_blocks(hopper):
+    bias = torch.zeros(140, 300, dtype=torch.bfloat16, device=DEVICE)
+    bias[:60, 130:], bias[130:, 100:] = draw(60, 170), -torch.inf
+    check_attention(torch.bfloat16, 64, False, 1, 1, 1, 140, 300, bias)
+
+
+def test_attention_with_the_finite_mask_that_pytorch_makes_for_cudnn(hopper):
+    """Queries that see no key then weigh them all. The kernels are those of the test above."""
+    seen = documents(200)
+    q, k, v = (it.requires_grad_() for it in draw(3, 1, 1, 200, 64))
+    bias = torch.where(seen, 0, -65504.0).bfloat16()
+    out, expected = (
+        ops.attention(q, k, v, mask=bias),
+        definitions.attention(q.double(), k.double(), v.double(), False, 0.125, bias.double()),
+    )
+    found = [(it, *torch.autograd.grad(it.double().square().sum(), (q, k, v))) for it in (out, expected.bfloat16())]
+    torch.testing.assert_close(*found, atol=0.03, rtol=0.03)
+    blocks = cuda_attention.attention_mask(
+        attending._pass(False, q.dtype, 64, False, q.dtype, False, 2).kernels[0], bias, q, 200
+    )[4]
+    assert (blocks[0, 0] % 2).tolist() == [[1, 0], [1, 0], [0, 1], [1, 1]]
+
+
+def test_attention_with_a_mask_and_dropout(hopper):
+    check_attention(torch.bfloat16, 64, True, 1, 1, 1, 200, 200, documents(200), 0.25)
+
+
+@gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_masks_that_broadcast(hopper, size, causal):
+    padding = torch.arange(900, device=DEVICE) < torch.tensor([900, 300, 70], device=DEVICE).view(3, 1, 1, 1)
+    bias = draw(4, 900, 900).masked_fill(~documents(900), torch.finfo(torch.bfloat16).min)
+    for mask in (padding, padding.flip(-1), documents(900), bias, bias.mT):
+        check_attention(torch.bfloat16, size, causal, 3, 4, 2, 900, 900, mask, 0.2 * (size == 128))
+
+
+@pytest.mark.parametrize("spoilt", [1, 2])
+def test_attention_spreads_a_hidden_nan(hopper, spoilt):
+    """As every back end of PyTorch's does. The kernels are those of the test with dropout."""
+    tensors, mask = draw(3, 1, 1, 140, 64), torch.arange(140, device=DEVICE)[None] < 20
+    tensors[spoilt, 0, 0, 135, 3] = torch.nan
+    out = ops.attention(*tensors, causal=True, mask=mask, dropout=0.25)[0, 0, 136:]
+    assert out.isnan().all() if spoilt == 1 else out.isnan().all(0).nonzero().tolist() == [[3]]
+
+
+def test_attentions_gradients_repeat_where_algorithms_must_be_deterministic(hopper):
+    shape = (4, 8, 2048, 64) if DEVICE == "cuda" else (1, 1, 130, 64)
+    *leaves, gradient = (draw(*shape).requires_grad_() for _ in range(4))
+    out = ops.attention(*leaves, causal=True)
+    usual = torch.autograd.grad(out, leaves, gradient, retain_graph=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (torch.autograd.grad(out, leaves, gradient, retain_graph=True) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, first, second))
+    torch.testing.assert_close(first, usual)
+
+
+@gpu
+def test_attention_trains_compiled_and_checkpointed_with_the_same_dropout(hopper):
+    def attend(x):
+        return ops.attention(*x, causal=True, dropout=0.3)
+
+    def gradient(function):
+        torch.manual_seed(2)
+        return torch.autograd.grad(function(x).float().square().sum(), x)[0]
+
+    x = draw(3, 2, 4, 100, 64).requires_grad_()
+    expected = gradient(attend)
+    assert torch.equal(gradient(lambda x: checkpoint(attend, x, use_reentrant=False)), expected)
+    assert torch.equal(gradient(torch.compile(attend, backend="aot_eager", fullgraph=True)), expected)
+    assert not torch.equal(attend(x), attend(x))
+
+
+@gpu
+def test_dropout_takes_out_what_flash_attention_does(hopper):
+    q, k, v = draw(3, 2, 3, 200, 64)
+    theirs = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, 0.3)
+    truth = definitions.attention(
+        q.double(), k.double(), v.double(), False, 0.125, None, 0.3, theirs[6].view(torch.int64)
+    )
+    assert_rounded(theirs[0], truth, 2)
 
 
 def check_swiglu(tokens, hidden, size, per_row):
@@ -159,6 +274,7 @@ def test_norms(hopper, problem):
 
 def test_other_gpus_run_the_compilers_triton(other_gpu):
     check_attention(torch.bfloat16, 64, True, 1, 2, 1, 70, 50)
+    check_attention(torch.bfloat16, 16, True, 1, 2, 1, 40, 40, documents(40), 0.25)
     check_swiglu(20, 48, 64, True)
     check_rope(torch.bfloat16, 16, 4, True, True)
     check_norm(torch.bfloat16, 5, 24, True)
@@ -201,7 +317,11 @@ def test_operators_work_compiled_and_in_cuda_graphs_on_a_side_stream(hopper):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: ops.attention(*draw(3, 1, 1, 4, 80)), "64, 128 or 256"),
+        (lambda: ops.attention(*draw(3, 1, 1, 4, 84)), "multiple of 8"),
+        (lambda: ops.attention(*draw(3, 1, 1, 4, 64), mask=draw(4, 5)), "broadcast to"),
+        (lambda: ops.attention(*draw(3, 1, 1, 4, 64), mask=draw(4, 4).float()), "must be bool or"),
+        (lambda: ops.attention(*draw(3, 1, 1, 4, 64), mask=draw(4, 4).requires_grad_()), "no gradient"),
+        (lambda: ops.attention(*draw(3, 1, 1, 4, 64), dropout=1), "below 1"),
         (lambda: ops.attention(*draw(3, 1, 1, 4, 64, dtype=torch.float32)), "float16 or bfloat16"),
         (lambda: ops.attention(draw(1, 3, 4, 64), *draw(2, 1, 2, 4, 64)), "must divide"),
         (lambda: ops.attention(*draw(3, 1, 1, 4, 64), scale=-1), "positive"),
@@ -228,9 +348,12 @@ def compile_report(launch):
     "launches",
     [
         *(
-            ("attention", element, size, size != 64, 16, 4096, 132)
+            ("attention", False, element, size, size != 64, "", False)
             for element, size in (("Half", 64), ("BFloat16", 128), ("Half", 256))
         ),
+        ("attention", True, "Half", 64, False, "", False),
+        ("attention", True, "BFloat16", 128, True, "", False),
+        ("attention", True, "BFloat16", 64, False, "BFloat16", True),
         ("swiglu", "BFloat16", 8192, 14336, 4096, 132),
         ("add_norm", "BFloat16", "BFloat16", True, 2048, 65536, 132),
         ("quantize", "BFloat16", 512, 4096, 132),
@@ -239,6 +362,7 @@ def compile_report(launch):
 )
 def test_templates_compile_for_hopper_without_spills(launches):
     name, *problem = launches
-    report = compile_report(getattr(_core, f"{name}_launches")(*problem)[0])
+    launches = getattr(_core, f"{name}_launches")(*problem)
+    report = compile_report(max(launches, key=lambda it: it.threads) if name == "attention" else launches[0])
     assert "0 bytes stack frame, 0 bytes spill stores" in report
     assert "Performance Loss" not in report and "ignored" not in report

@@ -26,6 +26,7 @@ WAYS = {
     "dynamic": ("h100", "triton", {"dynamic_axes": ["auto"]}),
     "frozen": ("h100", "triton", {"frozen": True}),
     "pallas": ("h100", "pallas", {}),
+    "mosaic": ("h100", "pallas", {}),
     "tpu": ("v5e", "pallas", {}),
 }
 EXAMPLES = {
@@ -36,9 +37,12 @@ EXAMPLES = {
     "dynamic": "causal_attention cross_entropy linear_logsumexp",
     "frozen": "linear_batch_norm",
     "pallas": "jax/flash_attention jax/embedding_lookup jax/layer_norm",
+    "mosaic": "jax/matmul_gelu jax/embedding_lookup jax/layer_norm",
     "tpu": "jax/matmul_gelu jax/softmax",
 }
 COPIED = {*_core.host_names(), *vars(cuda_launch), "CUDA_HEADERS"}
+MOSAIC_FUNCTIONS = (ROOT / "src/compiler/targets/pallas/mosaic/mosaic_functions.py").read_text()
+COPIED |= {*re.findall(r"^(?:def|class) (\w+)", MOSAIC_FUNCTIONS, re.M)}
 
 
 def emitted(example, way):
@@ -51,7 +55,8 @@ def emitted(example, way):
         captured = capture.capture_task(task.load_task(spec))
     else:
         captured = capture_task(load_task(spec), **options)
-    return _core.compile_capture(captured, _core.Chip(chip), {}, {}, target)["source"]
+    decisions = {"back_end": way} if way == "mosaic" else {}
+    return _core.compile_capture(captured, _core.Chip(chip), decisions, {}, target)["source"]
 
 
 def own_part(source):

@@ -166,7 +166,12 @@ def test_what_depends_on_a_size_in_another_way_stays_in_the_library():
 
 @pytest.mark.parametrize(
     ("expression", "refused"),
-    [("x + 1 if x.shape[0] > 4 else x", 3), ("x + 1 if x.shape[0] != 1 else x", 1), ("x.sum(1, True).squeeze()", 1)],
+    [
+        ("x + 1 if x.shape[0] > 4 else x", 3),
+        ("x + 1 if x.shape[0] != 1 else x", 1),
+        ("x.sum(1, True).squeeze()", 1),
+        ("(x @ x.T)[:-1][-1]", 1),
+    ],
 )
 def test_a_size_that_would_take_another_path_is_refused(expression, refused):
     compiled = dynamic(normal(x=(6, 3)), [expression], axes=["x:0"])
@@ -187,6 +192,16 @@ def test_a_size_that_would_take_another_path_is_refused(expression, refused):
 def test_an_example_that_its_own_file_would_refuse_is_refused(expression, axes, need):
     with pytest.raises(TaskError, match=f"would need {need}: give a larger example"):
         dynamic(normal(x=(1, 3)), [expression], axes=axes)
+
+
+def test_an_axis_of_one_that_forward_cannot_take_at_two_stays_fixed():
+    compiled = dynamic(normal(x=(1, 5), w=(1,)), ["F.layer_norm(x.sin().sum(1, True), w.shape, w) + x"])
+    assert faults_at(compiled, compiled.compile(), [[1, 9], [1]]) == []
+
+
+def test_a_piece_of_another_rank_is_left_to_pytorchs_error():
+    compiled = Compiled(task_text(normal(x=(3, 2, 2), y=(2, 2)), ["x.slice_scatter(y, 0, 0, 2).sin()"]))
+    assert compiled.compile()["library_calls"] == ["aten.slice_scatter.default"]
 
 
 def test_a_size_of_one_is_served_where_the_test_for_it_changes_nothing():

@@ -74,11 +74,13 @@ def test_the_judge_checks_gradients(before, after, status, message):
 def test_one_file_has_both_passes_and_updates_its_statistics(tmp_path):
     task = TASK.replace("torch.nn.Parameter(torch.randn(16))", "torch.nn.BatchNorm1d(16)")
     (tmp_path / "task.py").write_text(task.replace("x * x * self.gain", "self.gain(x).tanh(), x.argmax(1)"))
-    report = json.loads(run("optimize", tmp_path / "task.py", "--train", "-o", tmp_path / "new.py", "--json").stdout)
+    report = json.loads(
+        run("optimize", tmp_path / "task.py", "--train", "--seed", "1", "-o", tmp_path / "new.py", "--json").stdout
+    )
     assert (report["status"], report["rejected"]) == ("pass", []), report["message"]
     source = (tmp_path / "new.py").read_text()
     assert not re.search(r"(import|from) kernelwright", source) and source.count("def checked(") == 1
-    assert report["machine"]["gpu"] or re.findall(r"segment_\d = (\w+)_in", source) == ["ModelNew"] * 2
+    assert report["machine"]["gpu"] or re.findall(r"segment_\d = (\w+)_in", source) == ["ModelNew"] * 3
 
 
 def test_a_module_from_the_api_has_eagers_gradients_and_leaves_frozen_weights_alone():

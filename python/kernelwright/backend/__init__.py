@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from kernelwright import _core
-from kernelwright.backend import masks, recomputing
+from kernelwright import _core, api
+from kernelwright.backend import fused_attention, logits, losses, masks, patches, recomputing
 from kernelwright.backend.program import Program
 from kernelwright.backend.replay import Replay, can_replay
+from kernelwright.backend.shortcut import with_shortcut
 from kernelwright.compat.torch import dynamo
 
 _OPTIONS = {"budget": 20, "verbose": False, "archive": False}
@@ -39,23 +40,43 @@ def backend(
     if mode not in _MODES:
         raise _core.UserError(f"the kernelwright back end has no mode {mode!r} (it has: {', '.join(_MODES)})")
     budget, replays = _MODES[mode]
-    settings = {**_OPTIONS, "budget": budget, **(options or {})}
+    settings = {**_OPTIONS, "budget": budget, **(options or {}), "trains": False}
+    # A step has many segments, and they are tuned only on request.
+    training = {"trains": True, "budget": (options or {}).get("budget", budget if "autotune" in mode else 0)}
+
+    replayed: list[Replay] = []
 
     def for_training(functional: GraphModule, _: Sequence[Any]) -> Program:
-        return Program(functional, settings, trains=True)
+        return Program(functional, {**settings, **training}, trains=True)
 
     def for_inference(functional: GraphModule, _: Sequence[Any]) -> Program | Replay:
         program = Program(functional, settings, trains=False)
         if replays is False or not can_replay(functional.graph):
             return program
-        return Replay(program, functional.graph, always=bool(replays))
+        replayed.append(Replay(program, functional.graph, always=bool(replays)))
+        return replayed[-1]
 
+    def with_gradients(examples: Sequence[Any]) -> Callable[..., Any]:
+        on_gpu = any(getattr(it, "is_cuda", False) for it in examples)
+        rules = recomputing.RULES_ON_A_GPU if on_gpu else recomputing.RULES
+        return dynamo.through_autograd(graph, examples, for_training, for_inference, rules)
+
+    def without_gradients(examples: Sequence[Any]) -> Callable[..., Any]:
+        # Left whole, attention is ours to fuse. A gradient needs the library's own forms of it.
+        with dynamo.keeping_whole(torch.ops.aten.scaled_dot_product_attention.default):
+            wrapped = dynamo.through_autograd(graph, examples, for_training, for_inference, {})
+        return with_shortcut(wrapped, replayed[0]) if replayed and not dynamo.switches_gradients(graph) else wrapped
+
+    dynamo.fix_what_is_no_size(graph)
     masks.drop_constant_masks(graph)
-    if dynamo.needs_gradients(graph):
-        return dynamo.through_autograd(graph, example_inputs, for_training, for_inference, recomputing.RULES)
-    # Left whole, attention is ours to fuse. A gradient needs the library's own forms of it.
-    with dynamo.keeping_whole(torch.ops.aten.scaled_dot_product_attention.default):
-        return dynamo.through_autograd(graph, example_inputs, for_training, for_inference, {})
+    boundary, trains = logits.Boundary(graph, example_inputs), dynamo.needs_gradients(graph)
+    if trains:
+        masks.share_keys(graph)
+        fused_attention.prefer_flash_dropout(graph)
+        patches.rewrite(graph)
+        losses.fuse_last_layers(graph, boundary)
+    with api.without_collections():
+        return boundary.compiled(with_gradients if trains else without_gradients)
 
 
 dynamo.guard_on_hooks()

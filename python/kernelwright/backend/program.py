@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from kernelwright.backend.building import Kernels, build_all, build_new, kernels_for
+from kernelwright.backend import gradients, linear_loss
+from kernelwright.backend.building import Kernels, build_all, build_new, kernels_for, start_workers
 from kernelwright.backend.nodes import device_of, is_size, value_of
 from kernelwright.backend.segments import Segment, cut
 from kernelwright.backend.tasks import task_for
@@ -37,6 +38,9 @@ class _Linker:
             self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
         return self.copies[node]
 
+    def substitute(self, node: Node, function: Callable[..., Any]) -> None:
+        self.copies[node] = self.graph.call_function(function, map_arg(node.args, self.copy_of))
+
     def call(self, function: Callable[..., Any], segment: Segment, sizes: list[Any]) -> None:
         arguments = list(map(self.copy_of, segment.inputs))
         arguments += [self.graph.call_function(_carrier, (arguments[0], self.sizes[size])) for size in sizes]
@@ -54,15 +58,17 @@ class Program(dynamo.TakesOneList):
 
     def __init__(self, module: GraphModule, settings: Mapping[str, Any], trains: bool) -> None:
         super().__init__()
+        if any(it.name.startswith("tangents") for it in module.graph.find_nodes(op="placeholder")):
+            gradients.shorten(module.graph)
         device, linker = device_of(module.graph), _Linker(module.graph)
         self.unbuilt: list[Kernels] = []
-        for step in cut(module.graph, device):
-            if isinstance(step, Node):
+        for step in cut(module.graph, device, trains):
+            if isinstance(step, Node) and step.target is linear_loss.OPERATOR:
+                linker.substitute(step, self._linear_loss(step, settings))
+            elif isinstance(step, Node):
                 linker.copy_of(step)
             elif step.needs_kernels and linker.sizes.keys() >= set((task := task_for(step, device)).sizes):
-                kernels = kernels_for(task, device, settings)
-                self.unbuilt += [kernels] if kernels.attempts_left and kernels not in self.unbuilt else []
-                linker.call(self._caller(kernels), step, task.sizes)
+                linker.call(self._caller(kernels_for(task, device, settings)), step, task.sizes)
             else:
                 for node in step.nodes:
                     linker.copy_of(node)
@@ -70,11 +76,26 @@ class Program(dynamo.TakesOneList):
         # Then even the first call runs the kernels, as it will in a process that finds them on disk.
         self.builds_at_once = (len(self.unbuilt) == 1 and not trains) or torch.are_deterministic_algorithms_enabled()
         self.trains = trains
+        if self.unbuilt:
+            start_workers(device)
 
-    def _caller(self, kernels: Kernels) -> Callable[..., Any]:
+    def _linear_loss(self, node: Node, settings: Mapping[str, Any]) -> Callable[..., Any]:
+        arguments: Any = map_arg(node.args, value_of)
+        weight, how = arguments[1], arguments[5:]
+        kernels = kernels_for(linear_loss.row_task(weight, len(weight), *how), weight.device, settings)
+        row_step = self._caller(kernels, linear_loss.JUDGED_ROWS)
+
+        def chunked_loss(*arguments: Any) -> Any:
+            return linear_loss.in_chunks(row_step, *arguments[: -len(how)])
+
+        return chunked_loss
+
+    def _caller(self, kernels: Kernels, judged_rows: int | None = None) -> Callable[..., Any]:
+        self.unbuilt += [kernels] if kernels.attempts_left and kernels not in self.unbuilt else []
+
         def segment(*arguments: torch.Tensor) -> Any:
             if kernels.is_new:
-                kernels.note(arguments)
+                kernels.note([it[:judged_rows].clone() for it in arguments] if judged_rows else arguments)
                 build_all([kernels] if self.builds_at_once else [])
             return kernels(*arguments)
 

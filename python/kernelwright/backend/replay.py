@@ -4,10 +4,13 @@ A recording reads its arguments where they lie, so it serves the calls whose ten
 and caches do. A small argument that has been seen to move is copied to a place of the recording's own instead.
 """
 
+import contextlib
 import functools
+import itertools
 import operator
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +21,7 @@ from kernelwright.backend.nodes import aten, device_of, is_size, is_write, tenso
 from kernelwright.backend.program import Program
 from kernelwright.capture import geometry
 from kernelwright.compat.torch import dynamo
+from kernelwright.compat.torch.cuda import raw_stream
 from kernelwright.compat.torch.operators import OpOverload, is_mutable
 from kernelwright.compat.torch.tensors import is_dense, storage_id
 
@@ -25,6 +29,7 @@ _MOST_COPIED_BYTES = 1 << 20
 _MOST_RECORDINGS = 64
 _REPLAYS_FOR_A_RECORDING = 4  # which costs about as much as that many direct calls
 _FREE_RECORDINGS = 8
+_FIRST_CREDIT = _FREE_RECORDINGS * _REPLAYS_FOR_A_RECORDING
 _HOST_BOUND = 2  # the device's time is under this many times the host's
 _WAITS_FOR_THE_DEVICE = ("linalg", "_linalg", "_local_scalar_dense", "multinomial", "repeat_interleave", "bincount")
 
@@ -67,18 +72,44 @@ class Replay(dynamo.TakesOneList):
         placeholders = graph.find_nodes(op="placeholder")
         tensors = [i for i, node in enumerate(placeholders) if isinstance(value_of(node), torch.Tensor)]
         self.numbers = [i for i in range(len(placeholders)) if i not in tensors]  # these give every size
+        self.stays = [i in tensors for i in range(len(placeholders))]
         self.overwritten = [placeholders.index(node.args[0]) for node in graph.nodes if is_write(node)]
-        self.staying, self.moving = tensors, list[int]()
+        self.moving: list[int] = []
         self.addresses: dict[int, int] = {}  # at the last call that was not replayed
         self.recordings: dict[Any, _Recording | None] = {}  # None for a call that has been met once
         self.is_wanted: bool | None = None
-        self.has_run, self.credit = False, _FREE_RECORDINGS * _REPLAYS_FOR_A_RECORDING
+        self.has_run, self.credit = False, _FIRST_CREDIT
+        self.noted: list[Any] | None = None
         self.lock, self.stream = threading.Lock(), torch.cuda.current_stream(self.device)
 
-    def _key(self, arguments: list[Any]) -> tuple[Any, ...]:
-        return *(arguments[i] for i in self.numbers), *[arguments[i].data_ptr() for i in self.staying]
+    def _key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        staying = itertools.compress(arguments, self.stays)
+        return *map(arguments.__getitem__, self.numbers), *map(torch.Tensor.data_ptr, staying)
+
+    @contextlib.contextmanager
+    def noting_calls(self) -> Iterator[list[Any]]:
+        """Gives the arguments and results of each call inside."""
+        self.noted = noted = list[Any]()
+        try:
+            yield noted
+        finally:
+            self.noted = None
+
+    def replayed(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """The results, if a recording serves the call."""
+        with self.lock:
+            recording = self.recordings.get(self._key(arguments))
+            if recording is None or torch.cuda.is_current_stream_capturing():
+                return None
+            return self._replay(recording, arguments)
 
     def __call__(self, arguments: list[Any]) -> Any:
+        if (noted := self.noted) is None:
+            return self._run(arguments)
+        noted.append((list(arguments), results := self._run(arguments)))
+        return results
+
+    def _run(self, arguments: list[Any]) -> Any:
         if self.is_wanted is False or self.program.unbuilt or torch.cuda.is_current_stream_capturing():
             return self.program(arguments)
         with self.lock:
@@ -107,20 +138,27 @@ class Replay(dynamo.TakesOneList):
         return results
 
     def _note_moves(self, arguments: list[Any]) -> None:
-        before, self.addresses = self.addresses, {i: arguments[i].data_ptr() for i in self.staying}
+        before, self.addresses = self.addresses, {i: it.data_ptr() for i, it in enumerate(arguments) if self.stays[i]}
         moved = {i for i, address in self.addresses.items() if before.get(i, address) != address} - {*self.overwritten}
         if small := {i for i in moved if arguments[i].nbytes <= _MOST_COPIED_BYTES and is_dense(arguments[i])}:
-            self.staying, self.moving = [i for i in self.staying if i not in small], [*self.moving, *sorted(small)]
+            self.stays = [stays and i not in small for i, stays in enumerate(self.stays)]
+            self.moving += sorted(small)
             self.recordings.clear()
 
     def _recording_for(self, arguments: list[Any]) -> _Recording | None:
-        """A call is recorded when it is met again, as long as replays have paid for the recordings so far."""
+        """A call is recorded when it is met again, as long as replays have paid for the recordings so far. Where they
+        have paid well, as for each new cache of `generate`, it is recorded at once.
+        """
         self._note_moves(arguments)
         key = self._key(arguments)
-        if key not in self.recordings or not self.is_wanted or self.credit < _REPLAYS_FOR_A_RECORDING:
-            self.recordings[key] = None
-            if len(self.recordings) > _MOST_RECORDINGS:
-                del self.recordings[next(iter(self.recordings))]
+        has_its_kernels = any(
+            it and known[: len(self.numbers)] == key[: len(self.numbers)] for known, it in self.recordings.items()
+        )
+        is_due = key in self.recordings or (has_its_kernels and self.credit > _FIRST_CREDIT)
+        self.recordings[key] = None
+        if len(self.recordings) > _MOST_RECORDINGS:
+            del self.recordings[next(it for it in self.recordings if it != key)]
+        if not is_due or not self.is_wanted or self.credit < _REPLAYS_FOR_A_RECORDING:
             return None
         self.credit -= _REPLAYS_FOR_A_RECORDING
         try:
@@ -131,28 +169,29 @@ class Replay(dynamo.TakesOneList):
 
     def _record(self, arguments: list[Any]) -> _Recording:
         own, graph = list(arguments), torch.cuda.CUDAGraph()
-        with torch.inference_mode(False), torch.no_grad():
-            copies = [torch.empty_like(arguments[i]) for i in self.moving]
-            for position, copy in zip(self.moving, copies, strict=True):
-                own[position] = copy
         # Recordings run one at a time and their results are copied at once, so they can share their memory.
         pool = next((it.graph.pool() for it in self.recordings.values() if it), None)
         with torch.cuda.stream(_recording_stream(self.device)):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
+                # From the pool too. Elsewhere they would move the caller's next tensors, and so need another recording.
+                with torch.inference_mode(False):
+                    copies = [torch.empty_like(arguments[i]) for i in self.moving]
+                for position, copy in zip(self.moving, copies, strict=True):
+                    own[position] = copy
                 results = self.program(own)
             finally:
                 graph.capture_end()
         return _Recording(graph, copies, results)
 
-    def _replay(self, recording: _Recording, arguments: list[Any]) -> list[Any]:
-        if (stream := torch.cuda.current_stream(self.device)) != self.stream:
-            stream.wait_stream(self.stream)
-            self.stream = stream
-        with torch.no_grad():
-            for position, copy in zip(self.moving, recording.copies, strict=True):
-                copy.copy_(arguments[position])
-            recording.graph.replay()
-            torch.autograd.graph.increment_version([arguments[i] for i in self.overwritten])
-            self.credit += 1
-            return [it.clone() if isinstance(it, torch.Tensor) else it for it in recording.results]
+    def _replay(self, recording: _Recording, arguments: Sequence[Any]) -> list[Any]:
+        if raw_stream(self.device.index) != self.stream.cuda_stream:
+            earlier, self.stream = self.stream, torch.cuda.current_stream(self.device)
+            self.stream.wait_stream(earlier)
+        for position, copy in zip(self.moving, recording.copies, strict=True):
+            argument = arguments[position]
+            copy.copy_(argument.detach() if argument.requires_grad else argument)
+        recording.graph.replay()
+        torch.autograd.graph.increment_version(list(map(arguments.__getitem__, self.overwritten)))
+        self.credit += 1
+        return [it.clone() if isinstance(it, torch.Tensor) else it for it in recording.results]

@@ -12,10 +12,16 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from kernelwright.backend import fused_attention
 from kernelwright.backend.nodes import bytes_of, can_lower, is_pure, is_random, is_size, is_view, is_write, tensors_of
+from kernelwright.compat.torch.operators import OpOverload, is_mutable
 
 _FEWEST_IN_A_LAYER = 16  # operators; a cut among fewer would cost fusions
 _LARGEST_SHARE = 1 / 16  # of the device's memory, for a segment's arguments and results: the judge needs several copies
+_LONGEST_BATCH = 300  # operators
+_MOST_SIDE_BYTES = 1 << 16
+_CAST = torch.ops.aten._to_copy.default
+_LEFT_IN_TRAINING = (torch.ops.aten.convolution.default,)
 
 
 @dataclass(eq=False)
@@ -31,11 +37,17 @@ class Segment:
 
 
 class _Cutter:
-    def __init__(self, graph: Graph, device: torch.device) -> None:
+    def __init__(self, graph: Graph, device: torch.device, trains: bool) -> None:
         self.graph = graph
-        self.lowered = {node for node in graph.nodes if can_lower(node, device)}
+        left = _LEFT_IN_TRAINING if trains and device.type == "cuda" else ()
+        self.alone = fused_attention.isolate(graph, device)
+        self.apart = {node for group in self.alone.values() for node in group}
+        self.lowered = {
+            node for node in graph.nodes if can_lower(node, device) and node.target not in left
+        } - self.apart
         # These are made again wherever they are read, so that only whole tensors pass between segments.
         self.repeated = {node for node in self.lowered if is_view(node) or _is_constant(node)}
+        self.first, self.last = (self.casts_for_library(), self.side_work()) if trains else ({}, {})
         is_gpu = device.type == "cuda"
         self.most_bytes = torch.cuda.get_device_properties(device).total_memory * _LARGEST_SHARE if is_gpu else 1 << 62
 
@@ -48,10 +60,44 @@ class _Cutter:
         for user in node.users:
             yield from self.readers(user) if user in self.repeated else [user]
 
+    def casts_for_library(self) -> dict[Node, None]:
+        """Of the weights that only library calls read. One segment makes them all, before any other."""
+        if any(
+            is_mutable(it.target) and not is_write(it) for it in self.graph.nodes if isinstance(it.target, OpOverload)
+        ):
+            return {}
+        casts = [it for it in self.graph.find_nodes(op="call_function", target=_CAST) if it in self.lowered]
+        return dict.fromkeys(
+            cast
+            for cast in casts
+            if cast.all_input_nodes[0].op == "placeholder"
+            and self.lowered.isdisjoint(readers := list(self.readers(cast)))
+            and any(it.op != "output" for it in readers)
+        )
+
+    def side_work(self) -> dict[Node, None]:
+        """What only updates small buffers, or casts the library's gradients. One segment does it all, after any other.
+
+        Layers that differ only in this work then share their segments, and its small kernels share their launches.
+        """
+        found: dict[Node, None] = {}
+        writes = list(filter(is_write, self.graph.nodes))
+        sinks_writes = self.lowered.issuperset(writes) and all(map(_is_small, writes))
+        for node in reversed(self.graph.nodes):
+            if node not in self.lowered or node in self.repeated or node.target is operator.getitem:
+                continue
+            readers, sources = list(self.readers(node)), list(self.sources(node))
+            is_last_cast = node.target is _CAST and all(it.op == "output" for it in readers)
+            if (is_last_cast and self.lowered.isdisjoint(sources) and sources[0].op != "placeholder") or (
+                sinks_writes and all(it in found for it in readers) and all(map(_is_small, [node, *sources]))
+            ):
+                found[node] = None
+        return dict.fromkeys(reversed(found))
+
     def hoist_writes(self) -> None:
         """AOTAutograd leaves them to the end. Next to what computes the value, a write can be done in place."""
         places = {node: place for place, node in enumerate(self.graph.nodes)}
-        for write in [node for node in self.graph.nodes if is_write(node) and node in self.lowered]:
+        for write in [it for it in self.graph.nodes if is_write(it) and it in self.lowered and it not in self.last]:
             target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
             readers = [node for node in self.readers(target) if node is not write]
             if value.op != "placeholder" and self.lowered.issuperset(readers) and not any(map(is_write, readers)):
@@ -97,10 +143,17 @@ class _Cutter:
             return [work]
         return [piece for half in halves for piece in self.halved(half)]
 
+    def batches(self, work: list[Node]) -> Iterator[Segment]:
+        for start in range(0, len(work), _LONGEST_BATCH):
+            yield from map(self.segment, self.halved(work[start : start + _LONGEST_BATCH]))
+
     def steps(self) -> Iterator[Node | Segment]:
         work: dict[Node, None] = {}
+        yield from self.batches(list(self.first))
         for node in self.graph.nodes:
-            if node in self.repeated:
+            if node in self.repeated or node in self.first or node in self.last:
+                continue
+            if node in self.apart and node not in self.alone:
                 continue
             if node in self.lowered:
                 work[node] = None
@@ -108,7 +161,13 @@ class _Cutter:
             if work and (node.op == "output" or not is_pure(node) or any(it in work for it in self.sources(node))):
                 yield from map(self.segment, self.pieces(list(work)))
                 work = {}
-            yield node
+            if node.op == "output":
+                yield from self.batches(list(self.last))
+            yield self.segment(self.alone[node]) if node in self.alone else node
+
+
+def _is_small(node: Node) -> bool:
+    return bytes_of([node]) <= _MOST_SIDE_BYTES
 
 
 def _is_constant(node: Node) -> bool:
@@ -134,9 +193,9 @@ def _by_layer(work: list[Node]) -> list[list[Node]]:
     return layers
 
 
-def cut(graph: Graph, device: torch.device) -> list[Node | Segment]:
+def cut(graph: Graph, device: torch.device, trains: bool) -> list[Node | Segment]:
     """In the order that they must run. Views and constants are left out, for whatever reads them to make."""
-    cutter = _Cutter(graph, device)
+    cutter = _Cutter(graph, device, trains)
     # Each part of a tuple follows it, so that no tuple passes between segments.
     for node in reversed(list(graph.nodes)):
         if node.target is operator.getitem and node in cutter.lowered and node.args[0].next is not node:

@@ -37,6 +37,7 @@ class Task:
     source: str
     sizes: list[Any]  # the symbols that no input has as an extent
     free_axes: list[str]
+    overwrites: bool = False
 
 
 class _Writer:
@@ -106,6 +107,10 @@ class _Writer:
         return f"{self.names[node]}.permute({order}).contiguous().permute({geometry.inverse(order)})"
 
 
+def model_source(device: torch.device, parameters: list[str], lines: list[str]) -> str:
+    return _MODEL.format(device=device.type, parameters=", ".join(parameters), body="\n        ".join(lines))
+
+
 def task_for(segment: Segment, device: torch.device) -> Task:
     writer = _Writer(segment)
     lines = writer.inputs() + writer.work()
@@ -113,6 +118,7 @@ def task_for(segment: Segment, device: torch.device) -> Task:
     carriers = [f"size{number}" for number in range(len(sizes))]
     found_at = {**writer.found_at, **{symbol: f"{name}.shape[0]" for symbol, name in zip(sizes, carriers, strict=True)}}
     lines[:0] = [f"{name} = {found_at[symbol]}" for symbol, name in writer.symbols.items()]
-    parameters = ", ".join([*map(writer.names.__getitem__, segment.inputs), *carriers])
-    source = _MODEL.format(device=device.type, parameters=parameters, body="\n        ".join(lines))
-    return Task(source, sizes, writer.free_axes + [f"{name}:0?" for name in carriers])
+    source = model_source(device, [*map(writer.names.__getitem__, segment.inputs), *carriers], lines)
+    return Task(
+        source, sizes, writer.free_axes + [f"{name}:0?" for name in carriers], any(map(is_write, segment.nodes))
+    )

@@ -1,9 +1,11 @@
 """Captures a module as the JSON that the compiler reads: its ATen operators, and how to write its interface."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -13,6 +15,7 @@ from kernelwright.capture import (
     host_code,
     lean,
     origins,
+    pieces,
     settings,
     sharing,
     sizes,
@@ -21,6 +24,7 @@ from kernelwright.capture import (
 )
 from kernelwright.capture.graph import describe_graph
 from kernelwright.capture.interface import Signature
+from kernelwright.capture.observing import refusal_in
 from kernelwright.capture.preamble import write_preamble
 from kernelwright.capture.results import Placement
 from kernelwright.capture.spelling import CaptureError
@@ -41,7 +45,14 @@ def capture_module(
     signature = Signature(module, inputs)
     tensors = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
     subject = tracing.Subject(module, inputs, device, sizes.free_axes(module, signature.tensors, tensors, dynamic_axes))
-    traced = sharing.trace_as_shared(subject, signature.tensors)
+    try:
+        traced = sharing.trace_as_shared(subject, signature.tensors)
+    except RuntimeError:
+        # A free axis of extent one is traced at two, which forward may not take.
+        if (longer := sizes.without_ones(subject.free_axes, tensors)) == subject.free_axes:
+            raise
+        subject = tracing.Subject(module, inputs, device, longer)
+        traced = sharing.trace_as_shared(subject, signature.tensors)
     tracing.check_nothing_kept(traced)
     if traced.filled:
         tracing.check_caches(subject, traced)
@@ -90,6 +101,22 @@ def capture_task(task: Task, dynamic_axes: Sequence[str] = (), frozen: bool = Fa
     device = getattr(task.module, "traced_on", None)  # operators below `torch.nn` have rules for each device
     capture = {**capture_on(device), "arguments_move": True} if device else on_either_device(capture_on)
     return json.dumps({**capture, "frozen": frozen})
+
+
+def capture_in_pieces(task: Task, dynamic_axes: Sequence[str] = (), frozen: bool = False, is_lean: bool = False) -> str:
+    """As `capture_task`, but from a statement on whose course no graph holds, the file runs the task's own Python."""
+    try:
+        return capture_task(task, dynamic_axes, frozen, is_lean)
+    except TaskError as error:
+        refusal = refusal_in(error)
+        for cut, head in pieces.cuts_of(task, refusal) if refusal else ():
+            with (
+                contextlib.suppress(TaskError),
+                mock.patch.object(getattr(task.module, task.entry_point), "forward", head),
+            ):
+                capture = json.loads(capture_task(cut, dynamic_axes, frozen, is_lean))
+                return json.dumps({**capture, "result": f"self.{pieces.REST}(*{capture['result']})"})
+        raise
 
 
 def _capture_on(task: Task, dynamic_axes: Sequence[str], is_lean: bool, device: str) -> dict[str, Any]:

@@ -9,7 +9,9 @@ import torch
 from kernelwright.capture.owners import Owner, owners_of
 from kernelwright.capture.spelling import attribute
 from kernelwright.compat.torch.modules import REGISTRIES, follow_parameters
+from kernelwright.compat.torch.tensors import with_inner_tensors
 from kernelwright.compat.torch.trees import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_unflatten
+from kernelwright.host.watching import inner_tensors
 
 Key = tuple[int, str]  # an owner's number, and the name of its attribute
 ABSENT = object()
@@ -48,7 +50,7 @@ def _is_size(value: Any) -> bool:
 
 
 def _is_container(value: Any) -> bool:
-    return isinstance(value, list | dict | tuple) or hasattr(value, "__iter__")
+    return isinstance(value, list | dict | tuple) or hasattr(type(value), "__iter__")
 
 
 class HeldTensors:
@@ -72,13 +74,11 @@ class HeldTensors:
         for name, value in owner.attributes().items():
             path = f"{owner.paths[0]}.{name}".removeprefix(".")
             if isinstance(value, torch.Tensor):
-                yield Held(
-                    (number, name),
-                    path,
-                    self.expression((number, name)),
-                    value,
-                    owner.table_of(name) is not vars(owner.value),
-                )
+                is_registered = owner.table_of(name) is not vars(owner.value)
+                for rest, tensor in inner_tensors(value).items():
+                    yield Held(
+                        (number, name), path + rest, self.expression((number, name)) + rest, tensor, is_registered
+                    )
             elif _is_container(value) and not isinstance(value, torch.nn.Module):
                 for keys, leaf in tree_flatten_with_path(value, is_leaf=_is_size)[0]:
                     if isinstance(leaf, torch.Tensor):
@@ -108,13 +108,19 @@ class HeldTensors:
         """Puts `traced` in the place of `all`. Afterwards the owners have the attributes that they had before."""
         stand_ins = {(held.key, id(held.tensor)): tensor for held, tensor in zip(self.all, traced, strict=True)}
         saved = [(vars(owner.value), dict(vars(owner.value))) for owner in self.owners]
+
+        def stand_in_for(key: Key, leaf: Any) -> Any:
+            if (key, id(leaf)) in stand_ins or not isinstance(leaf, torch.Tensor):
+                return stand_ins.get((key, id(leaf)), leaf)
+            return with_inner_tensors(leaf, lambda inner: stand_ins.get((key, id(inner)), inner))
+
         try:
             for number, owner in enumerate(self.owners):
                 own = vars(owner.value)
                 own.update({name: dict(own[name]) for name in REGISTRIES if name in own})
                 for name, value in owner.attributes().items():
                     _, leaves, structure = Contents.of(value)
-                    leaves = [stand_ins.get(((number, name), id(leaf)), leaf) for leaf in leaves]
+                    leaves = [stand_in_for((number, name), leaf) for leaf in leaves]
                     owner.table_of(name)[name] = tree_unflatten(leaves, structure)
                 if isinstance(owner.value, torch.nn.RNNBase):
                     follow_parameters(owner.value)

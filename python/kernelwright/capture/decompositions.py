@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelwright import _core
-from kernelwright.capture import recurrent
+from kernelwright.capture import byte_floats, recurrent
 from kernelwright.compat.torch import decompositions as rules
 from kernelwright.compat.torch.decompositions import Table
 
@@ -48,6 +48,7 @@ def _tables() -> tuple[Table, Table]:
             composites[op] = rules.KEEP_WHOLE
     composites[torch.ops.aten.instance_norm.default] = _instance_norm
     composites[torch.ops.aten.einsum.default] = _einsum
+    others[torch.ops.aten._to_copy.default] = byte_floats.to_copy
     return composites, others
 
 

@@ -23,6 +23,7 @@ from kernelwright.host.memory import laid_out, strided_view
 
 _LARGEST_SPELLED_CONSTANT = 1 << 16
 _OF_THE_HOST = (laid_out, strided_view)
+_AS_THE_HOSTS = {"kernelwright.attention_among.default": "host.attention_among"}
 
 
 class _Writer:
@@ -104,7 +105,7 @@ class _Writer:
         layer = "" if is_counter else node.meta.get("layer", "")
         self.operators.append(
             {
-                "target": str(target)
+                "target": _AS_THE_HOSTS.get(str(target), str(target))
                 if is_aten
                 else f"{'host' if target in _OF_THE_HOST else 'python'}.{target.__name__}",
                 "name": self.names.fresh(layer or target.__name__.split(".")[0]),
@@ -178,6 +179,8 @@ def describe_graph(traced: Trace, signature: Signature) -> tuple[dict[str, Any],
 
     for shape, *axes in traced.squeezes:
         writer.sizes.keep_axes(shape, *axes)
+    for shape, axis, position in traced.selections:
+        writer.sizes.keep_position(shape[axis], position)
     inputs = [*signature.tensors, *(held.expression for held in traced.held.all)]
     speller = results.Speller(inputs, writer.sizes.spelled, writer.names.fresh)
     return {

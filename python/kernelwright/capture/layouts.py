@@ -51,6 +51,30 @@ def _drops_nothing(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bo
     return name in _DROPOUTS and (given.get("p") == 0 or not given.get("training", given.get("train", True)))
 
 
+def _long_axes(tensor: torch.Tensor) -> list[int]:
+    """Those longer than one, outermost in memory first."""
+    if not geometry.has_strides(tensor):
+        return []
+    shape = geometry.at_example(tensor.shape)
+    return [axis for axis in geometry.stride_order(tensor) if shape[axis] > 1]
+
+
+def _is_permuted_view(tensor: torch.Tensor) -> bool:
+    with no_function_modes():
+        return base_of(tensor) is not None and not geometry.is_in_order(_long_axes(tensor))
+
+
+def _is_made_contiguous(normed: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+    """cuDNN's batch norm, like the CPU's, keeps no order but channels last. Tracing would keep any."""
+    is_affine = all(kwargs.get(it) is not None for it in ("weight", "bias"))
+    with no_function_modes():
+        if normed.dim() < 3 or normed.dtype != torch.float32 or not is_affine:
+            return False
+        axes = _long_axes(normed)
+        is_channels_last = normed.dim() > 3 and axes == sorted(axes, key=lambda axis: (axis == 1, axis))
+        return not geometry.is_in_order(axes) and not is_channels_last
+
+
 class FollowingLayouts(TorchFunctionMode):
     """`inputs` are the traced tensors by position, and None for those whose strides are of no account."""
 
@@ -80,7 +104,13 @@ class FollowingLayouts(TorchFunctionMode):
         name = getattr(func, "__name__", "").partition(".")[0]
         if args and _drops_nothing(name, args, kwargs):
             return args[0]  # as eager does, where tracing would copy
-        result = func(*args, **kwargs)
+        if name == "index_add_" and _is_permuted_view(args[0]):
+            # Tracing gives that sum another order than its target's, and then cannot undo the target's views.
+            result = args[0].copy_(torch.index_add(*args, **kwargs))
+        else:
+            result = func(*args, **kwargs)
+        if name == "batch_norm" and _is_made_contiguous(result, kwargs):
+            result = result.contiguous()
         if name == "interpolate" and result.dim() == 3:
             result = result.contiguous()  # as eager's is, where tracing would follow the operand
         results = [

@@ -12,12 +12,18 @@ import torch
 from kernelwright.capture.attributes import ABSENT, Contents, HeldTensors, Key
 from kernelwright.capture.data_attribute import FollowingData
 from kernelwright.capture.origins import noting_assignments
-from kernelwright.capture.spelling import CaptureError, literal
+from kernelwright.capture.spelling import CaptureError, ControlFlowError, literal
+from kernelwright.capture.staging import Plan, settle, staging
 from kernelwright.compat.torch.modules import PARAMETERS, REGISTRIES
 from kernelwright.compat.torch.symbols import DATA_DEPENDENT_ERRORS
+from kernelwright.worker.loading import sources
 from kernelwright.worker.loading.task import OnDevice
 
 _IMMUTABLE_TYPE = 1 << 8
+
+
+def refusal_in(error: BaseException) -> BaseException | None:
+    return next((it for it in sources.causes(error) if isinstance(it, ControlFlowError)), None)
 
 
 class Observed(NamedTuple):
@@ -67,16 +73,15 @@ def _noting_reads(held: HeldTensors, read: set[Key]) -> Iterator[None]:
             read.update(key for key in held.installed if key[0] == number)
 
 
-def call_forward(model: torch.nn.Module, inputs: list[Any], device: str) -> Any:
+def call_forward(model: torch.nn.Module, inputs: list[Any], device: str, plan: Plan | None) -> Any:
     """The module's own hooks are left out: they run around the emitted forward too."""
     generators, arguments = _generator_states(), Contents.of(inputs)
-    with OnDevice(device), FollowingData():
+    with OnDevice(device), FollowingData(), staging(plan, device) if plan else contextlib.nullcontext():
         try:
-            result = model.forward(*inputs)
+            result = settle(model.forward(*inputs))
         except DATA_DEPENDENT_ERRORS as error:
-            refusal = CaptureError(
-                "what forward does next depends on a tensor's values; choose with torch.where, "
-                'or compile in pieces with torch.compile(backend="kernelwright")'
+            refusal = ControlFlowError(
+                "what forward does next depends on a tensor's values, in a way that no graph holds"
             )
             raise refusal.with_traceback(error.__traceback__) from None
     if generators != _generator_states():
@@ -127,10 +132,10 @@ def _note_change(held: HeldTensors, key: Key, old: Contents, new: Contents, seen
         seen.dropped.add(key)
 
 
-def observe(model: torch.nn.Module, held: HeldTensors, inputs: list[Any], device: str) -> Observed:
+def observe(model: torch.nn.Module, held: HeldTensors, inputs: list[Any], device: str, plan: Plan | None) -> Observed:
     read: set[Key] = set()
     with _noting_reads(held, read), noting_assignments() as lines:
-        result = call_forward(model, inputs, device)
+        result = call_forward(model, inputs, device, plan)
     seen = Observed(result, read, {}, {}, set())
     for key, (old, new) in held.changes(held.installed).items():
         try:

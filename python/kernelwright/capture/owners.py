@@ -13,6 +13,7 @@ from kernelwright.capture.spelling import CaptureError, attribute
 from kernelwright.compat.torch.modules import BUILT_IN, DERIVED_IN_RNNS, REGISTRIES
 
 _DEEPEST_OBJECT = 3
+_LONGEST_LIST = 1024  # of objects, as the layers of a cache are
 
 
 @dataclass
@@ -56,8 +57,10 @@ def owners_of(model: torch.nn.Module) -> list[Owner]:
         owner = found.setdefault(id(value), Owner(value))
         owner.paths.append(path)
         for name, item in vars(value).items() if depth < _DEEPEST_OBJECT else ():
-            if owner.is_state(name) and _is_plain_object(item):
-                add(f"{path}.{name}".removeprefix("."), item, depth + 1)
+            listed = enumerate(item) if type(item) is list and len(item) <= _LONGEST_LIST else ()
+            for key, part in [(name, item), *((f"{name}.{i}", it) for i, it in listed)] if owner.is_state(name) else ():
+                if _is_plain_object(part):
+                    add(f"{path}.{key}".removeprefix("."), part, depth + 1)
 
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, torch.jit.ScriptModule):

@@ -34,6 +34,10 @@ def free_axes(
     return axes
 
 
+def without_ones(axes: Sequence[set[int]], tensors: Sequence[torch.Tensor]) -> list[set[int]]:
+    return [{axis for axis in own if tensor.shape[axis] != 1} for own, tensor in zip(axes, tensors, strict=True)]
+
+
 def _parse(entry: str, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> tuple[int, int]:
     name, _, axis = entry.removesuffix("?").rpartition(":")
     positions = {known: i for i, own in enumerate(names) for known in (own, str(i))}
@@ -181,6 +185,11 @@ class Sizes:
         """For a squeeze, which tracing takes to leave every symbolic axis in place."""
         named = range(len(shape)) if axes is None else [axes] if isinstance(axes, int) else axes
         self.assumed += [sympy.Ne(sympy.sympify(shape[axis]), 1) for axis in named if shape and self.knows(shape[axis])]
+
+    def keep_position(self, extent: int | torch.SymInt, position: Any) -> None:
+        """For a selection, where tracing takes an extent such as `length - 1` to be at least one."""
+        if isinstance(position, int) and self.knows(extent) and not expression_of(extent).is_Symbol:
+            self.assumed.append(sympy.Ge(expression_of(extent), max(position + 1, -position)))
 
     def conditions(self, ones: Collection[sympy.Symbol] = ()) -> list[sympy.Basic]:
         """What tracing assumed on its way through `forward`, and that no extent is empty. `ones` may be one."""

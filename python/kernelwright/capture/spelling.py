@@ -22,6 +22,10 @@ class CaptureError(Exception):
     """The module does something that a fixed graph cannot."""
 
 
+class ControlFlowError(CaptureError):
+    """It is sound all the same, and can be compiled in pieces."""
+
+
 def literal(value: Any) -> str | None:
     """Python that equals `value` and needs only torch, if there is any."""
     if isinstance(value, float):
@@ -77,8 +81,8 @@ def attribute(root: torch.nn.Module, path: str) -> str:
         elif isinstance(owner, torch.nn.Sequential | torch.nn.ModuleList) and name in vars(owner)[LAYERS]:
             text += f"[{list(vars(owner)[LAYERS]).index(name)}]"
         else:
-            text = f"getattr({text}, {name!r})"
-        owner = getattr(owner, name, None)
+            text = f"{text}[{name}]" if type(owner) is list else f"getattr({text}, {name!r})"
+        owner = owner[int(name)] if type(owner) is list else getattr(owner, name, None)
     return text
 
 

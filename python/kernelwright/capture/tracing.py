@@ -4,13 +4,13 @@ import contextlib
 import gc
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from kernelwright.capture import decompositions, geometry, results, slices
+from kernelwright.capture import decompositions, geometry, results, slices, staging
 from kernelwright.capture.attributes import Held, HeldTensors, Key
 from kernelwright.capture.layouts import FollowingLayouts
 from kernelwright.capture.memories import Memory
@@ -48,6 +48,7 @@ class Trace:
     dropped: set[Key]
     updated: list[int]  # the graph's inputs that `forward` overwrites
     squeezes: list[tuple[Any, ...]]  # the shape and any axes of each, also of those that the host's views stand for
+    selections: list[tuple[Any, ...]]  # likewise the shape, the axis and the position of each
 
     @property
     def members(self) -> set[int]:
@@ -63,6 +64,7 @@ class Subject:
     device: str
     free_axes: Sequence[set[int]]
     memories: Sequence[Memory] = ()
+    plan: staging.Plan = field(default_factory=staging.Plan)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -147,11 +149,13 @@ def _state_error(held: HeldTensors, key: Key) -> CaptureError:
     )
 
 
-def _filled_once(subject: Subject, held: HeldTensors, arguments: list[Any], seen: Observed) -> list[torch.Tensor]:
+def _filled_once(
+    subject: Subject, held: HeldTensors, arguments: list[Any], seen: Observed, plan: staging.Plan | None
+) -> list[torch.Tensor]:
     """The tensors that a call has put into caches, if a second call leaves them alone."""
     cached = {key: [(tensor, version_of(tensor)) for tensor in tensors] for key, tensors in seen.filled.items()}
     before = held.contents()
-    call_forward(subject.model, arguments, subject.device)
+    call_forward(subject.model, arguments, subject.device, plan)
     changed = held.changes(before)
     for key, tensors in cached.items():
         if key in changed or any(version_of(tensor) != version for tensor, version in tensors):
@@ -188,7 +192,7 @@ def check_nothing_kept(traced: Trace) -> None:
 
 def trace(subject: Subject, same: Mapping[int, int], only_caches: bool = False) -> Trace:
     if not any(subject.free_axes):
-        return _trace(subject, same, only_caches)
+        return staging.traced(lambda plan: _trace(subject, same, only_caches, plan), subject.plan)
     # A slice that may be cut short, such as `x[:512]`, serves more sizes if its length can stay unknown.
     with contextlib.suppress(CaptureError), slices.known_lengths(of_all=False):
         return _trace(subject, same, only_caches)
@@ -201,7 +205,7 @@ def _order_of(tensor: torch.Tensor) -> list[int]:
     return geometry.stride_order(tensor) if is_ordered else list(range(tensor.dim()))
 
 
-def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trace:
+def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool, plan: staging.Plan | None = None) -> Trace:
     model, device, free_axes, leaves = subject.model, subject.device, subject.free_axes, subject.tensors
     held = HeldTensors(model)
     orders = list(map(_order_of, leaves))
@@ -238,8 +242,8 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
                 KeepingStrides(tracked, given),
                 layouts,
             ):
-                seen = observe(model, held, arguments, device)
-                cached = _filled_once(subject, held, arguments, seen) if only_caches else []
+                seen = observe(model, held, arguments, device, plan)
+                cached = _filled_once(subject, held, arguments, seen, plan) if only_caches else []
             (result, assigned), outputs = results.place(
                 (seen.result, list(seen.assigned.values())), tracked, len(leaves), layouts
             )
@@ -261,7 +265,8 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool) -> Trac
         fakes += [_fake_memory(mode, it, fakes[it.members[0]].dtype, device) for it in subject.memories]
         with mode:
             program = recorder.record(run, table, fakes)
-    squeezes = [n for n in program.graph.nodes if getattr(n.target, "overloadpacket", None) is torch.ops.aten.squeeze]
-    found["squeezes"] = [(node.args[0].meta["val"].shape, *node.args[1:]) for node in squeezes]
+    for name, view in (("squeezes", torch.ops.aten.squeeze), ("selections", torch.ops.aten.select)):
+        nodes = [node for node in program.graph.nodes if getattr(node.target, "overloadpacket", None) is view]
+        found[name] = [(node.args[0].meta["val"].shape, *node.args[1:]) for node in nodes]
     program.graph.eliminate_dead_code()
     return Trace(program, held, orders=orders, same=same, memories=subject.memories, **found)

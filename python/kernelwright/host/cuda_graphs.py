@@ -31,11 +31,16 @@ class CudaGraphs:
         if self.spare_bytes < 0:
             return None
         graph, pool = torch.cuda.CUDAGraph(), self.latest.pool() if self.latest else None
-        recording = torch.cuda.graph(graph, pool, self.side_stream, capture_error_mode="thread_local")
-        with self.lock, torch.inference_mode(False), torch.no_grad(), recording:
+        if pool is None:  # later, that would move the caller's next tensors, which would need another recording
+            torch.cuda.empty_cache()
+        with self.lock, torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self.side_stream):
             before = torch.cuda.memory_reserved()
-            copies = {i: it.new_empty(it.shape) for i, it in enumerate(arguments) if not stays[i]}
-            results = launch(module, self.device, *(copies.get(i, it) for i, it in enumerate(arguments)), *sizes)
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                copies = {i: it.new_empty(it.shape) for i, it in enumerate(arguments) if not stays[i]}
+                results = launch(module, self.device, *(copies.get(i, it) for i, it in enumerate(arguments)), *sizes)
+            finally:
+                graph.capture_end()
         self.spare_bytes -= torch.cuda.memory_reserved() - before if self.latest else 0
         self.latest = graph
         return self.replayer(graph, places, copies, results)

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any
 
 import torch
 from triton import JITFunction
 
+from kernelwright.host.noting import noting
 from kernelwright.host.updates import overwrite
 
 
@@ -20,29 +20,16 @@ class NotOnlyLaunches(Exception):
 class OnlyAllocations(torch.overrides.TorchFunctionMode):
     """Gives new tensors no memory, and allows nothing else but views."""
 
-    HARMLESS = frozenset({"__get__", "__getitem__", "as_strided", "contiguous", "permute", "reshape", "view"})
+    HARMLESS = frozenset("__get__ __getitem__ as_strided contiguous expand numel permute reshape stride view".split())  # noqa: SIM905
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__ in ("empty", "new_empty"):
             return function(*args, **{**(kwargs or {}), "device": "meta"})
-        if function.__name__ in self.HARMLESS:
+        if function.__name__.partition(".")[0] in self.HARMLESS:
             result = function(*args, **(kwargs or {}))
             if not isinstance(result, torch.Tensor) or result.untyped_storage() is args[0].untyped_storage():
                 return result
         raise NotOnlyLaunches
-
-
-class NotedKernel:
-    """Stands in for a Triton or CUDA kernel."""
-
-    def __init__(self, kernel: Any, launches: list[Any]) -> None:
-        self.kernel, self.launches = kernel, launches
-
-    def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return lambda *arguments, **options: self.launches.append((self.kernel, grid, arguments, options))
-
-    def __call__(self, blocks: int, *arguments: Any) -> None:
-        self[blocks](*arguments)
 
 
 class LaunchList:
@@ -140,7 +127,8 @@ class LaunchLists:
 
     @staticmethod
     def key_of(arguments: list[torch.Tensor], overwritten: int) -> Any:
-        return tuple([(it.stride(), it.get_device(), it.data_ptr() % 16) for it in arguments])
+        is_ordered = torch._C._get_deterministic_algorithms()
+        return is_ordered, *[(it.stride(), it.get_device(), it.data_ptr() % 16) for it in arguments]
 
     def record(self, launch: Any, module: Any, arguments: list[Any], sizes: Sequence[int], stayed: list[bool]) -> Any:
         def aligned(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -151,17 +139,11 @@ class LaunchLists:
 
         launches: list[Any] = []
         updates: list[Any] = []
-        names = dict(launch.__globals__)
-        for name, value in launch.__globals__.items():
-            if isinstance(value, FunctionType) and value.__globals__ is launch.__globals__:
-                names[name] = FunctionType(value.__code__, names, name, value.__defaults__, value.__closure__)
-            elif isinstance(value, JITFunction) or type(value).__name__ == "CudaKernel":
-                names[name] = NotedKernel(value, launches)
-        names.update(cuda_aligned=aligned, overwrite=updates.extend)
+        noted = noting(launch, launches, cuda_aligned=aligned, overwrite=updates.extend)
         with contextlib.suppress(NotOnlyLaunches):
             aligned(*arguments)
             stand_ins = [torch.empty_strided(it.shape, it.stride(), dtype=it.dtype, device="meta") for it in arguments]
             with OnlyAllocations():
-                results = FunctionType(launch.__code__, names)(module, self.device, *stand_ins, *sizes)
+                results = noted(module, self.device, *stand_ins, *sizes)
             return LaunchList(self.device, launches, stand_ins, results, updates)
         return None

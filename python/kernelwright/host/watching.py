@@ -20,13 +20,35 @@ from kernelwright.host.checks import expect
 from kernelwright.host.memory import LayoutError, check_apart
 
 
+def part_named(holder: Any, name: str) -> Any:
+    if type(holder) is list:
+        return holder[int(name)] if int(name) < len(holder) else None
+    return getattr(holder, name, None)
+
+
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Those that hold its values, by the attributes that lead to them. A quantised one has levels and scales."""
+    if not hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided:
+        return {"": tensor}
+    names = tensor.__tensor_flatten__()[0]
+    return {f".{name}{rest}": it for name in names for rest, it in inner_tensors(getattr(tensor, name)).items()}
+
+
+def tensor_description(tensor: torch.Tensor) -> str:
+    text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    if "" in (inner := inner_tensors(tensor)):
+        return text
+    settings = description_of(tensor.__tensor_flatten__()[1], [])  # type: ignore[attr-defined]
+    return f"{type(tensor).__name__} {text} of {', '.join(map(tensor_description, inner.values()))} with {settings}"
+
+
 def parts_at(path: str, root: Any) -> list[tuple[str, Any]]:
     parts = [("self", root)]
     for name in filter(None, path.split(".")):
         is_range = re.fullmatch(r"\d+(:\d+){1,2}", name)
         keys = list(map(str, range(*map(int, name.split(":"))))) if is_range else [name]
         parts = [
-            (f"{where}.{key}", getattr(part, key, None))
+            (f"{where}.{key}", part_named(part, key))
             for where, part in parts
             for key in (getattr(part, "_modules", ()) if name == "*" else keys)
         ]
@@ -73,13 +95,29 @@ def setting_of(part: Any, name: str, met: list[Any]) -> Any:
     value = getattr(part, name, ...)
     if isinstance(value, torch.Tensor):
         met += [value] if name in getattr(part, "__dict__", ()) else []
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return tensor_description(value)
     return description_of(value, met)
 
 
 def runs_hooks(module: Any, part: Any) -> bool:
     """Whether PyTorch has run the part's hooks around this call, as it does those of the module that was called."""
     return part is module or id(part) == getattr(module, "called_as", None)
+
+
+class Snapshot:
+    """What some dicts hold under some keys, how long some containers are, and the classes of some objects."""
+
+    def __init__(self, tables: list[Any], keys: list[Any], containers: list[Any], objects: list[Any]) -> None:
+        self.tables, self.keys, self.objects = tables, keys, objects
+        self.empty, self.filled = [it for it in containers if not it], [it for it in containers if it]
+        self.lengths, self.held = list(map(len, self.filled)), list(self.current())
+
+    def current(self) -> Iterator[Any]:
+        return itertools.chain(map(dict.get, self.tables, self.keys), map(type, self.objects))
+
+    def holds(self) -> bool:
+        is_as_long = not any(self.empty) and list(map(len, self.filled)) == self.lengths
+        return is_as_long and all(map(operator.is_, self.current(), self.held))
 
 
 class ModuleWatch:
@@ -104,13 +142,13 @@ class ModuleWatch:
             if self.functions.get(name, function) is not function:
                 raise ValueError(f"{name} has been replaced since these kernels first ran: compile them again")
         self.by_storage: dict[int, dict[str, torch.Tensor]] = {}
-        self.tables, self.keys = [table for table, _ in self.slots], [key for _, key in self.slots]
+        self.containers = list({id(it): it for it in self.containers}.values())
         self.sequences = [it for it in self.containers if not isinstance(it, dict)]
-        self.empty = [it for it in self.containers if not it]
-        self.containers = list({id(it): it for it in self.containers if it}.values())
-        self.weights = list(self.tensors.values())
+        tables, keys = [table for table, _ in self.slots], [key for _, key in self.slots]
+        self.snapshot = Snapshot(tables, keys, self.containers, self.parts)
+        self.weights = list({id(it): it for it in self.tensors.values()}.values())  # the quick test fails on a repeat
         self.layouts, self.has_layouts = self.current_layouts(), True
-        self.objects, self.measures = list(self.current_objects()), self.current_measures()
+        self.objects = list(self.current_objects())
         self.frozen: list[torch.Tensor] = []
         self.versioned: list[torch.Tensor] = []
         self.versions: list[Any] = []
@@ -154,6 +192,10 @@ class ModuleWatch:
                 self.slots += [(value, item) for item in value]
             if isinstance(value, (dict, list, set)):
                 self.containers.append(value)
+            elif isinstance(value, torch.Tensor) and "" not in (inner := inner_tensors(value)):
+                self.slots += [(vars(value), item) for item in vars(value)]
+                for path, tensor in inner.items():
+                    self.keep(key + path, [tensor], is_overwritten)
             elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
                 self.tensors[key] = value
                 self.overwritten.update({key: value} if is_overwritten else {})
@@ -161,15 +203,7 @@ class ModuleWatch:
                 self.functions[key] = getattr(value, "__func__", value)
 
     def current_objects(self) -> Iterator[Any]:
-        return itertools.chain(
-            map(dict.get, self.tables, self.keys),
-            itertools.chain.from_iterable(self.sequences),
-            map(type, self.parts),
-            itertools.starmap(getattr, self.inherited),
-        )
-
-    def current_measures(self) -> list[Any]:
-        return [any(self.empty), *map(len, self.containers)]
+        return itertools.chain(*self.sequences, itertools.starmap(getattr, self.inherited))
 
     def current_layouts(self) -> list[Any]:
         """Also renews PyTorch's quick test of them, which fails for harmless reasons too, such as inference mode."""
@@ -187,7 +221,7 @@ class ModuleWatch:
             self.has_layouts = self.current_layouts() == self.layouts
         return (
             self.has_layouts
-            and self.current_measures() == self.measures
+            and self.snapshot.holds()
             and all(map(operator.is_, self.current_objects(), self.objects))
             and (not self.frozen or self.current_versions() == self.versions)
         )

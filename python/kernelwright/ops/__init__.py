@@ -1,4 +1,4 @@
-"""Attention, FP8 SwiGLU, RoPE and residual norms as PyTorch operators, for inference.
+"""Attention, FP8 SwiGLU, RoPE and residual norms as PyTorch operators. Attention has gradients.
 
 On a Hopper GPU each runs a CUDA C++ template, on the current stream. Elsewhere it runs the Triton that the compiler
 makes of its definition in `definitions`. All work under `torch.compile` and in CUDA graphs.

@@ -39,10 +39,13 @@ def _kernel(name: str, threads: int, shared_bytes: int, source: str) -> CudaKern
     return CudaKernel(name, threads, shared_bytes, _core.cuda_headers(source), source)
 
 
+def kernel_of(launch: _core.CudaLaunch) -> CudaKernel:
+    return _kernel(launch.name, launch.threads, launch.shared_bytes, launch.source)
+
+
 def prepared(launch: _core.CudaLaunch) -> tuple[Callable[..., None], int]:
     """The kernel with its grid, and the rows of its second operand's tiles."""
-    kernel = _kernel(launch.name, launch.threads, launch.shared_bytes, launch.source)
-    return functools.partial(kernel, launch.blocks), launch.tile_rows
+    return functools.partial(kernel_of(launch), launch.blocks), launch.tile_rows
 
 
 @functools.lru_cache(4096)

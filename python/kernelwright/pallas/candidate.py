@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import torch
 
-from kernelwright.compat.triton.interpreter_ops import Unsupported
-from kernelwright.pallas import device, jaxprs, kernels, lowering
+from kernelwright.pallas import device, jaxprs, kernels, lowering, mosaic
 from kernelwright.pallas.task import load_task
 from kernelwright.worker import candidate as shared
 from kernelwright.worker.calling import calls, stopwatch
@@ -89,7 +88,7 @@ def _lowered() -> Any:
 @functools.cache
 def _compiled() -> Any:
     if _session.device == "cpu" and any(kernel["backend"] == "mosaic_gpu" for kernel in kernels.described(_own.jaxpr)):
-        raise Unsupported("a Mosaic GPU kernel needs a GPU")
+        return mosaic.interpreted(_own.jaxpr, _own.tree, _own.outline.arrays)
     return _lowered().compile()
 
 

@@ -12,6 +12,7 @@ Apply = Callable[[Any, list[Any]], Sequence[Any]]
 
 KERNELS = {"pallas_call", "core_map", "mpmd_map"}
 _CALLS = {"jit", "custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr", "checkpoint", "remat2"}
+_CALLS |= {"custom_vmap_call"}  # `plgpu.kernel` makes one
 _CONTRACTIONS = {"dot_general", "conv_general_dilated"}
 
 
@@ -41,7 +42,7 @@ def interpret(jaxpr: Any, arguments: Sequence[Any], apply: Apply, constant: Call
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
         if equation.primitive.name in _CALLS:
-            callee = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            callee = next(equation.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in equation.params)
             results: Sequence[Any] = interpret(callee, operands, apply, constant)
         else:
             results = apply(equation, operands)

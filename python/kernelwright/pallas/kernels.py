@@ -72,6 +72,12 @@ def _is_vmem(aval: Any) -> bool:
     return aval.memory_space is None or str(aval.memory_space).lower().rpartition(".")[2] in ("vmem", "default")
 
 
+def _line_of(body: Any) -> int | None:
+    """`plgpu.kernel` wraps a kernel in a function of JAX's own."""
+    is_wrapped = (body.debug_info.func_filename or "").startswith(jax.__path__[0])
+    return None if is_wrapped else body.debug_info.func_lineno
+
+
 def _described(equation: Any) -> dict[str, Any]:
     parameters = equation.params
     body, settings = next(iter(core.jaxprs_in_params(parameters))), parameters.get("compiler_params")
@@ -80,7 +86,7 @@ def _described(equation: Any) -> dict[str, Any]:
     ).__module__
     kernel: dict[str, Any] = {
         "name": kernel_name(body.debug_info.func_name),
-        "line": body.debug_info.func_lineno,
+        "line": _line_of(body),
         "backend": _BACKENDS.get(package.rpartition(".")[0].rpartition(".")[2], ""),
         "interpreted": bool(parameters.get("interpret")),
         "settings": {key: value for key, value in getattr(settings, "__dict__", {}).items() if type(value) is int},
@@ -100,6 +106,8 @@ def _described(equation: Any) -> dict[str, Any]:
             scratch=[{"shape": aval.shape, "element_bytes": aval.dtype.itemsize} for aval in scratch if _is_vmem(aval)],
             backend=kernel["backend"] or ("mosaic_tpu" if scratch or grid.num_index_operands else ""),
         )
+    elif meshes := parameters.get("meshes"):
+        kernel["grid"] = list(getattr(meshes[0], "grid", ()))
     return kernel
 
 
@@ -112,6 +120,6 @@ def described(jaxpr: Any) -> list[dict[str, Any]]:
 
 
 def own_name(launched: str, names: list[str]) -> str:
-    """The kernel's name in the jaxpr: XLA numbers those that share one, and Mosaic wraps it."""
-    fits = [name for name in names if re.fullmatch(rf"(mosaic_gpu_)?{re.escape(name)}(_kernel)?(_+\d+)?", launched)]
+    """The kernel's name in the jaxpr: XLA numbers those that share one, and Mosaic adds to it."""
+    fits = [name for name in names if re.fullmatch(rf"{re.escape(name)}(_mosaic_gpu_kernel)?(_+\d+)?", launched)]
     return max(fits, key=len, default=launched)

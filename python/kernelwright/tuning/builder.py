@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from kernelwright.compat.triton import launchers, offline
+from kernelwright.compat.triton import assembler, launchers, offline
 from kernelwright.tuning.program import Program, compile_steps, load_file
 
 
@@ -22,4 +22,6 @@ def build(program: Program, capability: int) -> dict[str, Any]:
     _use_launcher_header()
     launchers.build_without_gpu()
     kernels = compile_steps(_file(program["source"]), program)
+    if any(map(assembler.is_misassembled, kernels)):
+        raise RuntimeError(assembler.FAULT)
     return {"shared_bytes": max((kernel.metadata.shared for kernel in kernels), default=0)}

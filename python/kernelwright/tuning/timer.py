@@ -136,7 +136,7 @@ def _now() -> Any:
 def _wrapping(file: ModuleType, names: list[str], wrapper: Callable[..., Any]) -> Iterator[None]:
     """Has the file's `forward` call `wrapper(name, step, *arguments)` in place of each named step."""
     changed: dict[str, Any] = {name: functools.partial(wrapper, name, getattr(file, name)) for name in names}
-    if _replays(file):
+    if hasattr(file, "is_observed") and _DEVICE == "cuda":
         changed["is_observed"] = lambda: True
     originals = {name: getattr(file, name) for name in changed}
     vars(file).update(changed)

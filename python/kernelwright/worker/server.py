@@ -113,7 +113,3 @@ def main() -> None:
             _announce(descriptors[2], error=traceback.format_exc())
         for descriptor in descriptors:
             os.close(descriptor)
-
-
-if __name__ == "__main__":
-    main()

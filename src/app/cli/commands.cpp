@@ -110,8 +110,11 @@ int run_compile(const Settings& settings) {
   }
   if (task.precision == TaskPrecision::tf32) assume_tf32(captured.graph);
   const std::string named = settled_chip(settings.choices.target, settings.request.options.chip, server.machine());
-  const Chip& chip = chip_for(task, named, server.machine());
-  const Compilation compilation = compile(captured.graph, chip, settings.choices);
+  const Chip& chip = chip_for(named, server.machine());
+  Choices choices = settings.choices;
+  const std::optional<Decision> back_end = settle_back_end(choices, task, chip, server.machine());
+  Compilation compilation = compile(captured.graph, chip, choices);
+  if (back_end) compilation.decisions.push_back(*back_end);
   check_choices(settings.choices, compilation);
 
   const bool to_file = !settings.output.empty();

@@ -74,7 +74,11 @@ void add_build_options(CLI::App& command, Settings& settings) {
   DataSettings& data = settings.data;
   add_output(command, settings, "DIR", "Where the datasets and tasks go, and a run resumes from", kDefaultDataset);
   add_synthesis_options(command, data.synthesis);
-  add_number(command, "--faults", data.injection.per_kernel, 0, 100, "That are to show in each task's kernels");
+  add_number(command, "--faults", data.injection.per_kernel, 0, 100, "That are to show in a task's kernels");
+  add_number(command, "--break-every", data.break_every, 1, 1000, "Put faults into one task in so many");
+  add_number(command, "--min-room", data.least_room, 0, 5,
+             "Skip tasks that fusion is estimated to speed up by less than this; 0 takes all")
+      ->type_name("X");
   add_row_options(command, settings);
   command.get_option("--test-share")->default_str(fmt::format("{}", kBuildTestShare));
   add_optional_number(command, "--time-limit", "SECONDS", data.time_limit_s, 0, kMostSeconds,

@@ -103,8 +103,8 @@ class DatasetBuild {
     const int64_t left = std::max<int64_t>(0, synthesis_.count - yield_.tasks);
     const int jobs = session_.judging_jobs();
     print_progress(fmt::format("{} to do, {} at a time; {} done before", counted(left, "task"), jobs, yield_.tasks));
-    parallel_for(left, jobs, [&](size_t /*place*/) {
-      if (std::optional<BuiltTask> task = next_task()) work_on(*task);
+    parallel_for(left, jobs, [&, done = static_cast<size_t>(yield_.tasks)](size_t place) {
+      if (std::optional<BuiltTask> task = next_task()) work_on(*task, (done + place) % settings_.data.break_every == 0);
     });
     return write_datasets();
   }
@@ -135,7 +135,7 @@ class DatasetBuild {
 
   /// One that is no near duplicate of another, or of one that is excluded. Nothing once the time is over.
   std::optional<BuiltTask> next_task() {
-    for (size_t barren = 1; clock_.seconds() < settings_.data.time_limit_s.value_or(INFINITY); ++barren) {
+    for (size_t barren = 0; clock_.seconds() < settings_.data.time_limit_s.value_or(INFINITY);) {
       std::unique_lock lock(mutex_);
       while (!graphs_.insert(next_graph_).second) ++next_graph_;
       const uint64_t graph = next_graph_;
@@ -143,19 +143,30 @@ class DatasetBuild {
       std::unique_lock core(cores_);
       const GrownTask grown = grow_task(quiet_, synthesis_, graph);
       core.unlock();
+      if (!grown.facts.outline.empty() && grown.made.estimated_room < settings_.data.least_room) continue;
       lock.lock();
       if (grown.facts.outline.empty() || taken_.includes(grown.facts)) {
-        if (barren == kMostBarrenGraphs) throw UserError("no new graph passes the screening: " + grown.fault);
+        if (++barren == kMostBarrenGraphs) throw UserError("no new graph passes the screening: " + grown.fault);
         continue;
       }
       taken_.add(grown.facts);
       const Source& source = grown.made.task.source;
+      if (!synthesis_.is_small) FactBook(quiet_).add(grown.made.task, grown.facts);
       return BuiltTask{graph, {fmt::format("{}_{}", graph + 1, source.name), source.text}};
     }
     return std::nullopt;
   }
 
-  /// With its batch and sequence sizes as arguments, if that gives kernels that pass.
+  /// Some operators have kernels only at fixed sizes. Finding that out takes no GPU.
+  bool gains_from_fixed_sizes(Request request, const Record& pass) {
+    const size_t calls = value_at(pass.verdict, "library_calls").size();
+    if (calls == 0) return false;
+    request.action = Action::compile;
+    const Outcome outcome = session_.session().try_out(request);
+    return !outcome.source.empty() && value_at(outcome.report, "library_calls").size() < calls;
+  }
+
+  /// With its batch and sequence sizes as arguments, if that gives kernels that pass and leaves no more to the library.
   std::optional<Record> compile(BuiltTask& task) {
     Request request = settings_.request;
     request.action = Action::optimize;
@@ -164,23 +175,25 @@ class DatasetBuild {
     request.options.target = Target::Triton;
     request.options.capture.is_lean = true;
     request.options.is_repeatable = request.options.limits.budget_s == 0;
+    std::optional<Record> pass;
     for (const std::vector<std::string>& axes : {std::vector<std::string>{"auto"}, {}}) {
       request.options.capture.dynamic_axes = axes;
+      if (pass && !gains_from_fixed_sizes(request, *pass)) break;
       const Outcome outcome = session_.session().run(request);
       const std::optional<int64_t> attempt = outcome.find<int64_t>("attempt");
-      if (attempt) task.attempts = {*attempt};
       const Record record = attempt ? read_record(session_.archive(), *attempt) : Record{};
-      if (record.earned_pass()) return record;
+      if (attempt && (record.earned_pass() || !pass)) task.attempts = {*attempt};
+      if (record.earned_pass()) pass = record;
       if (!attempt && outcome.is(Status::pass)) throw UserError("the build cannot go on without the archive");
       if (outcome.is(Status::bad_task) && attempt) break;
     }
-    return std::nullopt;
+    return pass;
   }
 
-  void work_on(BuiltTask& task) {
+  void work_on(BuiltTask& task, bool gets_faults) {
     folder_.write_task(task.source);
     session_.archive().add_task({task.source.name, task.source.text, "", {.is_synthetic = true}});
-    if (const std::optional<Record> pass = compile(task)) {
+    if (const std::optional<Record> pass = compile(task); pass && gets_faults) {
       for (const Injection& fault : inject_into(session_.archive(), session_.hear(), *pass, settings_.data.injection)) {
         if (!fault.symptom.empty()) task.attempts.push_back(fault.attempt);
       }

@@ -73,11 +73,11 @@ int run_dataset_synth(const Settings& settings) {
   Json listed = Json::array();
   std::string index;
   std::set<std::string> operators;
-  for (const auto& [task, difficulty, small_sizes, estimated_ms] :
+  for (const auto& [task, difficulty, small_sizes, estimated_ms, estimated_room] :
        synthesise(session.context(), settings.data.synthesis)) {
     Json entry = {{"task", short_name_of(task)}, {"ops", difficulty.operators}};
     entry.update(difficulty_json(difficulty));
-    entry.update({{"small_sizes", small_sizes}, {"estimated_ms", estimated_ms}});
+    entry.update({{"small_sizes", small_sizes}, {"estimated_ms", estimated_ms}, {"estimated_room", estimated_room}});
     listed.push_back(entry);
     index += json_line(entry) + "\n";
     operators.insert(difficulty.operators.begin(), difficulty.operators.end());

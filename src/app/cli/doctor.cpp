@@ -68,18 +68,12 @@ Finding state_finding() {
 Finding pallas_finding(const Machine& machine) {
   if (machine.jax.empty())
     return {"target pallas", "JAX is not installed", "for JAX tasks: pip install 'kernelwright[jax]'"};
-  if (!has_pallas_triton(machine)) {
-    return {
-        "target pallas",
-        "for a TPU it is lowered and interpreted, never run; this JAX lacks the back end that kernels for a GPU need",
-        "to compile for a GPU: pip install 'jax<0.12'"};
-  }
   const bool has_gpu = !machine.gpu.empty();
   return {"target pallas",
           fmt::format("{}; for a TPU it is lowered and interpreted, never run",
                       has_gpu && machine.jax_has_cuda ? "compiles, runs and is timed"
                                                       : "judged in interpret mode, so nothing is timed"),
-          has_gpu && !machine.jax_has_cuda ? "to use the GPU: pip install 'jax[cuda13]<0.12'" : ""};
+          has_gpu && !machine.jax_has_cuda ? "to use the GPU: pip install 'jax[cuda13]'" : ""};
 }
 
 void add_ascend_findings(const Machine& machine, std::vector<Finding>& findings) {

@@ -72,7 +72,7 @@ std::optional<std::string> body_of(const HttpRequest& request, const httplib::Co
   const auto take = [&](const char* data, size_t size) {
     return body.append(data, size).size() <= HttpServer::kMostBodyBytes;
   };
-  const auto any_part = [](const httplib::MultipartFormData& /*part*/) { return true; };
+  const auto any_part = [](const auto& /*part*/) { return true; };
   const bool whole = request.is_multipart_form_data() ? reader(any_part, take) : reader(take);
   return whole ? std::optional(body) : std::nullopt;
 }

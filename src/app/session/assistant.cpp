@@ -9,6 +9,8 @@
 #include "base/files.h"
 #include "base/turnstile.h"
 #include "data/corpus/indexing.h"
+#include "data/json_view.h"
+#include "judge/process/releases.h"
 #include "search/ascend_chip.h"
 #include "store/json_lines.h"
 
@@ -55,6 +57,7 @@ Outcome Assistant::run(Session& session, const Request& request) const {
       .stops_at_a_pass = repairs};
   if (is_jax(request.task)) {
     assignment.target = Target::Pallas;
+    assignment.has_pallas_triton = has_pallas_triton({.jax = text_at(session.machine(), "jax")});
     if (assignment.task.find("class " + assignment.class_name.substr(0, assignment.class_name.size() - 3)) ==
         std::string::npos) {
       assignment.class_name = "pallas_kernel";

@@ -73,12 +73,17 @@ bool Station::has_workers() {
 /// The compiler runs in the worker too, so that no task can cost this process its memory, its stack or its time.
 Outcome Station::compile(const Request& request) {
   const OptimizeOptions& options = request.options;
-  const Chip& chip = chip_for(request.task, options.chip, server_.machine());
+  const Chip& chip = chip_for(options.chip, server_.machine());
+  Choices choices;
+  settle_back_end(choices, request.task, chip, server_.machine());
   try {
-    const nlohmann::json emitted =
-        server_.spawn({.module = "kernelwright.tuning.untuned", .uses_gpu = false})
-            .call("emit", {{"task", request.task}, {"chip", arguments_of(chip)}, {"target", name_of(options.target)}},
-                  options.judge.timeout_s);
+    const nlohmann::json emitted = server_.spawn({.module = "kernelwright.tuning.untuned", .uses_gpu = false})
+                                       .call("emit",
+                                             {{"task", request.task},
+                                              {"chip", arguments_of(chip)},
+                                              {"target", name_of(options.target)},
+                                              {"decisions", choices.decisions}},
+                                             options.judge.timeout_s);
     Outcome outcome = outcome_of({.status = Status::unsupported,
                                   .message = "neither tuned nor judged",
                                   .library_calls = emitted.at("library_calls")});

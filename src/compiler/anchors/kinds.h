@@ -46,6 +46,8 @@ struct KernelKind {
 };
 
 extern const KernelKind kRecurrenceKind;
+extern const KernelKind kIterationKind;
+extern const KernelKind kSortKind;
 extern const KernelKind kAttentionKind;
 extern const KernelKind kContractionKind;
 /// Maps, reductions and scans, which is all that the others leave.
@@ -53,6 +55,9 @@ extern const KernelKind kStreamKind;
 
 /// The first of those that matches.
 const KernelKind& kind_of(const Graph& graph, const Space& space);
+
+/// The schedules worth timing on a GPU for one of a kernel's spaces, the cost model's favourite first.
+std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip);
 
 /// What no kernel that is built around matrix products can take in.
 Refusal product_refusal(const Graph& graph, const Kernel& kernel, const Space& space, NodeId node,

@@ -4,9 +4,11 @@
 #include <map>
 
 #include "compiler/anchors/attention/attention.h"
-#include "compiler/anchors/contraction/sides.h"
+#include "compiler/anchors/contraction/quantised.h"
 #include "compiler/fuse/refusal.h"
 #include "compiler/ir/operations.h"
+#include "compiler/space/gathered.h"
+#include "compiler/space/sides.h"
 
 namespace kw {
 
@@ -68,6 +70,7 @@ class Fuser {
       : graph_(graph),
         target_(target),
         scores_(score_nodes(graph)),
+        expansions_(target.traits.packs_operands ? expansions_in(graph) : std::set<NodeId>()),
         frozen_(std::move(frozen)),
         in_memory_(graph.size()) {
     frozen_.resize(graph.size());
@@ -90,8 +93,10 @@ class Fuser {
         plan_.aliases.insert(id);
         const auto host = first_host_use_.find(id);
         if (readers_[id].empty() && host->second == graph_.size() && !frozen_[id]) plan_.returned_views.insert(id);
-        use_on_host(node.operands[0], id);
-      } else if (node.is<Recur>()) {
+        use_on_host(node.operands[0], plan_.returned_views.contains(id) ? graph_.size() : id);
+      } else if (node.is<Sort>()) {
+        adopt(grown({}, id));
+      } else if (runs_alone(node)) {
         groups_[id] = grown({}, id);  // as with a library call, nothing fuses into it or out of it
       } else if (!recompute(id, recomputes) && !move_into_first_reader(id)) {
         adopt(grown({}, id));
@@ -129,6 +134,30 @@ class Fuser {
     return count;
   }
 
+  /// Whether an operand of a float32 matmul is a half-precision tensor, which its dots can take as it is.
+  bool is_widened(const Node& contraction, NodeId id) const {
+    const Contract& how = *contraction.as<Contract>();
+    const bool has_dots =
+        how.anchor == Anchor::Tiles || how.anchor == Anchor::Scores || how.anchor == Anchor::Attention;
+    return target_.traits.packs_operands && has_dots && !how.is_packed && how.summed.size() == 1 &&
+           is_full_float32(graph_, contraction) && graph_[id].is<Map>() && is_read_through(graph_, id) &&
+           is_float(graph_[graph_[id].operands[0]].dtype) && byte_size(graph_[graph_[id].operands[0]].dtype) == 2;
+  }
+
+  /// An operand is read through its gathers and widening casts, at positions that are in memory.
+  void mark_gathered(NodeId id) {
+    for (; is_read_through(graph_, id) || masks_rows(graph_, id);
+         id = graph_[id].operands[masks_rows(graph_, id) ? 1 : 0]) {
+      gathered_.insert(id);
+      if (!graph_[id].is<Gather>()) continue;
+      NodeId positions = graph_[id].operands[1];
+      while (is_read_through(graph_, positions) && !graph_[positions].is<Gather>())
+        positions = graph_[positions].operands[0];
+      if (graph_[positions].is<Map>() || graph_[positions].is<Gather>()) in_memory_[positions] = true;
+    }
+    if (graph_[id].is<Map>()) in_memory_[id] = true;
+  }
+
   void mark_required() {
     const std::set<NodeId> guarded = guarded_contractions(graph_);
     std::set<NodeId> only_fallbacks;
@@ -140,8 +169,9 @@ class Fuser {
     const bool has_products = std::any_of(graph_.nodes.begin(), graph_.nodes.end(), is_contraction);
     for (NodeId id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
-      const bool is_anchor = node.is<Reduce>() || node.is<Scan>() || (is_contraction(node) && !guarded.contains(id));
-      const bool is_closed = node.is<Library>() || node.is<Recur>() || node.is<Filled>();
+      const bool is_anchor =
+          node.is<Reduce>() || node.is<Scan>() || node.is<Sort>() || (is_contraction(node) && !guarded.contains(id));
+      const bool is_closed = node.is<Library>() || runs_alone(node) || node.is<Filled>();
       if (node.is<Copy>() || (has_products && checks_index(node))) use_on_host(id, id);
       if (node.is<Slot>()) use_on_host(node.operands[1], id - 1);
       if ((is_anchor && !scores_.contains(id)) || node.is<Input>() || is_closed) in_memory_[id] = true;
@@ -160,6 +190,19 @@ class Fuser {
         if (contract != nullptr && graph_[source].is<Fill>()) in_memory_[source] = true;
         if (contract == nullptr || scores_.contains(source)) continue;
         if (only_fallbacks.contains(id) || (guarded.contains(id) && contract->is_packed)) continue;
+        const bool is_masked = !contract->is_packed && contract->summed.size() == 1 && has_masked_rows(graph_, source);
+        const bool loads_anywhere = target_.traits.has_threads && contract->anchor != Anchor::MatmulTemplate;
+        if (loads_anywhere && (is_masked || chooses_matrices(graph_, node))) {
+          mark_gathered(source);
+          continue;
+        }
+        if (takes_expansions(node) && expansions_.contains(operand)) continue;
+        if (is_widened(node, source)) {
+          gathered_.insert(source);
+          const NodeId narrow = behind_views(graph_, graph_[source].operands[0]);
+          if (graph_[narrow].is<Map>() || graph_[narrow].is<Gather>()) in_memory_[narrow] = true;
+          continue;
+        }
         const bool is_prologue = contract->anchor == Anchor::ConvolutionTemplate && large_reads(source) <= 1;
         if (!is_prologue && (graph_[source].is<Map>() || graph_[source].is<Gather>())) in_memory_[source] = true;
       }
@@ -192,7 +235,7 @@ class Fuser {
              graph_[users[last][0]].is<Map>() && (last == id || !in_memory_[last])) {
         last = users[last][0];
       }
-      if (!is_float(graph_[last].dtype) || byte_size(graph_[last].dtype) >= byte_size(node.dtype) || in_memory_[last] ||
+      if (!is_float(graph_[last].dtype) || byte_size(graph_[last].dtype) >= byte_size(node.dtype) ||
           scores_.contains(last)) {
         continue;
       }
@@ -210,7 +253,9 @@ class Fuser {
     if (std::ranges::none_of(graph_.nodes, is_thin)) return;
     const std::vector<std::vector<NodeId>> users = users_of(graph_);
     for (NodeId id = 0; id < graph_.size(); ++id) {
-      if (graph_[id].is<Gather>() && typical(element_count(graph_[id].shape)) <= kLargestThinInput) use_on_host(id, id);
+      if (graph_[id].is<Gather>() && !gathered_.contains(id) &&
+          typical(element_count(graph_[id].shape)) <= kLargestThinInput)
+        use_on_host(id, id);
       if (!is_thin(graph_[id])) continue;
       const NodeId last = end_of_epilogue(graph_, users, id);
       in_memory_[last] = true;
@@ -227,9 +272,10 @@ class Fuser {
       behind[id] = {id};
       if (in_memory_[owner_of(graph_, id)] || node.is<Contract>() || scores_.contains(id)) continue;
       for (const NodeId operand : node.operands) behind[id].insert(behind[operand].begin(), behind[operand].end());
-      if (!node.is<Map>() && !node.is<Gather>()) continue;
+      if ((!node.is<Map>() && !node.is<Gather>()) || gathered_.contains(id) || expansions_.contains(id)) continue;
       int instructions = 0;
       int reads = 0;
+      int masked = 0;
       for (const NodeId earlier : behind[id]) {
         if (in_memory_[owner_of(graph_, earlier)]) {
           reads += 2 * size_of(graph_[earlier]) > size_of(node) ? 1 : 0;
@@ -237,12 +283,15 @@ class Fuser {
           instructions += info_of(map->op).instructions;
         } else if (graph_[earlier].is<Gather>()) {
           instructions += kGatherInstructions;
+        } else if (const View* view = graph_[earlier].as<View>(); view != nullptr && !view->access.bounds.empty()) {
+          ++masked;
         }
       }
       const bool is_expanded = std::any_of(users[id].begin(), users[id].end(), [&](NodeId user) {
         return user >= 0 && graph_[user].is<View>() && size_of(graph_[user]) > 2 * size_of(node);
       });
-      const bool is_costly = instructions > kMostRepeatedInstructions || reads > kMostRepeatedReads;
+      const bool is_costly =
+          instructions + masked * kGatherInstructions > kMostRepeatedInstructions || reads > kMostRepeatedReads;
       if ((users[id].size() > 1 && is_costly) || behind[id].size() > kMostInstances ||
           (is_expanded && instructions > (reads > 0 ? kMostExpandedInstructions : kMostExpandedWithoutReads))) {
         in_memory_[id] = true;
@@ -353,10 +402,12 @@ class Fuser {
   const Graph& graph_;
   const TargetMachine& target_;
   std::set<NodeId> scores_;
+  std::set<NodeId> expansions_;
   std::vector<bool> frozen_;
   std::vector<bool> in_memory_;        ///< unless a kernel takes the node in
   std::map<NodeId, NodeId> narrowed_;  ///< the contraction that a cast rounds: neither moves without the other
   std::map<NodeId, NodeId> first_host_use_;
+  std::set<NodeId> gathered_;  ///< gathers and casts that a contraction reads through
   std::set<NodeId> library_views_;
   std::map<NodeId, std::set<NodeId>> readers_;  ///< the roots of the kernels that load a node
   std::map<NodeId, Group> groups_;

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "compiler/fuse/kernel.h"
+#include "compiler/space/kernel.h"
 #include "compiler/target_machine.h"
 
 namespace kw {

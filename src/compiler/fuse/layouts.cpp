@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "compiler/anchors/contraction/sides.h"
 #include "compiler/ir/value.h"
+#include "compiler/space/sides.h"
 
 namespace kw {
 
@@ -35,6 +35,7 @@ struct Fate {
   bool is_contracted = false;
   bool leaves = false;    ///< much of it ends in an output or a library call
   bool is_given = false;  ///< it is one, or a view of it is
+  Order given;            ///< the order that it is then stored in
 };
 
 std::vector<Fate> traced_back(const Graph& graph, std::vector<Fate> fates) {
@@ -64,9 +65,48 @@ std::vector<Fate> fates_of(const Graph& graph) {
   return traced_back(graph, std::move(fates));
 }
 
+/// The order in which the operand of a view would have to lie for the view to be a reshape. Empty if it does, or none.
+Order order_to_reshape(const Graph& graph, const Node& node) {
+  constexpr size_t kMostAxes = 5;
+  const View* view = node.as<View>();
+  if (view == nullptr || !view->access.bounds.empty()) return {};
+  const Shape& shape = graph[node.operands[0]].shape;
+  if (shape.size() > kMostAxes || element_count(shape) != element_count(node.shape)) return {};
+  const Index wanted = flatten(axes_of(node.shape), node.shape);
+  Order order = axis_range(0, static_cast<int>(shape.size()));
+  do {
+    Coordinates at;
+    for (const int axis : order) at.push_back(view->access.coordinates[axis]);
+    if (flatten(at, in_order(shape, order)) == wanted) break;
+  } while (std::ranges::next_permutation(order).found);
+  return std::ranges::is_sorted(order) ? Order() : order;
+}
+
+/// Only outputs, and what contractions, scatters and the library read, have an order that is given.
+std::vector<Fate> given_orders(const Graph& graph) {
+  std::vector<Fate> fates(graph.size());
+  const auto give = [&](NodeId id) {
+    Fate& fate = fates[graph[id].is<View>() ? graph[id].operands[0] : id];
+    if (fate.given.empty()) fate = {.is_given = true, .given = order_to_reshape(graph, graph[id])};
+  };
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.is<Map>() || node.is<View>() || node.is<Reduce>() || node.is<Part>()) continue;
+    fates[id] = {.is_given = true};
+    std::ranges::for_each(node.operands, give);
+  }
+  std::ranges::for_each(graph.outputs, give);
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (graph[id].is<Reduce>()) fates[id] = {};  // its result is small
+    if (!graph[id].is<Map>()) fates[id].given.clear();
+  }
+  return fates;
+}
+
 class Arranger {
  public:
-  explicit Arranger(const Graph& graph) : fates_(fates_of(graph)) {}
+  /// With `follows_all`, a node takes the order of any operand, and not only of one that has been given another.
+  Arranger(std::vector<Fate> fates, bool follows_all) : fates_(std::move(fates)), follows_all_(follows_all) {}
 
   NodeId add(Builder& builder, Node node, NodeId old) {
     if (node.is<Part>() && orders_.contains(node.operands[0])) {
@@ -105,12 +145,14 @@ class Arranger {
   }
 
   bool is_moved(const Builder& builder, NodeId id) const {
-    return builder[id].is<View>() && orders_.contains(builder[id].operands[0]);
+    const Node& node = builder[id];
+    if (follows_all_) return node.is<View>() && builder[node.operands[0]].shape.size() == node.shape.size();
+    return node.is<View>() && orders_.contains(node.operands[0]);
   }
 
   /// Empty for PyTorch's own.
   Order order_for(const Builder& builder, const Node& node, const Fate& fate) const {
-    if (fate.is_given) return {};
+    if (fate.is_given) return fate.given;
     if (is_convolution(node, 1) && (fate.is_contracted || !fate.leaves) &&
         (!is_depthwise(node) || is_moved(builder, node.operands[0]))) {
       Order order = axis_range(0, static_cast<int>(node.shape.size()));
@@ -130,6 +172,8 @@ class Arranger {
         order = found;
       }
     }
+    // Whole rows can be read in any order.
+    if (follows_all_ && !order.empty() && order.back() == std::ssize(order) - 1) return {};
     // An arg-max counts positions in the order of its axes.
     if (const Reduce* reduce = node.as<Reduce>()) {
       auto next = reduce->axes.begin();
@@ -153,8 +197,24 @@ class Arranger {
   }
 
   std::vector<Fate> fates_;
+  bool follows_all_;
   std::map<NodeId, Order> orders_;  ///< of the new nodes that are not in PyTorch's
 };
+
+/// A weight's gradient reads `g.view(-1, n).T`. As one view, that would be stored transposed.
+void read_untransposed(Builder& builder, NodeId& operand, Access& access) {
+  const Node node = builder[operand];
+  if (!node.is<View>() || node.shape.size() != 2 || !node.as<View>()->access.bounds.empty()) return;
+  const Coordinates& read = node.as<View>()->access.coordinates;
+  if (read.empty() || !read.back().uses(0) || read.back().uses(1)) return;
+  operand = builder.permute(operand, {1, 0});
+  std::swap(access.coordinates[0], access.coordinates[1]);
+}
+
+Graph arranged(const Graph& graph, Arranger arranger) {
+  return rebuild(graph,
+                 [&](Builder& builder, const Node& node, NodeId old) { return arranger.add(builder, node, old); });
+}
 
 }  // namespace
 
@@ -167,10 +227,17 @@ bool has_chained_convolutions(const Graph& graph) {
   return false;
 }
 
-Graph with_channels_last(const Graph& graph) {
-  Arranger arranger(graph);
-  return rebuild(graph,
-                 [&](Builder& builder, const Node& node, NodeId old) { return arranger.add(builder, node, old); });
+Graph with_channels_last(const Graph& graph) { return arranged(graph, {fates_of(graph), false}); }
+
+Graph with_operands_orders(const Graph& graph) {
+  const Graph plain = rebuild(graph, [](Builder& builder, Node node, NodeId /*old*/) {
+    if (Contract* how = std::get_if<Contract>(&node.operation)) {
+      read_untransposed(builder, node.operands[0], how->lhs);
+      read_untransposed(builder, node.operands[1], how->rhs);
+    }
+    return builder.add(std::move(node));
+  });
+  return arranged(plain, {given_orders(plain), true});
 }
 
 }  // namespace kw

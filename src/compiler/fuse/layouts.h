@@ -13,4 +13,8 @@ bool has_chained_convolutions(const Graph& graph);
 /// largest operand. The graph's outputs and the operands of library calls keep PyTorch's order.
 Graph with_channels_last(const Graph& graph);
 
+/// Computes elementwise work and reductions in the order that their largest operand lies in, and each output in the
+/// order that it is stored in. Between arguments and results that have their channels last, nothing is then transposed.
+Graph with_operands_orders(const Graph& graph);
+
 }  // namespace kw

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "compiler/fuse/space.h"
+#include "compiler/space/space.h"
 
 namespace kw {
 
@@ -10,7 +10,8 @@ namespace {
 
 /// Whether it is computed where it stands in the graph, however the rest is fused.
 bool stays(const Node& node) {
-  return node.is<Library>() || node.is<Copy>() || node.is<Update>() || node.is<Slot>() || node.is<Recur>();
+  return node.is<Library>() || node.is<Copy>() || node.is<Update>() || node.is<Slot>() || runs_alone(node) ||
+         node.is<Sort>();
 }
 
 bool may_meet(const Coordinates& a, const Coordinates& b) {

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
-#include "compiler/anchors/contraction/sides.h"
 #include "compiler/anchors/kinds.h"
-#include "compiler/fuse/workload.h"
+#include "compiler/anchors/stream/runs.h"
+#include "compiler/space/sides.h"
+#include "compiler/space/workload.h"
 
 namespace kw {
 
@@ -74,6 +75,12 @@ bool suits_thin_matmul(const Graph& graph, const Space& space, NodeId node) {
   }
   const std::vector<int> reductions = computed<Reduce>(graph, space);
   const std::vector<int> instances = space.instances_of(node);
+  if (const std::optional<RunAxes> runs = find_runs(graph, space); runs && instances.size() == 1) {
+    const std::vector<int>& own = space[instances[0]].own_axes;
+    std::vector<int> all;
+    std::ranges::merge(runs->across, runs->within, std::back_inserter(all));
+    if (own == runs->within || (own == all && inputs <= kLargestHeldRow)) return true;
+  }
   return instances.size() == 1 && inputs <= kLargestHeldRow &&
          std::any_of(reductions.begin(), reductions.end(), [&](int id) {
            return graph[space[id].node].as<Reduce>()->thin == ThinPart::Products &&
@@ -116,6 +123,11 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   if (normalises &&
       length * width * byte_size(graph[node].dtype) * target.chip.cores > kUncachedRows * target.chip.l2_bytes) {
     return "its rows are too long for a second pass to find them in the cache";
+  }
+  constexpr int64_t kWideLoad = 64;
+  if (!is_innermost && !normalises && length > kLargestHeldRow / 16 && inputs > kLargestHeldRow * kLongestTileSide &&
+      independent_points(space) < target.chip.cores * kWideLoad && target.traits.has_threads) {
+    return "its columns would be read in narrow strips unless it is split";
   }
   // Short rows take less time than the launch that a split would add.
   const bool is_brief =

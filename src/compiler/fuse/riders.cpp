@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "compiler/anchors/attention/attention.h"
-#include "compiler/anchors/contraction/sides.h"
 #include "compiler/ir/value.h"
+#include "compiler/space/sides.h"
 
 namespace kw {
 
@@ -27,7 +27,7 @@ int64_t points_of(const Kernel& kernel) { return typical(all_points(kernel)); }
 
 bool may_ride(const Graph& graph, const Kernel& kernel) {
   const auto is_elementwise = [&](const Instance& it) {
-    return !it.is_computed() || (it.own_axes.empty() && !graph[it.node].is<Recur>() &&
+    return !it.is_computed() || (it.own_axes.empty() && !runs_alone(graph[it.node]) &&
                                  (!graph[it.node].is<Slot>() || overwrites(graph, it.node)));
   };
   return points_of(kernel) <= kLargestRider && kernel.riders.empty() &&
@@ -45,8 +45,8 @@ bool may_host(const Graph& graph, const Kernel& host, const Kernel& rider) {
   // A contraction has few programs for its size, and little of each one's time to spare.
   const int64_t room = computed<Contract>(graph, host.space).empty() ? points_of(host) * 4 : points_of(host) / 2;
   return host.riders.size() < kMostRiders && points_of(rider) <= std::max(kSmallRider, room) &&
-         !graph[host.root].is<Recur>() && template_anchor(graph, host.space) == Anchor::Tiles &&
-         !find_attention(graph, host.space);
+         !runs_alone(graph[host.root]) && !graph[host.root].is<Sort>() &&
+         template_anchor(graph, host.space) == Anchor::Tiles && !find_attention(graph, host.space);
 }
 
 /// When the host program makes each tensor and first reads it, by the node whose statement does so.

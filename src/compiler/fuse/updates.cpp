@@ -6,6 +6,7 @@
 #include "compiler/anchors/attention/attention.h"
 #include "compiler/fuse/frozen.h"
 #include "compiler/fuse/old_readers.h"
+#include "compiler/rewrite/join_updates.h"
 #include "compiler/rewrite/overlay.h"
 #include "compiler/rewrite/passes.h"
 
@@ -187,7 +188,7 @@ class Placer {
 
 Graph with_worthwhile_updates(const Graph& given, const SourceGraph& source, bool can_write) {
   if (!has_updates(given)) return given;
-  const Graph graph = compose_updates(given);
+  const Graph graph = can_write ? join_updates(compose_updates(given)) : compose_updates(given);
   const std::set<NodeId> of_inputs = updates_of_inputs(graph, source);
   std::set<NodeId> kept = can_write ? of_inputs : std::set<NodeId>();
   // The tests of a run of updates add up, and one that is worth a write makes it so for the whole run.

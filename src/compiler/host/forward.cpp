@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
 #include "compiler/host/loops.h"
@@ -15,6 +16,8 @@ using host::Operand;
 using host::Statement;
 
 constexpr size_t kFewestReplayed = 3;
+/// Fewer distinct steps are compiled too soon to be worth the lines that would do it on all cores.
+constexpr size_t kFewestBuiltAtOnce = 10;
 /// Kernels index with 32 bits wherever sizes are not fixed. This leaves room for a tile that overhangs.
 constexpr int64_t kMostElements = 2'000'000'000;
 
@@ -52,11 +55,23 @@ bool is_harmless(const SourceGraph& source, const Graph& graph) {
          });
 }
 
-/// Whether PyTorch computes nothing in it, but for the updates that end it.
-bool only_launches(const std::vector<Statement>& work) {
-  return std::ranges::none_of(work, [](const Statement& it) {
+/// Those that launch kernels of the file's own, and are no steps.
+int64_t own_calls(const Graph& graph) {
+  return std::ranges::count_if(
+      graph.nodes, [](const Node& it) { return it.is<Library>() && !it.as<Library>()->definitions.empty(); });
+}
+
+bool has_kernels(const HostPlan& planned) { return !planned.plan.kernels.empty() || own_calls(planned.graph) > 0; }
+
+/// Whether it launches kernels and PyTorch computes nothing in it, but for the updates that end it.
+bool only_launches(const HostPlan& planned, const std::vector<Statement>& work) {
+  const auto calls = std::ranges::count_if(work, [](const Statement& it) {
     return it.as<host::Evaluate>() != nullptr || it.as<host::Clone>() != nullptr || it.as<host::CopyInto>() != nullptr;
   });
+  const auto views = std::ranges::count_if(planned.graph.nodes, [](const Node& it) {
+    return it.is<Library>() && it.as<Library>()->name == "aten.view.dtype";
+  });
+  return calls == own_calls(planned.graph) + views && has_kernels(planned);
 }
 
 class Forward {
@@ -68,9 +83,12 @@ class Forward {
     work_ = work.launches();
     if (planned.is_replayed) {
       replay_ = host::Replay::CudaGraph;
-    } else if (traits.replays_launches && !source_.is_lean && !planned.plan.kernels.empty() && only_launches(work_)) {
+    } else if (traits.replays_launches && !source_.is_lean && only_launches(planned, work_)) {
       replay_ = host::Replay::LaunchList;
     }
+    std::set<std::string_view> steps;
+    for (const StepCall& call : planned.calls) steps.insert(call.function);
+    builds_first_ = traits.replays_launches && steps.size() >= kFewestBuiltAtOnce;
     const bool is_watched = !source_.built_for.empty() || preparation_;
     watches_meanwhile_ = is_watched && replay_ != host::Replay::None && is_harmless(source_, planned.graph);
     if (is_watched && !watches_meanwhile_) watch_ = scope_.program.add({"watch", host::Holds::Other});
@@ -84,7 +102,7 @@ class Forward {
                          .signature = source_.parameters,
                          .base_class = source_.base_class});
     std::vector<Operand> results = work_.back().operands;
-    if ((planned_.plan.kernels.empty() || source_.is_lean) && !planned_.is_replayed) {
+    if ((!has_kernels(planned_) || source_.is_lean) && !planned_.is_replayed) {
       body_.insert(body_.end(), work_.begin(), work_.end() - 1);
     } else {
       results = add_run();
@@ -148,9 +166,13 @@ class Forward {
   /// Makes a function of the work, and gives the results of a call of it.
   std::vector<Operand> add_run() {
     std::vector<Operand> operands = overwritten();
-    host::Run run{
-        "launch_all",      replay_, 0, static_cast<int>(operands.size()), watch_ >= 0 && replay_ != host::Replay::None,
-        watches_meanwhile_};
+    host::Run run{"launch_all",
+                  replay_,
+                  0,
+                  static_cast<int>(operands.size()),
+                  watch_ >= 0 && replay_ != host::Replay::None,
+                  watches_meanwhile_,
+                  builds_first_};
     for (int position = 0; position < std::ssize(source_.inputs); ++position) {
       if (scope_.inputs[position] >= 0 && std::ranges::count(source_.updates, position) == 0 && is_read(position))
         operands.push_back({scope_.inputs[position]});
@@ -196,6 +218,7 @@ class Forward {
   std::optional<host::Function> preparation_;
   std::vector<Statement> work_;
   host::Replay replay_ = host::Replay::None;
+  bool builds_first_ = false;
   bool watches_meanwhile_ = false;
   host::Variable watch_ = -1;
   std::vector<Statement> body_;

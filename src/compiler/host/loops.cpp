@@ -186,7 +186,8 @@ class Roller {
           stretch = best_aligned(earliest(finer, start));
       }
       const Outline sketched = sketch(stretch);
-      if (stretch.saved() - 2 * (sketched.listed + std::ssize(sketched.collected)) >= kLeastWorth) return stretch;
+      const int listed = program_.is_jax ? 0 : sketched.listed;  // there, each is only a parameter's name
+      if (stretch.saved() - 2 * (listed + std::ssize(sketched.collected)) >= kLeastWorth) return stretch;
       worthless_until_[candidate.period] = candidate.at(candidate.turns - 1);
     }
     return std::nullopt;

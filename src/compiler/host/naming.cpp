@@ -125,7 +125,7 @@ std::map<NodeId, std::string> joining_suffixes(const Graph& graph) {
 std::string statistic_name(const Graph& graph, const Node& node) {
   const Part* part = node.as<Part>();
   const Reduce* reduce = part != nullptr ? graph[node.operands[0]].as<Reduce>() : nullptr;
-  if (reduce == nullptr) return "";
+  if (reduce == nullptr || reduce->reducer == Reducer::Sum) return "";
   if (reduce->reducer == Reducer::Moments) return part->position == 0 ? "_mean" : "_squares";
   if (reduce->reducer == Reducer::Softmax) return part->position == 0 ? "_peak" : "_sum";
   return part->position == 0 ? "_values" : "_indices";

@@ -3,7 +3,7 @@
 #include "compiler/fuse/fusion.h"
 #include "compiler/host/python.h"
 #include "compiler/ir/source_graph.h"
-#include "compiler/tile/tiler.h"
+#include "compiler/tiler/tiler.h"
 
 namespace kw {
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "base/text.h"
 #include "compiler/host/python.h"
@@ -231,12 +232,21 @@ class FunctionPrinter {
     const auto sizes = operands_.begin() + 2 + it.tensors;
     const auto end = operands_.end() - (it.has_watch ? 1 : 0);
     const bool is_replayed = it.replay != Replay::None;
-    Texts arguments{it.function, operands_[0], operands_[1]};
-    // Each item of the list may end a line.
-    for (auto at = operands_.begin() + 2; at != (is_replayed ? sizes : end); ++at) arguments.push_back(*at);
-    if (arguments.size() == 3) arguments.emplace_back();
-    arguments[3].insert(0, "[");
-    arguments.back() += "]";
+    const auto listed_up_to = [&](auto last) {
+      Texts listed{it.function, operands_[0], operands_[1]};
+      // Each item of the list may end a line.
+      listed.insert(listed.end(), operands_.begin() + 2, last);
+      if (listed.size() == 3) listed.emplace_back();
+      listed[3].insert(0, "[");
+      listed.back() += "]";
+      return listed;
+    };
+    if (it.builds_first) {
+      const Texts results = std::exchange(results_, {});
+      call("build_kernels", listed_up_to(end));
+      results_ = results;
+    }
+    Texts arguments = listed_up_to(is_replayed ? sizes : end);
     if (is_replayed) {
       arguments.emplace(arguments.begin(), it.replay == Replay::CudaGraph ? "CudaGraphs" : "LaunchLists");
       out_.names.insert(arguments[0]);

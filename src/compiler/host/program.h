@@ -190,6 +190,7 @@ struct Run {
   int overwritten = 0;  ///< how many of the tensors, from the first
   bool has_watch = false;
   bool watches_meanwhile = false;  ///< it can do no harm, so the module is checked while it runs
+  bool builds_first = false;       ///< its kernels are compiled side by side before its first call
   bool operator==(const Run&) const = default;
 };
 /// Ends a function. Without a pattern, it gives a list or else its operands as they are.

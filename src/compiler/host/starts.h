@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "compiler/tile/launches.h"
+#include "compiler/tiler/launches.h"
 
 namespace kw {
 

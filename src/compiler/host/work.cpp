@@ -94,7 +94,8 @@ Work::Work(const HostPlan& planned, Scope& scope, bool gathers_updates, ViewWrit
     const bool is_small = typical(element_count(input.tensor.shape)) < kSmallestFreed;
     if (gathers_updates && (input.role == InputRole::Weight || is_small)) gathered_.insert(position);
   }
-  if (gathered_.size() < kFewestCopiedTogether) gathered_.clear();
+  // A segment's copies would be nodes of another kind in its graph's recording, which slow its launch.
+  if (gathered_.size() < kFewestCopiedTogether && !source_.arguments_move) gathered_.clear();
   plan_shelves();
 }
 
@@ -210,6 +211,10 @@ Operand Work::contiguous(NodeId tensor) {
   if (!may_have_strides(tensor)) return value;
   const bool is_input = graph_[tensor].is<Input>();
   const bool is_written = destinations_.contains(tensor);
+  if (is_input && graph_[tensor].dtype != source_.inputs[graph_[tensor].as<Input>()->position].tensor.dtype) {
+    value.path.push_back({".contiguous().view(" + torch_type(graph_[tensor].dtype) + ")"});
+    return value;
+  }
   if (!value.path.empty() && !is_written) {
     value.path.push_back({".contiguous()"});
     return value;

@@ -172,6 +172,37 @@ class Step {
     return result;
   }
 
+  Elements operator()(const Sort& /*sort*/) const {
+    Elements keys = value(0);
+    Elements result;
+    const int64_t length = fixed(shape(0).back());
+    for (auto row = keys.begin(); row != keys.end(); row += length) {
+      std::sort(row, row + length, std::greater<>());
+      result.insert(result.end(), row, row + fixed(node_.shape.back()));
+    }
+    return result;
+  }
+
+  /// Its tensors, end to end.
+  Elements operator()(const Iterate& loop) const {
+    std::vector<Elements> given;
+    for (size_t i = 0; i < node_.operands.size(); ++i) given.push_back(value(i));
+    std::vector<Elements> results(loop.body->outputs.size());
+    for (int64_t step = 0; step < loop.steps; ++step) {
+      for (int i = loop.states; i < loop.states + loop.sequences; ++i) {
+        const int64_t count = std::ssize(value(i)) / loop.steps;
+        given[i].assign(value(i).begin() + step * count, value(i).begin() + (step + 1) * count);
+      }
+      const std::vector<Elements> found = evaluate(*loop.body, given);
+      for (int i = 0; i < loop.states; ++i) results[i] = given[i] = found[i];
+      for (size_t i = loop.states; i < found.size(); ++i)
+        results[i].insert(results[i].end(), found[i].begin(), found[i].end());
+    }
+    Elements all;
+    for (const Elements& result : results) all.insert(all.end(), result.begin(), result.end());
+    return all;
+  }
+
   Elements attend(const Contract& contract) const {
     return tabulate([&](Point point) {
       const auto at = [&](size_t operand, int64_t key) {
@@ -273,7 +304,12 @@ class Step {
   Elements operator()(const Library& library) const { broken("the evaluator cannot call " + library.name); }
 
   Elements operator()(const Part& part) const {
-    const auto first = value(0).begin() + part.position * fixed(element_count(node_.shape));
+    auto first = value(0).begin();
+    const Iterate* loop = graph_[node_.operands[0]].as<Iterate>();
+    for (int i = 0; i < part.position; ++i) {
+      const Shape& earlier = loop != nullptr ? (*loop->body)[loop->body->outputs[i]].shape : node_.shape;
+      first += fixed(element_count(earlier)) * (loop != nullptr && i >= loop->states ? loop->steps : 1);
+    }
     return {first, first + fixed(element_count(node_.shape))};
   }
 
@@ -312,7 +348,7 @@ std::vector<Elements> evaluate(const Graph& graph, std::span<const Elements> inp
   for (const Node& node : graph.nodes) {
     Elements elements = std::visit(Step(graph, node, values, inputs), node.operation);
     // The halves of a pair may differ in dtype, so their Part nodes round them.
-    if (!node.is<Reduce>() || !gives_pair(node.as<Reduce>()->reducer)) {
+    if (!gives_tuple(node)) {
       for (Scalar& element : elements) element = convert(element, node.dtype);
     }
     values.push_back(std::move(elements));

@@ -52,6 +52,11 @@ std::string describe(const Recur& recur) {
   constexpr std::array<std::string_view, 4> kCells{"tanh", "relu", "gru", "lstm"};
   return fmt::format("recur {}", kCells.at(static_cast<size_t>(recur.cell)));
 }
+std::string describe(const Sort& sort) { return fmt::format("sort from runs of {}", sort.run); }
+std::string describe(const Iterate& loop) {
+  return fmt::format("iterate {} times over {} states and {} sequences {{\n{}}}", loop.steps, loop.states,
+                     loop.sequences, to_string(*loop.body));
+}
 std::string describe(const Contract& contract) {
   constexpr std::array<std::string_view, 5> kAnchors{"contract", "matmul template", "convolution template", "scores",
                                                      "attention"};
@@ -80,6 +85,13 @@ std::string_view name_of(Precision precision) {
 }
 
 bool gives_pair(Reducer reducer) { return reducer >= Reducer::ArgMax; }
+
+bool gives_tuple(const Node& node) {
+  if (const auto* reduce = node.as<Reduce>()) return gives_pair(reduce->reducer) || node.operands.size() > 1;
+  return node.is<Iterate>() || (node.is<Library>() && node.as<Library>()->returns_tuple);
+}
+
+bool runs_alone(const Node& node) { return node.is<Recur>() || node.is<Iterate>(); }
 
 bool is_full_float32(const Graph& graph, const Node& contraction) {
   return graph[contraction.operands[0]].dtype == DType::Float32 &&

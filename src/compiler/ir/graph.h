@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -131,6 +132,23 @@ struct Recur {
   int64_t states() const { return cell == Cell::Lstm ? 2 : 1; }
 };
 
+/// The largest keys along the last axis of its operand, the largest first. Keys are Int32 or Int64.
+struct Sort {
+  int64_t run = 1;  ///< each run of this many is in that order already
+};
+
+struct Graph;
+
+/// A loop that carries tensors. Its operands, and the inputs of its body, are the states, then sequences, of which a
+/// step reads one position of the first axis, then what every step reads whole. The body gives the next states, then
+/// other outputs. Part nodes pick the last states, then those outputs with the steps as a first axis.
+struct Iterate {
+  std::shared_ptr<const Graph> body;
+  int64_t steps = 1;
+  int states = 1;
+  int sequences = 0;
+};
+
 /// How exactly a contraction of float32 operands must multiply. Sums are always float32.
 enum class Precision { Float32, Tf32, Float16, BFloat16 };
 
@@ -184,15 +202,17 @@ struct Library {
   bool returns_tuple = false;
   bool is_random = false;    ///< draws from PyTorch's generator: never merged, dropped or reordered
   bool reads_sizes = false;  ///< `call` names a run-time size
+  /// Python that the file must hold for `call`, which then runs kernels of the file's own.
+  std::vector<std::string> definitions;
 };
 
-/// One tensor of a Reduce's pair or of a Library call's tuple.
+/// One tensor of a Reduce's pair, or of the tuple of a Library call or an Iterate.
 struct Part {
   int position = 0;
 };
 
 using Operation = std::variant<Input, Fill, Iota, Map, View, Copy, Join, Update, Blank, Slot, Filled, Reduce, Scan,
-                               Recur, Contract, Guarded, Gather, Library, Part>;
+                               Recur, Sort, Iterate, Contract, Guarded, Gather, Library, Part>;
 
 struct Node {
   Operation operation;
@@ -224,6 +244,10 @@ struct Graph {
 std::string_view name_of(Reducer reducer);
 std::string_view name_of(Precision precision);
 bool gives_pair(Reducer reducer);
+/// Whether only Part nodes read it.
+bool gives_tuple(const Node& node);
+/// Whether its kernel holds nothing else, and walks its operands in memory by itself.
+bool runs_alone(const Node& node);
 /// Whether a Contract needs every bit of float32 operands, which no tensor core takes in one product.
 bool is_full_float32(const Graph& graph, const Node& contraction);
 

@@ -41,6 +41,7 @@ struct InstructionText {
   std::string operator()(const RoundedAdd&) const { return "rounded_add"; }
   std::string operator()(const Fold& it) const { return fmt::format("fold {} {}", name_of(it.reducer), it.axis); }
   std::string operator()(const Prefix& it) const { return fmt::format("prefix {} {}", name_of(it.reducer), it.axis); }
+  std::string operator()(const Largest&) const { return "largest"; }
   std::string operator()(const Reshape&) const { return "reshape"; }
   std::string operator()(const Broadcast&) const { return "broadcast"; }
   std::string operator()(const Permute& it) const { return "permute " + join_numbers(it.order); }
@@ -80,7 +81,7 @@ void verify_shapes(const Program& program, const Statement& statement) {
     ensure(operand(0).size() == 2 && operand(1).size() == 2 && operand(0)[1] == operand(1)[0], "a dot's tiles agree");
   } else if (statement.as<Reshape>() != nullptr || statement.as<Permute>() != nullptr) {
     ensure(element_count(operand(0)) == element_count(shape), "a reshape keeps a tile's size");
-  } else if (statement.as<Fold>() == nullptr) {
+  } else if (statement.as<Fold>() == nullptr && statement.as<Largest>() == nullptr) {
     for (const Value read : reads(statement)) {
       ensure(broadcasts_to(program.values[read].shape, shape), "an operand broadcasts to its result");
     }

@@ -81,6 +81,8 @@ struct Prefix {
   Reducer reducer = Reducer::Sum;
   int axis = 0;
 };
+/// The largest integers along the last axis, the largest first: as many as the result has.
+struct Largest {};
 struct Reshape {};
 struct Broadcast {};
 struct Permute {
@@ -112,7 +114,7 @@ struct Loop {
 };
 
 using Instruction = std::variant<ProgramId, Given, Lanes, Constant, SizeOf, Affine, Apply, Load, Store, Dot, RoundedAdd,
-                                 Fold, Prefix, Reshape, Broadcast, Permute, Barrier, Await, Assert, Loop>;
+                                 Fold, Prefix, Largest, Reshape, Broadcast, Permute, Barrier, Await, Assert, Loop>;
 
 struct Statement {
   Instruction instruction;

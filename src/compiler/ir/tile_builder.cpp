@@ -279,6 +279,12 @@ Value Builder::prefix(Reducer reducer, Value value, int axis) {
   return cast(add(Prefix{reducer, axis}, {cast(value, wide)}, wide, (*this)[value].shape), dtype);
 }
 
+Value Builder::largest(Value keys, int64_t count) {
+  FixedShape shape = (*this)[keys].shape;
+  shape.back() = count;
+  return add(Largest{}, {keys}, (*this)[keys].dtype, std::move(shape));
+}
+
 Value Builder::reshape(Value value, FixedShape shape) {
   return shape == (*this)[value].shape ? value : add(Reshape{}, {value}, (*this)[value].dtype, std::move(shape));
 }

@@ -55,6 +55,7 @@ class Builder {
   Value rounded_add(Value a, Value b);
   Value fold(Reducer reducer, Value value, int axis);
   Value prefix(Reducer reducer, Value value, int axis);
+  Value largest(Value keys, int64_t count);
   Value reshape(Value value, FixedShape shape);
   Value permute(Value value, const std::vector<int>& order);
   /// To at least `shape`: axes that `value` already has stay.

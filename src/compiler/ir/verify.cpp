@@ -11,11 +11,6 @@ namespace kw {
 
 namespace {
 
-bool is_tuple(const Node& node) {
-  if (const auto* reduce = node.as<Reduce>()) return gives_pair(reduce->reducer);
-  return node.is<Library>() && node.as<Library>()->returns_tuple;
-}
-
 /// The rules for one node.
 class Checker {
  public:
@@ -24,7 +19,7 @@ class Checker {
   void run() const {
     for (const NodeId id : node_.operands) {
       require(id >= 0 && id < id_, "operands come before their users");
-      require(is_tuple(graph_[id]) == node_.is<Part>(), "parts, and nothing else, read pairs and tuples");
+      require(gives_tuple(graph_[id]) == node_.is<Part>(), "parts, and nothing else, read pairs and tuples");
       require(element_count(graph_[id].shape) != 0 || node_.is<Library>() || node_.is<Part>(),
               "only library calls read empty tensors");
     }
@@ -73,6 +68,10 @@ class Checker {
   }
 
   void check(const Map& map) const {
+    if (map.op == Op::Cast && node_.operands.size() > 1) {
+      const auto is_alike = [&](NodeId other) { return graph_[other].shape == node_.shape; };
+      return require(std::ranges::all_of(node_.operands, is_alike), "a tie's operands have its shape");
+    }
     takes(arity(map.op));
     const DType from = operand(node_.operands.size() - 1).dtype;
     for (size_t i = 0; i < node_.operands.size(); ++i) {
@@ -140,7 +139,9 @@ class Checker {
   }
 
   void check(const Reduce& reduce) const {
-    takes(1);
+    takes(reduce.reducer == Reducer::Sum ? std::max<size_t>(node_.operands.size(), 1) : 1);
+    for (const NodeId other : node_.operands)
+      require(graph_[other].shape == operand(0).shape && graph_[other].dtype == node_.dtype, "joint sums are alike");
     require(node_.dtype == operand(0).dtype && node_.dtype == compute_type(node_.dtype),
             "a reduction has its operand's dtype, which is not a half type");
     require(std::adjacent_find(reduce.axes.begin(), reduce.axes.end(), std::greater_equal<>()) == reduce.axes.end(),
@@ -174,6 +175,27 @@ class Checker {
             "a gated cell has its state or bias");
     require(is_float(node_.dtype) && node_.dtype == operand(0).dtype && node_.dtype == compute_type(operand(1).dtype),
             "a recurrence has its weights' compute type");
+  }
+
+  void check(const Sort& sort) const {
+    takes(1);
+    const Shape& keys = operand(0).shape;
+    require(node_.dtype == operand(0).dtype && !is_float(node_.dtype) && byte_size(node_.dtype) >= 4,
+            "keys are wide integers");
+    require(!keys.empty() && keys.size() == node_.shape.size() &&
+                std::equal(keys.begin(), keys.end() - 1, node_.shape.begin()) && sort.run >= 1 &&
+                is_at_most(node_.shape.back(), fixed(keys.back())),
+            "a sort keeps some of each row");
+  }
+
+  void check(const Iterate& loop) const {
+    verify(*loop.body);
+    for (int i = 0; i < loop.states; ++i) {
+      const Node& next = (*loop.body)[loop.body->outputs.at(i)];
+      require(next.shape == operand(i).shape && next.dtype == operand(i).dtype, "a state keeps its shape and dtype");
+    }
+    for (int i = loop.states; i < loop.states + loop.sequences; ++i)
+      require(operand(i).shape.at(0) == loop.steps, "a sequence has an item for each step");
   }
 
   void check(const Contract& contract) const {
@@ -210,8 +232,9 @@ class Checker {
     takes(1);
     const auto* reduce = operand(0).as<Reduce>();
     if (reduce == nullptr) return;
-    const bool is_position = part.position == 1 && reduce->reducer <= Reducer::ArgMin;
-    require(part.position == 0 || part.position == 1, "a pair has two parts");
+    const bool is_position = part.position == 1 && gives_pair(reduce->reducer) && reduce->reducer <= Reducer::ArgMin;
+    require(part.position >= 0 && part.position < std::max<int64_t>(std::ssize(operand(0).operands), 2),
+            "a pair has two parts, and a joint sum one for each operand");
     require(node_.shape == operand(0).shape && node_.dtype == (is_position ? DType::Int64 : operand(0).dtype),
             "a part has its pair's shape and dtype");
   }
@@ -226,7 +249,8 @@ class Checker {
 void verify(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) Checker(graph, id).run();
   for (const NodeId output : graph.outputs) {
-    ensure(output >= 0 && output < graph.size() && !is_tuple(graph[output]), "an output is not a tensor of the graph");
+    ensure(output >= 0 && output < graph.size() && !gives_tuple(graph[output]),
+           "an output is not a tensor of the graph");
   }
 }
 

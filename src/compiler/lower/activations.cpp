@@ -93,6 +93,16 @@ void add_activations(Lowerings& table) {
                 [](Value x, const Call& call) { return where(at_most(map(Op::Abs, x), call.real("lambd")), 0, x); });
   with_settings("softshrink",
                 [](Value x, const Call& call) { return x - clamp(x, -call.real("lambd"), call.real("lambd")); });
+
+  // Capture takes the other activations' gradients apart.
+  const auto with_slope = [&](std::string_view names, Value (*of)(Value)) {
+    table.add(names, [of](const Call& call) { return Results{call.operand("grad_output") * of(call.operand())}; });
+  };
+  with_slope("silu_backward", [](Value x) { return sigmoid(x) * (x * (1 - sigmoid(x)) + 1); });
+  with_slope("mish_backward", [](Value x) {
+    const Value gate = map(Op::Tanh, map(Op::Log1p, map(Op::Exp, x)));
+    return gate + x * sigmoid(x) * (1 - gate * gate);
+  });
 }
 
 }  // namespace kw

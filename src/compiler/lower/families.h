@@ -9,6 +9,7 @@ void add_activations(Lowerings& table);
 void add_convolutions(Lowerings& table);
 void add_elementwise(Lowerings& table);
 void add_factories(Lowerings& table);
+void add_groups(Lowerings& table);
 void add_indexing(Lowerings& table);
 void add_losses(Lowerings& table);
 void add_matmuls(Lowerings& table);

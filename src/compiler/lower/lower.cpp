@@ -5,6 +5,7 @@
 
 #include "compiler/lower/families.h"
 #include "compiler/lower/freezing.h"
+#include "compiler/lower/iterations.h"
 #include "compiler/lower/jax.h"
 
 namespace kw {
@@ -14,9 +15,9 @@ namespace {
 const std::map<std::string, Lowering, std::less<>>& lowerings() {
   static const Lowerings table = [] {
     Lowerings all;
-    for (const auto add : {add_activations, add_convolutions, add_elementwise, add_factories, add_indexing, add_losses,
-                           add_matmuls, add_norms, add_orderings, add_pools, add_recurrences, add_reductions,
-                           add_resampling, add_scatters, add_views}) {
+    for (const auto add : {add_activations, add_convolutions, add_elementwise, add_factories, add_groups, add_indexing,
+                           add_losses, add_matmuls, add_norms, add_orderings, add_pools, add_recurrences,
+                           add_reductions, add_resampling, add_scatters, add_views}) {
       add(all);
     }
     all.add(
@@ -59,7 +60,8 @@ const Lowering* lowering_of(const std::string& target) {
   if (target.starts_with("jax.")) return primitive_lowering(target);
   static const Lowering folded_norm = lower_folded_norm;
   if (target == kFoldedNorm) return &folded_norm;
-  const auto entry = lowerings().find(target);
+  const auto entry =
+      lowerings().find(target == "host.attention_among" ? "aten.scaled_dot_product_attention.default" : target);
   return entry != lowerings().end() && entry->second ? &entry->second : nullptr;
 }
 
@@ -86,19 +88,24 @@ Results lowered_by(const Lowering& lowering, const Call& call) {
   return results;
 }
 
-Results lower_natively(const Call& call) {
-  const Lowering* lowering = lowering_of(call.op().target);
+Results at_fixed_sizes(const Lowering& lowering, const Call& call) {
   try {
-    return lowering != nullptr && has_plain_tensors(call) ? lowered_by(*lowering, call) : Results();
+    return lowering(call);
   } catch (const NeedsFixedSize&) {
     return {};
   }
 }
 
+Results lower_natively(const Call& call) {
+  const Lowering* lowering = lowering_of(call.op().target);
+  if (lowering == nullptr || !has_plain_tensors(call)) return {};
+  return at_fixed_sizes([&](const Call& it) { return lowered_by(*lowering, it); }, call);
+}
+
 class Lowerer {
  public:
-  Lowerer(const SourceGraph& source, const std::set<int>& kept, bool keeps_joins)
-      : source_(source), kept_(kept), keeps_joins_(keeps_joins), tensors_(survey(source)) {
+  Lowerer(const SourceGraph& source, const std::set<int>& kept, bool keeps_joins, const Lowering& of_target)
+      : source_(source), kept_(kept), keeps_joins_(keeps_joins), of_target_(of_target), tensors_(survey(source)) {
     int next = 0;
     for (const SourceInput& input : source.inputs) {
       tensors_[next].node = builder_.add({Input{next}, {}, input.tensor.shape, input.tensor.dtype});
@@ -146,15 +153,21 @@ class Lowerer {
       unmet_layouts_[first_results_[position]] = position;
       return;
     }
+    if (is_loop_mark(call.op())) return keep(position, lower_loop_mark(call, kept_.contains(position)));
     const bool joins =
         keeps_joins_ && (target == "aten.cat.default" || target == "aten.stack.default") && has_plain_tensors(call);
     Results results = joins && !kept_.contains(position) ? lower_as_join(call) : Results();
+    if (results.empty() && !kept_.contains(position) && of_target_) results = at_fixed_sizes(of_target_, call);
     if (results.empty() && !kept_.contains(position)) results = lower_natively(call);
     if (results.empty()) {
       lay_out_operands(position);
       results = source_.jax ? call_primitive(call) : call_library(call);
     }
-    for (size_t i = 0; i < std::min(results.size(), call.op().results.size()); ++i)
+    keep(position, results);
+  }
+
+  void keep(int position, const Results& results) {
+    for (size_t i = 0; i < std::min(results.size(), source_.operators[position].results.size()); ++i)
       tensors_[first_results_[position] + i].node = results[i].id();
   }
 
@@ -187,6 +200,7 @@ class Lowerer {
   const SourceGraph& source_;
   const std::set<int>& kept_;
   bool keeps_joins_;
+  const Lowering& of_target_;
   Builder builder_;
   std::vector<LoweredTensor> tensors_;
   std::vector<int> first_results_;  ///< by operator
@@ -197,8 +211,8 @@ class Lowerer {
 }  // namespace
 
 Graph lower(const SourceGraph& source, const std::set<int>& keep_in_library, const std::vector<ParallelLayers>& merged,
-            bool keeps_joins) {
-  return Lowerer(source, keep_in_library, keeps_joins).run(merged);
+            bool keeps_joins, const Lowering& of_target) {
+  return Lowerer(source, keep_in_library, keeps_joins, of_target).run(merged);
 }
 
 std::vector<std::string> whole_operators() {

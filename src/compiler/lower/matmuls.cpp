@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "compiler/lower/families.h"
+#include "compiler/lower/iterations.h"
 
 namespace kw {
 
@@ -154,6 +155,14 @@ Value shared_heads(Value x, Extent heads) {
   return x.viewed(shape, {at});
 }
 
+/// With one position along each axis that it is only broadcast along.
+Value unrepeated(Value x) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (const View* view = x.node().as<View>(); view != nullptr && !view->access.uses(axis)) x = x.sliced(axis, 0, 1);
+  }
+  return x;
+}
+
 Results lower_attention(const Call& call) {
   if (call.real("dropout_p") != 0) return {};
   const Value query = call.tensor("query");
@@ -170,12 +179,22 @@ Results lower_attention(const Call& call) {
   }
   if (call.has("attn_mask")) {
     const Value mask = call.tensor("attn_mask");
-    scores = mask.dtype() == DType::Bool ? where(mask, scores, -kInfinity) : scores + call.operand("attn_mask");
+    // PyTorch makes a bias of truth values, so a score that is NaN stays so.
+    scores =
+        mask.dtype() == DType::Bool ? where(mask, scores, scores + -kInfinity) : scores + call.operand("attn_mask");
+  }
+  Value values = heads_of("value");
+  // Capture pads keys whose number depends on data. Nothing that the padding holds may reach the result.
+  if (call.has("is_real")) {
+    const Value is_real = call.tensor("is_real");
+    scores = where(call.has("is_seen") ? is_real & call.tensor("is_seen") : is_real, scores, -kInfinity);
+    const Value kept = where(unrepeated(is_real.permuted({0, 1, 3, 2})), unrepeated(narrowest(values)), 0);
+    values = kept.to(values.dtype()).broadcast(values.shape());
   }
   // A row that is masked altogether attends to nothing.
   const Value pair = scores.reduced(Reducer::Softmax, {last});
   const Value weights = map(Op::Exp, scores - pair.part(0)) * where(equal(pair.part(1), 0), 0, 1 / pair.part(1));
-  return {matmul(weights.to(query.dtype()), heads_of("value"), precision)};
+  return {matmul(weights.to(query.dtype()), values, precision)};
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include "compiler/lower/families.h"
+#include "compiler/lower/sorting.h"
 
 namespace kw {
 
@@ -15,7 +16,7 @@ Value is_smaller(Value a, Value b) {
 }
 
 /// The positions of the elements that a stable sort puts at `first` and the `count - 1` places after it.
-Value sorted_positions(Value x, int axis, bool descending, int64_t first, Extent count) {
+Value ranked_positions(Value x, int axis, bool descending, int64_t first, Extent count) {
   Builder& builder = x.builder();
   const Value own = unsqueezed(comparable(x), axis + 1);
   const Value other = unsqueezed(comparable(x), axis);
@@ -33,13 +34,21 @@ Value sorted_positions(Value x, int axis, bool descending, int64_t first, Extent
   return where(equal(rank, place), position, 0).sum({axis + 1}).reshaped(shape);
 }
 
-/// Which of several equal elements an unstable kernel names is its own affair, so such positions are left to it.
+/// Equal elements keep their order, whether or not that is asked for.
 Results lower_selection(const Call& call, Value x, bool descending, int64_t first, Extent count) {
   const int axis = call.axis("dim", x.rank());
-  const bool wants_positions = call.op().results.size() == 2 && call.wants(1);
-  if (!is_at_most(x.extent(axis), kLongestRow) || (wants_positions && !call.flag("stable"))) return {};
-  const Value positions = sorted_positions(x, axis, descending, first, count);
-  return {gather(x, axis, positions), positions};
+  if (is_at_most(x.extent(axis), kLongestRow)) {
+    const Value ranked = ranked_positions(x, axis, descending, first, count);
+    const Value positions = map(Op::Min, map(Op::Max, ranked, 0), kLongestRow - 1);
+    return {gather(x, axis, positions), positions};
+  }
+  std::vector<int> swap = axis_range(0, x.rank());
+  std::swap(swap[axis], swap.back());
+  const auto selected = [&](Value sorted) { return sorted.sliced(x.rank() - 1, first, count).permuted(swap); };
+  if (is_float(x.dtype()) && (call.op().results.size() == 1 || !call.wants(1)))
+    return {selected(sorted_values(x.permuted(swap), descending, first + fixed(count)))};
+  const std::optional<Value> positions = sorted_positions(x.permuted(swap), descending, first + fixed(count));
+  return positions ? Results{gather(x, axis, selected(*positions)), selected(*positions)} : Results{};
 }
 
 /// The operand with at least one axis, and with only one if the call names none.
@@ -52,6 +61,7 @@ Extent row_length(const Call& call) { return rows_of(call).extent(call.axis("dim
 
 Results lower_median(const Call& call) {
   const Value x = rows_of(call);
+  if (is_float(x.dtype()) && call.op().results.size() == 2 && call.wants(1)) return {};
   Results results = lower_selection(call, x, false, (fixed(row_length(call)) - 1) / 2, 1);
   if (results.empty() || !is_float(x.dtype())) return results;
   const Value largest = x.widened().reduced(Reducer::Max, {call.axis("dim", x.rank())});
@@ -84,7 +94,6 @@ void add_orderings(Lowerings& table) {
     return lower_selection(call, rows_of(call), call.flag("descending"), 0, row_length(call));
   });
   table.add("topk", [](const Call& call) {
-    if (!call.flag("sorted")) return Results{};
     return lower_selection(call, rows_of(call), call.flag("largest"), 0, call.integer("k"));
   });
   table.add("kthvalue",

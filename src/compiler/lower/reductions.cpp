@@ -43,11 +43,35 @@ Results lower_spread(const Call& call, bool root) {
   return {root ? map(Op::Sqrt, variance) : variance, moments.part(0)};
 }
 
+Value scanned(Value x, Reducer reducer, int axis) {
+  return x.sibling(x.builder().add({Scan{reducer, axis}, {x.id()}, x.shape(), x.dtype()}));
+}
+
+/// One program walks a whole row, so a few long ones are cut into blocks, which start from the sums of those before.
+Value running_sum(Value x, int axis) {
+  constexpr int64_t kBlock = 1024;
+  constexpr int64_t kFewestBlocks = 32;
+  constexpr int64_t kMostRows = 256;
+  const Extent length = x.extent(axis);
+  if (is_run_time(length) || fixed(length) < kFewestBlocks * kBlock ||
+      typical(element_count(x.shape())) > kMostRows * fixed(length))
+    return scanned(x, Reducer::Sum, axis);
+  const int64_t count = ceil_div(fixed(length), kBlock);
+  const Value padded = x.sliced(axis, 0, count * kBlock);
+  Shape shape = x.shape();
+  shape[axis] = kBlock;
+  shape.insert(shape.begin() + axis, count);
+  const Value blocks = padded.reshaped(shape);
+  const Value starts = running_sum(blocks.sum({axis + 1}).sliced(axis, -1, count), axis);
+  return (scanned(blocks, Reducer::Sum, axis + 1) + starts).reshaped(padded.shape()).sliced(axis, 0, length);
+}
+
 Results lower_scan(const Call& call, Reducer reducer) {
   const Value x = accumulated(call);
   if (x.dtype() == DType::Bool) return {};
   if (x.rank() == 0) return {x};
-  return {x.sibling(call.builder().add({Scan{reducer, call.axis("dim", x.rank())}, {x.id()}, x.shape(), x.dtype()}))};
+  const int axis = call.axis("dim", x.rank());
+  return {reducer == Reducer::Sum ? running_sum(x, axis) : scanned(x, reducer, axis)};
 }
 
 Results lower_softmax(const Call& call, Value (*of)(Value, int)) {

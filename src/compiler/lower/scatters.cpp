@@ -197,6 +197,17 @@ Results lower_index_put(const Call& call) {
   return {masked_put(x, axes[0], indices[0].to(DType::Bool), call.tensor("values"), call.flag("accumulate"))};
 }
 
+/// Adds only where the mask is set, and checks no other index.
+Results lower_masked_sum(const Call& call) {
+  const Value x = call.tensor();
+  const std::vector<SourceValue>& given = call.list("indices");
+  if (given.size() != 1 || x.dtype() == DType::Float8) return {};
+  Scatter scatter = indexed(x, {0}, {call.tensor(given[0])}, call.tensor("values"));
+  const Value unchecked = call.tensor(given[0]).to(DType::Int64).reshaped(scatter.positions[0].shape());
+  scatter.positions[0] = where(call.tensor("mask"), unchecked, -1);
+  return {summed(x, scatter, false)};
+}
+
 Value flat(Value x) { return x.reshaped({element_count(x.shape())}); }
 
 Results lower_put(const Call& call) {
@@ -232,6 +243,7 @@ void add_scatters(Lowerings& table) {
   table.add("index_add", [](const Call& call) { return lower_index_write(call, "sum"); });
   table.add("index_fill.int_Scalar index_fill.int_Tensor", lower_index_fill);
   table.add("index_put", lower_index_put);
+  table.add("_unsafe_masked_index_put_accumulate", lower_masked_sum);
   table.add("put", lower_put);
   table.add("masked_scatter", lower_masked_scatter);
 }

@@ -200,6 +200,7 @@ Results lower_slice_scatter(const Call& call) {
   const Value x = call.tensor();
   const int axis = call.axis("dim", x.rank());
   const Value piece = call.tensor("src");
+  if (piece.rank() != x.rank()) return {};  // PyTorch's kernel raises the error that tracing does not
   return {with_slice(x, piece, axis, slice_start(call, x.extent(axis), piece.extent(axis)), call.integer("step"))};
 }
 

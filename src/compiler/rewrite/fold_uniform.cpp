@@ -4,6 +4,8 @@
 
 #include "compiler/ir/builder.h"
 #include "compiler/ir/evaluate.h"
+#include "compiler/ir/value.h"
+#include "compiler/ir/value_range.h"
 #include "compiler/rewrite/passes.h"
 #include "compiler/rewrite/positions.h"
 
@@ -16,6 +18,8 @@ constexpr int64_t kMostEvaluated = 1 << 17;
 /// The one value of an integer or boolean node that reads no input, if it has only one and that can be shown cheaply.
 std::optional<Scalar> only_value(const Builder& builder, NodeId id) {
   if (const std::optional<int64_t> value = uniform_value(builder, id)) return *value;
+  if (const std::optional<Range> range = value_range(builder, id); range && range->low == range->high)
+    return range->low;
   std::set<NodeId> behind;
   int64_t elements = 0;
   for (std::set<NodeId> waiting{id}; !waiting.empty();) {
@@ -36,6 +40,24 @@ std::optional<Scalar> only_value(const Builder& builder, NodeId id) {
   const Elements values = evaluate(small, {})[0];
   const bool is_uniform = std::adjacent_find(values.begin(), values.end(), std::not_equal_to<>()) == values.end();
   return is_uniform ? std::optional(values[0]) : std::nullopt;
+}
+
+/// `where(used, round(sums), 0)` chooses first, so that the contraction's own kernel can see which sums are of no use.
+std::optional<NodeId> rounded_last(Builder& builder, const Node& node) {
+  if (!node.is<Map>() || node.as<Map>()->op != Op::Where) return std::nullopt;
+  const Node& cast = builder[node.operands[1]];
+  const Fill* other = builder[node.operands[2]].as<Fill>();
+  if (!cast.is<Map>() || cast.as<Map>()->op != Op::Cast || !builder[cast.operands[0]].is<Contract>() ||
+      other == nullptr || as_double(other->value) != 0) {
+    return std::nullopt;
+  }
+  return where({builder, node.operands[0]}, Value(builder, cast.operands[0]), 0).to(node.dtype).id();
+}
+
+bool is_in_range(const Builder& builder, const Node& check) {
+  const std::optional<Range> position = value_range(builder, check.operands[0]);
+  const std::optional<Range> extent = value_range(builder, check.operands[1]);
+  return position && extent && position->low >= 0 && position->high < extent->low;
 }
 
 /// A gather at positions that are known to lie inside its source is a view of it.
@@ -66,6 +88,8 @@ Graph fold_uniform(const Graph& graph) {
       const Fill* fill = builder[node.operands[0]].as<Fill>();
       if (fill != nullptr && as_double(fill->value) == 0) return node.operands[0];
     }
+    if (const std::optional<NodeId> moved = rounded_last(builder, node)) return *moved;
+    if (checks_index(node) && is_in_range(builder, node)) return node.operands[0];
     const NodeId id = builder.add(node);
     const bool may_fold = node.is<Scan>() || (map != nullptr && is_comparison(map->op));
     const std::optional<Scalar> value = may_fold ? only_value(builder, id) : std::nullopt;

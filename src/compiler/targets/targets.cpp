@@ -16,7 +16,7 @@ std::unique_ptr<TargetMachine> target_machine(const SourceGraph& source, const C
     if (target != Target::Pallas && target != Target::Fastest)
       throw UserError(fmt::format("the target {} is for PyTorch tasks; a JAX task's is pallas", name_of(target)));
     check_runs_on(Target::Pallas, chip);
-    return pallas_machine(source, chip);
+    return pallas_machine(source, chip, choices);
   }
   if (target == Target::Pallas || chip.tpu)
     throw UserError("Pallas kernels are written for JAX tasks, and this is a PyTorch task");

@@ -28,6 +28,7 @@ std::vector<std::string> Accumulator::names() const {
   if (is_arg(reducer_)) return {"best", "best_at"};
   if (reducer_ == Reducer::Moments) return {"mean", "squares", "count"};
   if (reducer_ == Reducer::Softmax) return {"peak", "exp_sum"};
+  if (reducer_ == Reducer::Sum) return {"total", "second_total", "third_total", "fourth_total"};
   return {reducer_ == Reducer::Max ? "largest" : (reducer_ == Reducer::Min ? "smallest" : "total")};
 }
 
@@ -52,7 +53,7 @@ State Accumulator::empty(const State& like) const {
     const tile::ValueInfo info = b_[like[part]];
     FixedShape shape = info.shape;
     // Every part but a count varies wherever the first does.
-    if (part == 1) shape = b_[b_.broadcast(like[0], shape)].shape;
+    if (part == 1 && reducer_ != Reducer::Sum) shape = b_[b_.broadcast(like[0], shape)].shape;
     // A mean moves with its count, even that of a constant.
     if (reducer_ == Reducer::Moments && !b_[like[2]].shape.empty()) shape = b_[b_.broadcast(like[2], shape)].shape;
     state.push_back(b_.constant(identity(part, info.dtype), info.dtype, shape));
@@ -95,7 +96,11 @@ State Accumulator::merge(const State& a, const State& b) const {
     };
     return {peak, op(Op::Add, rescaled(a), rescaled(b))};
   }
-  if (!is_arg(reducer_)) return {op(op_of(reducer_), a[0], b[0])};
+  if (!is_arg(reducer_)) {
+    State merged;
+    for (size_t part = 0; part < a.size(); ++part) merged.push_back(op(op_of(reducer_), a[part], b[part]));
+    return merged;
+  }
   const tile::Value best = op(op_of(leading(reducer_)), a[0], b[0]);
   const auto candidate = [&](const State& it) {
     const tile::Value is_best = op(Op::Or, op(Op::Eq, it[0], best), op(Op::Ne, it[0], it[0]));
@@ -134,7 +139,11 @@ State Accumulator::fold(const State& state, const FixedShape& extents) const {
   if (reducer_ == Reducer::Softmax) {
     return {first, sum(op(Op::Mul, state[1], b_.apply(Op::Exp, {op(Op::Sub, state[0], finite_or_zero(first))})))};
   }
-  if (!is_arg(reducer_)) return {first};
+  if (!is_arg(reducer_)) {
+    State folded{first};
+    for (size_t part = 1; part < state.size(); ++part) folded.push_back(sum(state[part]));
+    return folded;
+  }
   const tile::Value is_best = op(Op::Or, op(Op::Eq, state[0], first), op(Op::Ne, state[0], state[0]));
   return {first, fold_part(Reducer::Min, b_.masked(is_best, state[1], highest(b_[state[1]].dtype)), extents)};
 }

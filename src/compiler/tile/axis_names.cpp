@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "compiler/anchors/contraction/sides.h"
+#include "compiler/space/sides.h"
 
 namespace kw {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "compiler/fuse/space.h"
+#include "compiler/space/space.h"
 
 namespace kw {
 

@@ -2,9 +2,41 @@
 
 #include <algorithm>
 
+#include "compiler/space/gathered.h"
 #include "compiler/tile/box_access.h"
 
 namespace kw {
+
+namespace {
+
+/// Where each few lanes in a row read one integer, as they do of packed weights, it is loaded once and then repeated.
+/// Triton would load it for each lane, and never as a vector.
+std::optional<tile::Value> load_shared_by_lanes(tile::Builder& builder, int buffer, const Index& offset,
+                                                const Shape& shape, const std::vector<Bound>& bounds, Scalar fill) {
+  for (const Index::Term& term : offset.terms()) {
+    const int lanes = term.kind == Index::Kind::Quotient ? term.dividend->as_variable() : -1;
+    if (lanes < 0 || !builder.is_lanes(lanes) || term.factor != 1 || is_run_time(term.size)) continue;
+    const FixedShape along = builder[lanes].shape;
+    const auto axis = static_cast<int>(std::ranges::max_element(along) - along.begin());
+    const auto is_cut = [&](const Bound& bound) { return bound.value.uses(lanes) && !bound.always_holds(); };
+    const Index rest = offset - Index::of(term);
+    const int64_t repeats = fixed(term.size);
+    if (along[axis] % repeats != 0 || rest.uses(lanes) || std::ranges::any_of(bounds, is_cut)) continue;
+    const Index fewer = builder.lanes(along[axis] / repeats, axis, static_cast<int>(along.size()), "packed_lane");
+    const tile::Value loaded =
+        builder.name(builder.load(buffer, unflatten(rest + fewer, shape), bounds, fill), "packed");
+    FixedShape whole = builder[loaded].shape;
+    FixedShape apart = whole;
+    apart.insert(apart.begin() + axis + 1, 1);
+    const tile::Value single = builder.reshape(loaded, apart);
+    apart[axis + 1] = repeats;
+    whole[axis] *= repeats;
+    return builder.reshape(builder.broadcast(single, apart), whole);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
 
 Evaluator::Evaluator(tile::Builder& builder, Buffers& buffers, const Graph& graph, const Kernel& kernel,
                      const Space& space, const Names& names, std::function<State(Frame&, int)> anchor)
@@ -89,6 +121,14 @@ tile::Value Evaluator::read(Frame& frame, const Instance& instance) {
         load_box(b_, buffer(instance.node), graph_[instance.node].shape, frame.at(instance.at), bounds, instance.fill),
         names_.tensors[instance.node]);
   }
+  const Node& tensor = graph_[instance.node];
+  const auto is_summed = [&](int axis) { return space_.axes[axis].summed; };
+  if (!is_float(tensor.dtype) && std::ranges::any_of(instance.uses, is_summed)) {
+    const Index offset = flatten(frame.at(instance.at), tensor.shape);
+    if (const auto shared =
+            load_shared_by_lanes(b_, buffer(instance.node), offset, tensor.shape, bounds, instance.fill))
+      return b_.name(*shared, names_.tensors[instance.node]);
+  }
   const bool is_streamed =
       typical(element_count(graph_[instance.node].shape)) * 2 > typical(space_.points(space_.tiled_axes()));
   const tile::Value loaded = b_.load(buffer(instance.node), frame.at(instance.at), bounds, instance.fill,
@@ -108,6 +148,17 @@ State Evaluator::compute(Frame& frame, int id) {
   const Op op = std::get<Map>(node.operation).op;
   std::vector<tile::Value> operands;
   for (const int operand : instance.operands) operands.push_back(value(frame, operand));
+  if (masks_rows(graph_, instance.node) && !moves_boxes && operand_instances(graph_, space_).contains(id)) {
+    int source = instance.operands[1];
+    while (space_[source].is_computed() && graph_[space_[source].node].is<Gather>())
+      source = space_[source].operands[0];
+    if (const Instance& load = space_[source]; load.is_load && load.bounds.empty()) {
+      std::vector<Bound> bounds = frame.inside(load.at, graph_[load.node].shape);
+      for (Bound& bound : frame.inside(load.uses)) bounds.push_back(std::move(bound));
+      bounds.push_back({tile::Builder::as_index(b_.cast(b_.apply(Op::Not, {operands[0]}), DType::Int32), 2), 1});
+      return {b_.name(b_.load(buffer(load.node), frame.at(load.at), bounds), names_.tensors[load.node])};
+    }
+  }
   if (op == Op::Within) return {write_check(frame, instance, operands[0], operands[1])};
   if (op == Op::Bitcast) return {b_.bitcast(b_.cast(operands[0], graph_[node.operands[0]].dtype), node.dtype)};
   return {op == Op::Cast ? b_.cast(operands[0], node.dtype) : b_.apply(op, operands)};

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "compiler/fuse/kernel.h"
+#include "compiler/space/kernel.h"
 #include "compiler/tile/frame.h"
 
 namespace kw {

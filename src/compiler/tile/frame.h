@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "compiler/fuse/space.h"
+#include "compiler/space/space.h"
 #include "compiler/tile/accumulate.h"
 
 namespace kw {

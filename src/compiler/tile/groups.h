@@ -1,7 +1,7 @@
 #pragma once
 
-#include "compiler/anchors/contraction/sides.h"
-#include "compiler/fuse/kernel.h"
+#include "compiler/space/kernel.h"
+#include "compiler/space/sides.h"
 
 namespace kw {
 

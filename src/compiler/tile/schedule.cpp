@@ -6,7 +6,6 @@
 #include <bit>
 
 #include "base/text.h"
-#include "compiler/anchors/kinds.h"
 
 namespace kw {
 
@@ -37,10 +36,6 @@ std::string to_string(const Schedule& schedule) {
   if (schedule.skips_keys) text += " skipping";
   if (schedule.in_thirds) text += " thirds";
   return text + (schedule.is_unrolled ? " unrolled" : "") + (schedule.is_swapped ? " swapped" : "");
-}
-
-std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
-  return distinct(kind_of(graph, space).schedules(graph, kernel, space, chip));
 }
 
 std::vector<Schedule> distinct(std::vector<Schedule> schedules) {

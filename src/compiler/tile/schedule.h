@@ -57,8 +57,6 @@ struct Schedule {
 /// Names a schedule among those of its kernel: "tile=128x64 k=32 warps=4 stages=3".
 std::string to_string(const Schedule& schedule);
 
-/// The schedules worth timing on a GPU for one of a kernel's spaces, the cost model's favourite first.
-std::vector<Schedule> schedules_for(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip);
 /// Without those that have an earlier one's name.
 std::vector<Schedule> distinct(std::vector<Schedule> schedules);
 

@@ -21,6 +21,8 @@ namespace kw {
 namespace {
 
 constexpr size_t kReportEvery = 20;
+/// So many kinds change only the last block, and nothing where the sizes divide evenly.
+constexpr int kSpareTries = 4;
 
 /// A fault of speed or of resources needs a verdict that could have shown it in the kernel without the fault.
 bool can_show(const FaultKind& kind, const Record& pass) {
@@ -47,7 +49,7 @@ std::vector<Injection> inject_into(Archive& archive, const Hear& hear, const Rec
   // Errors from a compiler always show, and would crowd out the faults that take thought to find.
   int errors_left = options.kinds.empty() ? (options.per_kernel + 3) / 4 : options.per_kernel;
   for (const Mutant& mutant : mutants_of(pass.code, is_for_npu ? Target::Ascend : target_in(pass.code))) {
-    if (shown == options.per_kernel || std::ssize(tried) == 2 * options.per_kernel) break;
+    if (shown == options.per_kernel || std::ssize(tried) == 2 * options.per_kernel + kSpareTries) break;
     const FaultKind& kind = fault_kind_named(mutant.kind);
     if (!ExportOptions::is_among(std::string(kind.name), options.kinds) || !can_show(kind, pass)) continue;
     if (!kind.symptom.empty() && kind.symptom != "register_spill" && errors_left-- <= 0) continue;

@@ -6,7 +6,7 @@
 // Faults in the archive's own passing kernels, whoever wrote them.
 namespace kw {
 
-/// Tries mutants of a pass until `options.per_kernel` have shown, or twice as many have been tried.
+/// Tries mutants of a pass until `options.per_kernel` have shown, or twice as many and four more have been tried.
 std::vector<Injection> inject_into(Archive& archive, const Hear& hear, const Record& pass,
                                    const InjectionOptions& options);
 

@@ -60,6 +60,16 @@ void KernelSites::find_indices(PythonNode kernel) {
   }
 }
 
+bool KernelSites::reads_index(PythonNode expression) const {
+  const auto is_index = [&](PythonNode name) {
+    return std::ranges::any_of(indices_, [&](PythonNode index) {
+      return index.enclosing("function_definition") == name.enclosing("function_definition") &&
+             std::ranges::count(index.all("identifier"), name.text(), &PythonNode::text) > 0;
+    });
+  };
+  return std::ranges::any_of(expression.all("identifier"), is_index);
+}
+
 KernelSites::Nodes KernelSites::inside(std::string_view kind) const {
   Nodes nodes = root().all(kind);
   std::erase_if(nodes, [&](PythonNode node) { return !is_within(node, kernels_); });

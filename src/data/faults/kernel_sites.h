@@ -33,6 +33,9 @@ class KernelSites {
   /// The others, which compute values.
   Nodes value_operations(Words operators) const { return operations(operators, false); }
 
+  /// Whether an expression reads anything that leads to an address, a mask or a loop's bound.
+  bool reads_index(PythonNode expression) const;
+
   /// The integers that give a `tl.arange` its extent, there or at the launch.
   Nodes block_sizes() const;
 

@@ -91,7 +91,8 @@ void add_faults_of_indices(const KernelSites& sites, Places& places) {
     }
   }
   for (const PythonNode comparison : sites.inside("comparison_operator")) {
-    if (comparison["operators"].text() == "<")
+    // Values that are drawn at random are never equal.
+    if (comparison["operators"].text() == "<" && sites.reads_index(comparison))
       places["off_by_one"].push_back({replacing(comparison["operators"], "<=")});
   }
   for (const PythonNode loop : sites.calls({"range", "static_range"})) {
@@ -189,6 +190,7 @@ void add_faults_of_triton_launches(const KernelSites& sites, bool is_for_npu, Pl
 void add_faults_of_pallas_calls(const KernelSites& sites, Places& places) {
   for (const PythonNode call : sites.root().all("call")) {
     for (const PythonNode count : argument_of(call, "grid").children()) shorten(count, places["short_grid"]);
+    if (const PythonNode count = argument_of(call, "programs")) shorten(count, places["short_grid"]);
     if (last_word(call["function"]) != "BlockSpec") continue;
     for (const PythonNode index : argument_of(call, "index_map", 1)["body"].children()) {
       if (!index.is("integer")) places["wrong_block_index"].push_back({replacing(index, "0")});

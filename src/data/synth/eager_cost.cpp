@@ -11,6 +11,10 @@ namespace {
 constexpr double kLaunchS = 4e-6;
 constexpr double kShareOfBandwidth = 0.7;
 constexpr double kShareOfPeak = 0.5;
+constexpr double kSortPasses = 12;
+constexpr double kProductFlopsPerByte = 2;
+/// From Python to a first Triton kernel.
+constexpr double kCallMs = 0.03;
 
 /// How many times the bytes that it must move an operator takes as long as.
 double passes_of(const std::string& op) {
@@ -18,7 +22,7 @@ double passes_of(const std::string& op) {
     return std::any_of(words.begin(), words.end(),
                        [&](const char* word) { return op.find(word) != std::string::npos; });
   };
-  if (has({"sort", "median", "kthvalue", "topk", "cummax", "logcumsumexp"})) return 12;
+  if (has({"sort", "median", "kthvalue", "topk", "cummax", "logcumsumexp"})) return kSortPasses;
   return has({"cum", "pool", "upsample", "pad", "scatter", "convolution", "norm", "logsumexp", "im2col"}) ? 3 : 1;
 }
 
@@ -40,10 +44,18 @@ EagerCost eager_cost_of(const Trace& nodes) {
                         : node.op == "convolution" ? chip.tf32_flops / 2
                                                    : chip.float32_flops;
     cost.flops += flops;
-    cost.ms += 1e3 * std::max({kLaunchS, passes_of(node.op) * bytes / (kShareOfBandwidth * chip.memory_bytes_per_s),
-                               flops / (kShareOfPeak * peak)});
+    const double ms =
+        1e3 * std::max({kLaunchS, passes_of(node.op) * bytes / (kShareOfBandwidth * chip.memory_bytes_per_s),
+                        flops / (kShareOfPeak * peak)});
+    cost.ms += ms;
+    if (flops > kProductFlopsPerByte * bytes || passes_of(node.op) == kSortPasses) cost.unfusable_ms += ms;
   }
   return cost;
+}
+
+double room_of(const EagerCost& cost, double bytes) {
+  const double moving_ms = 1e3 * bytes / (kShareOfBandwidth * chip_named("h100").memory_bytes_per_s);
+  return cost.ms / (std::max(cost.unfusable_ms, moving_ms) + kCallMs);
 }
 
 }  // namespace kw

@@ -249,15 +249,18 @@ class Grower {
         options_.batch_size ? *options_.batch_size : batch_size_for(sketch, sizes, wanted_ms);
     const std::optional<nlohmann::json> traced = batch_size ? trace(sketch, sizes, *batch_size) : std::nullopt;
     if (!batch_size || !traced) return std::nullopt;
-    const double ms = eager_cost_of(nodes_in(traced->at("nodes"))).ms;
+    const EagerCost cost = eager_cost_of(nodes_in(traced->at("nodes")));
+    const double ms = cost.ms;
     if (!options_.batch_size && (ms < kLeastMs / 1.5 || ms > kMostMs * 1.5)) return std::nullopt;
     if (options_.is_small) sizes = sketch.small_sizes();
     if (!options_.is_small || options_.batch_size) sizes["batch_size"] = *batch_size;
     Task task = sketch.task(sizes, options_.seed);
     sketch.words.resize(std::min<size_t>(3, sketch.words.size()));
     task.source.name = join(sketch.words, "_") + ".py";
-    return GrownTask{{task, difficulty_of(operators_in(task.source.text)), sketch.small_sizes(), ms},
-                     facts_of_trace(*traced)};
+    const TaskFacts facts = facts_of_trace(*traced);
+    return GrownTask{
+        {task, difficulty_of(operators_in(task.source.text)), sketch.small_sizes(), ms, room_of(cost, facts.bytes)},
+        facts};
   }
 
   const DataContext& context_;

@@ -16,6 +16,7 @@ struct SynthesisedTask {
   Difficulty difficulty;
   std::map<std::string, int64_t> small_sizes;  ///< for `--set`: those at which it was grown
   double estimated_ms = 0;                     ///< of eager on an H100, at its real sizes
+  double estimated_room = 0;                   ///< as `room_of` has it
 };
 
 /// What came of one number's graph.

@@ -157,6 +157,10 @@ std::string identity_of(const Task& task) { return entry_point_in(task) + "\n" +
 
 std::string FactBook::key_of(const Task& task) { return digest(identity_of(task)); }
 
+void FactBook::add(const Task& task, const TaskFacts& facts) {
+  context_.archive.set_facts(key_of(task), json(facts_[key_of(task)] = facts).dump());
+}
+
 void FactBook::learn(const std::vector<Task>& tasks) {
   std::vector<std::pair<const Task*, std::string>> unknown;
   for (const Task& task : tasks) {

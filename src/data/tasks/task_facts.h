@@ -70,6 +70,8 @@ class FactBook {
   explicit FactBook(const DataContext& context) : context_(context) {}
 
   void learn(const std::vector<Task>& tasks);
+  /// Spares `learn` a task whose facts are known.
+  void add(const Task& task, const TaskFacts& facts);
   /// Of a task that has been learnt.
   const TaskFacts& of(const Task& task) const { return of(key_of(task)); }
   const TaskFacts& of(const std::string& key) const { return facts_.at(key); }

@@ -46,14 +46,7 @@ struct WorkerPair {
   Worker candidate;
 };
 
-/// From a run of the task on fake tensors.
-struct TaskSizes {
-  int64_t input_bytes = 0;
-  int64_t state_bytes = 0;
-  int64_t output_bytes = 0;
-  int64_t peak_bytes = 0;
-  bool complete = false;
-  bool keeps_batch = false;
+struct TaskSizes : protocol::Footprint {
   bool has_convolution = false;
   bool has_matmul = false;
   bool is_recurrent = false;

@@ -18,10 +18,11 @@ constexpr int64_t most_shared_bytes = gibibyte;
 constexpr int max_slots = 17;
 constexpr int many_kernels = 4;
 
-TaskSizes sizes_from(const protocol::Prepared& found) {
-  const auto bytes = [](int64_t count) { return std::clamp<int64_t>(count, 0, int64_t{1} << 50); };
-  TaskSizes sizes{bytes(found.input_bytes), bytes(found.state_bytes), bytes(found.output_bytes),
-                  bytes(found.peak_bytes),  found.complete,           found.keeps_batch};
+TaskSizes sizes_from(const protocol::Footprint& found) {
+  TaskSizes sizes{found};
+  for (int64_t* bytes : {&sizes.input_bytes, &sizes.state_bytes, &sizes.output_bytes, &sizes.peak_bytes}) {
+    *bytes = std::clamp<int64_t>(*bytes, 0, int64_t{1} << 50);
+  }
   if (!sizes.complete) {
     sizes.output_bytes = 12 * sizes.input_bytes;
     sizes.peak_bytes = 4 * sizes.input_bytes;
@@ -80,7 +81,9 @@ void prepare_reference(Judging& judging) {
   const int64_t call_bytes = std::max<int64_t>(1, judging.sizes.input_bytes + judging.sizes.output_bytes);
   if (judging.on_gpu()) judging.slots = static_cast<int>(std::clamp<int64_t>(round_bytes / call_bytes, 1, max_slots));
   judging.needed_bytes = memory_needed(judging.sizes, judging.slots);
-  if (const auto& shared = judging.workers->reference.shared(); shared && judging.needed_bytes > most_shared_bytes) {
+  if (judging.needed_bytes <= most_shared_bytes) return;
+  judging.lessons.of_task.needs_own_reference = true;  // or its second candidate would start with a shared one in vain
+  if (const auto& shared = judging.workers->reference.shared()) {
     shared->is_open = false;
     throw SharingFailed{};
   }

@@ -77,7 +77,10 @@ std::string fault_in_size(const Measurement& output) {
 std::string fault_in_update(const Measurement& output) {
   if (!output.update || output.epsilon == 0 || is_noise(output)) return "";
   const ErrorSize& change = output.update->change;
-  if (output.update->is_untouched && change.worst > worst_multiple * FLT_EPSILON * output.scale.worst)
+  const double least_change = worst_multiple * FLT_EPSILON * output.scale.worst;
+  // The exact step may be zero, as a running mean's is after a batch that an earlier norm has centred.
+  const bool is_own_error = output.candidate.worst <= least_change && change.worst <= 2 * output.reference.worst;
+  if (output.update->is_untouched && change.worst > least_change && !is_own_error)
     return "the reference updates it in place, and the candidate does not";
   const double rounding = worst_multiple * std::max(output.reference.mean, output.epsilon * output.scale.mean);
   if (change.mean <= rounding || output.difference.size.mean <= change.mean / 2) return "";

@@ -36,6 +36,11 @@ constexpr auto pallas_symptoms = std::to_array<LogSymptom>({
     {"Shared memory size limit exceeded", "shared_memory",
      "The kernel needs more shared memory than one block can have.",
      "Lower num_stages, or halve a block: each stage holds one tile of every operand."},
+    {"exceeds available shared memory", "shared_memory", "The kernel needs more shared memory than one block can have.",
+     "Lower max_concurrent_steps, or halve a block: each step in flight holds one of every operand."},
+    {"cannot import name 'triton' from 'jax.experimental.pallas'", "wrong_backend",
+     "Pallas has had no Triton back end since JAX 0.12.",
+     "Write for jax.experimental.pallas.mosaic_gpu, and launch with its `kernel`."},
     {"Unimplemented primitive in Pallas", "unsupported_primitive", primitive_cause, primitive_fix},
     {"Cannot do int indexing on TPU", "unsupported_primitive", primitive_cause, primitive_fix},
     {"not implemented in the Triton backend", "wrong_backend", "The kernel uses what only a TPU has.",
@@ -126,7 +131,7 @@ std::optional<Diagnosis> refusal_by_chip(const PallasKernel& kernel, const Chip*
     return Diagnosis{"wrong_backend",
                      "The kernel is written for another kind of chip.",
                      chip->tpu ? "Use jax.experimental.pallas.tpu's CompilerParams, and plain indexing of refs."
-                               : "Use jax.experimental.pallas.triton's CompilerParams, and no scratch memory.",
+                               : "Launch it with jax.experimental.pallas.mosaic_gpu's `kernel`.",
                      fmt::format("its back end is {}, and the chip is the {}", kernel.backend, chip->name),
                      kernel.profile.line,
                      kernel.profile.name};

@@ -77,14 +77,18 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
 }
 
 pid_t start_server(const ForkServerConfig& config, const Descriptor& control) {
-  std::vector<std::string> arguments = {config.python, "-P", "-u", "-m", "kernelwright.worker.server"};
+  // It closes what it has inherited before it imports anything. posix_spawn can do that only from glibc 2.34.
+  const std::string start = fmt::format(
+      "import os; os.closerange({}, max(map(int, os.listdir('/proc/self/fd'))) + 1); "
+      "import kernelwright.worker.server as server; server.main()",
+      control_descriptor + 1);
+  std::vector<std::string> arguments = {config.python, "-P", "-u", "-c", start};
   std::vector<std::string> variables = environment(config);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, control.get(), control_descriptor);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-  posix_spawn_file_actions_addclosefrom_np(&actions, control_descriptor + 1);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);  // Ctrl-C must not stop the wardens from cleaning up

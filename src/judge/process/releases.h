@@ -33,7 +33,7 @@ constexpr Tested kTestedJax{{0, 11}, {0, 12}};
 /// Throws a UserError if its PyTorch or its Triton is too old.
 void check_releases(const Machine& machine);
 
-/// The back end that Pallas's kernels for a GPU are written for, which JAX 0.12 has dropped.
+/// JAX 0.12 has dropped that back end, which leaves Mosaic GPU.
 bool has_pallas_triton(const Machine& machine);
 
 /// What to do if its NVIDIA driver is older than its build of PyTorch needs.

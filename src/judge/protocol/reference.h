@@ -25,13 +25,16 @@ struct TakeSeat {
 };
 
 /// From a run on fake tensors.
-struct Prepared {
+struct Footprint {
   int64_t input_bytes = 0;
   int64_t state_bytes = 0;
   int64_t output_bytes = 0;
   int64_t peak_bytes = 0;
   bool complete = false;
   bool keeps_batch = false;
+};
+
+struct Prepared : Footprint {
   Names operators;
 };
 KW_RECEIVED(Prepared, input_bytes, state_bytes, output_bytes, peak_bytes, complete, keeps_batch, operators)

@@ -15,6 +15,12 @@ DEVICE float fast_tanh(float x) {
   return s < 0.36f ? near : far;
 }
 
+// Good to 2^-11 only, for a result that eager PyTorch rounds to half precision.
+DEVICE float fast_coarse_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // x * P(Z < x) for a normal Z. The polynomial is log2 P(Z > |x|), fitted to within 2e-8 of the probability.
 DEVICE float fast_gelu(float x) {
   const float t = fabsf(x);

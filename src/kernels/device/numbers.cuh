@@ -64,6 +64,13 @@ DEVICE u32 narrow_pair(Float8, float a, float b) {
   return pair;
 }
 
+DEVICE void widen_pair(Half, u32 pair, float& a, float& b) {
+  a = widen(Half{u16(pair)}), b = widen(Half{u16(pair >> 16)});
+}
+DEVICE void widen_pair(BFloat16, u32 pair, float& a, float& b) {
+  a = __uint_as_float(pair << 16), b = __uint_as_float(pair & 0xffff0000);
+}
+
 template <class T>
 DEVICE T narrow(float x) {
   if constexpr (sizeof(T) == 4) {
@@ -98,6 +105,12 @@ DEVICE float nan_max(float a, float b) {
 DEVICE float nan_min(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+
+// Each of the four digits picks a byte of `x`. With 8 added, it gives that byte's top bit eight times.
+DEVICE u32 pick_bytes(u32 x, u32 digits) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(x) : "r"(digits));
+  return x;
 }
 
 template <class T, int N>

@@ -15,8 +15,13 @@ struct AttentionShape {
   bool weighs_hidden = false;
   bool zeroes_empty_rows = false;
   bool changes_scores = false;
+  bool is_labelled = false;
+  bool is_mapped = false;
+  bool drops = false;
+  bool watches_keys = false;
+  bool watches_values = false;
 
-  bool may_be_irregular() const { return hides_keys || (is_windowed && weighs_hidden); }
+  bool may_be_irregular() const { return hides_keys || is_mapped || ((is_windowed || is_labelled) && weighs_hidden); }
 };
 
 struct AttentionForm {

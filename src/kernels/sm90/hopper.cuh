@@ -147,6 +147,13 @@ DEVICE void load_tile_twice(void* to, Barrier& landed, const TensorMap& map, int
       : "r"(address_of(to)), "r"(address_of(&landed)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
       : "memory");
 }
+// A multiple of 16 bytes, as they lie.
+DEVICE void load_bytes(void* to, Barrier& landed, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];"
+               :
+               : "r"(address_of(to)), "r"(address_of(&landed)), "l"(from), "r"(bytes)
+               : "memory");
+}
 DEVICE void send_to(int block, Pack<float, 4>& place, Barrier& landed, Pack<float, 4> v) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
                :
@@ -163,6 +170,36 @@ DEVICE Pack<float, 4> fetch_from(int block, Pack<float, 4>& place) {
   return v;
 }
 
+// Atomically, from shared to global memory. Both waits are for all that this thread has started.
+DEVICE void start_adding(float* to, const float* from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
+               :
+               : "l"(to), "r"(address_of(from)), "r"(bytes)
+               : "memory");
+}
+DEVICE void wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void wait_until_added() { asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory"); }
+// A thread that sees the count also sees what was written before each `count_up`.
+DEVICE void wait_for_count(const int* counter, int count) {
+  asm volatile(
+      "{ .reg .pred done; .reg .b32 now; AGAIN: ld.acquire.gpu.global.b32 now, [%0];"
+      "setp.eq.s32 done, now, %1; @!done bra AGAIN; } fence.proxy.async.global;"
+      :
+      : "l"(counter), "r"(count)
+      : "memory");
+}
+DEVICE void count_up(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" : : "l"(counter) : "memory");
+}
+
+// Four matrices of 8 by 8, each held as wgmma holds them. Lane i gives the place of row i % 8 of matrix i / 8.
+DEVICE void store_matrices(void* row, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address_of(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
 // How wgmma finds a matrix in shared memory. Adding n to it moves 16 n bytes on.
 DEVICE u64 matrix_at(u32 address, int leading_bytes, int eight_rows_bytes, bool is_swizzled) {
   return address >> 4 | u64(leading_bytes >> 4) << 16 | u64(eight_rows_bytes >> 4) << 32 | u64(is_swizzled) << 62;
@@ -171,7 +208,7 @@ DEVICE u64 matrix_at(u32 address, int leading_bytes, int eight_rows_bytes, bool 
 DEVICE u32 offset_of(const void* shared) { return address_of(shared) & 0x3ffff; }
 DEVICE u64 tile_at(const void* tile, int slab_bytes = 16) { return matrix_at(offset_of(tile), slab_bytes, 1024, true); }
 
-// Ordinary stores to shared memory must go through this before wgmma reads them.
+// Ordinary stores to shared memory must go through this before wgmma or TMA reads them.
 DEVICE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -206,4 +243,21 @@ DEVICE Pack<u32, 4> gather_columns(Pack<u32, 4> pairs) {
     }
   }
   return pairs;
+}
+
+// Rounds and stores one of a thread's two rows of wgmma's results. All lanes call it, also those whose row is no part
+// of the tensor.
+template <int kColumns, class Element, int N>
+DEVICE void store_row(Element* to, bool is_inside, const float (&results)[N], int row, float factor) {
+  const int mine = threadIdx.x % 4 * 8;
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 32) {
+    Pack<u32, 4> pairs;
+#pragma unroll
+    for (int j = 0, i = column / 2 + 2 * row; j < 4; ++j, i += 4)
+      pairs[j] = narrow_pair(Element{}, results[i] * factor, results[i + 1] * factor);
+    pairs = gather_columns(pairs);
+    if (is_inside && (kColumns % 32 == 0 || column + mine < kColumns))
+      store(reinterpret_cast<u32*>(to + column + mine), pairs);
+  }
 }

@@ -36,6 +36,12 @@ struct MatmulTile {
   int batch, row, column;
 };
 
+// The last tile then overlaps the one before it. An epilogue with no test of its row can start its loads early.
+template <class Form>
+DEVICE bool has_whole_rows(const MatmulSizes& sizes) {
+  return Form::kMethod == Method::kPlain && !Form::kTransposedA && sizes.rows >= kRows;
+}
+
 // Tiles go out in bands of rows, so that those in flight share their operands in L2.
 template <class Form>
 DEVICE bool find_tile(const MatmulSizes& sizes, u32 turn, MatmulTile& tile) {
@@ -47,6 +53,7 @@ DEVICE bool find_tile(const MatmulSizes& sizes, u32 turn, MatmulTile& tile) {
   tile.batch = index / (down * across);
   tile.row = ((top + in_band % height) * kCluster + blockIdx.x % kCluster) * kRows;
   tile.column = in_band / height * Form::kColumns;
+  if (has_whole_rows<Form>(sizes)) tile.row = min(tile.row, sizes.rows - kRows);
   return tile.batch < sizes.batches;
 }
 
@@ -170,6 +177,22 @@ struct Sums {
       pack[i] = at[row / 2][twin % kResults][(first + i) / 2 * 4 + row % 2 * 2 + (first + i) % 2];
     return pack;
   }
+
+  // Eight neighbouring columns, of the 32 that four threads hold from their column `first` on.
+  DEVICE Pack<float, 8> gathered(int twin, int row, int first) const {
+    Pack<float, 8> pack;
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      Pack<u32, 4> held = {};
+#pragma unroll
+      for (int i = 0; i < 4 && first + 2 * i < N / 2; ++i)
+        held[i] = __float_as_uint(of<2>(twin, row, first + 2 * i)[odd]);
+      held = gather_columns(held);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pack[2 * i + odd] = __uint_as_float(held[i]);
+    }
+    return pack;
+  }
 };
 
 // Adds the other blocks' sums to those of the warps that finish their rows here, and says whether this is one.
@@ -228,6 +251,20 @@ DEVICE void finish_tile(const Problem& problem, const MatmulSizes& sizes, const 
         const int column = 4 * first + 8 * lane;
         if (row_of(i) < sizes.rows && column < Form::kColumns && (is_whole || tile.column + column < sizes.columns))
           store(reinterpret_cast<u32*>(problem.row_at(tile.batch, row_of(i)) + tile.column + column), pairs);
+      }
+    }
+  } else if constexpr (Problem::kOutput == Output::kStored && kLanes == 8) {
+#pragma unroll
+    for (int first = 0; first < kMyColumns; first += 8) {
+#pragma unroll
+      for (int i = 0; i < kMyRows; ++i) {
+        const Pack<float, 8> results = sums.gathered(0, i, first);
+        const Pack<float, 8> twins = Form::kTwins ? sums.gathered(1, i, first) : results;
+        const int column = 4 * first + 8 * lane;
+        const bool has_column =
+            (Form::kColumns % 32 == 0 || column < Form::kColumns) && (is_whole || tile.column + column < sizes.columns);
+        if (has_column && (has_whole_rows<Form>(sizes) || row_of(i) < sizes.rows))
+          problem.finish(tile.batch, row_of(i), tile.column + column, results, twins);
       }
     }
   } else {

@@ -32,7 +32,8 @@ bool promotes(const MatmulShape& shape) { return shape.element == "float" || sha
 
 /// A cluster lies within one group of about 16 cores, and not every group is whole.
 int64_t resident_clusters(int size, int cores) {
-  return size <= 2 ? cores / size : std::min(cores * 10 / 11 / size, cores / 16 * (16 / size));
+  return size <= 2 ? cores / size
+                   : std::min((size <= 4 ? cores * 10 / 11 : cores * 5 / 6) / size, cores / 16 * (16 / size));
 }
 
 class Costing {

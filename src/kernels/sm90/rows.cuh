@@ -9,17 +9,25 @@
 
 #include "hopper.cuh"
 
-enum class Reduction { kSum, kMax, kMoments };
+enum class Reduction { kSum, kMax, kMoments, kSoftmax };
 
-// `value` is the sum, the maximum or the mean; `squares` is the sum of squared deviations from the mean.
+// `value` is the sum, the maximum or the mean; `squares` is the sum of squared deviations from the mean, or for a
+// softmax that of exp(x - shift_for(maximum)).
 struct Summary {
   float value, squares, count;
 };
+
+DEVICE float shift_for(float maximum) { return fabsf(maximum) == infinity() ? 0 : maximum; }
+DEVICE float exp_beside(float x, float maximum) { return fast_exp2((x - shift_for(maximum)) * 1.44269504f); }
 
 template <Reduction kReduction>
 DEVICE Summary merged(Summary a, Summary b) {
   if (kReduction == Reduction::kSum) return {a.value + b.value, 0, 0};
   if (kReduction == Reduction::kMax) return {nan_max(a.value, b.value), 0, 0};
+  if (kReduction == Reduction::kSoftmax) {
+    const float top = nan_max(a.value, b.value);
+    return {top, a.squares * exp_beside(a.value, top) + b.squares * exp_beside(b.value, top), 0};
+  }
   const float count = a.count + b.count, apart = b.value - a.value;
   const float share = a.count == 0 ? 1 : b.count * fast_inverse(count);
   return {a.value + apart * share, a.squares + b.squares + apart * (apart * (a.count * share)), count};
@@ -30,10 +38,8 @@ DEVICE Summary lanes_merged(Summary mine) {
 #pragma unroll
   for (int apart = kWidth / 2; apart > 0; apart /= 2) {
     Summary other = {__shfl_xor_sync(kAllLanes, mine.value, apart), 0, 0};
-    if (kReduction == Reduction::kMoments) {
-      other.squares = __shfl_xor_sync(kAllLanes, mine.squares, apart);
-      other.count = __shfl_xor_sync(kAllLanes, mine.count, apart);
-    }
+    if (kReduction >= Reduction::kMoments) other.squares = __shfl_xor_sync(kAllLanes, mine.squares, apart);
+    if (kReduction == Reduction::kMoments) other.count = __shfl_xor_sync(kAllLanes, mine.count, apart);
     mine = merged<kReduction>(mine, other);
   }
   return mine;
@@ -53,8 +59,11 @@ DEVICE Summary summary_of(const Pack<float, kLanes> (&terms)[kPacks], int used) 
     return total;
   };
   if (kReduction == Reduction::kSum) return {over_terms(0, [](float sum, float x) { return sum + x; }), 0, 0};
-  if (kReduction == Reduction::kMax)
-    return {over_terms(-infinity(), [](float top, float x) { return nan_max(top, x); }), 0, 0};
+  if (kReduction != Reduction::kMoments) {
+    const float top = over_terms(-infinity(), [](float most, float x) { return nan_max(most, x); });
+    if (kReduction == Reduction::kMax) return {top, 0, 0};
+    return {top, over_terms(0, [&](float sum, float x) { return sum + exp_beside(x, top); }), 0};
+  }
   const float count = min(max(used, 0), kPacks) * kLanes, first = terms[0][0];
   const float mean =
       used <= 0 ? 0
@@ -132,6 +141,7 @@ DEVICE void reduce_rows(const Problem& problem, i64 rows, int columns) {
       summary = merged<Form::kReduction>(summary, read(first_column + chunk * kChunk));
     summary = lanes_merged<Form::kReduction, (kRowThreads < 32 ? kRowThreads : 32)>(summary);
     if constexpr (kRowThreads > 32) summary = exchange<Form>(summary, turn++);
+    if constexpr (Form::kReduction == Reduction::kSoftmax) summary.value = shift_for(summary.value);
     for (int chunk = chunks - 1; chunk >= 0; --chunk) {
       const int column = first_column + chunk * kChunk;
       if (chunk < chunks - 1) read(column);

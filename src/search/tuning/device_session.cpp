@@ -1,6 +1,6 @@
 #include "search/tuning/device_session.h"
 
-#include <nlohmann/json.hpp>
+#include "search/tuning/protocol.h"
 
 namespace kw {
 
@@ -17,7 +17,7 @@ constexpr double kTimedTimeoutS = 20;
 DeviceSession::~DeviceSession() {
   if (!has_task_) return;
   try {
-    loan_.worker().call("finish", Json::object(), kTimedTimeoutS);
+    ask(loan_.worker(), tuning::Finish{}, kTimedTimeoutS);
   } catch (const std::exception&) {
     loan_.discard();
   }
@@ -26,10 +26,10 @@ DeviceSession::~DeviceSession() {
 Json DeviceSession::call(std::string_view handler, const Json& arguments, GpuUse use) {
   try {
     if (!has_task_) {
-      if (loan_.worker().call("begin", {{"task", task_}}, kUntimedTimeoutS).at("is_new")) {
+      if (ask(loan_.worker(), tuning::Begin{task_}, kUntimedTimeoutS).is_new) {
         // Making a CUDA context disturbs whoever is timing.
         const GpuGate::Lease lease(gate_, lease_ ? GpuUse::none : GpuUse::shared);
-        loan_.worker().call("start_device", Json::object(), kUntimedTimeoutS);
+        ask(loan_.worker(), tuning::StartDevice{}, kUntimedTimeoutS);
       }
       has_task_ = true;
     }
@@ -53,7 +53,7 @@ Json DeviceSession::call(std::string_view handler, const Json& arguments, GpuUse
 
 void DeviceSession::recover() {
   try {
-    loan_.worker().call("synchronize", Json::object(), kTimedTimeoutS);
+    ask(loan_.worker(), tuning::Synchronize{}, kTimedTimeoutS);
   } catch (const WorkerFailure&) {
     loan_.discard();
     has_task_ = false;

@@ -21,7 +21,7 @@ class DeviceSession {
   DeviceSession(const DeviceSession&) = delete;
   DeviceSession& operator=(const DeviceSession&) = delete;
 
-  /// Runs a handler of `kernelwright.tuning.timer`. Throws WorkerFailure, after which the session goes on, with a new
+  /// Runs a request of protocol.h, through `ask`. Throws WorkerFailure, after which the session goes on, with a new
   /// worker if the failure took the old one or its CUDA context with it.
   nlohmann::json call(std::string_view handler, const nlohmann::json& arguments, GpuUse use);
 

@@ -5,17 +5,17 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <nlohmann/json.hpp>
 
 #include "base/parallel.h"
 #include "search/tuning/device_session.h"
+#include "search/tuning/protocol.h"
 #include "search/tuning/race.h"
 
 namespace kw {
 
 namespace {
 
-using Json = nlohmann::json;
+using tuning::Program;
 
 constexpr double kBuildTimeoutS = 60;
 /// A contestant this many times behind the best on its first run, past what a first run may add, is not run again.
@@ -33,30 +33,27 @@ int64_t bytes_of(const Shape& shape, DType dtype) {
   return bytes;
 }
 
-Json signature_of(const Step& step) {
-  Json arguments = Json::array();
+tuning::StepSignature signature_of(const Step& step) {
+  tuning::StepSignature signature{.name = step.name, .sizes = step.sizes};
   for (const StepArgument& argument : step.arguments) {
-    arguments.push_back({{"shape", argument.shape}, {"dtype", name_of(argument.dtype)}});
+    signature.arguments.push_back({argument.shape, std::string(name_of(argument.dtype))});
   }
-  return {{"name", step.name}, {"arguments", arguments}, {"sizes", step.sizes}};
+  return signature;
 }
 
-Json program_of(const Compilation& compilation) {
-  Json steps = Json::array();
-  for (const Step& step : compilation.steps) steps.push_back(signature_of(step));
-  return {{"source", compilation.source}, {"steps", steps}};
+Program program_of(const Compilation& compilation) {
+  Program program{.source = compilation.source};
+  for (const Step& step : compilation.steps) program.steps.push_back(signature_of(step));
+  return program;
 }
 
-Json program_of(const Trial& trial) {
-  return {{"source", trial.source}, {"steps", Json::array({signature_of(trial.step)})}};
-}
+Program program_of(const Trial& trial) { return {trial.source, {signature_of(trial.step)}}; }
 
-/// JSON has no NaN, so workers send null for what is not finite.
-Fingerprint fingerprint_in(const Json& json) {
+Fingerprint fingerprint_in(const tuning::DrawnNumbers& drawn) {
   Fingerprint fingerprint;
-  for (const Json& part : json) {
+  for (const auto& part : drawn) {
     std::vector<double>& numbers = fingerprint.emplace_back();
-    for (const Json& number : part) numbers.push_back(number.is_null() ? std::nan("") : number.get<double>());
+    for (const std::optional<double>& number : part) numbers.push_back(number.value_or(std::nan("")));
   }
   return fingerprint;
 }
@@ -72,56 +69,54 @@ void attempt(Reading& reading, const std::function<void()>& work) {
   }
 }
 
-void load(DeviceSession& session, const Json& program, Reading& reading) {
-  attempt(reading, [&] { session.call("load", {{"program", program}}, GpuUse::none); });
+void load(DeviceSession& session, const Program& program, Reading& reading) {
+  attempt(reading, [&] { ask(session, tuning::Load{program}, GpuUse::none); });
 }
 
-void note_resources(const Json& kernels, Reading& reading) {
-  for (const Json& kernel : kernels) {
-    reading.registers = std::max(reading.registers.value_or(0), kernel.at("registers").get<int>());
-    reading.spills = std::max(reading.spills.value_or(0), kernel.at("spills").get<int>());
+void note_resources(const std::vector<tuning::KernelResources>& kernels, Reading& reading) {
+  for (const tuning::KernelResources& kernel : kernels) {
+    reading.registers = std::max(reading.registers.value_or(0), kernel.registers);
+    reading.spills = std::max(reading.spills.value_or(0), kernel.spills);
   }
 }
 
-/// `handler` runs `program` a number of times, and gives each time.
-Contestant contestant(DeviceSession& session, const char* handler, const Json& program, Reading& reading) {
-  return {&reading.ms, [&session, handler, program, &reading](int repeats) {
+/// A `Timing` is a request to run `program` a number of times.
+template <class Timing>
+Contestant contestant(DeviceSession& session, const Program& program, Reading& reading) {
+  return {&reading.ms, [&session, program, &reading](int repeats) {
             attempt(reading, [&] {
-              const Json request = {{"program", program}, {"repeats", repeats}};
-              for (const double ms : session.call(handler, request, GpuUse::exclusive)) {
+              for (const double ms : ask(session, Timing{program, repeats}, GpuUse::exclusive)) {
                 reading.ms = std::min(ms, reading.ms.value_or(kNever));
               }
             });
           }};
 }
 
-void profile_forward(DeviceSession& session, const Json& program, Reading& reading) {
-  const Json profiled = session.call("profile_forward", {{"program", program}}, GpuUse::exclusive);
-  note_resources(profiled.at("kernels"), reading);
-  reading.ms = std::min(profiled.at("ms").get<double>(), reading.ms.value_or(kNever));
-  for (const auto& step : profiled.at("step_ms").items()) {
-    double& ms = reading.step_ms.try_emplace(step.key(), kNever).first->second;
-    ms = std::min(ms, step.value().get<double>());
+void profile_forward(DeviceSession& session, const Program& program, Reading& reading) {
+  const tuning::ForwardProfile profile = ask(session, tuning::ProfileForward{program}, GpuUse::exclusive);
+  note_resources(profile.kernels, reading);
+  reading.ms = std::min(profile.ms, reading.ms.value_or(kNever));
+  for (const auto& [step, ms] : profile.step_ms) {
+    double& least_ms = reading.step_ms.try_emplace(step, kNever).first->second;
+    least_ms = std::min(least_ms, ms);
   }
 }
 
 /// A whole file may hold kernels that its trials lack, such as the fallback for extreme values. They are compiled here,
 /// on all cores, so as not to hold up a timing worker. That worker reports any error.
-void build_whole(WorkerPool& builders, const Task& task, const std::vector<Json>& programs, int capability) {
+void build_whole(WorkerPool& builders, const Task& task, const std::vector<Program>& programs, int capability) {
   constexpr size_t kStepsInRequest = 4;
-  std::vector<Json> parts;
-  for (const Json& program : programs) {
-    for (size_t i = 0; i < program.at("steps").size(); ++i) {
-      if (i % kStepsInRequest == 0) parts.push_back({{"source", program.at("source")}});
-      parts.back()["steps"].push_back(program.at("steps")[i]);
+  std::vector<Program> parts;
+  for (const Program& program : programs) {
+    for (size_t i = 0; i < program.steps.size(); ++i) {
+      if (i % kStepsInRequest == 0) parts.push_back({.source = program.source});
+      parts.back().steps.push_back(program.steps[i]);
     }
   }
   parallel_for(parts.size(), builders.size(), [&](size_t i) {
     Reading ignored;
     attempt(ignored, [&] {
-      WorkerPool::Loan(builders, task)
-          .worker()
-          .call("build", {{"program", parts[i]}, {"capability", capability}}, kBuildTimeoutS);
+      ask(WorkerPool::Loan(builders, task).worker(), tuning::Build{parts[i], capability}, kBuildTimeoutS);
     });
   });
 }
@@ -166,8 +161,8 @@ std::vector<std::string> DeviceTimer::build(const std::vector<Trial>& trials,
     const size_t i = started++;
     lock.unlock();
     try {
-      const Json request = {{"program", program_of(trials[i])}, {"capability", chip_.capability}};
-      const int64_t shared = loan.worker().call("build", request, kBuildTimeoutS).at("shared_bytes");
+      const int64_t shared =
+          ask(loan.worker(), tuning::Build{program_of(trials[i]), chip_.capability}, kBuildTimeoutS).shared_bytes;
       if (shared > chip_.shared_bytes_per_block) {
         errors[i] = fmt::format("needs {} bytes of shared memory, of {}", shared, chip_.shared_bytes_per_block);
       }
@@ -181,7 +176,7 @@ std::vector<std::string> DeviceTimer::build(const std::vector<Trial>& trials,
 
 std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& compilations) {
   std::vector<Reading> readings(compilations.size());
-  std::vector<Json> programs;
+  std::vector<Program> programs;
   programs.reserve(compilations.size());
   for (const Compilation& compilation : compilations) programs.push_back(program_of(compilation));
   if (!graph_.jax) build_whole(workshop_.builders, task_, programs, chip_.capability);
@@ -191,7 +186,7 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
   // A library's first call picks its algorithm, which takes long on the host: others may use the device meanwhile.
   for (size_t i = 0; i < compilations.size(); ++i) {
     if (compilations[i].library_calls.empty() && !compilations[i].steps.empty()) continue;
-    attempt(readings[i], [&] { session.call("profile_forward", {{"program", programs[i]}}, GpuUse::shared); });
+    attempt(readings[i], [&] { ask(session, tuning::ProfileForward{programs[i]}, GpuUse::shared); });
   }
   double best_ms = kNever;
   std::vector<Contestant> field;
@@ -201,7 +196,7 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
       if (readings[i].ms > kHopeless * best_ms + kFirstRunMs) return;
       profile_forward(session, programs[i], readings[i]);
       best_ms = std::min(best_ms, *readings[i].ms);
-      field.push_back(contestant(session, "time_forward", programs[i], readings[i]));
+      field.push_back(contestant<tuning::TimeForward>(session, programs[i], readings[i]));
     });
   }
   race(field, kForwardRace);
@@ -210,8 +205,8 @@ std::vector<Reading> DeviceTimer::time_forwards(const std::vector<Compilation>& 
 
 std::vector<TrialResult> DeviceTimer::time_trials(const Compilation& compilation, const std::vector<Trial>& trials) {
   std::vector<TrialResult> results(trials.size());
-  const Json whole = program_of(compilation);
-  if (!graph_.jax) build_whole(workshop_.builders, task_, std::vector<Json>(1, whole), chip_.capability);
+  const Program whole = program_of(compilation);
+  if (!graph_.jax) build_whole(workshop_.builders, task_, {whole}, chip_.capability);
   DeviceSession session(graph_.jax ? workshop_.jax_timers : workshop_.timers, workshop_.server.gpu(), task_,
                         working_bytes(graph_));
   Reading whole_reading;
@@ -219,22 +214,22 @@ std::vector<TrialResult> DeviceTimer::time_trials(const Compilation& compilation
   for (size_t i = 0; i < trials.size(); ++i) load(session, program_of(trials[i]), results[i].reading);
 
   for (size_t i = 0; i < trials.size();) {
-    const Json place = {{"program", whole}, {"step", trials[i].step.name}};
+    const tuning::CatchArguments place{whole, trials[i].step.name};
     // Each call catches them anew only if a fault has cost the worker.
-    const auto catch_arguments = [&] { return session.call("catch_arguments", place, GpuUse::exclusive); };
+    const auto catch_arguments = [&] { return ask(session, place, GpuUse::exclusive); };
     double best_ms = kNever;
     std::vector<Contestant> field;
-    for (; i < trials.size() && trials[i].step.name == place.at("step"); ++i) {
+    for (; i < trials.size() && trials[i].step.name == place.step; ++i) {
       TrialResult& result = results[i];
-      const Json program = program_of(trials[i]);
+      const Program program = program_of(trials[i]);
       attempt(result.reading, [&] {
         result.expected = fingerprint_in(catch_arguments());
-        const Json first = session.call("try_step", {{"program", program}}, GpuUse::exclusive);
-        result.fingerprint = fingerprint_in(first.at("fingerprint"));
-        note_resources(first.at("kernels"), result.reading);
-        result.reading.ms = first.at("ms").get<double>();
+        const tuning::FirstRun first = ask(session, tuning::TryStep{program}, GpuUse::exclusive);
+        result.fingerprint = fingerprint_in(first.fingerprint);
+        note_resources(first.kernels, result.reading);
+        result.reading.ms = first.ms;
         if (result.reading.ms > kHopeless * best_ms + kFirstRunMs) return;
-        Contestant entry = contestant(session, "time_step", program, result.reading);
+        Contestant entry = contestant<tuning::TimeStep>(session, program, result.reading);
         entry.run(1);
         best_ms = std::min(best_ms, result.reading.ms.value_or(kNever));
         field.push_back({entry.ms, [catch_arguments, run = entry.run, &reading = result.reading](int repeats) {

@@ -7,6 +7,7 @@
 #include "base/digest.h"
 #include "compiler/lower/lower.h"
 #include "search/tuning/device_session.h"
+#include "search/tuning/protocol.h"
 
 namespace kw {
 
@@ -60,12 +61,12 @@ Json describe(const SourceValue& value, const std::vector<Json>& types) {
   return list;
 }
 
-Json probe_of(const SourceOperator& op, const std::vector<Json>& types) {
+tuning::ProbePrecision probe_of(const SourceOperator& op, const std::vector<Json>& types) {
   Json arguments = Json::object();
   for (const SourceArgument& argument : op.arguments) {
     if (!argument.is_default) arguments[argument.name] = describe(argument.value, types);
   }
-  return {{"target", op.target}, {"arguments", arguments}, {"nudge", kNudge}};
+  return {op.target, arguments, kNudge};
 }
 
 }  // namespace
@@ -78,16 +79,17 @@ void observe_precision(SourceGraph& graph, Tf32Permission permission, const Task
   for (const size_t position : float32_contractions(graph)) {
     SourceOperator& op = graph.operators[position];
     if (!(op.target.find("conv") != std::string::npos ? permission.convolution : permission.matmul)) continue;
-    const Json probe = probe_of(op, types);
-    TuningRecord record{
-        .key = {device, "precision", first_digest(probe.dump()), ""}, .task = task.source.name, .label = op.name};
+    const tuning::ProbePrecision probe = probe_of(op, types);
+    TuningRecord record{.key = {device, "precision", first_digest(arguments_of(probe).dump()), ""},
+                        .task = task.source.name,
+                        .label = op.name};
     if (const auto known = cache.find(record.key); known && !known->precision.empty()) {
       record = *known;
     } else {
       if (!session) session.emplace(workshop.timers, workshop.server.gpu(), task, working_bytes(graph));
       try {
-        const Json growth = session->call("probe_precision", probe, GpuUse::shared);
-        const bool ignored = growth.is_number() && std::abs(growth.get<double>()) < kNudge;
+        const std::optional<double> growth = ask(*session, probe, GpuUse::shared);
+        const bool ignored = growth && std::abs(*growth) < kNudge;
         record.precision = name_of(ignored ? Precision::Tf32 : Precision::Float32);
       } catch (const WorkerFailure& failure) {
         record.reading.error = failure.what();

@@ -11,7 +11,7 @@ constexpr int kIdleWorkers = 3;
 }  // namespace
 
 WorkerPool::Loan::Loan(WorkerPool& pool, const Task& task)
-    : pool_(pool), task_(task.source.text), turn_(pool.turnstile_) {
+    : pool_(pool), task_(task.source.text), place_(pool.places_, task_) {
   std::list<Idle> surplus;
   {
     const std::scoped_lock lock(pool_.mutex_);

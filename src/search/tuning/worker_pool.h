@@ -5,14 +5,15 @@
 #include <optional>
 #include <string>
 
-#include "base/turnstile.h"
+#include "base/fair_share.h"
 #include "judge/options.h"
 #include "judge/process/worker.h"
 
 namespace kw {
 
-/// At most `size` workers of one kind at work, lent in the order of asking. A task's code can change the
-/// worker that runs it and what that worker can write, so each worker, with its kernel cache, serves one task only.
+/// At most `size` workers of one kind at work, shared evenly among the tasks that ask. A task's code can
+/// change the worker that runs it and what that worker can write, so each worker, with its kernel cache, serves one
+/// task only.
 class WorkerPool {
  public:
   class Loan {
@@ -30,12 +31,12 @@ class WorkerPool {
    private:
     WorkerPool& pool_;
     const std::string& task_;
-    std::scoped_lock<Turnstile> turn_;
+    FairShare::Place place_;
     std::optional<Worker> worker_;
   };
 
   WorkerPool(ForkServer& server, WorkerSpec spec, int size)
-      : server_(server), spec_(std::move(spec)), size_(size), turnstile_(size) {}
+      : server_(server), spec_(std::move(spec)), size_(size), places_(size) {}
 
   int size() const { return size_; }
 
@@ -53,7 +54,7 @@ class WorkerPool {
   ForkServer& server_;
   WorkerSpec spec_;
   int size_;
-  Turnstile turnstile_;
+  FairShare places_;
   std::mutex mutex_;
   std::list<Idle> idle_;  ///< the last to be used comes first
 };

@@ -53,12 +53,17 @@ Reply with the whole file in one fenced Python block.)";
 constexpr std::string_view kPallasOnGpu =
     R"(How the GPU runs a kernel: `pl.pallas_call(kernel, out_shape, grid=, in_specs=, out_specs=, compiler_params=plgpu.CompilerParams(num_warps=, num_stages=))`, with `from jax.experimental.pallas import triton as plgpu`. The programs of a grid run side by side and cannot wait for each other, and there is no scratch memory: loop with `lax.fori_loop` over `ref[pl.ds(start, size)]` and carry the totals. A `pl.BlockSpec(block_shape, index_map)` gives each program its block, and the index map counts in blocks. Every value's sizes are powers of two, with at most 1,048,576 elements and far fewer for speed. Nothing clips a block to its array: mask the edges with `plgpu.load(ref, mask=, other=)` and `plgpu.store(ref, value, mask=)`; `pl.load` and `pl.store` no longer exist. Most kernels are bound by memory, so fuse operators to read and write each array once. A dot wants blocks of at least 16 by 16.)";
 
+constexpr std::string_view kMosaicOnGpu =
+    R"(How the GPU runs a kernel: `plgpu.kernel(kernel, out_type=, grid=, grid_names=, scratch_types=)`, with `from jax.experimental.pallas import mosaic_gpu as plgpu`; this JAX has no Triton back end. A program is one warpgroup of 128 threads, and finds its place with `lax.axis_index(name)`. Its refs are whole arrays in global memory: read and write slices of them, `ref[pl.ds(start, size)]`, whose size is a multiple of 128. There are no masks and no indexing by arrays. `plgpu.emit_pipeline(body, grid=, in_specs=, out_specs=, max_concurrent_steps=)` copies blocks to shared memory and back by TMA, ahead of the step that needs them. A product is `plgpu.wgmma(acc, a, b)`, on blocks in shared memory and an accumulator `plgpu.ACC((rows, columns), jnp.float32)` with a multiple of 64 rows; there is no `jnp.dot` in a kernel. Most kernels are bound by memory, so fuse operators to read and write each array once.)";
+
 constexpr std::string_view kPallasOnTpu =
     R"(How the TPU runs a kernel: `pl.pallas_call(kernel, out_shape, grid=, in_specs=, out_specs=, scratch_shapes=, compiler_params=pltpu.CompilerParams(dimension_semantics=))`, with `from jax.experimental.pallas import tpu as pltpu`. There are no threads. The grid's steps run in order, the last axis fastest, and a `pl.BlockSpec(block_shape, index_map)` copies each step's block into VMEM while the step before it computes; the index map counts in blocks. A block's last two sizes must be multiples of 8 and 128, or the array's own. VMEM holds two of every block, in 16 MiB unless `vmem_limit_bytes` asks for more, so use large blocks that fit. To sum over an axis, put it last in the grid, mark it "arbitrary", and keep the total in `pltpu.VMEM` scratch memory that `@pl.when(pl.program_id(axis) == 0)` clears. What a last block holds past the array's end is garbage: keep it out of sums with `jnp.where`. There is no indexing by arrays, sort, cumsum, float16 or float64; rows are gathered by index maps, through `pltpu.PrefetchScalarGridSpec`.)";
 
 std::string_view execution_of(const Assignment& assignment) {
-  if (assignment.target == Target::Pallas)
-    return assignment.device.find("TPU") != std::string::npos ? kPallasOnTpu : kPallasOnGpu;
+  if (assignment.target == Target::Pallas) {
+    if (assignment.device.find("TPU") != std::string::npos) return kPallasOnTpu;
+    return assignment.has_pallas_triton ? kPallasOnGpu : kMosaicOnGpu;
+  }
   return assignment.target == Target::Ascend ? kOnNpu : kOnGpu;
 }
 

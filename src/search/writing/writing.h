@@ -48,6 +48,7 @@ struct Assignment {
   bool stops_at_a_pass = false;
   std::string examples;            ///< a paragraph of others' kernels, or nothing
   Target target = Target::Triton;  ///< whose execution model the prompt teaches
+  bool has_pallas_triton = true;
 };
 
 /// From `turn` on, the endpoint gave `sample` no reply. That says nothing about the model.

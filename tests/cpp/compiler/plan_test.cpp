@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "compiler/anchors/contraction/strategy.h"
+#include "compiler/anchors/kinds.h"
 #include "compiler/fuse/fusion.h"
 #include "compiler/ir/evaluate.h"
 #include "compiler/ir/tile_builder.h"

@@ -48,6 +48,20 @@ def forward(x, y, rows):
     sums[grid](x, y, 100, 100, BLOCK=64, num_warps=4)
 )";
 
+TEST(Mutations, AComparisonOfValuesIsNoBound) {
+  const std::string sign = R"(import triton
+
+@triton.jit
+def negative(x_ptr, y_ptr):
+    lanes = tl.arange(0, 64)
+    x = tl.load(x_ptr + lanes)
+    tl.store(y_ptr + lanes, x < 0.0)
+)";
+  const auto changes = changes_in(sign, Target::Triton);
+  EXPECT_TRUE(changes.contains("low_precision"));
+  EXPECT_FALSE(changes.contains("off_by_one"));
+}
+
 TEST(Mutations, EachKindEditsItsOwnPlaceInATritonKernel) {
   auto changes = changes_in(kRowSums, Target::Triton);
   for (const auto& [kind, text] : std::map<std::string, std::string>{{"tail_mask", "- bias)"},

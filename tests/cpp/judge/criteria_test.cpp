@@ -21,6 +21,18 @@ TEST(Criteria, TheLimitIsAMultipleOfTheReferencesError) {
   EXPECT_THAT(fault_in(with_errors({1e-5, 4.1e-4}, {1e-5, 1e-4}), {}), HasSubstr("worst error"));
 }
 
+TEST(Criteria, ABufferMayStayOnlyIfItDoesInFloat64) {
+  const auto left_alone = [](double exact_step, double references_step) {
+    Measurement output = with_errors({exact_step, exact_step}, {1e-5, 1e-5});
+    output.update = StateChange{.change = {references_step, references_step}, .is_untouched = true};
+    return fault_in(output, {});
+  };
+  EXPECT_EQ(left_alone(1e-15, 1e-5), "");
+  EXPECT_THAT(left_alone(5e-6, 1e-5), HasSubstr("updates it in place"));
+  // As where float64 ran on other rows than the updated ones.
+  EXPECT_THAT(left_alone(0, 1e-3), HasSubstr("updates it in place"));
+}
+
 TEST(Criteria, SubnormalOutputsMayBeFlushedToZero) {
   const auto zeros_for = [](double size) {
     return Measurement{"output", 1000, 0x1p-23, {size, size}, {size, size}, {}, {.outside = {0, 0}}};

@@ -44,14 +44,6 @@ TEST(ChipOf, KnowsAnNpuByItsNameOrItsSeries) {
   EXPECT_THROW(chip_of_npu("Ascend310B4"), UserError);
 }
 
-TEST(ChipFor, RefusesPallasForAGpuWhereJaxCannotLoadIt) {
-  const Task task{.source = {"task.py", "import jax\n"}};
-  EXPECT_EQ(chip_for(task, "", {.jax = "0.11.2"}).name, "h100");
-  EXPECT_EQ(chip_for(task, "v5e", {.jax = "0.12.2"}).name, "v5e");
-  EXPECT_THROW(chip_for(task, "", {.jax = "0.12.2"}), UserError);
-  EXPECT_EQ(chip_for({}, "", {.jax = "0.12.2"}).name, "h100");
-}
-
 TEST(Releases, OnlyOlderOnesAreRefused) {
   EXPECT_THROW(check_releases({.torch = "2.9.1+cu128", .triton = "3.6.0"}), UserError);
   EXPECT_THROW(check_releases({.torch = "2.11.0", .triton = "3.5.1"}), UserError);

@@ -5,6 +5,11 @@ import os
 import torch
 
 
+def raw_stream(device: int) -> int:
+    """The handle of its current stream, in a tenth of the time that `current_stream` takes."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def pretend_default_stream() -> None:
     """Without a GPU, for code that asks for the current stream's handle in the quickest way."""
     torch._C._cuda_getCurrentRawStream = lambda device: 0

@@ -1,12 +1,13 @@
 """Intercepting operators, and scopes in which they are not intercepted."""
 
 import importlib
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch.utils._device import _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
     "TorchDispatchMode",
@@ -17,12 +18,20 @@ __all__ = [
     "no_dispatch_modes",
     "no_function_modes",
     "set_deterministic",
+    "untraced",
     "with_autograd_keys",
 ]
 
 no_autocast = torch._C._DisableAutocast
 no_dispatch_modes = torch._C._DisableTorchDispatch
 no_function_modes = torch._C.DisableTorchFunction
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Inside a trace, operators run on real or meta tensors and are not recorded."""
+    with no_function_modes(), _disable_current_modes():
+        yield
 
 
 def with_autograd_keys() -> AbstractContextManager[Any]:

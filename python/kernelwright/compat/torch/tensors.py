@@ -1,6 +1,6 @@
 """What PyTorch knows of a tensor's memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,32 @@ def contiguous_strides(shape: Sequence[int]) -> Sequence[int]:
 def set_is_parameter(tensor: torch.Tensor, is_parameter: bool) -> None:
     """Decides whether a tensor of a subclass is an instance of `torch.nn.Parameter`."""
     vars(tensor)["_is_param"] = is_parameter
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether its class keeps its values in other tensors, as torchao's do."""
+    return hasattr(tensor, "__tensor_flatten__") and tensor.layout == torch.strided
+
+
+def taken_apart(wrapper: Any) -> tuple[Any, ...]:
+    """The arguments of `wrapper_of`, the inner tensors first."""
+    names, settings = wrapper.__tensor_flatten__()
+    inner = {name: getattr(wrapper, name) for name in names}
+    return inner, type(wrapper), settings, wrapper.shape, wrapper.stride(), isinstance(wrapper, torch.nn.Parameter)
+
+
+def wrapper_of(inner: dict[str, Any], kind: Any, settings: Any, shape: Any, strides: Any, is_parameter: bool) -> Any:
+    wrapper = kind.__tensor_unflatten__(inner, settings, shape, strides)
+    set_is_parameter(wrapper, is_parameter)
+    return wrapper
+
+
+def with_inner_tensors(tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """`change` of a plain tensor, or a wrapper like this one around `change` of each that is in it."""
+    if not is_wrapper(tensor):
+        return change(tensor)
+    inner, *rest = taken_apart(tensor)
+    return wrapper_of({name: with_inner_tensors(it, change) for name, it in inner.items()}, *rest)
 
 
 def storage_at(address: int, size: int, device: torch.device) -> Any:

@@ -21,7 +21,8 @@ from kernelwright.compat.torch.symbols import KeepingUnknowns
 
 def import_lazy_parts() -> None:
     """What a first trace may import, for a process that is forked to trace."""
-    importlib.import_module("torch.export._trace")
+    for name in ("torch.export._trace", "sympy.tensor.tensor"):  # the second at the first sum of sizes
+        importlib.import_module(name)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime._async_compile import active_mode
 from triton.runtime.jit import MockTensor
 
+from kernelwright.compat.torch.fakes import FakeTensor
 from kernelwright.compat.triton.kernels import around_launches, around_trials
 from kernelwright.compat.triton.launchers import build_launcher, build_launcher_of
 
@@ -36,8 +38,15 @@ def _mocked(value: Any) -> Any:
 def compiling_only() -> Iterator[list[Any]]:
     """Inside, a Triton launch on fake or meta tensors builds the kernel and its launcher, and runs nothing."""
     kernels: list[Any] = []
+    thread = threading.get_ident()
+
+    def is_anothers(*args: Any) -> bool:
+        """Other threads go on with their real work. Autograd's is given this one's fake tensors."""
+        return threading.get_ident() != thread and not any(isinstance(it, FakeTensor) for it in args)
 
     def build(run: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if is_anothers(*args, *kwargs.values()):
+            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         options = {name: _mocked(value) for name, value in kwargs.items()}
         compiled = run(kernel, *map(_mocked, args), grid=grid, warmup=True, **options)
         if isinstance(compiled, CompiledKernel):
@@ -45,7 +54,9 @@ def compiling_only() -> Iterator[list[Any]]:
             build_launcher_of(compiled)
         return compiled
 
-    def build_config(_: Any, tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+    def build_config(trial: Any, tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+        if is_anothers(*args, *kwargs.values()):
+            return trial(tuner, *args, config=config, **kwargs)
         with contextlib.suppress(Exception):  # the real run meets the same error, and decides what it means
             tuner.fn.run(*args, **kwargs, **config.all_kwargs())
         return [0.0] * 3

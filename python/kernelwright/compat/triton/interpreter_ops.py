@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -242,7 +243,9 @@ class Builder(stock.InterpreterBuilder):
         operands = [a.data.astype(np.float64) if a.dtype.scalar.is_floating() else a.data for a in args]
         return _handle(_libdevice_function(symbol)(*operands), dtype.scalar)
 
-    def create_inline_asm(self, *_: Any) -> Any:
+    def create_inline_asm(self, text: str, _: str, operands: list[Any], *__: Any) -> Any:
+        if text == "prefetch.global.L2 [$1]; mov.u32 $0, 0;":
+            return SimpleNamespace(get_result=lambda _: _handle(np.zeros_like(operands[0].data), tl.int32))
         raise Unsupported("the interpreter cannot run inline assembly")
 
     def create_int_to_ptr(self, src: Any, dst_type: Any) -> Any:

@@ -18,7 +18,7 @@ from kernelwright.compat.torch.tensors import storage_id
 from kernelwright.worker.answers import truth
 from kernelwright.worker.answers.domains import DomainCheck
 from kernelwright.worker.answers.survey import Survey, is_marked, marking_fresh_memory
-from kernelwright.worker.calling.calls import Named, named_state, outputs_of, tensors_in, with_tensors
+from kernelwright.worker.calling.calls import Named, named_state, named_weights, outputs_of, tensors_in, with_tensors
 from kernelwright.worker.loading.task import Task, TaskError, seed_all
 from kernelwright.worker.tensors import comparison, layouts, variation
 from kernelwright.worker.tensors.operators import ALLOCATORS, Enough
@@ -29,7 +29,12 @@ _SMALL_BYTES = 16 << 20
 
 def twin_of(model: torch.nn.Module, updated: list[str] | None = None) -> torch.nn.Module:
     """A copy with buffers of its own that shares the parameters, but for those named as `updated`."""
-    return copy.deepcopy(model, {id(it): it for name, it in model.named_parameters() if name not in (updated or ())})
+    shared: list[Any] = [it for name, it in model.named_parameters() if name not in (updated or ())]
+    # These cannot be copied, and never change.
+    shared += [
+        it for layer in model.modules() for it in vars(layer).values() if isinstance(it, torch.finfo | torch.iinfo)
+    ]
+    return copy.deepcopy(model, {id(it): it for it in shared})
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,7 +65,7 @@ class Reference:
         samples = list(map(_sample, storages))
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         attributes = [dict(vars(module)) for module in self.model.modules()]
-        parameters = {name: _sample(it) for name, it in self.model.named_parameters()}
+        parameters = {name: _sample(it) for name, it in named_weights(self.model)}
         seed_all(0)
         generators = self._generator_states()
         self._domains = DomainCheck()
@@ -261,7 +266,7 @@ class Reference:
 
     def _is_borrowed(self, output: torch.Tensor) -> bool:
         storage = output.untyped_storage()
-        held = [*self._changeable(), *self.model.parameters()]
+        held = [*self._changeable(), *(it for _, it in named_weights(self.model))]
         return not storage.resizable() or any(storage is tensor.untyped_storage() for tensor in held)
 
     def _changeable(self) -> list[torch.Tensor]:

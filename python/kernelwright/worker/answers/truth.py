@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from kernelwright.compat.torch import attention
 from kernelwright.compat.torch.modes import TorchDispatchMode
 from kernelwright.compat.torch.operators import is_mutable
 from kernelwright.compat.torch.trees import tree_map_only
+from kernelwright.worker.answers import fused_attention
 from kernelwright.worker.calling.calls import named_state
 
 aten = torch.ops.aten
@@ -79,6 +81,11 @@ class _Float64(TorchDispatchMode):
             return _scaled_product(*args, **kwargs)
         if func is aten._grouped_mm.default:
             return _grouped_product(*args, **kwargs)
+        if func in attention.BACKWARD:
+            return fused_attention.backward(func, args, kwargs)
+        if func in attention.FORWARD and self.working.itemsize == 2:
+            narrow, named = self._narrowed((args, kwargs))
+            return fused_attention.forward(func, args, kwargs, func(*narrow, **named))
         if func is aten.view.dtype:
             if args[0].is_floating_point():
                 raise TypeError("the reference reads the bits of its numbers")
@@ -88,9 +95,12 @@ class _Float64(TorchDispatchMode):
             args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
         return func(*args, **kwargs)
 
+    def _narrowed(self, values: Any) -> Any:
+        return tree_map_only(torch.Tensor, lambda t: t.to(self.working) if t.is_floating_point() else t, values)
+
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A generator gives other numbers in another dtype."""
-        narrow = tree_map_only(torch.Tensor, lambda t: t.to(self.working) if t.is_floating_point() else t, args)
+        narrow = self._narrowed(args)
         if kwargs.get("dtype") == torch.float64:
             kwargs["dtype"] = self.working
         with _default_dtype(torch.float32):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kernelwright.compat.torch import trees
+from kernelwright.host.watching import inner_tensors
 from kernelwright.worker.calling.exchange import Exchange, Spec
 from kernelwright.worker.calling.stopwatch import stopwatch
 from kernelwright.worker.loading.task import seed_all
@@ -92,10 +93,16 @@ class OutputError(Exception):
     pass
 
 
+def named_weights(model: torch.nn.Module) -> Named:
+    """Its parameters, with the levels and scales of a quantised one in its place."""
+    parameters = model.named_parameters()
+    return [(name + rest, inner) for name, tensor in parameters for rest, inner in inner_tensors(tensor).items()]
+
+
 def named_state(model: Any) -> Named:
     if not isinstance(model, torch.nn.Module):
         return []
-    return [*model.named_parameters(), *model.named_buffers()]
+    return [*named_weights(model), *model.named_buffers()]
 
 
 def store_attributes_as_a_copy_does(model: Any) -> None:

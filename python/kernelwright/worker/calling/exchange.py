@@ -94,7 +94,8 @@ class Exchange:
             self._address, self.descriptor = _map_device_memory(layout["bytes"], descriptor)
             return
         if descriptor is None:
-            descriptor = os.memfd_create("kernelwright-exchange")
+            # conda's Python has no os.memfd_create. The flag closes it on exec.
+            descriptor = ctypes.CDLL(None).memfd_create(b"kernelwright-exchange", 1)
             os.ftruncate(descriptor, layout["bytes"])
         self._mapping = mmap.mmap(descriptor, layout["bytes"])
         self._address, self.descriptor = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping)), descriptor

@@ -1,7 +1,6 @@
 """Lets code that was written for an NPU run where there is none: it gets the device that code for CUDA gets."""
 
 import ast
-import copy
 import re
 import sys
 from types import ModuleType
@@ -51,9 +50,10 @@ def _stand_in_for_torch_npu() -> None:
 
 
 def as_run_here(tree: ast.Module, text: str) -> ast.Module:
+    """Changes `tree` in place: to copy a network's takes longer than to compile it."""
     if has_npu or not _MENTION.search(text):
         return tree
     if "torch_npu" in text:  # every emitted file names the device, and may be loaded in the user's own process
         _stand_in_for_torch_npu()
-    renamed: ast.Module = _AsCuda().visit(copy.deepcopy(tree))
+    renamed: ast.Module = _AsCuda().visit(tree)
     return renamed

@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "compiler/fuse/space.h"
+#include "compiler/space/space.h"
 
 namespace kw {
 
@@ -23,6 +23,7 @@ struct Causality {
   /// The most that their scores become. Unless that is minus infinity, they have weight in a row whose other scores are
   /// as low.
   double hidden_score = 0;
+  bool adds = false;  ///< to their scores, so that one which is NaN stays so
 };
 
 /// A space's attention, by its instances and axes.

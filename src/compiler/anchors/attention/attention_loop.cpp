@@ -2,8 +2,11 @@
 
 #include <limits>
 
+#include "compiler/anchors/attention/hidden_values.h"
 #include "compiler/anchors/attention/masks.h"
 #include "compiler/anchors/contraction/contraction_cost.h"
+#include "compiler/anchors/contraction/widened.h"
+#include "compiler/space/gathered.h"
 
 namespace kw {
 
@@ -18,8 +21,27 @@ constexpr int64_t kMostKeyParts = 64;
 /// Fewer blocks than this take less time than finding which to skip, or than a launch that merges them.
 constexpr int64_t kFewestBlocks = 4;
 
+/// The two launches that watch hidden keys take about this long, and read as much as one tile of queries does.
+constexpr double kWatchingSeconds = 5e-6;
+constexpr int64_t kFewestWatchedQueries = 128;
+
+/// Whether its loop ends at the diagonal, whatever the schedule.
+bool skips_freely(const Graph& graph, const Space& space, const AttentionParts& parts) {
+  return parts.causality && watch_for(graph, space, parts, parts.causality->adds) == Watch::Nothing;
+}
+
 bool is_exact(const Node& contraction) {
   return contraction.dtype == DType::Float32 && contraction.as<Contract>()->precision == Precision::Float32;
+}
+
+/// What the dots take the queries, the keys and the values as.
+std::array<DType, 3> operand_types(const Graph& graph, const Space& space, const AttentionParts& parts) {
+  const Node& result = graph[space[parts.result].node];
+  if (!is_exact(result) || !is_exact(graph[space[parts.scores].node]))
+    return {result.dtype, result.dtype, result.dtype};
+  const auto [query, key] = factor_types(graph, space, parts.query, parts.key);
+  const bool has_narrow_values = held_type(graph, space, parts.value) == DType::BFloat16;
+  return {query, key, has_narrow_values ? DType::BFloat16 : DType::Float32};
 }
 
 int64_t dot_side(const Space& space, int axis) {
@@ -31,6 +53,7 @@ class AttentionWriter {
   AttentionWriter(tile::Builder& builder, const Graph& graph, const Space& space, const AttentionParts& parts,
                   const Schedule& schedule, const std::function<tile::Value(Frame&, int)>& evaluate)
       : b_(builder),
+        graph_(graph),
         space_(space),
         parts_(parts),
         node_(graph[space[parts.result].node]),
@@ -39,8 +62,10 @@ class AttentionWriter {
         keys_(schedule.depth_block),
         depth_(dot_side(space, parts.depth_axis)),
         columns_(dot_side(space, parts.column_axis)),
+        types_(operand_types(graph, space, parts)),
         in_thirds_(schedule.in_thirds),
         key_parts_(schedule.key_parts),
+        is_causal_(parts.causality && (schedule.skips_keys || skips_freely(graph, space, parts))),
         mask_(schedule.skips_keys ? find_key_mask(graph, space, parts) : std::nullopt),
         evaluate_(evaluate) {}
 
@@ -54,7 +79,7 @@ class AttentionWriter {
       const tile::Value value = b_.cast(b_.affine(count), DType::Int32);
       return b_.name((count - 1).stays_below(blocks) ? value : b_.apply(Op::Min, {value, b_.number(blocks)}), name);
     };
-    if (parts_.causality) {
+    if (is_causal_ && parts_.causality) {
       const Index seen = share.first_row + parts_.causality->diagonal;
       const tile::Value clear = at_most_all((seen + 1) / keys_, "clear_blocks");
       tile::Value end = at_most_all((seen + rows_ + keys_ - 1) / keys_, "seen_blocks");
@@ -131,13 +156,26 @@ class AttentionWriter {
     return {first, b_.name(b_.apply(Op::Min, {b_.apply(Op::Add, {first, length}), all.second}), "end_block")};
   }
 
+  /// What an operand is made from by casts and by masks of rows, which keep its zeros.
+  const Instance& source_of_zeros(int instance) const {
+    const Instance& it = space_[instance];
+    if (!it.is_computed() || !graph_[it.node].is<Map>()) return it;
+    if (masks_rows(graph_, it.node)) return source_of_zeros(it.operands[1]);
+    return is_read_through(graph_, it.node) ? source_of_zeros(it.operands[0]) : it;
+  }
+
   /// An operand as a matrix, with zeros beyond the end of the axis that the dot sums over.
   tile::Value matrix(Frame& frame, int instance, int summed, const FixedShape& shape, Precision precision) {
     tile::Value value = evaluate_(frame, instance);
-    const Instance& source = space_[instance];
+    const Instance& source = source_of_zeros(instance);
     if (!source.is_load || as_double(source.fill) != 0 || !source.depends_on(summed))
       value = b_.masked(b_.holds(frame.inside({summed})), value, 0.0);
-    return b_.broadcast(dot_operand(b_, value, node_.dtype, precision), shape);
+    const DType dtype = types_.at(instance == parts_.query ? 0 : (instance == parts_.key ? 1 : 2));
+    return b_.broadcast(dot_operand(b_, value, dtype, precision), shape);
+  }
+
+  tile::Value product(tile::Value a, tile::Value b, Precision precision) {
+    return b_[a].dtype == b_[b].dtype ? b_.dot(a, b, std::nullopt, precision, in_thirds_) : mixed_dot(b_, a, b);
   }
 
   /// Over the blocks of keys from `first` to `end`, in all of which a `settled` mask shows every key.
@@ -156,8 +194,7 @@ class AttentionWriter {
     const tile::Value values = matrix(frame, parts_.value, parts_.key_axis, {keys_, columns_}, weighing);
 
     frame.bind({parts_.key_axis}, start + b_.lanes(keys_, 1, 2, "key_column"));
-    frame.values[parts_.scores] = {
-        b_.name(b_.dot(query, b_.permute(key, {1, 0}), std::nullopt, precision_, in_thirds_), "scores")};
+    frame.values[parts_.scores] = {b_.name(product(query, b_.permute(key, {1, 0}), precision_), "scores")};
     if (settled) frame.values[settled->condition] = {b_.constant(int64_t{settled->holds_when_seen}, DType::Bool)};
     const tile::Value logits = b_.name(b_.masked(b_.holds(frame.inside({parts_.key_axis})),
                                                  evaluate_(frame, space_[parts_.result].operands[0]), kMinusInfinity),
@@ -171,15 +208,14 @@ class AttentionWriter {
     const tile::Value narrowed = dot_operand(b_, weights, node_.dtype, weighing);
     b_.set_next(state[0], peak);
     b_.set_next(state[1], b_.apply(Op::Add, {b_.apply(Op::Mul, {state[1], fade}), b_.fold(Reducer::Sum, weights, 1)}));
-    b_.set_next(
-        state[2],
-        b_.name(is_exact(node_) ? b_.rounded_add(faded, b_.dot(narrowed, values, std::nullopt, weighing, in_thirds_))
-                                : b_.dot(narrowed, values, faded, weighing),
-                "weighted"));
+    b_.set_next(state[2], b_.name(is_exact(node_) ? b_.rounded_add(faded, product(narrowed, values, weighing))
+                                                  : b_.dot(narrowed, values, faded, weighing),
+                                  "weighted"));
     return b_.close_loop();
   }
 
   tile::Builder& b_;
+  const Graph& graph_;
   const Space& space_;
   const AttentionParts& parts_;
   const Node& node_;
@@ -188,8 +224,10 @@ class AttentionWriter {
   int64_t keys_;
   int64_t depth_;
   int64_t columns_;
+  std::array<DType, 3> types_;
   bool in_thirds_;
   int64_t key_parts_;
+  bool is_causal_;
   std::optional<KeyMask> mask_;
   const std::function<tile::Value(Frame&, int)>& evaluate_;
 };
@@ -198,11 +236,13 @@ class AttentionWriter {
 /// The first also comes with each of these left out.
 std::vector<Schedule> with_fewer_keys(const std::vector<Schedule>& plain, const Graph& graph, const Kernel& kernel,
                                       const AttentionParts& parts, const Chip& chip) {
-  if (parts.causality) return plain;
   const Space& space = kernel.space;
-  const bool has_mask = find_key_mask(graph, space, parts).has_value();
-  const bool may_split = kernel.side_outputs.empty() && parts.result == space.root &&
-                         (parts.query_axis < 0 || is_at_most(space.axes[parts.query_axis].extent, kSmallestDot));
+  if (skips_freely(graph, space, parts)) return plain;
+  const bool has_mask = (parts.causality || find_key_mask(graph, space, parts)) && !overwrites(graph, kernel.root);
+  const bool has_many_queries =
+      parts.query_axis >= 0 && typical(space.axes[parts.query_axis].extent) >= kFewestWatchedQueries;
+  const bool is_decoding = !parts.causality && has_few_queries(space, parts);
+  const bool may_split = is_decoding && kernel.side_outputs.empty() && parts.result == space.root;
   std::vector<Schedule> schedules;
   for (const Schedule& given : plain) {
     const int64_t blocks = ceil_div(typical(space.axes[parts.key_axis].extent), given.depth_block);
@@ -211,7 +251,8 @@ std::vector<Schedule> with_fewer_keys(const std::vector<Schedule>& plain, const 
            2 * best.key_parts * given.programs() <= int64_t{2} * chip.cores) {
       best.key_parts *= 2;
     }
-    best.skips_keys = has_mask && blocks >= kFewestBlocks * best.key_parts;
+    best.skips_keys = has_mask && (is_decoding ? blocks >= kFewestBlocks * best.key_parts
+                                               : has_many_queries && given.estimated_seconds > 4 * kWatchingSeconds);
     schedules.push_back(best);
     if (&given != &plain.front()) continue;
     schedules.emplace_back(best).skips_keys = has_mask && !best.skips_keys;
@@ -233,7 +274,7 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Kernel& kern
   };
   const Space& space = kernel.space;
   const Node& result = graph[space[parts.result].node];
-  const int64_t bytes = byte_size(result.dtype);
+  const int64_t bytes = byte_size(std::ranges::max(operand_types(graph, space, parts), {}, byte_size));
   const int64_t depth = dot_side(space, parts.depth_axis);
   const int64_t columns = dot_side(space, parts.column_axis);
   const double flops =
@@ -255,7 +296,8 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Kernel& kern
     const int64_t copies = bytes == 4 ? 2 : 1;
     const int64_t shared =
         bytes * (rows * depth * copies + keys * (depth + columns) * (recipe.stages + 2 * copies - 2));
-    const int64_t registers = rows * (columns + 2 * keys) * copies / (int64_t{32} * recipe.warps);
+    const int64_t registers =
+        rows * (columns + 2 * keys) * (byte_size(result.dtype) / 2) / (int64_t{32} * recipe.warps);
     if (recipe.stages > 1 && (shared > chip.shared_bytes_per_block || registers > 200)) continue;
     Schedule schedule{
         .warps = rows < 64 ? 4 : std::min<int>(recipe.warps, rows / 16), .stages = recipe.stages, .depth_block = keys};
@@ -268,12 +310,21 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Kernel& kern
       schedule.tilings.push_back({{{parts.query_axis}, typical(space.axes[parts.query_axis].extent)}, rows});
     schedule.estimated_seconds = flops / (bytes == 4 ? chip.tf32_flops / 3 : chip.half_flops) / kMatrixShare;
     schedules.push_back(schedule);
-    if (!is_exact(result)) continue;
+    if (!is_exact(result) || bytes < 4) continue;
     // TF32 products need the values transposed on chip, which for wide heads takes longer than bfloat16's extra parts.
     schedule.in_thirds = true;
     schedules.insert(schedules.end() - (columns >= kWideHead ? 1 : 0), std::move(schedule));
   }
   return with_fewer_keys(schedules, graph, kernel, parts, chip);
+}
+
+Schedule attention_fallback(const Graph& graph, const Kernel& kernel, const AttentionParts& parts, const Chip& chip) {
+  constexpr int64_t kSmallTile = 2048;  // which is quick to compile
+  const auto size = [&](const Schedule& it) { return std::max(it.tilings.back().block * it.depth_block, kSmallTile); };
+  Schedule schedule = std::ranges::min(attention_schedules(graph, kernel, parts, chip), {}, size);
+  schedule.skips_keys = false;
+  schedule.key_parts = 1;
+  return schedule;
 }
 
 State write_attention_loop(tile::Builder& builder, const Graph& graph, const Space& space, const AttentionParts& parts,

@@ -8,6 +8,8 @@ namespace kw {
 /// A tile is some queries by all the values' columns, and `depth_block` keys are taken at a time.
 std::vector<Schedule> attention_schedules(const Graph& graph, const Kernel& kernel, const AttentionParts& parts,
                                           const Chip& chip);
+/// One that skips no key that would have to be watched.
+Schedule attention_fallback(const Graph& graph, const Kernel& kernel, const AttentionParts& parts, const Chip& chip);
 
 /// The share of an attention that one program has.
 struct AttentionShare {

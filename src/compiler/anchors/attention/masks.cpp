@@ -23,6 +23,7 @@ struct Known {
   std::optional<double> scale;  ///< it is this multiple of the first contraction's result
   double ceiling = kInfinity;
   bool is_smooth = false;  ///< it follows from that result and ordinary constants, with no choice on the way
+  bool reads_scores = false;
 
   static Known of(const Scalar& value) { return {value, {}, as_double(value), as_double(value) > kAbsorbingScore}; }
   bool is(bool truth) const { return constant && (as_double(*constant) != 0) == truth; }
@@ -47,7 +48,11 @@ class Scores {
     std::map<int, Known> values;
     for (const int id : path_) {
       const auto given = assumed.find(id);
-      values[id] = given != assumed.end() ? Known::of(given->second) : derived(id, values);
+      Known& known = values[id] = given != assumed.end() ? Known::of(given->second) : derived(id, values);
+      const std::vector<int>& operands = space_[id].operands;
+      if (given != assumed.end() || (is_op(id, Op::Where) && values[operands[0]].constant)) continue;
+      known.reads_scores =
+          id == parts_.scores || std::ranges::any_of(operands, [&](int it) { return values[it].reads_scores; });
     }
     return values[top_];
   }
@@ -71,6 +76,23 @@ class Scores {
     if (!low || !high) return {};
     const Index most = *high - (is_op(id, Op::Lt) == truth ? 1 : 0);
     return is_size ? Coordinates{most - *low, most + *low} : Coordinates{most - *low};
+  }
+
+  /// If a comparison has this truth just where the query's label is the key's.
+  std::optional<Labels> labels(int id, bool truth) const {
+    if (!is_op(id, truth ? Op::Eq : Op::Ne) || is_float(dtype_of(space_[id].operands[0]))) return std::nullopt;
+    Labels found{space_[id].operands[0], space_[id].operands[1]};
+    if (space_[found.of_query].depends_on(parts_.key_axis)) std::swap(found.of_query, found.of_key);
+    const Instance& query = space_[found.of_query];
+    const Instance& key = space_[found.of_key];
+    if (query.depends_on(parts_.key_axis) || key.depends_on(parts_.query_axis)) return std::nullopt;
+    const auto at_query = [&](const Index& index) {
+      return index.substitute(
+          [&](int axis, Extent) { return variable(axis == parts_.key_axis ? parts_.query_axis : axis); });
+    };
+    found.are_alike = query.node == key.node && query.bounds.empty() && key.bounds.empty() &&
+                      std::ranges::equal(query.at, key.at, {}, {}, at_query);
+    return found;
   }
 
  private:
@@ -158,6 +180,10 @@ bool add_mask(const Scores& scores, const Instance& instance, int id, const Atte
     return true;
   }
   const bool truth = as_double(shown) != 0;
+  if (const std::optional<Labels> labels = scores.labels(id, truth); labels && !masks.labels) {
+    masks.labels = labels;
+    return true;
+  }
   const std::optional<int64_t> ahead = scores.reach(id, truth, false);
   const std::optional<int64_t> behind = scores.reach(id, truth, true);
   const size_t limits = (ahead ? 1 : 0) + (behind ? 1 : 0);
@@ -181,13 +207,14 @@ Masks masks_below(const Scores& scores, const Space& space, const AttentionParts
                                                             : Values{{0.0, kLowestBFloat16}}) {
       std::map<int, Scalar> others = masks.when_seen;
       others[id] = hidden;
-      const double highest = scores.assuming({{id, hidden}}).ceiling;
-      if (highest > ceiling || scores.assuming(others).ceiling > ceiling ||
+      const Known score = scores.assuming({{id, hidden}});
+      if (score.ceiling > ceiling || scores.assuming(others).ceiling > ceiling ||
           !add_mask(scores, space[id], id, parts, shown, masks)) {
         continue;
       }
       masks.when_seen[id] = shown;
-      masks.weighs_hidden |= highest > -kInfinity;
+      masks.weighs_hidden |= score.ceiling > -kInfinity;
+      masks.adds |= score.reads_scores;
       break;
     }
   }
@@ -203,8 +230,8 @@ std::optional<Causality> find_causality(const Graph& graph, const Space& space, 
     for (const bool holds : {true, false}) {
       const std::optional<int64_t> diagonal = scores.reach(id, holds, false);
       if (!diagonal || scores.rooms(id, holds).size() > 1) continue;
-      if (const double hidden = scores.assuming({{id, int64_t{!holds}}}).ceiling; hidden <= kMaskedScore)
-        return Causality{id, holds, *diagonal, hidden};
+      if (const Known hidden = scores.assuming({{id, int64_t{!holds}}}); hidden.ceiling <= kMaskedScore)
+        return Causality{id, holds, *diagonal, hidden.ceiling, hidden.reads_scores};
     }
   }
   return std::nullopt;
@@ -216,7 +243,8 @@ std::optional<KeyMask> find_key_mask(const Graph& graph, const Space& space, con
     const bool is_test = scores.dtype_of(*id) == DType::Bool && space[*id].depends_on(parts.key_axis);
     if (!is_test || closure(space, *id).contains(parts.scores)) continue;
     for (const bool holds : {true, false}) {
-      if (scores.assuming({{*id, int64_t{!holds}}}).ceiling == -kInfinity) return KeyMask{*id, holds};
+      if (const Known hidden = scores.assuming({{*id, int64_t{!holds}}}); hidden.ceiling == -kInfinity)
+        return KeyMask{*id, holds, hidden.reads_scores};
     }
   }
   return std::nullopt;

@@ -16,9 +16,17 @@ std::optional<Causality> find_causality(const Graph& graph, const Space& space, 
 struct KeyMask {
   int condition = -1;  ///< the instance
   bool holds_when_seen = true;
+  bool adds = false;  ///< as Causality's
 };
 
 std::optional<KeyMask> find_key_mask(const Graph& graph, const Space& space, const AttentionParts& parts);
+
+/// Integer instances, as the numbers of packed documents are. A query sees only the keys whose label is its own.
+struct Labels {
+  int of_query = -1;
+  int of_key = -1;
+  bool are_alike = false;  ///< a query's is that of the key at its position
+};
 
 /// The masks that leave a key no weight in a row that sees any other.
 struct Masks {
@@ -26,9 +34,11 @@ struct Masks {
   std::optional<int64_t> window;    ///< nor any before i - window
   /// Instances that are the same for all queries: truth values, or biases that hide a key if at most kLowestScore.
   std::vector<int> of_keys;
+  std::optional<Labels> labels;
   /// By instance, the value of each mask where it shows a key. A bias is then zero.
   std::map<int, Scalar> when_seen;
   bool weighs_hidden = false;   ///< hidden scores may be finite, and so have weight in a row that sees no key
+  bool adds = false;            ///< as Causality's, for any of them
   std::optional<double> scale;  ///< if that is all that is done to the scores that are seen
 };
 

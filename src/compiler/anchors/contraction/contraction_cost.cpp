@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "compiler/anchors/contraction/contraction_schedules.h"
+#include "compiler/anchors/contraction/scaled_blocks.h"
+#include "compiler/anchors/contraction/widened.h"
 #include "compiler/ir/operations.h"
 
 namespace kw {
@@ -53,8 +55,16 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
   element_bytes_ = byte_size(graph[node.operands[0]].dtype) * (is_split ? 2 : 1);
   twins_ = kw::has_twins(graph, space) ? 2 : 1;
   is_promoted_ = terms_ > 1 || element_bytes_ == 1;
+  const std::vector<int>& factors = space[sides.instance].operands;
+  if (is_full_float32(graph, node) && factors.size() == 2 && how.summed.size() == 1 &&
+      std::ranges::count(factor_types(graph, space, factors[0], factors[1]), DType::Float32) == 0) {
+    is_wide_ = false;
+    terms_ = 1;
+    element_bytes_ = 2;
+  }
   vector_ = is_multiple(how.summed.back(), 8) ? 8 : 4;
-  is_gathered_ = !how.is_packed && is_windowed(how.lhs, node.shape.size());
+  is_gathered_ = !how.is_packed && is_windowed(how.lhs, node.shape.size()) &&
+                 !has_scaled_blocks(graph, space[sides.instance].node);
   for (const Traffic& access : traffic_of(graph, kernel, space)) bytes_ += access.bytes;
   const auto results = static_cast<double>(sides.rows * sides.columns * sides.batch);
   for (const Instance& instance : space.instances) {
@@ -99,7 +109,7 @@ ContractionCost::Footprint ContractionCost::footprint(const Schedule& schedule, 
   const bool loops = schedule.tiles_in_a_program() > 1;
   const int64_t buffered = schedule.is_unrolled ? static_cast<int64_t>(depth_run(schedule)) : schedule.depth_block;
   const int64_t invariant = schedule.gives_rows(schedule.fastest) ? shape.rows : shape.columns;
-  const int64_t held = schedule.is_unrolled && loops ? invariant : 0;
+  const int64_t held = schedule.is_unrolled && loops && !sums_over_batch(schedule) ? invariant : 0;
   const int64_t halves = terms_ > 1 ? 2 : 1;
 
   Footprint needs{shape.rows + shape.columns + (twins_ - 1) * (schedule.is_swapped ? shape.rows : shape.columns) -
@@ -149,7 +159,7 @@ std::optional<double> ContractionCost::seconds(const Schedule& schedule, const D
       1 + 170.0 / static_cast<double>(vector_ * (schedule.is_unrolled ? 64 : schedule.depth_block));
   const double loading = static_cast<double>(needs.streamed) * depth *
                          (is_gathered_ ? 1 / kGatheredElements : element_bytes_ * shortness / kCacheBytes);
-  const bool prefetches = schedule.stages >= (schedule.is_unrolled ? 2 : 3);
+  const bool prefetches = schedule.stages >= (schedule.is_unrolled && !sums_over_batch(schedule) ? 2 : 3);
   // The matrix unit takes its columns from shared memory alone, so rounding them is a round trip.
   const bool prefers_other_way =
       is_rounded_.at(schedule.is_swapped ? 1 : 0) && !is_rounded_.at(schedule.is_swapped ? 0 : 1);

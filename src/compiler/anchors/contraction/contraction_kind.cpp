@@ -2,9 +2,9 @@
 
 #include "compiler/anchors/contraction/contraction_schedules.h"
 #include "compiler/anchors/contraction/dot_loop.h"
+#include "compiler/anchors/contraction/scaled_blocks.h"
 #include "compiler/anchors/kinds.h"
-#include "compiler/fuse/refusal.h"
-#include "compiler/fuse/workload.h"
+#include "compiler/space/workload.h"
 
 namespace kw {
 
@@ -24,6 +24,11 @@ Refusal tile_refusal(const Graph& graph, NodeId root, const Space& space, const 
   for (const int id : space.tiled_axes()) {
     const Axis& axis = space.axes[id];
     const Side side = sides.of_axis[id];
+    const auto sums_blocks = [&](int sum) { return scaled_blocks_under(graph, space[sum].node) == node; };
+    if (side == Side::Both && target.traits.packs_operands && !is_reused(axis) &&
+        std::ranges::any_of(axis.reducers, sums_blocks)) {
+      continue;
+    }
     if (side == Side::Both && !axis.reducers.empty()) return "the reduction runs across its batch";
     if (side == Side::Both && stored.factor_of(id) == 1 && typical(axis.extent) >= kNarrowestLoad &&
         static_cast<double>(sides.rows * sides.columns) > kTrivialWork / 8) {

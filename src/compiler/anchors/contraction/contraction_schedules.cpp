@@ -140,6 +140,7 @@ class Scheduler {
                     bool is_last_resort, std::vector<Schedule>& found) const {
     Schedule schedule;
     for (const Group& group : groups) schedule.tilings.push_back({group});
+    for (Tiling& tiling : schedule.tilings) tiling.group.may_split &= tiling.group.side != Side::Both;
     schedule.warps = shape.warps;
     schedule.is_swapped = swapped;
     schedule.fastest = lhs_is_smaller_ ? Side::Lhs : Side::Rhs;
@@ -170,15 +171,17 @@ class Scheduler {
     };
     const int64_t deepest = cost_.is_wide() ? 32 : (cost_.is_fp8() ? 128 : 64);
     const int64_t shallowest = cost_.is_fp8() ? 2 * kSmallestDot : kSmallestDot;
-    const bool always_loops = cost_.is_fp8() || cost_.has_twins() || !has_fixed_depth_;
-    for (int64_t depth_block = shallowest; depth_block <= deepest; depth_block *= 2) {
+    // Loads run ahead only in the innermost loop, which must then be the one over scaled blocks.
+    const bool sums_blocks = sums_over_batch(schedule) && has_fixed_depth_ && sides_.depth % shallowest == 0;
+    const bool always_loops = !sums_blocks && (cost_.is_fp8() || cost_.has_twins() || !has_fixed_depth_);
+    for (int64_t depth_block = shallowest; depth_block <= deepest && !sums_blocks; depth_block *= 2) {
       if (depth_block >= sides_.depth && !(always_loops && depth_block == shallowest)) break;
       for (const int stages : {3, 4, 2}) add(depth_block, stages);
     }
     if (always_loops || sides_.depth > kLongestUnrolled * deepest / 64) return;
     schedule.is_unrolled = true;
     lengthen_programs(schedule);
-    for (int64_t depth_block = deepest; depth_block >= kSmallestDot; depth_block /= 2) {
+    for (int64_t depth_block = deepest; depth_block >= shallowest; depth_block /= 2) {
       if (depth_block < deepest && (depth_block >= sides_.depth || cost_.is_wide())) continue;
       // Triton 3.6 makes illegal accesses of some unpipelined dots in which a warp group has more than 64 rows.
       if (schedule.tiles_in_a_program() > 1) {
@@ -230,7 +233,29 @@ std::optional<Schedule> deepened(Schedule schedule, const Graph& graph, const Sp
                        sides.depth >= schedule.depth_block * schedule.stages && computed<Reduce>(graph, space).empty();
   const int64_t shared = 2 * lanes * schedule.depth_block * schedule.stages * (is_alone ? 1 : 2);
   const bool fits = schedule.programs() <= int64_t{2} * chip.cores && shared <= chip.shared_bytes_per_block * 9 / 10;
+  // With a core to itself, it may start while the kernel before it ends (see tiler/overlap.cpp).
+  if (is_alone)
+    schedule.stages = std::max<int>(schedule.stages, 2 + chip.shared_bytes_per_block / 2 / (shared / schedule.stages));
   return is_thin && fits && !schedule.is_unrolled ? std::optional(schedule) : std::nullopt;
+}
+
+/// One that expands its weights wants several small programs on a core, and steps that each load a group's scale once.
+std::optional<Schedule> for_expansion(const std::vector<Schedule>& ranked, const Graph& graph, const Space& space,
+                                      const Sides& sides) {
+  const Instance& weights = space[space[sides.instance].operands[1]];
+  if (weights.is_load || !graph[weights.node].is<Map>() || byte_size(graph[weights.node].dtype) != 2 ||
+      sides.rows > 64 || sides.depth % 128 != 0) {
+    return std::nullopt;
+  }
+  for (Schedule schedule : ranked) {
+    int64_t columns = 1;
+    for (const Tiling& tiling : schedule.tilings) columns *= tiling.group.side == Side::Rhs ? tiling.block : 1;
+    if (!schedule.is_swapped || columns != 64 || schedule.is_unrolled) continue;
+    schedule.depth_block = 128;
+    schedule.stages = 3;
+    return schedule;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -238,8 +263,9 @@ std::optional<Schedule> deepened(Schedule schedule, const Graph& graph, const Sp
 std::vector<Schedule> contraction_schedules(const Graph& graph, const Kernel& kernel, const Space& space,
                                             const Sides& sides, const Chip& chip) {
   std::vector<Schedule> best = Scheduler::varied(Scheduler(graph, kernel, space, sides, chip).all());
-  if (const std::optional<Schedule> deep = deepened(best[0], graph, space, sides, chip))
-    best.insert(best.begin(), *deep);
+  std::optional<Schedule> thin = for_expansion(best, graph, space, sides);
+  if (!thin) thin = deepened(best[0], graph, space, sides, chip);
+  if (thin) best.insert(best.begin(), *thin);
   return best;
 }
 
@@ -278,6 +304,11 @@ std::vector<Narrowed> narrowed_axes(const Space& space, int contraction, const S
     narrowed.push_back({axis, *found});
   }
   return narrowed;
+}
+
+bool sums_over_batch(const Schedule& schedule) {
+  return std::ranges::any_of(schedule.tilings,
+                             [](const Tiling& it) { return it.group.side == Side::Both && it.steps > 1; });
 }
 
 FixedShape unrolled_blocks(int64_t depth, int64_t largest) {

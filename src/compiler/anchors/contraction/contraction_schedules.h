@@ -21,6 +21,9 @@ struct Narrowed {
 /// The summed axes that `schedule` lets a program narrow, outermost first.
 std::vector<Narrowed> narrowed_axes(const Space& space, int contraction, const Schedule& schedule);
 
+/// Whether a program loops over the batch, as it does to sum scaled blocks.
+bool sums_over_batch(const Schedule& schedule);
+
 /// The sizes of the dots that an unrolled sum of `depth` positions is written as.
 FixedShape unrolled_blocks(int64_t depth, int64_t largest);
 

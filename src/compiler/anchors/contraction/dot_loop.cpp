@@ -7,6 +7,8 @@
 
 #include "compiler/anchors/contraction/contraction_cost.h"
 #include "compiler/anchors/contraction/contraction_schedules.h"
+#include "compiler/anchors/contraction/widened.h"
+#include "compiler/space/gathered.h"
 
 namespace kw {
 
@@ -73,7 +75,7 @@ class DotWriter {
   State write_with_twin(DotWriter& twin, const Frame& frame) {
     const Extent blocks = tiles_in(space_.points(instance_.own_axes), schedule_.depth_block);
     const FixedShape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
-    const Slice slice{b_.open_loop(b_.number(blocks), blocks, "k_step", {}) * schedule_.depth_block,
+    const Slice slice{b_.open_loop(if_needed(frame, b_.number(blocks)), blocks, "k_step", {}) * schedule_.depth_block,
                       schedule_.depth_block};
     for (DotWriter* each : {this, &twin}) {
       const tile::Value total = b_.carry(b_.constant(0.0, node_.dtype, shape), "acc");
@@ -85,6 +87,22 @@ class DotWriter {
   }
 
  private:
+  /// `steps`, or one in a program that throws all its sums away, as one does whose tile of a group is unused. With
+  /// none, ptxas unrolls the loop behind a branch, and may then read the sums before it has waited for the last dot.
+  tile::Value if_needed(Frame frame, tile::Value steps) {
+    const std::optional<int> condition = condition_of_use(graph_, space_, contraction_);
+    const auto varies = [&](const Tiling& tiling) {
+      return (tiling.block > 1 || tiling.steps > 1) &&
+             std::ranges::any_of(tiling.group.axes, [&](int axis) { return space_[*condition].depends_on(axis); });
+    };
+    const auto differs = [&](int twin) { return condition_of_use(graph_, space_, twin) != condition; };
+    if (!condition || std::ranges::any_of(schedule_.tilings, varies) ||
+        std::ranges::any_of(computed<Contract>(graph_, space_), differs)) {
+      return steps;
+    }
+    return b_.name(b_.masked(evaluate_(frame, *condition), steps, int64_t{1}), "k_steps");
+  }
+
   FixedShape blocks_of(int operand) const {
     FixedShape blocks;
     for (const size_t i : tilings_[operand]) blocks.push_back(schedule_.tilings[i].block);
@@ -136,7 +154,7 @@ class DotWriter {
       most *= space_.axes[axis.axis].extent;
     }
     const FixedShape shape{element_count(blocks_of(0)), element_count(blocks_of(1))};
-    const Index step = b_.open_loop(count, most, "k_step", {});
+    const Index step = b_.open_loop(if_needed(frame, count), most, "k_step", {});
     const tile::Value total = b_.carry(b_.constant(0.0, node_.dtype, shape), "acc");
     tile::Value outer = b_.affine(step / blocks);
     for (size_t i = narrowed.size(); i-- > 0;) {
@@ -176,6 +194,13 @@ class DotWriter {
                                    : b_.apply(Op::Where, {is_finite, number(0), number(1)});
   }
 
+  DType factor_type(int side) const {
+    const bool may_narrow = is_full_float32(graph_, node_) && instance_.operands.size() == 2 && terms_ == Terms::All &&
+                            !schedule_.moves_boxes;
+    return may_narrow ? factor_types(graph_, space_, instance_.operands[0], instance_.operands[1]).at(side)
+                      : graph_[node_.operands[0]].dtype;
+  }
+
   /// Operand 0 of the dot is [rows, size] and operand 1 is [size, columns].
   tile::Value matrix(Frame frame, int operand, bool is_correction, const std::vector<int>& summed, const Slice& slice) {
     const auto& [start, size] = slice;
@@ -205,7 +230,7 @@ class DotWriter {
     FixedShape shape(2, element_count(blocks));
     shape[depth_axis] = size;
     if (!how_.is_rounded.at(schedule_.is_swapped ? 1 - operand : operand))
-      value = dot_operand(b_, value, graph_[node_.operands[0]].dtype, how_.precision);
+      value = dot_operand(b_, value, factor_type(schedule_.is_swapped ? 1 - operand : operand), how_.precision);
     value = b_.broadcast(value, shape);
     return operand == depth_axis ? b_.permute(value, {1, 0}) : value;
   }
@@ -222,7 +247,12 @@ class DotWriter {
     const auto add = [&](const Slice& slice, bool corrects_rows, bool corrects_columns) {
       const tile::Value a = matrix(frame, 0, corrects_rows, summed, slice);
       const tile::Value b = matrix(frame, 1, corrects_columns, summed, slice);
-      sum = b_.name(b_.dot(a, b, sum, how_.precision), is_exact ? "product" : "acc");
+      if (b_[a].dtype == b_[b].dtype) {
+        sum = b_.name(b_.dot(a, b, sum, how_.precision), is_exact ? "product" : "acc");
+      } else {
+        const tile::Value product = b_.name(mixed_dot(b_, a, b), "product");
+        sum = sum ? b_.rounded_add(*sum, product) : product;
+      }
     };
     // The small terms go first, while the sum is still small enough to hold their last bits.
     for (const Slice& slice : is_split ? slices : std::vector<Slice>{}) {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include "compiler/anchors/contraction/sides.h"
 #include "compiler/ir/value.h"
+#include "compiler/space/sides.h"
 
 namespace kw {
 

@@ -6,10 +6,14 @@
 #include <numeric>
 #include <set>
 
+#include "compiler/anchors/contraction/expanding.h"
+#include "compiler/anchors/contraction/merged_slices.h"
 #include "compiler/anchors/contraction/pack.h"
-#include "compiler/anchors/contraction/sides.h"
+#include "compiler/anchors/contraction/scaled_blocks.h"
 #include "compiler/anchors/contraction/widen.h"
 #include "compiler/ir/value.h"
+#include "compiler/space/gathered.h"
+#include "compiler/space/sides.h"
 
 namespace kw {
 
@@ -107,7 +111,8 @@ NodeId as_products(Builder& builder, const Node& node, ThinPart thin) {
 }
 
 /// Where the result has too few tiles to fill the chip, a long sum is cut into slices that run side by side.
-NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, const TargetMachine& target) {
+NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, const TargetMachine& target,
+                       bool expands = false) {
   const Contract& how = *node.as<Contract>();
   const bool thin = is_thin(node, sides, target) && byte_size(builder[node.operands[1]].dtype) <= 2;
   // Nearly a tile for each core is enough to read weights at the memory's rate.
@@ -119,8 +124,9 @@ NodeId with_sliced_sum(Builder& builder, const Node& node, const Sides& sides, c
   // A few tiles wait for memory at each step, so shorter slices still pay for their merge.
   const int64_t shortest =
       tiles * 16 <= target.chip.cores && target.traits.has_threads ? kShortestSlice / 2 : kShortestSlice;
-  while (tiles * slices <= target.chip.cores && may_slice && sides.depth / slices >= 2 * shortest &&
-         innermost / slices >= 128)
+  // Expanding weights takes more instructions than one program on a core can issue.
+  while (tiles * slices <= target.chip.cores * (thin && expands ? 3 : 1) && may_slice &&
+         sides.depth / slices >= 2 * shortest && innermost / slices >= 128)
     slices *= 2;
   if (slices < (thin ? 2 : 4) || !target.traits.slices_sums || is_run_time(element_count(how.summed)))
     return builder.add(node);
@@ -151,7 +157,10 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const Sides sides = sides_alone(graph, contraction);
   const DType given = graph[node.operands[0]].dtype;
   if (std::min(sides.rows, sides.columns) < 4 || sides.depth < 4 || given == DType::Float64) return {"fma"};
-  if (!target.traits.packs_operands || !can_pack(graph, contraction)) return {"direct"};
+  if (!target.traits.packs_operands || chooses_matrices(graph, node)) return {"direct"};
+  if (expands_in_tiles(graph, contraction)) return {"direct", "expanded"};
+  if (has_scaled_blocks(graph, contraction)) return {has_expansion(graph, contraction) ? "expanded" : "direct"};
+  if (!can_pack(graph, contraction)) return {"direct"};
 
   const bool is_wide = given == DType::Float32;
   const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());
@@ -213,12 +222,17 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   for (const auto& [seconds, name] : ranked) {
     if (seconds <= kHopeless * ranked[0].first + kPackingLaunchSeconds) names.push_back(name);
   }
+  if (has_expansion(graph, contraction)) names.insert(std::ranges::find(names, "direct"), "expanded");
   // A dot would give a small, long product to a few programs, which each wait for memory at every step.
   if (is_wide && !windowed && std::min(sides.rows, sides.columns) <= kThinSide && sides.depth >= kShortestSlice &&
       sides.products() <= kMostThinProducts) {
     names.insert(names.begin(), "fma");
   }
   return names;
+}
+
+bool needs_tiles(const Graph& graph, NodeId contraction) {
+  return expands_in_tiles(graph, contraction) || has_scaled_blocks(graph, contraction);
 }
 
 Graph apply_strategies(const Graph& graph, const TargetMachine& target, const std::map<int, std::string>& by_operator) {
@@ -229,7 +243,7 @@ Graph apply_strategies(const Graph& graph, const TargetMachine& target, const st
            std::all_of(users[id].begin(), users[id].end(),
                        [&](NodeId user) { return user >= 0 && graph[user].is<Contract>(); });
   };
-  return rebuild(graph, [&](Builder& builder, const Node& node, NodeId old) {
+  const Graph chosen = rebuild(graph, [&](Builder& builder, const Node& node, NodeId old) {
     if (!node.is<Contract>() || node.as<Contract>()->anchor != Anchor::Tiles) return builder.add(node);
     const std::vector<std::string> possible = strategies_for(graph, old, target);
     const auto given = by_operator.find(node.source);
@@ -263,8 +277,10 @@ Graph apply_strategies(const Graph& graph, const TargetMachine& target, const st
     }
     if (spreads)
       return target.traits.packs_operands ? guarded(builder.add(node)) : builder.add(without_absent_taps(node));
-    return with_sliced_sum(builder, node, sides_alone(graph, old), target);
+    return with_sliced_sum(builder, strategy == "expanded" ? with_stored_expansions(builder, graph, old, node) : node,
+                           sides_alone(graph, old), target, strategy == "direct" && has_expansion(graph, old));
   });
+  return target.traits.packs_operands ? with_slices_added_by_readers(with_cheap_expansions(chosen)) : chosen;
 }
 
 }  // namespace kw

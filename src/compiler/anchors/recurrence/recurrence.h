@@ -1,6 +1,7 @@
 #pragma once
 
-#include "compiler/tile/tiler.h"
+#include "compiler/tile/evaluator.h"
+#include "compiler/tile/schedule.h"
 
 namespace kw {
 

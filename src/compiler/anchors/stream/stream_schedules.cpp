@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "compiler/fuse/refusal.h"
+#include "compiler/space/workload.h"
 
 namespace kw {
 
@@ -29,7 +29,15 @@ struct Recipe {
   Windows windows = Windows::InTile;
   bool holds_rows = true;
   bool flat = false;
+  int stages = 1;    ///< tiles of a loop that are on their way at once
+  int per_core = 0;  ///< programs of a split reduction, if they are to make one wave
 };
+
+Recipe one_wave(Recipe recipe, int stages, int per_core) {
+  recipe.stages = stages;
+  recipe.per_core = per_core;
+  return recipe;
+}
 
 int64_t held_elements(const std::vector<Group>& groups) {
   int64_t count = 1;
@@ -61,6 +69,19 @@ void split(Schedule& schedule, bool has_long_steps, const Chip& chip) {
     if (!tiling.group.may_split) continue;
     tiling.steps = ceil_div(tiling.steps, std::min(wanted, tiling.steps));
     wanted = ceil_div(wanted, tiling.parts());
+  }
+}
+
+/// The same, over no more programs than run at once: each is long, and ends with a sum across its warps.
+void split_in_one_wave(Schedule& schedule, int64_t resident) {
+  constexpr int64_t kFewestSteps = 4;
+  int64_t steps = 1;
+  for (const Tiling& tiling : schedule.tilings) steps *= tiling.group.may_split ? tiling.steps : 1;
+  int64_t wanted = steps <= 2 * kFewestSteps ? 1 : std::min(resident / schedule.programs(), steps / kFewestSteps);
+  for (Tiling& tiling : schedule.tilings) {
+    if (!tiling.group.may_split) continue;
+    tiling.steps = ceil_div(tiling.steps, std::clamp<int64_t>(wanted, 1, tiling.steps));
+    wanted /= tiling.parts();
   }
 }
 
@@ -105,6 +126,8 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
     if (open[i]->group.is_stored_innermost) most = std::max<int64_t>(most, room < 8 && holds ? 8 : 1);
     open[i]->block = block_for(open[i]->group.extent, most, kWarp);
     room /= open[i]->block;
+    // More long rows would only crowd the registers, and the cache that their second pass reads.
+    if (i == 0 && open[i]->group.is_reused && open[i]->group.extent > kLargestHeldRow) room = 1;
   }
   int64_t elements = 1;
   for (Tiling& tiling : schedule.tilings) {
@@ -112,7 +135,12 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
     if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
   }
   schedule.warps = static_cast<int>(std::clamp<int64_t>(elements / (kWarp * recipe.per_thread), 1, 32));
-  split(schedule, loops_windows, chip);
+  if (recipe.per_core == 0) {
+    split(schedule, loops_windows, chip);
+  } else {
+    split_in_one_wave(schedule, int64_t{recipe.per_core} * chip.cores);
+    schedule.stages = schedule.tiles_in_a_program() > 2 ? recipe.stages : 1;
+  }
   return schedule;
 }
 
@@ -151,6 +179,14 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
       return {looped(16384, 16), looped(8192, 16), looped(32768, 32), looped(4096, 8)};
     if (smallest_tile > kLargestHeldRow) return {looped(32768, 32), looped(16384, 16), looped(8192, 16)};
     std::vector<Recipe> recipes{{2048, 8}, {4096, 16}, {1024, 8}, {4096, 32}, {16384, 32}};
+    // Rows that are summed too, as in a norm's backward pass. With one in a tile, that needs nothing of other warps.
+    if (window > kLargestWindow && !is_outer && smallest_tile >= 256 && smallest_tile <= 4096) {
+      const auto rows = [&](int per_thread, int stages) {
+        return one_wave({smallest_tile, per_thread}, stages,
+                        static_cast<int>(std::min<int64_t>(4096 / smallest_tile, 4)));
+      };
+      recipes.insert(recipes.begin(), {rows(8, 3), rows(4, 3), rows(8, 4), rows(8, 1)});
+    }
     if (is_outer) recipes = {{smallest_tile, 16}, {smallest_tile * 4, 32}, {smallest_tile * 2, 16}, {2048, 8}};
     std::erase_if(recipes, [](const Recipe& recipe) { return recipe.tile > kLargestHeldRow; });
     if (window > 1 && window <= kWarp) {
@@ -168,6 +204,11 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
   if (ends_reduced) return {{4096, 16}, {2048, 8}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
   std::vector<Recipe> recipes{{2048, 4, 128}, {4096, 4, 256}, {1024, 4, 64},
                               {2048, 8, 128}, {512, 4, 64},   {2048, 16, 32}};
+  // The sum across warps takes two cycles for each of them and each column, which many short programs would not hide.
+  if (window > 2048) {
+    recipes.insert(recipes.begin(), {one_wave({2048, 16, 64}, 3, 4), one_wave({1024, 8, 64}, 3, 8),
+                                     one_wave({2048, 16, 64}, 1, 6), one_wave({4096, 32, 64}, 1, 4)});
+  }
   // Narrow tiles take a small tensor's columns whole, which saves the launch that merges their parts.
   // Columns that cannot be split have no other way to fill the chip.
   const bool is_small = window <= 2048 && parallel >= 128 && window * parallel <= kLargestUnsplit;
@@ -206,7 +247,8 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
   }
   // As in distances between points: each element loaded goes into many results, so tiles should be large and square.
   const bool is_all_pairs = loaded * 32 < bytes;
-  const double operations = static_cast<double>(typical(space.points(space.tiled_axes()))) * 8;
+  const auto points = static_cast<double>(typical(space.points(space.tiled_axes())));
+  const double operations = points * 8;
   const double seconds = std::max(bytes / (chip.memory_bytes_per_s * kMemoryShare), operations / chip.float32_flops);
   const std::vector<Group> groups = groups_of(graph, kernel, space, false);
   std::vector<Schedule> schedules;
@@ -215,6 +257,9 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
     recipes = {*thin, {8192, 64}, {8192, 32}, {16384, 64}, {4096, 32}, {4096, 16}};
   for (const Recipe& recipe : recipes) {
     schedules.push_back(cook(recipe.flat ? groups_of(graph, kernel, space, true) : groups, recipe, chip));
+    // Tiles that are on their way wait in shared memory.
+    const double waiting = loaded / points * static_cast<double>(recipe.tile * recipe.per_core * (recipe.stages - 1));
+    if (waiting > 0.8 * static_cast<double>(chip.shared_bytes_per_block)) schedules.back().stages = 1;
     schedules.back().estimated_seconds = kLaunchSeconds + seconds;
   }
   return schedules;

@@ -4,7 +4,7 @@
 
 #include "compiler/anchors/contraction/contraction_cost.h"
 #include "compiler/targets/ascend/npu_footprint.h"
-#include "compiler/tile/tiler.h"
+#include "compiler/tiler/tiler.h"
 
 namespace kw {
 

@@ -4,14 +4,12 @@
 
 #include <algorithm>
 
-#include "compiler/anchors/contraction/sides.h"
+#include "compiler/space/sides.h"
 #include "compiler/targets/cuda/templates.h"
 
 namespace kw {
 
 namespace {
-
-bool has_cuda(const std::string& code) { return code.find(" = CudaKernel(") != std::string::npos; }
 
 bool pairs_elements(const Graph& graph, const Kernel& kernel) {
   std::set<NodeId> seen;
@@ -29,6 +27,7 @@ std::vector<CudaSchedule> cuda_schedules(const Graph& graph, const Kernel& kerne
   if (!kernel.riders.empty() || overwrites(graph, kernel.root)) return {};
   const CudaJob job{graph, kernel, names, chip};
   if (graph[kernel.root].is<Recur>()) return sm90::recurrence_schedules(job);
+  if (graph[kernel.root].is<Iterate>() || graph[kernel.root].is<Sort>()) return {};
   const Anchor anchor = template_anchor(graph, kernel.space);
   if (anchor == Anchor::MatmulTemplate) return sm90::matmul_schedules(job);
   if (anchor == Anchor::ConvolutionTemplate) return sm90::convolution_schedules(job);
@@ -43,27 +42,18 @@ std::string cuda_definition(const CudaKernel& kernel) {
                      kernel.threads, kernel.shared_bytes, kernel.source);
 }
 
-std::string cuda_imports(const std::string& code) {
-  if (!has_cuda(code)) return "";
-  const std::string_view text = launcher_text();
-  const size_t start = text.find("\nimport ") + 1;
-  std::string imports(text.substr(start, text.find("\n\n\n") + 1 - start));
-  constexpr std::string_view kAlwaysThere = "\nimport torch\n";
-  return imports.erase(imports.find(kAlwaysThere), kAlwaysThere.size());
-}
-
-std::string cuda_support(const std::string& code) {
-  if (!has_cuda(code)) return "";
-  return std::string(launcher_text().substr(launcher_text().find("\n\n\n") + 1)) +
-         "\n\nCUDA_HEADERS = {}  # filled in at the end of the file\n";
+CopiedPython cuda_support(const std::string& code) {
+  static const Definitions table{
+#include "cuda_definitions.inc"
+  };
+  return definitions_in(code, table);
 }
 
 std::string cuda_headers(const std::string& code) {
-  if (!has_cuda(code)) return "";
-  std::string text = "\n";
+  std::string text;
   for (const auto& [name, header] : headers_of(code))
     text += fmt::format("\nCUDA_HEADERS[\"{}\"] = r\"\"\"\n{}\"\"\"\n", name, header);
-  return text;
+  return text.empty() ? "" : "\n" + text;
 }
 
 }  // namespace kw

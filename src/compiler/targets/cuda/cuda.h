@@ -2,7 +2,8 @@
 
 #include <functional>
 
-#include "compiler/tile/launches.h"
+#include "compiler/host/definitions.h"
+#include "compiler/tiler/launches.h"
 
 namespace kw {
 
@@ -22,9 +23,8 @@ std::vector<CudaSchedule> cuda_schedules(const Graph& graph, const Kernel& kerne
 /// The Python that defines a call's kernel.
 std::string cuda_definition(const CudaKernel& kernel);
 
-/// The imports, and the launcher and headers, that `code` needs: empty if it has no CUDA C++.
-std::string cuda_imports(const std::string& code);
-std::string cuda_support(const std::string& code);
+/// What `code` uses of kernelwright/cuda_launch.py and cuda_attention.py.
+CopiedPython cuda_support(const std::string& code);
 /// The text of the headers that `code` includes, which ends a file.
 std::string cuda_headers(const std::string& code);
 

@@ -5,8 +5,11 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "compiler/anchors/contraction/strategy.h"
+#include "compiler/space/gathered.h"
 #include "compiler/targets/cuda/cuda.h"
 #include "compiler/targets/cuda/sm90/choice.h"
+#include "compiler/targets/cuda/sm90/fused_attention.h"
 #include "compiler/targets/cuda/sm90/line_layout.h"
 #include "compiler/targets/cuda/sm90/matmul_layout.h"
 #include "compiler/targets/cuda/sm90/recurrence.h"
@@ -17,6 +20,8 @@ namespace kw {
 namespace {
 
 constexpr int kHopper = 90;
+constexpr double kMostInstructionsBesideStores = 25;
+constexpr int64_t kLongestShortSum = 1024;
 /// A contraction that a template finishes sooner than this is left to Triton unless a tuner finds otherwise.
 constexpr double kShortestFavouredTemplate = 20e-6;
 constexpr double kShortestFavouredLaunch = 6e-6;  ///< of one that needs no packing
@@ -37,6 +42,8 @@ class CudaMachine : public TritonMachine {
   CudaMachine(const Chip& on, CudaUse use)
       : TritonMachine(on, traits_for(on, use)), wants_all_(use == CudaUse::Everywhere) {}
 
+  Results lowered(const Call& call) const override { return sm90::lower_fused_attention(call, chip); }
+
   std::optional<std::string> refusal(const Graph& graph, const Kernel& kernel) const override {
     const Space& space = kernel.space;
     const Anchor anchor = template_anchor(graph, space);
@@ -45,7 +52,13 @@ class CudaMachine : public TritonMachine {
                              ? "its template could no longer read its operands"
                              : "its template's threads would not hold what is reduced";
     if (anchor == Anchor::MatmulTemplate) {
-      if (!sm90::matmul_layout(graph, space)) return misfit;
+      const std::optional<sm90::MatmulLayout> layout = sm90::matmul_layout(graph, space);
+      if (!layout) return misfit;
+      // What is stored in any case costs a second kernel only its reading.
+      if (!kernel.side_outputs.empty() && layout->shape.instructions > kMostInstructionsBesideStores &&
+          layout->shape.depth <= kLongestShortSum) {
+        return "its template's few threads would take longer over this than a kernel of its own";
+      }
       return std::nullopt;
     }
     const std::optional<sm90::LineLayout> layout = sm90::line_layout(graph, space);
@@ -58,7 +71,7 @@ class CudaMachine : public TritonMachine {
   std::vector<std::string> strategies(const Graph& graph, NodeId id, size_t contractions) const override {
     std::vector<std::string> options = TritonMachine::strategies(graph, id, contractions);
     const std::optional<sm90::TemplateChoice> choice = sm90::template_choice(graph, id, chip);
-    if (!choice) return options;
+    if (!choice || chooses_matrices(graph, graph[id])) return options;
     if (wants_all_) options.clear();
     // Among many launches, which a CUDA graph replays, a template's own launch and its packing cost less.
     const bool splits = is_full_float32(graph, graph[id]);
@@ -67,9 +80,10 @@ class CudaMachine : public TritonMachine {
     const bool is_long =
         choice->seconds > (is_one_launch ? kShortestFavouredLaunch : kShortestFavouredTemplate) ||
         (splits && contractions >= kManyContractions && sides_alone(graph, id).products() > kFewestSplitProducts);
-    const bool is_favourite = options.empty() || (choice->anchor == Anchor::MatmulTemplate && is_long &&
-                                                  !choice->wants_slices && options[0] != "arranged" &&
-                                                  (splits || options[0] != "direct" || graph[id].shape.size() < 4));
+    const bool is_favourite =
+        options.empty() ||
+        (choice->anchor == Anchor::MatmulTemplate && is_long && !choice->wants_slices && !needs_tiles(graph, id) &&
+         options[0] != "arranged" && (splits || options[0] != "direct" || graph[id].shape.size() < 4));
     options.emplace(options.begin() + (is_favourite ? 0 : 1), kCudaStrategy);
     return options;
   }

@@ -195,6 +195,8 @@ CudaPrinter::Code CudaPrinter::apply(const Statement& statement, Op op) {
     if (is_narrow(from)) text = fmt::format("narrow<{}>({})", cuda_type(from), text);
     text = fmt::format("same_bits<{}>({})", cuda_type(to), text);
     if (is_narrow(to)) text = "widen(" + text + ")";
+  } else if (op == Op::Tanh && coarse_.contains(statement.result)) {
+    text = "fast_coarse_tanh(" + text + ")";
   } else if (op != Op::Cast) {
     text = cuda_operation(op, from, operands, divides_exactly_);
   } else if (is_narrow(to)) {

@@ -21,6 +21,9 @@ class CudaPrinter {
   /// The declarations of what a follower made this printer hold.
   const std::vector<std::string>& held() const { return held_; }
 
+  /// These need only half precision.
+  void coarsen(std::set<tile::Value> values) { coarse_ = std::move(values); }
+
   /// The stores and assertions.
   void print_effects();
   /// A value that is the same in all lanes.
@@ -74,6 +77,7 @@ class CudaPrinter {
   CudaProblem& problem_;
   LaneAnalysis lanes_;
   bool divides_exactly_ = false;
+  std::set<tile::Value> coarse_;
   std::set<tile::Value> from_memory_;
   std::set<std::string> names_;
   std::map<tile::Value, Code> codes_;

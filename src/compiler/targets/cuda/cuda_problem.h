@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/tile/launches.h"
+#include "compiler/tiler/launches.h"
 
 namespace kw {
 

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "compiler/targets/cuda/cuda_ops.h"
 
 namespace kw {
@@ -30,6 +32,21 @@ Index DeviceFunction::narrowed(const Index& index, Extent extent, const std::str
 
 void DeviceFunction::give(int instance, const std::string& pack) {
   evaluator.keep(frame, instance, {builder.given({pack}, DType::Float32, tile_)});
+}
+
+tile::Value DeviceFunction::unrounded_value(int instance, int from) {
+  std::set<int> after{from};
+  for (const int id : closure(space_, instance)) {
+    const Node& node = job_.graph[space_[id].node];
+    if (std::ranges::none_of(space_[id].operands, [&](int it) { return after.contains(it); })) continue;
+    after.insert(id);
+    if (!space_[id].is_computed() || !node.is<Map>() || node.as<Map>()->op != Op::Cast) continue;
+    const tile::Value exact = value(space_[id].operands[0]);
+    if (!is_float(node.dtype) || byte_size(node.dtype) != 2 || builder[exact].dtype != DType::Float32) continue;
+    frame.values[id] = {exact};
+    coarse_.insert(exact);
+  }
+  return value(instance);
 }
 
 tile::Value DeviceFunction::holds(const std::vector<Bound>& bounds) {
@@ -76,6 +93,7 @@ std::string DeviceFunction::returning(CudaProblem& problem, tile::Value value, c
 std::string DeviceFunction::collected(CudaProblem& problem, tile::Value value, bool is_narrowed) {
   const tile::Program program = std::move(builder).finish({value});
   CudaPrinter printer(program, tile_, problem);
+  printer.coarsen(coarse_);
   printer.print_effects();
   printer.collect(value, "results", is_narrowed);
   return printer.text();

@@ -21,6 +21,8 @@ class DeviceFunction {
   /// An instance's value is this parameter, a Pack of floats for the lanes.
   void give(int instance, const std::string& pack);
   tile::Value value(int instance) { return evaluator.evaluate(frame, instance)[0]; }
+  /// The same, without the roundings to half precision on the way from the instance `from`.
+  tile::Value unrounded_value(int instance, int from);
   tile::Value holds(const std::vector<Bound>& bounds);
 
   void store_root();
@@ -50,6 +52,7 @@ class DeviceFunction {
   FixedShape tile_;
   FixedShape folded_;
   Evaluator::Buffers buffers_;
+  std::set<tile::Value> coarse_;  ///< what would have been rounded
 };
 
 }  // namespace kw

@@ -30,13 +30,10 @@ struct Footing {
 
 class Finder {
  public:
-  explicit Finder(const tile::Program& program)
-      : program_(program), definitions_(program.values.size()), accesses_(program.buffers.size()) {
-    survey(program.body);
-  }
+  explicit Finder(const Sources& sources) : sources_(sources), program_(sources.program) {}
 
   BlockViews find() && {
-    for (size_t buffer = 0; buffer < accesses_.size(); ++buffer) {
+    for (size_t buffer = 0; buffer < program_.buffers.size(); ++buffer) {
       const FixedShape shape = fixed(program_.buffers[buffer].shape);
       std::optional<BlockView> view = view_of(buffer, shape);
       if (!view) view = view_of(buffer, {element_count(shape)});
@@ -45,63 +42,64 @@ class Finder {
     return std::move(found_);
   }
 
- private:
-  void survey(const std::vector<Statement>& body) {
-    for (const Statement& statement : body) {
-      if (statement.result >= 0) definitions_[statement.result] = &statement;
-      if (const auto* loop = statement.as<tile::Loop>()) survey(loop->body);
-      if (const auto* load = statement.as<tile::Load>()) accesses_[load->buffer].push_back(&statement);
-      if (const auto* store = statement.as<tile::Store>()) accesses_[store->buffer].push_back(&statement);
+  std::optional<Box> box_of(const Statement& access, const FixedShape& shape) const {
+    const std::optional<Footing> footing = footing_of(access);
+    if (!footing) return {};
+    const std::vector<ViewAxis> axes = axes_for(shape, footing->strides);
+    const std::optional<Coordinates> origin = origin_on(axes, *footing);
+    if (axes.empty() || !origin) return {};
+    Box box;
+    const std::optional<tile::Value> mask = mask_of(access);
+    std::vector<tile::Value> others = mask ? sources_.conditions(*mask) : std::vector<tile::Value>{};
+    for (size_t i = 0; i < axes.size(); ++i) {
+      if (axes[i].stride == 0) continue;
+      box.shape.push_back(axes[i].extent);
+      box.starts.push_back((*origin)[i]);
+      box.tile_axes.push_back(axes[i].tile_axis);
+      const Index position = (*origin)[i] + (axes[i].tile_axis >= 0 ? footing->lanes[axes[i].tile_axis] : Index());
+      std::erase_if(others, [&](tile::Value it) { return limit_on(it, position) == axes[i].extent; });
     }
+    box.is_clipped = others.empty();
+    return box;
   }
 
-  template <class T>
-  const T* defined_as(tile::Value value) const {
-    return definitions_[value] != nullptr ? definitions_[value]->as<T>() : nullptr;
-  }
-
-  /// With named sums written out, and quotients and remainders too if `divisions`.
-  Index expanded(const Index& index, bool divisions) const {
-    return index.substitute([&](int value, Extent extent) {
-      const auto* affine = defined_as<tile::Affine>(value);
-      const bool expands = affine != nullptr && (divisions || !affine->index.terms()[0].dividend);
-      return expands ? expanded(affine->index, divisions) : Index::variable(value, extent);
-    });
-  }
-
+ private:
   bool follows_program(const Index& index) const {
-    const std::vector<int> variables = expanded(index, true).variables();
+    const std::vector<int> variables = sources_.expanded(index, true).variables();
     return std::all_of(variables.begin(), variables.end(),
-                       [&](int value) { return defined_as<tile::ProgramId>(value) != nullptr; });
+                       [&](int value) { return sources_.as<tile::ProgramId>(value) != nullptr; });
+  }
+
+  /// The number that `condition` holds `position` below, if that is what it does.
+  std::optional<int64_t> limit_on(tile::Value condition, const Index& position) const {
+    const auto* apply = sources_.as<tile::Apply>(condition);
+    if (apply == nullptr || apply->op != Op::Lt) return {};
+    const std::vector<tile::Value>& sides = sources_.of(condition)->operands;
+    const auto* limit = sources_.as<tile::Constant>(sides[1]);
+    if (limit == nullptr) return {};
+    const auto number = static_cast<int64_t>(as_double(limit->value));
+    const bool is_position = position.as_variable() == sides[0] ||
+                             sources_.expanded(Index::variable(sides[0], number + 1), false) == position;
+    return is_position ? std::optional(number) : std::nullopt;
   }
 
   /// Whether `mask` is set only where `position` is below `extent`.
   bool keeps_below(tile::Value mask, const Index& position, int64_t extent) const {
-    const auto* apply = defined_as<tile::Apply>(mask);
-    if (apply == nullptr || (apply->op != Op::And && apply->op != Op::Lt)) return false;
-    const std::vector<tile::Value>& sides = definitions_[mask]->operands;
-    if (apply->op == Op::And) return keeps_below(sides[0], position, extent) || keeps_below(sides[1], position, extent);
-    const auto* limit = defined_as<tile::Constant>(sides[1]);
-    if (limit == nullptr || as_double(limit->value) > static_cast<double>(extent)) return false;
-    return position.as_variable() == sides[0] || expanded(Index::variable(sides[0], extent + 1), false) == position;
-  }
-
-  static std::optional<tile::Value> mask_of(const Statement& access) {
-    const size_t position = access.as<tile::Store>() != nullptr ? 1 : 0;
-    return position < access.operands.size() ? std::optional(access.operands[position]) : std::nullopt;
+    return std::ranges::any_of(sources_.conditions(mask),
+                               [&](tile::Value it) { return limit_on(it, position).value_or(extent + 1) <= extent; });
   }
 
   std::optional<Footing> footing_of(const Statement& access) const {
-    const auto* load = access.as<tile::Load>();
     Footing footing{&access, access_shape(program_, access)};
-    footing.origin = expanded(load != nullptr ? load->offset : access.as<tile::Store>()->offset, false);
+    footing.origin = sources_.expanded(offset_of(access), false);
     footing.strides.resize(footing.shape.size());
     footing.lanes.resize(footing.shape.size());
     for (const Index::Term& term : std::vector(footing.origin.terms())) {
-      const FixedShape& shape = program_.values[term.variable].shape;
-      if (shape.empty()) continue;
-      const auto axis = static_cast<size_t>(std::max_element(shape.begin(), shape.end()) - shape.begin());
-      if (defined_as<tile::Lanes>(term.variable) == nullptr || fixed(term.factor) < 0 || footing.strides[axis] != 0)
+      const auto is_scalar = [&](int value) { return program_.values[value].shape.empty(); };
+      if (std::ranges::all_of(Index::of(term).variables(), is_scalar)) continue;
+      if (term.dividend) return {};
+      const int axis = long_axis(program_.values[term.variable].shape);
+      if (sources_.as<tile::Lanes>(term.variable) == nullptr || fixed(term.factor) < 0 || footing.strides[axis] != 0)
         return {};
       footing.strides[axis] = fixed(term.factor);
       footing.lanes[axis] = Index::variable(term.variable, fixed(term.size));
@@ -179,12 +177,13 @@ class Finder {
       block = shares[0].is_constant() ? std::max(axis.extent, span) : axis.extent;
     }
     view.block.push_back(block);
-    view.index.push_back(moves ? expanded(shares[0] / std::max<int64_t>(block, 1), true) : Index());
+    view.index.push_back(moves ? sources_.expanded(shares[0] / std::max<int64_t>(block, 1), true) : Index());
   }
 
   std::optional<BlockView> view_of(size_t buffer, const FixedShape& shape) {
     std::vector<Footing> footings;
-    for (const Statement* access : accesses_[buffer]) {
+    for (const Statement* access : sources_.accesses) {
+      if (buffer_of(*access) != static_cast<int>(buffer)) continue;
       const std::optional<Footing> footing = footing_of(*access);
       if (!footing || (!footings.empty() && footing->strides != footings[0].strides)) return {};
       footings.push_back(*footing);
@@ -223,24 +222,20 @@ class Finder {
     return view;
   }
 
+  const Sources& sources_;
   const tile::Program& program_;
-  std::vector<const Statement*> definitions_;
-  std::vector<std::vector<const Statement*>> accesses_;
   BlockViews found_;
 };
 
 }  // namespace
 
-BlockViews find_block_views(const tile::Program& program) { return Finder(program).find(); }
+BlockViews find_block_views(const tile::Program& program) { return Finder(Sources(program)).find(); }
 
-FixedShape access_shape(const tile::Program& program, const tile::Statement& access) {
-  FixedShape joint;
-  for (const tile::Value value : reads(access)) {
-    const FixedShape& shape = program.values[value].shape;
-    joint.resize(std::max(joint.size(), shape.size()), 1);
-    for (size_t axis = 0; axis < shape.size(); ++axis) joint[axis] = std::max(joint[axis], shape[axis]);
-  }
-  return joint;
+std::optional<Box> find_box(const Sources& sources, const tile::Statement& access) {
+  const Finder finder(sources);
+  const FixedShape shape = fixed(sources.program.buffers[buffer_of(access)].shape);
+  const std::optional<Box> box = finder.box_of(access, shape);
+  return box ? box : finder.box_of(access, {element_count(shape)});
 }
 
 }  // namespace kw

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "compiler/ir/tile.h"
+#include "compiler/targets/pallas/sources.h"
 
 namespace kw {
 
@@ -30,7 +30,14 @@ struct BlockViews {
 /// depends on the program alone and so belongs in a block spec.
 BlockViews find_block_views(const tile::Program& program);
 
-/// The shape that a store's offsets, value and mask broadcast to, or a load's result.
-FixedShape access_shape(const tile::Program& program, const tile::Statement& access);
+/// An access of consecutive positions on each axis of its buffer, once that is reshaped to `shape`.
+struct Box {
+  FixedShape shape;
+  Coordinates starts;
+  std::vector<int> tile_axes;  ///< the one that runs along each axis, or -1
+  bool is_clipped = true;      ///< its mask, if it has one, leaves out just what lies past the ends of `shape`
+};
+
+std::optional<Box> find_box(const Sources& sources, const tile::Statement& access);
 
 }  // namespace kw

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "compiler/host/host_support.h"
+#include "compiler/host/loops.h"
 #include "compiler/host/printer.h"
 #include "compiler/targets/pallas/pallas_step.h"
 
@@ -61,10 +62,6 @@ host::Function interface(const SourceGraph& source, const host::Scope& scope, bo
 
 }  // namespace
 
-PallasDialect dialect_of(const SourceGraph& source, const Chip& chip) {
-  return {chip.tpu.has_value(), source.jax && source.jax->has_64_bits};
-}
-
 std::string strided_text(const std::string& array, const FixedShape& shape, const Strided& access,
                          const std::vector<int>& variables, const FixedShape& result) {
   std::string text = array;
@@ -90,21 +87,23 @@ std::string strided_text(const std::string& array, const FixedShape& shape, cons
 }
 
 std::string pallas_step_file(const std::string& code, const PallasDialect& dialect) {
-  const std::string functions = pallas_functions(code) + code;
-  return pallas_imports(functions, dialect) + pallas_settings(functions, dialect) + functions;
+  const std::string functions = pallas_functions(code, dialect) + code;
+  return merged_imports(pallas_imports(functions, dialect)) + pallas_settings(functions, dialect) + functions;
 }
 
-std::string pallas_module_file(const HostPlan& planned, const std::string& code, const Chip& chip) {
+std::string pallas_module_file(const HostPlan& planned, const std::string& code, const Chip& chip,
+                               const PallasDialect& dialect) {
   const SourceGraph& source = planned.source;
-  const PallasDialect dialect = dialect_of(source, chip);
   const bool is_class = source.jax && source.jax->is_class;
+  const bool is_ours = pallas_identifiers(dialect.back_end).is_taken(source.base_class);
   host::Scope scope(planned);
   scope.program.functions = {interface(source, scope, is_class), jitted_forward(planned, scope, dialect)};
+  host::roll_loops(scope.program);
   const host::Python module = host::to_python(scope.program);
   const CopiedPython support = host_support(module.names);
   const std::string text = (source.preamble.empty() ? "" : "\n\n") + source.preamble + module.code + code +
-                           pallas_functions(code) + support.definitions +
-                           (is_class ? "" : fmt::format("\n\n{} = pallas_kernel\n", source.base_class));
+                           pallas_functions(code, dialect) + support.definitions +
+                           (is_class || is_ours ? "" : fmt::format("\n\n{} = pallas_kernel\n", source.base_class));
   return fmt::format("\"\"\"Pallas kernels for {}, scheduled for the {}{} by Kernelwright.\"\"\"\n\n{}{}",
                      source.base_class, chip.tpu ? "TPU " : "", chip.name,
                      merged_imports(support.imports + pallas_imports(text, dialect)),

@@ -6,8 +6,6 @@
 
 namespace kw {
 
-PallasDialect dialect_of(const SourceGraph& source, const Chip& chip);
-
 /// `array`, of this shape, with the access's slices taken and its variables in this order, in the shape `result`.
 std::string strided_text(const std::string& array, const FixedShape& shape, const Strided& access,
                          const std::vector<int>& variables, const FixedShape& result);
@@ -16,7 +14,8 @@ std::string strided_text(const std::string& array, const FixedShape& shape, cons
 std::string pallas_step_file(const std::string& code, const PallasDialect& dialect);
 
 /// The whole file: the task's own interface, a jitted `forward` that runs the plan, and `code`.
-std::string pallas_module_file(const HostPlan& planned, const std::string& code, const Chip& chip);
+std::string pallas_module_file(const HostPlan& planned, const std::string& code, const Chip& chip,
+                               const PallasDialect& dialect);
 
 /// The task itself, with the interface of a candidate.
 std::string unchanged_task_file(const SourceGraph& source);

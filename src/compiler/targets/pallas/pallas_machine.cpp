@@ -12,6 +12,7 @@
 #include "compiler/lower/lower.h"
 #include "compiler/rewrite/rewrite.h"
 #include "compiler/rewrite/select_gathers.h"
+#include "compiler/targets/pallas/mosaic/limits.h"
 #include "compiler/targets/pallas/pallas_file.h"
 #include "compiler/targets/pallas/pallas_step.h"
 #include "compiler/targets/pallas/pallas_tpu.h"
@@ -65,7 +66,7 @@ std::optional<std::string> never_on_tpu(const Graph& graph, const Node& node, bo
 
 /// Leaves to XLA whatever cannot be done in a TPU's blocks, one operator at a time.
 Compilation compile_for_tpu(const SourceGraph& source, const TargetMachine& target, const TpuLimits& limits,
-                            bool has_64_bits) {
+                            const PallasDialect& dialect) {
   Compilation result{.decisions = {whole_module("kernels")}};
   std::set<int> kept;
   const auto keep = [&](int position, const std::string& reason) {
@@ -77,7 +78,7 @@ Compilation compile_for_tpu(const SourceGraph& source, const TargetMachine& targ
     const size_t kept_before = kept.size();
     const Graph lowered = lower(source, kept);
     for (const Node& node : lowered.nodes) {
-      if (const auto reason = never_on_tpu(lowered, node, has_64_bits)) keep(node.source, *reason);
+      if (const auto reason = never_on_tpu(lowered, node, dialect.has_64_bits)) keep(node.source, *reason);
     }
     if (kept.size() > kept_before) continue;
     const Graph graph = apply_strategies(rewrite(select_gathers(lowered)), target, {});
@@ -120,7 +121,7 @@ Compilation compile_for_tpu(const SourceGraph& source, const TargetMachine& targ
       if (const Library* library = node.as<Library>()) add_library_call(result, library->name);
     }
     result.explanation.insert(result.explanation.begin(), explanation.begin(), explanation.end());
-    result.source = pallas_module_file(planned_host, code, target.chip);
+    result.source = pallas_module_file(planned_host, code, target.chip, dialect);
     return result;
   }
 }
@@ -132,8 +133,7 @@ TargetTraits traits_on(const Chip& chip) {
 
 class PallasMachine : public TargetMachine {
  public:
-  PallasMachine(const SourceGraph& source, const Chip& on)
-      : TargetMachine(on, traits_on(on)), dialect_(dialect_of(source, on)) {}
+  PallasMachine(const Chip& on, const PallasDialect& dialect) : TargetMachine(on, traits_on(on)), dialect_(dialect) {}
 
   /// A TPU's kernels are planned as blocks.
   std::optional<Compilation> compile_apart(const SourceGraph& source, const Choices& choices) const override {
@@ -141,7 +141,7 @@ class PallasMachine : public TargetMachine {
     const auto whole = choices.decisions.find(std::string(kWholeModule));
     if (!source.jax->unspelled.empty() || (whole != choices.decisions.end() && whole->second == "library"))
       return left_to_jax(source, *source.jax);
-    if (chip.tpu) return compile_for_tpu(source, *this, *chip.tpu, source.jax->has_64_bits);
+    if (chip.tpu) return compile_for_tpu(source, *this, *chip.tpu, dialect_);
     return std::nullopt;
   }
 
@@ -162,17 +162,44 @@ class PallasMachine : public TargetMachine {
   std::string step_file(const std::string& code) const override { return pallas_step_file(code, dialect_); }
 
   std::string module_file(const HostPlan& planned, const std::string& code) const override {
-    return pallas_module_file(planned, code, chip);
+    return pallas_module_file(planned, code, chip, dialect_);
   }
 
  private:
   PallasDialect dialect_;
 };
 
+class MosaicGpuMachine : public PallasMachine {
+ public:
+  using PallasMachine::PallasMachine;
+
+  std::set<int> declined(const SourceGraph& source) const override { return mosaic::declined(source, chip); }
+
+  std::optional<std::string> refusal(const Graph& graph, const Kernel& kernel) const override {
+    return mosaic::refusal(graph, kernel);
+  }
+
+  std::vector<Schedule> schedules(const Graph& graph, const Kernel& kernel, const Space& space) const override {
+    return mosaic::for_warpgroups(TargetMachine::schedules(graph, kernel, space));
+  }
+
+  std::vector<Implementation> implementations(const Graph& graph, const Kernel& kernel, const Names& names,
+                                              const std::string& step) const override {
+    std::vector<Implementation> all = TargetMachine::implementations(graph, kernel, names, step);
+    for (Implementation& each : all) each.name += " mosaic";  // so that its time is not taken for Triton's
+    return computed<Contract>(graph, kernel.space).empty() ? all : mosaic::best_products(all);
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<TargetMachine> pallas_machine(const SourceGraph& source, const Chip& chip) {
-  return std::make_unique<PallasMachine>(source, chip);
+std::unique_ptr<TargetMachine> pallas_machine(const SourceGraph& source, const Chip& chip, const Choices& choices) {
+  const bool has_64_bits = source.jax && source.jax->has_64_bits;
+  const auto back_end = choices.decisions.find(kPallasBackEnd);
+  if (chip.is_gpu() && back_end != choices.decisions.end() && back_end->second == kMosaicGpu)
+    return std::make_unique<MosaicGpuMachine>(chip, PallasDialect{PallasBackEnd::MosaicGpu, has_64_bits});
+  return std::make_unique<PallasMachine>(
+      chip, PallasDialect{chip.tpu ? PallasBackEnd::Tpu : PallasBackEnd::Triton, has_64_bits});
 }
 
 }  // namespace kw

@@ -13,26 +13,32 @@ namespace kw {
 
 namespace {
 
-const Definitions& functions() {
+const Definitions& functions(PallasBackEnd back_end) {
+  static const Definitions for_mosaic_gpu{
+#include "mosaic_functions.inc"
+  };
   static const Definitions table{
 #include "pallas_functions.inc"
   };
-  return table;
+  return back_end == PallasBackEnd::MosaicGpu ? for_mosaic_gpu : table;
 }
 
 /// Empty for one of Python's own operators.
-std::string function_for(Op op, DType dtype, bool is_for_tpu) {
-  static const std::map<Op, std::string_view> on_gpu{{Op::Trunc, "round_down"},
-                                                     {Op::Round, "round_even"},
-                                                     {Op::Erf, "erf_f32"},
-                                                     {Op::Max, "nan_max"},
-                                                     {Op::Min, "nan_min"}};
+std::string function_for(Op op, DType dtype, PallasBackEnd back_end) {
+  static const std::map<Op, std::string_view> in_mosaic_gpu{
+      {Op::Floor, "floor"}, {Op::Ceil, "ceil"}, {Op::Round, "round_even"}, {Op::Log1p, "log1p"}, {Op::Expm1, "expm1"}};
+  static const std::map<Op, std::string_view> in_triton{{Op::Trunc, "round_down"},
+                                                        {Op::Round, "round_even"},
+                                                        {Op::Erf, "erf_f32"},
+                                                        {Op::Max, "nan_max"},
+                                                        {Op::Min, "nan_min"}};
   static const std::map<Op, std::string_view> anywhere{
       {Op::Trunc, "round_down"},     {Op::Erf, "lax.erf"},      {Op::Rsqrt, "lax.rsqrt"}, {Op::Mish, "mish"},
       {Op::Sigmoid, "lax.logistic"}, {Op::TruncDiv, "lax.div"}, {Op::Fmod, "lax.rem"},    {Op::Pow, "lax.pow"},
       {Op::Max, "jnp.maximum"},      {Op::Min, "jnp.minimum"},  {Op::Where, "jnp.where"}, {Op::Atan2, "lax.atan2"}};
   if (dtype == DType::Bool && (op == Op::Max || op == Op::Min)) return "";
-  if (!is_for_tpu && is_float(dtype) && on_gpu.contains(op)) return std::string(on_gpu.at(op));
+  const auto& own = back_end == PallasBackEnd::Triton ? in_triton : in_mosaic_gpu;
+  if (back_end != PallasBackEnd::Tpu && is_float(dtype) && own.contains(op)) return std::string(own.at(op));
   if (anywhere.contains(op)) return std::string(anywhere.at(op));
   return arity(op) == 1 && op != Op::Neg && op != Op::Not ? "jnp." + std::string(name_of(op)) : "";
 }
@@ -63,7 +69,7 @@ Expression PallasDialect::typed(const Scalar& value, DType dtype) const {
 
 Expression PallasDialect::operation(Op op, DType from, DType to, std::vector<Expression> operands,
                                     const std::vector<std::optional<Scalar>>& literals) const {
-  const std::string function = function_for(op, from, is_for_tpu);
+  const std::string function = function_for(op, from, back_end);
   const size_t first = op == Op::Where ? 1 : 0;
   bool has_array =
       std::any_of(literals.begin() + static_cast<int>(first), literals.end(), [](auto& it) { return !it; });
@@ -83,21 +89,23 @@ Expression PallasDialect::operation(Op op, DType from, DType to, std::vector<Exp
   return {function + "(" + join(operands, ", ", [](const Expression& it) { return it.text; }) + ")"};
 }
 
-Identifiers pallas_identifiers() {
+Identifiers pallas_identifiers(PallasBackEnd back_end) {
   Identifiers identifiers;
   for (const char* name : {"jax", "jnp", "lax", "pl", "plgpu", "pltpu", "map", "carried", "INTERPRET"}) {
     identifiers.reserve(name);
   }
-  for (const Definition& function : functions()) identifiers.reserve(function.name);
+  for (const Definition& function : functions(back_end)) identifiers.reserve(function.name);
   return identifiers;
 }
 
 std::string pallas_imports(const std::string& code, const PallasDialect& dialect) {
   std::string text = "import jax\nimport jax.numpy as jnp\n";
   if (code.find("lax.") != std::string::npos) text += "from jax import lax\n";
+  if (dialect.back_end == PallasBackEnd::MosaicGpu)
+    return text + definitions_in(code, functions(dialect.back_end)).imports;
   if (code.find("pl.pallas_call") != std::string::npos) {
     text += "from jax.experimental import pallas as pl\nfrom jax.experimental.pallas import ";
-    text += dialect.is_for_tpu ? "tpu as pltpu\n" : "triton as plgpu\n";
+    text += dialect.back_end == PallasBackEnd::Tpu ? "tpu as pltpu\n" : "triton as plgpu\n";
   }
   return text;
 }
@@ -108,6 +116,8 @@ std::string pallas_settings(const std::string& code, const PallasDialect& dialec
          (dialect.has_64_bits ? "jax.config.update(\"jax_enable_x64\", True)\n" : "");
 }
 
-std::string pallas_functions(const std::string& code) { return definitions_in(code, functions()).definitions; }
+std::string pallas_functions(const std::string& code, const PallasDialect& dialect) {
+  return definitions_in(code, functions(dialect.back_end)).definitions;
+}
 
 }  // namespace kw

@@ -7,9 +7,11 @@
 
 namespace kw {
 
+enum class PallasBackEnd { Triton, MosaicGpu, Tpu };
+
 /// How a Pallas file spells types and operations.
 struct PallasDialect {
-  bool is_for_tpu = false;
+  PallasBackEnd back_end = PallasBackEnd::Triton;
   bool has_64_bits = false;  ///< without them, the graph's int64 positions are int32
 
   /// "jnp.float32"
@@ -24,11 +26,11 @@ struct PallasDialect {
 };
 
 /// Keeps the names that a Pallas file imports or defines from being shadowed.
-Identifiers pallas_identifiers();
+Identifiers pallas_identifiers(PallasBackEnd back_end);
 
 /// The imports that `code` needs, and the functions of ours that it calls.
 std::string pallas_imports(const std::string& code, const PallasDialect& dialect);
 std::string pallas_settings(const std::string& code, const PallasDialect& dialect);
-std::string pallas_functions(const std::string& code);
+std::string pallas_functions(const std::string& code, const PallasDialect& dialect);
 
 }  // namespace kw

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "compiler/targets/pallas/mosaic/mosaic_kernel.h"
 #include "compiler/targets/pallas/pallas_kernel.h"
 
 namespace kw {
@@ -23,13 +24,6 @@ std::string keyword_list(const std::string& indent, const std::string& keyword, 
   return fmt::format("{0}{1}=[\n{0}    {2},\n{0}],\n", indent, keyword, join(items, ",\n    " + indent));
 }
 
-void find_stored(const std::vector<tile::Statement>& body, std::set<size_t>& buffers) {
-  for (const tile::Statement& statement : body) {
-    if (const auto* store = statement.as<tile::Store>()) buffers.insert(store->buffer);
-    if (const auto* loop = statement.as<tile::Loop>()) find_stored(loop->body, buffers);
-  }
-}
-
 std::string spec_of(const BlockView& view) {
   if (view.block.empty()) return "pl.no_block_spec";
   std::vector<std::string> index;
@@ -42,9 +36,8 @@ PallasCall launched(const Launch& launch, const std::string& name, std::map<std:
                     std::string& kernels, const PallasDialect& dialect) {
   const tile::Program& program = launch.program;
   const BlockViews views = find_block_views(program);
-  std::set<size_t> stored;
-  find_stored(program.body, stored);
-  Identifiers identifiers = pallas_identifiers();
+  const std::set<size_t> stored = Sources(program).stored_buffers();
+  Identifiers identifiers = pallas_identifiers(dialect.back_end);
   PallasCall call{name, {fixed(program.grid)}};
   std::vector<std::string> refs;
   std::vector<std::string> parameters;
@@ -134,7 +127,10 @@ std::string pallas_step_code(const Launches& launches, const std::string& name, 
   std::string kernels;
   std::string host = function_head(name, parameters, purpose);
   for (const Launch& launch : launches.launches) {
-    host += pallas_call_lines(launched(launch, name + "_" + launch.role, shapes, kernels, dialect), dialect);
+    const std::string kernel = name + "_" + launch.role;
+    host += dialect.back_end == PallasBackEnd::MosaicGpu
+                ? mosaic::launch_lines(launch, kernel, shapes, kernels, dialect)
+                : pallas_call_lines(launched(launch, kernel, shapes, kernels, dialect), dialect);
   }
   const auto result = [&](const tile::Buffer& it) { return reshaped(it.name, shapes.at(it.name), fixed(it.shape)); };
   return kernels + host + "    return " + join(launches.outputs, ", ", result) + "\n";

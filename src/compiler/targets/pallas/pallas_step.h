@@ -1,7 +1,7 @@
 #pragma once
 
 #include "compiler/targets/pallas/pallas_ops.h"
-#include "compiler/tile/launches.h"
+#include "compiler/tiler/launches.h"
 
 namespace kw {
 

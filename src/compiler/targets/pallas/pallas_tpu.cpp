@@ -15,7 +15,7 @@ namespace kw {
 
 namespace {
 
-constexpr PallasDialect kDialect{.is_for_tpu = true};
+constexpr PallasDialect kDialect{PallasBackEnd::Tpu};
 /// What a kernel may use unless it asks for more.
 constexpr int64_t kUsualVmemBytes = int64_t{16} << 20;
 
@@ -49,7 +49,11 @@ std::string rearranged(std::string value, const std::vector<int>& from, const st
 class TpuWriter {
  public:
   TpuWriter(const Graph& graph, const Kernel& kernel, const TpuBlocks& plan, const Names& names)
-      : graph_(graph), space_(kernel.space), plan_(plan), names_(names), identifiers_(pallas_identifiers()) {
+      : graph_(graph),
+        space_(kernel.space),
+        plan_(plan),
+        names_(names),
+        identifiers_(pallas_identifiers(kDialect.back_end)) {
     for (const std::string& name : axis_names(graph, space_)) steps_.push_back(identifiers_.fresh(name));
     for (const int id : plan.prefetched) prefetched_[id] = identifiers_.fresh(names.tensors[space_[id].node] + "_smem");
     for (const TpuArray& array : plan.arrays) refs_.push_back(identifiers_.fresh(names.tensors[array.tensor] + "_ref"));

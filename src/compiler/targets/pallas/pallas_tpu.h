@@ -1,7 +1,7 @@
 #pragma once
 
 #include "compiler/targets/pallas/tpu_blocks.h"
-#include "compiler/tile/tiler.h"
+#include "compiler/tiler/tiler.h"
 
 namespace kw {
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "compiler/anchors/contraction/sides.h"
+#include "compiler/space/sides.h"
 
 namespace kw {
 

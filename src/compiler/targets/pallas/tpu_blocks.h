@@ -3,7 +3,7 @@
 #include <string>
 #include <variant>
 
-#include "compiler/fuse/kernel.h"
+#include "compiler/space/kernel.h"
 #include "compiler/targets/pallas/strided.h"
 #include "hardware/chip.h"
 

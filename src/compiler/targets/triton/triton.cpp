@@ -76,6 +76,23 @@ class Printer {
                        [&](tile::Value value) { return products_.contains(value); });
   }
 
+  /// Finds a convolution's `row + tap - 1`: sums of a tile, a scalar and a constant that are compared with bounds.
+  void note_padded_positions(const std::vector<Statement>& body) {
+    std::set<tile::Value> compared;
+    for (const Statement& statement : body) {
+      const auto* apply = statement.as<tile::Apply>();
+      if (apply != nullptr && is_comparison(apply->op))
+        compared.insert(statement.operands.begin(), statement.operands.end());
+    }
+    const auto is_scalar = [&](const Index::Term& it) { return it.variable >= 0 && info(it.variable).shape.empty(); };
+    for (const Statement& statement : body) {
+      const auto* sum = statement.as<tile::Affine>();
+      if (sum != nullptr && compared.contains(statement.result) && !info(statement.result).shape.empty() &&
+          sum->index.constant() != 0 && std::ranges::any_of(sum->index.terms(), is_scalar))
+        padded_positions_.insert(statement.result);
+    }
+  }
+
   /// Counts uses. One from a deeper loop counts twice, which keeps the value out of that loop.
   void survey(const std::vector<Statement>& body) {
     std::set<tile::Value> here;
@@ -86,6 +103,7 @@ class Printer {
       if (may_be_product(statement)) products_.insert(statement.result);
       if (const auto* loop = statement.as<tile::Loop>()) {
         survey(loop->body);
+        if (!is_ascend() && has_dot(program_)) note_padded_positions(loop->body);
         for (const tile::Carried& carried : loop->carried) ++uses_[carried.next];
       }
     }
@@ -206,7 +224,11 @@ class Printer {
     const tile::ValueInfo& result = info(statement.result);
     if (statement.as<tile::ProgramId>() != nullptr) return {"tl.program_id(0)"};
     if (statement.as<tile::Lanes>() != nullptr) return lanes_text(result.shape);
-    if (const auto* affine = statement.as<tile::Affine>()) return index_text(affine->index);
+    if (const auto* affine = statement.as<tile::Affine>()) {
+      const Expression sum = index_text(affine->index);
+      return padded_positions_.contains(statement.result) ? Expression{sum.text + " + wide_zero()", Expression::Sum}
+                                                          : sum;
+    }
     if (const auto* apply = statement.as<tile::Apply>()) return apply_text(statement, apply->op);
     const std::string operands = join(statement.operands, ", ", [&](tile::Value value) { return texts_[value].text; });
     if (const auto* dot = statement.as<tile::Dot>()) {
@@ -225,6 +247,8 @@ class Printer {
       return {
           fmt::format("tl.{}({}, {})", prefix->reducer == Reducer::Sum ? "cumsum" : "cumprod", operands, prefix->axis)};
     }
+    if (statement.as<tile::Largest>() != nullptr)
+      return {fmt::format("tl.topk({}, {})", operands, result.shape.back())};
     if (const auto* permute = statement.as<tile::Permute>()) {
       const std::string order = permute->order.size() == 2 ? "" : ", " + join_numbers(permute->order);
       return {fmt::format("tl.trans({}{})", operands, order)};
@@ -256,7 +280,11 @@ class Printer {
     std::string range = fixed ? python_literal(*fixed) : texts_[statement.operands[0]].text;
     const bool unrolls = loop.unroll > 1 && !is_ascend();  // each copy would take buffers of its own
     if (unrolls) range += fmt::format(", loop_unroll_factor={}", loop.unroll);
-    code_ += fmt::format("{}for {} in {}range({}):\n", indent, define(statement.result), unrolls ? "tl." : "", range);
+    // The launch's own number of stages applies only to what a dot reads.
+    const bool loads_ahead = program_.stages > 1 && !is_ascend() && !unrolls && !has_dot(program_);
+    if (loads_ahead) range += fmt::format(", num_stages={}", program_.stages);
+    code_ += fmt::format("{}for {} in {}range({}):\n", indent, define(statement.result),
+                         unrolls || loads_ahead ? "tl." : "", range);
     // With one carried value that is computed last, the loop can assign to it directly.
     const bool assigns_last =
         loop.carried.size() == 1 && !loop.body.empty() && loop.body.back().result == loop.carried[0].next;
@@ -286,6 +314,8 @@ class Printer {
         code_ += indent + "tl.debug_barrier()\n";
       } else if (statement.as<tile::Assert>() != nullptr) {
         code_ += call_lines(indent, "tl.device_assert", {texts_[statement.operands[0]].text, failure_});
+      } else if (statement.as<tile::Load>() != nullptr && result < 0) {
+        code_ += call_lines(indent, "prefetch", load_arguments(statement, *statement.as<tile::Load>()));
       } else if (const auto* load = statement.as<tile::Load>()) {
         const std::vector<std::string> arguments = load_arguments(statement, *load);
         // Triton-Ascend loads truth values as bytes.
@@ -318,6 +348,7 @@ class Printer {
   std::vector<std::optional<Scalar>> literals_;
   std::vector<int> uses_;
   std::set<tile::Value> products_;
+  std::set<tile::Value> padded_positions_;
   std::map<tile::Value, std::string> assigned_;
   bool rounds_;
   std::string failure_;  ///< what a check of an index says

@@ -62,7 +62,8 @@ std::string step_code(const Launches& launches, const std::string& name, const s
 
 std::string step_file(const std::string& code) {
   const std::string functions = triton_functions(code) + code;
-  return cuda_imports(code) + triton_imports(functions) + cuda_support(code) + functions + cuda_headers(code);
+  const CopiedPython cuda = cuda_support(code);
+  return cuda.imports + triton_imports(functions) + cuda.definitions + functions + cuda_headers(code);
 }
 
 std::string module_file(const HostPlan& planned, const std::string& code, const TargetMachine& target) {
@@ -70,8 +71,9 @@ std::string module_file(const HostPlan& planned, const std::string& code, const 
   const Chip& chip = target.chip;
   const host::Program program = module_program(planned, target.traits);
   host::Python module = host::to_python(program);
-  const std::string kernels = cuda_support(code) + code + triton_functions(code);
-  const std::string imports = cuda_imports(code) + triton_imports(kernels);
+  const CopiedPython cuda = cuda_support(module.code + code);
+  const std::string kernels = cuda.definitions + code + triton_functions(code);
+  const std::string imports = cuda.imports + triton_imports(kernels);
   const std::string own =
       (chip.npu ? "import torch_npu  # registers the npu device\n" : "") + source.preamble + module.code + kernels;
   module.names.insert(program.taken_names.begin(), program.taken_names.end());

@@ -14,6 +14,19 @@ def await_last_kernel():
 
 
 @triton.jit
+def wide_zero():
+    """Keeps a sum in 32 bits, as LLVM cannot tell that this is zero. ptxas may drop the constant of a 16-bit one."""
+    return tl.program_id(2) * 1024
+
+
+@triton.jit
+def prefetch(pointers):
+    """Brings these lines of memory into the L2 cache."""
+    if tl.target_info.cuda_capability_geq(9):
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def nan_max(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 

@@ -78,6 +78,7 @@ std::vector<PallasKernel> ask_for_kernels(Judging& judging, bool listings) {
   verdict.kernels.clear();
   for (const protocol::PallasCall& entry : found.kernels) {
     kernels.push_back(kernel_from(entry));
+    if (!entry.line) kernels.back().profile.line = line_defining(entry.name, judging.code);
     const KernelProfile& added = kernels.back().profile;
     const auto same = std::find_if(verdict.kernels.begin(), verdict.kernels.end(), [&](const KernelProfile& known) {
       return known.name == added.name && known.grid == added.grid && known.block_shapes == added.block_shapes;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "compiler/anchors/attention/hidden_values.h"
 #include "compiler/anchors/attention/masks.h"
 #include "compiler/targets/cuda/cuda_ops.h"
 #include "compiler/targets/cuda/device_function.h"
@@ -105,20 +106,30 @@ class AttentionWriter {
 
   CudaCall call(const std::string& name) && {
     const double scale = masks_.scale.value_or(0);
-    const bool all_see_themselves = masks_.of_keys.empty() && extent(parts_.query_axis) == extent(parts_.key_axis);
-    const AttentionShape shape{cuda_type(job_.graph[job_.kernel.root].dtype),
-                               static_cast<int>(fixed(extent(parts_.depth_axis))),
-                               static_cast<int>(fixed(extent(parts_.column_axis))),
-                               masks_.diagonal.has_value(),
-                               masks_.window.has_value(),
-                               !masks_.of_keys.empty(),
-                               masks_.weighs_hidden && !all_see_themselves,
-                               job_.graph[space_[parts_.result].node].as<Contract>()->zeroes_masked_rows,
-                               !(scale > 0) || !std::isfinite(scale)};
+    const bool all_see_themselves = masks_.of_keys.empty() && (!masks_.labels || masks_.labels->are_alike) &&
+                                    extent(parts_.query_axis) == extent(parts_.key_axis);
+    const Watch watch = masks_.when_seen.empty() ? Watch::Nothing : watch_for(job_.graph, space_, parts_, masks_.adds);
+    const AttentionShape shape{
+        .element = cuda_type(job_.graph[job_.kernel.root].dtype),
+        .depth = static_cast<int>(fixed(extent(parts_.depth_axis))),
+        .columns = static_cast<int>(fixed(extent(parts_.column_axis))),
+        .is_causal = masks_.diagonal.has_value(),
+        .is_windowed = masks_.window.has_value(),
+        .hides_keys = !masks_.of_keys.empty(),
+        .weighs_hidden = masks_.weighs_hidden && !all_see_themselves,
+        .zeroes_empty_rows = job_.graph[space_[parts_.result].node].as<Contract>()->zeroes_masked_rows,
+        .changes_scores = !(scale > 0) || !std::isfinite(scale),
+        .is_labelled = masks_.labels.has_value(),
+        .watches_keys = watch == Watch::KeysAndValues,
+        .watches_values = watch != Watch::Nothing};
     const AttentionForm form = attention_form(shape);
     if (shape.hides_keys) {
       define_key_test("hides", false);
       define_key_test("shows", true);
+    }
+    if (masks_.labels) {
+      define_label("query", parts_.query_axis, masks_.labels->of_query);
+      define_label("key", parts_.key_axis, masks_.labels->of_key);
     }
     if (shape.changes_scores) define_score("score", masks_.when_seen, form.keys);
     if (shape.may_be_irregular()) define_score("masked_score", {}, form.keys);
@@ -146,15 +157,16 @@ class AttentionWriter {
                                          number(stored[2]),
                                          number(stored[1]),
                                          number(stored[0])};
-    return problem_.call(
-        name, form.instantiation, at_most(batches * heads_ * tiles_in(queries, kAttentionQueries), job_.chip.cores),
-        "attention<Form>",
-        {tiles("q", 0, parts_.query, kAttentionQueries, {shape.depth, queries, heads_, batches},
-               strides(0, parts_.query_axis, query_head)),
-         tiles("k", 1, parts_.key, form.keys, key_sizes, key_strides),
-         tiles("v", 2, parts_.value, form.keys, {shape.columns, key_sizes[1], key_sizes[2], batches},
-               strides(2, parts_.key_axis, layout_.key_head)),
-         problem_.pointer(job_.buffer(job_.kernel.root), true), "nullptr", "{" + join(sizes, ", ") + "}"});
+    return problem_.call(name, form.instantiation,
+                         at_most(batches * heads_ * tiles_in(queries, kAttentionQueries), job_.chip.cores),
+                         "attention<Form>",
+                         {tiles("q", 0, parts_.query, kAttentionQueries, {shape.depth, queries, heads_, batches},
+                                strides(0, parts_.query_axis, query_head)),
+                          tiles("k", 1, parts_.key, form.keys, key_sizes, key_strides),
+                          tiles("v", 2, parts_.value, form.keys, {shape.columns, key_sizes[1], key_sizes[2], batches},
+                                strides(2, parts_.key_axis, layout_.key_head)),
+                          problem_.pointer(job_.buffer(job_.kernel.root), true), "nullptr",
+                          "{" + join(sizes, ", ") + "}", shape.watches_values ? watched() : "{}"});
   }
 
  private:
@@ -165,6 +177,28 @@ class AttentionWriter {
     for (const int axis : {along, head_axis, layout_.batch})
       found.push_back(axis < 0 ? kAligned : layout_.offsets.at(tensor).factor_of(axis));
     return found;
+  }
+
+  /// The Watched of attention.cuh.
+  std::string watched() {
+    const auto rows = [&](size_t tensor, int load) {
+      const Shape steps = strides(tensor, parts_.key_axis, layout_.key_head);
+      const Extent start = start_of(layout_.offsets.at(tensor)).as_extent().value_or(0);
+      return fmt::format("{{{} + {}, {{{}, {}, {}}}}}", problem_.pointer(job_.buffer(space_[load].node), false),
+                         problem_.number(start), problem_.number(steps[2]), problem_.number(steps[1]),
+                         problem_.number(steps[0]));
+    };
+    const int64_t warps = int64_t{2} * job_.chip.cores;
+    const std::string keys = rows(1, parts_.key);
+    return fmt::format("{{{}, {}, {}, {}}}", keys, rows(2, parts_.value), problem_.misfits(warps), warps);
+  }
+
+  void define_label(const std::string& name, int axis, int instance) {
+    DeviceFunction label(job_, space_);
+    bind_head(label);
+    label.frame.bind({axis}, label.parameter(name, extent(axis)));
+    problem_.define(fmt::format("i64 {0}_label(int batch, int head, int {0})", name),
+                    label.returning(problem_, label.value(instance)));
   }
 
   void bind_head(DeviceFunction& function) const {
@@ -201,7 +235,7 @@ class AttentionWriter {
     bind_head(score);
     score.frame.bind({parts_.query_axis}, score.parameter("query", extent(parts_.query_axis)));
     const Extent keys = extent(parts_.key_axis);
-    const bool is_whole = is_multiple(keys, block) && !masks_.window && masks_.of_keys.empty();
+    const bool is_whole = is_multiple(keys, block) && !masks_.window && masks_.of_keys.empty() && !masks_.labels;
     const Extent pairs = is_whole ? keys / 2 : plus(tiles_in(keys, 2), block / 2);
     score.frame.bind({parts_.key_axis}, score.parameter("key", pairs, 2) * 2 + score.lanes());
     score.give(parts_.scores, "products");
@@ -211,7 +245,7 @@ class AttentionWriter {
     }
     problem_.define(
         fmt::format("Pack<float, 2> {}(int batch, int head, int query, int key, Pack<float, 2> products)", name),
-        score.returning_lanes(problem_, score.value(space_[parts_.result].operands[0])));
+        score.returning_lanes(problem_, score.unrounded_value(space_[parts_.result].operands[0], parts_.scores)));
   }
 
   const CudaJob& job_;

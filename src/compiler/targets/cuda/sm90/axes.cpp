@@ -54,6 +54,7 @@ double finishing_instructions(const Graph& graph, const Space& space) {
 std::optional<std::vector<int>> reduced_axes(const Graph& graph, const Space& space) {
   std::vector<int> axes;
   for (const int id : computed<Reduce>(graph, space)) {
+    if (space[id].operands.size() > 1) return std::nullopt;  // a joint sum
     if (space[id].own_axes.empty() || (!axes.empty() && space[id].own_axes != axes)) return std::nullopt;
     axes = space[id].own_axes;
   }

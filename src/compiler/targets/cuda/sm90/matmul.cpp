@@ -83,15 +83,23 @@ class MatmulWriter {
            is_multiple(columns_, 8);
   }
 
+  /// Whether the epilogue moves more than one tensor of the result's size, and can in vectors of eight.
+  bool moves_vectors() const {
+    const std::vector<Traffic> traffic = traffic_of(job_.graph, job_.kernel, space_);
+    const auto results = static_cast<double>(typical(batches_) * typical(rows_) * typical(columns_));
+    return byte_size(job_.graph[layout_.operands[0].tensor].dtype) == 2 && traffic.size() > 1 &&
+           traffic[1].bytes >= results && is_multiple(space_.axes[layout_.column_axes.back()].extent, 8);
+  }
+
   void define_elementwise() {
     const NodeId root = job_.kernel.root;
-    const int lanes = stores_pairs(job_.graph, job_.kernel, layout_.column_axes) ? 2 : 1;
+    const int lanes = !stores_pairs(job_.graph, job_.kernel, layout_.column_axes) ? 1 : (moves_vectors() ? 8 : 2);
     DeviceFunction finish(job_, space_, {lanes});
     bind_row(finish, rows_);
     finish.frame.bind(layout_.column_axes,
                       finish.parameter("column", columns_ / lanes, lanes) * lanes + finish.lanes());
     give_sums(finish);
-    if (lanes == 1 || !returns_pairs()) {
+    if (lanes != 2 || !returns_pairs()) {
       finish.store_root();
       return define_finish(lanes, "kStored", finish.effects(problem_));
     }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kNarrowestSpan = 8;
 constexpr int64_t kPartSpan = 32;
+constexpr int64_t kLongestUnhiddenSum = 128;
 
 /// Under padding or a concatenation, a contraction's axes run on past its operands.
 bool stays_inside(const Graph& graph, const Instance& load) {
@@ -62,6 +63,12 @@ bool place_reductions(const Graph& graph, const Space& space, MatmulLayout& layo
   return is_row || padded == length;
 }
 
+/// Its few threads read an epilogue's tensors slowly, which only a long sum hides.
+bool waits_for_epilogue(const Space& space, const Sides& sides) {
+  const auto is_large = [&](const Instance& it) { return it.is_load && it.uses == space.tiled_axes(); };
+  return sides.depth <= kLongestUnhiddenSum && std::ranges::count_if(space.instances, is_large) > 1;
+}
+
 }  // namespace
 
 std::optional<MatmulLayout> matmul_layout(const Graph& graph, const Space& space) {
@@ -97,7 +104,7 @@ std::optional<MatmulLayout> matmul_layout(const Graph& graph, const Space& space
   const int64_t tiles = sides.batch * ceil_div(sides.rows, 128) * ceil_div(sides.columns, 16);
   const bool fits = std::max({sides.rows, sides.columns, sides.depth, tiles}) < kLargestIndex &&
                     layout.operands.back().is_transposed == layout.shape.is_b_transposed &&
-                    place_reductions(graph, space, layout);
+                    !waits_for_epilogue(space, sides) && place_reductions(graph, space, layout);
   return fits ? std::optional(layout) : std::nullopt;
 }
 

@@ -13,6 +13,8 @@ namespace kw::sm90 {
 namespace {
 
 constexpr size_t kMostSchedules = 4;
+constexpr int64_t kLongestRowForTriton = 16384;
+constexpr int64_t kMostHeldPacks = 16384;
 constexpr int64_t kLargestIndex = std::numeric_limits<int32_t>::max() - 1024;
 
 /// A space as rows that are each reduced once, and then passed over again.
@@ -30,8 +32,8 @@ std::optional<RowLayout> row_layout(const CudaJob& job) {
   const Instance& reduction = space[reductions[0]];
   const std::vector<int> axes = space.tiled_axes();
   const std::vector<int>& along = reduction.own_axes;
-  if (reductions.size() > 1 || axes != variables_of(space.root_at) || along.empty() || along.size() > axes.size() ||
-      !std::equal(along.rbegin(), along.rend(), axes.rbegin())) {
+  if (reductions.size() > 1 || reduction.operands.size() > 1 || axes != variables_of(space.root_at) || along.empty() ||
+      along.size() > axes.size() || !std::equal(along.rbegin(), along.rend(), axes.rbegin())) {
     return std::nullopt;
   }
   RowLayout layout{reductions[0], {axes.begin(), axes.end() - std::ssize(along)}};
@@ -80,20 +82,26 @@ std::vector<CudaSchedule> row_schedules(const CudaJob& job) {
   const RowLayout& layout = *found;
   const Node& node = job.graph[job.kernel.space[layout.reduction].node];
   const std::map<Reducer, std::string> known{
-      {Reducer::Sum, "kSum"}, {Reducer::Max, "kMax"}, {Reducer::Moments, "kMoments"}};
+      {Reducer::Sum, "kSum"}, {Reducer::Max, "kMax"}, {Reducer::Moments, "kMoments"}, {Reducer::Softmax, "kSoftmax"}};
   const auto reduction = known.find(node.as<Reduce>()->reducer);
   if (reduction == known.end() || node.dtype != DType::Float32) return {};
+  // Triton reads such a row twice, and takes a third exponential.
+  const bool is_favourite = reduction->first == Reducer::Softmax && layout.lanes >= 4 && !is_run_time(layout.columns) &&
+                            fixed(layout.columns) > kLongestRowForTriton &&
+                            fixed(layout.columns) <= kMostHeldPacks * layout.lanes;
   std::vector<CudaSchedule> schedules;
   for (const RowForm& form : row_forms(reduction->second, typical(layout.rows), typical(layout.columns), layout.lanes,
                                        job.chip.cores, is_run_time(layout.columns))) {
     if (schedules.size() == kMostSchedules) break;
     const Extent blocks =
         at_most(tiles_in(layout.rows, form.block_rows) * form.instantiation.cluster, form.most_blocks);
-    schedules.push_back({"cuda " + form.name, streaming_seconds(job), [=](const std::string& name) {
+    schedules.push_back({"cuda " + form.name, streaming_seconds(job),
+                         [=](const std::string& name) {
                            CudaProblem problem = problem_of(job, layout);
                            return problem.call(name, form.instantiation, blocks, "reduce_rows<Form>",
                                                {problem.number(layout.rows), problem.number(layout.columns)});
-                         }});
+                         },
+                         is_favourite});
   }
   return schedules;
 }

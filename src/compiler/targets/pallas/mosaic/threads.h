@@ -1,0 +1,24 @@
+#pragma once
+
+#include "compiler/targets/pallas/mosaic/placing.h"
+#include "compiler/targets/pallas/sources.h"
+
+namespace kw::mosaic {
+
+/// How many elements along `axis`, up to `most`, an access can move at once: they are neighbours in memory, start at a
+/// multiple of their number, and share their mask.
+int64_t run_of(const Sources& sources, const tile::Statement& access, int axis, int64_t most);
+
+/// The most that one instruction moves.
+int64_t longest_run(DType dtype);
+
+/// Of the tiles of this rank, the axis along which most bytes lie next to each other in memory.
+int most_contiguous_axis(const Sources& sources, size_t rank);
+
+/// Spreads each layout over the threads, so that a warp's accesses are whole vectors and whole sectors.
+void choose_threads(Placed& placed);
+
+/// The layout of a load's or a store's tile, or -1 for a scalar.
+int layout_of(const Placed& placed, const tile::Statement& access);
+
+}  // namespace kw::mosaic
