@@ -1,10 +1,13 @@
 """Times the way from a module to its first result on a GPU, with empty caches and no tuning, in bfloat16 and eval mode.
 
-    python benchmarks/cold_start.py TASK kernelwright | torch.compile
+    python benchmarks/cold_start.py TASK kernelwright | torch.compile | FILE
 
-The clock starts when the module and its inputs are on the GPU. It includes importing either compiler.
+The clock starts when the module and its inputs are on the GPU. It includes importing either compiler, or a FILE
+that `kernelwright compile --eval --precision bf16` wrote for the task.
 """
 
+import copy
+import importlib.util
 import json
 import os
 import sys
@@ -13,6 +16,17 @@ import time
 from pathlib import Path
 
 import torch
+
+
+def model_in(path: str, model: torch.nn.Module) -> torch.nn.Module:
+    """The file's model, with the same layers."""
+    spec = importlib.util.spec_from_file_location("model_new", path)
+    assert spec and spec.loader
+    file = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(file)
+    fast = copy.copy(model)
+    fast.__class__ = file.ModelNew
+    return fast
 
 
 def main(path: str, way: str) -> None:
@@ -27,6 +41,8 @@ def main(path: str, way: str) -> None:
         start = time.perf_counter()
         if way == "torch.compile":
             fast = torch.compile(model)
+        elif way.endswith(".py"):
+            fast = model_in(way, model)
         else:
             import kernelwright
 

@@ -1,13 +1,13 @@
 """Times the CUDA C++ templates beside their peers on a Hopper GPU, and measures everyone's error against float64.
 
-python benchmarks/hopper.py [attention] [swiglu] [rope] [norm] [matmul] [linear] [padded]
+python benchmarks/hopper.py [attention] [forward] [backward] [swiglu] [rope] [norm] [matmul] [linear] [padded]
 """
 
 import json
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +54,72 @@ def attention(length: int) -> Race:
     }
     truth = definitions.attention(*(it[-1:, -1:].double() for it in (q, k, v)), True, 128**-0.5)
     return f"attention {length}", contestants, lambda out: out[-1:, -1:], truth, 2.0 * q.numel() * length
+
+
+class Heads(NamedTuple):
+    """Attention in training. Its tensors are views of [batch, position, head], as a model's are."""
+
+    batch: int
+    heads: int
+    key_heads: int
+    length: int
+    size: int
+    kind: str = "causal"  # or "full", "dropout" (causal too), "ordered" (likewise), "padded", "packed" or "biased"
+
+    def mask(self) -> Tensor | None:
+        at = torch.arange(self.length, device="cuda")
+        if self.kind == "biased":
+            return draw(self.batch, 1, self.length, self.length)
+        if self.kind == "packed":  # documents of about 500 tokens
+            number = (torch.rand(self.batch, 1, 1, self.length, device="cuda") < 0.002).cumsum(-1)
+            return (number == number.mT) & (at <= at[:, None])
+        ends = torch.randint(self.length // 2, self.length, (self.batch, 1, 1, 1), device="cuda")
+        return at < ends if self.kind == "padded" else None
+
+
+def training(shape: Heads, is_backward: bool) -> Race:
+    """Operations are counted as if a mask hid nothing. Under dropout each has a mask of its own, and so no error."""
+    counts = (shape.heads, shape.key_heads, shape.key_heads, shape.heads)
+    *leaves, gradient = (draw(shape.batch, shape.length, it, shape.size).transpose(1, 2) for it in counts)
+    mask, dropout = shape.mask(), 0.1 * (shape.kind == "dropout")
+    causal = mask is None and shape.kind != "full"
+
+    def contestant(backend: SDPBackend | None, q: Tensor, k: Tensor, v: Tensor, rows: slice) -> Callable[[], Tensor]:
+        given, part = [it[rows].detach().requires_grad_() for it in (q, k, v)], None if mask is None else mask[rows]
+        part = part.to(q.dtype) if part is not None and part.is_floating_point() else part
+
+        @torch.enable_grad()
+        def attend() -> Any:
+            if backend is None:
+                return ops.attention(*given, causal=causal, mask=part, dropout=dropout)
+            with sdpa_kernel(backend):
+                return functional.scaled_dot_product_attention(*given, part, dropout, causal, enable_gqa=True)
+
+        def differentiate() -> Tensor:
+            torch.use_deterministic_algorithms(shape.kind == "ordered" and backend != SDPBackend.MATH)
+            found = torch.autograd.grad(out, given, gradient[rows, : q.shape[1]], retain_graph=True)[0]
+            torch.use_deterministic_algorithms(False)
+            return found
+
+        out = attend()
+        return differentiate if is_backward else attend
+
+    libraries = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash2": SDPBackend.FLASH_ATTENTION}
+    if shape.kind == "ordered" or mask is not None:  # cuDNN has no fixed order, and FlashAttention takes no mask
+        del libraries["flash2" if mask is not None else "cudnn"]
+    contestants = {who: contestant(it, *leaves, slice(None)) for who, it in {"ours": None, **libraries}.items()}
+    truth = contestant(SDPBackend.MATH, *(it[:, :1].double() for it in leaves), slice(1))().detach()
+    work = (10.0 if is_backward else 4.0) * gradient.numel() * shape.length / (1 + causal)
+    name = f"{'backward' if is_backward else 'forward'} {' '.join(map(str, shape))}"
+    return name, contestants, lambda out: out[:1, :1], truth * (torch.nan if dropout else 1), work
+
+
+def forward(shape: Heads) -> Race:
+    return training(shape, is_backward=False)
+
+
+def backward(shape: Heads) -> Race:
+    return training(shape, is_backward=True)
 
 
 def swiglu(tokens: int) -> Race:
@@ -139,8 +205,25 @@ def padded(length: int) -> Race:
     return f"padded {length}", contestants, lambda out: out[-1:], truth, 4.0 * q.numel() * length
 
 
+TRAINED = (
+    Heads(8, 12, 12, 1024, 64),
+    Heads(4, 32, 8, 2048, 64),
+    Heads(64, 12, 12, 197, 64, "full"),
+    Heads(4, 32, 32, 4096, 64, "full"),
+    Heads(16, 16, 16, 1024, 128),
+    Heads(4, 32, 8, 4096, 128),
+    Heads(1, 16, 16, 16384, 128),
+    Heads(4, 16, 16, 4096, 128, "full"),
+    Heads(8, 12, 12, 1024, 64, "dropout"),
+    Heads(4, 16, 16, 4096, 128, "dropout"),
+    Heads(32, 12, 12, 512, 64, "padded"),
+    Heads(4, 16, 16, 4096, 128, "packed"),
+    Heads(8, 12, 12, 1024, 64, "biased"),
+)
 SUITES: dict[Callable[[Any], Race], tuple[Any, ...]] = {
     attention: (1024, 4096, 16384),
+    backward: (*TRAINED, Heads(4, 32, 8, 2048, 64, "ordered"), Heads(4, 32, 8, 4096, 128, "ordered")),
+    forward: TRAINED,
     swiglu: (16, 512, 8192),
     rope: (4096,),
     norm: (1024, 4096, 16384, 65536),
@@ -150,26 +233,50 @@ SUITES: dict[Callable[[Any], Race], tuple[Any, ...]] = {
 }
 
 
-def run(race: Race) -> Iterator[str]:
-    """Contestants take turns. A time is the median over the rounds of `do_bench`'s median, with a cold L2."""
+def back_to_back(call: Callable[[], Any]) -> float:
+    return float(do_bench(call, warmup=10, rep=50, return_mode="median"))
+
+
+def behind_the_host(call: Callable[[], Any]) -> float:
+    """The device waits before each call, so that autograd's time on the host, which may be longer, is left out."""
+    cache = torch.empty(256 << 20, dtype=torch.int8, device="cuda")
+    spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)]
+    call()
+    for start, end in spans:
+        torch.cuda._sleep(2_000_000)
+        cache.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in spans)
+
+
+def run(race: Race, timer: Callable[[Callable[[], Any]], float]) -> Iterator[str]:
+    """Contestants take turns. A time is the median over the rounds of the timer's median, with a cold L2."""
     name, contestants, checked, truth, work = race
     times: dict[str, list[float]] = {who: [] for who in contestants}
     for _ in range(ROUNDS):
         for who, call in contestants.items():
-            times[who].append(do_bench(call, warmup=10, rep=50, return_mode="median"))
+            times[who].append(timer(call))
     ours = statistics.median(times["ours"])
     for who, call in contestants.items():
         ms = statistics.median(times[who])
         error = "" if who == "copy" else f"  error {(checked(call()).double() - truth).norm() / truth.norm():.2e}"
-        yield f"{name:16}{who:11}{ms:8.4f} ms {work / ms / 1e9:8.2f} T/s  ours is {ms / ours:.3f}x{error}"
+        yield f"{name:38}{who:11}{ms:8.4f} ms {work / ms / 1e9:8.2f} T/s  ours is {ms / ours:.3f}x{error}"
 
 
 def main() -> None:
     torch.set_grad_enabled(False)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     print(torch.cuda.get_device_name(), "torch", torch.__version__, "cuDNN", torch.backends.cudnn.version())
     for suite, settings in SUITES.items():
         for setting in settings if suite.__name__ in sys.argv[1:] or not sys.argv[1:] else ():
-            print(*run(suite(setting)), sep="\n", flush=True)
+            print(
+                *run(suite(setting), behind_the_host if suite in (forward, backward) else back_to_back),
+                sep="\n",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -39,14 +39,14 @@ class Side:
     name: str
     budget: float | None  # of tuning; without one the API is `compile`, and the back end gets five seconds
 
-    def for_inference(self, model: nn.Module, example: Any, varies: bool = False) -> Any:
+    def for_inference(self, model: nn.Module, example: Any, varies: bool = False, freeze: bool = True) -> Any:
         if self.name == "eager":
             return model
         if self.name == "peer":
             return torch.compile(model, dynamic=True) if varies else torch.compile(model, mode="reduce-overhead")
         if self.budget is None:
-            return kernelwright.compile(model, example, dynamic_shapes=varies or None, freeze=True)
-        return kernelwright.optimize(model, example, dynamic_shapes=varies or None, freeze=True, budget=self.budget)
+            return kernelwright.compile(model, example, dynamic_shapes=varies or None, freeze=freeze)
+        return kernelwright.optimize(model, example, dynamic_shapes=varies or None, freeze=freeze, budget=self.budget)
 
     def backend_settings(self) -> dict[str, Any]:
         from kernelwright.backend import backend
@@ -75,6 +75,24 @@ WIDTH, HIDDEN, HEAD, HEADS, KEY_HEADS, WORDS, POSITIONS = 2048, 8192, 64, 32, 8,
 
 def rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     return x * cos + torch.cat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * sin
+
+
+class Int4Linear(nn.Module):
+    """Two weights to a byte, with a scale and a least value for each group of 128."""
+
+    GROUP = 128
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        groups = weight.detach().float().unflatten(1, (-1, self.GROUP))
+        least, most = groups.aminmax(dim=-1, keepdim=True)
+        levels = ((groups - least) / (most - least) * 15).round().to(torch.uint8).flatten(1)
+        self.packed = nn.Buffer(levels[:, ::2] | levels[:, 1::2] << 4)
+        self.scale, self.least = nn.Buffer((most - least) / 15), nn.Buffer(least)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        levels = torch.stack([self.packed & 15, self.packed >> 4], -1).view(len(self.packed), -1, self.GROUP)
+        return F.linear(x, (levels.to(x.dtype) * self.scale + self.least).flatten(1))
 
 
 class DecoderLayer(nn.Module):
@@ -108,7 +126,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.embedding, self.norm = nn.Embedding(WORDS, WIDTH), nn.RMSNorm(WIDTH, 1e-5)
         self.layers = nn.ModuleList(DecoderLayer(batch) for _ in range(16))
-        rates = 10000 ** -(torch.arange(HEAD // 2).repeat(2) / (HEAD // 2))
+        self.last: nn.Module | None = None
+        rates = 10000 ** -(torch.arange(HEAD // 2).float().repeat(2) / (HEAD // 2))
         angles = torch.outer(torch.arange(POSITIONS), rates)
         self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
 
@@ -117,12 +136,31 @@ class Decoder(nn.Module):
         mask = (torch.arange(POSITIONS, device=position.device) <= position).view(1, 1, 1, -1)
         for layer in self.layers:
             x = layer(x, position, self.cos[position], self.sin[position], mask)
-        return F.linear(self.norm(x), self.embedding.weight)
+        return self.last(self.norm(x)) if self.last else F.linear(self.norm(x), self.embedding.weight)
 
 
-def decode(side: Side, batch: int) -> Step:
-    model, inputs = Decoder(batch).bfloat16().eval(), (torch.randint(WORDS, (batch, 1)), torch.tensor([900]))
-    return torch.no_grad()(functools.partial(side.for_inference(model, inputs), *inputs))
+def in_bfloat16(make: Callable[[], Any]) -> Any:
+    """Made in float32, the sides' models would not fit on the GPU together."""
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        return make()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def inference_step(side: Side, model: nn.Module, *inputs: torch.Tensor) -> Step:
+    return torch.no_grad()(functools.partial(side.for_inference(model.bfloat16().eval(), inputs), *inputs))
+
+
+def decode(side: Side, batch: int, in_int4: bool = False, with_last: bool = False) -> Step:
+    """The last projection is the embedding, and only `with_last` has a copy in int4."""
+    model = in_bfloat16(lambda: Decoder(batch))
+    if with_last:
+        model.last = Int4Linear(model.embedding.weight)
+    for layer in model.layers if in_int4 else ():
+        for name in ("qkv", "out", "gate", "up", "down"):
+            setattr(layer, name, Int4Linear(getattr(layer, name).weight))
+    return inference_step(side, model, torch.randint(WORDS, (batch, 1)), torch.tensor([900]))
 
 
 def llama(layers: int, words: int = WORDS, **settings: Any) -> Any:
@@ -142,7 +180,7 @@ def generate(side: Side, through_api: bool = False) -> Step:
     if side.name == "eager":
         settings["disable_compile"] = True
     elif side.name == "ours" and through_api:
-        model = side.for_inference(model, prompt)
+        model = side.for_inference(model, prompt, freeze=False)  # which would keep a merged copy of three projections
     elif side.name == "ours":
         settings["compile_config"] = CompileConfig(**side.backend_settings())
     return lambda: model.generate(prompt, **settings)
@@ -167,6 +205,31 @@ def varying(side: Side) -> Step:
         batches.append((tokens, (torch.arange(length) < lengths).long()))
     run = side.for_inference(model, batches[0], varies=True)
     return torch.no_grad()(lambda: [run(*batch) for batch in batches][-1])
+
+
+class HiddenStates(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens, use_cache=False).last_hidden_state
+
+
+def experts(side: Side) -> Step:
+    """Two layers of Qwen3-30B-A3B on 4,096 tokens, each of which goes to 8 of 128 experts."""
+    from transformers import Qwen3MoeConfig, Qwen3MoeModel
+
+    model = in_bfloat16(lambda: Qwen3MoeModel(Qwen3MoeConfig(num_hidden_layers=2, vocab_size=32000, head_dim=128)))
+    return inference_step(side, HiddenStates(model), torch.randint(32000, (1, 4096)))
+
+
+def window(side: Side) -> Step:
+    """Two layers of Gemma 2 2B on 4,096 tokens, one with a window of 1,024. Only its `eager` attention has the caps."""
+    from transformers import Gemma2Config, Gemma2Model
+
+    config = Gemma2Config(num_hidden_layers=2, vocab_size=32000, sliding_window=1024, attn_implementation="eager")
+    return inference_step(side, HiddenStates(Gemma2Model(config)), torch.randint(32000, (1, 4096)))
 
 
 def train_on_text(side: Side, model: nn.Module, words: int, shape: tuple[int, int]) -> Step:
@@ -201,9 +264,13 @@ def train_on_images(side: Side, name: str, count: int, layout: torch.memory_form
 JOBS: dict[str, Callable[[Side], Step]] = {
     "decode_1": functools.partial(decode, batch=1),
     "decode_32": functools.partial(decode, batch=32),
+    "decode_int4": functools.partial(decode, batch=1, in_int4=True),
+    "decode_int4_all": functools.partial(decode, batch=1, in_int4=True, with_last=True),
     "generate": generate,
     "generate_api": functools.partial(generate, through_api=True),
     "varying": varying,
+    "experts": experts,
+    "window": window,
     "train_gpt2": train_gpt2,
     "train_llama": train_llama,
     "train_lora": functools.partial(train_llama, with_lora=True),
@@ -212,7 +279,7 @@ JOBS: dict[str, Callable[[Side], Step]] = {
 }
 
 
-def timed(step: Step) -> dict[str, Any]:
+def timed(step: Step, profiles: bool = True) -> dict[str, Any]:
     """The median of a second's calls, the peak of memory, and the kernels that take longest."""
     torch.cuda.reset_peak_memory_stats()
     seconds: list[float] = []
@@ -221,15 +288,19 @@ def timed(step: Step) -> dict[str, Any]:
         step()
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated()
+    figures = {
+        "ms": round(1e3 * statistics.median(seconds), 3),
+        "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
+    }
+    if not profiles:
+        return figures
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
     kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
     return {
-        "ms": round(1e3 * statistics.median(seconds), 3),
+        **figures,
         "device_ms": round(sum(kernel.device_time_total for kernel in kernels) / 1e3, 3),
-        "peak_gb": round(peak / 1e9, 2),
         "top": [(it.key[:70], it.count, round(it.device_time_total / 1e3, 3)) for it in kernels[:16]],
     }
 
@@ -242,14 +313,14 @@ def work(job: str, side: Side, parent: Connection) -> None:
         with warnings.catch_warnings(record=True) as heard:
             with torch.device("cuda"):
                 step = JOBS[job](side)
+            torch.cuda.empty_cache()  # the others need the room
             step()
             torch.cuda.synchronize()
             first_s = round(time.monotonic() - start, 1)
             sample = [step() for _ in range(3)][-1].flatten()[: 1 << 22].float().cpu().numpy()
         ours = [text[:400] for warning in heard if "kernel" in (text := str(warning.message)).lower()]
         parent.send({"device": torch.cuda.get_device_name(), "first_s": first_s, "warnings": ours, "sample": sample})
-        parent.recv()
-        parent.send(timed(step))
+        parent.send(timed(step, profiles=parent.recv()))
     except Exception:
         parent.send({"error": traceback.format_exc()[-1500:]})
 
@@ -266,13 +337,16 @@ def main() -> None:
     parser.add_argument("results")
     parser.add_argument("jobs", nargs="+", choices=JOBS)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--only-ours", nargs="+", choices=JOBS, default=[], help="further jobs, with no other side")
+    parser.add_argument("--times-only", action="store_true", help="with no profile of the kernels")
     parser.add_argument("--budget", type=float, help="seconds of tuning, with `optimize` in the place of `compile`")
     parser.add_argument("--deadline", type=float, default=900, help="seconds for all the builds")
     options = parser.parse_args()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
 
     context, workers, rows = multiprocessing.get_context("spawn"), {}, {}
-    for key in ((job, side) for job in options.jobs for side in SIDES if side in options.sides):
+    keys = [(job, side) for job in options.jobs for side in SIDES if side in options.sides]
+    for key in [*keys, *((job, "ours") for job in options.only_ours)]:
         ours, theirs = context.Pipe()
         process = context.Process(target=work, args=(key[0], Side(key[1], options.budget), theirs))
         process.start()
@@ -289,7 +363,7 @@ def main() -> None:
         for (job, side), row in rows.items():
             process, pipe = workers[job, side]
             if "error" not in row:
-                pipe.send("your turn")
+                pipe.send(not options.times_only)
                 row.update(report_from(pipe, 300))
             process.join()
             if (job, side) in samples and (wanted := samples.get((job, "eager"))) is not None:

@@ -1,64 +1,85 @@
-"""Trains a small transformer and a small CNN with the torch.compile back end, and compares each loss with eager's.
+"""Trains a language model with AdamW on the bytes of real text, and compares each side's losses with eager's.
 
-    PYTHONPATH=python python benchmarks/training_loss.py [STEPS]
+    PYTHONPATH=python python benchmarks/training_loss.py gpt2 llama
 
-It uses the GPU if there is one, and else Triton's interpreter. A graph that is left to PyTorch is an error.
+It needs a GPU and transformers. The models and batches have the sizes of the training jobs in `real_jobs.py`, and the
+text is the source of Python's standard library. Every side starts from the same weights and sees the same batches.
+`again` is eager a second time: its atomic sums come in another order, which shows how far rounding alone moves a loss.
+A graph that is left to PyTorch is an error.
 """
 
-import copy
-import sys
+import argparse
+import multiprocessing
+import statistics
+import sysconfig
 import warnings
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
 
+import real_jobs
 import torch
-from torch import nn
 
-from kernelwright.backend import backend
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CLASSES = 4
+SIDES = ("eager", "again", "peer", "ours")
+SHAPES = {"gpt2": (8, 1024), "llama": (4, 2048)}
+RATE, WARM_UP_STEPS, LAST_STEPS = 3e-4, 30, 20
 
 
-def transformer() -> tuple[nn.Module, torch.Tensor]:
-    layers = [nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True) for _ in range(2)]
-    return nn.Sequential(nn.Embedding(50, 32), *layers, nn.Flatten(), nn.Linear(256, CLASSES)), torch.randint(
-        50, (32, 8)
-    )
+def text() -> torch.Tensor:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
 
 
-def cnn() -> tuple[nn.Module, torch.Tensor]:
-    def block(before: int, after: int) -> list[nn.Module]:
-        return [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+def model_named(name: str) -> Any:
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    return nn.Sequential(*block(3, 8), *block(8, 16), nn.Flatten(), nn.Linear(64, CLASSES)), torch.randn(32, 3, 8, 8)
+    if name == "llama":
+        return real_jobs.llama(2, 32000, use_cache=False)
+    config = GPT2Config(n_layer=4, vocab_size=50304, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+    return GPT2LMHeadModel(config)
 
 
-def losses(model: nn.Module, run: Callable[..., torch.Tensor], examples: torch.Tensor, steps: int) -> list[float]:
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-    labels = torch.arange(len(examples), device=DEVICE) % CLASSES
-    found = []
-    for step in range(steps):
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(run(examples.chunk(4)[step % 4]), labels.chunk(4)[step % 4])
+def losses(name: str, side: str, steps: int) -> list[float]:
+    warnings.filterwarnings("error", ".*Kernelwright")
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        run = model = model_named(name)
+    if side in ("peer", "ours"):
+        run = torch.compile(model, **(real_jobs.Side(side, None).backend_settings() if side == "ours" else {}))
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / WARM_UP_STEPS))
+    (rows, length), found = SHAPES[name], []
+    windows = text().cuda().unfold(0, length, 1)
+    for starts in torch.randint(len(windows), (steps, rows)).cuda():
+        tokens = windows[starts].long()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = run(tokens, labels=tokens).loss
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
-        found.append(loss.item())
-    return found
+        schedule.step()
+        optimizer.zero_grad()
+        found.append(loss.detach())
+    return torch.stack(found).tolist()
 
 
-def main(steps: int = 50) -> None:
-    warnings.filterwarnings("error", ".*(Kernelwright|unverified)")
-    for network in (transformer, cnn):
-        torch.manual_seed(0)
-        eager, examples = (part.to(DEVICE) for part in network())
-        twin = copy.deepcopy(eager)
-        wanted = losses(eager, eager, examples, steps)
-        got = losses(twin, torch.compile(twin, backend=backend, options={"budget": 2}), examples, steps)
-        worst = max(abs(ours / theirs - 1) for ours, theirs in zip(got, wanted, strict=True))
-        print(
-            f"{network.__name__}: loss {got[0]:.4g} to {got[-1]:.4g}, at most {worst:.2g} of eager's away", flush=True
-        )
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", choices=SHAPES)
+    parser.add_argument("--steps", type=int, default=300)
+    options = parser.parse_args()
+    for name in options.models:
+        with ProcessPoolExecutor(len(SIDES), multiprocessing.get_context("spawn")) as processes:
+            runs = {side: processes.submit(losses, name, side, options.steps) for side in SIDES}
+        for side, run in runs.items():
+            found = run.result()
+            away = [abs(it - eager) for it, eager in zip(found, runs["eager"].result(), strict=True)]
+            print(
+                f"{name} {side}: loss {found[0]:.4f} to {statistics.mean(found[-LAST_STEPS:]):.4f}; "
+                f"from eager's {statistics.mean(away):.5f} in the mean and {max(away):.5f} at most",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()
