@@ -47,3 +47,7 @@ add_subdirectory(src/search)
 add_subdirectory(src/data)
 add_subdirectory(src/app)
 add_subdirectory(src/bindings)
+
+if(SKBUILD)
+  include(cmake/Licences.cmake)
+endif()

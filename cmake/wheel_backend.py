@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from scikit_build_core import build
 from scikit_build_core.build import build_sdist, get_requires_for_build_sdist  # noqa: F401
@@ -70,6 +71,7 @@ def build_wheel(
     folder = Path("build/toolchain").resolve()
     asyncio.run(_fetch(folder))
     settings["cmake.toolchain-file"] = str(Path(__file__).with_name("Portable.cmake"))
+    settings["cmake.define.BUNDLED_LICENCES"] = str(folder / "licences")
     with tempfile.TemporaryDirectory() as scratch:
         linked = Path(scratch, build.build_wheel(scratch, settings, metadata_directory))
         repaired = _with_libraries(linked, folder / "copies/lib")
@@ -103,11 +105,25 @@ async def _fetch(folder: Path) -> None:
             packages, folder / "copies", show_progress=False, alternative_target_prefix=PREFIX_OF_COPIES
         )
         await rattler.install(await solve(OLDEST_CXX_LIBRARY), folder / "oldest", show_progress=False)
+        linked = {package.name for package in await solve(LIBRARIES)}
     except Exception as error:  # rattler's have no common base
         sys.exit(
             f"cannot fetch the compiler from conda-forge: {error}\n"
             "To build with the system's, run `make packages` and give pip `-C toolchain=system`."
         )
+    installed = map(rattler.PrefixRecord.from_path, sorted(folder.glob("copies/conda-meta/*.json")))
+    _gather_licences([package for package in installed if package.name in linked], folder / "licences")
+
+
+def _gather_licences(packages: list[Any], folder: Path) -> None:
+    """Each package's own texts, and the name of its archive, whose recipe says where the source is."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for package in packages:
+        place, info = folder / package.name.source, package.extracted_package_dir / "info"
+        place.mkdir(parents=True)
+        if (info / "licenses").exists():
+            shutil.copytree(info / "licenses", place, dirs_exist_ok=True)
+        (place / "ORIGIN").write_text(f"conda-forge's {package.file_name}, under {package.license}\n")
 
 
 def _with_libraries(wheel: Path, libraries: Path) -> Path:
