@@ -33,7 +33,7 @@ struct StepArgument {
 };
 
 /// One fused group: a module-level function of the emitted file that takes contiguous tensors, allocates its results
-/// and launches its kernels. It never writes to its arguments.
+/// and launches its kernels. It writes to an argument only for an update in place or a piece of a concatenation.
 struct Step {
   std::string name;  ///< of the function
   std::string key;   ///< equal for steps that compute the same thing on the same shapes, whatever their names

@@ -96,13 +96,13 @@ class Optimizer::Run {
     return choices;
   }
 
-  /// Pallas's Triton is tried beside Mosaic GPU, which is slower where TMA cannot copy a product's operands.
+  /// Where a product could run on either of Pallas's back ends, both are tried.
   Compilation compiled(Choices choices) const {
     const std::optional<Decision> back_end = settle_back_end(choices, task_, *chip_, owner_.server_.machine());
     Compilation compilation = compile(captured_.graph, *chip_, targeted(choices));
     const bool has_product =
         std::ranges::any_of(compilation.uses, [](const StepUse& it) { return !it.decision.empty(); });
-    if (back_end && back_end->options[0] == kMosaicGpu && has_product) compilation.decisions.push_back(*back_end);
+    if (back_end && back_end->options[0] == kEitherBackEnd && has_product) compilation.decisions.push_back(*back_end);
     return compilation;
   }
 

@@ -12,7 +12,7 @@ import pytest
 from command_line import RELU
 from test_language_model import endpoint, with_key, writes  # noqa: F401
 
-from kernelwright._core import UserError
+from kernelwright._core import Chip, UserError, compile_capture
 from kernelwright.api import run_request
 
 pytestmark = pytest.mark.skipif(find_spec("jax") is None, reason="needs the jax extra")
@@ -107,6 +107,18 @@ def test_a_file_for_a_gpu_passes_in_any_jax(examples):
     verdict = run_request(False, action="optimize", task=(examples / "jax" / "softmax.py").read_text())["report"]
     assert (verdict["status"], verdict["library_calls"]) == ("pass", [])
     assert verdict["jax"]["backend"] == ("triton" if HAS_TRITON else "mosaic_gpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "back_end"),
+    [("softmax", "mosaic_gpu"), ("matmul", "mosaic_gpu"), ("flash_attention", "mosaic_gpu"), ("motif_scan", "triton")],
+)
+def test_either_back_end_is_mosaic_gpu_unless_a_product_is_staged(examples, name, back_end):
+    from kernelwright.pallas import capture, task
+
+    spec = {"name": f"{name}.py", "text": (examples / "jax" / f"{name}.py").read_text(), "overrides": {"size": "8192"}}
+    emitted = compile_capture(capture.capture_task(task.load_task(spec)), Chip("h100"), {"back_end": "either"}, {}, "pallas")
+    assert f"import {back_end} as plgpu" in emitted["source"]
 
 
 def test_a_candidate_for_mosaic_gpu_is_lowered_and_interpreted():

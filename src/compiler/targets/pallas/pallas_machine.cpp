@@ -169,6 +169,15 @@ class PallasMachine : public TargetMachine {
   PallasDialect dialect_;
 };
 
+bool is_for_mosaic(const SourceGraph& source, const Chip& chip, const Choices& choices) {
+  const auto back_end = choices.decisions.find(kPallasBackEnd);
+  if (!chip.is_gpu() || back_end == choices.decisions.end()) return false;
+  if (back_end->second != kEitherBackEnd) return back_end->second == kMosaicGpu;
+  // By the cost model's plan, so that no other choice changes the answer.
+  const Compilation tried = compile(source, chip, {{{kPallasBackEnd, kMosaicGpu}}});
+  return std::ranges::none_of(tried.steps, [](const Step& step) { return step.chosen.ends_with(mosaic::kStaged); });
+}
+
 class MosaicGpuMachine : public PallasMachine {
  public:
   using PallasMachine::PallasMachine;
@@ -195,8 +204,7 @@ class MosaicGpuMachine : public PallasMachine {
 
 std::unique_ptr<TargetMachine> pallas_machine(const SourceGraph& source, const Chip& chip, const Choices& choices) {
   const bool has_64_bits = source.jax && source.jax->has_64_bits;
-  const auto back_end = choices.decisions.find(kPallasBackEnd);
-  if (chip.is_gpu() && back_end != choices.decisions.end() && back_end->second == kMosaicGpu)
+  if (is_for_mosaic(source, chip, choices))
     return std::make_unique<MosaicGpuMachine>(chip, PallasDialect{PallasBackEnd::MosaicGpu, has_64_bits});
   return std::make_unique<PallasMachine>(
       chip, PallasDialect{chip.tpu ? PallasBackEnd::Tpu : PallasBackEnd::Triton, has_64_bits});

@@ -44,9 +44,10 @@ void shrink(Schedule& schedule) {
   }
 }
 
+bool stages(const Placed& placed) { return std::ranges::count(placed.layouts, Layout::Kind::Staged, &Layout::kind) > 0; }
+
 /// The lower the better.
-int64_t drawback_of(const Implementation& product) {
-  const Placed placed = place(product.launches(false).launches[0].program);
+int64_t drawback_of(const Placed& placed) {
   int64_t sums = 0;
   bool has_partial_sums = false;
   const Sources sources(placed.program);
@@ -58,8 +59,8 @@ int64_t drawback_of(const Implementation& product) {
   const auto layout = std::ranges::find(placed.layouts, Layout::Kind::Sums, &Layout::kind);
   const int64_t registers =
       (std::max<int64_t>(sums, 1) + (has_partial_sums ? 1 : 0)) * element_count(layout->shape) / kThreads;
-  const bool stages = std::ranges::count(placed.layouts, Layout::Kind::Staged, &Layout::kind) > 0;
-  return registers > (stages ? kMostStagedSums : kMostSums) ? registers : (stages ? 1 : 0);
+  if (registers > (stages(placed) ? kMostStagedSums : kMostSums)) return registers;
+  return stages(placed) ? 1 : 0;
 }
 
 }  // namespace
@@ -103,7 +104,11 @@ std::vector<Schedule> for_warpgroups(std::vector<Schedule> schedules) {
 
 std::vector<Implementation> best_products(const std::vector<Implementation>& all) {
   std::map<int64_t, std::vector<Implementation>> by_drawback;
-  for (const Implementation& product : all) by_drawback[drawback_of(product)].push_back(product);
+  for (Implementation product : all) {
+    const Placed placed = place(product.launches(false).launches[0].program);
+    if (stages(placed)) product.name += kStaged;
+    by_drawback[drawback_of(placed)].push_back(std::move(product));
+  }
   return by_drawback.begin()->second;
 }
 
