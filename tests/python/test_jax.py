@@ -117,7 +117,9 @@ def test_either_back_end_is_mosaic_gpu_unless_a_product_is_staged(examples, name
     from kernelwright.pallas import capture, task
 
     spec = {"name": f"{name}.py", "text": (examples / "jax" / f"{name}.py").read_text(), "overrides": {"size": "8192"}}
-    emitted = compile_capture(capture.capture_task(task.load_task(spec)), Chip("h100"), {"back_end": "either"}, {}, "pallas")
+    emitted = compile_capture(
+        capture.capture_task(task.load_task(spec)), Chip("h100"), {"back_end": "either"}, {}, "pallas"
+    )
     assert f"import {back_end} as plgpu" in emitted["source"]
 
 

@@ -1,6 +1,7 @@
 """`kernelwright.ops`: on the GPU if it is a Hopper, and otherwise on the model of one."""
 
 import contextlib
+import math
 
 import hopper_model
 import pytest
@@ -85,6 +86,20 @@ def check_attention(dtype, size, causal, batches, heads, key_heads, queries, key
 )
 def test_attention(hopper, problem):
     check_attention(*problem)
+
+
+@pytest.mark.parametrize("large", ["keys", "queries"])
+def test_attentions_gradients_are_finite_wherever_they_fit(hopper, large):
+    """The kernels are those of the first test."""
+    q, k, v, gradient = draw(4, 1, 1, 70, 64)
+    factor = 2.0**64 if large == "keys" else 2.0**-64
+    leaves = [it.requires_grad_() for it in (q / factor, k * factor, v.clone())]
+    wide = [it.detach().double().requires_grad_() for it in leaves]
+    truths = torch.autograd.grad(definitions.attention(*wide, True, 0.125), wide[:2], gradient.double())
+    boost = 2.0 ** (126 - math.ceil(math.log2(max(it.abs().max() for it in truths))))
+    found = torch.autograd.grad(ops.attention(*leaves, causal=True), leaves[:2], gradient * boost)
+    for got, truth in zip(found, truths, strict=True):
+        assert_rounded(got, truth * boost, 3)
 
 
 def test_attention_copies_only_what_it_cannot_read_in_place():

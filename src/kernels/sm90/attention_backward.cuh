@@ -12,6 +12,8 @@
 //   kCausal   query i sees the keys up to i
 //   kMasked   by a MaskTensor of MaskValue
 //   kDrops    dropout follows the softmax
+//   kIsVast   Element has a float's range, so a sum could overflow where its scaled value fits: the slopes are scaled
+//             instead. Float16 ones are not, as they would underflow
 #pragma once
 
 #include "dropout.cuh"
@@ -26,7 +28,7 @@ constexpr float kLog2OfE = 1.44269504f;
 // What the steps need of 64 queries, each where `place_of` says.
 struct QueryNotes {
   float shift[64];  // their log-sum-exp
-  float mean[64];   // of their weights' gradients, by those weights
+  float mean[64];   // of their weights' gradients, by those weights, and scaled as the slopes are
 
   // A thread's four queries among 16 are neighbours.
   DEVICE static int place_of(int query) { return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2; }
@@ -59,6 +61,16 @@ struct GradientProblem {
   Strides value_strides;
   MaskTensor<typename Form::MaskValue> mask;
 };
+
+template <class Form>
+DEVICE float scale_of_slopes(const GradientWork& work) {
+  return Form::kIsVast ? work.scale : 1;
+}
+
+template <class Form>
+DEVICE float scale_of_sums(const GradientWork& work) {
+  return Form::kIsVast ? 1 : work.scale;
+}
 
 struct KeyTile {
   int batch, head;  // among the gradients' heads
@@ -326,7 +338,10 @@ DEVICE void sum_for_keys(int warpgroup, const GradientProblem<Form>& problem) {
 #pragma unroll
       for (int i = 0; i < kStepQueries / 2; i += 8) {
         const auto means = reinterpret_cast<const Pack<float, 4>*>(notes.mean)[i / 2 + lane % 4];
-        const auto slope = [&](int j) { return scores[j] * (kept(j, changes[j]) - means[j / 4 % 2 * 2 + j % 2]); };
+        const auto slope = [&](int j) {
+          return scores[j] *
+                 fmaf(kept(j, changes[j]), scale_of_slopes<Form>(problem.work), -means[j / 4 % 2 * 2 + j % 2]);
+        };
 #pragma unroll
         for (int j = i; j < i + 8; j += 2) {
           if constexpr (Form::kIsWide) widen_pair(Element{}, weights[j / 2], scores[j], scores[j + 1]);
@@ -362,7 +377,7 @@ DEVICE void sum_for_keys(int warpgroup, const GradientProblem<Form>& problem) {
       store_row<Form::kDepth>(problem.value_gradient + problem.value_strides.at(done.batch, done.head, key),
                               key < problem.keys, value_sums, row, boost);
       store_row<Form::kDepth>(problem.key_gradient + problem.key_strides.at(done.batch, done.head, key),
-                              key < problem.keys, key_sums, row, boost * problem.work.scale);
+                              key < problem.keys, key_sums, row, boost * scale_of_sums<Form>(problem.work));
     }
   }
 }
@@ -491,7 +506,7 @@ DEVICE void prepare_gradients(const GradientWork& work, const Element* out, Stri
   if (shift == -infinity()) shift = infinity();  // a query that sees no key weighs none
   // In powers of two, but where a huge bias could make that overflow.
   work.notes[group].shift[QueryNotes::place_of(row)] = Form::kMasked ? shift : shift * kLog2OfE;
-  work.notes[group].mean[QueryNotes::place_of(row)] = mean * work.dropout.kept_share;
+  work.notes[group].mean[QueryNotes::place_of(row)] = mean * work.dropout.kept_share * scale_of_slopes<Form>(work);
 }
 
 // 128 threads for each group of queries. It rounds their gradients.
@@ -508,6 +523,6 @@ DEVICE void finish_gradients(const GradientWork& work, Element* query_gradient, 
   for (int row = 0; row < 2; ++row) {
     const int query = first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row;
     store_row<Form::kDepth>(query_gradient + strides.at(batch, head, query), query < work.queries, sums, row,
-                            work.scale / work.dropout.kept_share);
+                            scale_of_sums<Form>(work) / work.dropout.kept_share);
   }
 }

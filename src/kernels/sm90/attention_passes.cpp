@@ -124,7 +124,8 @@ AttentionPass attention_backward(const AttentionOperator& op) {
   const int stages = is_wide ? 2 : 5;
   const int value_buffers = is_wide ? 1 : 2;
   const std::vector<std::string> shape{form_type("Element", op.element), form_number("kDepth", op.depth),
-                                       form_number("kHead", head), form_flag("kMasked", !op.mask.empty())};
+                                       form_number("kHead", head), form_flag("kMasked", !op.mask.empty()),
+                                       form_flag("kIsVast", op.element != "Half")};
   Instantiation main{"attention_backward.cuh", shape, 4 * kWarpgroup};
   main.form.insert(
       main.form.end(),

@@ -44,7 +44,9 @@ void shrink(Schedule& schedule) {
   }
 }
 
-bool stages(const Placed& placed) { return std::ranges::count(placed.layouts, Layout::Kind::Staged, &Layout::kind) > 0; }
+bool stages(const Placed& placed) {
+  return std::ranges::count(placed.layouts, Layout::Kind::Staged, &Layout::kind) > 0;
+}
 
 /// The lower the better.
 int64_t drawback_of(const Placed& placed) {
