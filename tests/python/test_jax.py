@@ -111,7 +111,7 @@ def test_a_file_for_a_gpu_passes_in_any_jax(examples):
 
 @pytest.mark.parametrize(
     ("name", "back_end"),
-    [("softmax", "mosaic_gpu"), ("matmul", "mosaic_gpu"), ("flash_attention", "mosaic_gpu"), ("motif_scan", "triton")],
+    [("softmax", "mosaic_gpu"), ("matmul", "mosaic_gpu"), ("flash_attention", "triton"), ("motif_scan", "triton")],
 )
 def test_either_back_end_is_mosaic_gpu_unless_a_product_is_staged(examples, name, back_end):
     from kernelwright.pallas import capture, task
