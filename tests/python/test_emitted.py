@@ -96,7 +96,7 @@ def test_asking_for_gradients_is_an_error():
 
 
 def test_complex_inputs_reach_kernels_through_the_library():
-    compiled = compiled_from({"z": "torch.randn(5, dtype=torch.complex64)"}, ["(z * z).abs().sqrt() + 1"])
+    compiled = compiled_from({"z": "torch.randn(5, dtype=torch.complex64)"}, ["z.sin().abs().sqrt() + 1"])
     assert compiled.faults(compiled.compile()) == []
 
 

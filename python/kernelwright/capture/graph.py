@@ -1,5 +1,6 @@
 """Writes a trace's inputs, operators and outputs as plain data."""
 
+import cmath
 import json
 import math
 import operator
@@ -77,6 +78,8 @@ class _Writer:
             return {"float": str(value)}
         if value is None or isinstance(value, int | float | str):
             return value
+        if isinstance(value, complex) and cmath.isfinite(value):
+            return {"python": repr(value), "real": value.real, "imaginary": value.imag}
         return {"device": True} if isinstance(value, torch.device) else {"python": repr(value)}
 
     def arguments(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[dict[str, Any]]:

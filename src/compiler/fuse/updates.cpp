@@ -85,7 +85,6 @@ class Placer {
  public:
   Placer(const Graph& given, const SourceGraph& source)
       : graph_(with_whole_updates(given, source)),
-        source_(source),
         first_whole_(given.size()),
         readers_(graph_),
         of_inputs_(updates_of_inputs(graph_, source)),
@@ -110,7 +109,7 @@ class Placer {
   /// A view that the library takes could be read at any time, so it is of a copy if its memory may be written.
   Node with_moved_operands(NodeId id) {
     Node node = graph_[id];
-    const bool is_view = node.is<Library>() && source_.operators[node.source].is_view;
+    const bool is_view = node.is<Library>() && node.as<Library>()->is_view;
     for (NodeId& operand : node.operands) {
       const bool is_exposed =
           is_view && readers_.is_target(graph_[operand].is<View>() ? graph_[operand].operands[0] : operand);
@@ -173,7 +172,6 @@ class Placer {
   }
 
   Graph graph_;
-  const SourceGraph& source_;
   NodeId first_whole_;  ///< an update from here on is made only if it needs no copy
   OldReaders readers_;
   std::set<NodeId> of_inputs_;

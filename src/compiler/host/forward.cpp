@@ -227,13 +227,17 @@ class Forward {
 }  // namespace
 
 bool can_replay(const SourceGraph& source, const Graph& graph, const Plan& plan) {
-  const auto is_opaque = [](const SourceOperator& op) {
+  const auto is_unknown = [](const SourceOperator& op) {
     // A graph may read a copy of an argument, without the memory around it.
-    return op.target == "host.strided_view" || std::ranges::any_of(op.results, &SourceResult::is_opaque);
+    return op.target == "host.strided_view" || std::ranges::any_of(op.results, &SourceResult::is_unknown);
   };
+  const auto is_opaque = [](const Node& it) { return it.is<Library>() && it.as<Library>()->is_opaque; };
+  // A graph knows an argument by its address, which a conjugated view shares.
+  const auto is_complex = [](const SourceInput& it) { return it.complex && it.role == InputRole::Argument; };
   const auto calls = std::ranges::count_if(graph.nodes, [](const Node& it) { return it.is<Library>(); });
   return plan.kernels.size() + calls >= kFewestReplayed && !source.jax && !source.is_lean && !source.arguments_move &&
-         !source.inputs.empty() && std::ranges::none_of(source.operators, is_opaque);
+         !source.inputs.empty() && std::ranges::none_of(source.operators, is_unknown) &&
+         std::ranges::none_of(graph.nodes, is_opaque) && std::ranges::none_of(source.inputs, is_complex);
 }
 
 host::Program module_program(const HostPlan& planned, const TargetTraits& traits) {

@@ -14,10 +14,10 @@ namespace {
 constexpr int64_t kSmallestFreed = int64_t{1} << 20;
 constexpr int kFewestCopiedTogether = 3;
 
-bool is_opaque(const SourceGraph& source, TensorId id) {
+bool is_unknown(const SourceGraph& source, TensorId id) {
   auto number = id.number - std::ssize(source.inputs);
   for (const SourceOperator& op : source.operators) {
-    if (number >= 0 && number < std::ssize(op.results)) return op.results[number].is_opaque;
+    if (number >= 0 && number < std::ssize(op.results)) return op.results[number].is_unknown();
     number -= std::ssize(op.results);
   }
   return false;
@@ -133,7 +133,7 @@ void Work::plan_shelves() {
 /// The tensor whose memory it may be a view of.
 NodeId Work::memory_of(NodeId tensor) const {
   const Node& node = graph_[owner_of(graph_, tensor)];
-  const bool is_view = plan_.aliases.contains(tensor) || (node.is<Library>() && source_.operators[node.source].is_view);
+  const bool is_view = plan_.aliases.contains(tensor) || (node.is<Library>() && node.as<Library>()->is_view);
   return is_view && !node.operands.empty() ? memory_of(node.operands[0]) : tensor;
 }
 
@@ -287,7 +287,7 @@ std::vector<NodeId> Work::add_node(NodeId id) {
   } else if (const Library* library = node.as<Library>()) {
     std::vector<Operand> operands;
     for (const NodeId operand : node.operands) operands.push_back(value_of(operand));
-    if (!write_view_) operands.push_back({scope_.device});
+    if (library->call.find("{device}") != std::string::npos) operands.push_back({scope_.device});
     if (library->name.starts_with("host.")) scope_.program.taken_names.push_back(library->name.substr(5));
     values_[id] = add(Evaluate{library->call}, with_context(operands), id);
   } else if (graph_[owner_of(graph_, id)].is<Library>()) {
@@ -333,7 +333,7 @@ std::vector<Operand> Work::own_results() {
     if (!write_view_ && (graph_[memory].is<Input>() || frozen_[memory] || !returned.insert(memory).second)) {
       values.push_back(add(Clone{}, {value_of(output)}, output));
     } else {
-      values.push_back(is_opaque(source_, source_.outputs[i]) ? value_of(output) : contiguous(output));
+      values.push_back(is_unknown(source_, source_.outputs[i]) ? value_of(output) : contiguous(output));
     }
   }
   return values;

@@ -202,6 +202,8 @@ struct Library {
   bool returns_tuple = false;
   bool is_random = false;    ///< draws from PyTorch's generator: never merged, dropped or reordered
   bool reads_sizes = false;  ///< `call` names a run-time size
+  bool is_view = false;      ///< its result may share the memory of its first operand
+  bool is_opaque = false;    ///< a result is no tensor of a fixed shape and a known dtype
   /// Python that the file must hold for `call`, which then runs kernels of the file's own.
   std::vector<std::string> definitions;
 };

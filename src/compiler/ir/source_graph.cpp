@@ -83,9 +83,11 @@ class Parser {
   }
 
   SourceResult parse_result(const Json& json) {
-    const auto dtype = json.is_null() ? std::nullopt : dtype_named(json.at("dtype").get<std::string>());
-    if (!dtype) return {.is_opaque = true};
-    return {parse_shape(json.at("shape")), *dtype};
+    const std::string name = json.is_null() ? "" : json.at("dtype").get<std::string>();
+    if (const auto dtype = dtype_named(name)) return {parse_shape(json.at("shape")), *dtype};
+    if (name != "complex64" && name != "complex128") return {.is_opaque = true};
+    const DType part = name == "complex64" ? DType::Float32 : DType::Float64;
+    return {.is_opaque = true, .complex = ComplexType{parse_shape(json.at("shape")), part}};
   }
 
   SourceValue parse_value(const Json& json) {
@@ -105,6 +107,8 @@ class Parser {
     if (json.contains("device")) return {Device{}};
     const auto code = json.at("python").get<std::string>();
     if (const auto dtype = dtype_named(code.substr(code.find('.') + 1))) return {*dtype};
+    if (json.contains("real"))
+      return {Verbatim{code, false, std::complex<double>(json.at("real"), json.at("imaginary"))}};
     return {Verbatim{code, json.value("reads_sizes", false)}};
   }
 
@@ -136,6 +140,7 @@ class Parser {
         role == "argument" ? InputRole::Argument : (role == "weight" ? InputRole::Weight : InputRole::Other),
         json.value("short_name", json.at("name").get<std::string>()),
         std::move(path)};
+    input.complex = type.complex;
     input.order = json.value("order", std::vector<int>{});
     const Shape seen = input.tensor.shape;
     for (size_t axis = 0; axis < input.order.size(); ++axis) input.tensor.shape.at(axis) = seen.at(input.order[axis]);

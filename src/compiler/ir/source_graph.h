@@ -1,7 +1,7 @@
 #pragma once
 
+#include <complex>
 #include <optional>
-
 #include <string>
 #include <string_view>
 #include <variant>
@@ -15,6 +15,12 @@ struct SourceTensor {
   std::string name;  ///< a unique Python identifier taken from the model: "x", "conv_weight"
   Shape shape;
   DType dtype = DType::Float32;
+};
+
+/// Of a complex tensor, which is opaque but whose parts kernels can hold.
+struct ComplexType {
+  Shape shape;
+  DType part = DType::Float32;
 };
 
 enum class InputRole {
@@ -47,6 +53,7 @@ struct SourceInput {
   /// If not empty, `tensor` and `expression` have the axes in their order in memory: axis i of them is axis order[i] of
   /// what the operators read.
   std::vector<int> order;
+  std::optional<ComplexType> complex;  ///< as the operators see it
 
   /// As the operators see it.
   Shape seen_shape() const;
@@ -60,10 +67,11 @@ struct TensorId {
 /// Stands for the device that `forward` runs on.
 struct Device {};
 
-/// Python for a value that no lowering reads: "torch.channels_last", "length - 1".
+/// Python for a value that no real operator's lowering reads: "torch.channels_last", "length - 1", "2j".
 struct Verbatim {
   std::string code;
   bool reads_sizes = false;
+  std::optional<std::complex<double>> complex;
 };
 
 /// An operator's argument. The first alternative is None, and an Extent has a run-time size.
@@ -90,6 +98,10 @@ struct SourceResult {
   DType dtype = DType::Bool;
   /// Not a tensor of a fixed shape and a known dtype. Only library calls can make or read it.
   bool is_opaque = false;
+  std::optional<ComplexType> complex;
+
+  /// Whether it may be no tensor at all, or one of any shape.
+  bool is_unknown() const { return is_opaque && !complex; }
 };
 
 /// One operator of the captured framework graph.

@@ -15,6 +15,7 @@ struct LoweredTensor {
   int readers = 0;  ///< operators' arguments and outputs
   bool is_opaque = false;
   bool is_updated = false;  ///< an input that `forward` overwrites
+  std::optional<ComplexType> complex;
 };
 
 /// One source operator being lowered. Arguments go by their names in the ATen schema.

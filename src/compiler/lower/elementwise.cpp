@@ -110,6 +110,7 @@ void add_unary(Lowerings& table) {
     table.add(names, [of](const Call& call) { return Results{of(call.operand())}; });
   };
   formula("bitwise_not logical_not", [](Value x) { return map(Op::Not, x); });
+  formula("_neg_view", [](Value x) { return -x; });
   formula("reciprocal", [](Value x) { return 1 / x; });
   formula("square", [](Value x) { return x * x; });
   formula("sign sgn", sign);

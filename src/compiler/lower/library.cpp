@@ -40,7 +40,9 @@ class CallWriter {
 
   Value finish(std::string code, bool returns_tuple) {
     const SourceOperator& op = call_.op();
-    Node node{Library{op.target, std::move(code), returns_tuple, op.is_random, reads_sizes_}, operands_};
+    const bool is_opaque = std::ranges::any_of(op.results, &SourceResult::is_opaque);
+    Node node{Library{op.target, std::move(code), returns_tuple, op.is_random, reads_sizes_, op.is_view, is_opaque},
+              operands_};
     if (!returns_tuple && !op.results.empty()) {
       node.shape = call_.shape();
       node.dtype = call_.dtype();

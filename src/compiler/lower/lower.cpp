@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "compiler/lower/complex.h"
 #include "compiler/lower/families.h"
 #include "compiler/lower/freezing.h"
 #include "compiler/lower/iterations.h"
@@ -31,10 +32,12 @@ const std::map<std::string, Lowering, std::less<>>& lowerings() {
 
 std::vector<LoweredTensor> survey(const SourceGraph& source) {
   std::vector<LoweredTensor> tensors;
-  for (const SourceInput& input : source.inputs) tensors.push_back({.is_opaque = !input.opaque_dtype.empty()});
+  for (const SourceInput& input : source.inputs)
+    tensors.push_back({.is_opaque = !input.opaque_dtype.empty(), .complex = input.complex});
   for (const SourceOperator& op : source.operators) {
     for (const TensorId id : tensors_read_by(op)) ++tensors.at(id.number).readers;
-    for (const SourceResult& result : op.results) tensors.push_back({.is_opaque = result.is_opaque});
+    for (const SourceResult& result : op.results)
+      tensors.push_back({.is_opaque = result.is_opaque, .complex = result.complex});
   }
   for (const TensorId id : source.outputs) ++tensors.at(id.number).readers;
   for (const int position : source.updates) tensors.at(position).is_updated = true;
@@ -151,6 +154,7 @@ class Lowerer {
     if (target == "host.laid_out") {
       tensors_[first_results_[position]].node = call.lowered(tensors_read_by(call.op())[0]).node;
       unmet_layouts_[first_results_[position]] = position;
+      complex_.share(first_results_[position], tensors_read_by(call.op())[0]);
       return;
     }
     if (is_loop_mark(call.op())) return keep(position, lower_loop_mark(call, kept_.contains(position)));
@@ -159,6 +163,8 @@ class Lowerer {
     Results results = joins && !kept_.contains(position) ? lower_as_join(call) : Results();
     if (results.empty() && !kept_.contains(position) && of_target_) results = at_fixed_sizes(of_target_, call);
     if (results.empty() && !kept_.contains(position)) results = lower_natively(call);
+    if (results.empty() && !kept_.contains(position))
+      results = at_fixed_sizes([&](const Call& it) { return complex_.lower(it, first_results_[position]); }, call);
     if (results.empty()) {
       lay_out_operands(position);
       results = source_.jax ? call_primitive(call) : call_library(call);
@@ -205,6 +211,7 @@ class Lowerer {
   std::vector<LoweredTensor> tensors_;
   std::vector<int> first_results_;  ///< by operator
   std::set<int> done_;
+  ComplexLowerer complex_{lower_natively};
   std::map<int, int> unmet_layouts_;  ///< by tensor, the operator that would lay it out
 };
 
