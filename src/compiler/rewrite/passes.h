@@ -30,6 +30,10 @@ Graph share_moments(const Graph& graph);
 /// need not wait for its statistics, so the tensor that is normalized need not be stored.
 Graph hoist_extremes(const Graph& graph);
 
+/// Queries are often scaled after they are cut from one projection with the keys and values, which takes a kernel and a
+/// tensor of its own. The factor moves to the contraction that reads them, and they are rounded once less.
+Graph sink_scales(const Graph& graph);
+
 /// A half-precision contraction of values that were FP8 reads them as they were: half the bytes, at twice the rate.
 Graph keep_fp8(const Graph& graph);
 
