@@ -6,6 +6,7 @@
 #include "compiler/anchors/attention/attention.h"
 #include "compiler/anchors/contraction/quantised.h"
 #include "compiler/fuse/refusal.h"
+#include "compiler/ir/free_nodes.h"
 #include "compiler/ir/operations.h"
 #include "compiler/space/gathered.h"
 #include "compiler/space/sides.h"
@@ -24,14 +25,10 @@ constexpr int kGatherInstructions = 4;
 /// A longer kernel gains nothing, and the time to plan and to compile one grows faster than its length.
 constexpr size_t kMostInstances = 600;
 constexpr int64_t kLargestThinInput = int64_t{1} << 19;
+constexpr int64_t kFewestNarrowedSums = int64_t{1} << 18;
 constexpr double kContractionShare = 0.4;
 
 double size_of(const Node& node) { return generous(element_count(node.shape)); }
-
-NodeId behind_views(const Graph& graph, NodeId id) {
-  while (graph[id].is<View>()) id = graph[id].operands[0];
-  return id;
-}
 
 /// The Contract nodes that make up Guarded ones.
 std::set<NodeId> guarded_contractions(const Graph& graph) {
@@ -62,6 +59,16 @@ NodeId end_of_epilogue(const Graph& graph, const std::vector<std::vector<NodeId>
     live.insert(users[id].begin(), users[id].end());
   }
   return last;
+}
+
+/// Whether it is a large contraction of half-precision operands by the strategy "fma", as a depthwise convolution is.
+bool sums_many_half_products(const Graph& graph, const Node& node) {
+  const Reduce* sum = node.as<Reduce>();
+  if (sum == nullptr || sum->reducer != Reducer::Sum || sum->thin != ThinPart::None) return false;
+  const Node& products = graph[node.operands[0]];
+  return size_of(node) >= kFewestNarrowedSums && products.is<Map>() && products.as<Map>()->op == Op::Mul &&
+         products.operands[0] != products.operands[1] &&
+         std::ranges::all_of(products.operands, [&](NodeId id) { return is_widening(graph, graph[id]); });
 }
 
 class Fuser {
@@ -211,10 +218,7 @@ class Fuser {
 
   /// Marks the last frozen node on each way into a node that is not.
   void mark_frozen() {
-    const auto is_free = [&](const Node& node) {
-      return node.is<View>() || (node.is<Map>() && node.as<Map>()->op == Op::Cast &&
-                                 byte_size(node.dtype) > byte_size(graph_[node.operands[0]].dtype));
-    };
+    const auto is_free = [&](const Node& node) { return node.is<View>() || is_widening(graph_, node); };
     for (NodeId id = 0; id < graph_.size(); ++id) {
       for (NodeId operand : graph_[id].operands) {
         if (frozen_[id] || !frozen_[operand] || scores_.contains(operand)) continue;
@@ -229,10 +233,15 @@ class Fuser {
     const std::vector<std::vector<NodeId>> users = users_of(graph_);
     for (NodeId id = 0; id < graph_.size() && target_.traits.has_threads; ++id) {
       const Node& node = graph_[id];
-      if (!node.is<Contract>() || !in_memory_[id] || byte_size(graph_[node.operands[0]].dtype) > 2) continue;
+      const bool is_of_halves =
+          node.is<Contract>() ? byte_size(graph_[node.operands[0]].dtype) <= 2 : sums_many_half_products(graph_, node);
+      if (!is_of_halves || !in_memory_[id]) continue;
+      const auto follows = [&](const Node& user) {
+        return user.is<Map>() || (node.is<Reduce>() && is_reshape(graph_, user));
+      };
       NodeId last = id;
       while (users[last].size() == 1 && users[last][0] >= 0 && graph_[last].dtype == node.dtype &&
-             graph_[users[last][0]].is<Map>() && (last == id || !in_memory_[last])) {
+             follows(graph_[users[last][0]]) && (last == id || !in_memory_[last])) {
         last = users[last][0];
       }
       if (!is_float(graph_[last].dtype) || byte_size(graph_[last].dtype) >= byte_size(node.dtype) ||
@@ -294,10 +303,21 @@ class Fuser {
           instructions + masked * kGatherInstructions > kMostRepeatedInstructions || reads > kMostRepeatedReads;
       if ((users[id].size() > 1 && is_costly) || behind[id].size() > kMostInstances ||
           (is_expanded && instructions > (reads > 0 ? kMostExpandedInstructions : kMostExpandedWithoutReads))) {
-        in_memory_[id] = true;
-        behind[id] = {id};
+        const NodeId stored = narrowest_form(id);
+        in_memory_[stored] = true;
+        behind[stored] = {stored};
+        behind[id] = {id, stored};
       }
     }
+  }
+
+  /// What is only widened takes less room before that.
+  NodeId narrowest_form(NodeId id) const {
+    if (!is_widening(graph_, graph_[id])) return id;
+    NodeId narrow = graph_[id].operands[0];
+    if (is_reshape(graph_, graph_[narrow])) narrow = graph_[narrow].operands[0];
+    const bool is_placed = scores_.contains(narrow) || gathered_.contains(narrow) || expansions_.contains(narrow);
+    return graph_[narrow].is<Map>() && !is_placed ? narrow : id;
   }
 
   /// Whether the host can make this view of a tensor in memory, which saves a copy.

@@ -7,6 +7,7 @@
 
 #include "compiler/anchors/attention/attention.h"
 #include "compiler/ir/builder.h"
+#include "compiler/ir/free_nodes.h"
 
 namespace kw {
 
@@ -22,16 +23,6 @@ bool is_light(const Graph& graph, const Node& node) {
   if (node.is<Part>()) return graph[node.operands[0]].is<Reduce>();
   return node.is<Input>() || node.is<Fill>() || node.is<Iota>() || node.is<Map>() || node.is<View>() ||
          node.is<Reduce>() || node.is<Gather>();
-}
-
-/// Of a graph or a builder.
-template <class Nodes>
-bool is_reshape(const Nodes& graph, const Node& node) {
-  const View* view = node.as<View>();
-  if (view == nullptr || !view->access.bounds.empty()) return false;
-  const Shape& given = graph[node.operands[0]].shape;
-  return element_count(given) == element_count(node.shape) &&
-         flatten(view->access.coordinates, given) == flatten(axes_of(node.shape), node.shape);
 }
 
 bool is_broadcast(const Graph& graph, const Node& node) {

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "compiler/fuse/frozen.h"
+#include "compiler/ir/free_nodes.h"
 
 namespace kw::host {
 
@@ -43,11 +44,6 @@ std::string spelled(const std::vector<PathStep>& path) {
 
 Index offset_of(const Graph& graph, const Node& view) {
   return flatten(view.as<View>()->access.coordinates, graph[view.operands[0]].shape);
-}
-
-bool is_reshape(const Graph& graph, const Node& view) {
-  return element_count(view.shape) == element_count(graph[view.operands[0]].shape) &&
-         offset_of(graph, view) == flatten(axes_of(view.shape), view.shape);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace kw {
 
 namespace {
 
-bool is_widening(const Builder& builder, const Node& node) {
+bool is_cast_to_compute_type(const Builder& builder, const Node& node) {
   if (!node.is<Map>() || node.as<Map>()->op != Op::Cast) return false;
   return compute_type(builder[node.operands[0]].dtype) == node.dtype;
 }
@@ -75,7 +75,7 @@ class LoopBody {
       moved[item.id()] = body.cast(input(narrowest(marked(item)), item.shape()), item.dtype());
     const std::function<NodeId(NodeId)> invariant = [&](NodeId id) {
       Node node = builder_[id];
-      if (!node.is<View>() && !node.is<Fill>() && !node.is<Iota>() && !is_widening(builder_, node))
+      if (!node.is<View>() && !node.is<Fill>() && !node.is<Iota>() && !is_cast_to_compute_type(builder_, node))
         return input({builder_, id}, node.shape);
       for (NodeId& operand : node.operands) operand = copied(operand, body, moved, invariant);
       return body.add(std::move(node));
@@ -147,7 +147,7 @@ class LoopBody {
 
 Value narrowest(Value x) {
   const Node node = x.node();
-  if (is_widening(x.builder(), node)) return x.sibling(node.operands[0]);
+  if (is_cast_to_compute_type(x.builder(), node)) return x.sibling(node.operands[0]);
   if (!node.is<View>() && !node.is<Gather>()) return x;
   if (node.is<View>() && as_double(node.as<View>()->fill) != 0) return x;
   Node narrow = node;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "compiler/ir/free_nodes.h"
+
 namespace kw {
 
 namespace {
@@ -19,9 +21,7 @@ bool takes_matrices(const Graph& graph, const Node& gather) {
 
 bool is_read_through(const Graph& graph, NodeId id) {
   const Node& node = graph[id];
-  if (node.is<View>() || node.is<Gather>()) return true;
-  return node.is<Map>() && node.as<Map>()->op == Op::Cast &&
-         byte_size(node.dtype) > byte_size(graph[node.operands[0]].dtype);
+  return node.is<View>() || node.is<Gather>() || is_widening(graph, node);
 }
 
 bool masks_rows(const Graph& graph, NodeId id) {

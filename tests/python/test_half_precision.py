@@ -1,0 +1,44 @@
+"""What a network in half precision stores between its kernels."""
+
+import re
+
+import pytest
+from emitted import Compiled
+from operator_cases import task_text
+
+
+def halves(**shapes):
+    return {name: f"torch.randn({list(shape)}).bfloat16()" for name, shape in shapes.items()}
+
+
+def stored(compilation, shape):
+    """The dtypes of the tensors of this shape that steps allocate."""
+    return set(re.findall(rf"new_empty\(\({shape}[, 1]*\), dtype=torch\.(\w+)", compilation["source"]))
+
+
+def test_a_residual_stream_is_stored_as_it_is_rounded():
+    layers = ", ".join(["(x := x + F.layer_norm(x, (32,)) @ w)"] * 6)
+    subject = Compiled(task_text(halves(x=(24, 32), w=(32, 32)), [f"[{layers}][-1]"])).use_shapes(None)
+    compilation = subject.compile()
+    assert stored(compilation, "24, 32") == {"bfloat16"}
+    assert subject.faults(compilation) == []
+
+
+def test_a_depthwise_convolution_that_is_read_twice_is_stored_as_it_is_rounded():
+    squeezed = "(y := F.silu(F.conv2d(x, w, b, padding=1, groups=16))) * (y.mean((2, 3)) @ m)[..., None, None]"
+    subject = Compiled(task_text(halves(x=(4, 16, 64, 64), w=(16, 1, 3, 3), b=(16,), m=(16, 16)), [squeezed]))
+    compilation = subject.compile()
+    assert stored(compilation, "4, 16, 64, 64") == {"bfloat16"}
+    assert subject.use_shapes(None).faults(compilation) == []
+
+
+@pytest.mark.parametrize(
+    "attention",
+    ["F.scaled_dot_product_attention(q * 0.3, k, v, scale=1.0)", "((q * 0.4) @ (k * 0.7).mT).softmax(-1) @ v"],
+)
+def test_queries_that_are_cut_from_a_projection_are_scaled_in_attention(attention):
+    cut = "(q := (p := x.view(2, 20, 3, 2, 16).permute(2, 0, 3, 1, 4))[0], k := p[1], v := p[2])"
+    subject = Compiled(task_text(halves(x=(2, 20, 96)), [f"{cut} and {attention}"])).use_shapes(None)
+    compilation = subject.compile()
+    assert len(compilation["steps"]) == 1
+    assert subject.faults(compilation) == []
