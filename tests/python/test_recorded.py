@@ -10,7 +10,9 @@ import re
 from pathlib import Path
 
 import pytest
-from emitted import Compiled
+import torch
+from emitted import DEVICE, Compiled
+from operator_cases import normal, task_text
 
 from kernelwright import _core, cuda_launch
 from kernelwright.capture import capture_task
@@ -116,3 +118,14 @@ def test_a_lean_file_is_one_class_and_its_kernels(example, options):
     assert compiled.faults(compiled.compile()) == []
     classes = [node.name for node in ast.parse(compiled.source).body if isinstance(node, ast.ClassDef)]
     assert classes == ["ModelNew"] and not re.search("built_with|checked|launch_all|size_of|BUILT_FOR", compiled.source)
+
+
+def test_a_lean_forward_has_no_idle_name():
+    text = task_text(normal(x=(4, 6), y=(4, 6)), ["(x + y).logcumsumexp(1) * 2", "y"])
+    compiled = Compiled(text).use_shapes(None)
+    compiled.capture = capture_task(compiled.task, is_lean=True)
+    compilation = compiled.compile()
+    assert compiled.faults(compilation) == []
+    assert "x = x.contiguous()" in compiled.source and "device" not in compiled.source
+    strided = torch.randn(6, 4, device=DEVICE).T
+    assert compiled.load(compilation)(strided, strided)[1] is strided

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "base/words.h"
+#include "compiler/ir/free_nodes.h"
 
 namespace kw {
 
@@ -14,18 +14,6 @@ namespace {
 
 /// With the number of a repeat and the role of a launch, as in "_12_kernel", a name stays within 40 characters.
 constexpr size_t kLongestStepName = 26;
-
-/// Keeps every word of the user's own code from being shadowed.
-void reserve_words(Identifiers& identifiers, const std::string& code) {
-  std::string word;
-  for (const char character : code + " ") {
-    if (is_in_word(character) || character < 0) {
-      word += character;
-    } else {
-      identifiers.reserve(std::exchange(word, {}));
-    }
-  }
-}
 
 std::string kind_of(const SourceOperator& op) {
   const size_t start = op.target.find_first_not_of('_', op.target.find('.') + 1);
@@ -132,11 +120,13 @@ std::string statistic_name(const Graph& graph, const Node& node) {
 }
 
 /// The positions of the operators that a kernel computes.
-std::set<int> operators_of(const Graph& graph, const Kernel& kernel) {
+std::set<int> operators_of(const Graph& graph, const std::vector<std::vector<NodeId>>& users, const Kernel& kernel) {
   std::set<int> found;
   for (const Instance& instance : kernel.space.instances) {
     const Node& node = graph[instance.node];
-    if (!instance.is_load && node.source >= 0 && !node.operands.empty()) found.insert(node.source);
+    // All readers of a value share one widening cast, which is of the first one's operator.
+    const bool is_shared = is_widening(graph, node) && users[instance.node].size() > 1;
+    if (!instance.is_load && node.source >= 0 && !node.operands.empty() && !is_shared) found.insert(node.source);
   }
   if (found.empty()) found.insert(graph[kernel.root].source);
   return found;
@@ -206,9 +196,12 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     const auto role = roles.find(id);
-    const std::string name = role != roles.end()
-                                 ? role->second.operand + "_" + role->second.suffix
-                                 : short_name(source, node.source) + statistic_name(graph, node) + suffixes[id];
+    std::string name = short_name(source, node.source) + statistic_name(graph, node) + suffixes[id];
+    if (role != roles.end()) {
+      name = role->second.operand + "_" + role->second.suffix;
+    } else if (is_widening(graph, node) && suffixes[id].empty()) {
+      name = naming.hints[behind_views(graph, node.operands[0])] + "_wide";  // not after the first to read it
+    }
     const bool ends_operator = std::any_of(users[id].begin(), users[id].end(),
                                            [&](NodeId user) { return user < 0 || graph[user].source != node.source; });
     const bool is_worth_a_line = !node.operands.empty() && (ends_operator || role != roles.end());
@@ -219,13 +212,13 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
   for (const RunTimeSize& size : source.sizes) naming.step_names.reserve(size.name);
   naming.names.tensors = tensor_names(graph, plan, naming.hints, naming.step_names);
 
-  reserve_words(naming.step_names, source.preamble);
+  naming.step_names.reserve_words(source.preamble);
   for (const std::string& name : source.names) naming.step_names.reserve(name);
   for (const std::string& name : naming.names.tensors) naming.step_names.reserve(name);
   for (const Kernel& kernel : plan.kernels) {
     std::vector<std::string> operators;
     std::vector<std::string> words;
-    for (const int position : operators_of(graph, kernel)) {
+    for (const int position : operators_of(graph, users, kernel)) {
       if (const std::string name = short_name(source, position); std::ranges::count(operators, name) == 0)
         operators.push_back(name);
       words.push_back(position < 0 ? "value" : word_for(source.operators[position]));

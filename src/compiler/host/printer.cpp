@@ -56,6 +56,9 @@ class FunctionPrinter {
     for (const Statement& statement : function.body) {
       for (const Operand& operand : statement.operands) last_use_[operand.variable] = &statement;
       reserve_exact(statement.results);
+      if (const auto* it = statement.as<Evaluate>()) read_by_name_.reserve_words(it->pattern);
+      if (const auto* it = statement.as<Assign>()) read_by_name_.reserve_words(it->pattern);
+      if (const auto* it = statement.as<Return>()) read_by_name_.reserve_words(it->pattern);
     }
     reserve_exact(function.parameters);
   }
@@ -121,7 +124,8 @@ class FunctionPrinter {
   /// Gives the result the operand's name, if nothing else will read that.
   bool inherits(Variable result, const Operand& operand) {
     const auto reads = std::ranges::count(statement_->operands, operand.variable, &Operand::variable);
-    const bool is_users = function_.signature && operand.variable >= 0 && info(operand.variable).is_exact;
+    const bool is_users = function_.signature && operand.variable >= 0 && info(operand.variable).is_exact &&
+                          read_by_name_.is_taken(info(operand.variable).name);
     if (operand.variable < 0 || !operand.path.empty() || reads > 1 || is_users ||
         last_use_[operand.variable] != statement_)
       return false;
@@ -383,6 +387,7 @@ class FunctionPrinter {
   std::map<Variable, const Statement*> last_use_;
   std::map<Variable, std::string> names_;
   std::set<std::string> live_;
+  Identifiers read_by_name_;  ///< in Python that capture wrote, as the user's arguments may be
   std::string indent_;
   // The statement being printed.
   const Statement* statement_ = nullptr;

@@ -5,8 +5,10 @@
 #include <cmath>
 #include <iterator>
 #include <sstream>
+#include <utility>
 
 #include "base/text.h"
+#include "base/words.h"
 #include "compiler/host/host_support.h"
 
 namespace kw {
@@ -32,6 +34,17 @@ std::string wrapped(const std::string& indent, const std::string& head, const st
 }
 
 }  // namespace
+
+void Identifiers::reserve_words(const std::string& code) {
+  std::string word;
+  for (const char character : code + " ") {
+    if (is_in_word(character) || character < 0) {
+      word += character;
+    } else {
+      reserve(std::exchange(word, {}));
+    }
+  }
+}
 
 bool Identifiers::is_taken(const std::string& name) const {
   static const std::set<std::string> kReserved = [] {

@@ -13,6 +13,8 @@ namespace kw {
 class Identifiers {
  public:
   void reserve(const std::string& name) { taken_.insert(name); }
+  /// Keeps every word of this Python from being shadowed.
+  void reserve_words(const std::string& code);
   /// `wanted`, or that with a number after it.
   std::string fresh(const std::string& wanted) { return *taken_.insert(first_free(wanted)).first; }
   /// What `fresh` would give.

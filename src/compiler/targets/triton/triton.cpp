@@ -15,6 +15,16 @@ namespace kw {
 
 namespace {
 
+/// Those around the whole of an expression.
+std::string without_parentheses(const std::string& text) {
+  int depth = 0;
+  for (size_t i = 0; i + 1 < text.size(); ++i) {
+    depth += static_cast<int>(text[i] == '(') - static_cast<int>(text[i] == ')');
+    if (depth == 0) return text;
+  }
+  return depth == 0 ? text : text.substr(1, text.size() - 2);
+}
+
 using tile::Statement;
 
 /// A longer expression gets a line of its own.
@@ -277,7 +287,7 @@ class Printer {
       texts_[carried.last] = texts_[carried.current];
     }
     const std::optional<Scalar>& fixed = literals_[statement.operands[0]];
-    std::string range = fixed ? python_literal(*fixed) : texts_[statement.operands[0]].text;
+    std::string range = fixed ? python_literal(*fixed) : without_parentheses(texts_[statement.operands[0]].text);
     const bool unrolls = loop.unroll > 1 && !is_ascend();  // each copy would take buffers of its own
     if (unrolls) range += fmt::format(", loop_unroll_factor={}", loop.unroll);
     // The launch's own number of stages applies only to what a dot reads.
@@ -377,7 +387,7 @@ std::string triton_launch(const tile::Program& program, const std::string& name,
   const auto awaits = [](const Statement& statement) { return statement.as<tile::Await>() != nullptr; };
   if (std::any_of(program.body.begin(), program.body.end(), awaits)) arguments.emplace_back("launch_pdl=True");
   if (asserts(program.body)) arguments.emplace_back("sanitize_overflow=False");  // which `debug` would turn on
-  return call_lines("    ", fmt::format("{}[({},)]", name, spelled(grid)), arguments);
+  return call_lines("    ", fmt::format("{}[({},)]", name, without_parentheses(spelled(grid))), arguments);
 }
 
 }  // namespace kw
