@@ -66,6 +66,14 @@ def test_one_row_or_column_of_a_contraction():
     assert compiled.faults(compiled.compile()) == []
 
 
+def test_a_result_that_a_padded_window_reads_along_an_axis_of_one():
+    least = "least := F.conv2d(x, k, None, [2, 3], [0, 1], groups=2).amin((1, 3), keepdim=True)"
+    normed = f"F.instance_norm(F.max_pool2d({least}, 2, ceil_mode=True), eps=0.1)"
+    shapes = normal(x=(2, 6, 11, 7), k=(2, 3, 1, 1), w=(16, 1, 3, 3))
+    compiled = compiled_from(shapes, [f"F.conv2d({normed}, w, padding=1)", "least"])
+    assert compiled.faults(compiled.compile()) == []
+
+
 def test_empty_tensors():
     cases = "torch.cat([e, x]) + 1; e.sum(0) * x; e.exp(); e.T @ e + x[0]; x[3:].relu(); F.pad(e, (0, 0, 1, 0)) - x"
     compiled = compiled_from(normal(x=(3, 4), e=(0, 4)), lines(cases))

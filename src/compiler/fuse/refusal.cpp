@@ -177,7 +177,11 @@ bool covers_once(const Graph& graph, const Space& space, NodeId node) {
   const Coordinates& at = space[instances[0]].at;
   const Shape& shape = graph[node].shape;
   const std::vector<int> axes = variables_of(at);
-  if (std::any_of(axes.begin(), axes.end(), [&](int axis) { return !space.axes[axis].is_tiled(); })) return false;
+  // It may be computed, and so stored, before an axis that its value does not follow has a position.
+  const auto is_followed = [&](int axis) {
+    return space.axes[axis].is_tiled() && space[instances[0]].depends_on(axis);
+  };
+  if (!std::ranges::all_of(axes, is_followed)) return false;
   size_t terms = 0;
   bool each_covered = true;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
