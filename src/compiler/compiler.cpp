@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/decisions.h"
-#include "compiler/fuse/frozen.h"
 #include "compiler/host/work.h"
 
 #include "compiler/lower/freezing.h"
@@ -53,7 +52,7 @@ class Planned : public Decided {
   std::vector<Implementation> implementations(const Step& step) const {
     std::vector<Implementation> all = target.implementations(graph, plan.kernels[step.kernel], naming.names, step.name);
     for (Implementation& each : all) {
-      if (!is_overlapped || frozen[plan.kernels[step.kernel].root]) break;
+      if (!is_overlapped || plan.frozen[plan.kernels[step.kernel].root]) break;
       each.launches = [plain = each.launches, weights = settled_inputs(step.kernel)](bool with_fallback) {
         return overlapped(plain(with_fallback), weights);
       };
@@ -69,7 +68,7 @@ class Planned : public Decided {
       for (const NodeId tensor : tensors_read(graph, reader)) shapes.push_back(graph[tensor].shape);
       return shapes;
     };
-    const auto first = std::ranges::find_if(plan.kernels, [&](const Kernel& it) { return !frozen[it.root]; });
+    const auto first = std::ranges::find_if(plan.kernels, [&](const Kernel& it) { return !plan.frozen[it.root]; });
     if (shapes_read(*first) == shapes_read(plan.kernels[kernel])) return {};
     std::set<std::string> names;
     for (const NodeId tensor : tensors_read(graph, plan.kernels[kernel])) {
@@ -96,7 +95,6 @@ class Planned : public Decided {
 
   const TargetMachine& target;
   Naming naming;
-  std::vector<bool> frozen = frozen_nodes(source, graph);
 };
 
 std::vector<Implementation>::const_iterator find_schedule(const std::vector<Implementation>& schedules,

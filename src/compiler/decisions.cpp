@@ -57,9 +57,8 @@ class Decider : public Decided {
       if (choice.looks_cheaper) std::swap(options[0], options[1]);
       return decide(operator_name(source, graph[choice.node]) + ".output", options) == "recompute";
     };
-    const std::vector<bool> frozen = frozen_nodes(source, graph);
-    plan = fuse(graph, target, recomputes, frozen);
-    if (target.traits.fuses_horizontally) plan = with_riders(graph, std::move(plan), frozen);
+    plan = fuse(graph, target, recomputes, frozen_nodes(source, graph));
+    if (target.traits.fuses_horizontally) plan = with_riders(graph, std::move(plan));
     if (target.traits.replays_launches && can_replay(source, graph, plan)) {
       std::vector<std::string> options{"direct", "graph"};
       if (favours_replay()) std::swap(options[0], options[1]);

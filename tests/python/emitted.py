@@ -119,15 +119,15 @@ class Compiled:
         model.load_state_dict(self.model.state_dict())
         return model
 
-    def faults(self, compilation, elementwise=False, where_finite=False, any_value=False):
+    def faults(self, compilation, elementwise=False, where_finite=False, any_value=False, calls=1):
         """How each tensor differs. Errors count against a tensor's largest element, or else against each one.
 
         `where_finite` leaves out the elements that are not finite in eager or in float64. With `any_value`, the others
-        need only be finite.
+        need only be finite. The last of the `calls` counts.
         """
         model = self.load(compilation)
         with _poisoned_memory():
-            results = _run(model, self.inputs)
+            results = [_run(model, self.inputs) for _ in range(calls)][-1]
         found = []
         for position, (got, eager, truth) in enumerate(zip(results, self.eager, self.truth, strict=True)):
             if (got.shape, got.dtype) != (eager.shape, eager.dtype):

@@ -83,6 +83,7 @@ WRITES = lines("""
     {x}.slice_scatter({y}.narrow({d}, 0, 2).tanh(), {d}, 0, 3, 2); {y}.narrow({d}, 1, 1).zero_() + {x}
 """)
 WRITE_FAMILIES = [WRITES] * 6 + [POINTWISE, REDUCTIONS, VIEWS, CONTRACTIONS]
+FROZEN_FAMILIES = [*FAMILIES, *[WRITES, LAYERS, CONTRACTIONS] * 2]
 
 REFUSALS = lines("""
     no size can be dynamic; traced at two; must match the size; should contain 1 elements; Attempting to broadcast
@@ -174,7 +175,24 @@ class Program:
             self.inputs = known
 
 
-def random_task(rng, most_elements, families=FAMILIES):
+def _hold_inputs(program, rng):
+    """Makes weights or constants of some inputs, and gives the statements that the constructor then needs."""
+    argument, constructor = rng.choice(list(program.inputs)), []
+    for name, code in list(program.inputs.items()):
+        value, kind = program.values[name], rng.random()
+        if name == argument or kind < 0.2:
+            continue
+        del program.inputs[name]
+        if kind < 0.5 and value.is_floating_point():
+            steps = f"torch.arange({value.numel()}, device={argument}.device).view({list(value.shape)})"
+            program.statements.insert(0, f"({name} := ({steps} * 37 % 17 / 16 - 0.5).to({value.dtype}))")
+        else:
+            constructor.append(f"self.{name} = nn.Buffer({code})")
+            program.statements.insert(0, f"({name} := self.{name}.clone())")
+    return constructor
+
+
+def random_task(rng, most_elements, families=FAMILIES, frozen=False):
     """The task's text, and the precision of its contractions."""
     dtype = rng.choice([torch.float32] * 8 + [torch.float16, torch.bfloat16])
     program = Program(rng, dtype, most_elements)
@@ -191,16 +209,17 @@ def random_task(rng, most_elements, families=FAMILIES):
     results = [program.names[-1]]
     if rng.random() < 0.25:
         results.append(rng.choice(program.names))
+    constructor = _hold_inputs(program, rng) if frozen else []
     body = "[\n                " + ",\n                ".join(program.statements) + "\n            ] and " + results[0]
-    return task_text(program.inputs, [body, *results[1:]]), rng.choice(["float32", "float32", "tf32"])
+    return task_text(program.inputs, [body, *results[1:]], constructor), rng.choice(["float32", "float32", "tf32"])
 
 
-def check_seed(seed, most_elements=20_000, variants=2, target="triton", families=FAMILIES):
+def check_seed(seed, most_elements=20_000, variants=2, target="triton", families=FAMILIES, frozen=False):
     """Raises an AssertionError that holds the task and the emitted file, unless they agree."""
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
-        text, precision = random_task(rng, most_elements, families)
-    compiled = Compiled(text, precision)
+        text, precision = random_task(rng, most_elements, families, frozen)
+    compiled = Compiled(text, precision, frozen=frozen)
     try:
         compiled.use_inputs(compiled.task.draw_inputs(DEVICE))
     except (RuntimeError, IndexError):
@@ -208,7 +227,8 @@ def check_seed(seed, most_elements=20_000, variants=2, target="triton", families
     try:
         for variant in range(variants):
             faults = compiled.faults(
-                compiled.random_variant(rng, target) if variant else compiled.compile(target=target)
+                compiled.random_variant(rng, target) if variant else compiled.compile(target=target),
+                calls=1 + frozen,
             )
             assert not faults, faults
     except Exception as error:
@@ -298,6 +318,7 @@ MODES = {
     "dynamic_network": lambda seed: check_sizes(seed, 3000, families=NETWORK_FAMILIES),
     "dynamic_views": lambda seed: check_sizes(seed, 3000, families=VIEW_FAMILIES),
     "writes": lambda seed: check_seed(seed, 100_000 if seed % 4 == 0 else 3000, families=WRITE_FAMILIES),
+    "frozen": lambda seed: check_seed(seed, 3000, families=FROZEN_FAMILIES, frozen=True),
     "dynamic_writes": lambda seed: check_sizes(seed, 3000, families=WRITE_FAMILIES),
     "cuda_dynamic": lambda seed: check_sizes(seed, 20_000, target="cuda"),
     "calls": check_calls,

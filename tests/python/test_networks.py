@@ -9,6 +9,7 @@ import pytest
 import torch
 from command_line import kernelwright as run
 from emitted import DEVICE, Compiled
+from fuzz import MODES
 from operator_cases import lines, normal, task_text
 from triton.runtime import JITFunction, driver
 
@@ -182,3 +183,22 @@ def test_the_judge_builds_ahead_past_a_cuda_kernel_and_a_constructor_that_needs_
         assert candidate.load(spec, source, "model_new.py")["kernels"] == 2
         candidate.rehearse()
     assert sorted("cumsum" in path.name for path in tmp_path.glob("*/*.cubin")) == [False, True]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "self.table[torch.ones(6, dtype=torch.long, device=x.device).cumsum(0)] + x",
+        "(waves := torch.arange(48, device=x.device).view(6, 8).to(x.dtype).sin()) @ self.table + x * waves",
+        "(ramp := x.new_ones(6, 8).cumsum(0)) @ self.table + ramp.index_add_(0, x.argmax(1) % 6, x)",
+    ],
+)
+def test_frozen_work_may_read_constants_that_are_stored(expression):
+    text = task_text(normal(x=(6, 8)), [expression], ["self.table = nn.Parameter(torch.randn(8, 8))"])
+    compiled = Compiled(text, frozen=True).use_shapes(None)
+    assert compiled.faults(compiled.compile(), calls=2) == []
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_frozen_modules(seed):
+    MODES["frozen"](seed)

@@ -29,4 +29,12 @@ std::vector<bool> frozen_nodes(const SourceGraph& source, const Graph& graph) {
   return frozen;
 }
 
+std::vector<bool> perhaps_frozen_nodes(const SourceGraph& source, const Graph& graph) {
+  std::vector<bool> frozen = frozen_nodes(source, graph);
+  for (NodeId id = graph.size(); id-- > 0;) {
+    for (const NodeId operand : graph[id].operands) frozen[operand] = frozen[operand] || frozen[id];
+  }
+  return frozen;
+}
+
 }  // namespace kw

@@ -111,6 +111,7 @@ class Fuser {
     }
     for (auto& [root, group] : groups_) plan_.kernels.push_back(std::move(group.kernel));
     std::reverse(plan_.refused.begin(), plan_.refused.end());
+    plan_.frozen = std::move(frozen_);
     return std::move(plan_);
   }
 
@@ -434,11 +435,39 @@ class Fuser {
   Plan plan_;
 };
 
+/// What follows from no input at all is computed in each call, unless frozen work reads or writes it in memory. Adds
+/// such tensors to the frozen nodes, and says whether there were any.
+bool freeze_constants(const Graph& graph, Plan& plan) {
+  bool has_added = false;
+  const auto freeze = [&](const std::vector<NodeId>& tensors) {
+    for (const NodeId tensor : tensors) {
+      const NodeId owner = owner_of(graph, tensor);
+      if (plan.frozen[owner]) continue;
+      has_added = plan.frozen[owner] = true;
+      for (const NodeId part : tensors_of(graph, owner)) plan.frozen[part] = true;
+    }
+  };
+  auto kernel = plan.kernels.rbegin();
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Kernel* rooted = kernel != plan.kernels.rend() && kernel->root == id ? &*kernel++ : nullptr;
+    if (!plan.frozen[id]) continue;
+    if (rooted != nullptr) {
+      freeze(tensors_read(graph, *rooted));
+      freeze(tensors_written(graph, *rooted));
+    } else if (graph[id].is<Library>() || (plan.aliases.contains(id) && element_count(graph[id].shape) != 0)) {
+      freeze(graph[id].operands);
+    }
+  }
+  return has_added;
+}
+
 }  // namespace
 
 Plan fuse(const Graph& graph, const TargetMachine& target, const std::function<bool(const Recomputable&)>& recomputes,
           std::vector<bool> frozen) {
-  return Fuser(graph, target, std::move(frozen)).run(recomputes);
+  Plan plan = Fuser(graph, target, std::move(frozen)).run(recomputes);
+  while (freeze_constants(graph, plan)) plan = Fuser(graph, target, plan.frozen).run(recomputes);
+  return plan;
 }
 
 }  // namespace kw

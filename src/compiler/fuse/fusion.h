@@ -28,6 +28,8 @@ struct Plan {
   std::set<NodeId> returned_views;  ///< the aliases that are outputs and nothing else, and so are made last
   std::vector<Recomputable> recomputable;
   std::vector<Refused> refused;
+  /// By node: whether it is computed once. Those that `fuse` was given are, and the constants that they need in memory.
+  std::vector<bool> frozen;
 };
 
 /// Groups a graph's nodes into kernels.

@@ -120,7 +120,8 @@ class Timetable {
 
 }  // namespace
 
-Plan with_riders(const Graph& graph, Plan plan, const std::vector<bool>& frozen) {
+Plan with_riders(const Graph& graph, Plan plan) {
+  const std::vector<bool>& frozen = plan.frozen;
   std::vector<Kernel>& kernels = plan.kernels;
   if (kernels.size() < kFewestKernels) return plan;
   Timetable timetable(graph, plan);

@@ -89,7 +89,7 @@ class Placer {
         readers_(graph_),
         of_inputs_(updates_of_inputs(graph_, source)),
         scores_(score_nodes(graph_)),
-        frozen_(frozen_nodes(source, graph_)),
+        frozen_(perhaps_frozen_nodes(source, graph_)),
         moved_(graph_.size(), -1) {}
 
   Graph run() && {

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/text.h"
-#include "compiler/fuse/frozen.h"
 #include "compiler/ir/free_nodes.h"
 
 namespace kw::host {
@@ -74,7 +73,7 @@ Work::Work(const HostPlan& planned, Scope& scope, bool gathers_updates, ViewWrit
       plan_(planned.plan),
       scope_(scope),
       write_view_(std::move(write_view)),
-      frozen_(frozen_nodes(source_, graph_)) {
+      frozen_(plan_.frozen) {
   for (size_t i = 0; i < plan_.kernels.size(); ++i) kernel_at_[plan_.kernels[i].root] = i;
   for (const Node& node : graph_.nodes) {
     if (node.is<Slot>()) destinations_.insert(node.operands[1]);

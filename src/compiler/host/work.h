@@ -85,7 +85,7 @@ class Work {
   const Plan& plan_;
   Scope& scope_;
   ViewWriter write_view_;
-  std::vector<bool> frozen_;
+  const std::vector<bool>& frozen_;
   std::map<NodeId, size_t> kernel_at_;
   std::set<NodeId> destinations_;      ///< the tensors that steps write into
   std::multimap<NodeId, int> copied_;  ///< each new value that must be copied, and the input that it is for
