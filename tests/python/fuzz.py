@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from emitted import DEVICE, Compiled
 from fuzz_calls import check_calls
+from fuzz_control import check_control
 from operator_cases import lines, random_convolution, task_text
 
 from kernelwright.worker.loading.task import TaskError
@@ -259,6 +260,8 @@ def check_sizes(seed, most_elements=5000, families=FAMILIES, target="triton"):
                         compiled.use_inputs(inputs)
                     else:
                         compiled.use_shapes(shapes)
+                except ValueError:
+                    continue  # eager refuses these shapes, as a norm does one element
                 except (RuntimeError, IndexError):
                     if families is not WRITE_FAMILIES:
                         raise
@@ -322,6 +325,7 @@ MODES = {
     "dynamic_writes": lambda seed: check_sizes(seed, 3000, families=WRITE_FAMILIES),
     "cuda_dynamic": lambda seed: check_sizes(seed, 20_000, target="cuda"),
     "calls": check_calls,
+    "control": check_control,
     "extremes": check_extremes,
     "cuda_extremes": lambda seed: check_extremes(seed, target="cuda"),
 }

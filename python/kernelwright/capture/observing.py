@@ -11,9 +11,10 @@ import torch
 
 from kernelwright.capture.attributes import ABSENT, Contents, HeldTensors, Key
 from kernelwright.capture.data_attribute import FollowingData
+from kernelwright.capture.misreadings import refusing_misreadings
 from kernelwright.capture.origins import noting_assignments
 from kernelwright.capture.spelling import CaptureError, ControlFlowError, literal
-from kernelwright.capture.staging import Plan, settle, staging
+from kernelwright.capture.staging import Plan, Unstageable, settle, staging
 from kernelwright.compat.torch.modules import PARAMETERS, REGISTRIES
 from kernelwright.compat.torch.symbols import DATA_DEPENDENT_ERRORS
 from kernelwright.worker.loading import sources
@@ -76,7 +77,12 @@ def _noting_reads(held: HeldTensors, read: set[Key]) -> Iterator[None]:
 def call_forward(model: torch.nn.Module, inputs: list[Any], device: str, plan: Plan | None) -> Any:
     """The module's own hooks are left out: they run around the emitted forward too."""
     generators, arguments = _generator_states(), Contents.of(inputs)
-    with OnDevice(device), FollowingData(), staging(plan, device) if plan else contextlib.nullcontext():
+    with (
+        OnDevice(device),
+        FollowingData(),
+        refusing_misreadings(Unstageable),
+        staging(plan, device) if plan else contextlib.nullcontext(),
+    ):
         try:
             result = settle(model.forward(*inputs))
         except DATA_DEPENDENT_ERRORS as error:

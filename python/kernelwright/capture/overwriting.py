@@ -18,7 +18,8 @@ _AS_STRIDED = (torch.as_strided, torch.Tensor.as_strided)
 
 def _place_of(tensor: torch.Tensor) -> list[Any]:
     shape, strides = geometry.at_example(tensor.shape), geometry.at_example(tensor.stride())
-    return [geometry.span_of(tensor), *(stride for stride, extent in zip(strides, shape, strict=True) if extent > 1)]
+    offset = geometry.at_example([tensor.storage_offset()])
+    return [*offset, *(stride for stride, extent in zip(strides, shape, strict=True) if extent > 1)]
 
 
 def _version_of(tensor: torch.Tensor) -> int:

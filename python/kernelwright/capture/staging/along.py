@@ -74,7 +74,7 @@ def variance(function: Any, x: Any, dim: Any = None, *args: Any, keepdim: bool =
         return rowwise.apply(function, x, dim, *args, keepdim=keepdim, **options)
     wide = as_type(x, torch.promote_types(x.dtype, torch.float32))
     squares = rowwise.apply(torch.square, rowwise.apply(torch.sub, wide, reduce(torch.mean, wide, dims, True)))
-    freedom = math.prod(x.shape[it] for it in dims) - options.get("correction", options.get("unbiased", True))
+    freedom = math.prod(x.shape[it] for it in dims) - next((it for it in options.values() if it is not None), 1)
     found = rowwise.apply(torch.div, reduce(torch.sum, squares, dims, keepdim), freedom * (freedom > 0))
     return as_type(rowwise.apply(torch.sqrt, found) if function.__name__ == "std" else found, x.dtype)
 

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -173,6 +173,12 @@ class Tiles(NamedTuple):
 
 def multiplies(roots: Any) -> bool:
     return any(terms.is_live(it) for it in terms.beneath(roots))
+
+
+def are_consecutive(ends: tuple[Term, Term], counter: Var, known: Collection[tuple[Term, Term]]) -> bool:
+    """Whether each iteration's slice starts where the last one ended."""
+    following = terms.substitute(ends[0], {counter: elementwise(torch.add, counter, 1)})
+    return ends in known or ends in workspace().consecutive or following is ends[1]
 
 
 def in_tiles(roots: Any, axis: Axis, counter: Var, guard: Term | None, are_apart: bool) -> Tiles:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.capture.staging import terms
+from kernelwright.capture.staging import effects, terms
 from kernelwright.capture.staging.choosing import chosen, negated, truth
 from kernelwright.capture.staging.loops import items_between, items_of
 from kernelwright.capture.staging.terms import Term, elementwise, workspace
@@ -24,12 +24,18 @@ def _converting(plain: Callable[..., Any], dtype: torch.dtype) -> Callable[..., 
 
 
 def _extreme(plain: Callable[..., Any], function: Callable[..., Any], reduction: Any) -> Callable[..., Any]:
+    def better(first: Term, second: Term) -> Term:
+        if not (first.dtype.is_floating_point or second.dtype.is_floating_point):
+            return elementwise(function, first, second)
+        beats = elementwise(torch.gt if plain is max else torch.lt, second, first)  # which no NaN does
+        return terms.where(beats, terms.cast(second, torch.float64), terms.cast(first, torch.float64))
+
     def find(*args: Any, **options: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Listed) and args[0].has_numbers and not options:
             return reduction(args[0].rows).item()
         if options or not any(isinstance(it, Number) for it in args):
             return plain(*args, **options)
-        return number(functools.reduce(functools.partial(elementwise, function), map(term_of, args)))
+        return number(functools.reduce(better, map(term_of, args)))
 
     return find
 
@@ -73,7 +79,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
 
 
 def _under(condition: Term, compute: Callable[[], Any]) -> Any:
-    with terms.under(terms.both(workspace().guard, condition)):
+    with terms.under(terms.both(workspace().guard, condition)), effects.unchanged([compute]):
         return compute()
 
 
@@ -89,6 +95,17 @@ def _bool(value: Any = False) -> Any:
     return condition if isinstance(condition, bool) else Number(condition)
 
 
+def _type(*args: Any, **options: Any) -> Any:
+    value = args[0] if len(args) == 1 else None
+    return value.kind if isinstance(value, Staged) else list if isinstance(value, Listed) else type(*args, **options)
+
+
+def _is(value: Any, constant: bool, is_asserted: bool) -> Any:
+    if isinstance(value, Number) and value.dtype == torch.bool:
+        return value if constant == is_asserted else Number(negated(value.term))
+    return (value is constant) == is_asserted
+
+
 def _is_truth(value: Any) -> bool:
     return isinstance(value, Staged | torch.Tensor) and value.dtype == torch.bool and value.numel() == 1
 
@@ -97,7 +114,8 @@ def _logical(is_and: bool, first: Any, second: Callable[[], Any]) -> Any:
     if isinstance(truth(first), bool) or not _is_truth(first):
         return _if(first, *((second, lambda: first) if is_and else (lambda: first, second)))
     sides = [lambda: _bool(it) if _is_truth(it := second()) else it, lambda: not is_and]
-    return _if(first, *(sides if is_and else sides[::-1]))
+    with effects.unchanged([second]):
+        return _if(first, *(sides if is_and else sides[::-1]))
 
 
 def _with_shape(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,7 +138,7 @@ class _Index:
 
 
 _TAKING_SHAPES = {"zeros", "ones", "empty", "view", "reshape", "expand"}
-_CALLS: dict[str, Any] = {
+CALLS: dict[str, Any] = {
     "int": _converting(int, torch.int64),
     "float": _converting(float, torch.float64),
     "bool": _bool,
@@ -130,11 +148,19 @@ _CALLS: dict[str, Any] = {
     "range": _range,
     "enumerate": _enumerate,
     "zip": _zip,
+    "type": _type,
 }
 # No name of the user's has brackets.
 BUILTINS = {
     f"<{name}>": it
-    for name, it in {**_CALLS, "if": _if, "logical": _logical, "index": _Index(), "shape": _with_shape}.items()
+    for name, it in {
+        **CALLS,
+        "if": _if,
+        "is": _is,
+        "logical": _logical,
+        "index": _Index(),
+        "shape": _with_shape,
+    }.items()
 }
 
 
@@ -150,11 +176,14 @@ class Rewriter(ast.NodeTransformer):
     def __init__(self, function: ast.FunctionDef) -> None:
         self.parameters = [it.arg for it in ast.walk(function.args) if isinstance(it, ast.arg)]
         stored = (it.id for it in ast.walk(function) if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store))
-        self.own = {*self.parameters, *stored}
+        inner = (it.arg for it in ast.walk(function) if isinstance(it, ast.arg))
+        defined = (it.name for it in ast.walk(function) if isinstance(it, ast.FunctionDef | ast.ClassDef))
+        imported = (it.asname or it.name for it in ast.walk(function) if isinstance(it, ast.alias))
+        self.own = {*inner, *stored, *defined, *imported}
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        if isinstance(node.func, ast.Name) and node.func.id in _CALLS.keys() - self.own:
+        if isinstance(node.func, ast.Name) and node.func.id in CALLS.keys() - self.own:
             node.func.id = f"<{node.func.id}>"
         if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args:
             node.args = [ast.Name("__class__", ast.Load()), ast.Name(self.parameters[0], ast.Load())]
@@ -167,6 +196,12 @@ class Rewriter(ast.NodeTransformer):
         if not isinstance(node.op, ast.Not):
             return node
         return ast.copy_location(_called("if", node.operand, *(_later(ast.Constant(it)) for it in (False, True))), node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        match self.generic_visit(node):
+            case ast.Compare(left, [ast.Is() | ast.IsNot() as test], [ast.Constant(bool()) as constant]):
+                return ast.copy_location(_called("is", left, constant, ast.Constant(isinstance(test, ast.Is))), node)
+        return node
 
     def _postpones(self, node: ast.expr) -> bool:
         """Whether its parts can go into lambdas."""

@@ -96,17 +96,19 @@ def _is_plain(item: Any) -> bool:
     return not any(isinstance(it, Staged | torch.Tensor | list) for it in parts)
 
 
-def _is_mask(item: Any) -> bool:
-    return isinstance(item, Staged | torch.Tensor) and item.dtype == torch.bool and not isinstance(item, Number)
+def is_mask(item: Any) -> bool:
+    return isinstance(item, Staged | torch.Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
 def _items(index: Any, rank: int) -> list[Any]:
     """One for each axis, and None for each new one."""
     items: list[Any] = []
     for item in index if isinstance(index, tuple) else (index,):
+        if isinstance(item, bool):
+            raise Unstageable("True or False is a subscript beside one that depends on data")
         if isinstance(item, list):
             item = item.rows if isinstance(item, Listed) else torch.tensor(item, device=workspace().device)
-        items += coordinates(item) if _is_mask(item) else [item]
+        items += coordinates(item) if is_mask(item) else [item]
     rest = [slice(None)] * (rank - sum(it is not None and it is not Ellipsis for it in items))
     at = next((i for i, it in enumerate(items) if it is Ellipsis), len(items))
     return [*items[:at], *rest, *items[at + 1 :]]
@@ -168,19 +170,19 @@ def selections(source: Any, index: Any) -> tuple[Any, list[Selection]]:
         view = rowwise.apply(operator.getitem, source, plain) if isinstance(source, Staged) else source[plain]
 
     groups: list[list[tuple[int, Staged, Any]]] = []  # dim, positions and length
-    dim, has_positions = 0, False
+    dim, positions_at = 0, None
     for place, item in enumerate(items):
         if varies[place]:
             extent = staged(view).term.shape[dim]
             length = lengths.get(place, extent)
             positions = _sliced(item, length, extent) if isinstance(item, slice) else staged(item)
             is_tensor = positions.ndim > 0 and not isinstance(item, slice)
-            joins = is_tensor and has_positions
-            if joins and groups[-1][-1][0] != dim - 1:
+            joins = is_tensor and positions_at is not None
+            if joins and positions_at != dim - 1:
                 raise Unstageable("positions that depend on data index axes that are not neighbours")
             groups += [] if joins else [[]]
             groups[-1].append((dim, positions, extent if isinstance(item, slice) else length))
-            has_positions |= is_tensor
+            positions_at = dim if is_tensor else positions_at
         dim += varies[place] or not isinstance(item, int)
     return view, [_selection(group, staged(view).term.shape) for group in reversed(groups)]
 

@@ -7,7 +7,7 @@ import torch
 
 from kernelwright.capture import geometry
 from kernelwright.capture.staging import bounds, carrying, rules, terms
-from kernelwright.capture.staging.axes import Axis, Runs, in_tiles, multiplies
+from kernelwright.capture.staging.axes import Axis, Runs, are_consecutive, in_tiles, multiplies
 from kernelwright.capture.staging.choosing import Unknown
 from kernelwright.capture.staging.terms import Carried, Given, Term, Unstageable, Var, where, workspace
 from kernelwright.capture.staging.values import Items, Listed, Number, Staged, length_of, number, staged, term_of
@@ -40,6 +40,7 @@ class Collector:
 
     def append(self, item: Any) -> None:
         value = staged(item)
+        value.is_shared = True
         if value.axis is None:
             self.add(
                 Listed(
@@ -88,8 +89,7 @@ class Collector:
         if rows.axis is None:
             return Listed(Staged(terms.call(torch.flatten, terms.table(rows.term, counter), 0, 1)), first.has_numbers)
         runs, ends = Runs(counter, rows.axis.count), rows.axis.ends
-        following = ends and terms.substitute(ends[0], {counter: terms.elementwise(torch.add, counter, 1)})
-        are_apart = ends is not None and (ends in consecutive | workspace().consecutive or following is ends[1])
+        are_apart = ends is not None and are_consecutive(ends, counter, consecutive)
         most = bounds.total_of(rows.axis.count, counter.extent) or counter.extent * rows.axis.position.extent
         most, count = (rows.axis.position.extent if are_apart else most), runs.total
         axis = Axis(terms.checked(count, terms.elementwise(torch.le, count, most)) if are_apart else count, most)
@@ -111,6 +111,7 @@ class Loop:
         self.counter, self.names, self.assigned, self.lists = counter, names, assigned, lists
         self.before = dict(names)
         self.writes: list[Write] = []
+        self.read: list[torch.Tensor] = []  # at once, by work that does not vary with the counter
         self.collectors: dict[str, Collector] = {}
         self.states = {name: Carried(term_of(it), counter) for name in assigned if _can_carry(it := names.get(name))}
         self.solved: dict[str, tuple[Term, Term]] = {}
@@ -184,7 +185,9 @@ class Loop:
     def _check_apart(self, following: dict[str, Term]) -> None:
         with no_function_modes():
             roots = [self._roots(), list(following.values()), list(self.solved.values())]
+            roots.append([it.first for it in terms.beneath(roots) if isinstance(it, Carried)])
             read = {geometry.storage_of(it.tensor) for it in terms.beneath(roots) if isinstance(it, Given)}
+            read |= set(map(geometry.storage_of, self.read))
             written = [geometry.storage_of(it.target) for it in self.writes]
         if read & set(written) or any(
             not it.adds and written.count(at) > 1 for it, at in zip(self.writes, written, strict=True)
@@ -215,7 +218,7 @@ class Loop:
         if self.writes and workspace().loops:
             raise Unstageable("a loop in a loop writes to a tensor")
         for write in self.writes:
-            write.make(self.counter)
+            write.make(self.counter, consecutive)
         self.names.clear()
         self.names.update(self.before, **{name: Unknown() for name in self.assigned})
         self.names.update({name: self._holding(name, last) for name, last in lasts.items()})

@@ -11,20 +11,21 @@ from typing import Any
 
 import torch
 
+from kernelwright.capture.geometry import storage_of
 from kernelwright.capture.staging import terms
 from kernelwright.capture.staging.axes import Axis
 from kernelwright.capture.staging.terms import Unstageable, elementwise, workspace
 from kernelwright.capture.staging.values import Number, Staged, staged
 from kernelwright.compat.torch.modes import TorchDispatchMode, untraced
 from kernelwright.compat.torch.operators import is_mutable
-from kernelwright.compat.torch.tensors import base_of
 from kernelwright.compat.torch.trees import tree_leaves, tree_map_only
 from kernelwright.worker.tensors.operators import ALLOCATORS, FILLED_ALLOCATORS, by_name, name_of
 
 _MARKS = (1009 * 1013, 1019 * 1021)
 _SIZED = {"view", "reshape", "expand", "broadcast_to", *ALLOCATORS, *FILLED_ALLOCATORS, "new_ones"}
-_ALIKE = {"_to_copy", "clone", "permute", "t", "transpose", "expand", "unsqueeze", "squeeze", "alias", "detach"}
+_ALIKE = {"_to_copy", "clone", "permute", "t", "transpose", "expand", "unsqueeze", "alias", "detach"}
 _ALIKE |= {"stack", "floor_divide", "masked_fill", "where", "softplus", "hardswish", *ALLOCATORS, *FILLED_ALLOCATORS}
+_KEEPING_DIM = {"renorm", "_weight_norm_interface"}  # and running along all the others
 _CHECKING = ("index", "gather", "scatter", "embedding", "take", "put", "one_hot", "loss", "entropy", "assert")
 
 
@@ -44,6 +45,8 @@ def _before_marks(shape: Sequence[int]) -> list[tuple[int, int]]:
 
 def _keeps_positions(operator: Any, args: Any, kwargs: Any, marked: list[torch.Tensor], result: Any) -> bool:
     name, given = name_of(operator), by_name(operator, args, kwargs)
+    if name in _KEEPING_DIM:
+        return False
     if torch.Tag.pointwise in operator.tags or name in _ALIKE:
         return True
     if name in ("view", "_unsafe_view"):
@@ -174,13 +177,15 @@ def apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         ]:
             raise Unstageable(f"{name} does not keep an axis whose length depends on data")
         if same := [it for it in leaves if examples.get(id(it)) is tensor]:
+            same[0].is_shared |= isinstance(same[0].term, terms.Given)
             return same[0]
         shape = [1 if it in _MARKS else it for it in tensor.shape]
         operands, options = tree_map_only(Staged, operand, (args, kwargs))
         term = terms.call_as(shape, tensor.dtype, function, operands, options, item)
         made = Staged.over(term, {list(tensor.shape).index(marks[place]): axis for place, axis in slots.items()})
-        if base_of(tensor) is not None:
-            made.is_shared = leaves[0].is_shared = True
+        for leaf in leaves:
+            if id(leaf) in examples and storage_of(examples[id(leaf)]) == storage_of(tensor):
+                made.is_shared = leaf.is_shared = True
         return made
 
     if isinstance(found, tuple | list):

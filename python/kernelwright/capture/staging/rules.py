@@ -49,8 +49,10 @@ def _cat(tensors: Any, dim: int = 0) -> Any:
             return rowwise.apply(torch.flatten, rowwise.apply(torch.movedim, rows, 0, dim), dim, dim + 1)
         if tensors.length is None or dim % rows.ndim:
             raise Unstageable("tensors are joined whose number depends on data")
-        return rows
+        return Staged.over(rows.term, rows.axes)
     pieces = list(map(staged, tensors))
+    if len(pieces) == 1:
+        return Staged.over(pieces[0].term, pieces[0].axes)
     if not any(_is_ragged_at(it, dim) for it in pieces):
         return rowwise.apply(torch.cat, pieces, dim)
     moved = joined([rowwise.apply(torch.transpose, it, 0, dim) if dim else it for it in pieces])
@@ -82,7 +84,16 @@ def _tensor(data: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
     return Staged(terms.cast(data.term, dtype or natural), data.axis, data.at)
 
 
-def _arange(*ends: Any, dtype: torch.dtype | None = None, **_: Any) -> Staged:
+def _as_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    return data if type(data) is Staged and dtype in (None, data.dtype) else _tensor(data, dtype)
+
+
+def _moved(x: Staged) -> Staged:
+    x.is_shared = True  # whether eager makes a copy depends on the device
+    return x
+
+
+def _arange(*ends: Any, dtype: torch.dtype | None = None, device: Any = None) -> Staged:
     ends = tuple(number(term_of(it)) if isinstance(it, Staged | torch.Tensor) else it for it in ends)
     start, end = ends if len(ends) > 1 else (0, ends[0])
     if any(term_of(it).dtype.is_floating_point for it in ends):
@@ -140,6 +151,9 @@ def _embedding(input: Any, weight: Any, padding_idx: Any = None, max_norm: Any =
 
 
 def _narrow(x: Any, dim: int, start: Any, length: Any) -> Any:
+    start = number(term_of(start))
+    if (is_negative := start < 0) is not False:
+        start = start + is_negative * x.shape[dim]
     return indexing.get_item(x, (*[slice(None)] * (dim % x.ndim), slice(start, start + length)))
 
 
@@ -167,7 +181,8 @@ def _masked_select(x: Any, mask: Any) -> Any:
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("matmul", "__matmul__", "mm", "bmm", "mv"), along.matmul),
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
-    **dict.fromkeys(("tensor", "as_tensor"), _tensor),
+    "tensor": _tensor,
+    "as_tensor": _as_tensor,
     **dict.fromkeys(("nonzero", "argwhere"), _nonzero),
     "__getitem__": indexing.get_item,
     "index_select": indexing.index_select,
@@ -185,8 +200,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "tolist": _to_list,
     "equal": _equal,
     "allclose": _allclose,
-    **dict.fromkeys(("cpu", "cuda"), lambda x: x),
+    **dict.fromkeys(("cpu", "cuda"), _moved),
 }
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "any", "all", "prod"}
 _FAMILIES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("split", "split_with_sizes"), _split),
@@ -199,6 +215,7 @@ _FAMILIES: dict[str, Callable[..., Any]] = {
 
 def apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = function.__name__
+    kwargs = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
     if name in RULES:
         return RULES[name](*args, **kwargs)
     if function is torch.where:

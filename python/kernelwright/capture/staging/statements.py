@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from kernelwright.capture.staging import terms, writes
+from kernelwright.capture.frames import MARK
+from kernelwright.capture.staging import effects, terms, writes
 from kernelwright.capture.staging.axes import Axis
-from kernelwright.capture.staging.builtin_rules import BUILTINS
+from kernelwright.capture.staging.builtin_rules import BUILTINS, CALLS
 from kernelwright.capture.staging.choosing import Path, Unknown, merged, negated, truth
 from kernelwright.capture.staging.definitions import definition_of
 from kernelwright.capture.staging.loops import Collector, Loop, items_of
 from kernelwright.capture.staging.terms import Term, Unstageable, Var, both, workspace
 from kernelwright.capture.staging.values import Staged, number
 
-MARK = "<staged>"  # among the globals of the code that runs here
 _RESULT = "<result>"
 WHOLE, BUT_THE_LAST, UNROLLED = range(3)
 
@@ -40,11 +40,6 @@ def _nodes(block: Sequence[ast.AST]) -> Iterator[ast.AST]:
     return (node for statement in block for node in ast.walk(statement))
 
 
-def _shallow_contents(names: dict[str, Any]) -> list[Any]:
-    lists = [list(it.values() if type(it) is dict else it) for it in names.values() if type(it) in (list, dict, set)]
-    return [list(map(id, it)) for it in lists]
-
-
 class Interpreter:
     def __init__(self, function: FunctionType, code: CodeType, arguments: dict[str, Any], plan: Plan) -> None:
         self.code, self.plan, self.names = code, plan, arguments
@@ -53,13 +48,15 @@ class Interpreter:
         for name, cell in cells.items():
             with contextlib.suppress(ValueError):
                 self.outer[name] = cell.cell_contents
+        for name in CALLS.keys() & {*function.__globals__, *cells} & self.outer.keys():
+            self.outer[f"<{name}>"] = self.outer[name]
         for name in (*code.co_varnames, *code.co_cellvars):
             self.outer.pop(name, None)
         # Nested functions and comprehensions find only globals, so the variables are that, and the rest is built in.
         self.scope: dict[str, Any] = {}
         self.fixed = {"__builtins__": self.outer, "__name__": function.__globals__.get("__name__"), MARK: True}
         self.exits: list[tuple[type[ast.stmt], Path]] = []
-        self.own_lists: list[Any] = []  # made by `name = []`, and so known by no other name
+        self.own_lists: list[Any] = []  # made by `name = []` and not used since, and so known by no other name
 
     def call(self) -> Any:
         definition, guard = definition_of(self.code), workspace().guard
@@ -73,6 +70,8 @@ class Interpreter:
         return result
 
     def execute(self, node: ast.AST) -> Any:
+        used = {id(self.names.get(it.id)) for it in ast.walk(node) if isinstance(it, ast.Name)}
+        self.own_lists = [it for it in self.own_lists if id(it) not in used]
         self.scope.clear()
         self.scope.update({name: it for name, it in self.names.items() if not isinstance(it, Unknown)}, **self.fixed)
         if isinstance(node, ast.expr):
@@ -100,7 +99,14 @@ class Interpreter:
 
     def run(self, block: Sequence[ast.stmt]) -> bool:
         """Whether its end can be reached."""
-        return all(map(self.statement, block))
+        with contextlib.ExitStack() as scopes:
+            for place, node in enumerate(block):
+                guard = workspace().guard
+                if not self.statement(node):
+                    return False
+                if workspace().guard is not guard:  # eager may have left
+                    scopes.enter_context(self.without_effects(block[place + 1 :]))
+        return True
 
     def statement(self, node: ast.stmt) -> bool:
         if isinstance(node, ast.If):
@@ -149,14 +155,14 @@ class Interpreter:
     @contextlib.contextmanager
     def without_effects(self, block: Sequence[ast.stmt]) -> Iterator[None]:
         """For code that eager may run any number of times."""
-        names = dict(self.names)
-        before = _shallow_contents(names)
-        if any(isinstance(it, ast.Attribute) and not isinstance(it.ctx, ast.Load) for it in _nodes(block)):
-            raise Unstageable("whether an attribute is assigned depends on data")
         self.plan.is_used = True
-        yield
-        if _shallow_contents(names) != before:
-            raise Unstageable("whether a list or dict changes depends on data")
+        attributes = [it for it in _nodes(block) if isinstance(it, ast.Attribute)]
+        if any(not isinstance(it.ctx, ast.Load) for it in attributes):
+            raise Unstageable("whether an attribute is assigned depends on data")
+        names = {it.id for it in _nodes(block) if isinstance(it, ast.Name)}
+        values = [self.names.get(name, self.outer.get(name)) for name in names]
+        with effects.unchanged(values, [it.attr for it in attributes]):
+            yield
 
     def branch(self, node: ast.If) -> bool:
         condition = truth(self.execute(node.test))
@@ -216,7 +222,14 @@ class Interpreter:
         else:
             rest = ((item, None) for item in iterable)
         guard, exits = workspace().guard, len(self.exits)
-        goes_on = all(self.iteration(node, *each) for each in rest) and self.run(node.orelse)
+        with contextlib.ExitStack() as scopes:
+            goes_on, may_be_left = True, False
+            for each in rest:
+                if not (goes_on := self.iteration(node, *each)):
+                    break
+                if not may_be_left and (may_be_left := workspace().guard is not guard):
+                    scopes.enter_context(self.without_effects([node]))
+            goes_on = goes_on and self.run(node.orelse)
         return self.leaving(ast.Break, exits, [self.here()] if goes_on else [], guard)
 
     def stage(self, node: ast.For, counter: Var, item: Any, is_inside: Term | None, axis: Axis | None = None) -> None:
@@ -227,9 +240,12 @@ class Interpreter:
         assigned = {
             it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store) and it not in summed
         }
-        used = {it.value.id for it in nodes if isinstance(it, ast.Attribute) and isinstance(it.value, ast.Name)}
-        used |= {it.id for it in summed}
-        lists = {name for name in used - assigned if self.can_collect(self.names.get(name))}
+        grown = summed | {it.value for it in nodes if isinstance(it, ast.Attribute) and it.attr in ("append", "extend")}
+        names = [it for it in nodes if isinstance(it, ast.Name)]
+        only_grown = {it.id for it in names} - {it.id for it in names if it not in grown}
+        lists = {name for name in only_grown if self.can_collect(self.names.get(name))}
+        if any(isinstance(self.names.get(it.id), Collector) and it.id not in lists for it in names):
+            raise Unstageable("a loop reads a list that it appends to")
         exits = len(self.exits)
 
         def body() -> None:

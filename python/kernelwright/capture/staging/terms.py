@@ -287,9 +287,12 @@ def _evaluate(root: Term, on_host: bool) -> torch.Tensor:
 def evaluate(term: Term) -> torch.Tensor:
     if term.free:
         raise Unstageable("a value outlives its loop")
+    read = [it for it in beneath(term) if isinstance(it, Given)]
     with no_function_modes():
-        if any(isinstance(it, Given) and version_of(it.tensor) != it.version for it in beneath(term)):
+        if any(version_of(it.tensor) != it.version for it in read):
             raise Unstageable("a tensor is overwritten while a selection from it is in use")
+    for loop in workspace().loops:
+        loop.read += [it.tensor for it in read]
     return _evaluate(term, False)
 
 

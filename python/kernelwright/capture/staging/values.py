@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from kernelwright.capture import frames
 from kernelwright.capture.staging import terms
 from kernelwright.capture.staging.axes import Axis
 from kernelwright.capture.staging.terms import Term, Unstageable, elementwise, workspace
@@ -52,6 +54,15 @@ class Staged:
         raise Unstageable("a value that depends on data outlives the call")
 
     @property
+    def kind(self) -> type:
+        """Of what eager has in its place."""
+        return torch.Tensor
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # which `isinstance` tries second
+        return self.kind if frames.tests_class(sys._getframe(1)) else type(self)
+
+    @property
     def shape(self) -> Any:
         if not self.axes:
             return torch.Size(self.term.shape)
@@ -81,7 +92,7 @@ class Staged:
     def __getattr__(self, name: str) -> Any:
         method = getattr(torch.Tensor, name, None) if not name.startswith("_") else None
         if not callable(method):
-            raise AttributeError(f"a tensor whose size depends on data has no {name}")
+            raise (AttributeError if method is None else Unstageable)(f"a value that depends on data has no {name}")
         return functools.partial(_to_the_mode, method, self)
 
     def __getitem__(self, index: Any) -> Any:
@@ -106,7 +117,7 @@ class Staged:
     )
     __int__, __float__ = functools.partialmethod(_on_the_host, int), functools.partialmethod(_on_the_host, float)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         raise Unstageable("a text depends on data")
 
 
@@ -132,6 +143,11 @@ def _arithmetic(function: Callable[..., Any], name: str, is_reflected: bool = Fa
         is_real = (
             function is torch.div or isinstance(other, float) or torch.float64 in (self.dtype, term_of(other).dtype)
         )
+        if function is torch.pow and not is_real:
+            # Python's integers have no largest, and a negative power of one is a float.
+            if is_reflected or isinstance(other, Number) or other > 2:
+                raise Unstageable("a power of integers depends on data")
+            is_real = other < 0
         is_logic = name.removeprefix("r") in ("and", "or", "xor") or name == "or"
         dtype = torch.float64 if is_real else None if is_logic else torch.int64
         a, b = (terms.cast(term_of(it), dtype) if dtype else term_of(it) for it in (self, other))
@@ -145,11 +161,33 @@ def _arithmetic(function: Callable[..., Any], name: str, is_reflected: bool = Fa
 class Number(Staged):
     """A Python number: a 0-d term that is int64, float64 or bool."""
 
+    @property
+    def kind(self) -> type:
+        return {torch.bool: bool, torch.int64: int}.get(self.dtype, float)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__class__":
+            return self.kind if frames.tests_class(sys._getframe(1)) else Number
+        if not name.startswith("_") and frames.is_users(sys._getframe(1)):
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not frames.is_users(sys._getframe(1)):
+            return super().__getattr__(name)
+        raise (Unstageable if hasattr(self.kind, name) else AttributeError)(f"a number from data has no {name}")
+
     def __neg__(self) -> Any:
         return 0 - self  # type: ignore[operator]
 
     def __abs__(self) -> Any:
         return number(elementwise(torch.abs, self.term))
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Unstageable("a number that depends on data meets an operator that has no rule")
+
+    __lshift__ = __rshift__ = __rlshift__ = __rrshift__ = __ilshift__ = __irshift__ = __invert__ = __pos__ = _refuse
+    __round__ = __divmod__ = __rdivmod__ = __format__ = _refuse
 
 
 _function: Any
@@ -237,7 +275,10 @@ class Items:
         return self.count.__index__()
 
     def __getitem__(self, index: Any) -> Any:
-        return self.at(index) if isinstance(index, Number) else list(self)[index]
+        if not isinstance(index, Number):
+            return list(self)[index]
+        is_negative: Any = index < 0  # type: ignore[operator]
+        return self.at(index if is_negative is False else index + is_negative * self.count)
 
 
 class Listed(list[Any]):

@@ -1,13 +1,14 @@
 """Assignments and sums into a tensor, at positions that depend on data. A loop's are made together when it ends."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kernelwright.capture.staging import indexing, rowwise, terms
-from kernelwright.capture.staging.axes import Axis, in_tiles, multiplies
+from kernelwright.capture.staging.axes import Axis, are_consecutive, in_tiles, multiplies
 from kernelwright.capture.staging.terms import Term, Unstageable, Var, call, elementwise, workspace
 from kernelwright.capture.staging.values import Staged, staged
 
@@ -26,12 +27,12 @@ class Write:
     guard: Term | None
     adds: bool
 
-    def make(self, counter: Var) -> None:
+    def make(self, counter: Var, consecutive: Collection[tuple[Term, Term]] = ()) -> None:
         roots: Any = self.rows, self.values, self.guard or terms.constant(True)
         variables, is_real = [counter], None
         if self.axis is not None:
             if counter.extent > 1 or (self.axis.is_from_mask and multiplies(self.values)):
-                are_apart = self.axis.ends is not None  # as slices that are written to have to be
+                are_apart = self.axis.ends is not None and self._fill_apart(self.axis.ends, counter, consecutive)
                 roots, variables, is_real, _ = in_tiles(roots, self.axis, counter, self.guard, are_apart)
             else:
                 roots, variable, is_real = self.axis.in_place(roots)
@@ -42,6 +43,11 @@ class Write:
             rows, values, is_real = (terms.table(it, variable) for it in (rows, values, is_real))
         with terms.under(None):
             self._store(rows, terms.evaluate(values).flatten(0, len(variables)), is_real)
+
+    def _fill_apart(self, ends: tuple[Term, Term], counter: Var, consecutive: Collection[tuple[Term, Term]]) -> bool:
+        """Slices that are assigned are taken to, if both their ends move. Sums often overlap."""
+        is_moving = all(counter in it.free for it in ends)
+        return are_consecutive(ends, counter, consecutive) or (is_moving and not self.adds)
 
     def _store(self, rows: Term, values: torch.Tensor, is_real: Term) -> None:
         target, known = self.target, terms.static_values(rows)
@@ -146,7 +152,7 @@ def add_to_item(target: Any, index: Any, value: Any) -> None:
     """`target[index] += value`, in which a row that is named twice gets just one of its values."""
     items = index if isinstance(index, tuple) else (index,)
     for item in items:
-        is_tensor = isinstance(item, Staged | torch.Tensor) and item.ndim and item.dtype != torch.bool
+        is_tensor = isinstance(item, Staged | torch.Tensor) and item.ndim and not indexing.is_mask(item)
         if is_tensor and not (isinstance(item, Staged) and item.term in workspace().ascending):
             raise Unstageable("a sum goes to positions that may repeat")
     repeats = [it for it in items if isinstance(it, Staged) and workspace().ascending.get(it.term)]
