@@ -46,6 +46,8 @@ COUNTER = "class Counter:\n    n = 0\n    def tick(self):\n        {0}.n += 1\n 
     [
         ("steps = iter(range(26))", "next(steps)"),
         ("steps = (i for i in range(26))", "next(steps)"),
+        ("import itertools\nsteps = enumerate(itertools.count())", "next(steps)[1]"),
+        ("import itertools\nsteps = itertools.cycle([1, 2])", "next(steps)"),
         ("import collections\nsteps = collections.deque(range(26))", "steps.pop()"),
         ("steps = {'all': list(range(26))}", "steps['all'].pop()"),
         ("import random\nr = random.Random(1)", "r.random()"),
@@ -125,6 +127,27 @@ def test_what_no_graph_holds_is_left_for_pieces(body, dynamic_axes):
     with pytest.raises(TaskError) as raised:
         Compiled(task(body, **INPUTS), dynamic_axes=dynamic_axes)
     assert refusal_in(raised.value) is not None
+
+
+def test_the_experts_of_a_library_stay_on_the_device():
+    """Their loop can reach much of transformers, its logging too."""
+    text = """
+import torch, transformers as T
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 8, "num_hidden_layers": 1, "head_dim": 8}
+        model = T.AutoModel.from_config(T.MixtralConfig(**sizes), experts_implementation="eager")
+        self.experts = model.layers[0].mlp
+
+    def forward(self, x):
+        return self.experts(x)
+
+def get_inputs():
+    return [torch.randn(1, 20, 16)]
+"""
+    assert Compiled(text).compile()["library_calls"] == []
 
 
 def test_random_programs():

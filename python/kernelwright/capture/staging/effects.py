@@ -4,13 +4,15 @@ import array
 import contextlib
 import functools
 import gc
+import io
+import itertools
 import logging
 import operator
 import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy
@@ -21,8 +23,11 @@ from kernelwright.capture.staging.terms import Unstageable
 
 # Their state is in no other object.
 _OPAQUE = (numpy.ndarray, numpy.random.Generator, numpy.random.RandomState, random.Random, bytearray, array.array)
-# A tensor's writes are followed, and what a cache or a logger holds decides no result.
-_LEFT = (str, int, float, type(None), CodeType, torch.Tensor, logging.Logger, type(functools.cache(int)))
+# A tensor's writes are followed, and what a cache, a log or a stream holds decides no result.
+_LEFT = (str, int, float, CodeType, torch.Tensor, type(functools.cache(int)), logging.Filterer, io.IOBase)
+# Methods that run without being named, and that may well change something.
+_UNNAMED = ("forward", "__call__", "__next__", "__iter__", "__getitem__", "__setitem__", "__enter__", "__exit__")
+_HOOKS = [name for name in vars(torch.nn.Module()) if "hook" in name]
 
 
 def names_in(code: CodeType) -> list[str]:
@@ -31,6 +36,15 @@ def names_in(code: CodeType) -> list[str]:
 
 def _is_users(module: Any) -> bool:
     return not is_library(module) and str(module).partition(".")[0] not in (*sys.stdlib_module_names, "numpy")
+
+
+def _state(value: Any) -> Any:
+    """Of something opaque, or how far an iterator has got."""
+    if isinstance(value, _OPAQUE):
+        return pickle.dumps(value)
+    if isinstance(value, GeneratorType):
+        return value.gi_frame and value.gi_frame.f_lasti
+    return repr(value) if isinstance(value, itertools.count) else operator.length_hint(value)
 
 
 def _parts(value: Any) -> list[Any]:
@@ -51,10 +65,10 @@ class _Reach:
     """What code can get at from some values. Of classes, modules and globals, that is what some of the code names."""
 
     def __init__(self, values: Iterable[Any], names: Iterable[str]) -> None:
-        self.waiting, self.names = list(values), {*names, "forward"}
+        self.waiting, self.names = list(values), {*names, *_UNNAMED}
         self.seen: dict[int, Any] = {}
         self.parts: list[tuple[Any, list[Any]]] = []
-        self.states: list[tuple[Any, bytes]] = []
+        self.states: list[tuple[Any, Any]] = []
         self.variables: list[tuple[Any, str, Any]] = []
         self.unread: list[tuple[Any, set[str]]] = []
         while self.waiting:
@@ -75,14 +89,18 @@ class _Reach:
             return
         self.seen[id(value)] = value
         if issubclass(kind, _OPAQUE):
-            self.states.append((value, pickle.dumps(value)))
-        elif issubclass(kind, Iterator):
+            self.states.append((value, _state(value)))
+        elif kind is itertools.cycle:  # which shows nobody its position
             raise Unstageable("how far an iterator is advanced depends on data")
         elif issubclass(kind, type | ModuleType):
             self.visit_namespace(value)
         elif kind is not FunctionType or _is_users(value.__module__):
+            self.states += [(value, _state(value))] if issubclass(kind, Iterator) else []
             self.parts.append((value, parts := _parts(value)))
             self.waiting += parts
+            if issubclass(kind, torch.nn.Module):  # most of whose objects would be its empty tables of hooks
+                own = object.__getattribute__(value, "__dict__")
+                self.seen.update({id(it): it for name in _HOOKS if not (it := own.get(name))})
             if kind is FunctionType:
                 self.names.update(names := names_in(value.__code__))
                 self.read(value.__globals__, names)
@@ -94,8 +112,6 @@ class _Reach:
             space = vars(value)
             self.unread.append((space, set(space)))
             self.waiting += value.__bases__ if is_class else ()
-            special = (name for name, it in space.items() if isinstance(it, FunctionType) and name.startswith("__"))
-            self.read(space, [name for name in special if is_class and name != "__init__"])
 
     def is_unchanged(self) -> bool:
         def is_same(old: list[Any], new: list[Any]) -> bool:
@@ -103,7 +119,7 @@ class _Reach:
 
         return (
             all(is_same(parts, _parts(value)) for value, parts in self.parts)
-            and all(state == pickle.dumps(value) for value, state in self.states)
+            and all(state == _state(value) for value, state in self.states)
             and all(space.get(name) is value for space, name, value in self.variables)
         )
 
