@@ -41,12 +41,30 @@ bool crosses_batch(const Graph& graph, NodeId node) {
          std::all_of(axes.begin(), axes.end(), [&](int axis) { return how->lhs.uses(axis) && how->rhs.uses(axis); });
 }
 
+/// Whether each of two reductions follows a reduced axis that the other does not, as those of a matrix's rows and of
+/// its columns do, and they may be too long to hold. However the loops were nested, one would be repeated at every
+/// step.
+bool has_crossed_loops(const Graph& graph, const Space& space) {
+  Extent held = 1;
+  for (const Axis& axis : space.axes) held *= is_reused(axis) ? axis.extent : 1;
+  if (!is_run_time(held) && fixed(held) <= kLargestHeldRow) return false;
+  const auto follows_more = [&](int id, int other) {
+    return std::ranges::any_of(
+        space[id].uses, [&](int axis) { return !space.axes[axis].reducers.empty() && !space[other].depends_on(axis); });
+  };
+  const std::vector<int> reductions = computed<Reduce>(graph, space);
+  return std::ranges::any_of(reductions, [&](int a) {
+    return std::ranges::any_of(reductions, [&](int b) { return follows_more(a, b) && follows_more(b, a); });
+  });
+}
+
 Refusal structure_refusal(const Graph& graph, const Space& space) {
   const std::vector<int> scans = computed<Scan>(graph, space);
   std::vector<int> anchors = computed<Contract>(graph, space);
   for (const int id : computed<Reduce>(graph, space)) anchors.push_back(id);
   anchors.insert(anchors.end(), scans.begin(), scans.end());
   if (!scans.empty() && anchors.size() > 1) return "a scan shares a kernel only with elementwise work";
+  if (has_crossed_loops(graph, space)) return "a reduction would be repeated at every step of another's loop";
   for (const int id : anchors) {
     const std::vector<int>& uses = space[id].uses;
     if (std::any_of(uses.begin(), uses.end(), [&](int axis) { return space.axes[axis].chosen_by >= 0; })) {

@@ -222,16 +222,35 @@ class Tiler {
     }
   }
 
+  /// Takes those of the outermost loop out of `tilings`. That is all of them, unless a reduction under `id` has a loop
+  /// of its own and follows only some: each step along the others would repeat it.
+  std::vector<size_t> take_outer_loop(int id, std::vector<size_t>& tilings) const {
+    std::vector<size_t> outer = tilings;
+    for (const int behind : closure(space_, id)) {
+      const Instance& instance = space_[behind];
+      if (tilings_of(instance.own_axes, true).empty()) continue;
+      std::vector<size_t> followed;
+      std::ranges::copy_if(tilings, std::back_inserter(followed), [&](size_t i) {
+        return std::ranges::any_of(schedule_.tilings[i].group.axes,
+                                   [&](int axis) { return instance.depends_on(axis); });
+      });
+      if (!followed.empty() && followed.size() < outer.size()) outer = followed;
+    }
+    std::erase_if(tilings, [&](size_t i) { return std::ranges::count(outer, i) > 0; });
+    return outer;
+  }
+
   void write_root() {
     const std::vector<int> axes = variables_of(space_.root_at);
     std::vector<size_t> looped = tilings_of(axes, true);
     std::erase_if(looped, [&](size_t i) { return !schedule_.tilings[i].group.is_reduced; });
-    if (!looped.empty()) {
+    int depth = 0;
+    for (; !looped.empty(); ++depth) {
       hoist(space_.root, looped);
       // A last pass starts where the pass before it ended, which the cache still holds.
       const bool scans = !computed<Scan>(graph_, space_).empty();
       evaluator_.reuse = scans ? tile::Reuse::Unknown : tile::Reuse::Never;
-      open_loop(looped, !scans);
+      open_loop(take_outer_loop(space_.root, looped), !scans);
     }
     const State state = evaluator_.evaluate(frame_, space_.root);
     if (partial_results() != 1 || schedule_.key_parts > 1) {
@@ -241,7 +260,7 @@ class Tiler {
     } else {
       evaluator_.store_root(frame_, state);
     }
-    if (!looped.empty()) b_.close_loop();
+    for (; depth > 0; --depth) b_.close_loop();
   }
 
   void scatter(const Region& region, tile::Value values, const std::vector<int>& axes) {
@@ -292,47 +311,48 @@ class Tiler {
   }
 
   State write_reduce(int id, Reducer reducer) {
-    const Instance& instance = space_[id];
     const Accumulator accumulator(b_, reducer);
-    const std::vector<std::string> names = accumulator.names();
-    std::vector<size_t> unfolded = tilings_of(instance.own_axes, false);
-    const std::vector<size_t> looped = tilings_of(instance.own_axes, true);
-    const auto elements = [&] {
+    std::vector<size_t> unfolded = tilings_of(space_[id].own_axes, false);
+    const State lanes = accumulate(id, accumulator, tilings_of(space_[id].own_axes, true), unfolded);
+    const State state = accumulator.fold(lanes, blocks_of(unfolded));
+    for (size_t i = 0; i < state.size(); ++i) b_.name(state[i], accumulator.names()[i]);
+    return id == space_.root && partial_results() != 1 ? state : accumulator.results(state);
+  }
+
+  /// Merges a reduction's elements over the steps of `looped`. The tilings that it folds on the way leave `unfolded`.
+  State accumulate(int id, const Accumulator& accumulator, const std::vector<size_t>& looped,
+                   std::vector<size_t>& unfolded) {
+    const Instance& instance = space_[id];
+    if (looped.empty()) {
       State state;
       for (const int operand : instance.operands) state.push_back(evaluator_.value(frame_, operand));
       if (state.size() == 1) state = accumulator.of_elements(state[0], frame_.at(instance.position));
       return accumulator.masked(b_.holds(frame_.real(instance.own_axes)), state);
-    };
-    State state;
-    if (looped.empty()) {
-      state = elements();
-    } else {
-      for (const int operand : instance.operands) hoist(operand, looped);
-      const Frame outside = frame_;
-      const std::vector<Placement> placed = placements_;
-      const bool comes_back =
-          std::any_of(looped.begin(), looped.end(), [&](size_t i) { return schedule_.tilings[i].group.is_reused; });
-      const tile::Reuse outer_reuse =
-          std::exchange(evaluator_.reuse, comes_back ? tile::Reuse::Again : tile::Reuse::Unknown);
-      open_loop(looped, false);
-      State next = elements();
-      // Beside a dot there are no registers for a second whole tile, so each step is folded at once.
-      if (schedule_.depth_block > 0) {
-        next = accumulator.fold(next, blocks_of(looped));
-        std::erase_if(unfolded, [&](size_t i) { return is_looped(i); });
-      }
-      State carried = accumulator.empty(next);
-      for (size_t i = 0; i < carried.size(); ++i) carried[i] = b_.carry(carried[i], names[i]);
-      next = accumulator.merge(carried, next);
-      for (size_t i = 0; i < carried.size(); ++i) b_.set_next(carried[i], next[i]);
-      state = b_.close_loop();
-      frame_ = outside;
-      placements_ = placed;
-      evaluator_.reuse = outer_reuse;
     }
-    state = accumulator.fold(state, blocks_of(unfolded));
-    for (size_t i = 0; i < state.size(); ++i) b_.name(state[i], names[i]);
-    return id == space_.root && partial_results() != 1 ? state : accumulator.results(state);
+    for (const int operand : instance.operands) hoist(operand, looped);
+    const Frame outside = frame_;
+    const std::vector<Placement> placed = placements_;
+    const bool comes_back = std::ranges::any_of(looped, [&](size_t i) { return schedule_.tilings[i].group.is_reused; });
+    const tile::Reuse outer_reuse =
+        std::exchange(evaluator_.reuse, comes_back ? tile::Reuse::Again : tile::Reuse::Unknown);
+    std::vector<size_t> inner = looped;
+    open_loop(take_outer_loop(id, inner), false);
+    State next = accumulate(id, accumulator, inner, unfolded);
+    // Beside a dot or an inner loop's tile there are no registers for another whole one, so each step is folded at
+    // once.
+    std::vector<size_t> folded;
+    for (const size_t i : schedule_.depth_block > 0 ? looped : inner) {
+      if (std::erase(unfolded, i) > 0) folded.push_back(i);
+    }
+    next = accumulator.fold(next, blocks_of(folded));
+    State carried = accumulator.empty(next);
+    for (size_t i = 0; i < carried.size(); ++i) carried[i] = b_.carry(carried[i], accumulator.names()[i]);
+    next = accumulator.merge(carried, next);
+    for (size_t i = 0; i < carried.size(); ++i) b_.set_next(carried[i], next[i]);
+    frame_ = outside;
+    placements_ = placed;
+    evaluator_.reuse = outer_reuse;
+    return b_.close_loop();
   }
 
   tile::Value write_scan(const Instance& instance, Reducer reducer) {
