@@ -55,6 +55,7 @@ PAIRS = lines("""
 
 DIVISIONS = lines("""
     x // y; x % y; x.fmod(y); x.div(y, rounding_mode="trunc"); x.div(y, rounding_mode="floor"); x // 3; x % -3; 7 % y
+    x % 3; x // -3
 """)
 
 REDUCTIONS = lines("""

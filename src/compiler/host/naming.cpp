@@ -30,6 +30,15 @@ std::string short_name(const SourceGraph& source, int position) {
   return op.short_name.empty() ? kind_of(op) : op.short_name;
 }
 
+/// What to call a result whose operator has the name of one of Python's builtins.
+std::string unshadowed(const std::string& name) {
+  static const std::map<std::string, std::string> kResults{
+      {"abs", "magnitude"}, {"all", "all_true"},  {"any", "any_true"}, {"max", "maximum"}, {"min", "minimum"},
+      {"pow", "power"},     {"round", "rounded"}, {"slice", "sliced"}, {"sum", "summed"}};
+  const auto found = kResults.find(name);
+  return found != kResults.end() ? found->second : name;
+}
+
 /// The operand of a packed contraction that each tensor of its packing stands for, and as what.
 struct Role {
   std::string operand;
@@ -196,7 +205,7 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     const auto role = roles.find(id);
-    std::string name = short_name(source, node.source) + statistic_name(graph, node) + suffixes[id];
+    std::string name = unshadowed(short_name(source, node.source) + statistic_name(graph, node) + suffixes[id]);
     if (role != roles.end()) {
       name = role->second.operand + "_" + role->second.suffix;
     } else if (is_widening(graph, node) && suffixes[id].empty()) {

@@ -2,6 +2,7 @@
 #include <limits>
 #include <numbers>
 
+#include "compiler/ir/arithmetic.h"
 #include "compiler/lower/families.h"
 
 namespace kw {
@@ -33,6 +34,9 @@ Value divide(Value a, Value b) {
 
 /// Where rounding the quotient down differs from rounding it towards zero.
 Value signs_differ(Value rest, Value divisor) {
+  const Fill* constant = divisor.node().as<Fill>();
+  const double known = constant != nullptr ? as_double(constant->value) : 0;
+  if (known > 0 && known <= as_double(highest(divisor.dtype()))) return less(rest, 0);
   return unequal(rest, 0) & map(Op::Xor, less(rest, 0), less(divisor, 0));
 }
 
