@@ -41,3 +41,12 @@ def test_rows_too_long_to_hold(case):
     rng = random.Random(0)
     for _ in range(3):
         assert compiled.faults(compiled.random_variant(rng)) == []
+
+
+@pytest.mark.parametrize("term", ["({0}.softmax(1) * {0}).sum(1)", "{0}.square().mean(1)", "{0}.norm()"])
+def test_a_sum_of_many_unrelated_reductions(term):
+    inputs = {f"x{i}": (2, 100 + i) for i in range(14)}
+    compiled = Compiled(task_text(normal(**inputs), [" + ".join(map(term.format, inputs))]))
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == []
+    assert compiled.use_shapes(None).faults(compilation) == []

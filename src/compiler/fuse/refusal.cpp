@@ -1,6 +1,7 @@
 #include "compiler/fuse/refusal.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "compiler/anchors/kinds.h"
 #include "compiler/anchors/stream/runs.h"
@@ -13,6 +14,8 @@ namespace {
 
 /// Rows in flight may be this many times the cache before fusing their two passes stops paying.
 constexpr int64_t kUncachedRows = 8;
+/// Unrelated reductions each have axes of their own, and share one tile. Past this, some would go element by element.
+constexpr double kMostUnrelatedPoints = 4096;
 
 /// Whether a node that passes `test` reaches `node` through elementwise work, and if allowed through reductions too.
 template <class Test>
@@ -58,12 +61,29 @@ bool has_crossed_loops(const Graph& graph, const Space& space) {
   });
 }
 
+/// The points along the reduced axes that even a space's widest instance does not follow.
+double unrelated_points(const Space& space) {
+  const std::vector<int> axes = space.tiled_axes();
+  double least = std::numeric_limits<double>::infinity();
+  for (const Instance& instance : space.instances) {
+    double others = 1;
+    for (const int axis : axes) {
+      const bool is_unrelated = !space.axes[axis].reducers.empty() && !instance.depends_on(axis) &&
+                                std::ranges::count(instance.own_axes, axis) == 0;
+      others *= is_unrelated ? static_cast<double>(typical(space.axes[axis].extent)) : 1;
+    }
+    least = std::min(least, others);
+  }
+  return least;
+}
+
 Refusal structure_refusal(const Graph& graph, const Space& space) {
   const std::vector<int> scans = computed<Scan>(graph, space);
   std::vector<int> anchors = computed<Contract>(graph, space);
   for (const int id : computed<Reduce>(graph, space)) anchors.push_back(id);
   anchors.insert(anchors.end(), scans.begin(), scans.end());
   if (!scans.empty() && anchors.size() > 1) return "a scan shares a kernel only with elementwise work";
+  if (unrelated_points(space) > kMostUnrelatedPoints) return "the kernel's tile has no room for one more reduction";
   if (has_crossed_loops(graph, space)) return "a reduction would be repeated at every step of another's loop";
   for (const int id : anchors) {
     const std::vector<int>& uses = space[id].uses;
