@@ -88,7 +88,7 @@ FROZEN_FAMILIES = [*FAMILIES, *[WRITES, LAYERS, CONTRACTIONS] * 2]
 
 REFUSALS = lines("""
     no size can be dynamic; traced at two; must match the size; should contain 1 elements; Attempting to broadcast
-    must have same reduction dim; has internal overlap
+    must have same reduction dim; has internal overlap; writes through unfold
 """)
 
 
@@ -220,7 +220,11 @@ def check_seed(seed, most_elements=20_000, variants=2, target="triton", families
     rng = random.Random(seed)
     with warnings.catch_warnings(action="ignore"):
         text, precision = random_task(rng, most_elements, families, frozen)
-    compiled = Compiled(text, precision, frozen=frozen)
+    try:
+        compiled = Compiled(text, precision, frozen=frozen)
+    except TaskError as error:
+        assert "writes through unfold" in str(error), f"seed {seed}: {error}\n{text}"
+        return
     try:
         compiled.use_inputs(compiled.task.draw_inputs(DEVICE))
     except (RuntimeError, IndexError):

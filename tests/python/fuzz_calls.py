@@ -58,7 +58,10 @@ ASSIGNMENTS = lines("""
     self.state = (self.state + {x}).tanh(); self.state = self.state * 0.5 + {x}.mean(); self.last = {x}
     self.plain = self.plain + {x}.mean(); self.state, self.plain = self.plain, self.state
 """)
-REFUSALS = lines("is expanded; takes as_strided of; several views; has internal overlap; was an as_strided() call")
+REFUSALS = lines("""
+    is expanded; takes as_strided of; several views; has internal overlap; was an as_strided() call
+    writes through unfold
+""")
 
 TASK = """import torch
 import torch.nn.functional as F

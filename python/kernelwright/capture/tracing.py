@@ -19,6 +19,7 @@ from kernelwright.capture.origins import NotingIndices
 from kernelwright.capture.overwriting import KeepingStrides
 from kernelwright.capture.sizes import KeepingSizes
 from kernelwright.capture.spelling import CaptureError
+from kernelwright.capture.windows import WatchingWindows
 from kernelwright.compat.torch import modules
 from kernelwright.compat.torch import tracing as recorder
 from kernelwright.compat.torch.fakes import FakeTensorMode
@@ -240,6 +241,7 @@ def _trace(subject: Subject, same: Mapping[int, int], only_caches: bool, plan: s
                 torch.compiler.set_stance("force_eager"),  # for parts that the user has compiled
                 KeepingSizes() if any(free_axes) else contextlib.nullcontext(),
                 KeepingStrides(tracked, given),
+                WatchingWindows(),
                 layouts,
             ):
                 seen = observe(model, held, arguments, device, plan)
