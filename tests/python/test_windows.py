@@ -1,9 +1,11 @@
 """Writes through `unfold`."""
 
 import pytest
-from emitted import Compiled
+import torch
+from emitted import DEVICE, Compiled
 from operator_cases import lines, normal, task_text
 
+from kernelwright.backend import backend
 from kernelwright.worker.loading.task import TaskError
 
 
@@ -30,3 +32,17 @@ def test_windows_that_skip_elements_are_not_written(case):
 def test_other_writes_beside_windows_follow_eager(case):
     compiled = Compiled(task_text(normal(x=(3, 5)), [case]))
     assert compiled.use_shapes(None).faults(compiled.compile()) == []
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("of_argument", [False, True])
+def test_the_back_end_keeps_what_windows_skip(of_argument, dynamic):
+    def scale(x):
+        y = x if of_argument else x * 2
+        y.unfold(1, 2, 2)[1:].mul_(3)
+        return y + 1
+
+    torch.compiler.reset()
+    x = torch.arange(15.0, device=DEVICE).view(3, 5)
+    twin = x.clone()
+    torch.testing.assert_close((torch.compile(scale, backend=backend, dynamic=dynamic)(x), x), (scale(twin), twin))

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from kernelwright import _core, api
-from kernelwright.backend import fused_attention, logits, losses, masks, patches, recomputing
+from kernelwright.backend import fused_attention, logits, losses, masks, patches, recomputing, windows
 from kernelwright.backend.program import Program
 from kernelwright.backend.replay import Replay, can_replay
 from kernelwright.backend.shortcut import with_shortcut
@@ -39,6 +39,8 @@ def backend(
         raise _core.UserError(f"the kernelwright back end has no option {unknown[0]!r} (it has: {', '.join(_OPTIONS)})")
     if mode not in _MODES:
         raise _core.UserError(f"the kernelwright back end has no mode {mode!r} (it has: {', '.join(_MODES)})")
+    if windows.may_write_through_windows(graph):
+        return graph.forward
     budget, replays = _MODES[mode]
     settings = {**_OPTIONS, "budget": budget, **(options or {}), "trains": False}
     # A step has many segments, and they are tuned only on request.

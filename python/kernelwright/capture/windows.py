@@ -17,7 +17,7 @@ def _strided_in(values: Any) -> list[torch.Tensor]:
     return [it for it in tree_leaves(values) if isinstance(it, torch.Tensor) and geometry.has_strides(it)]
 
 
-def _may_skip_elements(windows: torch.Tensor, tensor: torch.Tensor) -> bool:
+def may_skip_elements(windows: torch.Tensor, tensor: torch.Tensor) -> bool:
     covered, elements = windows.numel(), tensor.numel()
     return not (isinstance(covered, int) and isinstance(elements, int)) or covered < elements
 
@@ -44,6 +44,6 @@ class WatchingWindows(TorchFunctionMode):
             for target in targets:
                 for view in _strided_in(result):
                     is_view = geometry.storage_of(view) == geometry.storage_of(target)
-                    if is_view and (target in self._partial or (unfolds and _may_skip_elements(view, target))):
+                    if is_view and (target in self._partial or (unfolds and may_skip_elements(view, target))):
                         self._partial[view] = True
         return result
