@@ -15,7 +15,8 @@ _KNOWN: dict[int, "Encoding"] = {}  # by the object's id, while it lives
 
 
 def _is_simple_record(value: Any) -> bool:
-    is_other = callable(value) or isinstance(value, dict | list) or hasattr(type(value), "__slots__")
+    has_slots = any(vars(it).get("__slots__") for it in type(value).__mro__)
+    is_other = callable(value) or isinstance(value, dict | list) or has_slots
     return not is_other and type(getattr(value, "__dict__", None)) is dict
 
 

@@ -18,6 +18,7 @@ from kernelwright.capture.observing import refusal_in
 from kernelwright.compat.transformers import move_counters
 from kernelwright.host.launch_lists import LaunchLists
 from kernelwright.plain_values import with_size_markers
+from kernelwright.shortcuts import Shortcuts
 
 Builder = Callable[[live_module.Traced], builds.Build]
 
@@ -50,7 +51,7 @@ class File:
         model.called_as = id(module)
         if hasattr(names, "backward_pass") and not hasattr(names.backward_pass, "__wrapped__"):
             names.backward_pass = _on_any_device(names.backward_pass)
-        return Loaded(self, names, model)
+        return Loaded(self, names, model, Shortcuts(names, model))
 
 
 @dataclass(eq=False)
@@ -58,6 +59,7 @@ class Loaded:
     file: File
     names: Any  # the file's globals
     model: Any
+    on_gpu: Shortcuts
 
     def fits_the_module(self) -> bool:
         """From a first look on, a function that the module holds is not taken for another of its name."""
@@ -73,7 +75,7 @@ class Loaded:
         if self.file.integers:
             arguments = with_size_markers(arguments, self.file.integers, device)
         if device.type == "cuda":
-            return self.model.forward(*arguments)
+            return self.on_gpu(*arguments)
         with live_module.interpreting():
             return self.model.forward(*arguments)
 

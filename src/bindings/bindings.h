@@ -11,6 +11,8 @@ namespace kw {
 void bind_app(nanobind::module_& module);
 void bind_graph(nanobind::module_& module);
 void bind_kernels(nanobind::module_& module);
+void bind_launcher(nanobind::module_& module);
+void bind_shortcut(nanobind::module_& module);
 void bind_snapshot(nanobind::module_& module);
 
 Parquet parquet_in_python();

@@ -7,5 +7,7 @@ NB_MODULE(_core, module) {
   kw::bind_app(module);
   kw::bind_graph(module);
   kw::bind_kernels(module);
+  kw::bind_launcher(module);
+  kw::bind_shortcut(module);
   kw::bind_snapshot(module);
 }

@@ -309,4 +309,4 @@ def test_a_segment_is_launched_directly_but_not_on_misaligned_arguments():
         for start in (0, 0, 0, 0, 4, 1, 0):
             x = torch.randn(9000, device="cuda")[start : start + 8192].view(128, 64)
             torch.testing.assert_close(compiled(x, ours), function(x, eagers), rtol=1e-4, atol=1e-4, check_stride=True)
-    assert all(any(it.direct.calls.values()) for it in building._known.values())
+    assert all(it.direct.by_layouts for it in building._known.values())

@@ -2,7 +2,7 @@
 
 AOTAutograd gives functional graphs of ATen operators. Each is cut into segments (`segments`), each distinct segment is
 written as a task (`tasks`), tuned and judged (`building`), and called between the operators that stay PyTorch's
-(`program`), perhaps all in one CUDA graph (`replay`).
+(`program`), perhaps all in one CUDA graph (`replay`, `step_replay`).
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,10 +16,11 @@ from kernelwright.backend import fused_attention, logits, losses, masks, patches
 from kernelwright.backend.program import Program
 from kernelwright.backend.replay import Replay, can_replay
 from kernelwright.backend.shortcut import with_shortcut
+from kernelwright.backend.step_replay import StepReplay
 from kernelwright.compat.torch import dynamo
 
 _OPTIONS = {"budget": 20, "verbose": False, "archive": False}
-# The tuner's seconds, and whether a graph for inference is replayed: None leaves that to a measurement.
+# The tuner's seconds, and whether a graph is replayed: None leaves that to a measurement.
 _MODES: dict[str, tuple[int, bool | None]] = {
     "default": (20, None),
     "reduce-overhead": (20, True),
@@ -47,9 +48,11 @@ def backend(
     training = {"trains": True, "budget": (options or {}).get("budget", budget if "autotune" in mode else 0)}
 
     replayed: list[Replay] = []
+    step = StepReplay(always=bool(replays))
 
-    def for_training(functional: GraphModule, _: Sequence[Any]) -> Program:
-        return Program(functional, {**settings, **training}, trains=True)
+    def for_training(functional: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        may_replay = replays is not False and can_replay(functional.graph)
+        return step.around(Program(functional, {**settings, **training}, trains=True), functional.graph, may_replay)
 
     def for_inference(functional: GraphModule, _: Sequence[Any]) -> Program | Replay:
         program = Program(functional, settings, trains=False)

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from kernelwright import _core, api, builds, gpus, live_module, stand_in
-from kernelwright.backend.direct import Direct
 from kernelwright.backend.tasks import Task
 from kernelwright.capture import geometry
 from kernelwright.compat.torch.fakes import FakeTensorMode
+from kernelwright.shortcuts import Shortcuts
 
 _MOST_AT_ONCE = 16
 _BYTES_FOR_A_JUDGING = 3 << 30
@@ -125,7 +125,7 @@ class Kernels:
         self.attempts_left, self.inputs = 0, None
         self.file = None if builds.keeps_library(build) else live_module.load(build["source"])
         self.emitted = self.file and self.file.ModelNew()
-        self.direct = Direct(self.emitted, bool(self.task.free_axes)) if self.emitted and self.on_gpu else None
+        self.direct = Shortcuts(self.file, self.emitted) if self.emitted and self.on_gpu else None
         if build["rejected"]:
             warnings.warn(f"Kernelwright: {'; '.join(build['warnings'])}", stacklevel=2)
 

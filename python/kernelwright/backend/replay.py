@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
+from kernelwright.backend import linear_loss
 from kernelwright.backend.nodes import aten, device_of, is_size, is_write, tensors_of, value_of
 from kernelwright.backend.program import Program
 from kernelwright.capture import geometry
-from kernelwright.compat.torch import dynamo
-from kernelwright.compat.torch.cuda import raw_stream
+from kernelwright.compat.torch import cuda, dynamo
 from kernelwright.compat.torch.operators import OpOverload, is_mutable
 from kernelwright.compat.torch.tensors import is_dense, storage_id
 
@@ -42,6 +42,8 @@ def can_replay(graph: Graph) -> bool:
         return False
     for node in graph.nodes:
         if node.op != "call_function" or node.target is operator.getitem or is_size(node) or is_write(node):
+            continue
+        if node.target is linear_loss.OPERATOR:
             continue
         if not isinstance(node.target, OpOverload) or node.target.namespace != "aten" or is_mutable(node.target):
             return False
@@ -168,26 +170,20 @@ class Replay(dynamo.TakesOneList):
         return self.recordings[key]
 
     def _record(self, arguments: list[Any]) -> _Recording:
-        own, graph = list(arguments), torch.cuda.CUDAGraph()
+        own = list(arguments)
         # Recordings run one at a time and their results are copied at once, so they can share their memory.
-        pool = next((it.graph.pool() for it in self.recordings.values() if it), None)
-        with torch.cuda.stream(_recording_stream(self.device)):
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                # From the pool too. Elsewhere they would move the caller's next tensors, and so need another recording.
-                with torch.inference_mode(False):
-                    copies = [torch.empty_like(arguments[i]) for i in self.moving]
-                for position, copy in zip(self.moving, copies, strict=True):
-                    own[position] = copy
-                results = self.program(own)
-            finally:
-                graph.capture_end()
+        pool = next((it.graph.pool() for it in self.recordings.values() if it), None) or torch.cuda.graph_pool_handle()
+        with cuda.capturing(pool, _recording_stream(self.device)) as graph:
+            # From the pool too. Elsewhere they would move the caller's next tensors, and so need another recording.
+            with torch.inference_mode(False):
+                copies = [torch.empty_like(arguments[i]) for i in self.moving]
+            for position, copy in zip(self.moving, copies, strict=True):
+                own[position] = copy
+            results = self.program(own)
         return _Recording(graph, copies, results)
 
     def _replay(self, recording: _Recording, arguments: Sequence[Any]) -> list[Any]:
-        if raw_stream(self.device.index) != self.stream.cuda_stream:
-            earlier, self.stream = self.stream, torch.cuda.current_stream(self.device)
-            self.stream.wait_stream(earlier)
+        self.stream = cuda.after(self.stream, self.device)
         for position, copy in zip(self.moving, recording.copies, strict=True):
             argument = arguments[position]
             copy.copy_(argument.detach() if argument.requires_grad else argument)

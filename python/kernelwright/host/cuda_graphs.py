@@ -33,6 +33,7 @@ class CudaGraphs:
         graph, pool = torch.cuda.CUDAGraph(), self.latest.pool() if self.latest else None
         if pool is None:  # later, that would move the caller's next tensors, which would need another recording
             torch.cuda.empty_cache()
+        self.side_stream.wait_stream(torch.cuda.current_stream(self.device))  # beginning resets the generator's state
         with self.lock, torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self.side_stream):
             before = torch.cuda.memory_reserved()
             graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -41,6 +42,7 @@ class CudaGraphs:
                 results = launch(module, self.device, *(copies.get(i, it) for i, it in enumerate(arguments)), *sizes)
             finally:
                 graph.capture_end()
+        torch.cuda.current_stream(self.device).wait_stream(self.side_stream)
         self.spare_bytes -= torch.cuda.memory_reserved() - before if self.latest else 0
         self.latest = graph
         return self.replayer(graph, places, copies, results)

@@ -17,6 +17,7 @@ from kernelwright.compat.torch import decompositions
 from kernelwright.compat.torch.trees import tree_leaves
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Any]
+_RESULTS = "kernelwright_results"
 _FEWEST_RECOMPUTED = 1 << 24
 symbolic = enable_python_dispatcher  # inside, operators take fake tensors of run-time sizes
 
@@ -117,7 +118,17 @@ def _partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **optio
     ):
         passes = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     _hoist_saved(passes[0], num_fwd_outputs)
+    passes[0].graph.output_node().meta[_RESULTS] = num_fwd_outputs
     return passes
+
+
+def results_before_saved(graph: Graph) -> int | None:
+    """Of a forward graph, how many outputs come before those that are saved for the backward pass."""
+    return graph.output_node().meta.get(_RESULTS)
+
+
+def has_hooks_on_saved() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _hoist_saved(forward: GraphModule, results: int) -> None:

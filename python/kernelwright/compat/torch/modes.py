@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = [
     "TorchDispatchMode",
     "import_lazy_parts",
+    "is_deterministic",
     "is_enabled",
     "is_factory",
     "no_autocast",
@@ -22,6 +23,7 @@ __all__ = [
     "with_autograd_keys",
 ]
 
+is_deterministic = torch._C._get_deterministic_algorithms
 no_autocast = torch._C._DisableAutocast
 no_dispatch_modes = torch._C._DisableTorchDispatch
 no_function_modes = torch._C.DisableTorchFunction

@@ -12,6 +12,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def use_count(storage: torch.UntypedStorage) -> int:
+    """It grows with each tensor that lies there."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """It grows with each write to the tensor or to a view of it."""
     return tensor._version
@@ -25,6 +30,21 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is known to be contiguous with its axes in some order."""
     return _prims_common.is_non_overlapping_and_dense_or_false(tensor)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its values are just what lies in its memory."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
+
+
+def layout_of(tensor: torch.Tensor) -> Any:
+    return (tensor.shape, tensor.stride()) if tensor.layout == torch.strided and not tensor.is_nested else None
+
+
+def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Whether as many distinct tensors are like these in all but their values and where their memory is."""
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def contiguous_strides(shape: Sequence[int]) -> Sequence[int]:
