@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from unjudged import unjudged
 
-from kernelwright.backend import backend, building
+from kernelwright.backend import backend, building, step_replay
 from kernelwright.backend.recorded_pass import RecordedPass
 from kernelwright.compat.torch import cuda
 
@@ -35,6 +35,7 @@ def replays():
     torch.manual_seed(0)
     with (
         unjudged(),
+        mock.patch.object(step_replay, "_ROOMY", 0),  # other tests may share the GPU
         torch._functorch.config.patch(donated_buffer=False),  # or PyTorch refuses a second backward pass
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         mock.patch.object(

@@ -6,9 +6,13 @@ import re
 import pytest
 import torch
 from command_line import kernelwright as run
+from torch.utils._pytree import tree_leaves
 
 import kernelwright
+from kernelwright.backend import losses
 from kernelwright.training.joining import join
+from kernelwright.training.splitting import split
+from kernelwright.worker.loading.task import load_task
 
 TASK = """
 import torch
@@ -33,7 +37,7 @@ def product(a, b, c, out):
     tl.store(out + at, tl.load(a + at) * tl.load(b + at) * tl.load(c + tl.arange(0, 16)))
 
 def times(a, b, c):
-    product[(4,)](a, b.contiguous(), c, out := torch.empty_like(a))
+    product[(4,)](a, b.contiguous(), c, out := torch.empty(a.shape, device=a.device))
     return out
 
 class Scaled(torch.autograd.Function):
@@ -101,3 +105,53 @@ def test_joined_files_share_what_is_alike_and_keep_the_rest_apart():
     exec(source, names)
     assert (names["own"](), names["segment_1"](), names["segment_2"]()) == (0, 11, 21)
     assert source.count("def same") == source.count("import math") == 1
+
+
+LANGUAGE_MODEL = """
+import torch
+import torch.nn.functional as F
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.bias = torch.nn.Embedding(24, 16), torch.nn.Parameter(torch.randn(24))
+
+    def forward(self, tokens):
+        hidden = F.linear(self.embedding(tokens), self.embedding.weight[:16]).tanh()
+        logits = F.linear(hidden, self.embedding.weight, self.bias)
+        return {result}
+
+def get_inputs():
+    return [torch.randint(24, (3, {length}))]
+"""
+WHOLE = "F.cross_entropy(logits.float().view(-1, logits.size(-1)), tokens.view(-1), ignore_index=3)"
+
+
+@pytest.mark.parametrize(
+    ("result", "length", "is_fused"),
+    [
+        (WHOLE, 100, True),
+        (
+            "F.cross_entropy(logits[:, :-1].flatten(0, 1), target=tokens[:, 1:].flatten(), label_smoothing=0.1)",
+            20,
+            True,
+        ),
+        (f"{WHOLE}, logits", 20, False),
+        (f"torch.utils.checkpoint.checkpoint(lambda logits: {WHOLE}, logits, use_reentrant=False)", 20, False),
+        (f"{WHOLE} + logits.square().mean()", 20, False),
+        (f"(logits.__setitem__(0, 1.0), {WHOLE})[1]", 20, False),
+        (f"(logits.data.mul_(2), {WHOLE})[1]", 20, False),
+    ],
+)
+def test_a_file_holds_no_logits_that_only_its_loss_reads(result, length, is_fused, monkeypatch):
+    monkeypatch.setattr(losses, "_FEWEST_LOGITS", 1)
+    spec = {"name": "task.py", "text": LANGUAGE_MODEL.format(result=result, length=length)}
+    parts, names, task = split(spec), {}, load_task(spec)
+    source, device = join(parts["frame"], parts["models"]), "cuda" if torch.cuda.is_available() else "cpu"
+    exec(source, names)
+    assert ("in_chunks(" in source) == is_fused and not re.search(r"(import|from|ops\.) ?kernelwright", source)
+    (tokens,), found = task.draw_inputs(device), []
+    for model in (task.build_model(device), task.construct(names["ModelNew"], device)):
+        results = tree_leaves(model(tokens))
+        found.append((results, torch.autograd.grad(results[0] * 3, list(model.parameters()))))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)

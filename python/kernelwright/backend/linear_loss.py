@@ -48,7 +48,8 @@ def row_task(like: torch.Tensor, words: int, ignored: int, smoothing: float) -> 
     return Task(model_source(like.device, ["x0", "x1"], lines), [], ["x0:0?", "x1:0?"])
 
 
-def _chunk_rows(rows: int, row_bytes: int) -> int:
+def chunk_rows(rows: int, weight: torch.Tensor) -> int:
+    row_bytes = len(weight) * weight.itemsize
     most = max(min(_MOST_ROWS, _MOST_BYTES // row_bytes // _ROWS_AT_A_TIME * _ROWS_AT_A_TIME), _ROWS_AT_A_TIME)
     even = -(-rows // max(-(-rows // most), _FEWEST_CHUNKS))
     return -(-even // _ROWS_AT_A_TIME) * _ROWS_AT_A_TIME
@@ -79,7 +80,7 @@ def in_chunks(
     wanted: Sequence[bool],
 ) -> list[torch.Tensor]:
     losses, of_hidden, of_weight, of_bias = results = _results(hidden, weight, wanted)
-    count = _chunk_rows(len(hidden), len(weight) * weight.itemsize)
+    count = chunk_rows(len(hidden), weight)
     for start in range(0, len(hidden), count):
         rows, x = slice(start, start + count), hidden[start : start + count]
         losses[rows], gradient = row_step(F.linear(x, weight, bias), labels[rows].contiguous())

@@ -26,19 +26,25 @@ from kernelwright.compat.torch.fakes import FakeTensor
 _FEWEST_LOGITS = 1 << 22
 _FEWEST_WORDS = 30000  # of a layer whose loss is not in sight. Layers inside a model are narrower
 # These keep each row of logits whole, if they keep the last extent.
-_KEEP_ROWS = {"view", "reshape", "flatten", "contiguous", "float", "to", "type_as"}
+KEEP_ROWS = {"view", "reshape", "flatten", "contiguous", "float", "to", "type_as"}
 _WRITES = {"setitem", "iadd", "isub", "imul", "itruediv"}
 _PLAIN_MODULES = ("torch", F.linear.__module__, "torch.nn.functional", "_operator", "torch.amp.autocast_mode")
 _CLASSES_SECOND = [("transpose", 1, 2), ("transpose", 2, 1), ("transpose", -1, -2), ("permute", 0, 2, 1)]
 
 
 @dataclass
-class _Match:
+class Match:
     linear: Node
     loss: Node
     between: list[Node]  # from the loss back to the layer
     index: Any  # that picks some rows of the logits as the layer gives them, or None
     settings: dict[str, Any]  # of the loss
+
+    @property
+    def how(self) -> tuple[Any, ...]:
+        """The arguments of `fused` that follow the labels."""
+        given, dtypes = self.settings, (traced_value(self.linear).dtype, traced_value(self.loss).dtype)
+        return self.index, dtypes, (given["ignore_index"], given["label_smoothing"], given["reduction"] == "mean")
 
 
 def _name(node: Node) -> str:
@@ -64,7 +70,7 @@ def _same(a: Any, b: Any) -> bool:
     return geometry.at_example([a]) == geometry.at_example([b])
 
 
-def _match(loss: Node) -> _Match | None:
+def match_of(loss: Node) -> Match | None:
     bound = inspect.signature(F.cross_entropy).bind(*loss.args, **loss.kwargs)
     bound.apply_defaults()
     settings, between, index = bound.arguments, [], None
@@ -88,7 +94,7 @@ def _match(loss: Node) -> _Match | None:
         if not node.op.startswith("call") or len(node.users) > 1 or not node.args:
             return None
         is_slice = node.target is operator.getitem and index is None and _slices_rows(node)
-        if not is_slice and _name(node) not in _KEEP_ROWS:
+        if not is_slice and _name(node) not in KEEP_ROWS:
             return None
         given, found = traced_value(node.args[0]), traced_value(node)
         if not isinstance(given, torch.Tensor) or not _same(given.shape[-1], words) or given.device != found.device:
@@ -103,7 +109,7 @@ def _match(loss: Node) -> _Match | None:
     if not is_linear or sum(it.op != "output" for it in node.users) > 1 or (is_deferred(node) and len(node.users) > 1):
         return None
     is_plain = type(labels) is FakeTensor and traced_value(loss).grad_fn is not None
-    return _Match(node, loss, between, index, settings) if is_plain and not _may_write(node, loss) else None
+    return Match(node, loss, between, index, settings) if is_plain and not _may_write(node, loss) else None
 
 
 def _is_last_layer(linear: Node) -> bool:
@@ -123,7 +129,7 @@ def _is_last_layer(linear: Node) -> bool:
     return is_large and logits.dtype in (torch.float16, torch.bfloat16, torch.float32) and logits.grad_fn is not None
 
 
-def _fused(
+def fused(
     operands: Sequence[Any], labels: torch.Tensor, index: Any, dtypes: Any, settings: Any, is_returned: bool
 ) -> tuple[Any, ...]:
     """The loss, and the layer's operands as they are multiplied. Returned logits follow from those later."""
@@ -148,13 +154,11 @@ def _call_before(place: Node, linear: Node, count: int, function: Callable[..., 
         return [place.graph.call_function(operator.getitem, (call, i)) for i in range(count)]
 
 
-def _replace(match: _Match, boundary: Boundary) -> None:
-    linear, given = match.linear, match.settings
+def _replace(match: Match, boundary: Boundary) -> None:
+    linear, is_returned = match.linear, len(match.linear.users) > 1
     operands: Any = (*(boundary.operands_of(linear) if is_deferred(linear) else linear.args), None)[:3]
-    dtypes, is_returned = (traced_value(linear).dtype, traced_value(match.loss).dtype), len(linear.users) > 1
-    settings = given["ignore_index"], given["label_smoothing"], given["reduction"] == "mean"
-    arguments = operands, given["target"], match.index, dtypes, settings, is_returned
-    loss, hidden, weight, bias = _call_before(match.loss, linear, 4, _fused, *arguments)
+    arguments = operands, match.settings["target"], *match.how, is_returned
+    loss, hidden, weight, bias = _call_before(match.loss, linear, 4, fused, *arguments)
     match.loss.replace_all_uses_with(loss)
     for node in (match.loss, *match.between):
         linear.graph.erase_node(node)
@@ -169,7 +173,7 @@ def fuse_last_layers(module: GraphModule, boundary: Boundary) -> None:
     if not isinstance(graph.output_node().args[0], tuple | list):
         return
     for loss in graph.find_nodes(op="call_function", target=F.cross_entropy):
-        if match := _match(loss):
+        if match := match_of(loss):
             _replace(match, boundary)
     for linear in graph.find_nodes(op="call_function", target=F.linear) if ends_at_a_break(module) else ():
         if [it.op for it in linear.users] == ["output"] and _is_last_layer(linear):

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
+from kernelwright.backend import gradients, linear_loss
 from kernelwright.backend.nodes import device_of, is_write, value_of
 from kernelwright.backend.segments import Segment, cut
 from kernelwright.backend.tasks import task_for
@@ -20,6 +22,8 @@ from kernelwright.host import checks, memory, watching
 from kernelwright.training.joining import segment_name
 
 _LARGEST_SPELLED_CONSTANT = 1 << 16
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # with the shape and strides
+Segments = dict[str, list[Layout]]  # by the source of each distinct one's model, its arguments
 _MODULE = """
 
 class Passes(torch.autograd.Function):
@@ -82,9 +86,7 @@ def spelled(value: Any, outputs: list[torch.Tensor]) -> str:
 
 
 class _PassWriter:
-    """`segments` has the model's source for each distinct one so far."""
-
-    def __init__(self, module: GraphModule, segments: dict[str, Segment]) -> None:
+    def __init__(self, module: GraphModule, segments: Segments) -> None:
         self.module, self.segments = module, segments
         self.names: dict[Node, str] = {}
         self.lines: list[tuple[str, list[Node]]] = []  # and the values that each reads
@@ -108,6 +110,8 @@ class _PassWriter:
             code = f"torch.tensor({literal(constant.tolist())}, dtype={constant.dtype}, device=device)"
         elif node.target is operator.getitem:
             code = f"{arguments[0]}[{arguments[1]}]"
+        elif node.target is linear_loss.OPERATOR:
+            code = f"in_chunks({', '.join([self.row_step(node), *arguments[:5]])})"
         elif isinstance(node.target, OpOverload) and all(map(_has_fixed_size, (node, *node.all_input_nodes))):
             code = f"torch.ops.{node.target}({', '.join(arguments)})"
         else:
@@ -117,11 +121,28 @@ class _PassWriter:
         self.names[node] = f"{node.name}_"
         self.lines.append((f"{node.name}_ = {code}", node.all_input_nodes))
 
+    def segment_for(self, source: str, layouts: list[Layout]) -> str:
+        self.segments.setdefault(source, layouts)
+        return segment_name(list(self.segments).index(source))
+
+    def row_step(self, node: Node) -> str:
+        """A segment's sizes are fixed, so a shorter last chunk has its own."""
+        arguments: Any = map_arg(node.args, value_of)
+        rows, weight = len(arguments[0]), arguments[1]
+        source, words = linear_loss.row_task(weight, len(weight), *arguments[5:]).source, len(weight)
+        most, steps = linear_loss.chunk_rows(rows, weight), []
+        for count in dict.fromkeys(min(most, rows - start) for start in range(0, rows, most)):
+            layouts: list[Layout] = [((count, words), (words, 1), weight.dtype), ((count,), (1,), torch.int64)]
+            steps.append((count, self.segment_for(source.replace("[rows,", f"[{count},"), layouts)))
+        if len(steps) == 1:
+            return steps[0][1]
+        return f"lambda x, labels: ({steps[0][1]} if len(x) == {most} else {steps[1][1]})(x, labels)"
+
     def add_segment(self, segment: Segment, device: torch.device) -> None:
-        source, arguments = task_for(segment, device).source, ", ".join(map(self.name, segment.inputs))
-        self.segments.setdefault(source, segment)
+        arguments = ", ".join(map(self.name, segment.inputs))
+        layouts = [(tuple(it.shape), it.stride(), it.dtype) for it in map(value_of, segment.inputs)]
         self.names.update({node: f"{node.name}_" for node in segment.outputs})
-        call = f"{segment_name(list(self.segments).index(source))}({arguments})"
+        call = f"{self.segment_for(task_for(segment, device).source, layouts)}({arguments})"
         self.lines.append((f"{self.value(segment.outputs)} = {call}", segment.inputs))
 
     def function(self, name: str) -> str:
@@ -148,10 +169,14 @@ def _has_fixed_size(node: Node) -> bool:
     return geometry.is_fixed(value) if isinstance(value, torch.Tensor) else not isinstance(value, torch.SymInt)
 
 
-def _host_code() -> str:
-    body = [statement for part in (checks, memory, watching) for statement in ast.parse(inspect.getsource(part)).body]
+def _host_code(passes: Passes) -> str:
+    parts, needed = (checks, memory, watching, linear_loss), {"checked", "expect", "laid_out", "watched"}
+    needed |= (
+        {"in_chunks"} if passes.forward.graph.find_nodes(op="call_function", target=linear_loss.OPERATOR) else set()
+    )
+    body = [statement for part in parts for statement in ast.parse(inspect.getsource(part)).body]
     own = [it for it in body if not (isinstance(it, ast.ImportFrom) and (it.module or "").startswith("kernelwright"))]
-    return unparsed(needed_statements(own, {"checked", "expect", "laid_out", "watched"}))
+    return unparsed(needed_statements(own, needed))
 
 
 def _laid_out(expression: str, like: torch.Tensor) -> str:
@@ -192,10 +217,11 @@ def _module(passes: Passes, interface: dict[str, Any]) -> str:
     )
 
 
-def write(passes: Passes, interface: dict[str, Any]) -> tuple[str, dict[str, Segment]]:
-    """The frame, and its segments by their models' source. `interface` is the capture of the same call."""
-    segments: dict[str, Segment] = {}
+def write(passes: Passes, interface: dict[str, Any]) -> tuple[str, Segments]:
+    """The frame, and its segments. `interface` is the capture of the same call."""
+    segments: Segments = {}
+    gradients.shorten(passes.backward.graph)
     functions = _PassWriter(passes.forward, segments).function("forward_pass")
     functions += _PassWriter(passes.backward, segments).function("backward_pass")
     title = f'"""The forward and backward pass of {interface["base_class"]}, by Kernelwright."""\n\nimport torch\n'
-    return f"{title}{interface['preamble']}{functions}{_module(passes, interface)}\n\n{_host_code()}", segments
+    return f"{title}{interface['preamble']}{functions}{_module(passes, interface)}\n\n{_host_code(passes)}", segments

@@ -9,8 +9,6 @@ import torch
 
 from kernelwright import capture
 from kernelwright.backend import recomputing
-from kernelwright.backend.nodes import value_of
-from kernelwright.backend.segments import Segment
 from kernelwright.capture.attributes import HeldTensors
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.preamble import write_preamble
@@ -18,7 +16,7 @@ from kernelwright.capture.spelling import CaptureError
 from kernelwright.compat.torch import dynamo
 from kernelwright.compat.torch.fakes import FakeTensorMode, is_faking
 from kernelwright.compat.torch.trees import tree_leaves, tree_map_only
-from kernelwright.training import frame, joining
+from kernelwright.training import frame, joining, last_layers
 from kernelwright.worker.loading import sources
 from kernelwright.worker.loading.task import OnDevice, Task, TaskError, load_task
 from kernelwright.worker.tensors import layouts
@@ -61,11 +59,13 @@ def _trace(model: torch.nn.Module, inputs: list[Any], device: str) -> frame.Pass
 
     tensors = [*given, *(it.tensor for it in held.all)]
     trains = [it.is_floating_point() for it in given] + [it.tensor.requires_grad for it in held.all]
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True) as faking:
         fakes = [torch.empty_strided(it.shape, it.stride(), dtype=it.dtype, device=device) for it in tensors]
     fakes = list(map(torch.Tensor.requires_grad_, fakes, trains))
     with torch.enable_grad():
-        forward_graph, backward_graph, count = dynamo.passes_of(forward, fakes, recomputing.RULES)
+        with faking:
+            fused = last_layers.with_fused_losses(forward, [it.clone() for it in fakes])
+        forward_graph, backward_graph, count = dynamo.passes_of(fused, fakes, recomputing.RULES_ON_A_GPU)
     if count != len(found["has_gradient"]):
         raise CaptureError("forward overwrites an argument or a weight, which a file for training cannot follow")
     weights = [it.expression if it.is_registered else f"{it.expression}.to(device)" for it in held.all]
@@ -87,14 +87,10 @@ def split(task: dict[str, Any]) -> dict[str, Any]:
         text, segments = frame.write(passes, {**interface, "preamble": preamble, "base_class": plain.entry_point})
     whole = joining.join(text, list(segments))
     tasks = [
-        source + _INPUTS.format(name=joining.segment_name(number), layouts=_layouts(it), whole=whole, task=task)
+        source + _INPUTS.format(name=joining.segment_name(number), layouts=it, whole=whole, task=task)
         for number, (source, it) in enumerate(segments.items())
     ]
     return {"frame": text, "models": list(segments), "tasks": tasks}
-
-
-def _layouts(segment: Segment) -> list[Any]:
-    return [(tuple(it.shape), it.stride(), it.dtype) for it in map(value_of, segment.inputs)]
 
 
 @functools.cache

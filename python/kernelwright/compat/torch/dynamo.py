@@ -51,6 +51,10 @@ def traced_value(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def set_traced_value(node: Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
 def add_argument(graph: Graph, value: torch.Tensor) -> Node:
     """To Dynamo's graph, after the others."""
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):

@@ -80,4 +80,11 @@ def install(capability: int = 90, cores: int = 132, name: str = "interpreter", *
         start_autocast(scope, "cpu", dtype or (torch.float16 if device_type == "cuda" else None), *args, **kwargs)
 
     setattr(torch.autocast, "__init__", autocast_here)  # noqa: B010
+    backward = torch.autograd.function.BackwardCFunction.apply
+
+    def backward_here(*args: Any) -> Any:
+        with OnDevice("cpu"):  # autograd runs outside the modes of its caller
+            return backward(*args)
+
+    setattr(torch.autograd.function.BackwardCFunction, "apply", backward_here)  # noqa: B010
     OnDevice("cpu").__enter__()
