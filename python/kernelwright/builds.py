@@ -27,6 +27,10 @@ def tensors_folder() -> str:
     return folder.name
 
 
+def session_for(device: torch.device) -> _core.Session:
+    return api.open_session(device.type == "cuda", (tensors_folder(),), gpus.visible_name(device))
+
+
 def judged(name: str, task: str, device: torch.device, **options: Any) -> Build:
     """Raises UserError if there is no file to hand out. One that could not be checked here is `unsupported`."""
     on_gpu = device.type == "cuda"

@@ -8,6 +8,7 @@ import json
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -193,7 +194,9 @@ def tuned(traced: Traced, verbose: bool, archive: bool, **options: Any) -> build
     if archive or (build := builds.recall(place)) is None:
         new_file = functools.partial(tempfile.NamedTemporaryFile, dir=builds.tensors_folder())
         with new_file() as weights, new_file() as inputs:
-            task = _task_source(traced, weights.name, inputs.name)
+            with ThreadPoolExecutor(1) as meanwhile:
+                meanwhile.submit(builds.session_for(device).preload, stand_in.installed_homes(traced.module))
+                task = _task_source(traced, weights.name, inputs.name)
             options.update(dynamic_axes=traced.free.axes, verbose=verbose, archive=archive)
             build = builds.judged(name, task, device, **options)
         builds.keep(place, {**build, "attempt": None})

@@ -37,6 +37,12 @@ def is_users(module: ModuleType | None) -> bool:
     return path is not None and module is not definitions and not path.startswith(_INSTALLED)
 
 
+def installed_homes(model: torch.nn.Module) -> list[str]:
+    """The modules that a worker imports for its layers' classes."""
+    names = {kind.__module__ for own in set(map(type, model.modules())) for kind in own.__mro__}
+    return sorted(name for name in names if hasattr(home := sys.modules.get(name), "__file__") and not is_users(home))
+
+
 def _layout(tensor: torch.Tensor, memories: dict[int, int]) -> tuple[Any, ...] | None:
     """Its memory, which views of one tensor have in common, and where it lies in that."""
     if tensor.layout != torch.strided:

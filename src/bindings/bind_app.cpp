@@ -79,6 +79,7 @@ void bind_app(nb::module_& module) {
              settings.gpu = gpu;
              new (self) Session(settings, Session::Reach::one_gpu);
            })
+      .def("preload", &Session::preload, without_gil)
       .def(
           "run", [](Session& session, const std::string& request) { return to_text(session.run(request_in(request))); },
           without_gil);

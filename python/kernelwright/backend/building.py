@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kernelwright import _core, api, builds, gpus, live_module, stand_in
+from kernelwright import _core, builds, live_module, stand_in
 from kernelwright.backend.tasks import Task
 from kernelwright.capture import geometry
 from kernelwright.compat.torch.fakes import FakeTensorMode
@@ -153,7 +153,8 @@ def kernels_for(task: Task, device: torch.device, settings: Mapping[str, Any]) -
 def start_workers(device: torch.device) -> None:
     """They get ready while the first call runs."""
     if device.type == "cuda":
-        _savers.submit(api.open_session, True, (builds.tensors_folder(),), gpus.visible_name(device))
+        builds.tensors_folder()  # before two threads make one each
+        _savers.submit(builds.session_for, device)
 
 
 def _most_at_once(device: torch.device) -> int:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from kernelwright.compat.torch.cuda import count_gpus_without_starting_cuda
 from kernelwright.compat.triton import startup
 from kernelwright.worker import _native
-from kernelwright.worker.process import allowed_paths, channel, confinement, readable
+from kernelwright.worker.process import allowed_paths, channel, confinement, preloading, readable
 
 _CONTROL_DESCRIPTOR = 3
 _BACKGROUND_NICENESS = 15
@@ -104,6 +104,7 @@ def main() -> None:
             return
         request = json.loads(message)
         _reap_wardens()
+        preloading.preload(request["preloaded"])
         try:
             module = _imported(request["module"])
             if os.fork() == 0:

@@ -53,6 +53,10 @@ void Session::revive() {
   }
 }
 
+void Session::preload(const std::vector<std::string>& modules) {
+  for (const Post& post : posts_) station_at(post)->preload(modules);
+}
+
 Outcome Session::run_locally(const Request& request) {
   std::unique_lock lock(mutex_);
   Post& post = *std::min_element(posts_.begin(), posts_.end(), [](auto& a, auto& b) { return a.load < b.load; });

@@ -39,6 +39,8 @@ class Session {
   bool knows_verdict(const Request& request) { return request.uses_cache && cache_.has(request); }
   /// Starts the workers anew wherever they have gone. Throws a UserError if that fails.
   void revive();
+  /// As `WorkerSpec::preloaded`, on this machine.
+  void preload(const std::vector<std::string>& modules);
 
  private:
   struct Post {

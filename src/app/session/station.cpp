@@ -70,6 +70,10 @@ bool Station::has_workers() {
   }
 }
 
+void Station::preload(const std::vector<std::string>& modules) {
+  server_.spawn({.module = "kernelwright.worker.probe", .uses_gpu = false, .preloaded = modules});
+}
+
 /// The compiler runs in the worker too, so that no task can cost this process its memory, its stack or its time.
 Outcome Station::compile(const Request& request) {
   const OptimizeOptions& options = request.options;

@@ -18,6 +18,8 @@ class Station {
   Outcome run(Request request);
   /// Whether a worker can still be started.
   bool has_workers();
+  /// As `WorkerSpec::preloaded`.
+  void preload(const std::vector<std::string>& modules);
 
  private:
   Outcome judge(const Request& request, JudgeOptions options);

@@ -169,6 +169,7 @@ Worker ForkServer::fork(const WorkerSpec& spec, const std::string& kernel_cache)
   auto [warden, their_warden] = socket_pair(SOCK_STREAM);
   const int64_t half_of_memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE) / 2;
   const json request = {{"module", spec.module},
+                        {"preloaded", spec.preloaded},
                         {"readable", spec.readable},
                         {"allowed", state_->config.readable},
                         {"writable", spec.writable},

@@ -23,6 +23,9 @@ struct WorkerSpec {
   int64_t memory_bytes = 0;         ///< of host memory, children included; 0 is half of the machine's
   bool confined = true;             ///< false only for a profiler, whose target enters the sandbox itself
   bool uses_gpu = true;  ///< false for one that makes no CUDA context, is charged no device memory, and runs niced
+  /// Installed modules that the server imports first, for all later workers. That is outside the sandbox, so they are
+  /// never a task's choice.
+  std::vector<std::string> preloaded;
 };
 
 /// One sandboxed Python process, killed with all its children on destruction. Use it from one thread at a time.
