@@ -292,3 +292,10 @@ def test_a_second_pass_runs_backwards_over_two_run_time_sizes():
     compilation = compiled.compile(chip=small_chip(1))
     assert "step_back" in compilation["source"]
     assert compiled.use_shapes([(7, 3, 40, 24), (3,)]).faults(compilation) == []
+
+
+def test_sizes_are_named_for_their_axes_and_arguments():
+    text = task_text(normal(x=(2, 3, 5, 7), y=(2, 9), z=(11, 13)), ["x.exp()", "y.sin()", "z.cos()"])
+    axes = ["x:0", "x:2", "x:3", "y:1", "z:0", "z:1"]
+    names = [it["name"] for it in json.loads(Compiled(text, dynamic_axes=axes).capture)["sizes"]]
+    assert names == ["batch", "height", "width", "length", "z_batch", "z_length"]

@@ -106,15 +106,24 @@ class Sizes:
         for expression, tensor in arguments.items():
             for axis, extent in enumerate(tensor.shape):
                 if isinstance(extent, torch.SymInt) and expression_of(extent).is_Symbol:
-                    self._add_symbol(extent, axis, f"size_of({expression!r}, {expression}, {axis})")
+                    self._add_symbol(
+                        extent, self._wish(expression, tensor, axis), f"size_of({expression!r}, {expression}, {axis})"
+                    )
         if not all(self.knows(extent) for shape in self.shapes for extent in shape if not isinstance(extent, int)):
             raise CaptureError("forward ties a dynamic axis to a size that no argument has: name fewer axes")
 
-    def _add_symbol(self, extent: torch.SymInt, axis: int, expression: str) -> None:
+    def _wish(self, argument: str, tensor: torch.Tensor, axis: int) -> str:
+        """A name for a size, by where it is first met."""
+        free = {expression_of(it) for it in tensor.shape[2:] if isinstance(it, torch.SymInt)}
+        is_spatial = axis >= 2 and len(free) > 1 and tensor.dim() in (4, 5)
+        wish = ("depth", "height", "width")[axis - tensor.dim()] if is_spatial else "length" if axis else "batch"
+        return f"{argument}_{wish}" if wish in self.names.values() and argument.isidentifier() else wish
+
+    def _add_symbol(self, extent: torch.SymInt, wish: str, expression: str) -> None:
         if expression_of(extent) not in self.names:
             self.traced = Assumptions(extent)
             self.examples[expression_of(extent)] = example_of(extent)
-            self._add(expression_of(extent), "length" if axis else "batch", expression)
+            self._add(expression_of(extent), wish, expression)
 
     def _add(self, factor: sympy.Expr, wish: str, expression: str) -> None:
         self.names[factor] = self.fresh(wish)

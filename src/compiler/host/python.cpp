@@ -54,6 +54,7 @@ bool Identifiers::is_taken(const std::string& name) const {
         "global if import in is lambda nonlocal not or pass raise return try while with yield "
         "float getattr list range zip self device keep torch triton tl libdevice jax jnp lax "
         "nan_max nan_min times exp_f32 tanh_f32 sigmoid_f32 gelu_f32 mish_f32 gelu_f64 mish_f64 "
+        "rounded_add nan_if_infinite wide_zero prefetch await_last_kernel "
         "AttentionPass attention_forward attention_backward not_finite "
         "CudaKernel CudaTiles cuda_aligned cuda_count cuda_misfits CUDA_HEADERS prepare_weights launch_all BUILT_FOR");
     names.insert(std::istream_iterator<std::string>(words), {});

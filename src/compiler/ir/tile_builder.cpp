@@ -215,7 +215,10 @@ Value Builder::apply(Op op, std::vector<Value> operands) {
 
 Value Builder::cast(Value value, DType dtype) {
   if ((*this)[value].dtype == dtype) return value;
-  return add(Apply{Op::Cast}, {value}, dtype, (*this)[value].shape);
+  if (dtype == DType::Int32 && widened_from_.contains(value)) return widened_from_.at(value);
+  const Value result = add(Apply{Op::Cast}, {value}, dtype, (*this)[value].shape);
+  if (dtype == DType::Int64 && (*this)[value].dtype == DType::Int32) widened_from_[result] = value;
+  return result;
 }
 
 Value Builder::bitcast(Value value, DType dtype) {

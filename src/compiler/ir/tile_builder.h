@@ -96,6 +96,7 @@ class Builder {
   std::vector<size_t> depths_;
   std::map<Value, Scalar> constants_;
   std::set<Value> lanes_;
+  std::map<Value, Value> widened_from_;  ///< each int64 that is a cast of an int32
 };
 
 }  // namespace kw::tile

@@ -81,6 +81,11 @@ class Printer {
     return passes_on && reads_product(statement);
   }
 
+  bool is_times_zero(const Statement& statement) const {
+    const auto* apply = statement.as<tile::Apply>();
+    return apply != nullptr && apply->op == Op::Mul && literals_[statement.operands[1]] == Scalar(0.0);
+  }
+
   bool reads_product(const Statement& statement) const {
     return std::any_of(statement.operands.begin(), statement.operands.end(),
                        [&](tile::Value value) { return products_.contains(value); });
@@ -196,6 +201,9 @@ class Printer {
       const std::vector<Expression> terms = operand_texts(statement, false);
       return {fmt::format("libdevice.sub_rn({}, {})", terms[0].text, terms[1].text)};
     }
+    if (const auto zeroed = zeroed_.find(statement.operands[0]);
+        op == Op::Add && zeroed != zeroed_.end() && zeroed->second == statement.operands[1])
+      return {"nan_if_infinite(" + texts_[zeroed->second].text + ")"};
     const bool is_library =
         op == Op::Pow || op == Op::Atan2 || (op == Op::Fmod && is_float(from)) || (op == Op::Div && rounds_);
     const std::vector<Expression> operands = operand_texts(statement, arity(op) > 1 && !is_library);
@@ -249,8 +257,7 @@ class Printer {
                           dot->precision == Precision::Tf32 ? rounded : exact)};
     }
     if (statement.as<tile::RoundedAdd>() != nullptr) {
-      return {
-          fmt::format("tl.fma({}, 1.0, {})", texts_[statement.operands[1]].text, texts_[statement.operands[0]].text)};
+      return {"rounded_add(" + operands + ")"};
     }
     if (const auto* fold = statement.as<tile::Fold>()) return fold_text(operands, *fold, result);
     if (const auto* prefix = statement.as<tile::Prefix>()) {
@@ -343,7 +350,10 @@ class Printer {
       } else {
         const Expression value = expression(statement);
         texts_[result] = value;
-        if (uses_[result] == 1 && info(result).name.empty() && value.text.size() <= kLongestInlined) continue;
+        if (uses_[result] == 1 && info(result).name.empty() && value.text.size() <= kLongestInlined) {
+          if (is_times_zero(statement)) zeroed_[result] = statement.operands[0];
+          continue;
+        }
         code_ += fmt::format("{}{} = {}\n", indent, define(result), value.text);
       }
     }
@@ -360,6 +370,7 @@ class Printer {
   std::set<tile::Value> products_;
   std::set<tile::Value> padded_positions_;
   std::map<tile::Value, std::string> assigned_;
+  std::map<tile::Value, tile::Value> zeroed_;  ///< what each product with zero is of
   bool rounds_;
   std::string failure_;  ///< what a check of an index says
   std::string code_;

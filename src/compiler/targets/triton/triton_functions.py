@@ -27,6 +27,18 @@ def prefetch(pointers):
 
 
 @triton.jit
+def rounded_add(total, product):
+    """Triton would move a plain sum into the tensor cores that made the product, and they truncate."""
+    return tl.fma(product, 1.0, total)
+
+
+@triton.jit
+def nan_if_infinite(x):
+    """An infinite element makes all of its row's softmax NaN."""
+    return x * 0.0 + x
+
+
+@triton.jit
 def nan_max(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
