@@ -56,12 +56,15 @@ class Side:
     def training_step(self, model: nn.Module, loss_of: Callable[[Any], torch.Tensor]) -> Step:
         """Forward and backward under autocast. An optimizer would be the same on every side."""
         run: Any = model
-        if self.name != "eager":
-            run = torch.compile(model, **(self.backend_settings() if self.name == "ours" else {}))
+        if self.name == "ours":
+            run = torch.compile(model, **self.backend_settings())
+        elif self.name != "eager":
+            run = torch.compile(model, mode="reduce-overhead" if self.name == "graphs" else None)
         watched = next(weight for weight in model.parameters() if weight.requires_grad)
 
         def step() -> Any:
             model.zero_grad()
+            torch.compiler.cudagraph_mark_step_begin()
             with torch.autocast("cuda", torch.bfloat16):
                 loss = loss_of(run)
             loss.backward()
@@ -280,17 +283,27 @@ JOBS: dict[str, Callable[[Side], Step]] = {
 
 
 def timed(step: Step, profiles: bool = True) -> dict[str, Any]:
-    """The median of a second's calls, the peak of memory, and the kernels that take longest."""
-    torch.cuda.reset_peak_memory_stats()
-    seconds: list[float] = []
-    while sum(seconds) < 1 or len(seconds) < 3:
-        start = time.perf_counter()
-        step()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+    """The median of a second's calls, the peaks of memory, and the kernels that take longest.
+
+    Only `reserved_gb` counts all the memory of CUDA graphs.
+    """
+
+    def calls_for(least_s: float) -> list[float]:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        seconds: list[float] = []
+        while sum(seconds) < least_s or len(seconds) < 3:
+            start = time.perf_counter()
+            step()
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+    calls_for(0.7)  # the first with the GPU to itself
     figures = {
-        "ms": round(1e3 * statistics.median(seconds), 3),
+        "ms": round(1e3 * statistics.median(calls_for(1)), 3),
         "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
+        "reserved_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2),
     }
     if not profiles:
         return figures

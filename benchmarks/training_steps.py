@@ -4,7 +4,7 @@
 
 It needs a GPU, transformers, torchvision and peft. Every side has its own process, and empty caches. A job's sides take
 their first step at the same time, and then turns to time themselves on an idle host. `warm` is `ours` in another
-process, with the caches that `ours` left; its first step runs beside those of the next job.
+process, with the caches that `ours` left, and `graphs` is the peer's `reduce-overhead` mode. Their first steps follow.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from typing import Any
 import real_jobs
 import torch
 
-TIMED = ("eager", "peer", "ours")
+TIMED = ("eager", "peer", "ours", "graphs")
 CACHES = ("KERNELWRIGHT_BUILDS", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
@@ -52,9 +52,12 @@ def work(job: str, side: str, caches: str, parent: Connection) -> None:
 
 def start(job: str, caches: str) -> dict[str, Connection]:
     context, workers = multiprocessing.get_context("spawn"), {}
-    for side, plays in {"eager": "eager", "peer": "peer", "ours": "ours", "warm": "ours"}.items():
+    for side in (*TIMED, "warm"):
+        plays = "ours" if side == "warm" else side
         workers[side], theirs = context.Pipe()
-        context.Process(target=work, args=(job, plays, os.path.join(caches, job, plays), theirs)).start()
+        context.Process(
+            target=work, args=(job, plays, os.path.join(caches, job, "peer" if side == "graphs" else plays), theirs)
+        ).start()
         theirs.close()
     return workers
 
@@ -82,19 +85,18 @@ def main() -> None:
         for worker in (it for workers in everyone.values() for it in workers.values()):
             if error := real_jobs.report_from(worker, options.deadline).get("error"):
                 raise SystemExit(error)
-        for earlier, job in zip([None, *options.jobs], [*options.jobs, None], strict=True):
-            turns = [(it, side) for it, sides in ((earlier, ["warm"]), (job, TIMED)) if it for side in sides]
-            for it, side in turns:
-                everyone[it][side].send("go")
-            firsts = [real_jobs.report_from(everyone[it][side], options.deadline) for it, side in turns]
-            rows = {
-                side: finish(it, side, everyone[it][side], row) for (it, side), row in zip(turns, firsts, strict=True)
-            }
-            if job and all("ms" in rows[side] for side in TIMED):
-                eager, peer, ours = (rows[side] for side in TIMED)
+        for job, workers in everyone.items():
+            rows = {}
+            for sides in (("eager", "peer", "ours"), ("warm", "graphs")):
+                for side in sides:
+                    workers[side].send("go")
+                rows.update({side: real_jobs.report_from(workers[side], options.deadline) for side in sides})
+            rows = {side: finish(job, side, workers[side], row) for side, row in rows.items()}
+            if all("ms" in rows[side] for side in TIMED[:3]):
+                eager, peer, ours = (rows[side] for side in TIMED[:3])
                 print(
                     f"{job}: {min(eager['ms'], peer['ms']) / ours['ms']:.2f}x as fast, in "
-                    f"{ours['peak_gb'] / peer['peak_gb']:.2f} of the memory; "
+                    f"{ours['reserved_gb'] / peer['reserved_gb']:.2f} of the memory; "
                     f"the first step takes {ours['first_s'] / peer['first_s']:.2f}x as long",
                     flush=True,
                 )

@@ -229,7 +229,7 @@ def interpreting() -> contextlib.AbstractContextManager[None]:
 def load(source: str) -> Any:
     name = f"kernelwright_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     path = f"{name}.py"
-    return sources.execute(sources.parse(source, path), source, path, path, name, {})
+    return sources.execute(None, source, path, path, name, {})
 
 
 def precompile(*calls: tuple[Any, torch.nn.Module, Sequence[Any]]) -> None:

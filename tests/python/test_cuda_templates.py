@@ -115,7 +115,7 @@ SHARED = {
         task("h = x @ y; return h, h.sigmoid() * z", (200, 200), (200, 72), (200, 72), dtype="float16"),
         "tile",
     ),
-    "vectors of twins": (linear(GATED + ", a", (140, 72), 80), "pingpong"),
+    "vectors of twins": (linear(GATED + " * x[:, :40]", (140, 72), 80), "pingpong"),
 }
 
 

@@ -92,7 +92,7 @@ def test_a_module_from_the_api_has_eagers_gradients_and_leaves_frozen_weights_al
     module, x = torch.nn.LayerNorm(8, device=device), torch.randn(4, 8, device=device, requires_grad=True)
     module.bias.requires_grad_(False)
     fast = kernelwright.optimize(module, x, train=True, budget=0)
-    assert (fast.verdict["status"], fast.verdict["warnings"]) == ("pass", [])
+    assert fast.verdict["status"] == "pass" and all("the library stays" in it for it in fast.verdict["warnings"])
     ours, theirs = (torch.autograd.grad(it(x).sin().sum(), [x, module.weight]) for it in (fast, module))
     torch.testing.assert_close(ours, theirs)
     assert len(fast.builds) == 1

@@ -5,6 +5,7 @@ written as a task (`tasks`), tuned and judged (`building`), and called between t
 (`program`), perhaps all in one CUDA graph (`replay`, `step_replay`).
 """
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from kernelwright.backend.replay import Replay, can_replay
 from kernelwright.backend.shortcut import with_shortcut
 from kernelwright.backend.step_replay import StepReplay
 from kernelwright.compat.torch import dynamo
+from kernelwright.compat.triton import startup
 
 _OPTIONS = {"budget": 20, "verbose": False, "archive": False}
 # The tuner's seconds, and whether a graph is replayed: None leaves that to a measurement.
@@ -47,6 +49,7 @@ def backend(
     # A step has many segments, and they are tuned only on request.
     training = {"trains": True, "budget": (options or {}).get("budget", budget if "autotune" in mode else 0)}
 
+    on_gpu = any(getattr(it, "is_cuda", False) for it in example_inputs)
     replayed: list[Replay] = []
     step = StepReplay(always=bool(replays))
 
@@ -62,7 +65,6 @@ def backend(
         return replayed[-1]
 
     def with_gradients(examples: Sequence[Any]) -> Callable[..., Any]:
-        on_gpu = any(getattr(it, "is_cuda", False) for it in examples)
         rules = recomputing.RULES_ON_A_GPU if on_gpu else recomputing.RULES
         return dynamo.through_autograd(graph, examples, for_training, for_inference, rules)
 
@@ -80,7 +82,7 @@ def backend(
         fused_attention.prefer_flash_dropout(graph)
         patches.rewrite(graph)
         losses.fuse_last_layers(graph, boundary)
-    with api.without_collections():
+    with api.without_collections(), startup.starting() if on_gpu else contextlib.nullcontext():
         return boundary.compiled(with_gradients if trains else without_gradients)
 
 

@@ -26,11 +26,11 @@ def _of_argument(place: int, shape: Any, strides: Any, skipped: int, arguments: 
     return arguments[place].as_strided(shape, strides, arguments[place].storage_offset() + skipped)
 
 
-def _copied(alias: torch.Tensor, whole: torch.Tensor, _: Any, copies: dict[Any, Any]) -> torch.Tensor:
-    """Results that share their memory share one copy of it."""
+def _copied(whole: torch.Tensor, layout: Any, _: Any, copies: dict[Any, Any]) -> torch.Tensor:
+    """Results that share their memory are views of one copy of it."""
     if whole not in copies:
         copies[whole] = torch.empty_like(whole)
-    return copies[whole] if alias is whole else _view(copies[whole].untyped_storage(), alias)
+    return copies[whole] if layout is None else copies[whole].as_strided(*layout)
 
 
 class Pool:
@@ -86,7 +86,8 @@ class RecordedPass:
     """Nothing runs while it is made. It empties `arguments`, as the program does.
 
     The arguments at `moving` are copied in, and the others read where they lie. The first `own_results` are handed out
-    as copies, and the rest where they lie. Raises RuntimeError if the program cannot be recorded.
+    as copies, and the rest where they lie; None is for a backward pass. Raises RuntimeError if the program
+    cannot be recorded.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ class RecordedPass:
         own_results: int | None,
         pool: Pool,
     ) -> None:
-        self.moving, self.pool = moving, pool
+        self.moving, self.pool, self.gives_gradients = moving, pool, own_results is None
         self.numbers = [i for i, it in enumerate(arguments) if not torch.is_tensor(it)]
         self.staying = [i for i in range(len(arguments)) if i not in self.numbers and i not in moving]
         self.key = self.key_of(arguments)
@@ -135,10 +136,19 @@ class RecordedPass:
         if not is_copied:
             lent = self.pool.lend(result)
             return lambda *_: lent.detach()
-        alias = self.pool.alias(result)
+        return self._copier(self.pool.alias(result))
+
+    def _copier(self, alias: torch.Tensor) -> Giver:
+        """Gradients share nothing, since autograd may keep each and add to it in place."""
+        if self.gives_gradients:
+            return functools.partial(_copied, alias, None)
+        storage, layout = alias.untyped_storage(), (alias.shape, alias.stride(), alias.storage_offset())
         fills = memory.is_dense(alias) and alias.nbytes == storage.nbytes()
-        whole = alias if fills else alias.new_empty(0, dtype=torch.uint8).set_(alias.untyped_storage())
-        return functools.partial(_copied, alias, self.wholes.setdefault(storage.data_ptr(), whole))
+        whole = self.wholes.setdefault(storage.data_ptr(), alias if fills else alias.new_empty(0).set_(storage))
+        if whole.dtype != alias.dtype:
+            raise RuntimeError("two results read the same memory as different dtypes")
+        is_whole = layout == (whole.shape, whole.stride(), 0)
+        return functools.partial(_copied, whole, None if is_whole else layout)
 
     def key_of(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """Dynamo's guards hold the layouts, and the numbers give every size."""

@@ -19,7 +19,8 @@ from kernelwright.compat.torch import cuda, dynamo
 from kernelwright.compat.torch.tensors import is_dense, is_ordinary
 from kernelwright.host.replay import is_observed
 
-_WARM_STEPS = 2  # of the same sizes, before the one that is timed: the segments find their shortcuts in those
+# Of a run with the same sizes. Before them the segments find their shortcuts, and at one the device may be another's.
+_TIMED_STEPS = (3, 12, 48, 192)
 _HOST_BOUND = 1.3  # the device's time is under this many times the host's
 _MOST_COPIED_BYTES = 1 << 28
 _POOL_OVER_SAVED = 2
@@ -112,7 +113,7 @@ class StepReplay:
         self.steps += 1
         if self.is_due:
             return self._record_forward(forward, arguments)
-        if self.steps <= _WARM_STEPS:
+        if self.steps not in _TIMED_STEPS:
             return forward.program(arguments)
         given = {it.untyped_storage().data_ptr() for it in filter(torch.is_tensor, arguments)}
         self.timing = _Timing(forward.program, arguments, forward.device)
@@ -170,7 +171,7 @@ class StepReplay:
         timings, self.timing = (self.timing, _Timing(backward.program, arguments, backward.device)), None
         host_ms = sum(it.host_ms for it in timings)
         self.is_due = self.always or sum(it.device_ms() for it in timings) < _HOST_BOUND * host_ms
-        self.is_off = not self.is_due
+        self.is_off = not self.is_due and self.steps >= _TIMED_STEPS[-1]
         return timings[1].results
 
     def _replay(self, which: _Pass, arguments: list[Any]) -> Any:

@@ -69,6 +69,17 @@ void deepen_few_queries(tile::Program& program) {
   if (!spreads_evenly(program)) program.stages = given;
 }
 
+/// Weights that pass through the L2 cache once would push out the next kernels' code and operands.
+void stream_past_cache(const tile::Program& program, tile::Statement& statement) {
+  constexpr int64_t kFewestBytes = 1 << 20;
+  auto* load = std::get_if<tile::Load>(&statement.instruction);
+  if (load == nullptr) return;
+  const tile::Buffer& buffer = program.buffers[load->buffer];
+  const int64_t elements = typical(element_count(buffer.shape));
+  const int64_t loaded = element_count(program.values[statement.result].shape) * typical(program.grid);
+  if (elements * byte_size(buffer.dtype) >= kFewestBytes && loaded < 2 * elements) load->reuse = tile::Reuse::Never;
+}
+
 }  // namespace
 
 Launches overlapped(Launches all, const std::set<std::string>& settled) {
@@ -80,6 +91,9 @@ Launches overlapped(Launches all, const std::set<std::string>& settled) {
     std::vector<tile::Statement> ahead = prefetches(launch.program, known);
     const std::set<tile::Value> early = early_values(launch.program, known, ahead);
     const auto is_early = [&](const tile::Statement& it) { return early.contains(it.result); };
+    for (tile::Statement& it : body) {
+      if (is_early(it)) stream_past_cache(launch.program, it);
+    }
     ahead.push_back({tile::Await{}});
     body.insert(std::stable_partition(body.begin(), body.end(), is_early), ahead.begin(), ahead.end());
   }
