@@ -148,7 +148,7 @@ def _shortcut(recordings: Any, arguments: tuple[Any, ...], call: _Replayed, resu
     if work is None:
         return None
     changed = set(map(id, watch.overwritten.values())) if watch else set()
-    looks = [watch.is_current] if watch else []
+    looks = [functools.partial(watch.is_current, may_have_moved=False)] if watch else []
     return _core.Shortcut(
         _Plan(
             arguments,
@@ -231,6 +231,9 @@ class Shortcuts:
             with following:
                 return copy(*arguments)
 
-        result = self.file.inference_only(forward)(self.model, *arguments)
+        try:
+            result = self.file.inference_only(forward)(self.model, *arguments)
+        finally:
+            names.clear()  # the wrapper refers to itself, and would keep the call's tensors until a collection
         is_tied = any(it.requires_grad for it in _tensors_in(result)) and torch.is_grad_enabled()
         return result, calls if following.are_plain == {True} and not is_tied and self.recordings is not None else []

@@ -19,7 +19,7 @@ from test_replay import LAYERS, UPDATES, assert_close, draw, interpreted_at_addr
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from kernelwright import launcher, shortcuts
+from kernelwright import api, launcher, shortcuts
 from kernelwright.compat.triton.launch_form import launch_form
 
 WORD = ctypes.c_uint64
@@ -91,6 +91,20 @@ def build(monkeypatch):
 
 
 @pytest.mark.parametrize("launches", KINDS)
+def test_frozen_weights_are_prepared_again_when_they_change(build, launches):
+    reference, model, run, _ = build(["self.c(self.b(self.a(x))) * self.gain.exp() + y"], launches, frozen=True)
+    for call in range(14):
+        for side in (reference, model):
+            if call == 4:
+                side.gain.mul_(2)
+            if call == 9:
+                side.gain.data = side.gain.data + 1
+        inputs = draw()
+        assert_close(run(*inputs), reference(*inputs))
+    assert run.latest
+
+
+@pytest.mark.parametrize("launches", KINDS)
 def test_a_shortcut_follows_the_weights_the_sizes_and_the_strides(build, launches):
     results = ["self.c(self.b(self.a(x).relu()).softmax(1)).T", "(y * self.gain).cumsum(1).unflatten(1, (4, 6))", "y"]
     reference, model, run, misses = build(results, launches, dynamic_axes=["x:0", "y:0"])
@@ -159,6 +173,17 @@ def test_a_forward_that_assigns_an_attribute_takes_no_shortcut(build):
     for _ in range(5):
         inputs = draw()
         assert_close((run(*inputs), model.last), (reference(*inputs), reference.last))
+
+
+def test_a_followed_call_keeps_no_tensor_alive(build):
+    _, _, run, _ = build(["x * self.gain + y"])
+    del run._unserved
+    with api.without_collections():
+        for _ in range(3):
+            inputs = draw()
+            gone = list(map(weakref.ref, [*inputs, *run(*inputs)]))
+            del inputs
+            assert [it() for it in gone] == [None] * 3
 
 
 def test_a_module_that_holds_its_own_shortcuts_is_collected(build):

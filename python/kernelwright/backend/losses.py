@@ -41,7 +41,7 @@ class Match:
     settings: dict[str, Any]  # of the loss
 
     @property
-    def how(self) -> tuple[Any, ...]:
+    def how(self) -> tuple[Any, Any, Any]:
         """The arguments of `fused` that follow the labels."""
         given, dtypes = self.settings, (traced_value(self.linear).dtype, traced_value(self.loss).dtype)
         return self.index, dtypes, (given["ignore_index"], given["label_smoothing"], given["reduction"] == "mean")

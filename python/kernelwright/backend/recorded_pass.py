@@ -36,8 +36,8 @@ def _copied(whole: torch.Tensor, layout: Any, _: Any, copies: dict[Any, Any]) ->
 class Pool:
     """The memory of a step's two graphs, and tensors that lie in it without owning it."""
 
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.handle, self.stream = torch.cuda.graph_pool_handle(), stream
+    def __init__(self, stream: torch.cuda.Stream, least_bytes: int) -> None:
+        self.handle, self.stream, self.least_bytes = torch.cuda.graph_pool_handle(), stream, least_bytes
         self.graphs: list[torch.cuda.CUDAGraph] = []  # it lasts as long as they do
         self.lent: dict[int, torch.UntypedStorage] = {}  # by address: what the forward pass saves
         self.owners: dict[int, torch.UntypedStorage] = {}  # the same, until the backward pass is recorded
@@ -107,6 +107,8 @@ class RecordedPass:
             raise RuntimeError("a copy of an argument would have other strides")
         pool.owners.clear()
         with capturing(pool.handle, pool.stream) as self.graph:
+            if not pool.graphs:  # freed neighbours join only within one of the allocator's segments
+                torch.empty(pool.least_bytes, dtype=torch.uint8, device=pool.stream.device)
             for place in moving:
                 arguments[place] = torch.empty_like(arguments[place])
             self.copies = [pool.alias(arguments[place]) for place in moving]

@@ -21,7 +21,8 @@ from kernelwright.host.replay import is_observed
 
 # Of a run with the same sizes. Before them the segments find their shortcuts, and at one the device may be another's.
 _TIMED_STEPS = (3, 12, 48, 192)
-_HOST_BOUND = 1.3  # the device's time is under this many times the host's
+_HOST_BOUND = 1.15  # a pass's time on the device is under this many times the host's
+_LEAST_SHARE = 0.2  # of both passes' time, that such passes must take
 _MOST_COPIED_BYTES = 1 << 28
 _POOL_OVER_SAVED = 2
 _ROOMY = 0.5  # the share of the GPU's memory that must stay free
@@ -126,17 +127,15 @@ class StepReplay:
         tensors = {i: it for i, it in enumerate(arguments) if torch.is_tensor(it)}
         stays = {i for i, it in tensors.items() if isinstance(it, torch.nn.Parameter) or not is_dense(it)}
         moving = sorted(tensors.keys() - stays - {*forward.overwritten})
-        free, total = torch.cuda.mem_get_info(forward.device)
         self.recordings += 1
         self.is_off = (
             self.recordings > _MOST_RECORDINGS
-            or free - _POOL_OVER_SAVED * self.saved_bytes < _ROOMY * total
             or sum(tensors[i].nbytes for i in moving) > _MOST_COPIED_BYTES
             or not all(map(is_ordinary, tensors.values()))
         )
         if not self.is_off:
             torch.cuda.empty_cache()  # what the unrecorded steps took
-            self.pool = Pool(cuda.new_stream(forward.device))
+            self.pool = Pool(cuda.new_stream(forward.device), self.saved_bytes)
             self._record(forward, list(arguments), moving)
         if self.pool is None:
             return forward.program(arguments)
@@ -169,8 +168,10 @@ class StepReplay:
     def _decide(self, backward: _Pass, arguments: list[Any]) -> Any:
         assert self.timing is not None
         timings, self.timing = (self.timing, _Timing(backward.program, arguments, backward.device)), None
-        host_ms = sum(it.host_ms for it in timings)
-        self.is_due = self.always or sum(it.device_ms() for it in timings) < _HOST_BOUND * host_ms
+        held_up_ms = sum(it.host_ms for it in timings if it.device_ms() < _HOST_BOUND * it.host_ms)
+        is_wanted = self.always or held_up_ms > _LEAST_SHARE * sum(it.device_ms() for it in timings)
+        free, total = torch.cuda.mem_get_info(backward.device)
+        self.is_due = is_wanted and free - _POOL_OVER_SAVED * self.saved_bytes >= _ROOMY * total
         self.is_off = not self.is_due and self.steps >= _TIMED_STEPS[-1]
         return timings[1].results
 

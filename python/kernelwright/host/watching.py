@@ -216,14 +216,19 @@ class ModuleWatch:
         places = map(torch.Tensor.untyped_storage, self.frozen), map(torch.Tensor.storage_offset, self.frozen)
         return [*places[0], *places[1], *map(operator.attrgetter("_version"), self.versioned)]
 
-    def is_current(self) -> bool:
+    def has_versions(self, may_have_moved: bool) -> bool:
+        if may_have_moved:
+            return self.current_versions() == self.versions
+        return list(map(operator.attrgetter("_version"), self.versioned)) == self.versions[2 * len(self.frozen) :]
+
+    def is_current(self, may_have_moved: bool = True) -> bool:
         if not (self.has_layouts and self.guards.check(*self.weights)):
             self.has_layouts = self.current_layouts() == self.layouts
         return (
             self.has_layouts
             and self.snapshot.holds()
             and all(map(operator.is_, self.current_objects(), self.objects))
-            and (not self.frozen or self.current_versions() == self.versions)
+            and (not self.frozen or self.has_versions(may_have_moved))
         )
 
 
