@@ -30,7 +30,8 @@ from torch import nn
 
 import kernelwright
 
-SIDES = ("eager", "peer", "ours")
+SIDES = ("eager", "peer", "ours", "graphs")  # the last is the peer's `reduce-overhead` mode, for training
+ROUNDS = 4
 Step = Callable[[], torch.Tensor]
 
 
@@ -282,26 +283,32 @@ JOBS: dict[str, Callable[[Side], Step]] = {
 }
 
 
-def timed(step: Step, profiles: bool = True) -> dict[str, Any]:
-    """The median of a second's calls, the peaks of memory, and the kernels that take longest.
+def seconds_of(step: Step, in_all: float, most_calls: int = 1 << 30) -> list[float]:
+    seconds: list[float] = []
+    while sum(seconds) < in_all and len(seconds) < most_calls:
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def timed(step: Step, parent: Connection, profiles: bool = True) -> dict[str, Any]:
+    """In the turns of `time_in_turns`: the median call, the peaks of memory, and the kernels that take longest.
 
     Only `reserved_gb` counts all the memory of CUDA graphs.
     """
-
-    def calls_for(least_s: float) -> list[float]:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        seconds: list[float] = []
-        while sum(seconds) < least_s or len(seconds) < 3:
-            start = time.perf_counter()
-            step()
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
-        return seconds
-
-    calls_for(0.7)  # the first with the GPU to itself
+    parent.recv()
+    seconds_of(step, 1.5, most_calls=60)  # with the GPU to itself, a back end may choose anew how to launch
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    seconds: list[float] = []
+    for _ in range(ROUNDS):
+        parent.send({})
+        parent.recv()
+        seconds += seconds_of(step, 1 / ROUNDS)
     figures = {
-        "ms": round(1e3 * statistics.median(calls_for(1)), 3),
+        "ms": round(1e3 * statistics.median(seconds), 3),
         "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
         "reserved_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2),
     }
@@ -318,7 +325,7 @@ def timed(step: Step, profiles: bool = True) -> dict[str, Any]:
     }
 
 
-def work(job: str, side: Side, parent: Connection) -> None:
+def work(job: str, side: Side, profiles: bool, parent: Connection) -> None:
     """Reports once it is built and warm, waits for its turn, and reports its times."""
     try:
         torch.manual_seed(0)
@@ -333,7 +340,7 @@ def work(job: str, side: Side, parent: Connection) -> None:
             sample = [step() for _ in range(3)][-1].flatten()[: 1 << 22].float().cpu().numpy()
         ours = [text[:400] for warning in heard if "kernel" in (text := str(warning.message)).lower()]
         parent.send({"device": torch.cuda.get_device_name(), "first_s": first_s, "warnings": ours, "sample": sample})
-        parent.send(timed(step, profiles=parent.recv()))
+        parent.send(timed(step, parent, profiles))
     except Exception:
         parent.send({"error": traceback.format_exc()[-1500:]})
 
@@ -345,11 +352,20 @@ def report_from(worker: Connection, seconds: float) -> dict[str, Any]:
         return {"error": "the process died"}
 
 
+def time_in_turns(rows: dict[Any, dict[str, Any]], workers: dict[Any, Connection]) -> None:
+    """Adds each one's figures to its row. A host's speed drifts, so every round goes through them all."""
+    for _ in range(1 + ROUNDS):
+        for key, worker in workers.items():
+            if "error" not in rows[key]:
+                worker.send("go")
+                rows[key].update(report_from(worker, 300))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results")
     parser.add_argument("jobs", nargs="+", choices=JOBS)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES[:3])
     parser.add_argument("--only-ours", nargs="+", choices=JOBS, default=[], help="further jobs, with no other side")
     parser.add_argument("--times-only", action="store_true", help="with no profile of the kernels")
     parser.add_argument("--budget", type=float, help="seconds of tuning, with `optimize` in the place of `compile`")
@@ -361,7 +377,9 @@ def main() -> None:
     keys = [(job, side) for job in options.jobs for side in SIDES if side in options.sides]
     for key in [*keys, *((job, "ours") for job in options.only_ours)]:
         ours, theirs = context.Pipe()
-        process = context.Process(target=work, args=(key[0], Side(key[1], options.budget), theirs))
+        process = context.Process(
+            target=work, args=(key[0], Side(key[1], options.budget), not options.times_only, theirs)
+        )
         process.start()
         theirs.close()
         workers[key] = process, ours
@@ -372,13 +390,9 @@ def main() -> None:
             process.kill()
 
     samples = {key: torch.from_numpy(row.pop("sample")) for key, row in rows.items() if "sample" in row}
+    time_in_turns(rows, {key: pipe for key, (_, pipe) in workers.items()})
     with open(options.results, "w") as results:
         for (job, side), row in rows.items():
-            process, pipe = workers[job, side]
-            if "error" not in row:
-                pipe.send(not options.times_only)
-                row.update(report_from(pipe, 300))
-            process.join()
             if (job, side) in samples and (wanted := samples.get((job, "eager"))) is not None:
                 row["off_eager"] = float((samples[job, side] - wanted).norm() / wanted.norm())
             print(json.dumps(row), file=results, flush=True)

@@ -16,16 +16,15 @@ import time
 import traceback
 import warnings
 from multiprocessing.connection import Connection
-from typing import Any
 
 import real_jobs
 import torch
 
-TIMED = ("eager", "peer", "ours", "graphs")
+TIMED = real_jobs.SIDES
 CACHES = ("KERNELWRIGHT_BUILDS", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
-def work(job: str, side: str, caches: str, parent: Connection) -> None:
+def work(job: str, side: str, is_timed: bool, caches: str, parent: Connection) -> None:
     """Makes its model, and then waits before its first step and before it is timed."""
     os.environ.update({name: os.path.join(caches, name) for name in CACHES})
     try:
@@ -44,8 +43,8 @@ def work(job: str, side: str, caches: str, parent: Connection) -> None:
         ours = [text[:400] for warning in heard if "Kernelwright" in (text := str(warning.message))]
         torch.cuda.empty_cache()
         parent.send({"device": torch.cuda.get_device_name(), "first_s": first_s, "warnings": ours})
-        if parent.recv():
-            parent.send(real_jobs.timed(step))
+        if is_timed:
+            parent.send(real_jobs.timed(step, parent))
     except Exception:
         parent.send({"error": traceback.format_exc()[-1500:]})
 
@@ -55,9 +54,8 @@ def start(job: str, caches: str) -> dict[str, Connection]:
     for side in (*TIMED, "warm"):
         plays = "ours" if side == "warm" else side
         workers[side], theirs = context.Pipe()
-        context.Process(
-            target=work, args=(job, plays, os.path.join(caches, job, "peer" if side == "graphs" else plays), theirs)
-        ).start()
+        folder = os.path.join(caches, job, "peer" if side == "graphs" else plays)
+        context.Process(target=work, args=(job, plays, side in TIMED, folder, theirs)).start()
         theirs.close()
     return workers
 
@@ -72,15 +70,6 @@ def main() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
 
     with open(options.results, "w") as results, tempfile.TemporaryDirectory() as temporary:
-
-        def finish(job: str, side: str, worker: Connection, row: dict[str, Any]) -> dict[str, Any]:
-            if "error" not in row:
-                worker.send(side in TIMED)
-                row.update(real_jobs.report_from(worker, 60) if side in TIMED else {})
-            print(json.dumps({"job": job, "side": side, **row}), file=results, flush=True)
-            print(job, side, {name: value for name, value in row.items() if name != "top"}, flush=True)
-            return row
-
         everyone = {job: start(job, options.caches or temporary) for job in options.jobs}
         for worker in (it for workers in everyone.values() for it in workers.values()):
             if error := real_jobs.report_from(worker, options.deadline).get("error"):
@@ -91,7 +80,10 @@ def main() -> None:
                 for side in sides:
                     workers[side].send("go")
                 rows.update({side: real_jobs.report_from(workers[side], options.deadline) for side in sides})
-            rows = {side: finish(job, side, workers[side], row) for side, row in rows.items()}
+            real_jobs.time_in_turns(rows, {side: workers[side] for side in TIMED})
+            for side, row in rows.items():
+                print(json.dumps({"job": job, "side": side, **row}), file=results, flush=True)
+                print(job, side, {name: value for name, value in row.items() if name != "top"}, flush=True)
             if all("ms" in rows[side] for side in TIMED[:3]):
                 eager, peer, ours = (rows[side] for side in TIMED[:3])
                 print(
