@@ -293,8 +293,20 @@ def seconds_of(step: Step, in_all: float, most_calls: int = 1 << 30) -> list[flo
     return seconds
 
 
+def profiled(step: Step) -> dict[str, Any]:
+    """A call's time on the device, and the kernels that take longest."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
+    return {
+        "device_ms": round(sum(kernel.device_time_total for kernel in kernels) / 1e3, 3),
+        "top": [(it.key[:70], it.count, round(it.device_time_total / 1e3, 3)) for it in kernels[:32]],
+    }
+
+
 def timed(step: Step, parent: Connection, profiles: bool = True) -> dict[str, Any]:
-    """In the turns of `time_in_turns`: the median call, the peaks of memory, and the kernels that take longest.
+    """In the turns of `time_in_turns`: the median call, and the peaks of memory.
 
     Only `reserved_gb` counts all the memory of CUDA graphs.
     """
@@ -312,17 +324,7 @@ def timed(step: Step, parent: Connection, profiles: bool = True) -> dict[str, An
         "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
         "reserved_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2),
     }
-    if not profiles:
-        return figures
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-        torch.cuda.synchronize()
-    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
-    return {
-        **figures,
-        "device_ms": round(sum(kernel.device_time_total for kernel in kernels) / 1e3, 3),
-        "top": [(it.key[:70], it.count, round(it.device_time_total / 1e3, 3)) for it in kernels[:16]],
-    }
+    return figures | profiled(step) if profiles else figures
 
 
 def work(job: str, side: Side, profiles: bool, parent: Connection) -> None:

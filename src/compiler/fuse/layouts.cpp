@@ -147,14 +147,29 @@ class Arranger {
   bool is_moved(const Builder& builder, NodeId id) const {
     const Node& node = builder[id];
     if (follows_all_) return node.is<View>() && builder[node.operands[0]].shape.size() == node.shape.size();
-    return node.is<View>() && orders_.contains(node.operands[0]);
+    return node.is<View>() && (orders_.contains(node.operands[0]) || has_channels_last(builder, node));
+  }
+
+  /// Whether the model itself has computed images in that order, as for a layer norm, and then put their channels
+  /// second.
+  static bool has_channels_last(const Builder& builder, const Node& view) {
+    const Node& stored = builder[view.operands[0]];
+    const Access& access = view.as<View>()->access;
+    if (view.shape.size() < 4 || stored.shape.size() != view.shape.size() || stored.is<Input>()) return false;
+    const Order order = order_of(flatten(access.coordinates, stored.shape), view.shape);
+    return access.bounds.empty() && !order.empty() && order.back() == 1;
+  }
+
+  static bool reads_channels_last(const Builder& builder, const Node& convolution) {
+    return convolution.as<Contract>()->lhs.coordinates.back().as_variable() == 1 &&
+           !builder[convolution.operands[0]].is<Input>();
   }
 
   /// Empty for PyTorch's own.
   Order order_for(const Builder& builder, const Node& node, const Fate& fate) const {
     if (fate.is_given) return fate.given;
     if (is_convolution(node, 1) && (fate.is_contracted || !fate.leaves) &&
-        (!is_depthwise(node) || is_moved(builder, node.operands[0]))) {
+        (!is_depthwise(node) || is_moved(builder, node.operands[0]) || reads_channels_last(builder, node))) {
       Order order = axis_range(0, static_cast<int>(node.shape.size()));
       std::rotate(order.begin() + 1, order.begin() + 2, order.end());
       return order;

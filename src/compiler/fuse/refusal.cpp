@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "compiler/anchors/kinds.h"
+#include "compiler/anchors/stream/depthwise.h"
 #include "compiler/anchors/stream/runs.h"
 #include "compiler/space/sides.h"
 #include "compiler/space/workload.h"
@@ -16,6 +17,8 @@ namespace {
 constexpr int64_t kUncachedRows = 8;
 /// Unrelated reductions each have axes of their own, and share one tile. Past this, some would go element by element.
 constexpr double kMostUnrelatedPoints = 4096;
+/// With all channels in a tile, each tap's weights pass through shared memory, which costs more than storing the sums.
+constexpr int64_t kFewestTapsApart = 25;
 
 /// Whether a node that passes `test` reaches `node` through elementwise work, and if allowed through reductions too.
 template <class Test>
@@ -145,6 +148,9 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   if (work <= kTrivialWork && length <= kLargestHeldRow && (length <= 8 || !follows(graph, node, true, is_large)))
     return std::nullopt;
   if (work > kMostRecomputation * generous(all_inputs)) return "it would be computed several times";
+  const std::optional<int> channels = depthwise_channels(graph, space, space.instances_of(node)[0]);
+  if (channels && is_reused(space.axes[*channels]) && length >= kFewestTapsApart && target.traits.has_threads)
+    return "its many taps want narrower tiles than a norm over its channels";
 
   const std::vector<int>& own = space[space.instances_of(node)[0]].own_axes;
   const Index largest = traffic_of(graph, kernel, space)[0].offset;

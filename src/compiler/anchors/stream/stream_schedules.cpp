@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/anchors/stream/depthwise.h"
 #include "compiler/space/workload.h"
 
 namespace kw {
@@ -236,6 +237,22 @@ std::optional<Recipe> thin_recipe(const Graph& graph, const Space& space, const 
   return Recipe{std::clamp<int64_t>(round_up_to_power_of_two(groups.back().extent), 4096, 16384), 32};
 }
 
+/// For a depthwise convolution with its channels last. With two results in a thread, as a pool takes, a tap costs four
+/// times the instructions.
+std::vector<Recipe> depthwise_recipes(const Graph& graph, const Space& space, const std::vector<Group>& groups,
+                                      const Chip& chip) {
+  for (const int sum : has_inner_windows(groups) ? std::vector<int>{} : computed<Reduce>(graph, space)) {
+    if (depthwise_channels(graph, space, sum) != groups.back().axes.back()) continue;
+    const int64_t results = typical(space.points(space[sum].uses));
+    const bool is_half = std::ranges::any_of(
+        space.instances, [&](const Instance& it) { return it.is_load && byte_size(graph[it.node].dtype) == 2; });
+    const Recipe narrow{1024, 8, 64, Windows::Looped};
+    if (is_half && results >= int64_t{4096} * chip.cores) return {{2048, 16, 64, Windows::Looped}, narrow};
+    if (results >= int64_t{1024} * chip.cores) return {narrow};
+  }
+  return {};
+}
+
 }  // namespace
 
 std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
@@ -253,6 +270,8 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
   const std::vector<Group> groups = groups_of(graph, kernel, space, false);
   std::vector<Schedule> schedules;
   std::vector<Recipe> recipes = recipes_for(groups, !computed<Scan>(graph, space).empty(), is_all_pairs, chip);
+  const std::vector<Recipe> depthwise = depthwise_recipes(graph, space, groups, chip);
+  recipes.insert(recipes.begin(), depthwise.begin(), depthwise.end());
   if (const std::optional<Recipe> thin = thin_recipe(graph, space, groups))
     recipes = {*thin, {8192, 64}, {8192, 32}, {16384, 64}, {4096, 32}, {4096, 16}};
   for (const Recipe& recipe : recipes) {
