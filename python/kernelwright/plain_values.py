@@ -22,6 +22,7 @@ KNOWN_BY_NAME: dict[str, Any] = {}  # also those that cannot be imported
 SIZE_OFFSET = 2  # tracing has rules of its own for extents of zero and one
 _RECORD_BASES = (object, dict, collections.OrderedDict, types.SimpleNamespace)
 _IMMUTABLE_TYPE = 1 << 8
+_AS_THEY_ARE = frozenset([types.NoneType, int, float, bool, str, torch.dtype, torch.Size])
 _MARKERS = ("(object) ", "(tuple) ", "(same) ", "(named) ", "(text) ", "(device)", "(size)", "(result)")
 
 
@@ -172,7 +173,7 @@ class PlainValues:
 
     def decoded(self, plain: Any) -> Any:
         kind = type(plain)
-        if plain is None or kind in (int, float, bool, str, torch.dtype, torch.Size):
+        if kind in _AS_THEY_ARE:
             return plain
         if kind is tuple:
             return tuple(map(self.decoded, plain))

@@ -15,9 +15,9 @@ _KNOWN: dict[int, "Encoding"] = {}  # by the object's id, while it lives
 
 
 def _is_simple_record(value: Any) -> bool:
-    has_slots = any(vars(it).get("__slots__") for it in type(value).__mro__)
-    is_other = callable(value) or isinstance(value, dict | list) or has_slots
-    return not is_other and type(getattr(value, "__dict__", None)) is dict
+    if type(getattr(value, "__dict__", None)) is not dict or callable(value) or isinstance(value, dict | list):
+        return False
+    return not any(vars(it).get("__slots__") for it in type(value).__mro__)  # an abstract class has empty ones
 
 
 class Encoding:
@@ -27,6 +27,8 @@ class Encoding:
         self.device, self.first, start = values.device, len(values.met), len(values.form)
         self.plain = values.encoded(value)
         self.form, self.inner = values.form[start:], values.met[self.first + 1 :]
+        self.whole_form = frozenset([tuple(self.form)])  # which keeps its hash
+        values.form[start:] = [self.whole_form]
 
     def keep(self, value: Any) -> None:
         """Before anything in it has changed. Only one of simple objects, lists, dicts and tensors is kept."""
@@ -64,7 +66,7 @@ def encoded(values: PlainValues, value: Any, fresh: list[tuple[Encoding, Any]]) 
         if known.serves(values, value):
             values.met += (value, *known.inner)
             values.numbers.update(known.numbers)
-            values.form += known.form
+            values.form.append(known.whole_form)
             values.has_markers = True
             return known.plain
         _KNOWN.pop(id(value), None)

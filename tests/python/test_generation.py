@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers as T
 from emitted import DEVICE
 
 import kernelwright
+from kernelwright.remembered import Encoding
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Kernelwright|unverified)")
 
@@ -107,3 +109,10 @@ def test_a_checkpoint_of_whisper():
     sound = extractor(tone, sampling_rate=16000, return_tensors="pt").to(DEVICE)
     fast = kernelwright.compile(model, {**sound, "decoder_input_ids": torch.tensor([[50258]], device=DEVICE)})
     check_tokens(fast, model, sound, 4, language="en")
+
+
+def test_a_static_cache_is_encoded_once_for_all_the_steps_that_leave_it_as_it_is():
+    model, fast = tiny(T.LlamaConfig(**TINY))
+    with mock.patch.object(Encoding, "keep", autospec=True, side_effect=Encoding.keep) as kept:
+        check_tokens(fast, model, padded(1, 3), 6, cache_implementation="static", min_new_tokens=6)
+    assert 1 <= kept.call_count <= 2

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from command_line import kernelwright as run
-from emitted import DEVICE, Compiled
+from emitted import DEVICE, Compiled, small_chip
 from fuzz import MODES
 from operator_cases import lines, normal, task_text
 from triton.runtime import JITFunction, driver
@@ -202,3 +202,20 @@ def test_frozen_work_may_read_constants_that_are_stored(expression):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_frozen_modules(seed):
     MODES["frozen"](seed)
+
+
+def test_a_depthwise_convolution_between_layer_norms_keeps_its_channels_last():
+    layers = lines("""
+        self.stem = nn.Conv2d(3, 16, 2, 2); self.norm = nn.LayerNorm(16); self.mix = nn.Linear(16, 16)
+        self.window = nn.Conv2d(16, 16, 5, padding=2, groups=16)
+    """)
+    image = "self.norm(self.stem(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)"
+    text = task_text(
+        normal(x=(2, 3, 32, 32)), [f"self.mix(self.norm(self.window({image}).permute(0, 2, 3, 1)))"], layers
+    )
+    compiled = Compiled(text).use_shapes(None)
+    compilation = compiled.compile(chip=small_chip(2))
+    assert compiled.faults(compilation) == []
+    [step] = [it for it in compilation["steps"] if "x5x" in it["schedule"]]
+    assert "norm" not in step["name"] and step["schedule"].startswith("tile=1x1x64x16 ")
+    assert {it["shape"][-1] for it in step["arguments"]} == {16}
