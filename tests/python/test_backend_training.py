@@ -1,12 +1,14 @@
 """What the back end changes in a training graph, each against eager."""
 
 import pickle
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from emitted import Compiled, small_chip
 from functorch.compile import aot_function, make_boxed_func, min_cut_rematerialization_partition, nop
+from operator_cases import task_text
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 from unjudged import unjudged
@@ -310,3 +312,39 @@ def test_a_segment_is_launched_directly_but_not_on_misaligned_arguments():
             x = torch.randn(9000, device="cuda")[start : start + 8192].view(128, 64)
             torch.testing.assert_close(compiled(x, ours), function(x, eagers), rtol=1e-4, atol=1e-4, check_stride=True)
     assert all(it.direct.by_layouts for it in building._known.values())
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_gradients_of_a_convolution_are_kernels(seed):
+    rng = random.Random(seed)
+    rank, groups, is_transposed = 1 + seed % 3, rng.choice([1, 2, 4]), seed % 4 == 3
+    taps, stride, dilation = ([rng.randint(1, most) for _ in range(rank)] for most in (3, 3, 2))
+    padding, further = ([rng.randrange(it) for it in limits] for limits in (taps, stride))
+    settings = [stride, padding, dilation, is_transposed, further if is_transposed else [0] * rank, groups]
+    shapes = (
+        [2, 4, *(rng.randint(5, 7) for _ in range(rank))],
+        [*((4, 8 // groups) if is_transposed else (8, 4 // groups)), *taps],
+    )
+    shapes = torch.convolution(*map(torch.empty, shapes), None, *settings).shape, *shapes
+    layout = ".contiguous(memory_format=torch.channels_last)" if rank == 2 else ""
+    inputs = {name: f"torch.randn({list(shape)}){layout}" for name, shape in zip("gxw", shapes, strict=True)}
+    call = f"torch.ops.aten.convolution_backward(g, x, w, [8], *{settings}, [True] * 3)"
+    compiled = Compiled(task_text(inputs, [call])).use_shapes(None)
+    compilation = compiled.compile()
+    assert compilation["library_calls"] == [] and compiled.faults(compilation) == []
+
+
+@pytest.mark.parametrize("budget", [0, 10])
+def test_only_a_tuned_step_has_segments_for_the_gradients_of_a_convolution(budget):
+    def function(x, weight, bias):
+        return F.conv2d(x.tanh(), weight, bias, 2, 1).sin()
+
+    arguments = weights(2, 4, 6, 6), weights(8, 4, 3, 3), weights(8)
+    compiled = torch.compile(function, backend=backend, options={"budget": budget})
+    with unjudged(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for _ in range(2):
+            torch.testing.assert_close(
+                step(compiled, *arguments)[:2], step(function, *arguments)[:2], rtol=1e-3, atol=1e-3
+            )
+    own = [it for it in building._known.values() if "convolution_backward" in it.task.source and it.emitted]
+    assert len(own) == (2 if budget else 0)

@@ -23,7 +23,7 @@ _BYTES_FOR_A_JUDGING = 3 << 30
 _MOST_ATTEMPTS = 2
 _ROOMY = 0.5  # the share of a GPU's memory that is free
 # With fewer seconds than this, a tuner would get no further in a segment of a training step than to time the favourite.
-_LEAST_TRAINING_BUDGET = 10
+LEAST_TRAINING_BUDGET = 10
 _TIMING_SECONDS = 0.05  # enough to tell whether kernels are slower than eager's
 _SLOWER_THAN_EAGER = 0.98
 _INPUTS = """
@@ -112,7 +112,7 @@ class Kernels:
         except (OSError, RuntimeError) as error:
             return f"its arguments cannot be saved for the judge: {error}"
         options = {**self.settings, "budget": budget, "dynamic_axes": self.task.free_axes}
-        is_untuned = options.pop("trains") and budget < _LEAST_TRAINING_BUDGET
+        is_untuned = options.pop("trains") and budget < LEAST_TRAINING_BUDGET
         options.update({"repeatable": True, "timing": _TIMING_SECONDS} if is_untuned else {})
         try:
             build = builds.judged("graph", task, self.device, **options)

@@ -9,7 +9,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from kernelwright.backend import gradients, linear_loss
-from kernelwright.backend.building import Kernels, build_all, build_new, kernels_for, start_workers
+from kernelwright.backend.building import (
+    LEAST_TRAINING_BUDGET,
+    Kernels,
+    build_all,
+    build_new,
+    kernels_for,
+    start_workers,
+)
 from kernelwright.backend.nodes import device_of, is_size, value_of
 from kernelwright.backend.segments import Segment, cut
 from kernelwright.backend.tasks import task_for
@@ -62,7 +69,7 @@ class Program(dynamo.TakesOneList):
             gradients.shorten(module.graph)
         device, linker = device_of(module.graph), _Linker(module.graph)
         self.unbuilt: list[Kernels] = []
-        for step in cut(module.graph, device, trains):
+        for step in cut(module.graph, device, trains, settings["budget"] >= LEAST_TRAINING_BUDGET):
             if isinstance(step, Node) and step.target is linear_loss.OPERATOR:
                 linker.substitute(step, self._linear_loss(step, settings))
             elif isinstance(step, Node):

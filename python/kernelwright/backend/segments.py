@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from kernelwright.backend import fused_attention
+from kernelwright.backend import convolutions, fused_attention
 from kernelwright.backend.nodes import bytes_of, can_lower, is_pure, is_random, is_size, is_view, is_write, tensors_of
 from kernelwright.compat.torch.operators import OpOverload, is_mutable
 
@@ -37,14 +37,14 @@ class Segment:
 
 
 class _Cutter:
-    def __init__(self, graph: Graph, device: torch.device, trains: bool) -> None:
+    def __init__(self, graph: Graph, device: torch.device, trains: bool, is_tuned: bool) -> None:
         self.graph = graph
-        left = _LEFT_IN_TRAINING if trains and device.type == "cuda" else ()
-        self.alone = fused_attention.isolate(graph, device)
+        left = (convolutions.BACKWARD, *(_LEFT_IN_TRAINING if trains and device.type == "cuda" else ()))
+        self.alone = fused_attention.isolate(graph, device) | (convolutions.isolate(graph, device) if is_tuned else {})
         self.apart = {node for group in self.alone.values() for node in group}
-        self.lowered = {
-            node for node in graph.nodes if can_lower(node, device) and node.target not in left
-        } - self.apart
+        kept = {node for node in graph.nodes if node.target in left}
+        kept |= {part for node in kept for part in node.users if part.target is operator.getitem}
+        self.lowered = {node for node in graph.nodes if can_lower(node, device)} - kept - self.apart
         # These are made again wherever they are read, so that only whole tensors pass between segments.
         self.repeated = {node for node in self.lowered if is_view(node) or _is_constant(node)}
         self.first, self.last = (self.casts_for_library(), self.side_work()) if trains else ({}, {})
@@ -193,9 +193,9 @@ def _by_layer(work: list[Node]) -> list[list[Node]]:
     return layers
 
 
-def cut(graph: Graph, device: torch.device, trains: bool) -> list[Node | Segment]:
+def cut(graph: Graph, device: torch.device, trains: bool, is_tuned: bool) -> list[Node | Segment]:
     """In the order that they must run. Views and constants are left out, for whatever reads them to make."""
-    cutter = _Cutter(graph, device, trains)
+    cutter = _Cutter(graph, device, trains, is_tuned)
     # Each part of a tuple follows it, so that no tuple passes between segments.
     for node in reversed(list(graph.nodes)):
         if node.target is operator.getitem and node in cutter.lowered and node.args[0].next is not node:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelwright import _core
-from kernelwright.capture import byte_floats, recurrent
+from kernelwright.capture import byte_floats, convolution_gradients, recurrent
 from kernelwright.compat.torch import decompositions as rules
 from kernelwright.compat.torch.decompositions import Table
 
@@ -49,6 +49,7 @@ def _tables() -> tuple[Table, Table]:
     composites[torch.ops.aten.instance_norm.default] = _instance_norm
     composites[torch.ops.aten.einsum.default] = _einsum
     others[torch.ops.aten._to_copy.default] = byte_floats.to_copy
+    others[torch.ops.aten.convolution_backward.default] = convolution_gradients.backward
     return composites, others
 
 

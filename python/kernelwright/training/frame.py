@@ -149,7 +149,7 @@ class _PassWriter:
         graph = self.module.graph
         placeholders, device = graph.find_nodes(op="placeholder"), device_of(graph)
         self.names.update({node: node.name for node in placeholders})
-        for step in cut(graph, device, trains=True):
+        for step in cut(graph, device, trains=True, is_tuned=True):
             if isinstance(step, Segment) and step.needs_kernels:
                 self.add_segment(step, device)
             elif isinstance(step, Node) and step.op == "output":
