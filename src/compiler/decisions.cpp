@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/anchors/attention/attention.h"
+#include "compiler/anchors/attention/gathered_biases.h"
 #include "compiler/anchors/contraction/strategy.h"
 #include "compiler/anchors/iteration/iteration.h"
 #include "compiler/anchors/recurrence/recurrence.h"
@@ -171,9 +172,12 @@ class Decider : public Decided {
       plain = with_operands_orders(plain);
     plain = with_joins_in_place(plain);
     if (!traits.fuses_attention) return plain;
-    return with_attention(plain, [&](const Node& node) {
+    plain = with_attention(plain, [&](const Node& node) {
       return decide(operator_name(source, node) + ".scores", {"fused", "stored"}) == "fused";
     });
+    const std::set<NodeId> biases = gathered_biases(plain, target_.chip.l2_bytes / 2);
+    if (!traits.has_threads || biases.empty() || decide("biases", {"stored", "gathered"}) != "stored") return plain;
+    return with_stored_biases(plain, biases);
   }
 
   std::string decide(const std::string& name, const std::vector<std::string>& options) {
