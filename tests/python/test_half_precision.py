@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from emitted import Compiled
+from emitted import Compiled, small_chip
 from operator_cases import task_text
 
 
@@ -42,3 +42,32 @@ def test_queries_that_are_cut_from_a_projection_are_scaled_in_attention(attentio
     compilation = subject.compile()
     assert len(compilation["steps"]) == 1
     assert subject.faults(compilation) == []
+
+
+def test_a_convolution_down_to_an_images_three_channels_is_a_dot():
+    task = task_text(halves(x=(1, 16, 12, 12), w=(3, 16, 3, 3)), ["F.conv2d(x, w, padding=1)"])
+    subject = Compiled(task).use_shapes(None)
+    compilation = subject.compile(chip=small_chip(2))
+    assert "tl.dot(" in compilation["source"]
+    assert subject.faults(compilation) == []
+    assert "tl.dot(" not in subject.compile()["source"]  # too few pixels to fill a real chip with tiles
+
+
+@pytest.mark.parametrize(
+    "attention",
+    ["F.scaled_dot_product_attention(q, k, v, bias)", "((q @ k.mT).float() + bias).softmax(-1).to(v.dtype) @ v"],
+)
+def test_a_bias_from_a_table_is_gathered_once_for_the_whole_batch(attention):
+    inputs = halves(q=(4, 3, 20, 16), k=(4, 3, 20, 16), v=(4, 3, 20, 16), table=(39, 3))
+    inputs["near"] = "torch.randint(39, (20, 20))"
+    subject = Compiled(task_text(inputs, [f"(bias := table[near].permute(2, 0, 1), {attention})[1]"])).use_shapes(None)
+    once, each_time = subject.compile(), subject.compile({"biases": "gathered"})
+    assert stored(once, "1, 3, 20, 20") == {"bfloat16"} and not stored(each_time, "1, 3, 20, 20")
+    assert subject.faults(once) == subject.faults(each_time) == []
+
+
+@pytest.mark.parametrize(("channels", "is_fused"), [(384, False), (512, True)])
+def test_a_group_norm_with_channels_last_writes_whole_sectors(channels, is_fused):
+    normalised = "F.group_norm(x.permute(0, 3, 1, 2), 32).permute(0, 2, 3, 1)"
+    subject = Compiled(task_text(halves(x=(16, 32, 32, channels)), [normalised]))
+    assert (len(subject.compile()["steps"]) == 1) == is_fused

@@ -129,6 +129,20 @@ bool suits_thin_matmul(const Graph& graph, const Space& space, NodeId node) {
          });
 }
 
+/// Whether a reduction of `length` elements along these axes reads the kernel's largest tensor in short pieces, as a
+/// group norm with a few channels to a group does where those are last. Each sector would go to several programs.
+bool splits_sectors(const Graph& graph, const Kernel& kernel, const std::vector<int>& axes, int64_t length) {
+  constexpr int64_t kSectorBytes = 32;
+  const Space& space = kernel.space;
+  const Traffic largest = traffic_of(graph, kernel, space)[0];
+  int64_t piece = 1;
+  for (size_t turn = 0; turn < axes.size(); ++turn) {
+    const auto next = std::ranges::find_if(axes, [&](int axis) { return largest.offset.factor_of(axis) == piece; });
+    if (next != axes.end()) piece *= typical(space.axes[*next].extent);
+  }
+  return piece * kSectorBytes < length && piece * largest.element_bytes < kSectorBytes;
+}
+
 Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node, const TargetMachine& target) {
   const Space& space = kernel.space;
   if (suits_thin_matmul(graph, space, node)) return std::nullopt;
@@ -168,6 +182,9 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
       length * width * byte_size(graph[node].dtype) * target.chip.cores > kUncachedRows * target.chip.l2_bytes) {
     return "its rows are too long for a second pass to find them in the cache";
   }
+  if (normalises && is_innermost && target.traits.has_threads && inputs > kNarrowestLoad * kLargestHeldRow * 8 &&
+      splits_sectors(graph, kernel, own, length))
+    return "its rows lie in pieces of less than a sector of memory";
   constexpr int64_t kWideLoad = 64;
   if (!is_innermost && !normalises && length > kLargestHeldRow / 16 && inputs > kLargestHeldRow * kLongestTileSide &&
       independent_points(space) < target.chip.cores * kWideLoad && target.traits.has_threads) {

@@ -101,7 +101,8 @@ std::vector<Traffic> traffic_of(const Graph& graph, const Kernel& kernel, const 
     const Node& node = graph[id];
     const int64_t elements =
         std::min(typical(element_count(node.shape)), typical(space.points(tiled_behind(space, at))));
-    traffic.push_back({flatten(at, node.shape), static_cast<double>(elements * byte_size(node.dtype)), is_store});
+    const int64_t each = byte_size(node.dtype);
+    traffic.push_back({flatten(at, node.shape), static_cast<double>(elements * each), is_store, each});
   };
   const std::set<int> contracted = operand_instances(graph, space);
   for (size_t id = 0; id < space.instances.size(); ++id) {

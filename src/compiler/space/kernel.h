@@ -47,6 +47,7 @@ struct Traffic {
   Index offset;
   double bytes = 0;  ///< that it moves through memory
   bool is_store = false;
+  int64_t element_bytes = 0;
 };
 
 /// The largest first.

@@ -97,6 +97,14 @@ bool is_thin(const Node& node, const Sides& sides, const TargetMachine& target) 
          how.rhs.coordinates.back().as_variable() == static_cast<int>(node.shape.size());
 }
 
+/// Whether it is a large convolution down to two or three channels, as an image's last is. Its sums are so long that a
+/// dot with mostly empty columns is still much faster than products.
+bool fills_padded_dots(const Node& node, const Sides& sides, const TargetMachine& target) {
+  constexpr int64_t kShortestSum = 128;
+  return target.traits.has_threads && is_windowed(node.as<Contract>()->lhs, node.shape.size()) && sides.columns > 1 &&
+         sides.depth >= kShortestSum && sides.rows >= int64_t{64} * target.chip.cores;
+}
+
 NodeId as_products(Builder& builder, const Node& node, ThinPart thin) {
   const Contract& how = *node.as<Contract>();
   Shape shape = node.shape;
@@ -156,7 +164,9 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const Chip& chip = target.chip;
   const Sides sides = sides_alone(graph, contraction);
   const DType given = graph[node.operands[0]].dtype;
-  if (std::min(sides.rows, sides.columns) < 4 || sides.depth < 4 || given == DType::Float64) return {"fma"};
+  const bool is_narrow = std::min(sides.rows, sides.columns) < 4;
+  if ((is_narrow && !fills_padded_dots(node, sides, target)) || sides.depth < 4 || given == DType::Float64)
+    return {"fma"};
   if (!target.traits.packs_operands || chooses_matrices(graph, node)) return {"direct"};
   if (expands_in_tiles(graph, contraction)) return {"direct", "expanded"};
   if (has_scaled_blocks(graph, contraction)) return {has_expansion(graph, contraction) ? "expanded" : "direct"};
@@ -227,6 +237,8 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   if (is_wide && !windowed && std::min(sides.rows, sides.columns) <= kThinSide && sides.depth >= kShortestSlice &&
       sides.products() <= kMostThinProducts) {
     names.insert(names.begin(), "fma");
+  } else if (is_narrow) {
+    names.emplace_back("fma");
   }
   return names;
 }

@@ -80,10 +80,11 @@ class CudaMachine : public TritonMachine {
     const bool is_long =
         choice->seconds > (is_one_launch ? kShortestFavouredLaunch : kShortestFavouredTemplate) ||
         (splits && contractions >= kManyContractions && sides_alone(graph, id).products() > kFewestSplitProducts);
+    const bool is_pointwise_convolution = graph[id].shape.size() >= 4 && graph[graph[id].operands[1]].shape.size() > 2;
     const bool is_favourite =
         options.empty() ||
         (choice->anchor == Anchor::MatmulTemplate && is_long && !choice->wants_slices && !needs_tiles(graph, id) &&
-         options[0] != "arranged" && (splits || options[0] != "direct" || graph[id].shape.size() < 4));
+         options[0] != "arranged" && (splits || options[0] != "direct" || !is_pointwise_convolution));
     options.emplace(options.begin() + (is_favourite ? 0 : 1), kCudaStrategy);
     return options;
   }
