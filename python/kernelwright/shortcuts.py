@@ -148,7 +148,7 @@ def _shortcut(recordings: Any, arguments: tuple[Any, ...], call: _Replayed, resu
     if work is None:
         return None
     changed = set(map(id, watch.overwritten.values())) if watch else set()
-    looks = [functools.partial(watch.is_current, may_have_moved=False)] if watch else []
+    looks: list[Callable[[], bool]] = [functools.partial(watch.is_current, may_have_moved=False)] if watch else []
     return _core.Shortcut(
         _Plan(
             arguments,

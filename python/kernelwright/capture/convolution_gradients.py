@@ -38,7 +38,7 @@ def backward(gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, _: A
         reached = [(count - 1) * step - 2 * pad + apart * (taps - 1) + 1 for count, taps, (step, pad, apart) in spans]
         rest = [0 if is_transposed else size - it for size, it in zip(x.shape[2:], reached, strict=True)]
         whole = torch.convolution(gradient, weight, None, stride, padding, dilation, not is_transposed, rest, groups)
-        found[0] = whole[(..., *map(slice, x.shape[2:]))]
+        found[0] = whole[:, :, *(slice(size) for size in x.shape[2:])]
     if wanted[1]:
         found[1] = _of_weight(*((gradient, x) if is_transposed else (x, gradient)), weight, axes, groups)
     order = _CHANNELS_LAST.get(x.dim(), torch.contiguous_format)
