@@ -168,3 +168,10 @@ def test_the_judge_has_both_passes_in_float64():
         out, sums = attention.FORWARD[1](*leaves, 0.0, True, attn_mask=bias)
         found = attention.BACKWARD[1](gradient, *leaves, out, sums, 0.0, True, attn_mask=bias)
     torch.testing.assert_close((out, *found), (expected, *torch.autograd.grad(expected, leaves, gradient)))
+
+
+def test_keys_that_fit_one_block_need_no_loop():
+    subject = Compiled(task("return F.scaled_dot_product_attention(*x)", (3, 1, 2, 20, 16))).use_shapes(None)
+    compilation = subject.compile()
+    assert "tl.dot" in compilation["source"] and "for step in" not in compilation["source"]
+    assert not subject.faults(compilation)

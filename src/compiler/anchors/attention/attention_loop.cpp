@@ -58,6 +58,7 @@ class AttentionWriter {
         parts_(parts),
         node_(graph[space[parts.result].node]),
         precision_(graph[space[parts.scores].node].as<Contract>()->precision),
+        weighing_(node_.as<Contract>()->precision),
         rows_(parts.query_axis < 0 ? kSmallestDot : schedule.tilings.back().block),
         keys_(schedule.depth_block),
         depth_(dot_side(space, parts.depth_axis)),
@@ -89,6 +90,8 @@ class AttentionWriter {
         end = b_.name(b_.apply(Op::Where, {outweighs, end, b_.cast(b_.affine(blocks), DType::Int32)}), "needed_blocks");
       }
       state = loop(frame, state, clear, end, std::nullopt);
+    } else if (blocks == 1 && !mask_ && key_parts_ == 1) {
+      state = at_once(frame);
     } else {
       const auto [first, end] =
           part_of(mask_ ? seen_blocks(frame, *mask_) : Blocks{integer(0), b_.affine(blocks)}, share);
@@ -178,38 +181,62 @@ class AttentionWriter {
     return b_[a].dtype == b_[b].dtype ? b_.dot(a, b, std::nullopt, precision, in_thirds_) : mixed_dot(b_, a, b);
   }
 
-  /// Over the blocks of keys from `first` to `end`, in all of which a `settled` mask shows every key.
-  State loop(Frame frame, State state, tile::Value first, tile::Value end, const std::optional<Causality>& settled) {
+  /// The logits and the values of the block of keys at `start`, in which a `settled` mask shows every key.
+  std::pair<tile::Value, tile::Value> block(Frame frame, const Index& start, const std::optional<Causality>& settled) {
+    frame.bind({parts_.depth_axis}, b_.lanes(depth_, 1, 2, "depth_lane"));
+    frame.bind({parts_.key_axis}, start + b_.lanes(keys_, 0, 2, "key_lane"));
+    const tile::Value query = matrix(frame, parts_.query, parts_.depth_axis, {rows_, depth_}, precision_);
+    const tile::Value key = matrix(frame, parts_.key, parts_.depth_axis, {keys_, depth_}, precision_);
+    const tile::Value values = matrix(frame, parts_.value, parts_.key_axis, {keys_, columns_}, weighing_);
+
+    frame.bind({parts_.key_axis}, start + b_.lanes(keys_, 1, 2, "key_column"));
+    frame.values[parts_.scores] = {b_.name(product(query, b_.permute(key, {1, 0}), precision_), "scores")};
+    if (settled) frame.values[settled->condition] = {b_.constant(int64_t{settled->holds_when_seen}, DType::Bool)};
+    const tile::Value logits = b_.masked(b_.holds(frame.inside({parts_.key_axis})),
+                                         evaluate_(frame, space_[parts_.result].operands[0]), kMinusInfinity);
+    return {b_.name(logits, "logits"), values};
+  }
+
+  tile::Value shift_for(tile::Value peak) {
+    return b_.name(b_.apply(Op::Where, {b_.apply(Op::Eq, {peak, real(kMinusInfinity)}), real(0), peak}), "shift");
+  }
+
+  tile::Value shifted_exp(tile::Value value, tile::Value shift, const std::string& name) {
+    return b_.name(b_.apply(Op::Exp, {b_.apply(Op::Sub, {value, shift})}), name);
+  }
+
+  /// Keys that fit one block need no running softmax.
+  State at_once(const Frame& frame) {
+    const auto [logits, values] = block(frame, 0, std::nullopt);
+    const tile::Value peak = b_.name(b_.fold(Reducer::Max, logits, 1), "peak");
+    const tile::Value weights = shifted_exp(logits, shift_for(peak), "weights");
+    const tile::Value narrowed = dot_operand(b_, weights, node_.dtype, weighing_);
+    return {peak, b_.name(b_.fold(Reducer::Sum, weights, 1), "total"),
+            b_.name(is_exact(node_) ? product(narrowed, values, weighing_)
+                                    : b_.dot(narrowed, values, std::nullopt, weighing_),
+                    "weighted")};
+  }
+
+  /// Over the blocks of keys from `first` to `end`.
+  State loop(const Frame& frame, State state, tile::Value first, tile::Value end,
+             const std::optional<Causality>& settled) {
     const Extent blocks = tiles_in(space_.axes[parts_.key_axis].extent, keys_);
     const Index step = b_.open_loop(b_.apply(Op::Sub, {end, first}), blocks, "step", {});
     const std::array<std::string, 3> names{"peak", "total", "acc"};
     for (size_t i = 0; i < state.size(); ++i) state[i] = b_.carry(state[i], names.at(i));
     const Index start = tile::Builder::as_index(b_.apply(Op::Add, {first, b_.affine(step)}), blocks) * keys_;
 
-    frame.bind({parts_.depth_axis}, b_.lanes(depth_, 1, 2, "depth_lane"));
-    frame.bind({parts_.key_axis}, start + b_.lanes(keys_, 0, 2, "key_lane"));
-    const Precision weighing = node_.as<Contract>()->precision;
-    const tile::Value query = matrix(frame, parts_.query, parts_.depth_axis, {rows_, depth_}, precision_);
-    const tile::Value key = matrix(frame, parts_.key, parts_.depth_axis, {keys_, depth_}, precision_);
-    const tile::Value values = matrix(frame, parts_.value, parts_.key_axis, {keys_, columns_}, weighing);
-
-    frame.bind({parts_.key_axis}, start + b_.lanes(keys_, 1, 2, "key_column"));
-    frame.values[parts_.scores] = {b_.name(product(query, b_.permute(key, {1, 0}), precision_), "scores")};
-    if (settled) frame.values[settled->condition] = {b_.constant(int64_t{settled->holds_when_seen}, DType::Bool)};
-    const tile::Value logits = b_.name(b_.masked(b_.holds(frame.inside({parts_.key_axis})),
-                                                 evaluate_(frame, space_[parts_.result].operands[0]), kMinusInfinity),
-                                       "logits");
+    const auto [logits, values] = block(frame, start, settled);
     const tile::Value peak = b_.name(b_.apply(Op::Max, {state[0], b_.fold(Reducer::Max, logits, 1)}), "new_peak");
-    const tile::Value shift =
-        b_.name(b_.apply(Op::Where, {b_.apply(Op::Eq, {peak, real(kMinusInfinity)}), real(0), peak}), "shift");
-    const tile::Value weights = b_.name(b_.apply(Op::Exp, {b_.apply(Op::Sub, {logits, shift})}), "weights");
-    const tile::Value fade = b_.name(b_.apply(Op::Exp, {b_.apply(Op::Sub, {state[0], shift})}), "fade");
+    const tile::Value shift = shift_for(peak);
+    const tile::Value weights = shifted_exp(logits, shift, "weights");
+    const tile::Value fade = shifted_exp(state[0], shift, "fade");
     const tile::Value faded = b_.apply(Op::Mul, {state[2], fade});
-    const tile::Value narrowed = dot_operand(b_, weights, node_.dtype, weighing);
+    const tile::Value narrowed = dot_operand(b_, weights, node_.dtype, weighing_);
     b_.set_next(state[0], peak);
     b_.set_next(state[1], b_.apply(Op::Add, {b_.apply(Op::Mul, {state[1], fade}), b_.fold(Reducer::Sum, weights, 1)}));
-    b_.set_next(state[2], b_.name(is_exact(node_) ? b_.rounded_add(faded, product(narrowed, values, weighing))
-                                                  : b_.dot(narrowed, values, faded, weighing),
+    b_.set_next(state[2], b_.name(is_exact(node_) ? b_.rounded_add(faded, product(narrowed, values, weighing_))
+                                                  : b_.dot(narrowed, values, faded, weighing_),
                                   "weighted"));
     return b_.close_loop();
   }
@@ -220,6 +247,7 @@ class AttentionWriter {
   const AttentionParts& parts_;
   const Node& node_;
   Precision precision_;  ///< of the scores
+  Precision weighing_;   ///< of their product with the values
   int64_t rows_;
   int64_t keys_;
   int64_t depth_;
