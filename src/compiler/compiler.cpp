@@ -87,8 +87,8 @@ class Planned : public Decided {
     const Kernel& kernel = plan.kernels[position];
     Names plain{std::vector<std::string>(graph.size()), std::vector<std::string>(graph.size())};
     int count = 0;
-    for (const std::vector<NodeId>& tensors : {tensors_read(graph, kernel), tensors_written(graph, kernel)}) {
-      for (const NodeId tensor : tensors) plain.tensors[tensor] = fmt::format("tensor_{}", count++);
+    for (const auto tensors : {tensors_read, tensors_written, tensors_passed}) {
+      for (const NodeId tensor : tensors(graph, kernel)) plain.tensors[tensor] = fmt::format("tensor_{}", count++);
     }
     return key_of(target.implementations(graph, kernel, plain, "step")[0].launches(true));
   }

@@ -11,6 +11,7 @@
 #include "compiler/fuse/joins.h"
 #include "compiler/fuse/layouts.h"
 #include "compiler/fuse/riders.h"
+#include "compiler/fuse/sequels.h"
 #include "compiler/fuse/siblings.h"
 #include "compiler/fuse/updates.h"
 #include "compiler/host/forward.h"
@@ -59,7 +60,7 @@ class Decider : public Decided {
       return decide(operator_name(source, graph[choice.node]) + ".output", options) == "recompute";
     };
     plan = fuse(graph, target, recomputes, frozen_nodes(source, graph));
-    if (target.traits.fuses_horizontally) plan = with_riders(graph, std::move(plan));
+    if (target.traits.fuses_horizontally) plan = with_riders(graph, with_sequels(graph, std::move(plan), target));
     if (target.traits.replays_launches && can_replay(source, graph, plan)) {
       std::vector<std::string> options{"direct", "graph"};
       if (favours_replay()) std::swap(options[0], options[1]);

@@ -31,11 +31,10 @@ std::vector<Extent> largest_extents(const HostPlan& planned) {
   };
   std::ranges::for_each(planned.counts, add);
   for (const Kernel& kernel : planned.plan.kernels) {
-    for (const Instance& instance : kernel.space.instances) {
-      add(kernel.space.points(instance.own_axes));
-      if (instance.is_load) add(element_count(graph[instance.node].shape));
+    for (const Instance& instance : kernel.space.instances) add(kernel.space.points(instance.own_axes));
+    for (const auto tensors : {tensors_read, tensors_written}) {
+      for (const NodeId tensor : tensors(graph, kernel)) add(element_count(graph[tensor].shape));
     }
-    for (const NodeId tensor : tensors_written(graph, kernel)) add(element_count(graph[tensor].shape));
   }
   std::vector<Extent> extents;
   for (const auto& entry : by_sizes) {

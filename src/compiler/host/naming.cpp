@@ -138,6 +138,7 @@ std::set<int> operators_of(const Graph& graph, const std::vector<std::vector<Nod
     if (!instance.is_load && node.source >= 0 && !node.operands.empty() && !is_shared) found.insert(node.source);
   }
   if (found.empty()) found.insert(graph[kernel.root].source);
+  if (kernel.sequel) found.merge(operators_of(graph, users, *kernel.sequel));
   return found;
 }
 
@@ -174,7 +175,7 @@ std::vector<std::string> tensor_names(const Graph& graph, const Plan& plan, cons
                                       const Identifiers& reserved) {
   std::map<NodeId, std::vector<size_t>> kernels_of;
   for (size_t kernel = 0; kernel < plan.kernels.size(); ++kernel) {
-    for (const auto tensors : {tensors_read, tensors_written}) {
+    for (const auto tensors : {tensors_read, tensors_written, tensors_passed}) {
       for (const NodeId tensor : tensors(graph, plan.kernels[kernel])) kernels_of[tensor].push_back(kernel);
     }
   }
@@ -217,6 +218,9 @@ Naming name_plan(const SourceGraph& source, const Graph& graph, const Plan& plan
     naming.names.values.push_back(is_worth_a_line ? name : "");
     const Input* input = node.as<Input>();
     naming.hints.push_back(input != nullptr ? source.inputs[input->position].short_name : name);
+  }
+  for (const Kernel& kernel : plan.kernels) {
+    for (const NodeId tensor : tensors_passed(graph, kernel)) naming.hints[tensor] += "_reduced";
   }
   for (const RunTimeSize& size : source.sizes) naming.step_names.reserve(size.name);
   naming.names.tensors = tensor_names(graph, plan, naming.hints, naming.step_names);

@@ -106,7 +106,7 @@ struct Carried {
   Value last = -1;
 };
 
-/// Its operand is the number of iterations, and its result is the counter.
+/// Its operand is the number of iterations, and its result is the counter. Under a Bool it runs once or not at all.
 struct Loop {
   std::vector<Statement> body;
   std::vector<Carried> carried;

@@ -52,7 +52,7 @@ bool overwrites(const Graph& graph, NodeId node) {
 }
 
 std::vector<NodeId> tensors_written(const Graph& graph, const Kernel& kernel) {
-  std::vector<NodeId> written = tensors_of(graph, kernel.root);
+  std::vector<NodeId> written = tensors_of(graph, kernel.sequel ? kernel.sequel->root : kernel.root);
   for (const NodeId node : kernel.side_outputs) {
     for (const NodeId tensor : tensors_of(graph, node)) written.push_back(tensor);
   }
@@ -61,6 +61,10 @@ std::vector<NodeId> tensors_written(const Graph& graph, const Kernel& kernel) {
   }
   std::sort(written.begin(), written.end());
   return written;
+}
+
+std::vector<NodeId> tensors_passed(const Graph& graph, const Kernel& kernel) {
+  return kernel.sequel ? tensors_of(graph, kernel.root) : std::vector<NodeId>{};
 }
 
 std::vector<NodeId> misfits_of(const Graph& graph, const Kernel& kernel) {
@@ -82,6 +86,8 @@ std::vector<NodeId> tensors_read(const Graph& graph, const Kernel& kernel) {
   for (const Kernel& rider : kernel.riders) {
     for (const NodeId tensor : tensors_read(graph, rider)) read.insert(tensor);
   }
+  if (kernel.sequel) std::ranges::copy(tensors_read(graph, *kernel.sequel), std::inserter(read, read.end()));
+  for (const NodeId tensor : tensors_passed(graph, kernel)) read.erase(tensor);
   std::vector<NodeId> ordered(read.begin(), read.end());
   std::ranges::sort(ordered, {}, [&](NodeId id) { return graph[id].is<Input>() ? id : -id; });
   return ordered;

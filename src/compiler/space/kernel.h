@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "compiler/space/space.h"
@@ -16,6 +17,8 @@ struct Kernel {
   std::optional<Space> exact_space;
   /// Small elementwise kernels that are too little for a launch of their own, and that its programs go on to do.
   std::vector<Kernel> riders;
+  /// Elementwise work that alone reads the root. The launch that merges the root's parts does it too.
+  std::shared_ptr<const Kernel> sequel;
 };
 
 /// The tensors that hold a node's value: itself, or the Parts of a pair or a tuple that the graph uses.
@@ -37,6 +40,8 @@ bool overwrites(const Graph& graph, NodeId node);
 
 /// A Slot is among them, and its destination among those that are read.
 std::vector<NodeId> tensors_written(const Graph& graph, const Kernel& kernel);
+/// Those of a root that only the sequel reads. They are neither among the written nor among the read.
+std::vector<NodeId> tensors_passed(const Graph& graph, const Kernel& kernel);
 /// Each once: the computed ones, latest first, and then the inputs.
 std::vector<NodeId> tensors_read(const Graph& graph, const Kernel& kernel);
 /// The tallies that say when the exact space must run.

@@ -6,54 +6,11 @@
 #include "compiler/anchors/attention/hidden_values.h"
 #include "compiler/anchors/attention/key_parts.h"
 #include "compiler/anchors/contraction/contraction_schedules.h"
+#include "compiler/tiler/merges.h"
 
 namespace kw {
 
 namespace {
-
-/// A merge of few results waits for memory once in each step, so its tiles are narrow and take many parts at once.
-void spread_merge(Schedule& schedule, const Chip& chip) {
-  constexpr int64_t kTile = 2048;
-  if (schedule.tilings.size() != 2 || !schedule.tilings[0].group.is_reduced) return;
-  Tiling& parts = schedule.tilings[0];
-  Tiling& results = schedule.tilings[1];
-  if (results.parts() >= chip.cores) return;
-  const int64_t all_parts = round_up_to_power_of_two(parts.group.extent);
-  const int64_t wanted =
-      std::max(ceil_div(results.group.extent, chip.cores), std::clamp<int64_t>(kTile / all_parts, 1, 8));
-  results.block = std::min(round_up_to_power_of_two(wanted), results.block);
-  parts.block = std::clamp<int64_t>(kTile / results.block, 1, all_parts);
-  schedule.warps = static_cast<int>(std::clamp<int64_t>(parts.block * results.block / 128, 1, 8));
-}
-
-/// The program that merges a split reduction's partial states into the root's tensors.
-tile::Program merging(const Graph& graph, NodeId root, Reducer reducer, const std::vector<tile::Buffer>& partials,
-                      const Names& names, const std::vector<tile::Buffer>& misfits, const TargetMachine& target) {
-  Graph small;
-  Names small_names;
-  const auto add = [&](Node node, const std::string& name) {
-    small.nodes.push_back(std::move(node));
-    small_names.tensors.push_back(name);
-    small_names.values.emplace_back();
-    return small.size() - 1;
-  };
-  Node merged{Reduce{reducer, {0}}, {}, partials[0].shape, graph[root].dtype};
-  merged.shape[0] = 1;
-  for (const tile::Buffer& partial : partials)
-    merged.operands.push_back(add({Input{}, {}, partial.shape, partial.dtype}, partial.name));
-  Kernel kernel{add(merged, names.tensors[root])};
-  for (const NodeId tensor : tensors_of(graph, root)) {
-    if (tensor != root)
-      add({graph[tensor].operation, {kernel.root}, merged.shape, graph[tensor].dtype}, names.tensors[tensor]);
-  }
-  kernel.space = find_space(small, kernel.root, [](NodeId) { return true; });
-  Schedule schedule = target.schedules(small, kernel, kernel.space)[0];
-  if (target.traits.has_threads) spread_merge(schedule, target.chip);
-  for (Tiling& tiling : schedule.tilings) {
-    if (tiling.group.is_reduced) tiling.steps = ceil_div(tiling.group.extent, tiling.block);
-  }
-  return tile_kernel(small, kernel, kernel.space, schedule, small_names, misfits, target.chip).program;
-}
 
 /// The program that stores a graph's last node as `name`. Its first nodes are the `inputs`.
 tile::Program last_node_of(const Graph& graph, const std::vector<tile::Buffer>& inputs, const std::string& name,
@@ -106,11 +63,22 @@ class Launcher {
 
   void add_merge(const Space& space, const std::vector<tile::Buffer>& partials,
                  const std::vector<tile::Buffer>& misfits) {
-    if (partials.empty()) return;
-    // The kernel's root may be a view of the reduction.
-    const Reducer reducer = graph_[space[space.root].node].as<Reduce>()->reducer;
-    all.launches.push_back({misfits.empty() ? "merge" : "exact_merge", "Merges the programs' partial results.",
-                            merging(graph_, kernel_.root, reducer, partials, names_, misfits, target_)});
+    if (partials.empty()) return add_sequel();
+    all.launches.push_back({misfits.empty() ? "merge" : "exact_merge",
+                            kernel_.sequel ? "Merges the programs' partial results, and goes on from them."
+                                           : "Merges the programs' partial results.",
+                            merging(graph_, kernel_, space, partials, names_, misfits, target_)});
+  }
+
+  /// Under a schedule that leaves nothing to merge, a sequel has a launch of its own.
+  void add_sequel() {
+    if (!kernel_.sequel) return;
+    for (const NodeId tensor : tensors_passed(graph_, kernel_))
+      all.scratch.push_back(buffer_of(graph_, names_, tensor));
+    const Kernel& sequel = *kernel_.sequel;
+    const Schedule how = target_.schedules(graph_, sequel, sequel.space)[0];
+    all.launches.push_back({"sequel", "Goes on from the reduction's results.",
+                            tile_kernel(graph_, sequel, sequel.space, how, names_, {}, target_.chip).program});
   }
 
   void add_watch(const Schedule& how) {

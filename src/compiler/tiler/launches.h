@@ -7,7 +7,7 @@
 namespace kw {
 
 struct Launch {
-  std::string role;     ///< "kernel", "merge", "exact" or "exact_merge"
+  std::string role;     ///< "kernel", "merge", "sequel", "watch", "exact" or "exact_merge"
   std::string purpose;  ///< a sentence, for all but the first
   tile::Program program;
 };

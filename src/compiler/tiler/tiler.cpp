@@ -389,15 +389,33 @@ class Tiler {
   std::vector<tile::Buffer> partials_;
 };
 
-/// Each rider starts at the program after the last one's, so that few programs do two.
+/// Writes work that has no grid of its own. It starts at the program after the `taken` ones, so that few do two things.
+std::vector<tile::Buffer> write_shared(tile::Builder& builder, Tiler& tiler, const Index& program, Extent grid,
+                                       int64_t taken) {
+  const Extent tiles = tiler.programs();
+  if (tiles == grid) return tiler.write(program);
+  Index tile;
+  if (is_run_time(grid) || is_run_time(tiles) || fixed(tiles) > fixed(grid)) {
+    const Index first = is_run_time(grid) ? program : (program + (fixed(grid) - taken % fixed(grid))) % grid;
+    tile = open_shared_loop(builder, first, grid, tiles, std::nullopt);
+  } else {
+    const int64_t first = std::min(taken % fixed(grid), fixed(grid) - fixed(tiles));
+    const tile::Value is_its_turn = tiles == 1 ? builder.apply(Op::Eq, {builder.affine(program), builder.number(first)})
+                                               : *builder.holds({{program - first, tiles}});
+    builder.open_loop(is_its_turn, 1, "turn", {.may_not_run = true});
+    if (tiles != 1) tile = tile::Builder::as_index(builder.name(builder.affine(program - first), "tile"), tiles);
+  }
+  std::vector<tile::Buffer> partials = tiler.write(tile);
+  builder.close_loop();
+  return partials;
+}
+
 void write_riders(Sheet& sheet, const Graph& graph, const Kernel& kernel, const Names& names, const Chip& chip,
                   const Index& program, Extent grid, int64_t taken) {
   for (const Kernel& rider : kernel.riders) {
     const Schedule schedule = schedules_for(graph, rider, rider.space, chip)[0];
     Tiler tiler(sheet, graph, rider, rider.space, schedule, names);
-    const Index first = is_run_time(grid) ? program : (program + (fixed(grid) - taken % fixed(grid))) % grid;
-    tiler.write(open_shared_loop(sheet.builder, first, grid, tiler.programs(), std::nullopt));
-    sheet.builder.close_loop();
+    write_shared(sheet.builder, tiler, program, grid, taken);
     taken += typical(tiler.programs());
   }
 }
@@ -422,9 +440,7 @@ TiledKernel tile_kernel(const Graph& graph, const Kernel& kernel, const Space& s
     const Extent own = tiler.programs();
     const Extent grid = grid_with_riders(graph, kernel, own, chip);
     const Index program = sheet.builder.program_id(grid);
-    tiled.partials =
-        tiler.write(grid == own ? program : open_shared_loop(sheet.builder, program, grid, own, std::nullopt));
-    if (grid != own) sheet.builder.close_loop();
+    tiled.partials = write_shared(sheet.builder, tiler, program, grid, 0);
     write_riders(sheet, graph, kernel, names, chip, program, grid, typical(own));
   } else {
     tiled.partials = tiler.write(open_fallback_loop(sheet.builder, misfits, tiler.programs(), chip));

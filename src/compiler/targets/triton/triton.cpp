@@ -289,6 +289,10 @@ class Printer {
   }
 
   void print_loop(const Statement& statement, const tile::Loop& loop, const std::string& indent) {
+    if (info(statement.operands[0]).dtype == DType::Bool) {
+      code_ += fmt::format("{}if {}:\n", indent, without_parentheses(texts_[statement.operands[0]].text));
+      return print(loop.body, indent + "    ");
+    }
     for (const tile::Carried& carried : loop.carried) {
       code_ += fmt::format("{}{} = {}\n", indent, define(carried.current), texts_[carried.initial].text);
       texts_[carried.last] = texts_[carried.current];
