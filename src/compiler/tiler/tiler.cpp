@@ -389,6 +389,13 @@ class Tiler {
   std::vector<tile::Buffer> partials_;
 };
 
+tile::Value is_among(tile::Builder& builder, tile::Value program, int64_t first, int64_t count) {
+  if (count == 1) return builder.apply(Op::Eq, {program, builder.number(first)});
+  const tile::Value is_below = builder.apply(Op::Lt, {program, builder.number(first + count)});
+  return first == 0 ? is_below
+                    : builder.apply(Op::And, {builder.apply(Op::Le, {builder.number(first), program}), is_below});
+}
+
 /// Writes work that has no grid of its own. It starts at the program after the `taken` ones, so that few do two things.
 std::vector<tile::Buffer> write_shared(tile::Builder& builder, Tiler& tiler, const Index& program, Extent grid,
                                        int64_t taken) {
@@ -400,9 +407,8 @@ std::vector<tile::Buffer> write_shared(tile::Builder& builder, Tiler& tiler, con
     tile = open_shared_loop(builder, first, grid, tiles, std::nullopt);
   } else {
     const int64_t first = std::min(taken % fixed(grid), fixed(grid) - fixed(tiles));
-    const tile::Value is_its_turn = tiles == 1 ? builder.apply(Op::Eq, {builder.affine(program), builder.number(first)})
-                                               : *builder.holds({{program - first, tiles}});
-    builder.open_loop(is_its_turn, 1, "turn", {.may_not_run = true});
+    builder.open_loop(is_among(builder, builder.affine(program), first, fixed(tiles)), 1, "turn",
+                      {.may_not_run = true});
     if (tiles != 1) tile = tile::Builder::as_index(builder.name(builder.affine(program - first), "tile"), tiles);
   }
   std::vector<tile::Buffer> partials = tiler.write(tile);
