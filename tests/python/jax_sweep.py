@@ -32,6 +32,7 @@ input_dtypes = ["float32", "float32", "int32"]
 """
 
 CASES = {
+    "inverse functions": "jnp.arcsinh(x), jnp.arccosh(x * x + 1.5), jnp.arctanh(jnp.sin(x) / 2)",
     "functions": "lax.erf(x), lax.erfc(x), jnp.expm1(x), jnp.log1p(x * x), jnp.sin(x), jnp.exp2(x), jnp.abs(x) ** 1.5",
     "rounding": "jnp.round(x * 2), jnp.floor(x), jnp.sign(x), x % 0.75, (x * 9).astype(jnp.int32)",
     "integers": "(i - 9) // 4, (i - 9) % 4, i << 2, i & 5, ~i, -i >> 1, i ** 2",

@@ -38,6 +38,8 @@ FUNCTIONS = lines("""
     x.isnan(); x.isinf(); x.isfinite(); x.nan_to_num(); x.nan_to_num(1.0, 2.0, 3.0); x / 3; x / 0; 2 / x; 1 - x
     x ** 0; x ** 1; x ** 2; x ** 3; x ** 7; x ** -1; x ** -2; x ** 0.5; x ** -0.5; x ** 1.7; x ** 11; 1.5 ** x
     x.clamp(-1, 2); x.clamp(2, -1); x.clamp_min(0.2); x.clamp_max(0.2); x > 0.5; x <= 0; x != x; x.logical_not()
+    x.asinh(); x.acosh(); (x * 1e30).asinh(); (x * 1e30).acosh(); x.erfc(); x.signbit(); x.round(decimals=2) == 0.5
+    (x * 9).round(decimals=-1); (x / 8).round(decimals=1) == 0.3
 """)
 
 ACTIVATIONS = lines("""
@@ -73,7 +75,12 @@ GROUPS = {
     "activations": ({"x": f"torch.cat([torch.randn(20) * 3, {SPECIAL}])"}, ACTIVATIONS),
     "float pairs": (
         {"x": f"{SPECIAL}[:, None]", "y": SPECIAL},
-        PAIRS + DIVISIONS + lines("x ** y; x.atan2(y); x.xlogy(y); x.masked_fill(y > 0, -inf)"),
+        PAIRS
+        + DIVISIONS
+        + lines("""
+            x ** y; x.atan2(y); x.xlogy(y); x.masked_fill(y > 0, -inf); x.hypot(y); (x * 1e30).hypot(y * 1e30)
+            x.copysign(y); 1 / x.copysign(-0.0)
+        """),
     ),
     "integer pairs": (
         {"x": "torch.arange(-7, 8)[:, None]", "y": "torch.tensor([-5, -2, -1, 1, 3], dtype=torch.int32)"},
@@ -98,7 +105,8 @@ GROUPS = {
             i * 1.5; i > 0.5; i + d; h + d; h + g; h * i; h > 0.1; g == g.float(); g * 0.1; g.exp(); g.sum(); h.mean()
             g.softmax(0); h.max(0); h.to(torch.int32); h.bool(); h.view(torch.int16); g.float().view(torch.int32)
             torch.where(b, h, 2); torch.where(b, 1, 2.5); torch.cat([h, g, i]); (d * 1e5).half(); d.sigmoid()
-            h.float().bfloat16().float(); u.amax(); F.layer_norm(g, [9]); g @ g
+            h.float().bfloat16().float(); u.amax(); F.layer_norm(g, [9]); g @ g; F.pairwise_distance(u, u.flip(0))
+            i.signbit(); h.signbit(); i.copysign(h)
         """),
     ),
     "ternary": (

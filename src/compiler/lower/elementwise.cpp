@@ -122,7 +122,6 @@ void add_unary(Lowerings& table) {
   formula("log2", [](Value x) { return map(Op::Log, x) * std::numbers::log2e; });
   formula("log10", [](Value x) { return map(Op::Log, x) * std::numbers::log10e; });
   formula("exp2", [](Value x) { return map(Op::Pow, 2, x); });
-  formula("atanh", [](Value x) { return (map(Op::Log1p, x) - map(Op::Log1p, -x)) * 0.5; });
 
   const auto test = [&](std::string_view names, bool of_integers, Value (*of)(Value)) {
     table.add(names, [=](const Call& call) {

@@ -12,7 +12,9 @@ Results lower_arange(const Call& call) {
   const Value position = positions_along(call.builder(), call.shape(), 0);
   const bool is_whole = call.argument("start").as<double>() == nullptr && call.argument("step").as<double>() == nullptr;
   if (!is_whole) {
-    return {(position.to(DType::Float64) * call.real("step", 1) + call.real("start"))};
+    // For integers PyTorch drops the fractions first, and its releases differ in how.
+    if (!is_float(call.dtype())) return {};
+    return {position.to(DType::Float64) * call.real("step", 1) + call.real("start")};
   }
   const Extent step = call.extent("step", 1);
   const Extent start = call.extent("start");

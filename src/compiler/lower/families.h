@@ -20,6 +20,7 @@ void add_recurrences(Lowerings& table);
 void add_reductions(Lowerings& table);
 void add_resampling(Lowerings& table);
 void add_scatters(Lowerings& table);
+void add_special_functions(Lowerings& table);
 void add_views(Lowerings& table);
 
 /// The operator as a Library node, and a node for each of its results.
@@ -33,6 +34,11 @@ Results lower_as_join(const Call& call);
 Value power(Value base, double exponent);
 /// x log(y), and 0 where x is 0.
 Value xlogy(Value x, Value y);
+Value inverse_sinh(Value x);
+Value inverse_cosh(Value x);
+Value inverse_tanh(Value x);
+/// Good for float32, not for float64.
+Value complementary_erf(Value x);
 Value log_sigmoid(Value x);
 Value vector_norm(Value x, double order, const std::vector<int>& axes);
 Value softmax(Value x, int axis);

@@ -27,16 +27,6 @@ Value rounded(Value x, const Call& call) {
   return where(at_most(0.5, map(Op::Abs, x - whole)), whole + sign(x), whole);
 }
 
-/// Past 1, where 1 - erf(x) would cancel, it is exp(-x²) / x times a polynomial in 1 / x that was fitted to 3e-7.
-Value complementary_erf(Value x) {
-  const Value t = 1 / x;
-  Value sum = t.constant(0.08033091483);
-  for (const double coefficient : {-0.4407946737, 1.031028718, -1.297602415, 0.8450834349, -0.08114713878,
-                                   -0.2729732845, -0.0005445893709, 0.5642027021})
-    sum = sum * t + coefficient;
-  return where(less(x, 1), 1 - map(Op::Erf, x), map(Op::Exp, -(x * x)) * t * sum);
-}
-
 Results lower_select(const Call& call) {
   const Value which = operand_at(call, 0);
   Value chosen = operand_at(call, 1);
@@ -77,7 +67,9 @@ void add_jax_elementwise(Primitives& table) {
   unary("sign", sign);
   unary("exp2", [](Value x) { return map(Op::Pow, 2, x); });
   unary("log2", [](Value x) { return map(Op::Log, x) * std::numbers::log2e; });
-  unary("atanh", [](Value x) { return (map(Op::Log1p, x) - map(Op::Log1p, -x)) * 0.5; });
+  unary("asinh", inverse_sinh);
+  unary("acosh", inverse_cosh);
+  unary("atanh", inverse_tanh);
   unary("is_finite", [](Value x) { return less(map(Op::Abs, x), std::numeric_limits<double>::infinity()); });
   binary("add_any", [](Value a, Value b) { return a + b; });
   binary("div", quotient);

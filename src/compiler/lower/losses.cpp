@@ -54,7 +54,10 @@ Value binary_cross_entropy_with_logits(const Call& call) {
 }
 
 Value distance(const Call& call, std::string_view a, std::string_view b) {
-  const Value apart = call.operand(a) - call.operand(b) + call.real("eps");
+  // Integers wrap before `eps` makes them floats.
+  const DType dtype = compute_type(call.promoted(a, b));
+  const Value apart =
+      (call.operand(a, dtype) - call.operand(b, dtype)).to(compute_type(call.dtype())) + call.real("eps");
   return vector_norm(apart, call.real("p"), axis_range(std::max(apart.rank() - 1, 0), apart.rank()));
 }
 

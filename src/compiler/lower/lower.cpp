@@ -18,12 +18,13 @@ const std::map<std::string, Lowering, std::less<>>& lowerings() {
     Lowerings all;
     for (const auto add : {add_activations, add_convolutions, add_elementwise, add_factories, add_groups, add_indexing,
                            add_losses, add_matmuls, add_norms, add_orderings, add_pools, add_recurrences,
-                           add_reductions, add_resampling, add_scatters, add_views}) {
+                           add_reductions, add_resampling, add_scatters, add_special_functions, add_views}) {
       add(all);
     }
     all.add(
         "native_dropout upsample_bicubic2d.vec grid_sampler "
-        "grid_sampler_2d grid_sampler_3d affine_grid_generator col2im max_unpool2d max_unpool3d cdist",
+        "grid_sampler_2d grid_sampler_3d affine_grid_generator col2im max_unpool2d max_unpool3d cdist "
+        "linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
         nullptr);
     return all;
   }();
