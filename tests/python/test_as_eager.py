@@ -67,6 +67,48 @@ def test_views_read_memory_as_eager_does():
         torch.testing.assert_close(fast(*arguments), views(*arguments))
 
 
+@torch.library.custom_op("as_eager::raw_attention", mutates_args=())
+def raw_attention(x: torch.Tensor) -> torch.Tensor:
+    """Takes its operand to be contiguous, as a kernel of one's own may."""
+    return x.as_strided(x.shape, torch.empty(x.shape).stride()).clone()
+
+
+raw_attention.register_fake(lambda x: x.new_empty(x.shape))
+
+
+def test_a_library_call_gets_the_contiguous_operand_that_it_counts_on():
+    def calls(table, bags):
+        own = [raw_attention(it.contiguous()) + 1 for it in (table[:, 0], table.T, table[0, 0].expand(3))]
+        return *own, F.embedding_bag(bags, table)
+
+    example = randn(10, 4), torch.randint(10, (5, 6), device=DEVICE)[:, ::2]
+    torch.testing.assert_close(compiled_function(calls, *example)(*example), calls(*example))
+
+
+def test_integer_ranges_drop_their_fractions_as_in_eager():
+    def ranges(end):
+        options = {"dtype": torch.int64, "device": end.device}
+        return torch.arange(2.1, -2.9, -1.0, **options) + end, torch.linspace(4.3, end, 50, **options)
+
+    end = torch.tensor(-3, device=DEVICE)
+    torch.testing.assert_close(compiled_function(ranges, end)(end), ranges(end))
+
+
+@pytest.mark.filterwarnings("ignore:Kernelwright compiles a call in pieces")
+def test_a_seed_that_forward_sets_holds():
+    def noisy(x):
+        torch.manual_seed(5)
+        return x + torch.rand_like(x)
+
+    x = randn(8)
+    torch.testing.assert_close(compiled_function(noisy, x)(x), noisy(x))
+
+
+def test_a_sparse_argument_is_compiled_in_pieces():
+    with pytest.warns(UserWarning, match="in pieces: .* torch.sparse_coo"):
+        compiled_function(torch.sparse.mm, randn(3, 3).to_sparse(), randn(3, 2))
+
+
 def test_a_detached_view_keeps_its_gaps():
     def views(x):
         return x.exp().diagonal().detach(), x.sin()[::2].data

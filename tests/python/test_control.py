@@ -129,6 +129,25 @@ def test_what_no_graph_holds_is_left_for_pieces(body, dynamic_axes):
     assert refusal_in(raised.value) is not None
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "torch.manual_seed(0)\nreturn torch.rand_like(x)",
+        "with torch.random.fork_rng():\n    noise = torch.rand_like(x)\nreturn noise - torch.rand_like(x)",
+        "return x + torch.rand(1, generator=torch.Generator(x.device))",
+        "return torch.nn.utils.rnn.pack_padded_sequence(x[:3, :2], [3, 1]).data + 1",
+        "return F.ctc_loss(x[:, None].log_softmax(2), n.new_ones(1, 1), [len(x)], [1])",
+        "return x.to_sparse() @ x.T",
+        "return torch.from_numpy(x.cpu().numpy() * 2)",
+        "return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).dequantize()",
+    ],
+)
+def test_what_stand_ins_cannot_follow_is_left_for_pieces(body):
+    with pytest.raises(TaskError) as raised:
+        Compiled(task(body, **INPUTS))
+    assert refusal_in(raised.value) is not None
+
+
 def test_the_experts_of_a_library_stay_on_the_device():
     """Their loop can reach much of transformers, its logging too."""
     text = """

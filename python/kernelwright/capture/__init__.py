@@ -27,7 +27,7 @@ from kernelwright.capture.interface import Signature
 from kernelwright.capture.observing import refusal_in
 from kernelwright.capture.preamble import write_preamble
 from kernelwright.capture.results import Placement
-from kernelwright.capture.spelling import CaptureError
+from kernelwright.capture.spelling import CaptureError, ControlFlowError
 from kernelwright.compat.torch.fakes import FakeTensorMode
 from kernelwright.compat.torch.trees import tree_leaves
 from kernelwright.worker.loading import sources
@@ -44,6 +44,9 @@ def capture_module(
     """The capture of `module(*inputs)`, but for the source of its constructor. Nothing is computed or changed."""
     signature = Signature(module, inputs)
     tensors = [leaf for leaf in tree_leaves(list(inputs)) if isinstance(leaf, torch.Tensor)]
+    for name, tensor in zip(signature.tensors, tensors, strict=True):
+        if tensor.layout != torch.strided:
+            raise ControlFlowError(f"{name} has the layout {tensor.layout}, which no graph holds")
     subject = tracing.Subject(module, inputs, device, sizes.free_axes(module, signature.tensors, tensors, dynamic_axes))
     try:
         traced = sharing.trace_as_shared(subject, signature.tensors)

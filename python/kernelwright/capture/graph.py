@@ -14,7 +14,7 @@ from kernelwright.capture.host_code import path_of
 from kernelwright.capture.interface import Signature
 from kernelwright.capture.masks import without_masked_selections
 from kernelwright.capture.sizes import Sizes
-from kernelwright.capture.spelling import CaptureError, Names, literal, short_name
+from kernelwright.capture.spelling import CaptureError, ControlFlowError, Names, literal, short_name
 from kernelwright.capture.striding import with_eagers_strides
 from kernelwright.capture.tracing import Trace
 from kernelwright.compat.torch.fakes import is_fake
@@ -54,7 +54,7 @@ class _Writer:
         """Adds it as an input, unless it is one number: that is returned."""
         tensor = getattr(self.traced.program, str(node.target))
         if isinstance(tensor, GraphModule):
-            raise CaptureError("forward branches or loops on tensors with torch.cond or its like")
+            raise ControlFlowError("forward passes a function to torch.cond, flex_attention or their like")
         if not isinstance(tensor, torch.Tensor) or is_fake(tensor) or tensor.numel() > _LARGEST_SPELLED_CONSTANT:
             raise CaptureError("forward reads a tensor that the module does not own; register it as a buffer")
         node.meta["val"] = tensor
@@ -101,7 +101,7 @@ class _Writer:
         target = operator.not_ if target is torch.sym_not else target
         is_aten = isinstance(target, OpOverload)
         if not is_aten and target not in _OF_THE_HOST and getattr(target, "__module__", "") != "_operator":
-            raise CaptureError(f"forward uses {getattr(target, '__name__', target)}, which is not a PyTorch operator")
+            raise ControlFlowError(f"forward uses {getattr(target, '__name__', target)}, which no graph holds")
         value = node.meta.get("val")
         types = list(map(self.type_of, value if isinstance(value, list | tuple) else [value]))
         is_counter = self.type_of(value) == {"shape": [], "dtype": "int64"}
@@ -135,7 +135,7 @@ def _add_inputs(writer: _Writer, signature: Signature, placeholders: list[Node])
         writer.add_input(node, name, expression, "argument")
     for position, (node, held) in enumerate(zip(placeholders[count:], traced.held.all, strict=False), count):
         if node.users and held.tensor.layout != torch.strided:
-            raise CaptureError(f"forward reads {held.expression}, which is sparse; make it dense")
+            raise ControlFlowError(f"forward reads {held.expression}, which is sparse")
         if node.users or position in traced.updated:
             # Moving a module leaves its plain attributes behind.
             stays = held.is_registered or position in traced.updated

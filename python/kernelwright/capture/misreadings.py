@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from kernelwright.capture import frames
 from kernelwright.capture.spelling import CaptureError, ControlFlowError
+from kernelwright.compat.torch.fakes import UNFAKEABLE_ERRORS
 from kernelwright.compat.torch.symbols import DATA_DEPENDENT_ERRORS, is_from_data
 
 _NEEDING_VALUES = {"numpy", "__array__", "data_ptr"}
@@ -34,22 +35,28 @@ def _check_squeeze(tensor: torch.Tensor, *named: Any) -> None:
 
 
 class _Checking(TorchFunctionMode):
-    def __init__(self, errors: list[BaseException]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.errors = errors
+        self.needing_values: list[BaseException] = []  # errors that eager would not raise
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("squeeze", "squeeze_"):
             _check_squeeze(*args, *sorted(kwargs.values(), key=torch.is_tensor, reverse=True))
+        if name == "_pack_padded_sequence":  # PyTorch's rule for stand-ins gives its result another shape than eager's
+            raise ControlFlowError("forward packs sequences, whose lengths no graph holds")
         try:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
         except Exception as error:
             if isinstance(error, TypeError) and overwrites(name):
                 # PyTorch turns this one into NotImplemented, and Python then runs `x = x + y` for `x += y`.
                 raise CaptureError(f"{name} cannot be followed: {error}") from error
-            self.errors += [error] if name in _NEEDING_VALUES else []
+            if name in _NEEDING_VALUES or isinstance(error, UNFAKEABLE_ERRORS):
+                self.needing_values.append(error)
             raise
+        if name != "__get__" and isinstance(result, torch.Tensor) and result.layout != torch.strided:
+            raise ControlFlowError(f"forward makes a tensor of the layout {result.layout}, which no graph holds")
+        return result
 
 
 def _noting(kind: type[Exception], errors: list[BaseException]) -> contextlib.AbstractContextManager[Any]:
@@ -78,8 +85,16 @@ def refusing_misreadings(*own_errors: type[Exception]) -> Iterator[None]:
             scopes.enter_context(_noting(kind, errors))
         for pair in ((torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)):
             scopes.enter_context(_passing_for(*pair))
-        with _Checking(errors):
-            yield
+        try:
+            with _Checking() as checking:
+                yield
+        except Exception as error:
+            if not any(error is it for it in checking.needing_values):
+                raise
+            refusal = ControlFlowError(f"forward needs real tensors: {error}")
+            raise refusal.with_traceback(error.__traceback__) from None
+    errors += checking.needing_values
+    checking.needing_values.clear()
     # A traceback starts at the frame that caught it.
     caught = [it.__traceback__ for it in errors if it.__traceback__ and frames.is_users(it.__traceback__.tb_frame)]
     errors.clear()

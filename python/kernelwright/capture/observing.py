@@ -1,16 +1,15 @@
 """Calls a module, and watches what its `forward` depends on and changes beside tensors' values."""
 
 import contextlib
-import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
-import numpy as np
 import torch
 
 from kernelwright.capture.attributes import ABSENT, Contents, HeldTensors, Key
 from kernelwright.capture.data_attribute import FollowingData
+from kernelwright.capture.generators import watching_generators
 from kernelwright.capture.misreadings import refusing_misreadings
 from kernelwright.capture.origins import noting_assignments
 from kernelwright.capture.spelling import CaptureError, ControlFlowError, literal
@@ -33,11 +32,6 @@ class Observed(NamedTuple):
     assigned: dict[Key, Any]  # those that each call gives a new value
     filled: dict[Key, list[torch.Tensor]]  # those that it read and then gave another form, as a cache is filled
     dropped: set[Key]  # those that it gave a value that is no state
-
-
-def _generator_states() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
 
 
 @contextlib.contextmanager
@@ -76,8 +70,9 @@ def _noting_reads(held: HeldTensors, read: set[Key]) -> Iterator[None]:
 
 def call_forward(model: torch.nn.Module, inputs: list[Any], device: str, plan: Plan | None) -> Any:
     """The module's own hooks are left out: they run around the emitted forward too."""
-    generators, arguments = _generator_states(), Contents.of(inputs)
+    arguments = Contents.of(inputs)
     with (
+        watching_generators(),
         OnDevice(device),
         FollowingData(),
         refusing_misreadings(Unstageable),
@@ -90,8 +85,6 @@ def call_forward(model: torch.nn.Module, inputs: list[Any], device: str, plan: P
                 "what forward does next depends on a tensor's values, in a way that no graph holds"
             )
             raise refusal.with_traceback(error.__traceback__) from None
-    if generators != _generator_states():
-        raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
     if not arguments.is_same(Contents.of(inputs)):
         raise CaptureError("forward changes a list or dict that it is given; return the new items instead")
     return result

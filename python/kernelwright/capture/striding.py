@@ -1,5 +1,6 @@
 """Edits a trace where an operator reads strides, since a kernel's tensors are contiguous whatever eager's were."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,13 +8,13 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from kernelwright import _core
 from kernelwright.capture import geometry
 from kernelwright.capture.spelling import CaptureError
 from kernelwright.compat.torch.operators import OpOverload
 from kernelwright.host.memory import laid_out, strided_view
 
 aten = torch.ops.aten
-# Random operators fill their result in the order of its memory, and those of other libraries may assume anything.
 _WANT_EAGERS_STRIDES = (aten.view_as_complex, aten._scaled_mm, aten._grouped_mm)
 
 
@@ -88,12 +89,25 @@ def _write_in_memory_order(graph: Graph, node: Node) -> None:
         node.meta["val"] = geometry.permuted(_value(node), geometry.stride_order(whole))
 
 
-def _reads_strides(target: Any) -> bool:
-    return isinstance(target, OpOverload) and (
-        target.overloadpacket in _WANT_EAGERS_STRIDES
-        or torch.Tag.nondeterministic_seeded in target.tags
-        or target.namespace not in ("aten", "prims")
-    )
+@functools.cache
+def _trusts_its_caller(target: OpOverload) -> bool:
+    """Whether it is private to ATen, which makes its operands contiguous first. That leaves no trace if they were."""
+    return target.__name__.startswith("_") and not target.is_view and str(target) not in _core.whole_operators()
+
+
+def _reads_strides(target: Any, operand: Any) -> bool:
+    if not isinstance(target, OpOverload) or not isinstance(operand, torch.Tensor) or not geometry.has_strides(operand):
+        return False
+    if operand.dim() == 0 or geometry.is_expanded(operand):
+        return False
+    if target.namespace not in ("aten", "prims", "kernelwright"):  # another library's may assume anything
+        return True
+    if "attention" in str(target) or target.__name__.startswith(("lstm", "gru", "rnn_")):
+        return False
+    is_random = torch.Tag.nondeterministic_seeded in target.tags  # it fills its result in the order of memory
+    if is_random or target.namespace == "kernelwright" or target.overloadpacket in _WANT_EAGERS_STRIDES:
+        return operand.dim() > 1
+    return _trusts_its_caller(target) and geometry.is_dense(operand)
 
 
 def with_eagers_strides(graph: Graph) -> None:
@@ -104,18 +118,8 @@ def with_eagers_strides(graph: Graph) -> None:
             _address_from_root(graph, node)
         elif node.target in (aten.as_strided_scatter.default, aten.as_strided_copy.default):
             _write_in_memory_order(graph, node)
-        elif (
-            _reads_strides(node.target)
-            and "attention" not in str(node.target)
-            and not node.target.__name__.startswith(("lstm", "gru", "rnn_"))
-        ):
+        else:
             for operand in node.all_input_nodes:
-                value = _value(operand)
-                if (
-                    isinstance(value, torch.Tensor)
-                    and geometry.has_strides(value)
-                    and value.dim() > 1
-                    and not geometry.is_expanded(value)
-                ):
+                if _reads_strides(node.target, operand.meta.get("val")):
                     node.replace_input_with(operand, _laid_out(graph, node, operand))
     graph.eliminate_dead_code()

@@ -5,9 +5,18 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedFakeTensorException,
+    UnsupportedOperatorException,
+    is_fake,
+)
 
-__all__ = ["FakeTensor", "FakeTensorMode", "is_fake", "is_faking", "refusing_addresses"]
+__all__ = ["UNFAKEABLE_ERRORS", "FakeTensor", "FakeTensorMode", "is_fake", "is_faking", "refusing_addresses"]
+
+# For a kind of tensor, and for an operator, that only real tensors serve.
+UNFAKEABLE_ERRORS = (UnsupportedFakeTensorException, UnsupportedOperatorException)
 
 
 def is_faking() -> bool:

@@ -1,0 +1,65 @@
+"""Refuses what `forward` does with random generators, other than drawing from PyTorch's default ones."""
+
+import contextlib
+import functools
+import random
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kernelwright.capture.spelling import CaptureError, ControlFlowError
+
+_SETTERS = [
+    *(
+        (owner, name)
+        for owner in (torch, torch.random, torch.cuda)
+        for name in ("manual_seed", "seed", "set_rng_state")
+    ),
+    *((torch.cuda, name) for name in ("manual_seed_all", "seed_all", "set_rng_state_all")),
+]
+
+
+def _other_states() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
+
+
+class _RefusingOwnGenerators(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(it, torch.Generator) for it in (*args, *(kwargs or {}).values())):
+            raise ControlFlowError("forward draws from a generator of its own, which no graph holds")
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _refusing(owner: Any, name: str) -> Iterator[None]:
+    original, tracing = getattr(owner, name), {threading.get_ident()}
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() in tracing:
+            raise ControlFlowError(f"forward sets the generator's state with {name}, which no graph holds")
+        return original(*args, **kwargs)
+
+    try:
+        with mock.patch.object(owner, name, call):
+            yield
+    finally:
+        tracing.clear()  # a module that was imported meanwhile may have kept `call`
+
+
+@contextlib.contextmanager
+def watching_generators() -> Iterator[None]:
+    before = _other_states()
+    with contextlib.ExitStack() as scopes:
+        for owner, name in _SETTERS:
+            scopes.enter_context(_refusing(owner, name))
+        with _RefusingOwnGenerators():
+            yield
+    if before != _other_states():
+        raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
