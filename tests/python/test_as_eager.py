@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,6 +108,20 @@ def test_a_seed_that_forward_sets_holds():
 def test_a_sparse_argument_is_compiled_in_pieces():
     with pytest.warns(UserWarning, match="in pieces: .* torch.sparse_coo"):
         compiled_function(torch.sparse.mm, randn(3, 3).to_sparse(), randn(3, 2))
+
+
+def test_pytorchs_own_samples_of_operators_whose_rules_mislead():
+    names = [f"nn.functional.{it}" for it in ("embedding_bag", "multi_margin_loss", "multilabel_margin_loss")]
+    script = Path(__file__).with_name("operator_samples.py")
+    subprocess.run([sys.executable, script, "--layout=gaps", "--most=10", *names], check=True)
+
+
+def test_a_complex_number_that_is_not_finite():
+    def masked(z):
+        return z.masked_fill(z.real > 0, complex("-inf+nanj"))
+
+    z = torch.complex(randn(6), randn(6))
+    torch.testing.assert_close(compiled_function(masked, z)(z), masked(z), equal_nan=True)
 
 
 def test_a_detached_view_keeps_its_gaps():

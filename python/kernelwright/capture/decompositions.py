@@ -31,6 +31,17 @@ def _einsum(equation: str, tensors: Any, **options: Any) -> Any:
     )
 
 
+def _with_eagers_margin_loss() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch's rule gives one sample's loss an axis that eager's lacks."""
+
+    def reshaped(rule: Any, x: Any, target: Any, *rest: Any) -> Any:
+        loss = rule(x, target, *rest)
+        return loss if target.dim() else loss.reshape(())
+
+    op = torch.ops.aten.multi_margin_loss.default
+    return rules.around_python_rule(op, reshaped) if rules.has_python_rule(op) else contextlib.nullcontext()
+
+
 @functools.cache
 def _tables() -> tuple[Table, Table]:
     """For composite operators, which the dispatcher takes apart before a tracer sees them, and for the others."""
@@ -77,6 +88,7 @@ def dispatching() -> Iterator[Table]:
     composites, others = _tables()
     with (
         recurrent.shapes_only(),
+        _with_eagers_margin_loss(),
         rules.with_composite_rules(composites),
         _without_vendor_libraries(),
     ):

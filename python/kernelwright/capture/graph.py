@@ -80,6 +80,8 @@ class _Writer:
             return value
         if isinstance(value, complex) and cmath.isfinite(value):
             return {"python": repr(value), "real": value.real, "imaginary": value.imag}
+        if isinstance(value, complex):
+            return {"python": literal(value)}
         return {"device": True} if isinstance(value, torch.device) else {"python": repr(value)}
 
     def arguments(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ import torch
 
 from kernelwright.capture import geometry
 from kernelwright.capture.layouts import FollowingLayouts
-from kernelwright.capture.spelling import CaptureError, literal, sequence
+from kernelwright.capture.spelling import CaptureError, ControlFlowError, literal, sequence
 from kernelwright.compat.torch.tensors import base_of, contiguous_strides
 
 
@@ -94,9 +94,7 @@ class Speller:
 
 def _as_view(tensor: torch.Tensor, base: torch.Tensor) -> Strided:
     if tensor.is_conj() != base.is_conj() or tensor.is_neg() != base.is_neg() or not geometry.has_strides(tensor):
-        raise CaptureError(
-            "forward returns a view that is conjugated, or whose size depends on data; return a clone of it"
-        )
+        raise ControlFlowError("forward returns a view that is conjugated, or whose size depends on data")
     shape, strides = list(tensor.shape), list(tensor.stride())
     if tensor.dtype == base.dtype:
         return Strided(shape, strides, tensor.storage_offset() - base.storage_offset(), None)
@@ -149,9 +147,7 @@ def place(
             continue
         base = _holder_of(group, layouts.detached) if all(map(geometry.has_strides, group)) else None
         if base is None and len(group) > 1:
-            raise CaptureError(
-                "forward returns several views of a tensor that has gaps or no fixed size; return clones of them"
-            )
+            raise ControlFlowError("forward returns several views of a tensor that has gaps or no fixed size")
         outputs.append(group[0] if base is None else geometry.permuted(base, geometry.stride_order(base)))
         for tensor in group:
             sources, follows = layouts.dependence(tensor)

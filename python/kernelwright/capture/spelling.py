@@ -1,6 +1,7 @@
 """Spells values, attribute paths and names as Python."""
 
 import builtins
+import cmath
 import itertools
 import keyword
 import math
@@ -30,6 +31,8 @@ def literal(value: Any) -> str | None:
     """Python that equals `value` and needs only torch, if there is any."""
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
+    if isinstance(value, complex) and not cmath.isfinite(value):
+        return f"complex({literal(value.real)}, {literal(value.imag)})"
     if value is ...:
         return "..."
     if value is None or type(value) in (bool, int, complex, str, bytes, torch.dtype):

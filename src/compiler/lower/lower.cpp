@@ -23,9 +23,10 @@ const std::map<std::string, Lowering, std::less<>>& lowerings() {
     }
     all.add(
         "native_dropout upsample_bicubic2d.vec grid_sampler "
-        "grid_sampler_2d grid_sampler_3d affine_grid_generator col2im max_unpool2d max_unpool3d cdist "
-        "linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
+        "grid_sampler_2d grid_sampler_3d affine_grid_generator col2im max_unpool2d max_unpool3d cdist",
         nullptr);
+    // PyTorch's decompositions of these give other values than eager.
+    all.add("linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor multilabel_margin_loss", nullptr);
     return all;
   }();
   return table.by_target();

@@ -16,6 +16,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 Table = dict[Any, Callable[..., Any]]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_AUTOGRAD = torch._C.DispatchKey.Autograd
 
 # As a composite operator's rule, it keeps the operator whole.
 KEEP_WHOLE = _special_op_to_preserve_cia
@@ -45,17 +46,22 @@ def with_composite_rules(rules: Table) -> Iterator[None]:
         yield
 
 
+def has_python_rule(operator: Any) -> bool:
+    return _COMPOSITE in operator.py_kernels or _AUTOGRAD in operator.py_kernels
+
+
 @contextlib.contextmanager
 def around_python_rule(operator: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside, a composite operator that has a rule in Python is `wrapper(rule, *args)`."""
-    rule = operator.py_kernels[_COMPOSITE]
+    """Inside, an operator that the dispatcher takes apart by a rule in Python is `wrapper(rule, *args)`."""
+    key = _COMPOSITE if _COMPOSITE in operator.py_kernels else _AUTOGRAD
+    rule = operator.py_kernels[key]
 
     def wrapped(*args: Any) -> Any:
         return wrapper(rule, *args)
 
     try:
         with (
-            mock.patch.dict(operator.py_kernels, {_COMPOSITE: wrapped}),
+            mock.patch.dict(operator.py_kernels, {key: wrapped}),
             mock.patch.dict(decomposition_table, {operator: wrapped}),
         ):
             operator._dispatch_cache.clear()
