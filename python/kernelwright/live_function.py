@@ -13,14 +13,14 @@ from kernelwright.compat.torch.trees import tree_leaves
 from kernelwright.stand_in import is_users
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in filter(inspect.iscode, code.co_consts):
-        yield from _instructions(constant)
+        yield from instructions_in(constant)
 
 
 def _outer_names(function: FunctionType) -> list[str]:
-    code, instructions = function.__code__, list(_instructions(function.__code__))
+    code, instructions = function.__code__, list(instructions_in(function.__code__))
     for it in instructions:
         if it.opname == "STORE_GLOBAL" or (it.opname == "STORE_DEREF" and it.argval in code.co_freevars):
             raise _core.UserError(f"{function.__name__} assigns to {it.argval}; keep such state in a module's buffer")

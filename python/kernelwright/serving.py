@@ -17,6 +17,7 @@ from kernelwright.calls import Call, FreeSizes, Number, autocast_scope, position
 from kernelwright.capture.observing import refusal_in
 from kernelwright.compat.transformers import move_counters
 from kernelwright.host.launch_lists import LaunchLists
+from kernelwright.outer_variables import OuterVariables
 from kernelwright.plain_values import with_size_markers
 from kernelwright.shortcuts import Shortcuts
 
@@ -41,8 +42,9 @@ class File:
     integers: list[tuple[Any, ...]]  # as in FreeSizes
     adapter: str  # what a saved file needs beside its source, if the call has objects in it
     makes_cache: bool = False
+    outer_scalars: list[tuple[str, Any]] = field(default_factory=list)  # those that it was built for
 
-    def load(self, module: torch.nn.Module) -> "Loaded":
+    def load(self, module: torch.nn.Module, outer: OuterVariables) -> "Loaded":
         names = live_module.load(self.build["source"])
         names.Snapshot = _core.Snapshot  # the same test as the file's own, in an eighth of the time
         if self.makes_cache:  # of which a CUDA graph would keep a second copy
@@ -51,7 +53,7 @@ class File:
         model.called_as = id(module)
         if hasattr(names, "backward_pass") and not hasattr(names.backward_pass, "__wrapped__"):
             names.backward_pass = _on_any_device(names.backward_pass)
-        return Loaded(self, names, model, Shortcuts(names, model))
+        return Loaded(self, names, model, Shortcuts(names, model), outer if outer.any else None)
 
 
 @dataclass(eq=False)
@@ -60,6 +62,7 @@ class Loaded:
     names: Any  # the file's globals
     model: Any
     on_gpu: Shortcuts
+    outer: OuterVariables | None
 
     def fits_the_module(self) -> bool:
         """From a first look on, a function that the module holds is not taken for another of its name."""
@@ -68,10 +71,12 @@ class Loaded:
                 self.names.watched(self.model, self.names.BUILT_FOR)
         except ValueError:
             return False
-        return True
+        return self.outer is None or self.outer.hold()
 
     def run(self, arguments: Any, device: torch.device) -> Any:
         """Raises ValueError, and changes nothing, if the file does not serve the call."""
+        if self.outer is not None and not self.outer.hold():
+            raise ValueError("a variable outside the module has changed")
         if self.file.integers:
             arguments = with_size_markers(arguments, self.file.integers, device)
         if device.type == "cuda":
@@ -207,15 +212,26 @@ class Files:
                     return live_module.trace(self.module, call, free)
             return live_module.trace(self.module, call, last)
 
-    def _build(self, call: Call, form: _Form) -> Loaded | None:
-        """None if the call is better left to PyTorch, or is to be compiled in pieces."""
+    def _whole(self, call: Call, form: _Form, outer: OuterVariables) -> live_module.Traced | str:
+        """The trace, or why the call must be compiled in pieces."""
+        if outer.iterators:
+            return f"forward reads {outer.iterators[0]}, which is an iterator outside the module"
         try:
-            traced = self._trace(call, form)
+            traced: live_module.Traced | str = self._trace(call, form)
         except _core.UserError as error:
             if refusal_in(error) is None:
                 raise
-            warnings.warn(f"Kernelwright compiles a call in pieces: {error}", stacklevel=5)
-            self.all.append(File({"source": None, "in_pieces": str(error)}, [], ""))
+            traced = str(error)
+        finally:
+            changed = outer.undo_changes()
+        return f"forward changes {changed[0]}, which is outside the module" if changed else traced
+
+    def _build(self, call: Call, form: _Form) -> Loaded | None:
+        """None if the call is better left to PyTorch, or is to be compiled in pieces."""
+        outer = OuterVariables(self.module)
+        if isinstance(traced := self._whole(call, form, outer), str):
+            warnings.warn(f"Kernelwright compiles a call in pieces: {traced}", stacklevel=5)
+            self.all.append(File({"source": None, "in_pieces": traced}, [], ""))
             form.in_pieces = True
             return None
         # A cache that grows never has these sizes again, and the next call will show which of them to free.
@@ -223,13 +239,14 @@ class Files:
             form.earlier.append(call.numbers())
             return None
         makes_cache = not traced.findings.isdisjoint(["growth", "filling"])
-        file = File(self.builder(traced), traced.free.integers, live_module.adapter_source(traced), makes_cache)
+        adapter = live_module.adapter_source(traced)
+        file = File(self.builder(traced), traced.free.integers, adapter, makes_cache, outer.scalars())
         self.all.append(file)
         form.earlier.append(call.numbers())
         if builds.keeps_library(file.build):
             form.in_pytorch.append(None if traced.free.axes else call.numbers())
             return None
-        loaded = file.load(self.module)
+        loaded = file.load(self.module, outer)
         if call.on_gpu:
             with _tracing:
                 live_module.precompile((loaded.names, loaded.model, traced.inputs))
@@ -247,5 +264,9 @@ def _restored(
 ) -> Files:
     files = Files(module, shapes, builder)
     files.device, files.all = device, every
-    files.forms = {key: _Form([file.load(module) for file in own], *rest) for key, own, *rest in forms}
+    outer = OuterVariables(module)
+    files.forms = {
+        key: _Form([file.load(module, outer) for file in own if file.outer_scalars == outer.scalars()], *rest)
+        for key, own, *rest in forms
+    }
     return files
