@@ -74,7 +74,7 @@ class _Search:
         self.names = {"forward", "__call__"}
         self.entries: set[tuple[int, str]] = set()
         self.owners: list[tuple[str, Any]] = []
-        layers = list(module.modules())
+        self.attributes, layers = vars(module), list(module.modules())
         self.seen: dict[int, Any] = {id(it): it for it in layers}
         self.layer_classes = {base for kind in set(map(type, layers)) for base in kind.__mro__}
         # A Function has its variables for attributes.
@@ -135,8 +135,10 @@ class _Search:
         elif isinstance(value, torch.nn.Module | argparse.Namespace | SimpleNamespace) or _is_own(type(value)):
             self.owners += [(label, value)] if hasattr(value, "__dict__") else []
             self.waiting.append((label, type(value)))
-            if isinstance(value, torch.nn.Module):
-                self.waiting += [(label, it) for it in (*value.children(), *value.parameters(), *value.buffers())]
+            # What `compile` returns has the module's own attributes, whose tensors are the file's inputs.
+            if isinstance(value, torch.nn.Module) and vars(value) is not self.attributes:
+                parts = (*value.children(), *value.parameters(recurse=False), *value.buffers(recurse=False))
+                self.waiting += [(label, it) for it in parts]
 
     def visit_function(self, function: FunctionType) -> None:
         if function is not (inner := inspect.unwrap(function)) and not _is_own_code(function):

@@ -91,6 +91,17 @@ def test_a_file_serves_again_when_its_values_are_back_and_what_is_not_read_may_c
     assert len(fast.builds) == 2
 
 
+def test_weights_may_change_though_a_global_leads_to_them(script):
+    names, model = script("return x * self.weight * len(whole)")
+    model[0].weight = weight = torch.nn.Buffer(torch.ones(3, device=DEVICE))
+    names["whole"], x = model, torch.ones(3, device=DEVICE)
+    names["whole"] = fast = kernelwright.compile(model, x)
+    for step in range(2, 5):
+        weight.add_(1)
+        assert fast(x).tolist() == [step] * 3
+    assert len(fast.builds) == 2
+
+
 def test_a_copy_follows_the_values_that_it_finds(script):
     names, model = script("return x * SCALE")
     x = torch.ones(3, device=DEVICE)
