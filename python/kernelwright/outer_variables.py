@@ -36,24 +36,18 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and isinstance(old, _SCALARS) and old == new)
 
 
-def _is_own(code: Any) -> bool:
-    """Whether the user has written that function, class or Python module."""
-    if isinstance(code, FunctionType):
-        name = getattr(inspect.unwrap(code), "__module__", code.__module__)
-    else:
-        name = code.__module__ if isinstance(code, type) else code.__name__
-    return not is_library(name) and (name == "__main__" or name not in sys.modules or is_users(sys.modules[name]))
-
-
-def _is_own_code(function: FunctionType) -> bool:
-    """Of a decorator's wrapper, whose names are those of the function that it wraps."""
-    name = function.__globals__.get("__name__", "")
-    return name not in sys.modules or _is_own(sys.modules[name])
+def _is_own(home: Any) -> bool:
+    """Whether the user has written the Python module of that name."""
+    return not is_library(home) and (home == "__main__" or home not in sys.modules or is_users(sys.modules[home]))
 
 
 def _is_fixed(value: Any) -> bool:
     """A library's code, which nobody is expected to replace."""
-    return inspect.isbuiltin(value) or (isinstance(value, FunctionType | type | ModuleType) and not _is_own(value))
+    if isinstance(value, FunctionType):
+        return not _is_own(getattr(inspect.unwrap(value), "__module__", value.__module__))
+    if isinstance(value, type | ModuleType):
+        return not _is_own(value.__module__ if isinstance(value, type) else value.__name__)
+    return inspect.isbuiltin(value)
 
 
 def _cell_value(cell: CellType) -> Any:
@@ -132,7 +126,9 @@ class _Search:
         elif isinstance(value, type | ModuleType):
             self.owners.append((value.__name__, value))
             self.waiting += [(label, it) for it in getattr(value, "__bases__", ())]
-        elif isinstance(value, torch.nn.Module | argparse.Namespace | SimpleNamespace) or _is_own(type(value)):
+        elif isinstance(value, torch.nn.Module | argparse.Namespace | SimpleNamespace) or _is_own(
+            type(value).__module__
+        ):
             self.owners += [(label, value)] if hasattr(value, "__dict__") else []
             self.waiting.append((label, type(value)))
             # What `compile` returns has the module's own attributes, whose tensors are the file's inputs.
@@ -141,7 +137,7 @@ class _Search:
                 self.waiting += [(label, it) for it in parts]
 
     def visit_function(self, function: FunctionType) -> None:
-        if function is not (inner := inspect.unwrap(function)) and not _is_own_code(function):
+        if function is not (inner := inspect.unwrap(function)) and not _is_own(function.__globals__.get("__name__")):
             return self.waiting.append((function.__name__, inner))
         for it in instructions_in(function.__code__):
             if it.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "LOAD_SUPER_ATTR"):

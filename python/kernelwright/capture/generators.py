@@ -1,4 +1,4 @@
-"""Refuses what `forward` does with random generators, other than drawing from PyTorch's default ones."""
+"""Refuses what `forward` does with the default random generators, other than drawing from PyTorch's."""
 
 import contextlib
 import functools
@@ -10,7 +10,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from kernelwright.capture.spelling import CaptureError, ControlFlowError
 
@@ -27,13 +26,6 @@ _SETTERS = [
 def _other_states() -> tuple[Any, ...]:
     numpy_state: Any = np.random.get_state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
-
-
-class _RefusingOwnGenerators(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(isinstance(it, torch.Generator) for it in (*args, *(kwargs or {}).values())):
-            raise ControlFlowError("forward draws from a generator of its own, which no graph holds")
-        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -59,7 +51,6 @@ def watching_generators() -> Iterator[None]:
     with contextlib.ExitStack() as scopes:
         for owner, name in _SETTERS:
             scopes.enter_context(_refusing(owner, name))
-        with _RefusingOwnGenerators():
-            yield
+        yield
     if before != _other_states():
         raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")

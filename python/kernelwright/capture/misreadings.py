@@ -45,6 +45,8 @@ class _Checking(TorchFunctionMode):
             _check_squeeze(*args, *sorted(kwargs.values(), key=torch.is_tensor, reverse=True))
         if name == "_pack_padded_sequence":  # PyTorch's rule for stand-ins gives its result another shape than eager's
             raise ControlFlowError("forward packs sequences, whose lengths no graph holds")
+        if any(isinstance(it, torch.Generator) for it in (*args, *kwargs.values())):
+            raise ControlFlowError("forward draws from a generator of its own, which no graph holds")
         try:
             result = func(*args, **kwargs)
         except Exception as error:

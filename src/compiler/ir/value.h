@@ -26,6 +26,7 @@ class Value {
   /// The same, of a number that may be known only at run time.
   Value number(Extent value) const;
   Value to(DType dtype) const { return sibling(builder_->cast(id_, dtype)); }
+  Value bits_as(DType dtype) const { return sibling(builder_->bitcast(id_, dtype)); }
   Value widened() const { return to(compute_type(dtype())); }
   Value reshaped(Shape shape) const { return sibling(builder_->reshape(id_, std::move(shape))); }
   Value broadcast(Shape shape) const { return sibling(builder_->broadcast(id_, std::move(shape))); }

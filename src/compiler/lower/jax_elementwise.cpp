@@ -40,7 +40,7 @@ Results lower_select(const Call& call) {
 Results lower_bitcast(const Call& call) {
   const Value x = operand_at(call, 0);
   if (byte_size(x.dtype()) != byte_size(call.dtype())) return {};
-  return {x.sibling(call.builder().bitcast(x.id(), call.dtype()))};
+  return {x.bits_as(call.dtype())};
 }
 
 }  // namespace

@@ -52,11 +52,11 @@ Value extreme(Value x, const Scatter& scatter, Reducer reducer) {
   const int64_t top = std::get<int64_t>(identity_of(Reducer::Min, integer));
   const auto flipped = [&](Value bits) { return where(less(bits, 0), map(Op::Xor, bits, top), bits); };
   const auto key = [&](Value real) {
-    const Value bits = real.sibling(real.builder().bitcast(real.to(dtype).id(), integer));
+    const Value bits = real.to(dtype).bits_as(integer);
     return where(equal(real, real), flipped(bits), reducer == Reducer::Max ? top : -top - 1);
   };
   const Value keys = scatter.onto(key(x), key(scatter.values), reducer);
-  return x.sibling(x.builder().bitcast(flipped(keys).id(), dtype));
+  return flipped(keys).bits_as(dtype);
 }
 
 /// `how` is PyTorch's name for the reduction. Products, and means of integers, are left to it.

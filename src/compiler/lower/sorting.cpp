@@ -71,7 +71,7 @@ int64_t largest_of(DType integer) { return std::get<int64_t>(identity_of(Reducer
 Value flipped(Value bits) { return where(less(bits, 0), map(Op::Xor, bits, largest_of(bits.dtype())), bits); }
 
 Value float_keys(Value x) {
-  const Value bits = x.sibling(x.builder().bitcast(x.id(), integer_like(x.dtype())));
+  const Value bits = x.bits_as(integer_like(x.dtype()));
   return where(equal(x.widened(), x.widened()), flipped(bits), largest_of(bits.dtype()));
 }
 
@@ -133,7 +133,7 @@ Value sorted_values(Value x, bool descending, int64_t count) {
   const Contenders among = contenders(x, descending, count);
   const Value keys = float_keys(among.x);
   const Value found = among.first(directed(keys.to(promote(keys.dtype(), DType::Int32))), count);
-  return x.sibling(x.builder().bitcast(flipped(directed(found).to(keys.dtype())).id(), x.dtype()));
+  return flipped(directed(found).to(keys.dtype())).bits_as(x.dtype());
 }
 
 }  // namespace kw

@@ -22,15 +22,13 @@ Value hypotenuse(Value a, Value b) {
   return where(equal(x, kInfinity) | equal(y, kInfinity), kInfinity, longer * map(Op::Sqrt, 1 + ratio * ratio));
 }
 
-Value bits_of(Value x) {
-  return x.sibling(x.builder().bitcast(x.id(), x.dtype() == DType::Float64 ? DType::Int64 : DType::Int32));
-}
+Value bits_of(Value x) { return x.bits_as(x.dtype() == DType::Float64 ? DType::Int64 : DType::Int32); }
 
 Value with_sign_of(Value x, Value sign) {
   const Value size = bits_of(x);
   const int64_t all_but_sign = std::get<int64_t>(identity_of(Reducer::Min, size.dtype()));
   const Value bits = map(Op::And, size, all_but_sign) | map(Op::And, bits_of(sign), ~all_but_sign);
-  return x.sibling(x.builder().bitcast(bits.id(), x.dtype()));
+  return bits.bits_as(x.dtype());
 }
 
 /// A float32 quotient on a GPU may be off in its last bit, and then `round(x, decimals=1) == 0.3` would never hold.

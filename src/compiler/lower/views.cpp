@@ -277,7 +277,7 @@ void add_views(Lowerings& table) {
     if (byte_size(x.dtype()) != byte_size(call.dtype()) || std::min(x.dtype(), call.dtype()) == DType::Bool ||
         std::max(x.dtype(), call.dtype()) == DType::Float8)
       return {};
-    return {x.sibling(call.builder().bitcast(x.id(), call.dtype()))};
+    return {x.bits_as(call.dtype())};
   });
   table.add("view _unsafe_view", lower_view);
   for (const auto& [name, region] : {std::pair{"as_strided", &strided_in}, std::pair{"diagonal", &diagonal_of}}) {

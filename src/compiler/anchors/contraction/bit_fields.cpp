@@ -98,8 +98,6 @@ struct Fields {
   Index position;  ///< of the lowest bit of each in its word
 };
 
-Value bits_as(DType dtype, Value value) { return value.sibling(value.builder().bitcast(value.id(), dtype)); }
-
 /// The sum over each run of x times its unsigned fields.
 Value run_products(Value x, const Fields& fields, int64_t width) {
   Builder& builder = x.builder();
@@ -116,13 +114,11 @@ Value run_products(Value x, const Fields& fields, int64_t width) {
   // The upper half of a word reaches into the exponent, so it moves down first.
   const Value place = by_field(fields.position % 16);
   const Value half = map(Op::ShiftRight, words, by_field(fields.position / 16 * 16));
-  const Value levels = bits_as(DType::Float32, half & map(Op::ShiftLeft, (int64_t{1} << width) - 1, place));
+  const Value levels = (half & map(Op::ShiftLeft, (int64_t{1} << width) - 1, place)).bits_as(DType::Float32);
   // A level is now 2^(place - 149) times itself. x makes up for that, as far as its largest value leaves room.
-  const Value largest = bits_as(DType::Int32, map(Op::Max, map(Op::Abs, x).reduced(Reducer::Max, in_run), 1.0));
+  const Value largest = map(Op::Max, map(Op::Abs, x).reduced(Reducer::Max, in_run), 1.0).bits_as(DType::Int32);
   const Value exponent = map(Op::And, map(Op::ShiftRight, largest, kSignificandBits), 255);
-  const auto power = [&](Value biased) {
-    return bits_as(DType::Float32, map(Op::ShiftLeft, biased, kSignificandBits));
-  };
+  const auto power = [&](Value biased) { return map(Op::ShiftLeft, biased, kSignificandBits).bits_as(DType::Float32); };
   const Value sums = (x * power(380 - exponent - place) * levels).sum(in_run);
   return sums * static_cast<double>(1 << kSignificandBits) * power(exponent);
 }

@@ -99,8 +99,6 @@ Value sample_of(Value operand, const Layout& layout) {
   return operand.viewed(shape, {at});
 }
 
-Value bits_as(Value value, DType dtype) { return value.sibling(value.builder().bitcast(value.id(), dtype)); }
-
 Value largest_of(Value values, int first_summed) {
   return map(Op::Abs, values).reduced(Reducer::Max, axis_range(first_summed, values.rank()));
 }
@@ -108,9 +106,9 @@ Value largest_of(Value values, int first_summed) {
 /// The power of two which, divided out, puts `largest` in [2^exponent, 2^(exponent + 1)).
 Value scale_of(Value largest, int exponent) {
   const Value biased =
-      map(Op::ShiftRight, bits_as(where(equal(largest, 0), 1, largest), DType::Int32), kSignificandBits);
+      map(Op::ShiftRight, where(equal(largest, 0), 1, largest).bits_as(DType::Int32), kSignificandBits);
   const Value clamped = clamp(biased, kExponentBias - kWidestExponent, kExponentBias + kWidestExponent);
-  return bits_as(map(Op::ShiftLeft, clamped - exponent, kSignificandBits), DType::Float32);
+  return map(Op::ShiftLeft, clamped - exponent, kSignificandBits).bits_as(DType::Float32);
 }
 
 /// A few tiny values may lose bits in packing, as the many large ones of their row outweigh them in every sum. That
@@ -146,7 +144,7 @@ Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool
   // The largest value lands below 2^15. A sample's lands lower, to leave room for those that it missed.
   const Value largest = largest_of(samples ? sample_of(operand, layout) : values, layout.first_summed);
   const Value scale = scale_of(largest, samples ? (splits ? 11 : 8) : 14);
-  const Value inverse = bits_as((2 * kExponentBias << kSignificandBits) - bits_as(scale, DType::Int32), DType::Float32);
+  const Value inverse = ((2 * kExponentBias << kSignificandBits) - scale.bits_as(DType::Int32)).bits_as(DType::Float32);
   const Value scaled = values * inverse.reshaped(scale_shape);
 
   const Value high = scaled.to(DType::Float16);
@@ -201,8 +199,8 @@ std::array<Layout, 2> read_packed(const Builder& builder, const Node& contractio
 
 /// As dot_operand rounds.
 Value rounded_to_tf32(Value values) {
-  const Value bits = map(Op::And, bits_as(values, DType::Int32) + kTf32Half, kTf32Mask);
-  return where(equal(values, values), bits_as(bits, DType::Float32), values);
+  const Value bits = map(Op::And, values.bits_as(DType::Int32) + kTf32Half, kTf32Mask);
+  return where(equal(values, values), bits.bits_as(DType::Float32), values);
 }
 
 }  // namespace

@@ -69,7 +69,7 @@ Value in_float32(Value expansion) {
   Node node = expansion.node();
   if (!is_float(node.dtype) && byte_size(node.dtype) <= 2) {
     const Value biased = expansion.to(DType::Int32) + kBitsOfBias;
-    return expansion.sibling(builder.bitcast(biased.id(), DType::Float32)) - kBias;
+    return biased.bits_as(DType::Float32) - kBias;
   }
   const Map* map = node.as<Map>();
   // Any other operation, such as a floor, could show the rounding of its operand.
