@@ -3,16 +3,20 @@
 An emitted file has their values in it and cannot see them, so whoever calls the file must look whether they still hold.
 """
 
-import argparse
 import functools
+import hashlib
 import inspect
 import io
 import operator
+import os
+import pickle
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from kernelwright import _core
@@ -20,7 +24,6 @@ from kernelwright.capture.frames import is_library
 from kernelwright.live_function import Function, instructions_in
 from kernelwright.stand_in import is_users
 
-_MOST_ITEMS = 256  # of a longer list, dict or set, only the length is followed
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 _ABSENT = object()
 
@@ -56,7 +59,7 @@ def _cell_value(cell: CellType) -> Any:
 
 def _refill(container: Any, items: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(items)
+    (container.extend if isinstance(container, list | deque) else container.update)(items)
 
 
 class _Search:
@@ -65,6 +68,8 @@ class _Search:
     def __init__(self, module: torch.nn.Module) -> None:
         self.variables: list[_Variable] = []
         self.iterators: list[str] = []
+        self.contents: list[tuple[str, str]] = []  # by which another process can tell whether it has the same
+        self.assigned: set[str] = set()
         self.names = {"forward", "__call__"}
         self.entries: set[tuple[int, str]] = set()
         self.owners: list[tuple[str, Any]] = []
@@ -105,7 +110,9 @@ class _Search:
             self.variables.append(_Variable(label, functools.partial(table.get, key, _ABSENT), restore, is_of_class))
 
     def visit(self, label: str, value: Any) -> None:
-        if id(value) in self.seen or isinstance(value, _SCALARS) or _is_fixed(value):
+        if isinstance(value, _SCALARS):
+            return self.contents.append((label, repr(value)))
+        if id(value) in self.seen or _is_fixed(value):
             return
         self.seen[id(value)] = value
         if isinstance(value, FunctionType):
@@ -116,19 +123,16 @@ class _Search:
             self.waiting.append((label, value.fget))
         elif isinstance(value, functools.partial):
             self.waiting += [(label, it) for it in (value.func, *value.args, *value.keywords.values())]
-        elif isinstance(value, torch.Tensor):
-            if not value.is_inference():
-                self.variables.append(_Variable(label, functools.partial(getattr, value, "_version")))
-        elif isinstance(value, list | dict | set | tuple):
+        elif isinstance(value, torch.Tensor | np.ndarray | np.generic):
+            self.visit_array(label, value)
+        elif isinstance(value, list | dict | set | deque | tuple):
             self.visit_container(label, value)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators.append(label)
         elif isinstance(value, type | ModuleType):
             self.owners.append((value.__name__, value))
             self.waiting += [(label, it) for it in getattr(value, "__bases__", ())]
-        elif isinstance(value, torch.nn.Module | argparse.Namespace | SimpleNamespace) or _is_own(
-            type(value).__module__
-        ):
+        else:
             self.owners += [(label, value)] if hasattr(value, "__dict__") else []
             self.waiting.append((label, type(value)))
             # What `compile` returns has the module's own attributes, whose tensors are the file's inputs.
@@ -142,6 +146,7 @@ class _Search:
         for it in instructions_in(function.__code__):
             if it.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "LOAD_SUPER_ATTR"):
                 self.names.add(it.argval)
+                self.assigned.update([it.argval] if it.opname == "STORE_ATTR" else [])
             elif it.opname == "STORE_GLOBAL" or (it.opname == "LOAD_GLOBAL" and it.argval in function.__globals__):
                 self.add_entry(it.argval, function.__globals__, it.argval)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -150,25 +155,30 @@ class _Search:
                 restore = functools.partial(setattr, cell, "cell_contents", value)
                 self.variables.append(_Variable(name, functools.partial(getattr, cell, "cell_contents", None), restore))
 
+    def visit_array(self, label: str, array: Any) -> None:
+        if not torch.is_tensor(array):
+            restore = functools.partial(np.copyto, array, array.copy())
+            variable = _Variable(label, array.tobytes, restore)
+        elif array.is_inference():  # which counts no versions
+            variable = _Variable(label, lambda: pickle.dumps(array.tolist()))
+        else:
+            variable = _Variable(label, functools.partial(getattr, array, "_version"))
+        self.variables.append(variable)
+        self.contents.append((label, repr((os.getpid(), id(array), hash(variable.read())))))
+
     def visit_container(self, label: str, container: Any) -> None:
-        is_short, is_dict = len(container) <= _MOST_ITEMS, isinstance(container, dict)
-        items = list(container.values() if is_dict else container) if is_short else []
-        self.waiting += [(label, it) for it in items]
-        if isinstance(container, tuple):
-            return
-        keys = list(container)
-        restore = functools.partial(_refill, container, dict(container) if is_dict else keys)
+        def items() -> list[Any]:
+            return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
         def is_as_it_was() -> bool:
-            return len(container) == len(keys) and (
-                not is_short
-                or (
-                    all(map(_is_same, keys, container))
-                    and (not is_dict or all(map(_is_same, items, container.values())))
-                )
-            )
+            now = items()
+            return len(now) == len(held) and (all(map(operator.is_, held, now)) or all(map(_is_same, held, now)))
 
-        self.variables.append(_Variable(label, is_as_it_was, restore))
+        held = items()
+        self.waiting += [(label, it) for it in held]
+        if not isinstance(container, tuple):
+            restore = functools.partial(_refill, container, dict(container) if isinstance(container, dict) else held)
+            self.variables.append(_Variable(label, is_as_it_was, restore))
 
 
 class OuterVariables:
@@ -177,6 +187,9 @@ class OuterVariables:
     def __init__(self, module: torch.nn.Module) -> None:
         search = _Search(module)
         self._variables, self.iterators = search.variables, search.iterators
+        self.digest = hashlib.sha256(repr(search.contents).encode()).hexdigest()
+        of_classes = {it.name.rpartition(".")[2] for it in self._variables if it.is_of_class}
+        self.may_assign_to_a_class = not of_classes.isdisjoint(search.assigned)
         self.any = bool(self._variables)
         self._reads = [it.read for it in self._variables]
         self._values = [read() for read in self._reads]
@@ -195,8 +208,3 @@ class OuterVariables:
         if name := next((it.name for it in changed if it.is_of_class), None):
             raise _core.UserError(f"forward assigns to {name}; keep such state in a module's buffer")
         return [it.name for it in changed]
-
-    def scalars(self) -> list[tuple[str, Any]]:
-        """What another process can compare with its own."""
-        values = zip(self._variables, self._values, strict=True)
-        return sorted((it.name, repr(value)) for it, value in values if isinstance(value, _SCALARS))

@@ -42,7 +42,7 @@ class File:
     integers: list[tuple[Any, ...]]  # as in FreeSizes
     adapter: str  # what a saved file needs beside its source, if the call has objects in it
     makes_cache: bool = False
-    outer_scalars: list[tuple[str, Any]] = field(default_factory=list)  # those that it was built for
+    outer_digest: str = ""  # of the variables outside the module that it was built for
 
     def load(self, module: torch.nn.Module, outer: OuterVariables) -> "Loaded":
         names = live_module.load(self.build["source"])
@@ -162,6 +162,9 @@ class Files:
 
         budget = getattr(self.builder, "keywords", {}).get("budget", 0)
         forward = types.MethodType(type(self.module).forward, self.module)
+        if OuterVariables(self.module).may_assign_to_a_class:  # which Dynamo would do only once
+            warnings.warn("Kernelwright leaves a call to PyTorch: forward may assign to a class", stacklevel=5)
+            return forward
         return torch.compile(forward, backend=backend, options={"budget": budget})
 
     def _placed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -240,7 +243,7 @@ class Files:
             return None
         makes_cache = not traced.findings.isdisjoint(["growth", "filling"])
         adapter = live_module.adapter_source(traced)
-        file = File(self.builder(traced), traced.free.integers, adapter, makes_cache, outer.scalars())
+        file = File(self.builder(traced), traced.free.integers, adapter, makes_cache, outer.digest)
         self.all.append(file)
         form.earlier.append(call.numbers())
         if builds.keeps_library(file.build):
@@ -266,7 +269,7 @@ def _restored(
     files.device, files.all = device, every
     outer = OuterVariables(module)
     files.forms = {
-        key: _Form([file.load(module, outer) for file in own if file.outer_scalars == outer.scalars()], *rest)
+        key: _Form([file.load(module, outer) for file in own if file.outer_digest == outer.digest], *rest)
         for key, own, *rest in forms
     }
     return files

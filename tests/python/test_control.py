@@ -134,6 +134,8 @@ def test_what_no_graph_holds_is_left_for_pieces(body, dynamic_axes):
     [
         "torch.manual_seed(0)\nreturn torch.rand_like(x)",
         "with torch.random.fork_rng():\n    noise = torch.rand_like(x)\nreturn noise - torch.rand_like(x)",
+        "return x * torch.initial_seed()",
+        "return x * torch.get_rng_state()[0]",
         "return x + torch.rand(1, generator=torch.Generator(x.device))",
         "return torch.nn.utils.rnn.pack_padded_sequence(x[:3, :2], [3, 1]).data + 1",
         "return F.ctc_loss(x[:, None].log_softmax(2), n.new_ones(1, 1), [len(x)], [1])",

@@ -12,10 +12,14 @@ from emitted import DEVICE
 import kernelwright
 
 SCRIPT = """
-import argparse, itertools, torch
+import argparse, collections, itertools, numpy, torch
 
 SCALE, STEP, LOG, CONFIG, TICKS = 2.0, 0, [], {{"scales": [2.0]}}, itertools.count()
 args, TABLE = argparse.Namespace(scale=2.0, unread=0), torch.full((3,), 2.0, device={device!r})
+LONG, ARRAY, QUEUE = [2.0] * 1000, numpy.full(3, 2.0), collections.deque([2.0])
+OPTIONS = argparse.ArgumentParser(epilog=2.0)
+with torch.inference_mode():
+    UNCOUNTED = TABLE.clone()
 
 class Settings:
     scale = 2.0
@@ -69,6 +73,11 @@ def script(monkeypatch):
         ("x * Settings.scale", "Settings.scale = 3.0"),
         ("closed(x)", "change_closed()"),
         ("x * TABLE", "TABLE += 1"),
+        ("x * UNCOUNTED", "with torch.inference_mode(): UNCOUNTED += 1"),
+        ("x * LONG[700]", "LONG[700] = 3.0"),
+        ("x * float(ARRAY[1])", "ARRAY[1] = 3"),
+        ("x * QUEUE[-1]", "QUEUE.append(3.0)"),
+        ("x * OPTIONS.epilog", "OPTIONS.epilog = 3.0"),
     ],
 )
 def test_a_change_is_followed(script, expression, change):
@@ -76,8 +85,10 @@ def test_a_change_is_followed(script, expression, change):
     x = torch.ones(3, device=DEVICE)
     fast = kernelwright.compile(model, x)
     assert [fast(x).tolist() for _ in range(3)] == [[2.0] * 3] * 3
+    saved = pickle.dumps(fast)
     exec(change, names)
     assert (fast(x).tolist(), len(fast.builds)) == ([3.0] * 3, 2)
+    assert pickle.loads(saved)(x).tolist() == [3.0] * 3
 
 
 def test_a_file_serves_again_when_its_values_are_back_and_what_is_not_read_may_change(script):
@@ -133,3 +144,11 @@ def test_a_forward_that_assigns_to_a_class_is_refused(script):
     with pytest.raises(kernelwright.UserError, match=r"assigns to Settings\.scale"):
         kernelwright.compile(model, torch.ones(3, device=DEVICE))
     assert names["Settings"].scale == 2
+
+
+@pytest.mark.filterwarnings("ignore:Kernelwright")
+def test_a_class_goes_on_counting_after_the_trace_has_stopped(script):
+    _, model = script("x.cpu().numpy(); Settings.scale += 1; return x * Settings.scale")
+    x = torch.ones(1, device=DEVICE)
+    fast = kernelwright.compile(model, x)
+    assert [fast(x).item() for _ in range(3)] == [3, 4, 5]

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -11,16 +13,11 @@ from unittest import mock
 import numpy as np
 import torch
 
+from kernelwright.capture import frames
 from kernelwright.capture.spelling import CaptureError, ControlFlowError
 
-_SETTERS = [
-    *(
-        (owner, name)
-        for owner in (torch, torch.random, torch.cuda)
-        for name in ("manual_seed", "seed", "set_rng_state")
-    ),
-    *((torch.cuda, name) for name in ("manual_seed_all", "seed_all", "set_rng_state_all")),
-]
+_READERS = ("initial_seed", "get_rng_state", "get_rng_state_all")
+_SETTERS = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all")
 
 
 def _other_states() -> tuple[Any, ...]:
@@ -34,8 +31,9 @@ def _refusing(owner: Any, name: str) -> Iterator[None]:
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() in tracing:
-            raise ControlFlowError(f"forward sets the generator's state with {name}, which no graph holds")
+        # Checkpointing reads the state too, and only for its backward pass.
+        if threading.get_ident() in tracing and (name in _SETTERS or frames.is_users(sys._getframe(1))):
+            raise ControlFlowError(f"forward uses the generator's state with {name}, which no graph holds")
         return original(*args, **kwargs)
 
     try:
@@ -49,8 +47,9 @@ def _refusing(owner: Any, name: str) -> Iterator[None]:
 def watching_generators() -> Iterator[None]:
     before = _other_states()
     with contextlib.ExitStack() as scopes:
-        for owner, name in _SETTERS:
-            scopes.enter_context(_refusing(owner, name))
+        for owner, name in itertools.product((torch, torch.random, torch.cuda), (*_READERS, *_SETTERS)):
+            if hasattr(owner, name):
+                scopes.enter_context(_refusing(owner, name))
         yield
     if before != _other_states():
         raise CaptureError("forward draws from Python's or NumPy's generator, which a compiled module cannot follow")
