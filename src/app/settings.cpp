@@ -54,7 +54,8 @@ ForkServerConfig server_config(const Settings& settings) {
                           .cache_dir = state_folder() + "/kernels",
                           .use_gpu = !settings.no_gpu && !is_ascend,
                           .gpu = settings.gpu,
-                          .npu = has_npu ? visible_npus()[0] : ""};
+                          .npu = has_npu ? visible_npus()[0] : "",
+                          .reuses_workers = settings.runs_own_code_only};
   for (const std::string& path : settings.allow_read) {
     if (!std::filesystem::exists(path)) throw UserError("--allow-read " + path + ": there is no such file or folder");
     config.readable.push_back(std::filesystem::absolute(path).lexically_normal());

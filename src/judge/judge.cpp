@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
 #include <mutex>
 #include <random>
 #include <sstream>
@@ -31,6 +33,14 @@ std::unique_ptr<const Backend> backend_for(const Task& task, const JudgeOptions&
   if (chip != nullptr && chip->tpu) throw UserError("a TPU runs JAX tasks, and this is a PyTorch task");
   if (chip != nullptr && chip->npu) return std::make_unique<AscendBackend>(*chip, !machine.npu.empty());
   return std::make_unique<TorchBackend>();
+}
+
+/// Plain torch.compile launches on one stream, but for cuDNN's own. The text only hints at those: `set_up` starts again
+/// where it was wrong.
+bool peers_may_need_queues(const Task& task, const JudgeOptions& options) {
+  if (options.peers != std::vector{Peer::compile}) return !options.peers.empty();
+  return std::ranges::any_of(std::array{"Conv", "conv", "LSTM", "GRU", "RNN"},
+                             [&](const char* word) { return task.source.text.find(word) != std::string::npos; });
 }
 
 Ruling run_stages(Judging& judging) {
@@ -127,6 +137,10 @@ struct Judge::State {
 Judge::Judge(ForkServer& server) : state_(std::make_unique<State>(server)) {}
 Judge::~Judge() = default;
 
+void Judge::expect_tuned_candidate(const Task& task, const JudgeOptions& options) {
+  if (!is_jax(task) && options.peers.empty() && !state_->server.reuses_workers()) state_->supply.prepare(task);
+}
+
 Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptions& given) {
   JudgeOptions options = given;
   if (!(options.timeout_s > 0)) throw UserError("the timeout must be more than 0 seconds");
@@ -143,7 +157,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
   const std::string task_text = nlohmann::json(task).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   const std::string key = fmt::format("{} {} {}", name_of(options.rules), options.chip, task_text);
   const std::optional<TaskLessons> known = state_->recall(key);
-  Lessons lessons{.needs_all_queues = !options.peers.empty(), .of_task = known.value_or(TaskLessons{})};
+  Lessons lessons{.needs_all_queues = peers_may_need_queues(task, options), .of_task = known.value_or(TaskLessons{})};
   const std::optional<std::string> code = code_in_reply(candidate.text, candidate_class(task));
   const bool asks_for_strict = options.reports_strict && options.rules != Rules::strict;
   bool is_retry = false;
@@ -156,7 +170,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       judging.code = code.value_or("");
       judging.has_code = code.has_value();
       judging.may_pass_strict = asks_for_strict;
-      const bool is_plain = !lessons.needs_all_queues && !lessons.needs_whole_gpu;
+      const bool is_plain = options.peers.empty() && !lessons.needs_all_queues && !lessons.needs_whole_gpu;
       const bool shares = is_plain && !lessons.of_task.needs_own_reference && (known || options.seed);
       judging.seeds.seed(options.seed.value_or(uint64_t{entropy()} << 32 | entropy()));
       judging.lap_start = steady_seconds();

@@ -73,6 +73,8 @@ struct JudgeOptions {
   bool reports_strict = false;  ///< the verdict also says whether the candidate passes the strict rules
   std::string chip;             ///< without a GPU: compile the kernels for this chip too
   std::vector<Peer> peers;
+  /// The candidate is the compiler's, so its worker may share the cache of kernels that the tuner built for this task.
+  bool uses_tuners_cache = false;
   double timing_s = 0.3;         ///< timing ends after this long even if its interval is still wide
   std::optional<uint64_t> seed;  ///< of the inputs; by default a new one that no candidate can know
   std::function<void(std::string_view)> progress;

@@ -12,17 +12,20 @@
 
 namespace kw {
 
+const char* capturing_module(const Task& task) {
+  return is_jax(task) ? "kernelwright.pallas.capture" : "kernelwright.tuning.tracer";
+}
+
 Capture capture(ForkServer& server, const Task& task, double timeout_s, const CaptureOptions& options) {
   if (task.is_training) throw UserError("a file for training comes from optimize --train");
   if (is_jax(task) && (options.is_frozen || !options.dynamic_axes.empty()))
     throw UserError("--dynamic and --freeze are for PyTorch tasks");
   if (is_jax(task) && server.machine().jax.empty())
     throw WorkerFailure(WorkerFailure::Kind::raised, std::string(kInstallJax));
-  const char* module = is_jax(task) ? "kernelwright.pallas.capture" : "kernelwright.tuning.tracer";
   nlohmann::json request = {{"task", task}};
   if (!is_jax(task))
     request.update({{"dynamic_axes", options.dynamic_axes}, {"frozen", options.is_frozen}, {"lean", options.is_lean}});
-  const nlohmann::json reply = server.spawn({.module = module, .uses_gpu = false}).call("trace", request, timeout_s);
+  const nlohmann::json reply = server.spawn({.module = capturing_module(task), .uses_gpu = false}).call("trace", request, timeout_s);
   const std::string json = reply.at("graph");
   Capture captured{parse_source_graph(json), {reply.at("tf32_matmul"), reply.at("tf32_convolution")}, json};
   if (!captured.graph.sizes.empty()) nlohmann::json::parse(json).at("other_shapes").get_to(captured.other_shapes);

@@ -24,6 +24,9 @@ struct Capture {
   std::vector<std::vector<FixedShape>> other_shapes;
 };
 
+/// Of the worker that traces the task.
+const char* capturing_module(const Task& task);
+
 /// Traces the task on fake tensors in a worker of its own. Throws WorkerFailure.
 Capture capture(ForkServer& server, const Task& task, double timeout_s, const CaptureOptions& options = {});
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ctime>
+#include <thread>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -45,10 +46,18 @@ Verdict capture_verdict(const Task& task, const WorkerFailure& failure) {
 class Optimizer::Run {
  public:
   Run(Optimizer& owner, const Task& task, const OptimizeOptions& options)
-      : owner_(owner), task_(task), options_(options) {}
+      : owner_(owner), task_(task), options_(options) {
+    ++owner_.runs_;
+  }
+  ~Run() { --owner_.runs_; }
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
 
   Optimized run() {
     try {
+      const std::jthread starting([&] {
+        if (is_alone() && !options_.is_repeatable && !is_jax(task_)) start_timer(owner_.workshop_, task_);
+      });
       phase("capture", [&] { captured_ = capture(owner_.server_, task_, options_.judge.timeout_s, options_.capture); });
     } catch (const WorkerFailure& failure) {
       result_.verdict = capture_verdict(task_, failure);
@@ -83,6 +92,9 @@ class Optimizer::Run {
     work();
     result_.seconds[name] = clock.seconds();
   }
+
+  /// Then workers are started before they are needed. Among other runs, they would only hold device memory.
+  bool is_alone() const { return owner_.runs_ == 1 && !owner_.server_.machine().gpu.empty(); }
 
   void warn(const std::string& message) {
     result_.warnings.push_back(message);
@@ -132,6 +144,7 @@ class Optimizer::Run {
     }
     const TuningJob job{task_.source.name, device_, options_.limits, options_.progress,
                         [&](const std::string& message) { warn(message); }};
+    if (is_alone()) owner_.judge_.expect_tuned_candidate(task_, options_.judge);
     DeviceTimer timer(owner_.workshop_, task_, graph, *chip_);
     phase("tune", [&] { result_.variants = tune(space, timer, owner_.cache_, job); });
     std::vector<Choices> ranking;
@@ -150,7 +163,10 @@ class Optimizer::Run {
     JudgeOptions options = options_.judge;
     options.allow_library = true;
     options.chip = options_.chip;
-    const std::scoped_lock turn(owner_.judging_);
+    options.uses_tuners_cache = !result_.variants.empty() && !options.profile;  // NVRTC reports only as it compiles
+    // Reused workers have their contexts already.
+    std::unique_lock turn(owner_.judging_, std::defer_lock);
+    if (!owner_.server_.reuses_workers()) turn.lock();
     result_.verdict = owner_.judge_.judge(task_, {"model_new.py", result_.compilation->source}, options);
     if (result_.verdict.status == Status::pass && !options_.capture.is_lean) judge_other_sizes(options);
   }

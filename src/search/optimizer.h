@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <optional>
@@ -67,6 +68,7 @@ class Optimizer {
   Workshop workshop_;
   /// A verdict's two CUDA contexts take device memory even while it waits, so only this many are in progress.
   Turnstile judging_{11};
+  std::atomic<int> runs_ = 0;
 };
 
 }  // namespace kw

@@ -64,6 +64,11 @@ def _tables() -> tuple[Table, Table]:
     return composites, others
 
 
+def prepare_tables() -> None:
+    """For a process that is forked to trace: they take a quarter of a small trace's time."""
+    _tables()
+
+
 @functools.cache
 def is_known(operator: Any) -> bool:
     """Whether the compiler takes it whole, or capture takes it apart."""

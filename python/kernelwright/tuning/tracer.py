@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from kernelwright.capture import capture_in_pieces
+from kernelwright.capture.decompositions import prepare_tables
 from kernelwright.capture.observing import refusal_in
 from kernelwright.compat.torch.tracing import import_lazy_parts
 from kernelwright.worker.loading.task import TaskError, load_task
 
 import_lazy_parts()
+prepare_tables()
 
 
 def trace(task: dict[str, Any], dynamic_axes: list[str], frozen: bool, lean: bool = False) -> dict[str, Any]:

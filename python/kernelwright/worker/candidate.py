@@ -12,7 +12,7 @@ import torch
 import triton
 
 from kernelwright.compat.torch import extensions
-from kernelwright.compat.triton import autotuning, interpreter, launchers, startup
+from kernelwright.compat.triton import ahead, autotuning, interpreter, launchers, startup
 from kernelwright.compat.triton.kernels import KernelInterface, is_tuned
 from kernelwright.worker.calling import calls, sizing, stopwatch
 from kernelwright.worker.calling.exchange import Exchange, spec_of
@@ -26,7 +26,12 @@ from kernelwright.worker.tensors import comparison, layouts
 from kernelwright.worker.watching import baking, idling, launches, nvrtc_programs
 from kernelwright.worker.watching.watch import Watch
 
-_own = SimpleNamespace(launches=launches.TritonLaunches(), labels={}, counterparts=None, model=None)
+
+def _fresh() -> dict[str, Any]:
+    return {"launches": launches.TritonLaunches(), "labels": {}, "counterparts": None, "model": None, "exchange": None}
+
+
+_own = SimpleNamespace(**_fresh())
 
 
 def start(one_queue: bool = False) -> None:
@@ -43,6 +48,12 @@ def warm_up() -> None:
         channel.beside_compiler.append(launchers.build_launcher)
 
 
+def forget() -> None:
+    nvrtc_programs.forget()
+    calls.forget(_own, _fresh())
+
+
+@functools.cache
 def simulate(capability: int, cores: int, shared_bytes: int | None, launch_budget_s: float) -> None:
     """Stands in for a GPU. With `shared_bytes`, kernels are compiled for it as well."""
     interpreter.install(capability, shared_bytes, launch_budget_s)
@@ -80,13 +91,14 @@ def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
     return functools.partial(_own.task.construct(_own.model_class, _own.device), *_own.task.draw_inputs(_own.device))
 
 
-def rehearse() -> None:
+def rehearse(on_all_cores: bool) -> None:
     """Compiles what a call on fake tensors reaches. That call may leave anything behind, so the file is loaded anew."""
     with ThreadPoolExecutor() as threads:  # in this process, which keeps NVRTC's reports
         for job in rehearsal.take_templates(vars(_own.module)):
             threads.submit(job)
     skipping = rehearsal.without_native_launches(vars(_own.module))
-    with rehearsal.compiling_on_all_cores(), contextlib.suppress(Exception), skipping:
+    compiling = rehearsal.compiling_on_all_cores() if on_all_cores else ahead.compiling_only()
+    with compiling, contextlib.suppress(Exception), skipping:
         mode, device = sizing.fake_mode(), _own.device
         try:
             with mode:

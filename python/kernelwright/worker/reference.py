@@ -21,7 +21,8 @@ from kernelwright.worker.process import channel
 from kernelwright.worker.tensors import comparison, layouts, variation
 from kernelwright.worker.watching import launches
 
-_own = SimpleNamespace(task=None, peers=None, sizes=None, exchange=None, seat=0)
+_FRESH = {"task": None, "peers": None, "sizes": None, "exchange": None, "seat": 0}
+_own = SimpleNamespace(**_FRESH)
 _seats: dict[int, dict[str, Any]] = {}
 _rounds: dict[Any, torch.Tensor] = {}  # a group has one seed, so its timed calls have the same inputs
 _MOST_ROUND_BYTES = 256 << 20
@@ -49,6 +50,10 @@ def _load_kernels() -> None:
     comparison.excesses([values] * 2, [values] * 2)
     comparison.errors(comparison.sample(values.double(), 0), comparison.sample(values, 0))
     torch.equal(torch.cat([values.long().sum()[None]] * 2), comparison.sample(values.long(), 0, 2))
+
+
+def forget() -> None:
+    calls.forget(_own, _FRESH)
 
 
 def take_seat(seat: int) -> None:

@@ -104,6 +104,10 @@ def main() -> None:
             return
         request = json.loads(message)
         _reap_wardens()
+        if not descriptors:  # a later request will want this module, and will be told of any error
+            with contextlib.suppress(Exception):
+                _imported(request["module"])
+            continue
         preloading.preload(request["preloaded"])
         try:
             module = _imported(request["module"])

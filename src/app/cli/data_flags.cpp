@@ -91,6 +91,7 @@ void add_build_options(CLI::App& command, Settings& settings) {
     if (command.count("--test-share") == 0) settings.data.exporting.test_share = kBuildTestShare;
     if (command.count("--budget") == 0) settings.request.options.limits.budget_s = 0;
     settings.request.options.judge.timing_s = kBuildTimingS;
+    settings.runs_own_code_only = true;
   });
 }
 

@@ -101,7 +101,8 @@ class DatasetBuild {
     if (!has_gpu_) print_progress("there is no GPU, so the tasks are shrunken, and nothing is timed");
     resume();
     const int64_t left = std::max<int64_t>(0, synthesis_.count - yield_.tasks);
-    const int jobs = session_.judging_jobs();
+    // On a GPU a job waits for its turn about a third of the time.
+    const int jobs = session_.judging_jobs() * (has_gpu_ && !settings_.jobs ? 3 : 2) / 2;
     print_progress(fmt::format("{} to do, {} at a time; {} done before", counted(left, "task"), jobs, yield_.tasks));
     parallel_for(left, jobs, [&, done = static_cast<size_t>(yield_.tasks)](size_t place) {
       if (std::optional<BuiltTask> task = next_task()) work_on(*task, (done + place) % settings_.data.break_every == 0);

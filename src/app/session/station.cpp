@@ -101,8 +101,8 @@ Outcome Station::compile(const Request& request) {
 Outcome Station::run(Request request) {
   if (request.task.is_training && (is_jax(request.task) || request.action == Action::compile))
     throw UserError("--train is for PyTorch tasks, and not for compile");
-  request.options.chip =
-      settled_chip(request.options.target, request.options.chip, server_.machine(), request.candidate.text);
+  const Machine& here = server_.machine(request.action == Action::optimize ? capturing_module(request.task) : "");
+  request.options.chip = settled_chip(request.options.target, request.options.chip, here, request.candidate.text);
   JudgeOptions options = request.options.judge;
   options.chip = request.options.chip;
   Outcome outcome;

@@ -44,12 +44,17 @@ class WorkerSupply;
 struct WorkerPair {
   ReferenceWorker reference;
   Worker candidate;
+  /// Set if they go on to other judgings: how many they have served before.
+  std::optional<int> served;
 };
 
 struct TaskSizes : protocol::Footprint {
   bool has_convolution = false;
   bool has_matmul = false;
   bool is_recurrent = false;
+
+  /// cuDNN has streams of its own.
+  bool may_use_cudnn() const { return has_convolution || is_recurrent || !complete; }
 };
 
 /// What the candidate's own kernels add to the answer, in the trial where they add most.
@@ -106,6 +111,9 @@ struct Judging {
   void note(const std::string& text);
   uint64_t next_seed() { return seeds() >> 16; }
   bool is_in_gpu_group() const { return on_gpu() && workers && workers->reference.is_in_group(); }
+  bool reuses_workers() const { return workers && workers->served; }
+  /// Whether many other judgings are likely to be waiting for the GPU.
+  bool is_in_crowd() const { return is_in_gpu_group() || (on_gpu() && reuses_workers()); }
   bool on_gpu() const { return !machine.gpu.empty(); }
   /// Whether the candidate runs on neither a GPU nor another accelerator.
   bool is_interpreted() const;

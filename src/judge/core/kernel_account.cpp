@@ -47,13 +47,10 @@ void retry_if_streams_share_a_queue(Judging& judging, const Launches& launches) 
 void trace_device(Judging& judging) {
   const Launches launches = judging.ask_candidate(protocol::TraceDevice{});
   retry_if_streams_share_a_queue(judging, launches);
-  // cuDNN has streams of its own.
-  const TaskSizes& sizes = judging.sizes;
   bool& has_one_stream = judging.lessons.of_task.has_one_stream;
-  if (!judging.lessons.needs_all_queues && !has_one_stream &&
-      (sizes.has_convolution || sizes.is_recurrent || !sizes.complete)) {
+  if (!judging.lessons.needs_all_queues && !has_one_stream && judging.sizes.may_use_cudnn()) {
     // Launches stay slower in a process after a trace, and a shared reference is still to be timed for others.
-    const bool is_shared = judging.workers->reference.shared() != nullptr;
+    const bool is_shared = judging.workers->reference.shared() != nullptr || judging.reuses_workers();
     retry_if_streams_share_a_queue(judging, is_shared ? judging.ask_candidate(protocol::TraceTask{})
                                                       : judging.ask_reference(protocol::TraceDevice{}));
     has_one_stream = true;

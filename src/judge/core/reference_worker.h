@@ -48,6 +48,8 @@ class ReferenceWorker {
   void end();
   bool alive() const { return !own_ || own_->alive(); }
 
+  /// Of one that is not shared.
+  Worker& own() { return own_.value(); }
   const std::shared_ptr<SharedReference>& shared() const { return shared_; }
   /// Whether another judging has the same worker now. Whoever supplied it holds it too.
   bool is_in_group() const { return shared_.use_count() > 2; }

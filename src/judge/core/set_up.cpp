@@ -16,6 +16,8 @@ constexpr int64_t max_interpreted_bytes = 64 * mebibyte;
 constexpr int64_t round_bytes = 2 * gibibyte;
 constexpr int64_t most_shared_bytes = gibibyte;
 constexpr int max_slots = 17;
+constexpr int64_t enough_slots = 5;
+constexpr double drawn_bytes_per_s = 2e10;
 constexpr int many_kernels = 4;
 
 TaskSizes sizes_from(const protocol::Footprint& found) {
@@ -54,6 +56,13 @@ int64_t memory_needed(const TaskSizes& sizes, int slots) {
          gibibyte / 2;
 }
 
+/// The calls in a round. Long rounds of large calls would not fit a short timing, and would only take memory.
+int slots_for(int64_t call_bytes, double timing_s) {
+  const int64_t fitting = round_bytes / call_bytes;
+  const auto useful = static_cast<int64_t>(timing_s * drawn_bytes_per_s) / call_bytes;
+  return static_cast<int>(std::clamp<int64_t>(std::min(fitting, std::max(useful, enough_slots)), 1, max_slots));
+}
+
 void load_candidate(Judging& judging) {
   judging.backend.ready_candidate(judging);
   const protocol::Loaded loaded =
@@ -78,8 +87,12 @@ void prepare_reference(Judging& judging) {
   const protocol::Prepared found = judging.ask_reference(protocol::Prepare{judging.task});
   judging.sizes = sizes_from(found);
   note_operators(judging, found.operators);
+  if (judging.on_gpu() && !judging.options.peers.empty() && judging.sizes.may_use_cudnn() &&
+      !std::exchange(judging.lessons.needs_all_queues, true)) {
+    throw Retry{};
+  }
   const int64_t call_bytes = std::max<int64_t>(1, judging.sizes.input_bytes + judging.sizes.output_bytes);
-  if (judging.on_gpu()) judging.slots = static_cast<int>(std::clamp<int64_t>(round_bytes / call_bytes, 1, max_slots));
+  if (judging.on_gpu()) judging.slots = slots_for(call_bytes, judging.options.timing_s);
   judging.needed_bytes = memory_needed(judging.sizes, judging.slots);
   if (judging.needed_bytes <= most_shared_bytes) return;
   judging.lessons.of_task.needs_own_reference = true;  // or its second candidate would start with a shared one in vain
@@ -119,10 +132,10 @@ void load_and_compile(Judging& judging) {
       judging,
       [&] {
         Worker& worker = judging.workers->candidate;
-        // In a group, giving up the GPU to compile would mean waiting for all the others' timing.
-        const int enough_kernels = judging.is_in_gpu_group() ? 1 : many_kernels;
+        // In a crowd, giving up the GPU to compile would mean waiting for all the others' timing.
+        const int enough_kernels = judging.is_in_crowd() ? 1 : many_kernels;
         if (judging.needed_bytes > 2 * gibibyte || judging.kernel_count >= enough_kernels)
-          ask(worker, protocol::Rehearse{}, judging.options.timeout_s - worker.busy_s());
+          ask(worker, protocol::Rehearse{.on_all_cores = !judging.reuses_workers()}, judging.options.timeout_s - worker.busy_s());
       },
       [&] {
         if (!judging.options.peers.empty()) judging.ask_reference(protocol::CompilePeers{});

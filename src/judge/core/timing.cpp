@@ -24,6 +24,9 @@ constexpr double launch_bound_ms = 0.3;
 constexpr double round_ms = 10;
 constexpr double uneven_calls = 1.25;  // how far a round's mean may be above the median of all
 constexpr int most_second_chances = 20;
+constexpr double stalled_factor = 1.15;
+constexpr double stalled_ms = 0.7;
+constexpr int most_tries_to_time = 3;
 
 /// One side's rounds.
 struct Record {
@@ -216,7 +219,20 @@ void check_clocks(Judging& judging, Rounds& rounds, int calls) {
   }
 }
 
-void report(Judging& judging, const Rounds& rounds) {
+void measure(Judging& judging, Rounds& rounds, int calls, bool is_launch_bound) {
+  rounds.start_anew(is_launch_bound);
+  const double start = steady_seconds();
+  for (size_t done = 1; done <= max_rounds; ++done) {
+    rounds.run(calls);
+    const double spent = (steady_seconds() - start) / judging.options.timing_s;
+    const double budget =
+        rounds.any_side([](const Record& side) { return side.is_disturbed(); }) ? disturbed_budgets : 1;
+    const bool is_wide = rounds.any_side([](const Record& side) { return !side.is_tight(); });
+    if ((rounds.reference.settled().size() >= min_rounds && !is_wide) || (done >= min_slow_rounds && spent > budget))
+      break;
+  }
+  check_clocks(judging, rounds, calls);
+
   Timing reference = rounds.reference.timing();
   Timing candidate = rounds.candidate.timing();
   const protocol::TimeOnDevice request{.repeats = rounds.slowest_ms() > 1 ? 1 : 5};
@@ -225,11 +241,14 @@ void report(Judging& judging, const Rounds& rounds) {
   };
   reference.device_ms = median_of(judging.ask_reference(request));
   candidate.device_ms = median_of(judging.ask_candidate(request));
+  report_times(judging.verdict, reference, candidate);
+  for (const auto& [name, record] : rounds.peers) judging.verdict.peers[name] = record.timing();
+}
 
-  Verdict& verdict = judging.verdict;
-  report_times(verdict, reference, candidate);
-  for (const auto& [name, record] : rounds.peers) verdict.peers[name] = record.timing();
-  judging.backend.finish_timing(judging);
+/// Work that is not ours, such as the driver's scrubbing of freed memory, can outlast a few rounds. A call then takes
+/// milliseconds more than it takes on the device.
+bool has_stalled(const Timing& timing) {
+  return timing.device_ms && timing.ms > stalled_factor * *timing.device_ms + stalled_ms;
 }
 
 }  // namespace
@@ -248,14 +267,14 @@ void run_timed_rounds(Judging& judging) {
   build_candidate(judging);
   judging.lap("checking");
 
-  // The first round allocates, and tunes whatever tunes itself. A group's others should not have to wait for that.
-  const bool is_in_group = judging.is_in_gpu_group() && judging.slots > 1;
-  if (!is_in_group) judging.take_gpu(GpuUse::exclusive);
+  // The first round allocates, and tunes whatever tunes itself. A crowd should not have to wait for that.
+  const bool is_in_crowd = judging.is_in_crowd() && judging.slots > 1;
+  if (!is_in_crowd) judging.take_gpu(GpuUse::exclusive);
   Rounds rounds(judging);
   rounds.run(1);
   const Backend::Traits& traits = judging.backend.traits;
   if (traits.runs_candidates_code) rounds.run(1, /*is_near=*/true);
-  if (is_in_group) {
+  if (is_in_crowd) {
     judging.lap("warming up");
     judging.take_gpu(GpuUse::exclusive);
   }
@@ -278,19 +297,11 @@ void run_timed_rounds(Judging& judging) {
     judging.workers->reference.pin_to(core);
     judging.workers->candidate.pin_to(core);
   }
-  rounds.start_anew(is_launch_bound);
-  const double start = steady_seconds();
-  for (size_t done = 1; done <= max_rounds; ++done) {
-    rounds.run(calls);
-    const double spent = (steady_seconds() - start) / judging.options.timing_s;
-    const double budget =
-        rounds.any_side([](const Record& side) { return side.is_disturbed(); }) ? disturbed_budgets : 1;
-    const bool is_wide = rounds.any_side([](const Record& side) { return !side.is_tight(); });
-    if ((rounds.reference.settled().size() >= min_rounds && !is_wide) || (done >= min_slow_rounds && spent > budget))
-      break;
+  for (int tries = 0; tries < most_tries_to_time; ++tries) {
+    measure(judging, rounds, calls, is_launch_bound);
+    if (!has_stalled(*judging.verdict.reference) && !has_stalled(*judging.verdict.candidate)) break;
   }
-  check_clocks(judging, rounds, calls);
-  report(judging, rounds);
+  judging.backend.finish_timing(judging);
   judging.lap("timing");
 }
 

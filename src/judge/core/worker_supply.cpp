@@ -15,8 +15,13 @@ constexpr size_t spare_workers = 2;
 constexpr size_t spare_workers_for_groups = 6;
 constexpr int most_seats = 16;
 constexpr size_t most_idle = 2;
+constexpr int most_served = 200;  // every kernel that a worker has loaded stays in its memory
 constexpr double longest_rest_s = 30;
 constexpr int64_t unhurried_bytes = int64_t{1} << 30;
+
+WorkerSpec with_tuners_cache(const Task& task) {
+  return {.module = candidate_module, .fills_kernel_cache = true, .task = task.source.text};
+}
 
 void end_both(WorkerPair& pair) {
   const std::jthread beside([&] { pair.candidate.end(); });
@@ -26,21 +31,21 @@ void end_both(WorkerPair& pair) {
 }  // namespace
 
 /// The driver makes and ends contexts one at a time, and one with a single hardware queue takes under half as long.
-std::future<Worker> WorkerSupply::start(const char* module, bool one_queue) {
-  return std::async(std::launch::async, [this, module, one_queue] {
-    Worker worker = server_.spawn({.module = module});
+std::future<Worker> WorkerSupply::start(const WorkerSpec& spec, bool one_queue) {
+  return std::async(std::launch::async, [this, spec, one_queue] {
+    Worker worker = server_.spawn(spec);
     // Making a context stalls the whole device, and loading kernels slows other processes' launches by a third.
     const GpuGate::Lease lease(server_.gpu(), GpuUse::shared);
     ask(worker, protocol::StartTorch{one_queue}, start_timeout_s);
     ask(worker, protocol::WarmUp{}, start_timeout_s);
-    worker.reset_busy_time();
+    worker.reset_accounts();
     return worker;
   });
 }
 
 std::future<Worker> WorkerSupply::next_of(Spares& spares, const char* module, bool one_queue, size_t ahead) {
-  if (!one_queue || server_.machine().gpu.empty()) return start(module, one_queue);
-  while (spares.size() <= (has_judged_ ? ahead : 0)) spares.push_back(start(module, true));
+  if (!one_queue || server_.machine().gpu.empty()) return start({module}, one_queue);
+  while (spares.size() <= (has_judged_ ? ahead : 0)) spares.push_back(start({module}, true));
   std::future<Worker> next = std::move(spares.front());
   spares.pop_front();
   return next;
@@ -64,7 +69,52 @@ ReferenceWorker WorkerSupply::seat_for(const std::string& key) {
   return {taken.reference, seat};
 }
 
-WorkerPair WorkerSupply::take(const std::string& key, bool with_peers, bool one_queue) {
+void WorkerSupply::prepare(const Task& task) {
+  std::optional<Prepared> other(
+      {task.source.text, start({reference_module}, true), start(with_tuners_cache(task), true)});
+  const std::lock_guard lock(mutex_);
+  prepared_.swap(other);
+}
+
+WorkerPair WorkerSupply::take_reused(const Task& task) {
+  std::unique_lock lock(mutex_);
+  if (!resting_.empty()) {
+    auto chosen = std::ranges::find(resting_, task.source.text, &Resting::task);
+    if (chosen == resting_.end()) chosen = resting_.begin();
+    WorkerPair pair = std::move(chosen->pair);
+    resting_.erase(chosen);
+    return pair;
+  }
+  lock.unlock();
+  std::future<Worker> reference = start({reference_module}, true);
+  std::future<Worker> candidate = start({candidate_module}, true);
+  return {ReferenceWorker(reference.get()), candidate.get(), 0};
+}
+
+bool WorkerSupply::keep_for_reuse(Judging& judging) {
+  WorkerPair& pair = *judging.workers;
+  if (!pair.served || ++*pair.served == most_served || !pair.candidate.alive() || !pair.reference.alive()) return false;
+  judging.take_gpu(GpuUse::shared);
+  try {
+    for (Worker* worker : {&pair.candidate, &pair.reference.own()}) {
+      worker->thaw();
+      worker->unpin();
+      ask(*worker, protocol::Forget{}, start_timeout_s);
+      worker->reset_accounts();
+    }
+  } catch (const WorkerFailure&) {
+    return false;
+  }
+  judging.lease.reset();
+  judging.reservation.reset();
+  const std::lock_guard lock(mutex_);
+  resting_.push_back({judging.task.source.text, std::move(pair)});
+  judging.workers.reset();
+  return true;
+}
+
+WorkerPair WorkerSupply::take(const std::string& key, const Task& task, const JudgeOptions& options, bool one_queue) {
+  const bool with_peers = !options.peers.empty() && !server_.machine().gpu.empty();
   // Inductor is imported in the server only once someone needs it, and workers forked before that lack it.
   if (with_peers) std::call_once(peers_imported_, [&] { server_.spawn({.module = "kernelwright.worker.peers"}); });
   std::optional<ReferenceWorker> seated;
@@ -72,14 +122,20 @@ WorkerPair WorkerSupply::take(const std::string& key, bool with_peers, bool one_
   std::future<Worker> candidate;
   {
     const std::lock_guard lock(mutex_);
-    if (key.empty()) {
+    if (options.uses_tuners_cache && one_queue && !with_peers && prepared_ && prepared_->task == task.source.text) {
+      reference = std::move(prepared_->reference);
+      candidate = std::move(prepared_->candidate);
+      prepared_.reset();
+    } else if (key.empty()) {
       reference = next_of(references_, reference_module, one_queue, spare_workers);
     } else {
       seated = seat_for(key);
     }
-    const bool is_in_group = seated && seated->is_in_group();
-    candidate =
-        next_of(candidates_, candidate_module, one_queue, is_in_group ? spare_workers_for_groups : spare_workers);
+    const size_t ahead = seated && seated->is_in_group() ? spare_workers_for_groups : spare_workers;
+    if (!candidate.valid()) {
+      candidate = options.uses_tuners_cache ? start(with_tuners_cache(task), one_queue)
+                                            : next_of(candidates_, candidate_module, one_queue, ahead);
+    }
     has_judged_ = true;
   }
   return {seated ? *std::move(seated) : ReferenceWorker(reference.get()), candidate.get()};
@@ -112,7 +168,7 @@ void WorkerSupply::end_idle(size_t kept) {
 }
 
 void WorkerSupply::take_back(Judging& judging) {
-  if (!judging.workers) return;
+  if (!judging.workers || keep_for_reuse(judging)) return;
   // Nobody need wait for the end of a context, unless it holds much memory.
   if (judging.reservation && judging.reservation->bytes() > unhurried_bytes) {
     judging.take_gpu(GpuUse::shared);

@@ -16,7 +16,13 @@ class WorkerSupply {
   explicit WorkerSupply(ForkServer& server) : server_(server) {}
 
   /// Those who give the same `key` may share the reference's worker. With an empty one, it is the caller's own.
-  WorkerPair take(const std::string& key, bool with_peers, bool one_queue);
+  WorkerPair take(const std::string& key, const Task& task, const JudgeOptions& options, bool one_queue);
+
+  /// Starts the workers that `take` will give for a tuned candidate of this task, with one queue.
+  void prepare(const Task& task);
+
+  /// Where the server reuses workers: the pair that served the task last, whose kernels are built, else any.
+  WorkerPair take_reused(const Task& task);
 
   void take_back(Judging& judging);
 
@@ -32,11 +38,23 @@ class WorkerSupply {
     double used_s = 0;
   };
 
+  struct Prepared {
+    std::string task;
+    std::future<Worker> reference;
+    std::future<Worker> candidate;
+  };
+
+  struct Resting {
+    std::string task;
+    WorkerPair pair;
+  };
+
   using Spares = std::deque<std::future<Worker>>;
 
-  std::future<Worker> start(const char* module, bool one_queue);
+  std::future<Worker> start(const WorkerSpec& spec, bool one_queue);
   std::future<Worker> next_of(Spares& spares, const char* module, bool one_queue, size_t ahead);
   ReferenceWorker seat_for(const std::string& key);
+  bool keep_for_reuse(Judging& judging);
   void give_up_seat(ReferenceWorker reference);
   void end_idle(size_t kept);
 
@@ -46,6 +64,8 @@ class WorkerSupply {
   bool has_judged_ = false;
   Spares references_;
   Spares candidates_;
+  std::optional<Prepared> prepared_;
+  std::list<Resting> resting_;  ///< the longest at rest first
   std::list<Table> tables_;  ///< the latest first
   std::vector<std::future<void>> ending_;
 };

@@ -192,18 +192,21 @@ Worker ForkServer::spawn(const WorkerSpec& spec) {
   return fork(spec, spec.fills_kernel_cache ? state_->kernel_cache_of(spec.task) : "");
 }
 
-const Machine& ForkServer::machine() {
+const Machine& ForkServer::machine(const std::string& next_module) {
   const std::lock_guard lock(state_->probing);
   if (!state_->machine) {
     // The probe runs nobody's code but ours, so every worker may load what it compiles.
-    const json found = fork({.module = "kernelwright.worker.probe"}, state_->cache("triton-runtime"))
-                           .call("probe", json::object(), 300);
+    Worker probe = fork({.module = "kernelwright.worker.probe"}, state_->cache("triton-runtime"));
+    if (!next_module.empty()) send_some(state_->control, json{{"module", next_module}}.dump(), {}, 0);
+    const json found = probe.call("probe", json::object(), 300);
     state_->machine = machine_from(found);
     if (const std::string id = found.value("gpu_id", ""); !id.empty()) state_->gate.share_through(lock_file_of(id));
     state_->gate.add_capacity(found.value("free_bytes", int64_t{0}));
   }
   return *state_->machine;
 }
+
+bool ForkServer::reuses_workers() const { return state_->config.reuses_workers; }
 
 GpuGate& ForkServer::gpu() {
   machine();

@@ -195,8 +195,13 @@ void Worker::unpin() {
     sched_setaffinity(process_->group, sizeof cores, &cores);
 }
 
+void Worker::reset_accounts() {
+  process_->busy_s = 0;
+  process_->output_bytes = 0;
+  process_->log.clear();
+}
+
 void Worker::end() { process_->end(); }
-void Worker::reset_busy_time() { process_->busy_s = 0; }
 void Worker::cancel_on(std::stop_token stop) { process_->stop = std::move(stop); }
 void Worker::pass_descriptor_to(Worker& other) { other.process_->outgoing = std::move(process_->incoming); }
 void Worker::freeze() { process_->signal(SIGSTOP); }

@@ -57,7 +57,8 @@ class Worker {
   /// Returns once none of its processes is left.
   void end();
 
-  void reset_busy_time();
+  /// Forgets its busy time and its output so far.
+  void reset_accounts();
 
   /// Once `stop` is signalled, `call` ends the worker and throws Cancelled.
   void cancel_on(std::stop_token stop);
@@ -100,6 +101,8 @@ struct ForkServerConfig {
   std::string gpu;                    ///< one of several, as CUDA_VISIBLE_DEVICES names it; empty for the first
   std::string npu;                    ///< the NPU to run on, as ASCEND_RT_VISIBLE_DEVICES names it; empty for none
   std::vector<std::string> readable;  ///< absolute paths that every worker may read and import from
+  /// Every task and candidate will be of Kernelwright's own making, so one worker may serve many of them in turn.
+  bool reuses_workers = false;
 };
 
 /// One process that has imported PyTorch and Triton, from which workers fork in milliseconds. Thread-safe.
@@ -112,9 +115,10 @@ class ForkServer {
   /// `spec.module` is imported once, in the server: it must not touch CUDA or start threads on import.
   Worker spawn(const WorkerSpec& spec);
 
-  /// Probes on the first call.
-  const Machine& machine();
+  /// Probes on the first call. Meanwhile the server imports `next_module`, for the worker that is to follow.
+  const Machine& machine(const std::string& next_module = "");
   GpuGate& gpu();
+  bool reuses_workers() const;
 
  private:
   struct State;

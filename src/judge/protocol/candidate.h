@@ -34,7 +34,8 @@ struct Load {
 
 /// Compiles what a call on fake tensors reaches.
 struct Rehearse {
-  KW_REQUEST("rehearse", void)
+  bool on_all_cores = true;
+  KW_REQUEST("rehearse", void, on_all_cores)
 };
 
 /// Maps the shared memory, whose descriptor goes with the request.

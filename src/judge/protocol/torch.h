@@ -10,6 +10,11 @@ struct StartTorch {
   KW_REQUEST("start", void, one_queue)
 };
 
+/// Lets go of the task, the candidate and their memory. Fails if the worker has lost its CUDA context.
+struct Forget {
+  KW_REQUEST("forget", void)
+};
+
 /// Stands in for a GPU.
 struct Simulate {
   int capability = 0;

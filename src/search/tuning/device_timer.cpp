@@ -130,6 +130,14 @@ Workshop::Workshop(ForkServer& fork_server, int timing_workers)
       timers(server, {.module = "kernelwright.tuning.timer", .fills_kernel_cache = true}, timing_workers),
       jax_timers(server, {.module = "kernelwright.pallas.timer"}, timing_workers) {}
 
+void start_timer(Workshop& workshop, const Task& task) noexcept try {
+  WorkerPool::Loan loan(workshop.timers, task);
+  const GpuGate::Lease lease(workshop.server.gpu(), GpuUse::shared);
+  ask(loan.worker(), tuning::StartDevice{}, kBuildTimeoutS);
+} catch (const std::exception&) {
+  return;
+}
+
 int64_t working_bytes(const SourceGraph& graph) {
   constexpr int64_t kWorkspace = int64_t{1} << 30;
   int64_t inputs = 0;

@@ -15,9 +15,12 @@ struct Workshop {
 
   ForkServer& server;
   WorkerPool builders;  ///< one for each core
-  WorkerPool timers;    ///< they find what the builders compiled in the task's cache, which the judge never reads
+  WorkerPool timers;    ///< they find what the builders compiled in the task's cache
   WorkerPool jax_timers;
 };
+
+/// Leaves a timing worker idle for the task, with its CUDA context made. A failure shows at its first use.
+void start_timer(Workshop& workshop, const Task& task) noexcept;
 
 /// A generous guess at the device memory that running the graph takes, eagerly or fused.
 int64_t working_bytes(const SourceGraph& graph);

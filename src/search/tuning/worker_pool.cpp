@@ -11,7 +11,7 @@ constexpr int kIdleWorkers = 3;
 }  // namespace
 
 WorkerPool::Loan::Loan(WorkerPool& pool, const Task& task)
-    : pool_(pool), task_(task.source.text), place_(pool.places_, task_) {
+    : pool_(pool), task_(pool.owner_of(task)), place_(pool.places_, task.source.text) {
   std::list<Idle> surplus;
   {
     const std::scoped_lock lock(pool_.mutex_);
@@ -39,6 +39,11 @@ Worker& WorkerPool::Loan::worker() {
     worker_ = pool_.server_.spawn(spec);
   }
   return *worker_;
+}
+
+const std::string& WorkerPool::owner_of(const Task& task) const {
+  static const std::string kAll = "Kernelwright's own tasks";
+  return server_.reuses_workers() ? kAll : task.source.text;
 }
 
 void WorkerPool::dismiss(const Task& task) {

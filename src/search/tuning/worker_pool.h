@@ -13,7 +13,7 @@ namespace kw {
 
 /// At most `size` workers of one kind at work, shared evenly among the tasks that ask. A task's code can
 /// change the worker that runs it and what that worker can write, so each worker, with its kernel cache, serves one
-/// task only.
+/// task only, unless the server reuses workers.
 class WorkerPool {
  public:
   class Loan {
@@ -49,6 +49,7 @@ class WorkerPool {
     Worker worker;
   };
 
+  const std::string& owner_of(const Task& task) const;
   void end(std::list<Idle> workers);
 
   ForkServer& server_;

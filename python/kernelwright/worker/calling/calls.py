@@ -1,10 +1,12 @@
 """How both workers call a model, so that the reference and the candidate are treated alike."""
 
 import base64
+import gc
 import os
 import pickle
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from kernelwright.compat.torch import trees
 from kernelwright.host.watching import inner_tensors
 from kernelwright.worker.calling.exchange import Exchange, Spec
 from kernelwright.worker.calling.stopwatch import stopwatch
+from kernelwright.worker.loading import sources
 from kernelwright.worker.loading.task import seed_all
 from kernelwright.worker.tensors import layouts
 
@@ -45,6 +48,20 @@ def settle(free_memory: bool = False) -> None:
         torch.cuda.synchronize()
         if free_memory:
             torch.cuda.empty_cache()
+
+
+def forget(own: SimpleNamespace, fresh: dict[str, Any]) -> None:
+    """Puts a worker's state back to `fresh`, and frees the memory that it held."""
+    settle()
+    exchange, device = own.exchange, own.device
+    vars(own).clear()
+    vars(own).update(fresh, device=device)
+    sources.forget()
+    gc.collect()
+    gc.freeze()  # keeps the next collection short
+    if exchange is not None:
+        exchange.close()
+    settle(free_memory=True)
 
 
 def tensors_in(arguments: Any) -> list[torch.Tensor]:

@@ -81,11 +81,12 @@ def _map_device_memory(size: int, descriptor: int | None) -> tuple[int, int]:
     access.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     _checked(cuda.cuMemSetAccess(address, size, [access], 1))
+    _checked(cuda.cuMemRelease(handle))  # the mapping and the descriptor keep the memory
     return int(address), descriptor
 
 
 class Exchange:
-    """Makes the memory, or maps it from `descriptor`. It lasts as long as the process."""
+    """Makes the memory, or maps it from `descriptor`. It lasts until `close`."""
 
     def __init__(self, layout: dict[str, Any], device: str, descriptor: int | None = None) -> None:
         self.layout, self.device = layout, device
@@ -99,6 +100,15 @@ class Exchange:
             os.ftruncate(descriptor, layout["bytes"])
         self._mapping = mmap.mmap(descriptor, layout["bytes"])
         self._address, self.descriptor = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping)), descriptor
+
+    def close(self) -> None:
+        """No tensor on this memory may be used afterwards."""
+        if self.device == "cuda":
+            _checked(cuda.cuMemUnmap(self._address, self.layout["bytes"]))
+            _checked(cuda.cuMemAddressFree(self._address, self.layout["bytes"]))
+        else:
+            self._mapping.close()
+        os.close(self.descriptor)
 
     def tensor(self, spec: Spec, slot: int = 0) -> torch.Tensor:
         if size_of(spec) > spec["capacity"]:

@@ -10,6 +10,7 @@ from typing import Any
 from kernelwright.worker.loading import npu_names
 
 _shown_names: dict[str, str] = {}
+_module_names: set[str] = set()
 _FRAMEWORKS = {"torch", "triton", "numpy", "jax", "sympy", "kernelwright", *sys.stdlib_module_names}
 
 
@@ -34,8 +35,19 @@ def execute(
     module = ModuleType(module_name)
     module.__dict__.update(names, __file__=path)
     sys.modules[module_name] = module
+    _module_names.add(module_name)
     exec(compile(npu_names.as_run_here(tree, text) if tree else text, path, "exec", dont_inherit=True), module.__dict__)
     return module
+
+
+def forget() -> None:
+    """Of all the files that were run."""
+    for name in _module_names:
+        sys.modules.pop(name, None)
+    for path in _shown_names:
+        linecache.cache.pop(path, None)
+    _module_names.clear()
+    _shown_names.clear()
 
 
 def running_line() -> tuple[str, int] | None:

@@ -43,6 +43,11 @@ def install() -> None:
     extensions.decorate_nvrtc(channel.releasing_gpu)
 
 
+def forget() -> None:
+    _programs.clear()
+    failures.clear()
+
+
 def report(listings: bool) -> list[dict[str, str]]:
     """For each program, ptxas's report; with `listings`, its PTX and SASS too."""
     return [

@@ -140,7 +140,7 @@ WorkerPair JaxBackend::start_workers(Judging& judging, const std::string& /*key*
     Worker worker = judging.server.spawn({.module = module, .uses_gpu = !makes_way});
     ask(worker, protocol::StartJax{judging.on_gpu(), chip != nullptr && chip->tpu}, start_timeout_s);
     ask(worker, protocol::WarmUp{}, start_timeout_s);
-    worker.reset_busy_time();
+    worker.reset_accounts();
     return worker;
   };
   auto candidate = std::async(std::launch::async, start, "kernelwright.pallas.candidate");

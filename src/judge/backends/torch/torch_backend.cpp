@@ -63,8 +63,10 @@ void list_nvrtc_kernels(Judging& judging) {
 }  // namespace
 
 WorkerPair TorchBackend::start_workers(Judging& judging, const std::string& key) const {
-  const bool with_peers = !judging.options.peers.empty() && judging.on_gpu();
-  return judging.supply.take(key, with_peers, /*one_queue=*/!judging.lessons.needs_all_queues);
+  const Lessons& lessons = judging.lessons;
+  if (judging.server.reuses_workers() && !lessons.needs_all_queues && !lessons.needs_whole_gpu)
+    return judging.supply.take_reused(judging.task);
+  return judging.supply.take(key, judging.task, judging.options, /*one_queue=*/!lessons.needs_all_queues);
 }
 
 void TorchBackend::ready_candidate(Judging& judging) const {
