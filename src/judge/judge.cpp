@@ -183,7 +183,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       verdict.status = ruling.status;
       verdict.message = ruling.message;
       // A worker that has answered has nothing running on the GPU, and one that has not is already gone.
-      judging.lease.reset();
+      if (!judging.reuses_workers() || judging.lease_use != GpuUse::shared) judging.lease.reset();
       list_kernels_after_failure(judging);
       state_->supply.take_back(judging);
       state_->remember(key, lessons.of_task);

@@ -28,6 +28,7 @@ Capture capture(ForkServer& server, const Task& task, double timeout_s, const Ca
   const nlohmann::json reply = server.spawn({.module = capturing_module(task), .uses_gpu = false}).call("trace", request, timeout_s);
   const std::string json = reply.at("graph");
   Capture captured{parse_source_graph(json), {reply.at("tf32_matmul"), reply.at("tf32_convolution")}, json};
+  if (const auto itself = reply.find("itself"); itself != reply.end() && itself->is_string()) captured.itself = *itself;
   if (!captured.graph.sizes.empty()) nlohmann::json::parse(json).at("other_shapes").get_to(captured.other_shapes);
   return captured;
 }

@@ -155,11 +155,13 @@ class Optimizer::Run {
     return ranking;
   }
 
-  void judge(const Choices& choices) {
+  /// With a `source`, that stands in for the plan's own.
+  void judge(const Choices& choices, const std::string& source = "") {
     const double start_ms = thread_ms();
     parse_source_graph(captured_.json);
     result_.compilation = compiled(choices);
     if (!result_.graph_to_source_ms) result_.graph_to_source_ms = thread_ms() - start_ms;
+    if (!source.empty()) result_.compilation->source = source;
     JudgeOptions options = options_.judge;
     options.allow_library = true;
     options.chip = options_.chip;
@@ -209,7 +211,10 @@ class Optimizer::Run {
       warn(fmt::format("the judge timed {} at {:.2f}x eager, so the library stays", plan, verdict.speedup.value_or(0)));
       break;
     }
-    judge({.decisions = {{std::string(kWholeModule), "library"}}});
+    // The captured operators, called one by one, can be much slower than the module that they were traced from.
+    const Choices library{.decisions = {{std::string(kWholeModule), "library"}}};
+    judge(library, captured_.itself);
+    if (blames_candidate(result_.verdict.status) && !captured_.itself.empty()) judge(library);
   }
 
   Optimizer& owner_;

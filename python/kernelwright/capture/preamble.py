@@ -12,6 +12,7 @@ from kernelwright.capture.spelling import CaptureError, Guard, guard, literal, s
 from kernelwright.worker.loading.task import Task
 
 _RECORD = "self.built_with"
+_OURS_TO_PROVIDE = {"kernelwright", "_paritybench_helpers"}
 _FORWARDING_INIT = "def __init__(self, *args, **kwargs):\n    super().__init__(*args, **kwargs)"
 
 
@@ -142,6 +143,19 @@ def write_preamble(task: Task, model_class: type[Any], is_guarded: bool = True) 
     drop_method(classes[-1], "forward")
     guards = _record_arguments(classes[-1], model_class, task) if is_guarded else []
     return unparsed(needed_statements(tree.body, {task.entry_point})), guards
+
+
+def module_itself(task: Task) -> str | None:
+    """A file whose new model is the task's own, for when no kernel beats it. None if it could not stand alone."""
+    tree, name = copy.deepcopy(task.tree), task.entry_point
+    drop_future_import(tree)
+    kept = needed_statements(tree.body, {name})
+    imported = [it.module or "" for it in _walk(kept) if isinstance(it, ast.ImportFrom)]
+    imported += [alias.name for it in _walk(kept) if isinstance(it, ast.Import) for alias in it.names]
+    if any(module.partition(".")[0] in _OURS_TO_PROVIDE for module in imported):
+        return None
+    title = f'"""{name} as it is: none of Kernelwright\'s kernels was faster."""'
+    return f"{title}\n\nimport torch\n{unparsed(kept)}\n\nclass {name}New({name}):\n    pass\n"
 
 
 def unparsed(statements: list[ast.stmt]) -> str:

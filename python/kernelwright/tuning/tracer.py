@@ -8,6 +8,7 @@ import torch
 from kernelwright.capture import capture_in_pieces
 from kernelwright.capture.decompositions import prepare_tables
 from kernelwright.capture.observing import refusal_in
+from kernelwright.capture.preamble import module_itself
 from kernelwright.compat.torch.tracing import import_lazy_parts
 from kernelwright.worker.loading.task import TaskError, load_task
 
@@ -28,6 +29,7 @@ def trace(task: dict[str, Any], dynamic_axes: list[str], frozen: bool, lean: boo
         raise
     return {
         "graph": graph,
+        "itself": module_itself(loaded),
         "tf32_matmul": torch.backends.cuda.matmul.allow_tf32,
         "tf32_convolution": torch.backends.cudnn.allow_tf32,
     }

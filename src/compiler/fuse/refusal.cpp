@@ -20,6 +20,9 @@ constexpr double kMostUnrelatedPoints = 4096;
 /// With all channels in a tile, each tap's weights pass through shared memory, which costs more than storing the sums.
 constexpr int64_t kFewestTapsApart = 25;
 
+/// From this many elements, a pass that is laid out badly costs more than another launch.
+constexpr int64_t kLargeWork = int64_t{1} << 21;
+
 /// Whether a node that passes `test` reaches `node` through elementwise work, and if allowed through reductions too.
 template <class Test>
 bool follows(const Graph& graph, NodeId node, bool through_reductions, const Test& test) {
@@ -143,6 +146,33 @@ bool splits_sectors(const Graph& graph, const Kernel& kernel, const std::vector<
   return piece * kSectorBytes < length && piece * largest.element_bytes < kSectorBytes;
 }
 
+/// Windows that slide along rows are quick only in a tile of such rows, whose threads each take all of their taps.
+Refusal window_refusal(const Graph& graph, const Kernel& kernel, int reduction) {
+  const Space& space = kernel.space;
+  const std::optional<Index> image = row_windows(graph, space, reduction);
+  if (!image) return std::nullopt;
+  if (computed<Reduce>(graph, space).size() > 1) return "its windows want other tiles than the kernel's reduction";
+  const Index stored = stored_offset(graph, kernel.root, space.root_at);
+  const auto crosses_rows = [&](int axis) {
+    return stored.factor_of(axis) == 1 && std::abs(typical(image->factor_of(axis))) > kNarrowestLoad;
+  };
+  if (std::ranges::any_of(space.tiled_axes(), crosses_rows)) return "its windows lie across the rows that are stored";
+  return std::nullopt;
+}
+
+/// Whether the reduction has taken over axes in another order than its elements have, so that it must divide to find
+/// each, as a group norm does in a kernel that stores channels last.
+bool is_scrambled(const Graph& graph, const Space& space, int reduction) {
+  const std::vector<int>& own = space[reduction].own_axes;
+  return std::ranges::any_of(closure(space, reduction), [&](int id) {
+    const auto divides_several = [&](const Index::Term& term) {
+      return term.dividend && std::ranges::count_if(own, [&](int axis) { return term.dividend->uses(axis); }) > 1;
+    };
+    const Index offset = space[id].is_load ? flatten(space[id].at, graph[space[id].node].shape) : Index();
+    return std::ranges::any_of(offset.terms(), divides_several);
+  });
+}
+
 Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node, const TargetMachine& target) {
   const Space& space = kernel.space;
   if (suits_thin_matmul(graph, space, node)) return std::nullopt;
@@ -165,6 +195,10 @@ Refusal reduction_refusal(const Graph& graph, const Kernel& kernel, NodeId node,
   const std::optional<int> channels = depthwise_channels(graph, space, space.instances_of(node)[0]);
   if (channels && is_reused(space.axes[*channels]) && length >= kFewestTapsApart && target.traits.has_threads)
     return "its many taps want narrower tiles than a norm over its channels";
+  if (target.traits.has_threads && inputs > kLargeWork) {
+    if (Refusal reason = window_refusal(graph, kernel, space.instances_of(node)[0])) return reason;
+    if (is_scrambled(graph, space, space.instances_of(node)[0])) return "it would read its elements out of order";
+  }
 
   const std::vector<int>& own = space[space.instances_of(node)[0]].own_axes;
   const Index largest = traffic_of(graph, kernel, space)[0].offset;

@@ -16,6 +16,13 @@ bool fits_kernel_tiles(const ReducedTiles& tiling) {
   return true;
 }
 
+/// As overlapping windows do. They are best taken one to a thread, and not as parts of a long reduction.
+bool repeats_elements(const Reductions& graph, NodeId id) {
+  const Node& node = graph[id];
+  return node.is<View>() &&
+         typical(element_count(node.shape)) >= 2 * typical(element_count(graph[node.operands[0]].shape));
+}
+
 /// The reduction of these tiles as one with the reduction that made them, if one did.
 std::optional<Value> merge(const Reductions& graph, Reducer reducer, const ReducedTiles& tiling) {
   if (graph.user_count(tiling.source) > 1) return std::nullopt;
@@ -30,6 +37,7 @@ std::optional<Value> merge(const Reductions& graph, Reducer reducer, const Reduc
   } else if (graph.reducer_of(tiling.source) == reducer) {
     const ReducedTiles both = graph.through_reduction(tiling);
     if (!fits_kernel_tiles(both) && fits_kernel_tiles(graph.tiling_of(tiling.source))) return std::nullopt;
+    if (reducer != Reducer::Sum && repeats_elements(graph, both.source)) return std::nullopt;
     merged = merge(graph, reducer, both);
     if (!merged) merged = reduce_tiles(reducer, graph.now(both.source), both);
   }

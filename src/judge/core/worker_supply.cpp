@@ -94,7 +94,7 @@ WorkerPair WorkerSupply::take_reused(const Task& task) {
 bool WorkerSupply::keep_for_reuse(Judging& judging) {
   WorkerPair& pair = *judging.workers;
   if (!pair.served || ++*pair.served == most_served || !pair.candidate.alive() || !pair.reference.alive()) return false;
-  judging.take_gpu(GpuUse::shared);
+  if (!judging.lease) judging.take_gpu(GpuUse::shared);
   try {
     for (Worker* worker : {&pair.candidate, &pair.reference.own()}) {
       worker->thaw();

@@ -22,6 +22,7 @@ constexpr double kMatrixShare = 0.75;
 constexpr double kMemoryShare = 0.93;
 constexpr double kCacheBytes = 59;
 constexpr double kGatheredElements = 2.9;
+constexpr double kKeptElementCycles = 2;
 constexpr double kInstructions = 67;
 constexpr double kDivisionInstructions = 8;
 constexpr double kShuffleInstructions = 0.3;
@@ -113,6 +114,7 @@ ContractionCost::Footprint ContractionCost::footprint(const Schedule& schedule, 
   const int64_t halves = terms_ > 1 ? 2 : 1;
 
   Footprint needs{shape.rows + shape.columns + (twins_ - 1) * (schedule.is_swapped ? shape.rows : shape.columns) -
+                      held,
                   held};
   const bool rounds_rows = is_wide_ && !is_rounded_.at(schedule.is_swapped ? 1 : 0);
   const bool rounds_columns = is_wide_ && !is_rounded_.at(schedule.is_swapped ? 0 : 1);
@@ -173,7 +175,9 @@ std::optional<double> ContractionCost::seconds(const Schedule& schedule, const D
   const double finishing = std::max(storing, instructions / kInstructions);
 
   const double latency = schedule.is_unrolled && prefetches ? kPrefetchedTileLatency : kTileLatency;
-  const double cycles = std::max(looping, finishing) +
+  // What a program keeps on chip it loads once. A convolution's weights, as they lie, come an element at a time.
+  const double keeping = is_gathered_ ? static_cast<double>(needs.held) * depth * kKeptElementCycles / tiles_each : 0;
+  const double cycles = keeping + std::max(looping, finishing) +
                         (std::min(looping, finishing) * kExposedShare + latency) / std::pow(resident, kHiding);
   const double spilling = 1 + std::max(needs.likely_registers - 230, 0.0) / 400;
   const double rounds = std::ceil(static_cast<double>(schedule.programs()) / chip_.cores) * tiles_each;

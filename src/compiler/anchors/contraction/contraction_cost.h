@@ -24,6 +24,7 @@ class ContractionCost {
   /// It multiplies float32 tiles, which pass through registers.
   bool is_wide() const { return is_wide_; }
   bool is_fp8() const { return element_bytes_ == 1; }
+  bool is_gathered() const { return is_gathered_; }
   bool has_twins() const { return twins_ > 1; }
 
   /// Nothing for a schedule that does not fit in a core's shared memory or, unless it may spill, its registers.
@@ -33,6 +34,7 @@ class ContractionCost {
   /// What one program takes of a core.
   struct Footprint {
     int64_t streamed = 0;  ///< rows and columns that are loaded anew for each tile
+    int64_t held = 0;      ///< those that are loaded once for all of its tiles
     int64_t shared_bytes = 0;
     int64_t least_registers = 0;
     double likely_registers = 0;

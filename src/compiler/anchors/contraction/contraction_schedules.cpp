@@ -180,21 +180,26 @@ class Scheduler {
     }
     if (always_loops || sides_.depth > kLongestUnrolled * deepest / 64) return;
     schedule.is_unrolled = true;
-    lengthen_programs(schedule);
-    for (int64_t depth_block = deepest; depth_block >= shallowest; depth_block /= 2) {
-      if (depth_block < deepest && (depth_block >= sides_.depth || cost_.is_wide())) continue;
-      // Triton 3.6 makes illegal accesses of some unpipelined dots in which a warp group has more than 64 rows.
-      if (schedule.tiles_in_a_program() > 1) {
-        for (const int stages : {2, 3}) add(depth_block, stages);
-      } else if (shape.rows <= int64_t{16} * shape.warps || is_last_resort) {
-        add(depth_block, 1);
+    const Schedule plain = schedule;
+    // Weights that are gathered take so long to load that fewer, longer programs may pay.
+    for (const int64_t per_core : cost_.is_gathered() ? FixedShape{24, 4} : FixedShape{24}) {
+      schedule = plain;
+      lengthen_programs(schedule, per_core);
+      for (int64_t depth_block = deepest; depth_block >= shallowest; depth_block /= 2) {
+        if (depth_block < deepest && (depth_block >= sides_.depth || cost_.is_wide())) continue;
+        // Triton 3.6 makes illegal accesses of some unpipelined dots in which a warp group has more than 64 rows.
+        if (schedule.tiles_in_a_program() > 1) {
+          for (const int stages : {2, 3}) add(depth_block, stages);
+        } else if (shape.rows <= int64_t{16} * shape.warps || is_last_resort) {
+          add(depth_block, 1);
+        }
       }
     }
   }
 
   /// Gives a program with no loop several tiles of the larger operand, so that it loads one while it multiplies
   /// another.
-  void lengthen_programs(Schedule& schedule) const {
+  void lengthen_programs(Schedule& schedule, int64_t per_core) const {
     if (schedule.tiles_in_a_program() > 1) return;
     Tiling* longest = nullptr;
     for (Tiling& tiling : schedule.tilings) {
@@ -203,7 +208,7 @@ class Scheduler {
       if (streams && (longest == nullptr || tiling.parts() > longest->parts())) longest = &tiling;
     }
     if (longest == nullptr) return;
-    const int64_t steps = std::clamp<int64_t>(schedule.programs() / (int64_t{24} * chip_.cores), 1, 16);
+    const int64_t steps = std::clamp<int64_t>(schedule.programs() / (per_core * chip_.cores), 1, 16);
     longest->steps = ceil_div(longest->parts(), ceil_div(longest->parts(), steps));
   }
 

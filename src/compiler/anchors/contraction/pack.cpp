@@ -229,7 +229,9 @@ bool can_pack(const Graph& graph, NodeId contraction) {
     const Layout layout = layout_of(graph[operand].shape, access, rank, rank + last_summed(how));
     return !is_run_time(layout.count_from(layout.first_summed));
   };
-  return has_fixed_rows(node.operands[0], how.lhs) && has_fixed_rows(node.operands[1], how.rhs) &&
+  // Only float32 has a scale for each row.
+  const bool has_scales = graph[node.operands[0]].dtype == DType::Float32;
+  return (!has_scales || (has_fixed_rows(node.operands[0], how.lhs) && has_fixed_rows(node.operands[1], how.rhs))) &&
          !is_run_time(element_count(how.summed));
 }
 

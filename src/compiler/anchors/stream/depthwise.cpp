@@ -32,4 +32,22 @@ std::optional<int> depthwise_channels(const Graph& graph, const Space& space, in
   return has_vectors && std::ranges::any_of(others, is_weight) ? channels : std::nullopt;
 }
 
+std::optional<Index> row_windows(const Graph& graph, const Space& space, int reduction) {
+  constexpr int64_t kMostTaps = 512;
+  constexpr int64_t kWidestDilation = 4;
+  const std::vector<int>& taps = space[reduction].own_axes;
+  if (typical(space.points(taps)) > kMostTaps) return std::nullopt;
+  for (const int id : closure(space, reduction)) {
+    const Instance& load = space[id];
+    const Shape& shape = graph[load.node].shape;
+    if (!load.is_load || typical(space.points(load.uses)) < 2 * typical(element_count(shape))) continue;
+    const Index offset = flatten(load.at, shape);
+    const auto is_along_row = [&](int axis) {
+      return offset.factor_of(axis) != 0 && std::abs(typical(offset.factor_of(axis))) <= kWidestDilation;
+    };
+    if (std::ranges::any_of(taps, is_along_row)) return offset;
+  }
+  return std::nullopt;
+}
+
 }  // namespace kw

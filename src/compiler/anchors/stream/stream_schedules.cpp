@@ -192,6 +192,7 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
     std::erase_if(recipes, [](const Recipe& recipe) { return recipe.tile > kLargestHeldRow; });
     if (window > 1 && window <= kWarp) {
       recipes.insert(recipes.begin(), {{2048, 8, 0, Windows::Looped, true, true}, {2048, 16, 0, Windows::Looped}});
+      if (is_outer) recipes.insert(recipes.begin(), {smallest_tile, 16, 0, Windows::Looped});
     }
     // A scan passes over its row only once, so it has no reason to hold a long one.
     if (smallest_tile > 4096)
@@ -277,7 +278,9 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
   for (const Recipe& recipe : recipes) {
     schedules.push_back(cook(recipe.flat ? groups_of(graph, kernel, space, true) : groups, recipe, chip));
     // Tiles that are on their way wait in shared memory.
-    const double waiting = loaded / points * static_cast<double>(recipe.tile * recipe.per_core * (recipe.stages - 1));
+    int64_t tile = 1;
+    for (const Tiling& tiling : schedules.back().tilings) tile *= tiling.block;
+    const double waiting = loaded / points * static_cast<double>(tile * recipe.per_core * (recipe.stages - 1));
     if (waiting > 0.8 * static_cast<double>(chip.shared_bytes_per_block)) schedules.back().stages = 1;
     schedules.back().estimated_seconds = kLaunchSeconds + seconds;
   }
