@@ -64,8 +64,8 @@ struct Settings {
   bool json = false;
   bool verbose = false;
   bool no_gpu = false;
-  std::string gpu;              ///< the one to use, as CUDA_VISIBLE_DEVICES names it; empty for the first
-  std::optional<int> jobs = 1;  ///< for each station; none: as many as keep one busy
+  std::string gpu;                  ///< the one to use, as CUDA_VISIBLE_DEVICES names it; empty for the first
+  std::optional<int> jobs = 1;      ///< for each station; none: as many as keep one busy
   bool runs_own_code_only = false;  ///< see ForkServerConfig::reuses_workers
   std::string ray_address;
   std::vector<std::string> allow_read;

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/turnstile.h"
 #include "hardware/chip.h"
 #include "judge/backends/ascend/ascend_backend.h"
 #include "judge/backends/jax/jax_backend.h"
@@ -26,6 +27,7 @@ namespace {
 
 constexpr size_t most_remembered_bytes = size_t{64} << 20;
 constexpr size_t longest_quote = 200;
+constexpr int64_t bytes_for_a_pair = int64_t{3300} << 20;
 
 std::unique_ptr<const Backend> backend_for(const Task& task, const JudgeOptions& options, const Machine& machine) {
   if (is_jax(task)) return std::make_unique<JaxBackend>();
@@ -127,7 +129,15 @@ struct Judge::State {
     if (tasks.insert_or_assign(key, facts).second) remembered_bytes += key.size();
   }
 
+  /// Workers that are reused keep their contexts, which must leave about half of the GPU's memory to the tasks.
+  Turnstile& room_for_pairs(const Machine& machine) {
+    const std::lock_guard lock(mutex);
+    if (!pairs) pairs.emplace(static_cast<int>(std::max<int64_t>(1, machine.memory_bytes / bytes_for_a_pair)));
+    return *pairs;
+  }
+
   ForkServer& server;
+  std::optional<Turnstile> pairs;
   WorkerSupply supply;
   std::mutex mutex;
   std::unordered_map<std::string, TaskLessons> tasks;
@@ -152,6 +162,8 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
                    .precision = std::string(name_of(task.precision))};
   };
   if (Verdict verdict = blank_verdict(); !(verdict.message = backend->obstacle(machine)).empty()) return verdict;
+  std::unique_lock<Turnstile> turn;
+  if (state_->server.reuses_workers() && !machine.gpu.empty()) turn = std::unique_lock(state_->room_for_pairs(machine));
   const double start = steady_seconds();
   std::random_device entropy;
   const std::string task_text = nlohmann::json(task).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
@@ -206,6 +218,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
     if (has_kept_state && verdict.strict_passed == true) {
       options.rules = Rules::strict;  // which would have loaded other weights
       options.timing_s = 0;
+      turn = {};
       verdict.strict_passed = judge(task, candidate, options).status == Status::pass;
     }
     verdict.seconds["total"] = steady_seconds() - start;

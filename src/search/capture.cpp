@@ -25,7 +25,8 @@ Capture capture(ForkServer& server, const Task& task, double timeout_s, const Ca
   nlohmann::json request = {{"task", task}};
   if (!is_jax(task))
     request.update({{"dynamic_axes", options.dynamic_axes}, {"frozen", options.is_frozen}, {"lean", options.is_lean}});
-  const nlohmann::json reply = server.spawn({.module = capturing_module(task), .uses_gpu = false}).call("trace", request, timeout_s);
+  const nlohmann::json reply =
+      server.spawn({.module = capturing_module(task), .uses_gpu = false}).call("trace", request, timeout_s);
   const std::string json = reply.at("graph");
   Capture captured{parse_source_graph(json), {reply.at("tf32_matmul"), reply.at("tf32_convolution")}, json};
   if (const auto itself = reply.find("itself"); itself != reply.end() && itself->is_string()) captured.itself = *itself;

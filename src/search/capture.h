@@ -19,7 +19,7 @@ struct CaptureOptions {
 struct Capture {
   SourceGraph graph;
   Tf32Permission permission;
-  std::string json;  ///< that `graph` was read from
+  std::string json;    ///< that `graph` was read from
   std::string itself;  ///< a file whose new model is the task's own; empty if there can be none
   /// With run-time sizes: sets of the inputs' shapes at which the file must work too.
   std::vector<std::vector<FixedShape>> other_shapes;

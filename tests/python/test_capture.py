@@ -9,6 +9,7 @@ import torch
 
 from kernelwright import _core
 from kernelwright.capture import capture_module, capture_task
+from kernelwright.capture.preamble import module_itself
 from kernelwright.worker.loading.task import TaskError, load_task
 
 HEADER = "import torch\nfrom torch import nn\n"
@@ -290,3 +291,16 @@ def test_what_a_graph_cannot_hold_is_refused(statement, message):
 def test_malformed_json_is_a_user_error():
     with pytest.raises(_core.UserError, match="malformed"):
         _core.graph_text("{}")
+
+
+def test_a_module_that_no_kernel_beats_is_handed_back_as_it_is():
+    text = (
+        "import torch\nscale = 2\nunused = 5\n\n\ndef pick(x):\n    return x.nonzero() * scale\n\n\n"
+        "class Model(torch.nn.Module):\n    def forward(self, x):\n        return pick(x)\n\n\n"
+        "def get_inputs():\n    return [torch.ones(unused)]\n"
+    )
+    source = module_itself(load_task({"name": "task.py", "text": text, "overrides": {"scale": "3"}}))
+    exec(source, names := {})
+    assert names["ModelNew"]()(torch.tensor([0, 1, 1])).tolist() == [[3], [6]] and "unused" not in source
+    ours = text.replace("scale = 2", "import kernelwright\nscale = kernelwright.__name__")
+    assert module_itself(load_task({"name": "task.py", "text": ours})) is None

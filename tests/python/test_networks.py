@@ -181,7 +181,7 @@ def test_the_judge_builds_ahead_past_a_cuda_kernel_and_a_constructor_that_needs_
     with mock.patch.object(JITFunction, "run", offline._compiling_run), mock.patch.object(driver, "_active"):
         offline.install(90)
         assert candidate.load(spec, source, "model_new.py")["kernels"] == 2
-        candidate.rehearse()
+        candidate.rehearse(on_all_cores=True)
     assert sorted("cumsum" in path.name for path in tmp_path.glob("*/*.cubin")) == [False, True]
 
 

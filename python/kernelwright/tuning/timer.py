@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,8 +19,10 @@ from kernelwright.tuning import fingerprint, precision
 from kernelwright.tuning.program import Program, compile_steps, compiled_kernels, load_file
 from kernelwright.worker.calling.stopwatch import device_ms, stopwatch
 from kernelwright.worker.loading.task import Task, load_task
+from kernelwright.worker.tensors import layouts
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_MOST_MOVING_BYTES = 64 << 20
 
 
 @dataclass
@@ -28,7 +31,7 @@ class _Turn:
 
     task: Task
     files: dict[str, ModuleType] = field(default_factory=dict)
-    inputs: list[Any] = field(default_factory=list)
+    inputs: Iterator[list[Any]] = field(default_factory=lambda: iter(()))
     model: Any = None
     caught_step: str | None = None
     arguments: tuple[Any, ...] = ()
@@ -95,14 +98,20 @@ def _resources(program: Program) -> list[dict[str, int]]:
     return [{"registers": kernel.n_regs, "spills": kernel.n_spills} for kernel in launched]
 
 
+def _moving(inputs: list[Any]) -> Iterator[list[Any]]:
+    """Real calls bring new tensors, which a CUDA graph must copy in. Only for small ones is that much of a call."""
+    is_small = sum(it.nbytes for it in layouts.storages_in(inputs)) <= _MOST_MOVING_BYTES
+    return itertools.cycle([inputs, list(layouts.remade(inputs, torch.clone))] if is_small else [inputs])
+
+
 def _forward(program: Program) -> Callable[[], Any]:
     turn = _turns[0]
     model_class = getattr(_file(program), f"{turn.task.entry_point}New")
     if turn.model is None:
-        turn.inputs = turn.task.draw_inputs(_DEVICE)
+        turn.inputs = _moving(turn.task.draw_inputs(_DEVICE))
         turn.model = turn.task.construct(model_class, _DEVICE)
     turn.model.__class__ = model_class  # a task's files differ only in their forward, so they share the weights
-    return functools.partial(turn.model, *turn.inputs)
+    return lambda: turn.model(*next(turn.inputs))
 
 
 def _whole_ms(call: Callable[[], Any]) -> tuple[float, Any]:

@@ -48,6 +48,11 @@ def warm_up() -> None:
         channel.beside_compiler.append(launchers.build_launcher)
 
 
+def start_profiler() -> None:
+    if _own.device == "cuda":
+        launches.trace(lambda: torch.zeros(1, device="cuda"))
+
+
 def forget() -> None:
     nvrtc_programs.forget()
     calls.forget(_own, _fresh())

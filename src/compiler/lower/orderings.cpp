@@ -7,6 +7,9 @@ namespace {
 
 /// Every element is compared with all of its row, which for short rows is still less work than the library's sort.
 constexpr int64_t kLongestRow = 64;
+/// An arg-max costs an element about this many comparisons. Where there are few elements, launches cost more than both.
+constexpr int64_t kRankingCost = 8;
+constexpr int64_t kManyElements = int64_t{1} << 17;
 
 Value comparable(Value x) { return x.dtype() == DType::Bool ? x.to(DType::Int32) : x.widened(); }
 
@@ -38,7 +41,11 @@ Value ranked_positions(Value x, int axis, bool descending, int64_t first, Extent
 Results lower_selection(const Call& call, Value x, bool descending, int64_t first, Extent count) {
   const int axis = call.axis("dim", x.rank());
   if (is_at_most(x.extent(axis), kLongestRow)) {
-    const Value ranked = ranked_positions(x, axis, descending, first, count);
+    const bool takes_few = descending && first == 0 && is_float(x.dtype()) && !is_run_time(count) && fixed(count) > 0 &&
+                           fixed(count) * kRankingCost <= typical(x.extent(axis)) &&
+                           typical(element_count(x.shape())) >= kManyElements;
+    const Value ranked =
+        takes_few ? leading_positions(x, axis, fixed(count)) : ranked_positions(x, axis, descending, first, count);
     const Value positions = map(Op::Min, map(Op::Max, ranked, 0), kLongestRow - 1);
     return {gather(x, axis, positions), positions};
   }

@@ -127,6 +127,23 @@ std::optional<Value> sorted_positions(Value x, bool descending, int64_t count) {
   return map(Op::Min, places - 1 - map(Op::And, keys, places - 1), length - 1).to(DType::Int64);
 }
 
+Value leading_positions(Value x, int axis, int64_t count) {
+  Value order = order_of(without_fp8(x));
+  order = order.to(promote(order.dtype(), DType::Int32));
+  // No float's key is the lowest integer.
+  const Value taken = order.constant(identity_of(Reducer::Max, order.dtype()));
+  Shape shape = x.shape();
+  shape[axis] = count;
+  const Value places = positions_along(x.builder(), shape, axis);
+  Value positions = places;
+  for (int64_t place = 0; place < count; ++place) {
+    const Value best = order.reduced(Reducer::ArgMax, {axis}).part(1).to(places.dtype());
+    positions = where(equal(places, place), best, positions);
+    order = where(equal(positions_along(x.builder(), x.shape(), axis), best), taken, order);
+  }
+  return positions;
+}
+
 Value sorted_values(Value x, bool descending, int64_t count) {
   x = without_fp8(x);
   const auto directed = [&](Value keys) { return descending ? keys : map(Op::Not, keys); };

@@ -12,6 +12,10 @@ namespace kw {
 /// Nothing if an element and its position do not fit 64 bits together.
 std::optional<Value> sorted_positions(Value x, bool descending, int64_t count);
 
+/// The positions of the `count` largest floats along an axis, as above, by one arg-max for each. For a few of a short
+/// row.
+Value leading_positions(Value x, int axis, int64_t count);
+
 /// Those elements of a float tensor, from keys that hold no position and so are half as long.
 Value sorted_values(Value x, bool descending, int64_t count);
 

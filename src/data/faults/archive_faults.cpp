@@ -23,6 +23,8 @@ namespace {
 constexpr size_t kReportEvery = 20;
 /// So many kinds change only the last block, and nothing where the sizes divide evenly.
 constexpr int kSpareTries = 4;
+/// An error of less than this many times its limit may stay under it with other inputs.
+constexpr double kLeastExcess = 4;
 
 /// A fault of speed or of resources needs a verdict that could have shown it in the kernel without the fault.
 bool can_show(const FaultKind& kind, const Record& pass) {
@@ -55,8 +57,8 @@ std::vector<Injection> inject_into(Archive& archive, const Hear& hear, const Rec
     if (!kind.symptom.empty() && kind.symptom != "register_spill" && errors_left-- <= 0) continue;
     const Hearing hearing{pass.task, mutant.code, fmt::format("{}{}", kFaultAuthor, kind.name), chip,
                           needs_counters(kind.symptom)};
-    tried.push_back(
-        try_fault(archive, hear, {short_name_of(pass.task), std::string(kind.name), chip}, hearing, without));
+    tried.push_back(try_fault(archive, hear, {short_name_of(pass.task), std::string(kind.name), chip}, hearing, without,
+                              kLeastExcess));
     shown += tried.back().symptom.empty() ? 0 : 1;
   }
   return tried;

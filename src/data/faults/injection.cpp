@@ -83,6 +83,16 @@ std::vector<Specimen> specimens_of(const std::vector<FaultSubject>& subjects, co
   return specimens;
 }
 
+/// How many times its limit the candidate's error is.
+double excess_in(const Json& verdict) {
+  double most = 0;
+  for (const std::string measure : {"mean", "worst"}) {
+    const double limit = number_at(verdict, "error.limit." + measure).value_or(0);
+    if (limit > 0) most = std::max(most, number_at(verdict, "error.candidate." + measure).value_or(0) / limit);
+  }
+  return most;
+}
+
 Injection inject(Archive& archive, const Hear& hear, const Specimen& specimen, const Fault& fault) {
   Injection result{std::string(specimen.subject->name), std::string(fault.kind), specimen.chip, specimen.block};
   if (specimen.verdict.is_null()) {
@@ -94,7 +104,8 @@ Injection inject(Archive& archive, const Hear& hear, const Specimen& specimen, c
 
 }  // namespace
 
-Injection try_fault(Archive& archive, const Hear& hear, Injection fault, Hearing hearing, const Json& without) {
+Injection try_fault(Archive& archive, const Hear& hear, Injection fault, Hearing hearing, const Json& without,
+                    double least_excess) {
   const FaultKind& kind = fault_kind_named(fault.kind);
   const auto dropped = [&](const std::string& reason, const Json& verdict) {
     fault.reason = verdict.is_null()
@@ -107,6 +118,8 @@ Injection try_fault(Archive& archive, const Hear& hear, Injection fault, Hearing
   hearing.parent = number_at(without, "attempt");
   const Json verdict = hear(hearing);
   if (symptom_in(verdict, kind).empty()) return dropped("it did not show", verdict);
+  if (const double excess = excess_in(verdict); excess > 1 && excess < least_excess)
+    return dropped("it is too slight to show on every seed", verdict);
   if (!hearing.parent || !number_at(verdict, "attempt")) return dropped("it could not be archived", {});
   fault.symptom = symptom_in(verdict, kind);
   fault.attempt = verdict.at("attempt");

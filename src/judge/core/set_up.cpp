@@ -135,7 +135,8 @@ void load_and_compile(Judging& judging) {
         // In a crowd, giving up the GPU to compile would mean waiting for all the others' timing.
         const int enough_kernels = judging.is_in_crowd() ? 1 : many_kernels;
         if (judging.needed_bytes > 2 * gibibyte || judging.kernel_count >= enough_kernels)
-          ask(worker, protocol::Rehearse{.on_all_cores = !judging.reuses_workers()}, judging.options.timeout_s - worker.busy_s());
+          ask(worker, protocol::Rehearse{.on_all_cores = !judging.reuses_workers()},
+              judging.options.timeout_s - worker.busy_s());
       },
       [&] {
         if (!judging.options.peers.empty()) judging.ask_reference(protocol::CompilePeers{});

@@ -15,7 +15,7 @@ constexpr size_t spare_workers = 2;
 constexpr size_t spare_workers_for_groups = 6;
 constexpr int most_seats = 16;
 constexpr size_t most_idle = 2;
-constexpr int most_served = 200;  // every kernel that a worker has loaded stays in its memory
+constexpr int most_served = 500;  // every kernel that a worker has loaded stays in its memory
 constexpr double longest_rest_s = 30;
 constexpr int64_t unhurried_bytes = int64_t{1} << 30;
 
@@ -88,7 +88,11 @@ WorkerPair WorkerSupply::take_reused(const Task& task) {
   lock.unlock();
   std::future<Worker> reference = start({reference_module}, true);
   std::future<Worker> candidate = start({candidate_module}, true);
-  return {ReferenceWorker(reference.get()), candidate.get(), 0};
+  WorkerPair pair{ReferenceWorker(reference.get()), candidate.get(), 0};
+  const GpuGate::Lease lease(server_.gpu(), GpuUse::shared);
+  ask(pair.candidate, protocol::StartProfiler{}, start_timeout_s);
+  pair.candidate.reset_accounts();
+  return pair;
 }
 
 bool WorkerSupply::keep_for_reuse(Judging& judging) {

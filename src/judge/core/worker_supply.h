@@ -66,7 +66,7 @@ class WorkerSupply {
   Spares candidates_;
   std::optional<Prepared> prepared_;
   std::list<Resting> resting_;  ///< the longest at rest first
-  std::list<Table> tables_;  ///< the latest first
+  std::list<Table> tables_;     ///< the latest first
   std::vector<std::future<void>> ending_;
 };
 

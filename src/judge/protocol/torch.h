@@ -10,6 +10,11 @@ struct StartTorch {
   KW_REQUEST("start", void, one_queue)
 };
 
+/// Its first trace can take a second, which is better not spent alone on the GPU. Later launches are a little slower.
+struct StartProfiler {
+  KW_REQUEST("start_profiler", void)
+};
+
 /// Lets go of the task, the candidate and their memory. Fails if the worker has lost its CUDA context.
 struct Forget {
   KW_REQUEST("forget", void)

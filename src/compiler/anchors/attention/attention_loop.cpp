@@ -294,6 +294,7 @@ std::vector<Schedule> with_fewer_keys(const std::vector<Schedule>& plain, const 
 
 std::vector<Schedule> attention_schedules(const Graph& graph, const Kernel& kernel, const AttentionParts& parts,
                                           const Chip& chip) {
+  constexpr int64_t kFewKeys = 384;
   struct Recipe {
     int64_t rows;
     int64_t keys;
@@ -308,16 +309,11 @@ std::vector<Schedule> attention_schedules(const Graph& graph, const Kernel& kern
   const double flops =
       2 * static_cast<double>(typical(space.points(space[parts.scores].uses))) * static_cast<double>(depth + columns);
   std::vector<Schedule> schedules;
-  for (const Recipe& recipe : std::vector<Recipe>{{128, 64, 8, 3},
-                                                  {128, 128, 8, 3},
-                                                  {64, 64, 4, 3},
-                                                  {128, 64, 4, 3},
-                                                  {128, 64, 8, 2},
-                                                  {64, 64, 4, 2},
-                                                  {128, 32, 8, 2},
-                                                  {64, 32, 4, 2},
-                                                  {32, 32, 4, 2},
-                                                  {16, 16, 4, 1}}) {
+  std::vector<Recipe> recipes{{128, 64, 8, 3}, {128, 128, 8, 3}, {64, 64, 4, 3}, {128, 64, 4, 3}, {128, 64, 8, 2},
+                              {64, 64, 4, 2},  {128, 32, 8, 2},  {64, 32, 4, 2}, {32, 32, 4, 2},  {16, 16, 4, 1}};
+  // A short loop is mostly its start and end, which only other programs on the core can hide.
+  if (typical(space.axes[parts.key_axis].extent) <= kFewKeys) std::rotate(&recipes[0], &recipes[2], &recipes[3]);
+  for (const Recipe& recipe : recipes) {
     const int64_t rows = std::min(recipe.rows, dot_side(space, parts.query_axis));
     const int64_t keys = std::min(recipe.keys, dot_side(space, parts.key_axis));
     // float32 operands are held twice, as their high and low parts.

@@ -66,6 +66,11 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
   vector_ = is_multiple(how.summed.back(), 8) ? 8 : 4;
   is_gathered_ = !how.is_packed && is_windowed(how.lhs, node.shape.size()) &&
                  !has_scaled_blocks(graph, space[sides.instance].node);
+  const std::vector<int>& summed = space[sides.instance].own_axes;
+  for (size_t side = 0; side < 2 && summed.size() == 1 && !is_gathered_; ++side) {
+    const Instance& factor = space[factors[side]];
+    is_across_.at(side) = factor.is_load && flatten(factor.at, graph[factor.node].shape).factor_of(summed[0]) != 1;
+  }
   for (const Traffic& access : traffic_of(graph, kernel, space)) bytes_ += access.bytes;
   const auto results = static_cast<double>(sides.rows * sides.columns * sides.batch);
   for (const Instance& instance : space.instances) {
@@ -113,8 +118,7 @@ ContractionCost::Footprint ContractionCost::footprint(const Schedule& schedule, 
   const int64_t held = schedule.is_unrolled && loops && !sums_over_batch(schedule) ? invariant : 0;
   const int64_t halves = terms_ > 1 ? 2 : 1;
 
-  Footprint needs{shape.rows + shape.columns + (twins_ - 1) * (schedule.is_swapped ? shape.rows : shape.columns) -
-                      held,
+  Footprint needs{shape.rows + shape.columns + (twins_ - 1) * (schedule.is_swapped ? shape.rows : shape.columns) - held,
                   held};
   const bool rounds_rows = is_wide_ && !is_rounded_.at(schedule.is_swapped ? 1 : 0);
   const bool rounds_columns = is_wide_ && !is_rounded_.at(schedule.is_swapped ? 0 : 1);
@@ -165,7 +169,11 @@ std::optional<double> ContractionCost::seconds(const Schedule& schedule, const D
   // The matrix unit takes its columns from shared memory alone, so rounding them is a round trip.
   const bool prefers_other_way =
       is_rounded_.at(schedule.is_swapped ? 1 : 0) && !is_rounded_.at(schedule.is_swapped ? 0 : 1);
-  const double looping = std::max(multiplying, loading) * (prefetches ? 1 : 1.16) * (prefers_other_way ? 1.5 : 1) +
+  // Nor can it read float32 columns that lie across the sum, so those are transposed on the way.
+  const bool transposes =
+      is_wide_ && is_across_.at(schedule.is_swapped ? 0 : 1) && !is_across_.at(schedule.is_swapped ? 1 : 0);
+  const double detour = transposes ? 2.3 : (prefers_other_way ? 1.5 : 1);
+  const double looping = std::max(multiplying, loading) * (prefetches ? 1 : 1.16) * detour +
                          depth / static_cast<double>(schedule.depth_block) * kStepLatency / resident;
 
   const double storing = bytes_ / (static_cast<double>(schedule.programs()) * tiles_each) /

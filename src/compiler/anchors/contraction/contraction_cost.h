@@ -49,9 +49,10 @@ class ContractionCost {
   const Chip& chip_;
   bool is_wide_ = false;
   std::array<bool, 2> is_rounded_{};
-  bool is_gathered_ = false;  ///< loads one element at a time
-  int64_t vector_ = 8;        ///< elements in one load of a packed operand
-  bool is_promoted_ = false;  ///< each dot is added to the sum outside the matrix unit
+  std::array<bool, 2> is_across_{};  ///< an operand's neighbours in memory are not those along the sum
+  bool is_gathered_ = false;         ///< loads one element at a time
+  int64_t vector_ = 8;               ///< elements in one load of a packed operand
+  bool is_promoted_ = false;         ///< each dot is added to the sum outside the matrix unit
   int terms_ = 1;
   int twins_ = 1;
   int element_bytes_ = 2;

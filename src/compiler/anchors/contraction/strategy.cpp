@@ -14,6 +14,7 @@
 #include "compiler/ir/value.h"
 #include "compiler/space/gathered.h"
 #include "compiler/space/sides.h"
+#include "compiler/space/workload.h"
 
 namespace kw {
 
@@ -28,6 +29,9 @@ constexpr double kCacheSpeedup = 2;
 constexpr std::array<int64_t, 3> kWidths{2, 4, 8};
 constexpr double kPackingLaunchSeconds = 40e-6;
 constexpr double kGatheredPerSecond = 4e9;  // elements, by one core
+/// A convolution with a sum as short as this keeps its float32 weights on chip, and gathers mostly from the cache.
+constexpr int64_t kLongestKeptSum = 128;
+constexpr double kScatteredPerSecond = 1e9;  // likewise, where each has a sector to itself
 constexpr double kRoundingSeconds = 5e-9;
 /// A strategy estimated to be this many times slower than the best is not worth timing.
 constexpr double kHopeless = 2.5;
@@ -103,6 +107,18 @@ bool fills_padded_dots(const Node& node, const Sides& sides, const TargetMachine
   constexpr int64_t kShortestSum = 128;
   return target.traits.has_threads && is_windowed(node.as<Contract>()->lhs, node.shape.size()) && sides.columns > 1 &&
          sides.depth >= kShortestSum && sides.rows >= int64_t{64} * target.chip.cores;
+}
+
+/// Whether an operand's neighbours in memory belong to different products, as with `einsum("ikc,jkc->ijc")`. A tile
+/// then uses one element of each sector that it loads.
+bool has_batch_innermost(const Graph& graph, const Node& node) {
+  const Contract& how = *node.as<Contract>();
+  const std::array offsets{flatten(how.lhs.coordinates, graph[node.operands[0]].shape),
+                           flatten(how.rhs.coordinates, graph[node.operands[1]].shape)};
+  return std::ranges::any_of(axis_range(0, static_cast<int>(node.shape.size())), [&](int axis) {
+    return typical(node.shape[axis]) >= kNarrowestLoad && how.lhs.uses(axis) && how.rhs.uses(axis) &&
+           (offsets[0].factor_of(axis) == 1 || offsets[1].factor_of(axis) == 1);
+  });
 }
 
 NodeId as_products(Builder& builder, const Node& node, ThinPart thin) {
@@ -196,7 +212,8 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   };
   const std::optional<Slide> slide = find_slide(node);
   const int64_t channels = std::max<int64_t>(typical(how.summed.back()), 4);
-  if (is_wide || (windowed && given != DType::Float8))
+  const bool is_scattered = !windowed && has_batch_innermost(graph, node);
+  if (is_wide || ((windowed || is_scattered) && given != DType::Float8))
     ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
   for (const int64_t width : kWidths) {
     if (!slide || is_run_time(node.shape.back()) || !is_guarded_when_packed(given, how.precision) ||
@@ -223,9 +240,10 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   // Operands that a dot must round or gather hold up each of its steps.
   if (may_arrange || (windowed && is_laid_out))
     ranked[0].first += 2 * weights + floor / 2 + kRoundingSeconds * static_cast<double>(sides.depth);
-  if (windowed && !is_wide) {
+  if (is_scattered || (windowed && (!is_wide || sides.depth > kLongestKeptSum))) {
     const double gathered = sides.products() * (1 / std::min(static_cast<double>(sides.columns), 128.0) + 1.0 / 128);
-    ranked[0].first = std::max(ranked[0].first, gathered / (kGatheredPerSecond * chip.cores));
+    ranked[0].first =
+        std::max(ranked[0].first, gathered / ((is_scattered ? kScatteredPerSecond : kGatheredPerSecond) * chip.cores));
   }
   std::sort(ranked.begin(), ranked.end());
   std::vector<std::string> names;

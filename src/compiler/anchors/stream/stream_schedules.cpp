@@ -58,10 +58,21 @@ bool has_inner_windows(const std::vector<Group>& groups) {
          groups.back().is_stored_innermost && !groups.back().may_split && !is_inner_window(groups.back());
 }
 
+/// What a kernel's groups do not show of it.
+struct Work {
+  bool scans = false;
+  bool has_moments = false;  ///< whose loop carries three tiles
+  bool loads_halves = false;
+  bool has_run_time_rows = false;  ///< a row that is passed over twice, and that no tile can be sure to hold
+  /// As in distances between points: each element loaded goes into many results, so tiles should be large and square.
+  bool is_all_pairs = false;
+};
+
 /// Spreads a reduction that only the root needs over more programs, until there are enough to fill the chip.
 void split(Schedule& schedule, bool has_long_steps, const Chip& chip) {
   int64_t steps = 1;
   for (const Tiling& tiling : schedule.tilings) steps *= tiling.group.may_split ? tiling.steps : 1;
+  has_long_steps |= schedule.programs() < chip.cores / 2 && schedule.tiles_in_a_program() >= 4 * steps;
   if (steps <= (has_long_steps ? 1 : (schedule.programs() < int64_t{6} * chip.cores ? 8 : 64))) return;
   int64_t wanted =
       std::max(std::min(ceil_div(int64_t{8} * chip.cores, schedule.programs()), has_long_steps ? steps : steps / 2),
@@ -145,7 +156,7 @@ Schedule cook(const std::vector<Group>& groups, const Recipe& recipe, const Chip
   return schedule;
 }
 
-std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bool is_all_pairs, const Chip& chip) {
+std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Work& work, const Chip& chip) {
   int64_t window = 1;
   int64_t parallel = 1;
   int contiguous = 0;
@@ -160,11 +171,23 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
   const Windows loop = Windows::Looped;
   if (has_inner_windows(groups) && held == 1)
     return {{1024, 8, 32}, {2048, 16, 64}, {2048, 16, 32}, {1024, 8, 64}, {512, 4, 32}};
-  if (is_all_pairs && window > 1 && held == 1 && parallel >= int64_t{4096} * chip.cores)
+  if (work.is_all_pairs && window > 1 && held == 1 && parallel >= int64_t{4096} * chip.cores)
     return {{8192, 64, 64, loop}, {4096, 32, 64, loop}, {4096, 32, 32, loop}, {1024, 8, 32, loop}};
   if (is_slid && held <= kLargestWindow) {
-    return {{256, 2, 64, loop},  {512, 4, 0, loop}, {2048, 16, 0, Windows::InnerTiled}, {1024, 8, 0, loop},
-            {512, 4, 128, loop}, {256, 2, 0, loop}, {1024, 8, 0, Windows::InnerTiled},  {512, 4, 0, loop, true, true}};
+    const Recipe tiled{2048, 16, 0, Windows::InnerTiled};
+    std::vector<Recipe> recipes{{256, 2, 64, loop},
+                                {512, 4, 0, loop},
+                                tiled,
+                                {1024, 8, 0, loop},
+                                {512, 4, 128, loop},
+                                {256, 2, 0, loop},
+                                {1024, 8, 0, Windows::InnerTiled},
+                                {512, 4, 0, loop, true, true}};
+    // A few programs would each wait for memory at every step of a long column.
+    const bool is_column = std::ranges::count_if(groups, &Group::is_reduced) == 1 && window >= 64;
+    const bool skips_halves = held > 1 && work.loads_halves && ends_reduced;
+    if ((is_column && parallel < int64_t{1024} * chip.cores) || skips_halves) recipes.insert(recipes.begin(), tiled);
+    return recipes;
   }
   if (held > 1) {
     const bool is_outer = !groups.back().is_reduced && groups.back().is_stored_innermost;
@@ -173,36 +196,52 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, bool scans, bo
     const auto looped = [&](int64_t tile, int per_thread) {
       return Recipe{tile, per_thread, width, Windows::InTile, false};
     };
-    if (scans && held > kLargestHeldRow) return {looped(2048, 8), looped(4096, 16), looped(8192, 16)};
+    if (work.scans && held > kLargestHeldRow) return {looped(2048, 8), looped(4096, 16), looped(8192, 16)};
     if (is_outer && smallest_tile > kLargestHeldRow / 2)
       return {looped(8192, 16), looped(16384, 16), looped(4096, 16), {16384, 16}};
+    const bool has_many_axes = std::ranges::count_if(groups, &Group::is_reused) > 1;
+    const bool would_spill = smallest_tile > kLargestHeldRow
+                                 ? has_many_axes || work.has_moments
+                                 : smallest_tile > kLargestHeldRow / 2 && (has_many_axes || work.has_run_time_rows);
+    if (would_spill) return {looped(8192, 16), looped(16384, 16), looped(2048, 8), {32768, 32}, looped(4096, 8)};
     if (smallest_tile > 4 * kLargestHeldRow)
       return {looped(16384, 16), looped(8192, 16), looped(32768, 32), looped(4096, 8)};
     if (smallest_tile > kLargestHeldRow) return {looped(32768, 32), looped(16384, 16), looped(8192, 16)};
     std::vector<Recipe> recipes{{2048, 8}, {4096, 16}, {1024, 8}, {4096, 32}, {16384, 32}};
+    // Fewer warps have less to exchange for a fold along each of several axes.
+    if (has_many_axes && smallest_tile >= 4096) std::swap(recipes[0], recipes[1]);
     // Rows that are summed too, as in a norm's backward pass. With one in a tile, that needs nothing of other warps.
     if (window > kLargestWindow && !is_outer && smallest_tile >= 256 && smallest_tile <= 4096) {
       const auto rows = [&](int per_thread, int stages) {
-        return one_wave({smallest_tile, per_thread}, stages,
-                        static_cast<int>(std::min<int64_t>(4096 / smallest_tile, 4)));
+        return one_wave({smallest_tile, per_thread}, stages, static_cast<int>(4096 / smallest_tile));
       };
       recipes.insert(recipes.begin(), {rows(8, 3), rows(4, 3), rows(8, 4), rows(8, 1)});
     }
     if (is_outer) recipes = {{smallest_tile, 16}, {smallest_tile * 4, 32}, {smallest_tile * 2, 16}, {2048, 8}};
     std::erase_if(recipes, [](const Recipe& recipe) { return recipe.tile > kLargestHeldRow; });
     if (window > 1 && window <= kWarp) {
-      recipes.insert(recipes.begin(), {{2048, 8, 0, Windows::Looped, true, true}, {2048, 16, 0, Windows::Looped}});
-      if (is_outer) recipes.insert(recipes.begin(), {smallest_tile, 16, 0, Windows::Looped});
+      // A looped window takes every other element of a row, which for half types wastes most of each load.
+      recipes.insert(recipes.begin() + (work.loads_halves && ends_reduced ? 1 : 0),
+                     {{2048, 8, 0, Windows::Looped, true, true}, {2048, 16, 0, Windows::Looped}});
     }
     // A scan passes over its row only once, so it has no reason to hold a long one.
     if (smallest_tile > 4096)
-      recipes.insert(scans ? recipes.begin() : recipes.end(), {looped(2048, 8), looped(8192, 16)});
+      recipes.insert(work.scans ? recipes.begin() : recipes.end(), {looped(2048, 8), looped(8192, 16)});
     return recipes;
   }
   if (contiguous > 1)
     return {{4096, 16, 128}, {2048, 16, 32}, {2048, 8, 64}, {4096, 16, 64}, {2048, 8, 128}, {1024, 8, 32}};
-  if (window == 1)
-    return {{1024, 8}, {512, 4}, {2048, 8, 512}, {1024, 8, 0, Windows::InTile, true, true}, {4096, 16, 256}};
+  if (window == 1) {
+    std::vector<Recipe> recipes{
+        {1024, 8}, {512, 4}, {2048, 8, 512}, {1024, 8, 0, Windows::InTile, true, true}, {4096, 16, 256}};
+    // Rows of halves that start anywhere in a vector are loaded an element at a time, unless they are joined.
+    if (work.loads_halves && groups.size() > 1 && groups.back().extent % kNarrowestLoad != 0 &&
+        parallel >= kLargestUnsplit)
+      std::swap(recipes[0], recipes[3]);
+    return recipes;
+  }
+  if (ends_reduced && work.has_moments && std::ranges::count_if(groups, &Group::is_reduced) > 1)
+    return {{2048, 8}, {4096, 16}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
   if (ends_reduced) return {{4096, 16}, {2048, 8}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
   std::vector<Recipe> recipes{{2048, 4, 128}, {4096, 4, 256}, {1024, 4, 64},
                               {2048, 8, 128}, {512, 4, 64},   {2048, 16, 32}};
@@ -241,17 +280,39 @@ std::optional<Recipe> thin_recipe(const Graph& graph, const Space& space, const 
 /// For a depthwise convolution with its channels last. With two results in a thread, as a pool takes, a tap costs four
 /// times the instructions.
 std::vector<Recipe> depthwise_recipes(const Graph& graph, const Space& space, const std::vector<Group>& groups,
-                                      const Chip& chip) {
+                                      const Work& work, const Chip& chip) {
   for (const int sum : has_inner_windows(groups) ? std::vector<int>{} : computed<Reduce>(graph, space)) {
     if (depthwise_channels(graph, space, sum) != groups.back().axes.back()) continue;
     const int64_t results = typical(space.points(space[sum].uses));
-    const bool is_half = std::ranges::any_of(
-        space.instances, [&](const Instance& it) { return it.is_load && byte_size(graph[it.node].dtype) == 2; });
     const Recipe narrow{1024, 8, 64, Windows::Looped};
-    if (is_half && results >= int64_t{4096} * chip.cores) return {{2048, 16, 64, Windows::Looped}, narrow};
+    if (work.loads_halves && results >= int64_t{4096} * chip.cores) return {{2048, 16, 64, Windows::Looped}, narrow};
     if (results >= int64_t{1024} * chip.cores) return {narrow};
   }
   return {};
+}
+
+/// For windows that move along an image's rows by one element, as a depthwise convolution's do with channels first.
+std::optional<Recipe> row_window_recipe(const Graph& graph, const Space& space, const std::vector<Group>& groups,
+                                        const Chip& chip) {
+  constexpr int64_t kLongRow = 128;
+  const std::vector<int> reductions = computed<Reduce>(graph, space);
+  const std::optional<Index> image = reductions.size() == 1 ? row_windows(graph, space, reductions[0]) : std::nullopt;
+  if (!image || groups.back().is_reduced || image->factor_of(groups.back().axes.back()) != 1) return std::nullopt;
+  if (typical(space.points(space[reductions[0]].uses)) < int64_t{4096} * chip.cores) return std::nullopt;
+  const int64_t row = groups.back().extent;
+  if (typical(space.points(space[reductions[0]].own_axes)) < 32)
+    return row < kLongRow ? std::optional(Recipe{512, 4, 0, Windows::Looped, true, true}) : std::nullopt;
+  return row >= 64 && row % 16 == 0 ? Recipe{2048, 16, 0, Windows::InnerTiled} : Recipe{1024, 8, 0, Windows::Looped};
+}
+
+Work work_of(const Graph& graph, const Space& space) {
+  const auto takes_moments = [&](int id) { return graph[space[id].node].as<Reduce>()->reducer == Reducer::Moments; };
+  const auto loads_halves = [&](const Instance& it) { return it.is_load && byte_size(graph[it.node].dtype) == 2; };
+  const auto is_run_time_row = [](const Axis& it) { return is_reused(it) && is_run_time(it.extent); };
+  return {.scans = !computed<Scan>(graph, space).empty(),
+          .has_moments = std::ranges::any_of(computed<Reduce>(graph, space), takes_moments),
+          .loads_halves = std::ranges::any_of(space.instances, loads_halves),
+          .has_run_time_rows = std::ranges::any_of(space.axes, is_run_time_row)};
 }
 
 }  // namespace
@@ -263,16 +324,18 @@ std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel,
     bytes += access.bytes;
     loaded += access.is_store ? 0 : access.bytes;
   }
-  // As in distances between points: each element loaded goes into many results, so tiles should be large and square.
-  const bool is_all_pairs = loaded * 32 < bytes;
+  Work work = work_of(graph, space);
+  work.is_all_pairs = loaded * 32 < bytes;
   const auto points = static_cast<double>(typical(space.points(space.tiled_axes())));
   const double operations = points * 8;
   const double seconds = std::max(bytes / (chip.memory_bytes_per_s * kMemoryShare), operations / chip.float32_flops);
   const std::vector<Group> groups = groups_of(graph, kernel, space, false);
   std::vector<Schedule> schedules;
-  std::vector<Recipe> recipes = recipes_for(groups, !computed<Scan>(graph, space).empty(), is_all_pairs, chip);
-  const std::vector<Recipe> depthwise = depthwise_recipes(graph, space, groups, chip);
+  std::vector<Recipe> recipes = recipes_for(groups, work, chip);
+  const std::vector<Recipe> depthwise = depthwise_recipes(graph, space, groups, work, chip);
   recipes.insert(recipes.begin(), depthwise.begin(), depthwise.end());
+  if (const std::optional<Recipe> rows = row_window_recipe(graph, space, groups, chip))
+    recipes.insert(recipes.begin(), *rows);
   if (const std::optional<Recipe> thin = thin_recipe(graph, space, groups))
     recipes = {*thin, {8192, 64}, {8192, 32}, {16384, 64}, {4096, 32}, {4096, 16}};
   for (const Recipe& recipe : recipes) {
