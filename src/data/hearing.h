@@ -20,6 +20,7 @@ struct Hearing {
   std::string chip;  ///< where this machine's GPU is not that chip, the candidate is compiled for it and interpreted
   bool needs_counters = false;
   std::optional<int64_t> parent;
+  bool seeks_failure = false;  ///< as in JudgeOptions
 };
 
 /// Gives the verdict, with its `attempt`. Called from several threads at once.

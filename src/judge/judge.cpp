@@ -27,6 +27,7 @@ namespace {
 
 constexpr size_t most_remembered_bytes = size_t{64} << 20;
 constexpr size_t longest_quote = 200;
+constexpr long many_judgings = 4;
 constexpr int64_t bytes_for_a_pair = int64_t{3300} << 20;
 
 std::unique_ptr<const Backend> backend_for(const Task& task, const JudgeOptions& options, const Machine& machine) {
@@ -49,6 +50,7 @@ Ruling run_stages(Judging& judging) {
   try {
     set_up(judging);
     run_trials(judging);
+    if (judging.options.seeks_failure) return {Status::unsupported, "no trial fails, and it was judged no further"};
     run_timed_rounds(judging);
     judging.backend.check_launches(judging);
     account_for_kernels(judging);
@@ -138,6 +140,7 @@ struct Judge::State {
 
   ForkServer& server;
   std::optional<Turnstile> pairs;
+  std::shared_ptr<void> in_progress = std::make_shared<char>();  ///< each judging holds it too
   WorkerSupply supply;
   std::mutex mutex;
   std::unordered_map<std::string, TaskLessons> tasks;
@@ -164,6 +167,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
   if (Verdict verdict = blank_verdict(); !(verdict.message = backend->obstacle(machine)).empty()) return verdict;
   std::unique_lock<Turnstile> turn;
   if (state_->server.reuses_workers() && !machine.gpu.empty()) turn = std::unique_lock(state_->room_for_pairs(machine));
+  const std::shared_ptr<void> in_progress = state_->in_progress;
   const double start = steady_seconds();
   std::random_device entropy;
   const std::string task_text = nlohmann::json(task).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
@@ -181,6 +185,7 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       Judging judging{*backend, state_->server, machine, task, candidate, options, lessons, verdict, state_->supply};
       judging.code = code.value_or("");
       judging.has_code = code.has_value();
+      judging.is_among_many = in_progress.use_count() > many_judgings;
       judging.may_pass_strict = asks_for_strict;
       const bool is_plain = options.peers.empty() && !lessons.needs_all_queues && !lessons.needs_whole_gpu;
       const bool shares = is_plain && !lessons.of_task.needs_own_reference && (known || options.seed);

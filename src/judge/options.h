@@ -70,6 +70,8 @@ struct JudgeOptions {
       300;  ///< for all the candidate's work, and for each step of the reference's; waiting for the GPU is free
   bool allow_library = false;
   bool profile = false;
+  /// Only a failure is of interest. A candidate that gets through the trials is not timed, and is `unsupported`.
+  bool seeks_failure = false;
   bool reports_strict = false;  ///< the verdict also says whether the candidate passes the strict rules
   std::string chip;             ///< without a GPU: compile the kernels for this chip too
   std::vector<Peer> peers;

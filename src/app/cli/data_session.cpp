@@ -46,6 +46,7 @@ Hear DataSession::hear() {
     request.parent = hearing.parent;
     if (!hearing.chip.empty()) request.options.chip = hearing.chip;
     request.options.judge.profile |= hearing.needs_counters;
+    request.options.judge.seeks_failure = hearing.seeks_failure;
     request.options.judge.allow_library |= hearing.author.empty();
     const bool has_gpu = !session(false).machine().at("gpu").is_null();
     Session& chosen = session(has_gpu && !hearing.chip.empty() && hearing.chip != local_chip());

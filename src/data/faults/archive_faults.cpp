@@ -55,8 +55,9 @@ std::vector<Injection> inject_into(Archive& archive, const Hear& hear, const Rec
     const FaultKind& kind = fault_kind_named(mutant.kind);
     if (!ExportOptions::is_among(std::string(kind.name), options.kinds) || !can_show(kind, pass)) continue;
     if (!kind.symptom.empty() && kind.symptom != "register_spill" && errors_left-- <= 0) continue;
-    const Hearing hearing{pass.task, mutant.code, fmt::format("{}{}", kFaultAuthor, kind.name), chip,
-                          needs_counters(kind.symptom)};
+    Hearing hearing{pass.task, mutant.code, fmt::format("{}{}", kFaultAuthor, kind.name), chip,
+                    needs_counters(kind.symptom)};
+    hearing.seeks_failure = kind.symptom.empty();
     tried.push_back(try_fault(archive, hear, {short_name_of(pass.task), std::string(kind.name), chip}, hearing, without,
                               kLeastExcess));
     shown += tried.back().symptom.empty() ? 0 : 1;

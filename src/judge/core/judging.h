@@ -113,7 +113,7 @@ struct Judging {
   bool is_in_gpu_group() const { return on_gpu() && workers && workers->reference.is_in_group(); }
   bool reuses_workers() const { return workers && workers->served; }
   /// Whether many other judgings are likely to be waiting for the GPU.
-  bool is_in_crowd() const { return is_in_gpu_group() || (on_gpu() && reuses_workers()); }
+  bool is_in_crowd() const { return is_in_gpu_group() || (on_gpu() && (is_among_many || reuses_workers())); }
   bool on_gpu() const { return !machine.gpu.empty(); }
   /// Whether the candidate runs on neither a GPU nor another accelerator.
   bool is_interpreted() const;
@@ -136,6 +136,7 @@ struct Judging {
 
   std::string code;  ///< the candidate without the rest of a reply
   bool has_code = true;
+  bool is_among_many = false;  ///< several other judgings were in progress when it began
   std::mt19937_64 seeds;
   double lap_start = 0;
   TaskSizes sizes;
