@@ -30,6 +30,12 @@ Session& DataSession::session(bool without_gpu) {
   return *session;
 }
 
+void DataSession::end_sessions() {
+  const std::scoped_lock lock(mutex_);
+  local_.reset();
+  interpreting_.reset();
+}
+
 std::string DataSession::local_chip() {
   const Chip* chip = gpu_named_in(text_at(session(false).machine(), "gpu"));
   return chip == nullptr ? "" : std::string(chip->name);

@@ -28,6 +28,9 @@ class DataSession {
   Session& session() { return session(/*without_gpu=*/false); }
   AnswerBook& answers() { return answers_; }
 
+  /// Frees the GPU of their workers. Nothing may be using them; `session` starts another.
+  void end_sessions();
+
  private:
   Session& session(bool without_gpu);
 

@@ -107,6 +107,7 @@ class DatasetBuild {
     parallel_for(left, jobs, [&, done = static_cast<size_t>(yield_.tasks)](size_t place) {
       if (std::optional<BuiltTask> task = next_task()) work_on(*task, (done + place) % settings_.data.break_every == 0);
     });
+    session_.end_sessions();
     return write_datasets();
   }
 
