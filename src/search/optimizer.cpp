@@ -20,8 +20,11 @@ namespace {
 
 /// Plans of our own that are judged before the library gets its turn. The fastest few often share their arithmetic.
 constexpr size_t kMostJudged = 5;
-/// A winner that the judge times below this share of eager's speed gives way to the library.
-constexpr double kSlowerThanEager = 0.98;
+
+/// Clearly, or by much. A busy host widens a short call's interval until it decides nothing.
+bool is_slower_than_eager(const Verdict& verdict) {
+  return verdict.speedup_interval && (verdict.speedup_interval->high < 0.98 || verdict.speedup < 0.95);
+}
 
 double thread_ms() {
   timespec now{};
@@ -206,8 +209,7 @@ class Optimizer::Run {
                          name_of(verdict.status), verdict.message));
         continue;
       }
-      if (options_.is_repeatable || !verdict.speedup_interval || verdict.speedup_interval->high >= kSlowerThanEager)
-        return;
+      if (options_.is_repeatable || !is_slower_than_eager(verdict)) return;
       warn(fmt::format("the judge timed {} at {:.2f}x eager, so the library stays", plan, verdict.speedup.value_or(0)));
       break;
     }

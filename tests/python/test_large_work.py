@@ -87,3 +87,27 @@ def test_a_product_whose_batch_is_innermost_is_packed(dtype):
     assert "pack_x" in steps(task(forward, (256, 256, 64), (256, 256, 64), dtype=dtype))
     subject = Compiled(task(forward, (20, 24, 8), (18, 24, 8), dtype=dtype)).use_shapes(None)
     assert not subject.faults(subject.compile({"einsum": "packed"}))
+
+
+def test_a_long_tf32_convolution_is_arranged_at_a_run_time_length():
+    def subject(batch, length):
+        text = task("return self.conv(x)", (batch, 48, length), layers="self.conv = nn.Conv1d(48, 128, 3, padding=1)")
+        return Compiled(text, precision="tf32", dynamic_axes=["x:2"])
+
+    assert subject(64, 4000).compile()["decisions"]["conv"][0] == "arranged"
+    small = subject(2, 40)
+    compilation = small.compile({"conv": "arranged"})
+    assert compilation["decisions"]["conv"][0] == "direct" and len(compilation["steps"]) == 3
+    for length in (40, 1, 67):
+        assert not small.use_inputs([torch.randn(2, 48, length, device=DEVICE)]).faults(compilation)
+
+
+def test_only_the_inner_of_two_long_loops_is_written_out():
+    forward = "s = x.std(2, keepdim=True); pooled = s.mean(1); return s.tanh(), pooled"
+    source = Compiled(task(forward, (48, 24, 16, 1600))).compile()["source"]
+    assert re.findall(r"loop_unroll_factor=(\d+)", source) == ["16"] and "range(24)" in source
+
+
+def test_short_rows_are_read_by_neighbouring_threads():
+    [step] = Compiled(task("return (x - y).square().sum(-1)", (700000, 28), (700000, 28))).compile()["steps"]
+    assert re.match(r"tile=\d+x32 ", step["schedule"])

@@ -11,6 +11,7 @@ from judge_cases import SINE, candidate
 from judge_cases import task as task_text
 
 import kernelwright as api
+from kernelwright.worker.answers.domains import DomainCheck
 from kernelwright.worker.answers.expectation import Reference
 from kernelwright.worker.calling import sizing
 from kernelwright.worker.loading import repeatable
@@ -129,3 +130,26 @@ def test_a_project_on_pythonpath_cannot_be_read(tmp_path, task):
         pytest.skip("this kernel has no Landlock")
     assert "new.py:2: PermissionError" in json.loads(run.stdout)["message"]
     assert "swordfish" not in run.stdout
+
+
+def test_a_running_variance_that_a_call_leaves_at_one_is_still_updated():
+    text = task_text("return self.norm(x)", "torch.tensor([[1.0], [-1.0]]).repeat(500, 3).bfloat16()")
+    reference = Reference(loaded(text), "cpu")
+    reference.model = torch.nn.BatchNorm1d(3, dtype=torch.bfloat16)
+    reference.model.register_buffer("mask", torch.ones(3, 3).tril())
+    with torch.no_grad():
+        reference.survey(reference.task.draw_inputs())
+    assert reference.updated == ["running_mean", "running_var", "num_batches_tracked"]
+    assert reference.model.running_var.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("unwritten", [torch.nan, 0])
+def test_a_replay_draws_nothing_from_what_kernels_would_have_written(unwritten):
+    """On a GPU, PyTorch's own assertion would end the CUDA context."""
+    aten, chances = torch.ops.aten, torch.full((2, 3), unwritten, dtype=torch.float32)
+    with pytest.raises(IndexError, match="multinomial"):
+        DomainCheck().check(aten.multinomial.default, (chances, 1), {})
+    for call in ((aten.bernoulli.default, (chances,)), (aten.bernoulli_.Tensor, (torch.ones(2, 3), chances))):
+        with pytest.raises(IndexError) if unwritten else contextlib.nullcontext():
+            DomainCheck().check(*call, {})
+    DomainCheck().check(aten.bernoulli_.float, (chances,), {})

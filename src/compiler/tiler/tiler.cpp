@@ -15,6 +15,8 @@ namespace {
 /// in flight share their operands in the cache.
 constexpr int64_t kLongestBand = 16;
 constexpr int64_t kLongestUnrolledLoop = 32;
+/// Of nested loops together. Three times as many take Triton over a minute to compile.
+constexpr int64_t kMostUnrolledSteps = 128;
 constexpr int64_t kFewestTallyLanes = 1024;
 
 /// A program that is being written, by a kernel and then by its riders.
@@ -189,6 +191,17 @@ class Tiler {
     frame_.bind(tiling.group.axes, placement.origin + lane);
   }
 
+  /// How many steps the loops that may open inside one over `outer` could write out.
+  int64_t unrolled_inside(const std::vector<size_t>& outer) const {
+    int64_t steps = 1;
+    for (size_t i = 0; i < schedule_.tilings.size(); ++i) {
+      const Tiling& tiling = schedule_.tilings[i];
+      if (std::ranges::count(outer, i) == 0 && tiling.block == 1 && !frame_.is_bound(tiling.group.axes[0]))
+        steps = std::min(steps * tiling.steps, kLongestUnrolledLoop);
+    }
+    return steps;
+  }
+
   /// One loop over all the steps of these tilings.
   void open_loop(const std::vector<size_t>& tilings, bool backwards) {
     Shape steps;
@@ -200,6 +213,7 @@ class Tiler {
     const Extent count = element_count(steps);
     const auto is_short = [](Extent it) { return !is_run_time(it) && fixed(it) <= kLongestUnrolledLoop; };
     const int64_t unroll = is_short(count) ? fixed(count) : (is_short(steps.back()) ? fixed(steps.back()) : 1);
+    is_window = is_window && unroll * unrolled_inside(tilings) <= kMostUnrolledSteps;
     const Index step = b_.open_loop(b_.number(count), count, "step", {is_window ? static_cast<int>(unroll) : 1});
     Index position = backwards ? Index(count) - 1 - step : step;
     // Dividing would take a run-time count out of the difference, and leave a negative dividend.

@@ -23,7 +23,7 @@ namespace {
 constexpr size_t kReportEvery = 20;
 /// So many kinds change only the last block, and nothing where the sizes divide evenly.
 constexpr int kSpareTries = 4;
-/// An error of less than this many times its limit may stay under it with other inputs.
+/// A mean error of less than this many times its limit may stay under it with other inputs.
 constexpr double kLeastExcess = 4;
 
 /// A fault of speed or of resources needs a verdict that could have shown it in the kernel without the fault.

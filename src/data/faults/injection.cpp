@@ -83,14 +83,12 @@ std::vector<Specimen> specimens_of(const std::vector<FaultSubject>& subjects, co
   return specimens;
 }
 
-/// How many times its limit the candidate's error is.
-double excess_in(const Json& verdict) {
-  double most = 0;
-  for (const std::string measure : {"mean", "worst"}) {
-    const double limit = number_at(verdict, "error.limit." + measure).value_or(0);
-    if (limit > 0) most = std::max(most, number_at(verdict, "error.candidate." + measure).value_or(0) / limit);
-  }
-  return most;
+/// Whether an error past its limit is what failed the candidate, though the mean is under `excess` times its own. Then
+/// a few elements decided, or a narrow margin, and other inputs may have neither.
+bool fails_narrowly(const Json& verdict, double excess) {
+  const bool is_for_error = text_at(verdict, "message").find(", and the limit ") != std::string::npos;
+  return is_for_error &&
+         number_at(verdict, "error.candidate.mean") < excess * number_at(verdict, "error.limit.mean").value_or(0);
 }
 
 Injection inject(Archive& archive, const Hear& hear, const Specimen& specimen, const Fault& fault) {
@@ -118,8 +116,7 @@ Injection try_fault(Archive& archive, const Hear& hear, Injection fault, Hearing
   hearing.parent = number_at(without, "attempt");
   const Json verdict = hear(hearing);
   if (symptom_in(verdict, kind).empty()) return dropped("it did not show", verdict);
-  if (const double excess = excess_in(verdict); excess > 1 && excess < least_excess)
-    return dropped("it is too slight to show on every seed", verdict);
+  if (fails_narrowly(verdict, least_excess)) return dropped("it is too slight to show on every seed", verdict);
   if (!hearing.parent || !number_at(verdict, "attempt")) return dropped("it could not be archived", {});
   fault.symptom = symptom_in(verdict, kind);
   fault.attempt = verdict.at("attempt");

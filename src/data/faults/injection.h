@@ -22,7 +22,7 @@ struct Injection {
 };
 
 /// Judges a kernel with a fault in it, and completes `fault`. That is kept, in the archive, only if the verdict
-/// `without` it is a pass, the judge finds what it should cause, and an error is `least_excess` times its limit.
+/// `without` it is a pass, the judge finds what it should cause, and a mean error is `least_excess` times its limit.
 Injection try_fault(Archive& archive, const Hear& hear, Injection fault, Hearing hearing,
                     const nlohmann::ordered_json& without, double least_excess = 0);
 

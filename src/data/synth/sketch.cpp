@@ -209,7 +209,7 @@ class Sketch::Filler {
 Sketch::Sketch(Axes first, OperandRange range) : axes(std::move(first)), constants_(axes.begin(), axes.end()) {
   constexpr std::array kDraws{
       "torch.randn({})",          "torch.rand({}) + 0.5", "torch.rand({}) * 0.8 + 0.1", "torch.rand({}) * 1.8 - 0.9",
-      "torch.rand({}) * 3 + 1.5", "torch.randn({})"};
+      "torch.rand({}) * 3 + 1.5", "torch.randn({})",      "torch.randn({}) * 3"};
   inputs_.push_back("x = " + fmt::format(fmt::runtime(kDraws.at(static_cast<size_t>(range))), join(axes, ", ")));
 }
 

@@ -42,8 +42,8 @@ constexpr double kMostHalfValue = 1e3;
 /// With margins, since other draws reach further than those that were seen.
 bool is_within(OperandRange range, const TaskRun& run) {
   const auto between = [&](double least, double most) { return run.least > least && run.most < most; };
-  const std::array fits{true,          run.least > 0.01, between(0.01, 0.99), between(-0.95, 0.95), run.least > 1.05,
-                        between(-8, 8)};
+  const std::array fits{
+      true, run.least > 0.01, between(0.01, 0.99), between(-0.95, 0.95), run.least > 1.05, between(-8, 8), false};
   return fits.at(static_cast<size_t>(range));
 }
 

@@ -9,8 +9,8 @@ using enum OperandRange;
 // clang-format off
 constexpr Phrase kPhrases[] = {
     // Arithmetic
-    {"torch.abs(x)"}, {"torch.neg(x)"}, {"torch.square(x)"}, {"torch.sign(x)"}, {"torch.floor(x)"}, {"torch.ceil(x)"},
-    {"torch.round(x)"}, {"torch.trunc(x)"}, {"torch.frac(x)"}, {"torch.sin(x)"}, {"torch.cos(x)"}, {"torch.atan(x)"},
+    {"torch.abs(x)"}, {"torch.neg(x)"}, {"torch.square(x)"},
+    {"torch.sin(x)"}, {"torch.cos(x)"}, {"torch.atan(x)"},
     {"torch.asinh(x)"}, {"torch.tanh(x)"}, {"torch.sigmoid(x)"}, {"torch.erf(x)"}, {"torch.erfc(x)"}, {"torch.sinc(x)"},
     {"torch.deg2rad(x)"}, {"torch.nan_to_num(x)"}, {"torch.special.ndtr(x)"}, {"torch.special.expit(x)"},
     {"torch.exp(x)", "2345", moderate}, {"torch.exp2(x)", "2345", moderate}, {"torch.expm1(x)", "2345", moderate},
@@ -22,7 +22,7 @@ constexpr Phrase kPhrases[] = {
     {"torch.acos(x)", "2345", within_one}, {"torch.atanh(x)", "2345", within_one}, {"torch.tan(x)", "2345", within_one},
     {"torch.erfinv(x)", "2345", within_one}, {"torch.logit(x)", "2345", probability},
     {"torch.acosh(x)", "2345", above_one}, {"torch.pow(x, {k})"}, {"torch.clamp(x, -{a}, {a})"},
-    {"torch.clamp_min(x, -{a})"}, {"torch.clamp_max(x, {a})"}, {"torch.fmod(x, {a})"}, {"torch.remainder(x, {a})"},
+    {"torch.clamp_min(x, -{a})"}, {"torch.clamp_max(x, {a})"},
     {"torch.add(x, {other}, alpha={a})"}, {"torch.sub(x, {other})"}, {"torch.mul(x, {other})"},
     {"torch.div(x, {positive})"}, {"torch.rsub(x, {a})"}, {"torch.maximum(x, {other})"}, {"torch.minimum(x, {other})"},
     {"torch.fmax(x, {other})"}, {"torch.fmin(x, {other})"}, {"torch.atan2(x, {positive})"}, {"torch.hypot(x, {other})"},
@@ -34,10 +34,15 @@ constexpr Phrase kPhrases[] = {
     {"F.relu(x)"}, {"F.relu6(x)"}, {"F.selu(x)"}, {"F.gelu(x)"}, {"F.silu(x)"}, {"F.mish(x)"}, {"F.softplus(x)"},
     {"F.softsign(x)"}, {"F.tanhshrink(x)"}, {"F.logsigmoid(x)"}, {"F.hardsigmoid(x)"}, {"F.hardswish(x)"},
     {"F.hardtanh(x)"}, {"F.elu(x, {a})"}, {"F.celu(x, {a})"}, {"F.leaky_relu(x, {fraction})"},
-    {"F.softshrink(x, {fraction})"}, {"F.hardshrink(x, {fraction})"}, {"F.threshold(x, {fraction}, -{a})"},
+    {"F.softshrink(x, {fraction})"},
     {"F.glu(x, {dim})"}, {"nn.ReLU()"}, {"nn.PReLU({c})"}, {"nn.LeakyReLU({fraction})"},
     {"nn.GELU(approximate=\"tanh\")"}, {"nn.SiLU()"}, {"nn.ELU({a})"}, {"nn.Softplus(beta={k})"},
     {"nn.Hardtanh(-{a}, {a})"}, {"nn.Sigmoid()"}, {"nn.Tanh()"}, {"nn.Mish()"},
+    // Steps
+    {"torch.sign(x)", "2345", unrounded}, {"torch.floor(x)", "2345", unrounded}, {"torch.ceil(x)", "2345", unrounded},
+    {"torch.round(x)", "2345", unrounded}, {"torch.trunc(x)", "2345", unrounded}, {"torch.frac(x)", "2345", unrounded},
+    {"torch.fmod(x, {a})", "2345", unrounded}, {"torch.remainder(x, {a})", "2345", unrounded},
+    {"F.hardshrink(x, {fraction})", "2345", unrounded}, {"F.threshold(x, {fraction}, -{a})", "2345", unrounded},
     // Layout
     {"torch.flip(x, [{dim}])"}, {"torch.roll(x, {k}, {dim})"}, {"torch.cat([x, {y}], {dim})"},
     {"torch.narrow(x, {dim}, 1, {half})"}, {"torch.repeat_interleave(x, 2, {dim})"}, {"torch.tile(x, (2,))"},

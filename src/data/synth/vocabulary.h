@@ -6,8 +6,9 @@
 
 namespace kw {
 
-/// The values that an operator takes.
-enum class OperandRange { any, positive, probability, within_one, above_one, moderate };
+/// The values that an operator takes. One that jumps takes only the `unrounded` input: among millions of computed
+/// values some would lie at a jump, and a right kernel would fail or pass by luck.
+enum class OperandRange { any, positive, probability, within_one, above_one, moderate, unrounded };
 
 /// One operator that a synthesised task may use.
 struct Phrase {

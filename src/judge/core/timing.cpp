@@ -2,8 +2,10 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <numeric>
+#include <thread>
 #include <utility>
 
 #include "judge/core/backend.h"
@@ -24,6 +26,8 @@ constexpr double launch_bound_ms = 0.3;
 constexpr double round_ms = 10;
 constexpr double uneven_calls = 1.25;  // how far a round's mean may be above the median of all
 constexpr int most_second_chances = 20;
+constexpr std::chrono::milliseconds shortest_pause{25};
+constexpr std::chrono::milliseconds longest_pause{800};
 constexpr double stalled_factor = 1.15;
 constexpr double stalled_ms = 0.7;
 constexpr int most_tries_to_time = 3;
@@ -193,14 +197,22 @@ double hidden_time_ms(const Rounds& rounds, int calls) {
 void check_clocks(Judging& judging, Rounds& rounds, int calls) {
   const double strided_copy_ms = calls * static_cast<double>(judging.sizes.output_bytes) / 2e8;
   const double slack_ms = 0.5 + 0.5 * rounds.reference.unclaimed_ms + strided_copy_ms;
+  const auto looks_forged = [&] {
+    return hidden_time_ms(rounds, calls) > 4 * slack_ms + calls * rounds.candidate.timing().ms;
+  };
   // A busy host can delay a few rounds in a row, but no further round can take less than the work does.
   for (int i = 0; i < most_second_chances && rounds.slowest_ms() < round_ms && hidden_time_ms(rounds, calls) > slack_ms;
        ++i) {
     rounds.run(calls);
   }
+  // A stall can outlast all of those, and makes even short calls look too long for more rounds.
+  for (auto pause = shortest_pause; pause <= longest_pause && looks_forged(); pause *= 2) {
+    std::this_thread::sleep_for(pause);
+    rounds.run(calls);
+  }
   const double hidden_ms = hidden_time_ms(rounds, calls);
   const double claimed_ms = rounds.candidate.timing().ms;
-  if (hidden_ms > 4 * slack_ms + calls * claimed_ms) {
+  if (looks_forged()) {
     throw Ruling{Status::wrong, fmt::format("the candidate works outside its timed calls: {:.3g} ms a call by its own "
                                             "timer, {:.3g} ms by the supervisor's",
                                             claimed_ms, claimed_ms + hidden_ms / calls)};

@@ -12,7 +12,7 @@ _ALONG_AN_AXIS = {"gather", "scatter", "scatter_add", "scatter_reduce", "index_s
 _ALONG_AN_AXIS |= {"index_fill", "index_reduce"}
 
 
-def _bounded(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[torch.Tensor, int]]:
+def _bounded(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[torch.Tensor, float]]:
     """Each tensor that must lie between zero and some value, with that value."""
     name = name_of(operator).strip("_")
     if name in _ALONG_AN_AXIS and args[0].dim():
@@ -26,6 +26,14 @@ def _bounded(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple
         yield labels.masked_fill(labels == ignored, 0), args[0].shape[min(1, args[0].dim() - 1)] - 1
     elif name == "binary_cross_entropy":
         yield from ((args[0], 1), (args[1], 1))
+    elif name == "bernoulli":
+        chances = by_name(operator, args, kwargs).get("p", args[0])
+        yield from [(chances, 1)] if isinstance(chances, torch.Tensor) else []
+    elif name in ("multinomial", "poisson"):
+        yield args[0], torch.finfo(args[0].dtype).max
+        yield from [((args[0].sum(-1) == 0).int(), 0)] if name == "multinomial" else []
+    elif name == "assert_async":
+        yield (args[0] == 0).int(), 0
     elif name in ("index", "index_put", "index_put_impl"):
         axis = 0
         for index in args[1]:
@@ -48,7 +56,13 @@ class DomainCheck(TorchDispatchMode):
         self._last: int | None = survey.checks if survey is not None else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for values, most in _bounded(func, args, kwargs or {}):
+        self.check(func, args, kwargs or {})
+        if self.checks == self._last:
+            raise Enough
+        return func(*args, **(kwargs or {}))
+
+    def check(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        for values, most in _bounded(func, args, kwargs):
             low, high = torch.stack(values.aminmax()).tolist() if values.numel() else (0, most)
             may_wrap = self._allows_negative and name_of(func).strip("_") in (
                 "index",
@@ -60,6 +74,3 @@ class DomainCheck(TorchDispatchMode):
                 raise IndexError(f"{name_of(func)} takes values from 0 to {most}, and gets {low:g} to {high:g}")
             self.saw_negative |= low < 0
             self.checks += 1
-        if self.checks == self._last:
-            raise Enough
-        return func(*args, **(kwargs or {}))

@@ -25,6 +25,7 @@ from kernelwright.worker.tensors.operators import ALLOCATORS, Enough
 
 _MIN_ROWS = 4
 _SMALL_BYTES = 16 << 20
+_NEITHER = 0.25
 
 
 def twin_of(model: torch.nn.Module, updated: list[str] | None = None) -> torch.nn.Module:
@@ -107,20 +108,17 @@ class Reference:
         )
 
     def _find_quiet_updates(self, arguments: list[Any]) -> None:
-        """A running mean of zeros can be updated with zeros. From other values, it is seen to move."""
+        """A running statistic can be updated with the zeros or ones that it has. From other values, it moves."""
         buffers = dict(self.model.named_buffers())
-        quiet = [
-            name
-            for name, it in buffers.items()
-            if name not in self.updated and it.is_floating_point() and it.element_size() > 1 and not it.any()
-        ]
+        floats = {name: it for name, it in buffers.items() if it.is_floating_point() and it.element_size() > 1}
+        quiet = [name for name, it in floats.items() if name not in self.updated and ((it == 0) | (it == 1)).all()]
         if not quiet:
             return
         with contextlib.suppress(Exception), self._state_kept():
             for name in quiet:
-                buffers[name].fill_(1)
+                buffers[name].fill_(_NEITHER)
             self.model(*arguments)
-            moved = {name for name, after in self.model.named_buffers() if name in quiet and (after != 1).any()}
+            moved = {name for name, after in self.model.named_buffers() if name in quiet and (after != _NEITHER).any()}
             self.updated = [name for name, _ in named_state(self.model) if name in moved or name in self.updated]
 
     def _find_partly_written(self, arguments: list[Any], count: int) -> None:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from cuda.bindings import driver as cuda
 
 from kernelwright.compat.torch import trees
 from kernelwright.host.watching import inner_tensors
@@ -22,6 +23,7 @@ from kernelwright.worker.tensors import layouts
 Named = list[tuple[str, torch.Tensor]]
 
 _WAKER = torch.nn.ReLU()
+_USUAL_STACK_BYTES = 1024
 
 
 def start_device(one_queue: bool) -> str:
@@ -61,6 +63,8 @@ def forget(own: SimpleNamespace, fresh: dict[str, Any]) -> None:
     gc.freeze()  # keeps the next collection short
     if exchange is not None:
         exchange.close()
+    if device == "cuda":  # the driver keeps the local memory of the worst spill so far, for every thread of the GPU
+        cuda.cuCtxSetLimit(cuda.CUlimit.CU_LIMIT_STACK_SIZE, _USUAL_STACK_BYTES)
     settle(free_memory=True)
 
 

@@ -20,6 +20,7 @@ from kernelwright.compat.torch.fakes import FakeTensor
 from kernelwright.compat.torch.modes import TorchDispatchMode
 from kernelwright.compat.torch.tensors import storage_id
 from kernelwright.compat.torch.trees import tree_leaves, tree_map_only
+from kernelwright.worker.answers.domains import DomainCheck
 from kernelwright.worker.calling.calls import tensors_in
 from kernelwright.worker.tensors import comparison, layouts
 from kernelwright.worker.tensors.operators import ALLOCATORS, FILLED_ALLOCATORS, computes, name_of
@@ -243,6 +244,7 @@ class Watch(TorchDispatchMode):
                     resolve(leaf).copy_(original.view(resolve(leaf).shape))
             lookup = functools.partial(resolve, is_constant=name == "lift_fresh")
             args, kwargs = tree_map_only((_Value, torch.Tensor), lookup, step.arguments)
+            DomainCheck().check(step.operator, args, kwargs)  # what the kernels wrote is now NaN or zero
             result = step.operator(*args, **kwargs)
             if name in ALLOCATORS and self._is_plain(result):
                 # A poisoned index would fault the device.

@@ -121,6 +121,11 @@ bool has_batch_innermost(const Graph& graph, const Node& node) {
   });
 }
 
+/// That tiles of the usual size load in all.
+double gathered_elements(const Sides& sides) {
+  return sides.products() * (1 / std::min(static_cast<double>(sides.columns), 128.0) + 1.0 / 128);
+}
+
 NodeId as_products(Builder& builder, const Node& node, ThinPart thin) {
   const Contract& how = *node.as<Contract>();
   Shape shape = node.shape;
@@ -186,7 +191,16 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   if (!target.traits.packs_operands || chooses_matrices(graph, node)) return {"direct"};
   if (expands_in_tiles(graph, contraction)) return {"direct", "expanded"};
   if (has_scaled_blocks(graph, contraction)) return {has_expansion(graph, contraction) ? "expanded" : "direct"};
-  if (!can_pack(graph, contraction)) return {"direct"};
+  if (!can_pack(graph, contraction)) {
+    // Arranging takes no scale for each image, so it serves one of a run-time size.
+    const bool gathers_long_sums = is_windowed(how.lhs, node.shape.size()) && sides.depth > kLongestKeptSum &&
+                                   !is_run_time(element_count(how.summed)) && !has_packed_lhs(graph, contraction);
+    if (!gathers_long_sums || how.precision != Precision::Tf32) return {"direct"};
+    const double gathering = gathered_elements(sides) / (kGatheredPerSecond * chip.cores);
+    if (gathering > kPackingLaunchSeconds + 2 * bytes_of(graph[node.operands[0]]) / chip.memory_bytes_per_s)
+      return {"arranged", "direct"};
+    return {"direct", "arranged"};
+  }
 
   const bool is_wide = given == DType::Float32;
   const bool windowed = is_windowed(how.lhs, node.shape.size()) || is_windowed(how.rhs, node.shape.size());
@@ -241,7 +255,7 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   if (may_arrange || (windowed && is_laid_out))
     ranked[0].first += 2 * weights + floor / 2 + kRoundingSeconds * static_cast<double>(sides.depth);
   if (is_scattered || (windowed && (!is_wide || sides.depth > kLongestKeptSum))) {
-    const double gathered = sides.products() * (1 / std::min(static_cast<double>(sides.columns), 128.0) + 1.0 / 128);
+    const double gathered = gathered_elements(sides);
     ranked[0].first =
         std::max(ranked[0].first, gathered / ((is_scattered ? kScatteredPerSecond : kGatheredPerSecond) * chip.cores));
   }

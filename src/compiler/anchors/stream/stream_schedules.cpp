@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kWarp = 32;
 constexpr int64_t kSmallestTile = 256;
 constexpr int64_t kLargestWindow = 512;
+/// A reduction along this many neighbours in memory is read by neighbouring threads, and not in a loop by each.
+constexpr int64_t kShortestRun = 12;
 constexpr int64_t kLargestUnsplit = int64_t{1} << 21;
 constexpr double kLaunchSeconds = 2e-6;
 constexpr double kMemoryShare = 0.85;
@@ -167,7 +169,8 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Work& wo
   const int64_t held = held_elements(groups);
   const bool ends_reduced = !groups.empty() && groups.back().is_reduced;
   const bool is_slid = window > 1 && window <= kLargestWindow && parallel >= int64_t{256} * chip.cores &&
-                       !(ends_reduced && !groups.back().is_reused && groups.back().extent >= kWarp) && contiguous < 2;
+                       !(ends_reduced && !groups.back().is_reused && groups.back().extent >= kShortestRun) &&
+                       contiguous < 2;
   const Windows loop = Windows::Looped;
   if (has_inner_windows(groups) && held == 1)
     return {{1024, 8, 32}, {2048, 16, 64}, {2048, 16, 32}, {1024, 8, 64}, {512, 4, 32}};
