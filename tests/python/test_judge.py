@@ -242,3 +242,32 @@ def test_what_needs_a_gpu_is_unsupported(task_text, candidate_text, says):
     verdict = judge(task_text, candidate_text)
     assert verdict["status"] == "unsupported", verdict["message"]
     assert says in verdict["message"]
+
+
+@pytest.mark.parametrize(
+    ("first", "blocks", "kind", "code"),
+    [("x", 9, "unwritten", "store(middle"), ("1e38 * 1e38 * x", 10, "overflow", "")],
+)
+def test_nan_from_an_unwritten_intermediate_is_told_from_an_overflow(first, blocks, kind, code):
+    text = f"""import torch, triton, triton.language as tl
+@triton.jit
+def produce(x_ptr, middle):
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    x = tl.load(x_ptr + at)
+    tl.store(middle + at, {first})
+@triton.jit
+def consume(middle, out):
+    at = tl.arange(0, 128)
+    total = tl.zeros((128,), tl.float32)
+    for row in range(10):
+        total += tl.sin(tl.load(middle + row * 128 + at))
+    tl.store(out + at, total)
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        middle, out = torch.empty_like(x), x.new_empty(128)
+        produce[({blocks},)](x, middle)
+        consume[(1,)](middle, out)
+        return out
+"""
+    [found, *_] = judge(task("return x.sin().sum(0)", "torch.rand(10, 128)"), text)["diagnosis"]
+    assert found["kind"] == kind and code in found["code"]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -26,9 +27,12 @@ from kernelwright.worker.tensors import comparison, layouts
 from kernelwright.worker.watching import baking, idling, launches, nvrtc_programs
 from kernelwright.worker.watching.watch import Watch
 
+_LONGEST_RERUN_S = 3
+
 
 def _fresh() -> dict[str, Any]:
-    return {"launches": launches.TritonLaunches(), "labels": {}, "counterparts": None, "model": None, "exchange": None}
+    unset = dict.fromkeys(("counterparts", "model", "exchange"))
+    return {**unset, "launches": launches.TritonLaunches(), "labels": {}, "run_s": 0.0}
 
 
 _own = SimpleNamespace(**_fresh())
@@ -229,6 +233,7 @@ def run(seed: int, replay: bool, sees_copies: bool = False, configuration: int |
     watch = Watch(given, [*changed, *state.values(), *_held_tensors()] if replay else None, _own.device)
     _own.launches, _own.labels = launches.TritonLaunches(), {}
     seed_all(seed)
+    start_s = time.process_time()
     with (
         pretend_driver.refusing_launches(),
         autotuning.taking(configuration) as tuned,
@@ -237,6 +242,7 @@ def run(seed: int, replay: bool, sees_copies: bool = False, configuration: int |
     ):
         result = _own.model(*arguments)
     calls.settle()
+    _own.run_s = time.process_time() - start_s
     outputs = calls.outputs_of(result)
     calls.publish(outputs, layout["outputs"], _own.exchange, 0)
     _publish_buffers()
@@ -260,7 +266,23 @@ def run(seed: int, replay: bool, sees_copies: bool = False, configuration: int |
 
 
 def find_landmarks() -> dict[str, dict[str, Any]]:
-    return landmarks.landmarks(list(_own.launches.latest), _own.labels, _own.text)
+    found = landmarks.landmarks(list(_own.launches.latest), _own.labels, _own.text)
+    with contextlib.suppress(Exception):  # the call has failed once, and may fail in another way now
+        found.update(_landmarks_of_unwritten_intermediates())
+    return found
+
+
+def _landmarks_of_unwritten_intermediates() -> dict[str, dict[str, Any]]:
+    """What is read before it is written is NaN here, as an overflow is. Another call tells them apart."""
+    published = (_own.exchange.tensor(spec) for spec in _own.exchange.layout["outputs"])
+    if len(_own.launches.latest) < 2 or _own.run_s > _LONGEST_RERUN_S or not any(it.isnan().any() for it in published):
+        return {}
+    again, watch = launches.TritonLaunches(), Watch([], None, _own.device, keeps_floats=True)
+    with pretend_driver.refusing_launches(), again.recording(), watch:
+        outputs = calls.outputs_of(_own.model(*_own.arguments[0]))
+    addresses = watch.partly_unwritten() - {tensor.untyped_storage().data_ptr() for _, tensor in outputs}
+    found = landmarks.landmarks(list(again.latest), {at: {"intermediate"} for at in addresses}, _own.text)
+    return {name: place for name, place in found.items() if name.endswith(" intermediate")}
 
 
 def idle() -> None:

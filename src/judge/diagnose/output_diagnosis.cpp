@@ -203,6 +203,14 @@ class Reader {
       return std::nullopt;
     if (pattern().nonfinite == 0) return std::nullopt;
     if (has("atomic " + name())) return not_zeroed();
+    if (has("store intermediate") && has("load intermediate")) {
+      return Finding{"unwritten",
+                     fmt::format("A tensor that one kernel stores and another loads is left partly unwritten, so {} "
+                                 "has NaN.",
+                                 name()),
+                     "Check this store's offsets and mask, and that its kernel's grid covers the whole tensor.",
+                     {"store intermediate"}};
+    }
     Finding found{"overflow", fmt::format("{} has NaN or infinity where the reference is finite.", name()),
                   "Find the first value that overflows, or is read before it is written.", at("result")};
     if (has("exponential")) {

@@ -86,8 +86,11 @@ def _fill(tensor: torch.Tensor, byte: int) -> torch.Tensor:
 class Watch(TorchDispatchMode):
     """A replay may read the `given` tensors, and the `held` ones as they were before the call. None: no replay."""
 
-    def __init__(self, given: list[torch.Tensor], held: list[torch.Tensor] | None, device: str) -> None:
+    def __init__(
+        self, given: list[torch.Tensor], held: list[torch.Tensor] | None, device: str, keeps_floats: bool = False
+    ) -> None:
         super().__init__()
+        self._floats: list[torch.Tensor] | None = [] if keeps_floats else None  # that were allocated, and not filled
         self.operators: dict[str, None] = {}
         self.origins: dict[int, int] = {}  # by address, the storage from which PyTorch alone made each other one
         self._device = device
@@ -161,7 +164,13 @@ class Watch(TorchDispatchMode):
         self._guarded.append((weakref.ref(storage), size))
         if size < _KEPT_BYTES and len(self._kept) < 64:
             self._kept.append(storage)
+        if poisoned and self._floats is not None and tensor.is_floating_point():
+            self._floats.append(memory[:size].view(-1, tensor.element_size()))
         return tensor.set_(storage, 0, shape, strides)
+
+    def partly_unwritten(self) -> set[int]:
+        """With `keeps_floats`: the addresses of the float tensors in which some element is still as it was allocated."""
+        return {it.data_ptr() for it in self._floats or () if (it == _POISON).all(1).any()}
 
     def overrun_bytes(self) -> int:
         """How much was written past the ends of the tensors that the call allocated."""
