@@ -169,7 +169,7 @@ class Watch(TorchDispatchMode):
         return tensor.set_(storage, 0, shape, strides)
 
     def partly_unwritten(self) -> set[int]:
-        """With `keeps_floats`: the addresses of the float tensors in which some element is still as it was allocated."""
+        """With `keeps_floats`: the addresses of the float tensors with an element still as it was allocated."""
         return {it.data_ptr() for it in self._floats or () if (it == _POISON).all(1).any()}
 
     def overrun_bytes(self) -> int:
