@@ -200,7 +200,8 @@ Verdict Judge::judge(const Task& task, const Source& candidate, const JudgeOptio
       verdict.status = ruling.status;
       verdict.message = ruling.message;
       // A worker that has answered has nothing running on the GPU, and one that has not is already gone.
-      if (!judging.reuses_workers() || judging.lease_use != GpuUse::shared) judging.lease.reset();
+      const bool keeps_lease = judging.reuses_workers() && judging.lease && judging.lease->use() == GpuUse::shared;
+      if (!keeps_lease) judging.lease.reset();
       list_kernels_after_failure(judging);
       state_->supply.take_back(judging);
       state_->remember(key, lessons.of_task);

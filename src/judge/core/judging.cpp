@@ -164,7 +164,6 @@ bool Judging::is_interpreted() const { return !on_gpu() && !backend.traits.has_o
 void Judging::take_gpu(GpuUse use) {
   lease.reset();
   if (!is_interpreted()) lease.emplace(server.gpu(), use, gpu_patience_s);
-  lease_use = use;
   lap("waiting");
 }
 

@@ -132,7 +132,6 @@ struct Judging {
   std::optional<GpuGate::Reservation> reservation;
   std::optional<GpuGate::Lease> lease;
   std::optional<WorkerPair> workers;
-  GpuUse lease_use = GpuUse::none;  ///< of the last lease taken
 
   std::string code;  ///< the candidate without the rest of a reply
   bool has_code = true;

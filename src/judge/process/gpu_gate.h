@@ -37,6 +37,7 @@ class GpuGate {
     void suspend();
     void resume();
 
+    GpuUse use() const { return use_; }
     double patience_s() const { return patience_s_; }
 
    private:

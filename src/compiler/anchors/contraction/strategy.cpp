@@ -28,10 +28,10 @@ constexpr double kGatheredShare = 0.25;
 constexpr double kCacheSpeedup = 2;
 constexpr std::array<int64_t, 3> kWidths{2, 4, 8};
 constexpr double kPackingLaunchSeconds = 40e-6;
-constexpr double kGatheredPerSecond = 4e9;  // elements, by one core
+constexpr double kGatheredPerSecond = 4e9;   // elements, by one core
+constexpr double kScatteredPerSecond = 1e9;  // likewise, where each has a sector to itself
 /// A convolution with a sum as short as this keeps its float32 weights on chip, and gathers mostly from the cache.
 constexpr int64_t kLongestKeptSum = 128;
-constexpr double kScatteredPerSecond = 1e9;  // likewise, where each has a sector to itself
 constexpr double kRoundingSeconds = 5e-9;
 /// A strategy estimated to be this many times slower than the best is not worth timing.
 constexpr double kHopeless = 2.5;
@@ -121,9 +121,10 @@ bool has_batch_innermost(const Graph& graph, const Node& node) {
   });
 }
 
-/// That tiles of the usual size load in all.
-double gathered_elements(const Sides& sides) {
-  return sides.products() * (1 / std::min(static_cast<double>(sides.columns), 128.0) + 1.0 / 128);
+/// For all that tiles of the usual size load, when a core gathers `per_second` elements.
+double gathering_seconds(const Sides& sides, double per_second, const Chip& chip) {
+  const double elements = sides.products() * (1 / std::min(static_cast<double>(sides.columns), 128.0) + 1.0 / 128);
+  return elements / (per_second * chip.cores);
 }
 
 NodeId as_products(Builder& builder, const Node& node, ThinPart thin) {
@@ -196,7 +197,7 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
     const bool gathers_long_sums = is_windowed(how.lhs, node.shape.size()) && sides.depth > kLongestKeptSum &&
                                    !is_run_time(element_count(how.summed)) && !has_packed_lhs(graph, contraction);
     if (!gathers_long_sums || how.precision != Precision::Tf32) return {"direct"};
-    const double gathering = gathered_elements(sides) / (kGatheredPerSecond * chip.cores);
+    const double gathering = gathering_seconds(sides, kGatheredPerSecond, chip);
     if (gathering > kPackingLaunchSeconds + 2 * bytes_of(graph[node.operands[0]]) / chip.memory_bytes_per_s)
       return {"arranged", "direct"};
     return {"direct", "arranged"};
@@ -255,9 +256,8 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   if (may_arrange || (windowed && is_laid_out))
     ranked[0].first += 2 * weights + floor / 2 + kRoundingSeconds * static_cast<double>(sides.depth);
   if (is_scattered || (windowed && (!is_wide || sides.depth > kLongestKeptSum))) {
-    const double gathered = gathered_elements(sides);
-    ranked[0].first =
-        std::max(ranked[0].first, gathered / ((is_scattered ? kScatteredPerSecond : kGatheredPerSecond) * chip.cores));
+    const double gathering = gathering_seconds(sides, is_scattered ? kScatteredPerSecond : kGatheredPerSecond, chip);
+    ranked[0].first = std::max(ranked[0].first, gathering);
   }
   std::sort(ranked.begin(), ranked.end());
   std::vector<std::string> names;
