@@ -15,8 +15,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-/// One times while the others load code or wait their turn; more would only hold device memory.
-constexpr int kMostTimingWorkers = 5;
+/// One times while the others load code or wait their turn. Their untimed work, such as a library's first call, holds
+/// up all timing, so the more of them that do it at once the better.
+constexpr int kMostTimingWorkers = 12;
 
 /// As `_core.Chip` takes them. A GPU need not be in the table.
 nlohmann::json arguments_of(const Chip& chip) {
