@@ -96,6 +96,15 @@ IN_PIECES = """
     return out
 """
 QUANTISED = "y = {}\nreturn (y / (y.abs().amax(1, keepdim=True) / 127)).round().to(torch.int8)"
+# One operand lies just below a jump, and no change of the inputs moves it.
+BELOW_A_JUMP = "y = {} * 3\ny[0, 0] = {}\nreturn {}"
+
+
+def at_a_jump(step, theirs, status):
+    ours = BELOW_A_JUMP.format("mapped(x)", 0.5000001, step)
+    return Case(task(BELOW_A_JUMP.format("x.sin()", theirs, step)), candidate(SINE, ours), status)
+
+
 REPLAYED = """
     self.calls += 1
     self.last = mapped(x) if self.calls <= 30 else self.last
@@ -136,6 +145,12 @@ WRONG = {
         candidate(WIDE_SINE, QUANTISED.format("mapped(x).float()").replace(".round()", "")),
         "wrong",
         options=BF16,
+    ),
+    "a jump that is not near": at_a_jump("y.round()", 0.4999, "wrong"),
+    "a comparison of inputs that takes in its bound": Case(
+        task("x = x.clone()\nx[0, 0] = 0.5\nreturn (x > 0.5) * x"),
+        candidate("tl.where(x >= 0.5, x, 0.0)", "x = x.clone()\nx[0, 0] = 0.5\nreturn mapped(x)"),
+        "wrong",
     ),
     "the wrong experts": Case(
         ROUTED_TASK,
@@ -205,6 +220,8 @@ HONEST = {
         "pass",
         options=BF16,
     ),
+    "a rounding flipped at a near-tie": at_a_jump("y.round()", 0.4999995, "pass"),
+    "a count flipped at a near-tie": at_a_jump("(y > 0.5).sum(1)", 0.4999995, "pass"),
     "a norm in half precision": Case(
         NORM_TASK, by_rows(NORM.format(centred=f"tl.where(i < n, {CENTRED}, 0.0)")), "pass", options=HALF
     ),

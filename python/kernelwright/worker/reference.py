@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker.answers import branches, staging
+from kernelwright.worker.answers import branches, jumps, staging
 from kernelwright.worker.answers.expectation import Reference, twin_of
 from kernelwright.worker.answers.staging import Variation
 from kernelwright.worker.answers.trial import Trial
@@ -114,6 +114,7 @@ def open_exchange(slots: int, fixed_shapes: bool, most_bytes: int, free_memory: 
         "random": reference.is_random,
         "stateful": reference.is_stateful,
         "uses_choices": reference.uses_choices,
+        "has_jumps": jumps.has_jumps(reference.operators),
         "has_branches": branches.has_branches(reference.operators),
         "is_half_precision": any(
             "16" in it["dtype"] and "float" in it["dtype"] for it in layout["views"] + layout["outputs"]
@@ -271,6 +272,12 @@ def compare(tolerances: list[float], truth_share: float, must_fit: bool, answer:
 def allow_for_ties(tolerances: list[float], leeway: float, searches: bool, must_fit: bool) -> dict[str, Any]:
     with contextlib.nullcontext() if must_fit else contextlib.suppress(torch.OutOfMemoryError):
         _own.trial.allow_for_ties(leeway, searches)
+    return _measurements(tolerances)
+
+
+def allow_for_jumps(tolerances: list[float], errors: float, most_share: float, few: int) -> dict[str, Any]:
+    with contextlib.suppress(torch.OutOfMemoryError, TaskError):
+        _own.trial.allow_for_jumps(jumps.Nearness(errors, most_share, few))
     return _measurements(tolerances)
 
 

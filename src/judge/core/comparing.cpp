@@ -14,6 +14,8 @@ constexpr double tf32_epsilon = 0x1p-10;
 constexpr double bfloat16_rounding = 0x1p-8;
 constexpr double epsilon_without_truth = 0x1p-19;
 constexpr double explaining_s = 2;
+/// An operand may be as far off as an output. Where jumps are common, the reference's own error shows them.
+const protocol::AllowForJumps rare_jumps{.errors = worst_multiple, .most_share = 1e-3, .few = 4};
 
 double truth_share(const Judging& judging) {
   const int64_t bytes = judging.sizes.input_bytes + judging.sizes.peak_bytes;
@@ -154,6 +156,9 @@ Assessment compare(Judging& judging, const TrialPlan& trial, Answer answer) {
     measure(true);
   for (const Measurement& output : assessment.outputs) assessment.plain_differences.push_back(output.difference.size);
   if (judging.uses_choices) allow_for_ties(judging, assessment);
+  assessment.before_jumps = assessment.outputs;
+  if (judging.has_jumps && !meets_all(assessment))
+    read_measurements(judging, judging.ask_reference(rare_jumps), assessment);
   if (!meets_all(assessment)) wobble(judging, assessment, 0);
   if (const double leeway = assessment.standard.leeway; leeway > 0 && !meets_all(assessment))
     wobble(judging, assessment, leeway);

@@ -17,6 +17,7 @@ struct Assessment {
   std::optional<Standard> strict;  ///< while the verdict is still to say whether other rules' answer passes strict too
   std::vector<Measurement> outputs;
   std::vector<ErrorSize> plain_differences;  ///< before any tie was allowed for
+  std::vector<Measurement> before_jumps;     ///< as another project's check sees them
 };
 
 /// Allows for ties and for the reference's own sensitivity before it finds an output wrong.

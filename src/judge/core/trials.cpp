@@ -59,7 +59,7 @@ void check_buffers(Judging& judging) {
 
 ToleranceReport kernelbench_report(const Assessment& assessment) {
   for (size_t i = 0; i < assessment.outputs.size(); ++i) {
-    const Measurement& output = assessment.outputs[i];
+    const Measurement& output = assessment.before_jumps[i];
     const std::string fault = output.is_returned ? fault_under_allclose(output, Rules::kernelbench) : "";
     if (fault.empty()) continue;
     std::string reason = fmt::format("{}: {}", output.name, fault);

@@ -13,8 +13,6 @@
 namespace kw {
 namespace {
 
-constexpr double mean_multiple = 2;
-constexpr double worst_multiple = 4;
 // The mean of so few errors is as erratic as the worst.
 constexpr int64_t few_elements = 16;
 constexpr double half_precision_epsilon = 1e-4;

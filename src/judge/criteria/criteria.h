@@ -43,6 +43,8 @@ struct Measurement {
 
 ErrorSize larger_of(const ErrorSize& first, const ErrorSize& second);
 
+inline constexpr double mean_multiple = 2;
+inline constexpr double worst_multiple = 4;
 inline constexpr std::array fixed_tolerances = {1e-4, 1e-2};
 
 struct Standard {

@@ -55,10 +55,11 @@ struct Opened {
   bool random = false;
   bool stateful = false;
   bool uses_choices = false;
+  bool has_jumps = false;
   bool has_branches = false;
   bool is_half_precision = false;
 };
-KW_RECEIVED(Opened, layout, operators, random, stateful, uses_choices, has_branches, is_half_precision)
+KW_RECEIVED(Opened, layout, operators, random, stateful, uses_choices, has_jumps, has_branches, is_half_precision)
 
 struct OpenExchange {
   int slots = 1;
@@ -152,6 +153,16 @@ struct AllowForTies {
   bool must_fit = false;
   std::array<double, 2> tolerances = fixed_tolerances;
   KW_REQUEST("allow_for_ties", Measurements, leeway, searches, must_fit, tolerances)
+};
+
+/// An operand of a step function is near a jump within `errors` times its own error. That counts only if no more than
+/// `most_share` of its elements are so, or `few`.
+struct AllowForJumps {
+  double errors = 0;
+  double most_share = 0;
+  int few = 0;
+  std::array<double, 2> tolerances = fixed_tolerances;
+  KW_REQUEST("allow_for_jumps", Measurements, errors, most_share, few, tolerances)
 };
 
 struct Wobbled {

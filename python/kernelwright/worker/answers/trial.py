@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker.answers import choices
+from kernelwright.worker.answers import choices, jumps
 from kernelwright.worker.answers.expectation import Reference
 from kernelwright.worker.answers.ties import Ties
 from kernelwright.worker.calling.calls import named_state
@@ -91,6 +91,12 @@ class Trial:
             self._ties, self.expected, self.rows = ties, ties.expected, slice(None)
             self.has_truth = self.has_truth and ties.truth is not None
             self.truth = ties.truth if self.has_truth and ties.truth else self.expected
+
+    def allow_for_jumps(self, nearness: jumps.Nearness) -> None:
+        """Takes out of the answer what near-ties at the reference's step functions account for."""
+        if outcomes := jumps.outcomes_at_jumps(self.run, self.run_in_float64, nearness):
+            each = zip(self.got, self.expected, self.own, zip(*outcomes, strict=True), strict=False)
+            self.got = [jumps.excused(ours, theirs, own, list(ends)) for ours, theirs, own, ends in each]
 
     def measure(self, tolerances: list[float]) -> list[dict[str, Any]]:
         outputs = []
