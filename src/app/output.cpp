@@ -75,9 +75,11 @@ Json optimized_json(const Optimized& optimized, bool explain) {
   Json json = verdict_json(optimized.verdict);
   json["plan"] = optimized.compilation ? plan_json(*optimized.compilation, explain) : Json();
   json["contraction_precisions"] = optimized.precisions;
+  json["untuned_ms"] = nullptr;
   json["variants"] = Json::array();
   json["rejected"] = Json::array();
   for (const Variant& variant : optimized.variants) {
+    if (variant.untuned_ms) json["untuned_ms"] = *variant.untuned_ms;
     json["variants"].push_back({{"plan", describe_decisions(variant.compilation)},
                                 {"ms", number_or_null(variant.reading.ms)},
                                 {"step_ms", variant.reading.step_ms},

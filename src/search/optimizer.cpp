@@ -21,9 +21,15 @@ namespace {
 /// Plans of our own that are judged before the library gets its turn. The fastest few often share their arithmetic.
 constexpr size_t kMostJudged = 5;
 
-/// Clearly, or by much. A busy host widens a short call's interval until it decides nothing.
-bool is_slower_than_eager(const Verdict& verdict) {
-  return verdict.speedup_interval && (verdict.speedup_interval->high < 0.98 || verdict.speedup < 0.95);
+/// Its speed over what the user has already, if it is slower: clearly, or by much. A busy host widens a short call's
+/// interval until it decides nothing.
+std::optional<double> loss_in(const Verdict& verdict, const Task& task) {
+  if (!verdict.candidate || !verdict.reference) return std::nullopt;
+  const auto jitted = verdict.peers.find(std::string(name_of(Peer::compile)));
+  const Timing& given = is_jax(task) && jitted != verdict.peers.end() ? jitted->second : *verdict.reference;
+  const double speed = given.ms / verdict.candidate->ms;
+  const bool loses = given.interval_ms.high / verdict.candidate->interval_ms.low < 0.98 || speed < 0.95;
+  return loses ? std::optional(speed) : std::nullopt;
 }
 
 double thread_ms() {
@@ -209,8 +215,10 @@ class Optimizer::Run {
                          name_of(verdict.status), verdict.message));
         continue;
       }
-      if (options_.is_repeatable || !is_slower_than_eager(verdict)) return;
-      warn(fmt::format("the judge timed {} at {:.2f}x eager, so the library stays", plan, verdict.speedup.value_or(0)));
+      const std::optional<double> speed = loss_in(verdict, task_);
+      if (options_.is_repeatable || !speed) return;
+      warn(fmt::format("the judge timed {} at {:.2f}x {}, so the library stays", plan, *speed,
+                       is_jax(task_) ? "JAX" : "eager"));
       break;
     }
     // The captured operators, called one by one, can be much slower than the module that they were traced from.

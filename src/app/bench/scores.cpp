@@ -115,6 +115,7 @@ Score score_of(const Json& row) {
   Score score{.task = row.at("task"),
               .status = row.at("status"),
               .library_only = row.value("library_only", false),
+              .is_jax = !row.value("jax", Json()).is_null(),
               .had_rejection = !row.value("rejected", Json()).empty(),
               .passes_kernelbench = find<bool>(row, "kernelbench.passes"),
               .candidate_ms = find<double>(row, "candidate_ms"),
@@ -137,10 +138,13 @@ Score score_of(const Json& row) {
 
 std::map<std::string, double> speedups_of(const Score& score) {
   if (score.status != "pass" || !score.candidate_ms || !score.eager_ms) return {};
-  const double ms = score.library_only ? *score.eager_ms : *score.candidate_ms;
+  const auto compiled = score.peer_ms.find("compile");
+  // Every JAX candidate runs under `jax.jit`.
+  const double library_ms = score.is_jax && compiled != score.peer_ms.end() ? compiled->second : *score.eager_ms;
+  const double ms = score.library_only ? library_ms : *score.candidate_ms;
   std::map<std::string, double> speedups{{"eager", *score.eager_ms / ms}};
   double best = speedups["eager"];
-  if (const auto compiled = score.peer_ms.find("compile"); compiled != score.peer_ms.end()) {
+  if (compiled != score.peer_ms.end()) {
     best = std::min(best, speedups["compile"] = compiled->second / ms);
   }
   speedups["best"] = best;

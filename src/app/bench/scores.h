@@ -27,6 +27,7 @@ struct Score {
   std::string task;
   std::string status;
   bool library_only = false;
+  bool is_jax = false;
   bool had_rejection = false;
   std::optional<bool> passes_kernelbench;
   std::optional<double> candidate_ms;

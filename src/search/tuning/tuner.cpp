@@ -71,6 +71,7 @@ class Tuner {
 
   std::vector<Variant> run() {
     search_plans();
+    variants_[0].untuned_ms = variants_[0].reading.ms;
     search_schedules();
     try_replay();
     if (!measurer_.out_of_time()) measurer_.run_off(finalists());

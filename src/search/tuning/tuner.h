@@ -37,6 +37,7 @@ struct Variant {
   Choices choices;
   Compilation compilation;
   Reading reading;
+  std::optional<double> untuned_ms;  ///< of the cost model's favourite alone: its time before any schedule was tuned
 };
 
 /// Infinite if it failed.

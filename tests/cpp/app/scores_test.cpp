@@ -37,6 +37,12 @@ TEST(Scores, TheLibraryCountsAsEagerAndNeverAsFast) {
   EXPECT_THAT(summarise({library}).against.at("compile").fast, ElementsAre(0, 0, 0));
 }
 
+TEST(Scores, JaxsLibraryIsJitted) {
+  Score library = timed("library", 2.1, 4, 2);
+  library.library_only = library.is_jax = true;
+  EXPECT_THAT(speedups_of(library), ElementsAre(Pair("best", 1), Pair("compile", 1), Pair("eager", 2)));
+}
+
 TEST(Scores, FailuresLowerFastPAndBadTasksCountNowhere) {
   const Summary summary = summarise({timed("a", 1, 8, 8),
                                      timed("b", 1, 2, 1.2),
