@@ -130,8 +130,9 @@ class CudaKernel:
         settings = (function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, driver.CUstream(stream))
 
         def launch() -> None:
-            driver.cuCtxSetCurrent(context)  # a new thread has none
-            cuda_result(driver.cuLaunchKernel(*settings, ctypes.addressof(values), 0))
+            if driver.cuLaunchKernel(*settings, ctypes.addressof(values), 0)[0]:
+                driver.cuCtxSetCurrent(context)  # a new thread has none
+                cuda_result(driver.cuLaunchKernel(*settings, ctypes.addressof(values), 0))
 
         return launch
 

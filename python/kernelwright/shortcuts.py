@@ -18,7 +18,7 @@ import torch
 from kernelwright import _core
 from kernelwright.compat.torch import tensors as memory
 from kernelwright.compat.torch.modes import is_deterministic
-from kernelwright.host.replay import is_observed
+from kernelwright.host.quick_launches import is_observed
 from kernelwright.host.updates import overwrite
 from kernelwright.launcher import launcher_for
 

@@ -11,6 +11,7 @@
 #include "compiler/fuse/joins.h"
 #include "compiler/fuse/layouts.h"
 #include "compiler/fuse/riders.h"
+#include "compiler/fuse/roundings.h"
 #include "compiler/fuse/sequels.h"
 #include "compiler/fuse/siblings.h"
 #include "compiler/fuse/updates.h"
@@ -27,6 +28,7 @@ namespace {
 /// From this many kernels, a CUDA graph is the favourite if its copies take less than this for each.
 constexpr size_t kFewestFavouringReplay = 10;
 constexpr double kReplaySecondsPerKernel = 5e-6;
+constexpr int64_t kMostReplayedBytes = int64_t{64} << 20;
 
 class Decider : public Decided {
  public:
@@ -61,7 +63,8 @@ class Decider : public Decided {
     };
     plan = fuse(graph, target, recomputes, frozen_nodes(source, graph));
     if (target.traits.fuses_horizontally) plan = with_riders(graph, with_sequels(graph, std::move(plan), target));
-    if (target.traits.replays_launches && can_replay(source, graph, plan)) {
+    graph = with_fewer_roundings(std::move(graph), plan);
+    if (target.traits.replays_launches && can_replay(source, graph, plan) && may_gain_by_replay()) {
       std::vector<std::string> options{"direct", "graph"};
       if (favours_replay()) std::swap(options[0], options[1]);
       is_replayed = decide(std::string(kLaunches), options) == "graph";
@@ -71,13 +74,21 @@ class Decider : public Decided {
   }
 
  private:
-  bool favours_replay() const {
+  /// A graph copies in the arguments that move. The tuner moves only small ones, and so would not see that cost.
+  bool may_gain_by_replay() const { return argument_bytes() <= kMostReplayedBytes || favours_replay(); }
+
+  int64_t argument_bytes() const {
     int64_t bytes = 0;
     for (int position = 0; position < std::ssize(source.inputs); ++position) {
       const SourceInput& input = source.inputs[position];
       if (input.role == InputRole::Argument && std::count(source.updates.begin(), source.updates.end(), position) == 0)
         bytes += typical(element_count(input.tensor.shape)) * byte_size(input.tensor.dtype);
     }
+    return bytes;
+  }
+
+  bool favours_replay() const {
+    int64_t bytes = argument_bytes();
     for (const NodeId output : std::span(graph.outputs).first(graph.outputs.size() - source.updates.size()))
       bytes += typical(element_count(graph[output].shape)) * byte_size(graph[output].dtype);
     const double copying = 2 * static_cast<double>(bytes) / target_.chip.memory_bytes_per_s;

@@ -70,3 +70,29 @@ def test_a_lone_batch_norm_updates_its_statistics_in_its_own_launches():
     assert launches(compilation) == ["kernel", "merge", "kernel"]
     assert "    if program == " in compilation["source"] and "range(turns" not in compilation["source"]
     assert not subject.faults(compilation)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "F.dropout1d(x.exp(), 0.5)",
+        "torch.rand_like(x.exp()) * x",
+        "torch.randn_like(x.mT.exp()) + x.mT",
+        "torch.randint_like(x.exp(), 3, 9) + torch.empty_like(x).exponential_() + x",
+    ],
+)
+def test_no_kernel_computes_what_a_draw_takes_only_the_form_of(forward):
+    subject = Compiled(task(f"return {forward}", (4, 6, 10)))
+    compilation = subject.use_inputs(subject.task.draw_inputs(DEVICE), exact=False).compile()
+    assert launches(compilation) == ["kernel"]
+    assert not subject.faults(compilation)
+
+
+def test_a_small_transposed_convolution_needs_no_guard():
+    layers = "self.conv = nn.ConvTranspose1d(3, 16, 3, stride=2)"
+    subject = Compiled(task("return self.conv(x).relu()", (8, 3, 32), layers=layers))
+    compilation = subject.compile()
+    assert launches(compilation) == ["kernel"] and "_exact" not in compilation["source"]
+    x = torch.randn(8, 3, 32, device=DEVICE)
+    x[2, 1, 7] = torch.inf
+    assert not subject.use_inputs([x]).faults(compilation)

@@ -6,6 +6,8 @@ import pytest
 from emitted import Compiled, small_chip
 from operator_cases import task_text
 
+from kernelwright import _core
+
 
 def halves(**shapes):
     return {name: f"torch.randn({list(shape)}).bfloat16()" for name, shape in shapes.items()}
@@ -71,3 +73,51 @@ def test_a_group_norm_with_channels_last_writes_whole_sectors(channels, is_fused
     normalised = "F.group_norm(x.permute(0, 3, 1, 2), 32).permute(0, 2, 3, 1)"
     subject = Compiled(task_text(halves(x=(16, 32, 32, channels)), [normalised]))
     assert (len(subject.compile()["steps"]) == 1) == is_fused
+
+
+def roundings(result, dtype="bfloat16", **shapes):
+    """How often the kernels of a right file round to half precision."""
+    inputs = {name: f"torch.randn({list(shape)}).to(torch.{dtype})" for name, shape in shapes.items()}
+    subject = Compiled(task_text(inputs, [result])).use_shapes(None)
+    compilation = subject.compile()
+    assert subject.faults(compilation) == []
+    return compilation["source"].count(f", tl.{dtype})")
+
+
+@pytest.mark.parametrize(
+    ("result", "dtype", "count"),
+    [
+        ("F.leaky_relu((x @ w - 0.5) * 3).tanh()", "bfloat16", 1),
+        ("F.leaky_relu((x @ w - 0.5) * 3).tanh()", "float16", 5),  # where eager overflows, so must we
+        ("((x @ w).float() * 3).bfloat16().tanh()", "bfloat16", 2),
+        ("((x @ w - 0.5) * 3).argmax(1)", "bfloat16", 3),
+        ("((x @ w - 0.5) * 3).round()", "bfloat16", 4),
+        ("(y := x @ w - 0.5, y.tanh())", "bfloat16", 2),
+        ("((x - 0.5) * 3).tanh()", "bfloat16", 3),
+    ],
+)
+def test_only_roundings_that_nothing_can_tell_from_a_products_own_are_skipped(result, dtype, count):
+    assert roundings(result, dtype, x=(24, 32), w=(32, 32)) == count
+
+
+@pytest.mark.parametrize(
+    ("result", "shapes"),
+    [
+        ("(x @ w / 2).sum(1)", {"x": (512, 256), "w": (256, 512)}),
+        ("F.avg_pool1d((x @ w)[:, None], 16)", {"x": (512, 256), "w": (256, 1024)}),
+        ("F.conv2d(x, w).mean((2, 3))", {"x": (2, 8, 24, 24), "w": (32, 8, 3, 3)}),
+    ],
+)
+def test_a_sum_passes_through_a_product_of_bfloat16(result, shapes):
+    subject = Compiled(task_text(halves(**shapes), [result])).use_shapes(None)
+    graph = _core.graph_text(subject.capture)
+    assert graph.index("reduce sum") < graph.index("contract")
+    assert subject.faults(subject.compile()) == []
+
+
+def test_a_transposed_convolution_that_is_read_twice_is_stored_as_it_is_rounded_or_computed_again():
+    normalised = "F.group_norm(F.conv_transpose2d(x, w, stride=2), 2)"
+    subject = Compiled(task_text(halves(x=(1, 8, 80, 80), w=(8, 16, 3, 3)), [normalised])).use_shapes(None)
+    once, twice = (subject.compile({"conv_transpose2d.output": it}) for it in ("store", "recompute"))
+    assert stored(once, "1, 16, 161, 161") == {"bfloat16"} and once["source"] != twice["source"]
+    assert subject.faults(once) == subject.faults(twice) == []

@@ -111,3 +111,23 @@ def test_only_the_inner_of_two_long_loops_is_written_out():
 def test_short_rows_are_read_by_neighbouring_threads():
     [step] = Compiled(task("return (x - y).square().sum(-1)", (700000, 28), (700000, 28))).compile()["steps"]
     assert re.match(r"tile=\d+x32 ", step["schedule"])
+
+
+@pytest.mark.parametrize(("width", "is_staged"), [(4096, True), (4095, False)])
+def test_columns_are_staged_only_where_their_rows_are_vectors(width, is_staged):
+    [schedules] = Compiled(task("return x.sum(1)", (8, 4096, width))).compile()["schedules"].values()
+    assert any("stages" in it for it in schedules) == is_staged
+
+
+def test_many_tallies_are_merged_outside_the_packing_kernel():
+    def subject(shape):
+        return Compiled(task("return self.conv(x)", shape, layers="self.conv = nn.Conv2d(8, 64, 3)"), precision="tf32")
+
+    source = subject((128, 8, 256, 256)).compile({"conv": "packed"})["source"]
+    assert "def measure_x_2(x_misfit" in source and "pack_x_merge" not in source
+
+
+@pytest.mark.parametrize(("batch", "is_offered"), [(8, True), (8192, False)])
+def test_a_few_kernels_are_no_graph_that_would_copy_large_arguments(batch, is_offered):
+    forward = "x = x.cumsum(1).softmax(0); return x @ x.T[:, :64].tanh()"
+    assert ("launches" in Compiled(task(forward, (batch, 4096))).compile()["decisions"]) == is_offered

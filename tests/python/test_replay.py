@@ -11,7 +11,7 @@ from emitted import DEVICE, Compiled
 from operator_cases import lines, normal, task_text
 from triton.runtime import JITFunction
 
-from kernelwright.host import replay
+from kernelwright.host import quick_launches, replay
 
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 LAYERS = lines("""
@@ -112,6 +112,66 @@ def test_a_list_of_launches_gives_each_kernel_its_memory(options, lists_on_the_c
     assert len(record.allocations) == 3 and record.allocations[2][0][0] < sum(
         -(-it.nbytes() // 512) * 512 for it in intermediates
     )
+
+
+@torch.no_grad()
+def test_a_launch_that_repeats_skips_tritons_python(lists_on_the_cpu):
+    reference, model, file = network("direct", ["(x * self.gain + y).cummax(1).values.tanh()"])
+    compiling, slow = interpreted_at_addresses(JITFunction.run), []
+
+    def run(kernel, *arguments, grid, warmup, **options):
+        slow.append(kernel)
+        compiled = compiling(kernel, *arguments, grid=grid, warmup=True, **options)
+        addresses = [it.data_ptr() if torch.is_tensor(it) else it for it in arguments]
+        file.bound_launch(compiled, grid, 0, addresses)()
+        return compiled
+
+    quick, cpu = file.with_quick_kernels(file.launch_all, 0), torch.device("cpu")
+    with mock.patch.object(JITFunction, "run", run):
+        for x, y in [draw() for _ in range(3)]:
+            assert_close(quick(model, cpu, x, y), list(reference(x, y)))
+        kernel, out = next(it for it in quick.__globals__.values() if isinstance(it, file.QuickKernel)), draw()[0]
+        given = [x, y, x, out]
+        slow.clear()
+        for arguments in (given, given, given, [y, *given[1:]]):
+            kernel[(1,)](*arguments)
+    assert len(slow) == 2
+
+
+def test_tritons_launcher_is_passed_over_only_if_it_allocates_nothing():
+    class Launcher:
+        global_scratch_size = profile_scratch_size = 0
+
+        def __call__(self, *given):
+            passes.append("Python")
+            self.launch(*given[:4], *given[9:])
+
+    for scratch, wanted in [(0, ["Python"]), (64, ["Python", "Python"])]:
+        passes, launches, run = [], [], Launcher()
+        run.launch, run.global_scratch_size = lambda *given: launches.append(given), scratch  # noqa: B023
+        launch = quick_launches.bound_launch(mock.Mock(run=run), (3,), 7, [4096])
+        assert launches == []
+        launch(), launch()
+        assert (passes, launches) == (wanted, [(3, 1, 1, 7, 4096)] * 2)
+
+
+@needs_gpu
+@torch.no_grad()
+def test_kernels_between_library_calls_follow_their_arguments_weights_and_stream():
+    reference, model, file = network("direct", ["F.dropout(self.a(x).tanh(), 0.5).cumsum(1) * y[:, :1]"])
+    for call in range(24):
+        inputs = draw()
+        inputs[0] = torch.randn(145, device=DEVICE)[1:].view(6, 24) if call % 5 == 4 else inputs[0]
+        results, stream = [], torch.cuda.Stream() if call % 7 == 6 else torch.cuda.current_stream()
+        for side in (model, reference):
+            side.a.bias = torch.nn.Parameter(side.a.bias + 1) if call == 12 else side.a.bias
+            torch.cuda.synchronize()
+            torch.manual_seed(call)
+            with torch.cuda.stream(stream):
+                results.append(side(*inputs))
+        torch.cuda.synchronize()
+        assert_close(*results)
+    assert file.with_quick_kernels.cache_info().hits > 20
 
 
 def test_records_are_bounded_and_give_way_only_to_a_size_that_keeps_coming(monkeypatch):

@@ -17,7 +17,7 @@ from kernelwright.backend.program import Program
 from kernelwright.backend.recorded_pass import Pool, RecordedPass
 from kernelwright.compat.torch import cuda, dynamo
 from kernelwright.compat.torch.tensors import is_dense, is_ordinary
-from kernelwright.host.replay import is_observed
+from kernelwright.host.quick_launches import is_observed
 
 # Of a run with the same sizes. Before them the segments find their shortcuts, and at one the device may be another's.
 _TIMED_STEPS = (3, 12, 48, 192)

@@ -10,7 +10,7 @@ from triton import JITFunction
 
 from kernelwright.host.frozen import Shelf
 from kernelwright.host.noting import noting
-from kernelwright.host.replay import is_observed
+from kernelwright.host.quick_launches import is_observed
 
 
 class WithoutMemory(torch.overrides.TorchFunctionMode):

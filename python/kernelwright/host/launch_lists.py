@@ -1,7 +1,6 @@
 """Records a call as a list of compiled kernels, and of the places in memory that each is given."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from triton import JITFunction
 
 from kernelwright.host.noting import noting
+from kernelwright.host.quick_launches import bound_launch
 from kernelwright.host.updates import overwrite
 
 
@@ -97,9 +97,7 @@ class LaunchList:
             if hasattr(kernel, "bound"):
                 return kernel.bound(self.device, stream, grid, arguments, address_of)
             values = [address_of(it) if isinstance(it, torch.Tensor) else it for it in arguments]
-            run = kernel.run  # which loads the kernel's function
-            head = *grid, stream, kernel.function, kernel.packed_metadata, None, None, None
-            return functools.partial(run, *head, *values)
+            return bound_launch(kernel, grid, stream, values)
 
         return [bound(*launch) for launch in self.launches]
 

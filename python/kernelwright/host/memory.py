@@ -31,6 +31,8 @@ def check_order(name: str, tensor: torch.Tensor, order: list[int]) -> None:
 
 def laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     """The tensor without gaps, at the start of its memory, and with its axes in this order there."""
+    if tensor.is_contiguous() and not tensor.storage_offset() and order == sorted(order):
+        return tensor
     ordered = tensor.permute(order).contiguous()
     return (ordered.clone() if ordered.storage_offset() else ordered).movedim(list(range(len(order))), order)
 

@@ -20,13 +20,19 @@ class NotedKernel:
         self[blocks](*arguments)
 
 
-def noting(launch: Any, launches: list[Any], **replaced: Any) -> FunctionType:
-    """`launch` in a copy of its file, whose kernels only add themselves to `launches`."""
+def with_stand_ins(launch: Any, stand_in_for: Callable[[Any], Any], **replaced: Any) -> FunctionType:
+    """`launch` in a copy of its file, with something else in the place of each kernel."""
     names = dict(launch.__globals__)
     for name, value in launch.__globals__.items():
         if isinstance(value, FunctionType) and value.__globals__ is launch.__globals__:
             names[name] = FunctionType(value.__code__, names, name, value.__defaults__, value.__closure__)
+            names[name].__kwdefaults__ = value.__kwdefaults__
         elif isinstance(value, JITFunction) or type(value).__name__ == "CudaKernel":
-            names[name] = NotedKernel(value, launches)
+            names[name] = stand_in_for(value)
     names.update(replaced)
     return FunctionType(launch.__code__, names)
+
+
+def noting(launch: Any, launches: list[Any], **replaced: Any) -> FunctionType:
+    """`launch`, whose kernels only add themselves to `launches`."""
+    return with_stand_ins(launch, lambda kernel: NotedKernel(kernel, launches), **replaced)

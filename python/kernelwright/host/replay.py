@@ -6,16 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from triton import knobs
 
-from kernelwright.host.launching import is_triton_patched, launched
+from kernelwright.host.launching import launched
+from kernelwright.host.quick_launches import is_observed, launched_quickly
 from kernelwright.host.watching import MODULE_WATCHES, watched
-
-
-def is_observed() -> bool:
-    """Whether a tool would miss launches or allocations that did not go through Triton and PyTorch."""
-    hook = knobs.runtime.launch_enter_hook
-    return bool(is_triton_patched() or getattr(hook, "calls", hook) or torch._C._len_torch_dispatch_stack())
 
 
 class Recordings:
@@ -92,7 +86,7 @@ def replay(
                 recordings.record(key, launch, module, arguments, sizes, overwritten)
                 results = recordings.run(key, arguments)
     if results is None:  # this also compiles the kernels and prepares frozen weights, which a recording cannot
-        results = launched(launch, module, device, [*arguments, *sizes])
+        results = launched_quickly(launch, module, device, [*arguments, *sizes])
         recordings.note_call(key)
         recordings.places[key] = list(map(torch.Tensor.data_ptr, arguments))
     return results

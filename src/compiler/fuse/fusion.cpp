@@ -234,8 +234,9 @@ class Fuser {
     const std::vector<std::vector<NodeId>> users = users_of(graph_);
     for (NodeId id = 0; id < graph_.size() && target_.traits.has_threads; ++id) {
       const Node& node = graph_[id];
-      const bool is_of_halves =
-          node.is<Contract>() ? byte_size(graph_[node.operands[0]].dtype) <= 2 : sums_many_half_products(graph_, node);
+      const Node& product = node.is<Guarded>() ? graph_[node.operands[1]] : node;
+      const bool is_of_halves = product.is<Contract>() ? byte_size(graph_[product.operands[0]].dtype) <= 2
+                                                       : sums_many_half_products(graph_, node);
       if (!is_of_halves || !in_memory_[id]) continue;
       const auto follows = [&](const Node& user) {
         return user.is<Map>() || (node.is<Reduce>() && is_reshape(graph_, user));
@@ -398,21 +399,27 @@ class Fuser {
   }
 
   bool recompute(NodeId id, const std::function<bool(const Recomputable&)>& recomputes) {
-    const Node& node = graph_[id];
+    const NodeId product = narrowed_.contains(id) ? narrowed_.at(id) : id;
+    const Node& node = graph_[product];
     if (!is_contraction(node) || readers_[id].size() != 2 || first_host_use_.contains(id)) return false;
     std::vector<Group> groups;
     for (const NodeId reader : readers_[id]) {
       groups.push_back(grown(groups_[reader], id));
       if (objection(groups.back(), id)) return false;
+      if (product == id) continue;
+      groups.back() = grown(std::move(groups.back()), product);
+      if (objection(groups.back(), product)) return false;
     }
-    const Contract& how = *graph_[node.is<Guarded>() ? node.operands[1] : id].as<Contract>();
+    const Contract& how = *graph_[node.is<Guarded>() ? node.operands[1] : product].as<Contract>();
     if (how.anchor != Anchor::Tiles) return false;
-    const double flops = 2 * sides_alone(graph_, id).products() * (how.precision == Precision::Float32 ? 3 : 1);
+    const double flops =
+        2 * sides_alone(graph_, product).products() * (how.precision == Precision::Float32 && product == id ? 3 : 1);
     const double computing = flops / (target_.chip.half_flops * kContractionShare);
-    const int64_t bytes = typical(element_count(node.shape)) * byte_size(node.dtype);
+    const int64_t bytes = typical(element_count(node.shape)) * byte_size(graph_[id].dtype);
     const double storing = 2.0 * static_cast<double>(bytes) / target_.chip.memory_bytes_per_s;
     if (computing > 2 * storing) return false;
-    Recomputable choice{id, computing < storing / 2 && 2 * bytes > target_.chip.l2_bytes};
+    // Half as many bytes are saved by the same work in the epilogues, so that is for a tuner to find.
+    Recomputable choice{id, product == id && computing < storing / 2 && 2 * bytes > target_.chip.l2_bytes};
     choice.is_recomputed = recomputes(choice);
     plan_.recomputable.push_back(choice);
     if (!choice.is_recomputed) return false;

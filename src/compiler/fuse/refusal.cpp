@@ -252,6 +252,8 @@ Extent positions_covered(const Index& index) {
 Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const TargetMachine& target) {
   if (overwrites(graph, kernel.root) && (kernel.exact_space || template_anchor(graph, kernel.space) != Anchor::Tiles))
     return "the kernel overwrites a tensor, which a template or a fallback cannot";
+  if (graph[node].is<View>() && kernel.space.instances_of(node).empty())
+    return "it is a copy in the layout that is wanted";
   for (const Space* space : {&kernel.space, kernel.exact_space ? &*kernel.exact_space : &kernel.space}) {
     if (space->instances_of(node).empty()) return "only the fallback reads it";
     if (Refusal reason = structure_refusal(graph, *space)) return reason;

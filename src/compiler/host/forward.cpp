@@ -76,7 +76,7 @@ bool only_launches(const HostPlan& planned, const std::vector<Statement>& work) 
 class Forward {
  public:
   Forward(const HostPlan& planned, const TargetTraits& traits)
-      : planned_(planned), source_(planned.source), scope_(planned) {
+      : planned_(planned), source_(planned.source), scope_(planned), launches_quickly_(traits.replays_launches) {
     host::Work work(planned, scope_, traits.replays_launches);
     preparation_ = work.preparation();
     work_ = work.launches();
@@ -171,7 +171,8 @@ class Forward {
                   static_cast<int>(operands.size()),
                   watch_ >= 0 && replay_ != host::Replay::None,
                   watches_meanwhile_,
-                  builds_first_};
+                  builds_first_,
+                  launches_quickly_};
     for (int position = 0; position < std::ssize(source_.inputs); ++position) {
       if (scope_.inputs[position] >= 0 && std::ranges::count(source_.updates, position) == 0 && is_read(position))
         operands.push_back({scope_.inputs[position]});
@@ -214,6 +215,7 @@ class Forward {
   const HostPlan& planned_;
   const SourceGraph& source_;
   host::Scope scope_;
+  bool launches_quickly_;
   std::optional<host::Function> preparation_;
   std::vector<Statement> work_;
   host::Replay replay_ = host::Replay::None;

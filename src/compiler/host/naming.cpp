@@ -77,8 +77,8 @@ std::map<NodeId, Role> packing_roles(const SourceGraph& source, const Graph& gra
       const std::string operand = origin(originals[is_swapped ? 0 : side]);
       roles[halves[side]] = {operand, halves.size() > 2 ? "high" : "half"};
       if (halves.size() > 2) roles[halves[halves.size() - 2 + side]] = {operand, "low"};
-      for (NodeId tally = node.operands[node.operands.size() - 2 + side]; graph[tally].is<Reduce>();
-           tally = graph[tally].operands[0]) {
+      for (NodeId tally = node.operands[node.operands.size() - 2 + side];
+           graph[tally].is<Reduce>() || graph[tally].is<Copy>(); tally = graph[tally].operands[0]) {
         roles[tally] = {operand, "misfit"};
       }
       NodeId scale = scales[side];

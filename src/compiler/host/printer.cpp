@@ -261,7 +261,8 @@ class FunctionPrinter {
       if (it.has_watch) arguments.push_back("watch=" + operands_.back());
     }
     if (!results_.empty()) results_ = {"[" + join(results_, ", ") + "]"};
-    call(!is_replayed ? "launched" : (it.watches_meanwhile ? "check_and_replay" : "replay"), arguments);
+    if (!is_replayed) return call(it.launches_quickly ? "launched_quickly" : "launched", arguments);
+    call(it.watches_meanwhile ? "check_and_replay" : "replay", arguments);
   }
 
   void write(const Return& it) {

@@ -191,6 +191,7 @@ struct Run {
   bool has_watch = false;
   bool watches_meanwhile = false;  ///< it can do no harm, so the module is checked while it runs
   bool builds_first = false;       ///< its kernels are compiled side by side before its first call
+  bool launches_quickly = false;   ///< with no record, kernels that have been launched skip Triton's Python
   bool operator==(const Run&) const = default;
 };
 /// Ends a function. Without a pattern, it gives a list or else its operands as they are.

@@ -28,4 +28,16 @@ bool is_widening(const Nodes& graph, const Node& node) {
          byte_size(node.dtype) > byte_size(graph[node.operands[0]].dtype);
 }
 
+inline bool is_implied_rounding(const Node& node) {
+  return node.is<Map>() && node.as<Map>()->rounding == Rounding::Implied;
+}
+
+/// The float32 value itself, if the node only widens its implied rounding.
+template <class Nodes>
+NodeId before_rounding(const Nodes& graph, NodeId id) {
+  const Node& node = graph[id];
+  const bool undoes = is_widening(graph, node) && node.dtype == DType::Float32;
+  return undoes && is_implied_rounding(graph[node.operands[0]]) ? graph[node.operands[0]].operands[0] : id;
+}
+
 }  // namespace kw

@@ -28,7 +28,10 @@ std::string text_of(const Access& access) {
 std::string describe(const Input& input) { return fmt::format("input {}", input.position); }
 std::string describe(const Fill& fill) { return "fill " + to_string(fill.value); }
 std::string describe(const Iota& iota) { return "iota " + iota.value.str(); }
-std::string describe(const Map& map) { return std::string(name_of(map.op)); }
+std::string describe(const Map& map) {
+  constexpr std::array<std::string_view, 3> kRoundings{"", "implied ", "skipped "};
+  return fmt::format("{}{}", kRoundings.at(static_cast<size_t>(map.rounding)), name_of(map.op));
+}
 std::string describe(const View& view) {
   return "view " + text_of(view.access) + (view.access.bounds.empty() ? "" : " else " + to_string(view.fill));
 }

@@ -31,9 +31,18 @@ struct Iota {
   Index value;
 };
 
+/// Why a Cast narrows.
+enum class Rounding {
+  Asked,
+  /// An operator on bfloat16 rounds its result. That type has float32's range, so only accuracy is lost.
+  Implied,
+  Skipped,  ///< an implied one that no kernel makes
+};
+
 /// An elementwise operation. Every operand has the node's shape: broadcasting is a View.
 struct Map {
   Op op = Op::Cast;
+  Rounding rounding = Rounding::Asked;
 };
 
 /// Its operand, read through an access over the node's own axes, and `fill` where a bound fails.

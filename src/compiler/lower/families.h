@@ -25,6 +25,10 @@ void add_views(Lowerings& table);
 
 /// The operator as a Library node, and a node for each of its results.
 Results call_library(const Call& call);
+/// Whether it draws random numbers, and takes only a shape, a dtype and strides from its one tensor.
+bool draws_like_its_operand(const SourceOperator& op);
+/// Such an operator on an empty tensor with its axes in this order, so that no kernel need compute its operand.
+Results call_draw(const Call& call, const SourceValue& order);
 
 /// `cat` or `stack` as a Join node, however many its pieces, unless it runs along a run-time extent.
 Results lower_as_join(const Call& call);

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <utility>
 
+#include "base/text.h"
 #include "compiler/lower/families.h"
 
 namespace kw {
@@ -14,7 +17,17 @@ class CallWriter {
  public:
   explicit CallWriter(const Call& call) : call_(call) {}
 
+  /// An empty tensor whose axes lie in this order takes the place of the first argument.
+  void blank_first(const SourceValue& order) {
+    const Value like = call_.tensor(call_.op().arguments[0].value);
+    const std::string shape =
+        join(like.shape(), ", ", [&](Extent it) { return is_run_time(it) ? python(it) : spelled(it); });
+    first_ = fmt::format("torch.empty_permuted([{}], {}, dtype={}, device={{device}})", shape, write(order),
+                         python(like.dtype()));
+  }
+
   std::string write(const SourceValue& value) {
+    if (!first_.empty()) return std::exchange(first_, "");
     return std::visit([&](const auto& content) { return python(content); }, value.value);
   }
 
@@ -97,6 +110,7 @@ class CallWriter {
 
   const Call& call_;
   std::vector<NodeId> operands_;
+  std::string first_;
   bool reads_sizes_ = false;
 };
 
@@ -139,6 +153,21 @@ std::string function_of(const std::string& target) {
 }
 
 }  // namespace
+
+bool draws_like_its_operand(const SourceOperator& op) {
+  static const std::set<std::string, std::less<>> kDraws{
+      "aten.bernoulli.p",        "aten.cauchy.default",       "aten.exponential.default",
+      "aten.geometric.default",  "aten.log_normal.default",   "aten.normal_functional.default",
+      "aten.rand_like.default",  "aten.randint_like.default", "aten.randint_like.low_dtype",
+      "aten.randn_like.default", "aten.uniform.default"};
+  return kDraws.contains(op.target);
+}
+
+Results call_draw(const Call& call, const SourceValue& order) {
+  CallWriter writer(call);
+  writer.blank_first(order);
+  return {writer.finish(function_of(call.op().target) + "(" + writer.all_arguments() + ")", false)};
+}
 
 Results call_library(const Call& call) {
   const SourceOperator& op = call.op();

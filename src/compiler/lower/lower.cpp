@@ -79,6 +79,19 @@ Value converted(Value value, DType dtype) {
       .to(dtype);
 }
 
+/// An operator's result in its dtype.
+Value result_of(const Call& call, Value value, DType dtype) {
+  const auto is_other_float = [&](TensorId id) {
+    const DType given = call.builder()[call.lowered(id).node].dtype;
+    return is_float(given) && given != dtype;
+  };
+  if (dtype != DType::BFloat16 || value.dtype() != DType::Float32 ||
+      std::ranges::any_of(tensors_read_by(call.op()), is_other_float)) {
+    return converted(value, dtype);
+  }
+  return value.sibling(call.builder().add({Map{Op::Cast, Rounding::Implied}, {value.id()}, value.shape(), dtype}));
+}
+
 /// The lowering's results, in the captured shapes and dtypes.
 Results lowered_by(const Lowering& lowering, const Call& call) {
   Results results = lowering(call);
@@ -86,7 +99,7 @@ Results lowered_by(const Lowering& lowering, const Call& call) {
     if (!call.wants(i)) continue;
     if (i >= results.size()) return {};
     const SourceResult& captured = call.op().results[i];
-    const Value value = converted(results[i], captured.dtype);
+    const Value value = result_of(call, results[i], captured.dtype);
     const bool is_whole = element_count(value.shape()) == element_count(captured.shape);
     results[i] = is_whole ? value.reshaped(captured.shape) : value.broadcast(captured.shape);
   }
@@ -167,6 +180,11 @@ class Lowerer {
     if (results.empty() && !kept_.contains(position)) results = lower_natively(call);
     if (results.empty() && !kept_.contains(position))
       results = at_fixed_sizes([&](const Call& it) { return complex_.lower(it, first_results_[position]); }, call);
+    if (results.empty() && draws_like_its_operand(call.op()) && has_plain_tensors(call)) {
+      const auto layout = unmet_layouts_.find(tensors_read_by(call.op())[0].number);
+      if (layout != unmet_layouts_.end())
+        results = call_draw(call, source_.operators[layout->second].arguments[1].value);
+    }
     if (results.empty()) {
       lay_out_operands(position);
       results = source_.jax ? call_primitive(call) : call_library(call);

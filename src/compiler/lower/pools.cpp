@@ -66,7 +66,11 @@ Value reduce_windows(const Call& call, const Windows& windows, Reducer reducer, 
     access.bounds.push_back({access.coordinates[window.axis], x.extent(window.axis)});
     access.bounds.push_back({window.length - 1 - tap, window.longest});
   }
-  return x.viewed(shape, access, fill).widened().reduced(reducer, axis_range(x.rank(), static_cast<int>(shape.size())));
+  // Rewrites look for a reduction of a view. A cast ahead of windows that overlap could be stored, twice as wide.
+  const bool are_tiles = std::ranges::all_of(access.bounds, &Bound::always_holds) &&
+                         typical(element_count(shape)) <= typical(element_count(x.shape()));
+  const Value viewed = (are_tiles ? x.widened() : x).viewed(shape, access, fill).widened();
+  return viewed.reduced(reducer, axis_range(x.rank(), static_cast<int>(shape.size())));
 }
 
 Value tabulated(const Call& call, const Index& value) {

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "compiler/ir/free_nodes.h"
 #include "compiler/ir/operations.h"
 #include "compiler/rewrite/passes.h"
 #include "compiler/rewrite/tiling.h"
@@ -51,17 +52,21 @@ size_t step_down(const Reductions& graph, const ReducedTiles& tiling, Descent& d
 }
 
 /// Goes as deep as it can. Signs cost a product of their own, so factors are passed only to get ahead of a norm.
+/// Among half types it stops just after a rounding: if the reduction gets a kernel of its own, that is what is stored.
 Descent descend(const Reductions& graph, const ReducedTiles& tiling) {
   Descent best{tiling.source};
   Descent current = best;
   bool is_ahead_of_norm = false;
+  bool is_among_halves = false;
   for (size_t reads = 1; graph.user_count(current.leaf) == reads;) {
     const bool centers = graph.centers(current.leaf);
     reads = step_down(graph, tiling, current);
     if (reads == 0) break;
     is_ahead_of_norm = is_ahead_of_norm || centers;
     const DType dtype = graph[current.leaf].dtype;
-    if ((current.factors.empty() || is_ahead_of_norm) && dtype == compute_type(dtype)) best = current;
+    is_among_halves = is_among_halves || dtype != compute_type(dtype);
+    const bool may_stop = !is_among_halves || is_widening(graph, graph[current.leaf]);
+    if ((current.factors.empty() || is_ahead_of_norm) && may_stop) best = current;
   }
   return best;
 }

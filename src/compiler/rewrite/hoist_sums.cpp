@@ -1,5 +1,6 @@
 #include <map>
 
+#include "compiler/ir/free_nodes.h"
 #include "compiler/rewrite/passes.h"
 #include "compiler/rewrite/summed_contraction.h"
 
@@ -49,6 +50,8 @@ class SumHoister {
     }
     if (!node.is<Map>()) return std::nullopt;
     const Op op = node.as<Map>()->op;
+    if (is_implied_rounding(node) || (is_widening(graph_, node) && node.dtype == DType::Float32))
+      return hoist(tiling.of(node.operands[0]));
     if (op == Op::Add || op == Op::Sub) return hoist_terms(tiling, op);
     if (op == Op::Neg) {
       const auto sums = hoist(tiling.of(node.operands[0]));

@@ -1,3 +1,4 @@
+#include "compiler/ir/free_nodes.h"
 #include "compiler/ir/value.h"
 #include "compiler/rewrite/passes.h"
 
@@ -25,8 +26,9 @@ Graph recognize_mish(const Graph& graph) {
     if (!is_map(node, Op::Mul) || node.dtype != DType::Float32) return builder.add(node);
     for (const int side : {0, 1}) {
       const Value x(builder, node.operands[side]);
-      const Node& gate = builder[node.operands[1 - side]];
-      if (is_map(gate, Op::Tanh) && is_softplus(gate.operands[0], x)) return map(Op::Mish, x).id();
+      const Node& gate = builder[before_rounding(builder, node.operands[1 - side])];
+      if (is_map(gate, Op::Tanh) && is_softplus(before_rounding(builder, gate.operands[0]), x))
+        return map(Op::Mish, x).id();
     }
     return builder.add(node);
   });

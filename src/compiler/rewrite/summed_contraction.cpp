@@ -9,8 +9,9 @@ namespace kw {
 namespace {
 
 // Costs are in multiply-adds on tensor cores.
-constexpr double kMemoryCost = 64;    // of an element read or written
-constexpr double kEpilogueCost = 16;  // of an element of a contraction's result
+constexpr double kMemoryCost = 64;     // of an element read or written
+constexpr double kEpilogueCost = 16;   // of an element of a contraction's result
+constexpr double kWideningCost = 1.5;  // of work on float32 operands, against bfloat16 ones
 /// Positions at the ends of an axis that are added one by one.
 constexpr int64_t kMostEdges = 8;
 /// Sums this short are written out, so that those along several axes share a kernel.
@@ -175,8 +176,11 @@ class Product {
       : node_(contraction.node()),
         rank_(contraction.rank()),
         space_(node_.shape),
-        factors_{{{contraction.sibling(node_.operands[0]), how().lhs},
-                  {contraction.sibling(node_.operands[1]), how().rhs}}} {
+        factors_{{{contraction.sibling(node_.operands[0]).widened(), how().lhs},
+                  {contraction.sibling(node_.operands[1]).widened(), how().rhs}}} {
+    // TF32 holds a bfloat16 as it is, and rounds a sum of them eight times as finely.
+    if (contraction.builder()[node_.operands[0]].dtype == DType::BFloat16)
+      std::get<Contract>(node_.operation).precision = Precision::Tf32;
     space_.insert(space_.end(), how().summed.begin(), how().summed.end());
   }
 
@@ -323,8 +327,11 @@ class Product {
 std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, bool has_float64, double worthwhile) {
   Builder& builder = contraction.builder();
   const Node& node = contraction.node();
-  // Sums of half-precision operands would have to be rounded again.
-  if (!node.is<Contract>() || builder[node.operands[0]].dtype != node.dtype) return std::nullopt;
+  if (!node.is<Contract>()) return std::nullopt;
+  if (const DType given = builder[node.operands[0]].dtype; given != node.dtype) {
+    if (given != DType::BFloat16) return std::nullopt;
+    worthwhile /= kWideningCost;
+  }
   // The holes of a dilated transposed convolution would become zeros among the summed weights.
   const std::vector<Bound>& taps = node.as<Contract>()->rhs.bounds;
   if (std::any_of(taps.begin(), taps.end(), [](const Bound& it) { return it.limit == 1; })) return std::nullopt;

@@ -148,6 +148,7 @@ State Evaluator::compute(Frame& frame, int id) {
   const Op op = std::get<Map>(node.operation).op;
   std::vector<tile::Value> operands;
   for (const int operand : instance.operands) operands.push_back(value(frame, operand));
+  if (node.as<Map>()->rounding == Rounding::Skipped) return {operands[0]};
   if (masks_rows(graph_, instance.node) && !moves_boxes && operand_instances(graph_, space_).contains(id)) {
     int source = instance.operands[1];
     while (space_[source].is_computed() && graph_[space_[source].node].is<Gather>())

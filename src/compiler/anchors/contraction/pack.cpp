@@ -44,6 +44,13 @@ struct Packed {
 /// Each program of the fallback reads them all.
 bool are_few_tallies(Extent count) { return typical(count) <= kMostTallies; }
 
+/// Many are stored first: in a loop over them, a packing kernel takes up to twice as long.
+Value with_few_tallies(Value tallies) {
+  if (are_few_tallies(element_count(tallies.shape()))) return tallies;
+  const NodeId stored = tallies.builder().add({Copy{}, {tallies.id()}, tallies.shape(), tallies.dtype()});
+  return tallies.sibling(stored).reduced(Reducer::Max, axis_range(0, tallies.rank()));
+}
+
 int last_summed(const Contract& how) {
   int last = static_cast<int>(how.summed.size()) - 1;
   while (last > 0 && how.summed[last] == 1) --last;
@@ -164,9 +171,7 @@ Packed pack(Value operand, const Layout& layout, const Shape& result_shape, bool
     const double share = (static_cast<double>(tolerance.fewest) + 0.5) / static_cast<double>(row_length);
     weights = weights + where(equal(largest, 0), largest.constant(0.0), share).reshaped(scale_shape);
   }
-  Value misfit = weights.sum(axis_range(first_tallied, layout.rank()));
-  if (!are_few_tallies(element_count(misfit.shape())))
-    misfit = misfit.reduced(Reducer::Max, axis_range(0, layout.rank()));
+  const Value misfit = with_few_tallies(weights.sum(axis_range(first_tallied, layout.rank())));
 
   Access row{Coordinates(layout.rank())};
   for (int axis = 0; axis < layout.first_summed; ++axis) {

@@ -109,6 +109,16 @@ bool fills_padded_dots(const Node& node, const Sides& sides, const TargetMachine
          sides.depth >= kShortestSum && sides.rows >= int64_t{64} * target.chip.cores;
 }
 
+/// A dot needs a guard for the taps that a transposed convolution's phases lack. Its two launches can take longer than
+/// all of the products.
+bool is_brief_with_absent_taps(const Node& node, const Sides& sides, const Chip& chip) {
+  constexpr double kShareOfPeak = 0.03;
+  constexpr double kGuardSeconds = 5e-6;
+  constexpr int64_t kLongestSum = 64;
+  return has_absent_taps(node) && sides.depth <= kLongestSum &&
+         2 * sides.products() < kGuardSeconds * kShareOfPeak * chip.float32_flops;
+}
+
 /// Whether an operand's neighbours in memory belong to different products, as with `einsum("ikc,jkc->ijc")`. A tile
 /// then uses one element of each sector that it loads.
 bool has_batch_innermost(const Graph& graph, const Node& node) {
@@ -268,6 +278,8 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   // A dot would give a small, long product to a few programs, which each wait for memory at every step.
   if (is_wide && !windowed && std::min(sides.rows, sides.columns) <= kThinSide && sides.depth >= kShortestSlice &&
       sides.products() <= kMostThinProducts) {
+    names.insert(names.begin(), "fma");
+  } else if (is_brief_with_absent_taps(node, sides, chip)) {
     names.insert(names.begin(), "fma");
   } else if (is_narrow) {
     names.emplace_back("fma");

@@ -68,6 +68,9 @@ struct Work {
   bool has_run_time_rows = false;  ///< a row that is passed over twice, and that no tile can be sure to hold
   /// As in distances between points: each element loaded goes into many results, so tiles should be large and square.
   bool is_all_pairs = false;
+  /// Rows of its largest load start anywhere in a vector. Triton stages a tile of them so that a warp's accesses all go
+  /// to one bank of shared memory, which takes seven times as long.
+  bool has_ragged_rows = false;
 };
 
 /// Spreads a reduction that only the root needs over more programs, until there are enough to fill the chip.
@@ -201,7 +204,7 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Work& wo
     };
     if (work.scans && held > kLargestHeldRow) return {looped(2048, 8), looped(4096, 16), looped(8192, 16)};
     if (is_outer && smallest_tile > kLargestHeldRow / 2)
-      return {looped(8192, 16), looped(16384, 16), looped(4096, 16), {16384, 16}};
+      return {looped(16384, 16), looped(8192, 16), looped(4096, 16), {16384, 16}};
     const bool has_many_axes = std::ranges::count_if(groups, &Group::is_reused) > 1;
     const bool would_spill = smallest_tile > kLargestHeldRow
                                  ? has_many_axes || work.has_moments
@@ -243,13 +246,17 @@ std::vector<Recipe> recipes_for(const std::vector<Group>& groups, const Work& wo
       std::swap(recipes[0], recipes[3]);
     return recipes;
   }
+  if (ends_reduced && work.has_moments && groups.back().extent > 4096 && groups.back().extent % 16 != 0)
+    return {{4096, 16, 1024}, {2048, 8}, {4096, 16}, {1024, 8}, {8192, 16}};
   if (ends_reduced && work.has_moments && std::ranges::count_if(groups, &Group::is_reduced) > 1)
     return {{2048, 8}, {4096, 16}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
   if (ends_reduced) return {{4096, 16}, {2048, 8}, {1024, 8}, {4096, 16, 1024}, {8192, 16}};
   std::vector<Recipe> recipes{{2048, 4, 128}, {4096, 4, 256}, {1024, 4, 64},
                               {2048, 8, 128}, {512, 4, 64},   {2048, 16, 32}};
   // The sum across warps takes two cycles for each of them and each column, which many short programs would not hide.
-  if (window > 2048) {
+  if (window > 2048 && work.has_ragged_rows) {
+    recipes.insert(recipes.begin(), {one_wave({2048, 16, 64}, 1, 6), one_wave({4096, 16, 256}, 1, 4)});
+  } else if (window > 2048) {
     recipes.insert(recipes.begin(), {one_wave({2048, 16, 64}, 3, 4), one_wave({1024, 8, 64}, 3, 8),
                                      one_wave({2048, 16, 64}, 1, 6), one_wave({4096, 32, 64}, 1, 4)});
   }
@@ -323,11 +330,13 @@ Work work_of(const Graph& graph, const Space& space) {
 std::vector<Schedule> stream_schedules(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip) {
   double bytes = 0;
   double loaded = 0;
+  Work work = work_of(graph, space);
   for (const Traffic& access : traffic_of(graph, kernel, space)) {
+    const auto is_ragged = [](const Index::Term& it) { return it.factor != 1 && !is_multiple(it.factor, 4); };
+    if (!access.is_store && loaded == 0) work.has_ragged_rows = std::ranges::any_of(access.offset.terms(), is_ragged);
     bytes += access.bytes;
     loaded += access.is_store ? 0 : access.bytes;
   }
-  Work work = work_of(graph, space);
   work.is_all_pairs = loaded * 32 < bytes;
   const auto points = static_cast<double>(typical(space.points(space.tiled_axes())));
   const double operations = points * 8;
