@@ -105,7 +105,7 @@ def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:
     return lambda: jax.block_until_ready(_compiled()(*arrays))
 
 
-def rehearse() -> None:
+def rehearse(on_all_cores: bool) -> None:
     """`load` has compiled all that can be without the GPU."""
 
 
