@@ -17,6 +17,7 @@ constexpr int64_t kLongestBand = 16;
 constexpr int64_t kLongestUnrolledLoop = 32;
 /// Of nested loops together. Three times as many take Triton over a minute to compile.
 constexpr int64_t kMostUnrolledSteps = 128;
+constexpr int64_t kLongHeldRow = 8192;
 constexpr int64_t kFewestTallyLanes = 1024;
 
 /// A program that is being written, by a kernel and then by its riders.
@@ -205,7 +206,9 @@ class Tiler {
   /// One loop over all the steps of these tilings.
   void open_loop(const std::vector<size_t>& tilings, bool backwards) {
     Shape steps;
-    bool is_window = schedule_.depth_block == 0;
+    // The loads of all the steps go ahead, which with a long row in each would spill.
+    const auto holds_long_row = [](const Tiling& it) { return it.group.is_reused && it.block >= kLongHeldRow; };
+    bool is_window = schedule_.depth_block == 0 && std::ranges::none_of(schedule_.tilings, holds_long_row);
     for (const size_t i : tilings) {
       steps.push_back(spreads_[i].steps);
       is_window = is_window && schedule_.tilings[i].block == 1 && spreads_[i].parts == 1;

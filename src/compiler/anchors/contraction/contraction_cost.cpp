@@ -30,6 +30,11 @@ constexpr double kTileLatency = 1700;
 constexpr double kPrefetchedTileLatency = 780;
 constexpr double kStepLatency = 62;
 constexpr double kExposedShare = 1.57;
+/// Four warps that hold a tile of 128 by 128 spill in an epilogue of this many instructions for each result.
+constexpr double kLongEpilogue = 24;
+constexpr double kSpillingEpilogue = 1.1;
+/// A loop over a convolution's taps is this much quicker with the pixels as its columns, but in the largest tiles.
+constexpr double kSwappedConvolution = 0.96;
 /// Waits shrink with this power of the number of programs on a core.
 constexpr double kHiding = 0.64;
 
@@ -52,6 +57,7 @@ ContractionCost::ContractionCost(const Graph& graph, const Kernel& kernel, const
   const bool is_split = node.operands.size() == 4;
   is_wide_ = graph[node.operands[0]].dtype == DType::Float32 && how.precision <= Precision::Tf32;
   is_rounded_ = how.is_rounded;
+  has_pixels_ = how.is_packed && is_windowed(how.lhs, node.shape.size());
   terms_ = is_split || is_full_float32(graph, node) ? 3 : 1;
   element_bytes_ = byte_size(graph[node.operands[0]].dtype) * (is_split ? 2 : 1);
   twins_ = kw::has_twins(graph, space) ? 2 : 1;
@@ -191,7 +197,11 @@ std::optional<double> ContractionCost::seconds(const Schedule& schedule, const D
   const double rounds = std::ceil(static_cast<double>(schedule.programs()) / chip_.cores) * tiles_each;
   // The largest tiles lose unless later rounds hide their start and end, and take ptxas four times as long.
   const double exposure = area >= 128 * 256 && rounds <= 2 ? 1.15 : 1;
-  return exposure * rounds * cycles * spilling / kCyclesPerSecond;
+  const bool gains_by_swap = schedule.is_swapped && has_pixels_ && !schedule.is_unrolled && area <= 128 * 128;
+  const bool spills_epilogue =
+      shape.warps == 4 && area >= 128 * 128 && (instructions_ >= kLongEpilogue || pair_reductions_ > 0);
+  return (gains_by_swap ? kSwappedConvolution : 1) * (spills_epilogue ? kSpillingEpilogue : 1) * exposure * rounds *
+         cycles * spilling / kCyclesPerSecond;
 }
 
 }  // namespace kw

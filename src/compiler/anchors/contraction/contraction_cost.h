@@ -50,6 +50,7 @@ class ContractionCost {
   bool is_wide_ = false;
   std::array<bool, 2> is_rounded_{};
   std::array<bool, 2> is_across_{};  ///< an operand's neighbours in memory are not those along the sum
+  bool has_pixels_ = false;          ///< it is a convolution of packed operands
   bool is_gathered_ = false;         ///< loads one element at a time
   int64_t vector_ = 8;               ///< elements in one load of a packed operand
   bool is_promoted_ = false;         ///< each dot is added to the sum outside the matrix unit
