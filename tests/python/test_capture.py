@@ -10,6 +10,7 @@ import torch
 from kernelwright import _core
 from kernelwright.capture import capture_module, capture_task
 from kernelwright.capture.preamble import module_itself
+from kernelwright.host.constants import number_on
 from kernelwright.worker.loading.task import TaskError, load_task
 
 HEADER = "import torch\nfrom torch import nn\n"
@@ -154,7 +155,14 @@ def test_plain_tensor_attributes_are_read_at_each_call():
             def forward(self, x): return x * self.gain.exp() + self.tables["a b"][0].diag().sum()
     """)
     expressions = [entry["expression"] for entry in captured["inputs"]]
-    assert expressions == ["x", "self.gain.to(device)", "self.tables['a b'][0].to(device)"]
+    assert expressions == ["x", "number_on(device, self.gain)", "self.tables['a b'][0].to(device)"]
+
+
+def test_a_number_is_sent_to_the_device_once_for_each_value():
+    device, number = torch.device("meta"), torch.tensor(0.0)
+    first = number_on(device, number)
+    assert first.device == device and number_on(device, number) is first
+    assert number_on(device, number.neg_()) is not first and number_on(device, number.double()).dtype == torch.float64
 
 
 def test_huge_tasks_allocate_nothing():

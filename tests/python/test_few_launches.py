@@ -76,6 +76,10 @@ def test_a_lone_batch_norm_updates_its_statistics_in_its_own_launches():
     "forward",
     [
         "F.dropout1d(x.exp(), 0.5)",
+        "F.dropout1d(x.exp().mT, 0.5)",
+        "x.mT.clone().bernoulli_(0.3) * x.mT",
+        "F.alpha_dropout(x.mT, 0.3, True)",
+        "torch.bernoulli(x.mT.exp(), 0.3) * x.mT",
         "torch.rand_like(x.exp()) * x",
         "torch.randn_like(x.mT.exp()) + x.mT",
         "torch.randint_like(x.exp(), 3, 9) + torch.empty_like(x).exponential_() + x",

@@ -131,3 +131,11 @@ def test_many_tallies_are_merged_outside_the_packing_kernel():
 def test_a_few_kernels_are_no_graph_that_would_copy_large_arguments(batch, is_offered):
     forward = "x = x.cumsum(1).softmax(0); return x @ x.T[:, :64].tanh()"
     assert ("launches" in Compiled(task(forward, (batch, 4096))).compile()["decisions"]) == is_offered
+
+
+@pytest.mark.parametrize("bins", [3000, 40000])
+def test_a_histogram_of_many_bins_counts_every_element(bins):
+    subject = Compiled(task(f"return torch.histc(x.round(), {bins}, -4.3, 4.4)", (9, 1001))).use_shapes(None)
+    compilation = subject.compile()
+    assert "atomic_add" in compilation["source"]
+    assert not subject.faults(compilation)

@@ -127,6 +127,14 @@ class _Writer:
         self.count += len(types)
 
 
+def _moved(expression: str, node: Node) -> str:
+    """A number's copy on the device is kept between calls, unless the caller could come by it."""
+    is_read = all(
+        it.op == "call_function" and torch.Tag.pointwise in getattr(it.target, "tags", ()) for it in node.users
+    )
+    return f"number_on(device, {expression})" if is_read and not node.meta["val"].dim() else f"{expression}.to(device)"
+
+
 def _add_inputs(writer: _Writer, signature: Signature, placeholders: list[Node]) -> None:
     traced, count = writer.traced, len(signature.tensors)
     for node, expression, order in zip(placeholders, signature.tensors, traced.orders, strict=False):
@@ -141,7 +149,7 @@ def _add_inputs(writer: _Writer, signature: Signature, placeholders: list[Node])
         if node.users or position in traced.updated:
             # Moving a module leaves its plain attributes behind.
             stays = held.is_registered or position in traced.updated
-            expression = held.expression if stays else f"{held.expression}.to(device)"
+            expression = held.expression if stays else _moved(held.expression, node)
             role = "argument" if held.key in traced.assigned else "weight" if held.is_registered else "other"
             writer.add_input(node, writer.names.fresh(held.path), expression, role)
             order = geometry.stride_order(node.meta["val"])

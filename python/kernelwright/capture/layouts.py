@@ -104,6 +104,8 @@ class FollowingLayouts(TorchFunctionMode):
         name = getattr(func, "__name__", "").partition(".")[0]
         if args and _drops_nothing(name, args, kwargs):
             return args[0]  # as eager does, where tracing would copy
+        if name == "bernoulli" and args and (len(args) > 1 or "p" in kwargs):
+            args = (args[0].contiguous(), *args[1:])  # as eager draws, where tracing makes it one with `bernoulli_`
         if name == "index_add_" and _is_permuted_view(args[0]):
             # Tracing gives that sum another order than its target's, and then cannot undo the target's views.
             result = args[0].copy_(torch.index_add(*args, **kwargs))

@@ -20,6 +20,9 @@ namespace {
 
 /// Comparing each element with every bin takes less time than atomics, up to this many comparisons.
 constexpr int64_t kMostBinTests = int64_t{1} << 24;
+constexpr int64_t kSpreadBins = int64_t{1} << 15;
+constexpr int64_t kMostCopies = 256;
+constexpr int64_t kRunInCopy = 256;
 
 /// No more than half of an average group, so that little is padding.
 int64_t tile_rows(Extent rows, Extent groups) {
@@ -161,10 +164,15 @@ Value occurrences(Value positions, Extent extent) {
     const Value bin = positions_along(builder, {extent, 1}, 0).to(positions.dtype());
     return equal(bin, positions).to(DType::Int32).sum({1}).reshaped({extent});
   }
-  const Region region{{Index::variable(1, extent)}, {extent}, Reducer::Sum};
+  // Atomic additions to one line of the cache go one after the other, so runs of positions take turns among copies.
+  const Extent copies = std::clamp<int64_t>(kSpreadBins / typical(extent), 1, kMostCopies);
+  const Index copy = Index::variable(0, positions.extent(0)) / kRunInCopy % copies;
+  const Region region{{copy, Index::variable(1, extent)}, {extent}, Reducer::Sum};
   const std::vector<NodeId> operands{builder.fill(int64_t{1}, positions.shape(), DType::Int32),
-                                     builder.fill(int64_t{0}, {extent}, DType::Int32), positions.to(DType::Int64).id()};
-  return positions.sibling(builder.add({Update{region}, operands, {extent}, DType::Int32}));
+                                     builder.fill(int64_t{0}, {copies, extent}, DType::Int32),
+                                     positions.to(DType::Int64).id()};
+  const Value counts = positions.sibling(builder.add({Update{region}, operands, {copies, extent}, DType::Int32}));
+  return (copies == 1 ? counts : counts.sum({0})).reshaped({extent});
 }
 
 Results lower_histogram(const Call& call) {

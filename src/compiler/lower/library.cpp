@@ -17,17 +17,22 @@ class CallWriter {
  public:
   explicit CallWriter(const Call& call) : call_(call) {}
 
-  /// An empty tensor whose axes lie in this order takes the place of the first argument.
-  void blank_first(const SourceValue& order) {
-    const Value like = call_.tensor(call_.op().arguments[0].value);
+  /// An empty tensor of the result's shape, whose axes lie in this order.
+  std::string blank(const SourceValue& order, DType dtype) {
     const std::string shape =
-        join(like.shape(), ", ", [&](Extent it) { return is_run_time(it) ? python(it) : spelled(it); });
-    first_ = fmt::format("torch.empty_permuted([{}], {}, dtype={}, device={{device}})", shape, write(order),
-                         python(like.dtype()));
+        join(call_.shape(), ", ", [&](Extent it) { return is_run_time(it) ? python(it) : spelled(it); });
+    const std::string kind = fmt::format("dtype={}, device={{device}}", python(dtype));
+    const auto axis = [](const SourceValue& it) { return *it.as<int64_t>(); };
+    if (std::ranges::is_sorted(*order.as<std::vector<SourceValue>>(), {}, axis))
+      return fmt::format("torch.empty([{}], {})", shape, kind);
+    return fmt::format("torch.empty_permuted([{}], {}, {})", shape, write(order), kind);
   }
 
+  /// The next argument is written as this.
+  void replace_next(std::string code) { next_ = std::move(code); }
+
   std::string write(const SourceValue& value) {
-    if (!first_.empty()) return std::exchange(first_, "");
+    if (!next_.empty()) return std::exchange(next_, "");
     return std::visit([&](const auto& content) { return python(content); }, value.value);
   }
 
@@ -110,7 +115,7 @@ class CallWriter {
 
   const Call& call_;
   std::vector<NodeId> operands_;
-  std::string first_;
+  std::string next_;
   bool reads_sizes_ = false;
 };
 
@@ -165,7 +170,11 @@ bool draws_like_its_operand(const SourceOperator& op) {
 
 Results call_draw(const Call& call, const SourceValue& order) {
   CallWriter writer(call);
-  writer.blank_first(order);
+  const std::string blank = writer.blank(order, call.tensor().dtype());
+  // The functional form would draw row by row, whatever the order.
+  if (call.op().target == "aten.bernoulli.p" && !call.has("generator"))
+    return {writer.finish(blank + ".bernoulli_(" + writer.arguments({"p"}) + ")", false)};
+  writer.replace_next(blank);
   return {writer.finish(function_of(call.op().target) + "(" + writer.all_arguments() + ")", false)};
 }
 
