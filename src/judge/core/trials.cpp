@@ -147,7 +147,8 @@ void remember_first(Judging& judging, const Assessment& assessment) {
   judging.verdict.kernelbench = kernelbench_report(assessment);
   for (size_t i = 0; i < assessment.outputs.size(); ++i) {
     Measurement output = assessment.outputs[i];
-    const bool has_ties = output.epsilon > 0 && assessment.plain_differences[i].worst > output.difference.size.worst;
+    const double after_ties = assessment.before_jumps[i].difference.size.worst;
+    const bool has_ties = output.epsilon > 0 && assessment.plain_differences[i].worst > after_ties;
     if (has_ties) output.difference.size = assessment.plain_differences[i];
     Usual& usual = judging.usual.emplace_back();
     usual.asked = usual_difference(output, assessment.standard);
