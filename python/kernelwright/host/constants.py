@@ -29,5 +29,6 @@ def number_on(device: torch.device, number: torch.Tensor) -> torch.Tensor:
     if (kept := NUMBERS.get(key := (repr(number.item()), number.dtype, device))) is None:
         with torch.inference_mode(False):
             kept = number.detach().to(device)
-        NUMBERS.update({key: kept} if len(NUMBERS) < 64 else {})
+        if len(NUMBERS) < 64:
+            NUMBERS[key] = kept
     return kept

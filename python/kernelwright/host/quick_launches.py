@@ -48,7 +48,8 @@ class QuickKernel:
         compiled = self.kernel[grid](*arguments, **options)
         given = [*arguments, *(options.get(name) for name in self.kernel.arg_names[len(arguments) :])]
         if all(isinstance(it, (torch.Tensor, int, float)) for it in given):
-            self.bound = self.bound if len(self.bound) < 1024 else {}
+            if len(self.bound) >= 1024:
+                self.bound.clear()
             values = [it.data_ptr() if isinstance(it, torch.Tensor) else it for it in given]
             self.bound[key] = bound_launch(compiled, grid, stream, values)
         return None

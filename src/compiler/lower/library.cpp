@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
-#include <utility>
+#include <span>
 
 #include "base/text.h"
 #include "compiler/lower/families.h"
@@ -17,22 +17,18 @@ class CallWriter {
  public:
   explicit CallWriter(const Call& call) : call_(call) {}
 
-  /// An empty tensor of the result's shape, whose axes lie in this order.
-  std::string blank(const SourceValue& order, DType dtype) {
+  /// An empty tensor like the first argument, whose axes lie in this order.
+  std::string blank(const SourceValue& order) {
     const std::string shape =
         join(call_.shape(), ", ", [&](Extent it) { return is_run_time(it) ? python(it) : spelled(it); });
-    const std::string kind = fmt::format("dtype={}, device={{device}}", python(dtype));
+    const std::string kind = fmt::format("dtype={}, device={{device}}", python(call_.tensor().dtype()));
     const auto axis = [](const SourceValue& it) { return *it.as<int64_t>(); };
     if (std::ranges::is_sorted(*order.as<std::vector<SourceValue>>(), {}, axis))
       return fmt::format("torch.empty([{}], {})", shape, kind);
     return fmt::format("torch.empty_permuted([{}], {}, {})", shape, write(order), kind);
   }
 
-  /// The next argument is written as this.
-  void replace_next(std::string code) { next_ = std::move(code); }
-
   std::string write(const SourceValue& value) {
-    if (!next_.empty()) return std::exchange(next_, "");
     return std::visit([&](const auto& content) { return python(content); }, value.value);
   }
 
@@ -43,10 +39,10 @@ class CallWriter {
     return text;
   }
 
-  std::string all_arguments() {
-    std::string text;
+  /// A `text` that is given stands for the first of them.
+  std::string all_arguments(std::string text = "") {
     bool by_name = false;
-    for (const SourceArgument& argument : call_.op().arguments) {
+    for (const SourceArgument& argument : std::span(call_.op().arguments).subspan(text.empty() ? 0 : 1)) {
       by_name = by_name || argument.is_keyword || argument.is_default;
       if (argument.is_default) continue;
       text += (text.empty() ? "" : ", ") + (by_name ? argument.name + "=" : "");
@@ -115,7 +111,6 @@ class CallWriter {
 
   const Call& call_;
   std::vector<NodeId> operands_;
-  std::string next_;
   bool reads_sizes_ = false;
 };
 
@@ -170,12 +165,11 @@ bool draws_like_its_operand(const SourceOperator& op) {
 
 Results call_draw(const Call& call, const SourceValue& order) {
   CallWriter writer(call);
-  const std::string blank = writer.blank(order, call.tensor().dtype());
+  const std::string blank = writer.blank(order);
   // The functional form would draw row by row, whatever the order.
   if (call.op().target == "aten.bernoulli.p" && !call.has("generator"))
     return {writer.finish(blank + ".bernoulli_(" + writer.arguments({"p"}) + ")", false)};
-  writer.replace_next(blank);
-  return {writer.finish(function_of(call.op().target) + "(" + writer.all_arguments() + ")", false)};
+  return {writer.finish(function_of(call.op().target) + "(" + writer.all_arguments(blank) + ")", false)};
 }
 
 Results call_library(const Call& call) {

@@ -276,10 +276,9 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   }
   if (has_expansion(graph, contraction)) names.insert(std::ranges::find(names, "direct"), "expanded");
   // A dot would give a small, long product to a few programs, which each wait for memory at every step.
-  if (is_wide && !windowed && std::min(sides.rows, sides.columns) <= kThinSide && sides.depth >= kShortestSlice &&
-      sides.products() <= kMostThinProducts) {
-    names.insert(names.begin(), "fma");
-  } else if (is_brief_with_absent_taps(node, sides, chip)) {
+  const bool is_small_and_thin = is_wide && !windowed && std::min(sides.rows, sides.columns) <= kThinSide &&
+                                 sides.depth >= kShortestSlice && sides.products() <= kMostThinProducts;
+  if (is_small_and_thin || is_brief_with_absent_taps(node, sides, chip)) {
     names.insert(names.begin(), "fma");
   } else if (is_narrow) {
     names.emplace_back("fma");
