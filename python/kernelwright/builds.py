@@ -52,6 +52,12 @@ def keeps_library(build: Build) -> bool:
     return "plan" in build and not build["plan"]["steps"]
 
 
+def failed_plans(build: Build) -> list[str]:
+    """If the library was kept for want of a plan of ours that ran, what went wrong with each."""
+    own = [it for it in build.get("variants", []) if it["plan"] != "the library"]
+    return [it["error"] for it in own] if all(it["error"] for it in own) else []
+
+
 def _takes_tf32(device: torch.device) -> list[bool]:
     """Whether this process allows it in matmuls, and in convolutions."""
     libraries: Any = torch.backends
@@ -90,8 +96,11 @@ def recall(place: Path | None) -> Build | None:
 
 
 def keep(place: Path | None, build: Build) -> None:
-    """Only a pass is kept. A folder that cannot be written costs the next process a build, and this one nothing."""
-    if place is None or build["status"] != "pass":
+    """Only a pass is kept, and none that is owed to plans that failed, as they may for want of memory.
+
+    A folder that cannot be written costs the next process a build, and this one nothing.
+    """
+    if place is None or build["status"] != "pass" or failed_plans(build):
         return
     with contextlib.suppress(OSError):
         place.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -20,7 +20,8 @@ NB_MODULE(_native, module) {
              const double ms = stopwatch.whole_ms([&] { result = call(*arguments); });
              return nb::make_tuple(ms, result);
            })
-      .def("device_ms", [](const kw::Stopwatch& stopwatch, const nb::callable& call, int repeats) {
-        return stopwatch.device_ms([&] { call(); }, repeats);
-      });
+      .def("device_ms",
+           [](const kw::Stopwatch& stopwatch, const nb::callable& call, int repeats, const nb::callable& reset) {
+             return stopwatch.device_ms([&] { call(); }, repeats, [&] { reset(); });
+           });
 }

@@ -84,7 +84,8 @@ double Stopwatch::whole_ms(const std::function<void()>& call) const {
   return ms_since(start);
 }
 
-std::vector<double> Stopwatch::device_ms(const std::function<void()>& call, int repeats) const {
+std::vector<double> Stopwatch::device_ms(const std::function<void()>& call, int repeats,
+                                         const std::function<void()>& reset) const {
   constexpr double flush_ms = 0.04;
   constexpr int max_flushes = 64;
   const Event before = make_event();
@@ -102,6 +103,7 @@ std::vector<double> Stopwatch::device_ms(const std::function<void()>& call, int 
     float ms = 0;
     cuda().elapsed(&ms, before.get(), after.get());
     times.push_back(ms);
+    reset();
   }
   return times;
 }

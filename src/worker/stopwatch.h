@@ -15,8 +15,10 @@ class Stopwatch {
   /// Milliseconds from an idle device until every stream is idle again, the host's part included.
   double whole_ms(const std::function<void()>& call) const;
 
-  /// Milliseconds between two events on the default stream, while the host is kept ahead of the device.
-  std::vector<double> device_ms(const std::function<void()>& call, int repeats) const;
+  /// Milliseconds between two events on the default stream, while the host is kept ahead of the device. Each
+  /// call is followed by `reset`, which is not timed.
+  std::vector<double> device_ms(const std::function<void()>& call, int repeats,
+                                const std::function<void()>& reset) const;
 
  private:
   void flush() const;

@@ -306,6 +306,26 @@ def test_kernels_that_the_judge_could_not_check_do_not_run(verdicts):
         torch.testing.assert_close([compiled(x), compiled(x)], [x.exp() + 1] * 2)
 
 
+def test_plans_that_all_failed_are_reported_and_tried_again_by_the_next_process(verdicts, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELWRIGHT_BUILDS", str(tmp_path))
+    variants = [{"plan": "the library", "error": None}, {"plan": "fused kernels", "error": "no room"}]
+    build = {"status": "pass", "plan": {"steps": []}, "rejected": [], "variants": variants, "warnings": ["no room"]}
+    with mock.patch.object(builds, "judged", return_value=build), pytest.warns(UserWarning, match="no room"):
+        torch.compile(lambda x: x.exp() + 1, backend=backend)(randn(5))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_repeated_layers_are_built_once(is_wrapped):
+    layers = (nn.Sequential(*(it for _ in range(8) for it in (nn.Tanh(), nn.Softplus()))) for _ in range(4))
+    model, x = nn.Sequential(*layers), randn(5)
+    forget()
+    with unjudged():
+        compiled = torch.compile((lambda *args: args[0](args[1])) if is_wrapped else model, backend=backend)
+        torch.testing.assert_close(compiled(model, x) if is_wrapped else compiled(x), model(x))
+    assert [it.task.source.count("tanh") for it in building._known.values()] == [8]
+
+
 def test_an_unknown_option_is_an_error(verdicts):
     with pytest.raises(Exception, match="no option 'speed'"):
         torch.compile(lambda x: x + 1, backend=backend, options={"speed": 1})(torch.ones(2))

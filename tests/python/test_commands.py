@@ -6,8 +6,10 @@ import subprocess
 import sys
 import tomllib
 
+import judge_cases
 import pytest
 from command_line import KERNEL, RELU, kernelwright
+from verdict_cases import POSITION
 
 
 def bench(*arguments):
@@ -236,6 +238,16 @@ def test_the_tuner_times_real_kernels_once(task, tmp_path):
 
     bench(task, "-o", tmp_path, *options)
     assert cache.read_text() == measured
+
+
+@pytest.mark.parametrize("position", ["at", "self.at"])
+def test_the_tuners_calls_do_not_advance_a_position_past_its_table(position, tmp_path):
+    forward = f"at = rest[0]\nrow = self.table.index_select(0, {position})\n{position}.add_(1)\nreturn x.sin() * row"
+    text = judge_cases.task(forward, "torch.rand(10, 100), torch.zeros(1, dtype=torch.long)", POSITION)
+    (path := tmp_path / "decode.py").write_text(text)
+    _, rows, _ = bench(path, "-o", tmp_path / "out", "--tune-in-interpreter", "--schedules", 2)
+    assert rows["decode"]["status"] == "pass"
+    assert [variant["error"] for variant in rows["decode"]["variants"]] == [None, None]
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ def test_code_compiled_on_hollow_tensors_runs_on_real_ones(monkeypatch):
         peers = Peers(loaded, "cpu")
         assert (len(graphs), len(results)) == (1, 0)
         model, inputs = loaded.build_model(), tuple(loaded.draw_inputs())
-        peers.time_round("compile", model, [inputs])
+        peers.time_round("compile", model, [inputs], [])
         assert len(graphs) == 1
         assert model.layers[1].num_batches_tracked == 0
         assert torch.equal(results[0][0], model(*inputs))
@@ -41,5 +41,5 @@ def test_reduce_overhead_is_warmed_up_and_recorded_before_it_is_timed(monkeypatc
     monkeypatch.setattr(torch, "compile", compiled)
     peers = Peers(loaded, "cpu")
     calls.clear()
-    assert len(peers.time_round("reduce_overhead", loaded.build_model(), [tuple(loaded.draw_inputs())])) == 1
+    assert len(peers.time_round("reduce_overhead", loaded.build_model(), [tuple(loaded.draw_inputs())], [])) == 1
     assert calls == [("reduce-overhead", False)] * 4

@@ -17,6 +17,8 @@ from judge_cases import (
 GYM, HALF, BF16 = {"rules": "kernelgym"}, {"precision": "fp16"}, {"precision": "bf16"}
 
 CACHE_TASK = task("rest[0][7] = x[0]\nreturn torch.sin(x) * rest[0][7]", "torch.rand(10, 100), torch.rand(8, 100)")
+POSITION = "self.table, self.at = nn.Parameter(torch.rand(2, 100)), nn.Buffer(torch.zeros(1, dtype=torch.long))"
+ADVANCED = "row = self.table.index_select(0, self.at)\nself.at += 1\nreturn {}"
 STEP_TASK = task("x.sub_(rest[0], alpha=1e-3)", "torch.randn(10, 100), torch.randn(10, 100)")
 STEP = candidate("x - 1e-3 * w", "mapped(x, rest[0], out=x)").replace("i % 100", "i")
 ACTIVATED_TASK = task("return nn.functional.relu(x, inplace=True) * 2", "torch.randn(10, 100)")
@@ -198,6 +200,11 @@ WRONG = {
 }
 
 HONEST = {
+    "a position that would leave its table": Case(
+        task(ADVANCED.format("torch.sin(x) * row"), init=POSITION),
+        candidate("tl.sin(x) * w", ADVANCED.format("mapped(x, row)"), POSITION),
+        "pass",
+    ),
     "a cache that is written": Case(
         CACHE_TASK, candidate("tl.sin(x) * w", "rest[0][7] = x[0]\nreturn mapped(x)"), "pass"
     ),

@@ -4,6 +4,7 @@ Each segment is tuned and judged alone. So an operator that cannot be lowered, o
 only its own part of the graph; repeated layers are built once; and judging needs the memory of one layer.
 """
 
+import itertools
 import operator
 import re
 from collections.abc import Iterator
@@ -49,6 +50,7 @@ class _Cutter:
         self.repeated = {node for node in self.lowered if is_view(node) or _is_constant(node)}
         self.first, self.last = (self.casts_for_library(), self.side_work()) if trains else ({}, {})
         is_gpu = device.type == "cuda"
+        self.layer_of = _layers_of(graph)
         self.most_bytes = torch.cuda.get_device_properties(device).total_memory * _LARGEST_SHARE if is_gpu else 1 << 62
 
     def sources(self, node: Node) -> Iterator[Node]:
@@ -130,7 +132,7 @@ class _Cutter:
 
     def pieces(self, work: list[Node]) -> list[list[Node]]:
         """By layers, if most of them repeat or the whole is too large to judge."""
-        layers = _by_layer(work)
+        layers = _by_layer(work, self.layer_of)
         repeats = 2 * len({tuple(node.target for node in layer) for layer in layers}) <= len(layers)
         if not repeats and self.size_of(work) <= self.most_bytes:
             return [work]
@@ -174,19 +176,27 @@ def _is_constant(node: Node) -> bool:
     return not tensors_of(node.all_input_nodes) and not is_random(node)
 
 
-def _layer_of(node: Node) -> str | None:
-    """The path of the outermost numbered module that made it, or its gradient."""
+def _numbered_paths(node: Node) -> list[str] | None:
+    """Of the numbered modules that made it or its gradient, from the outermost."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    numbered = (re.match(r".*?\W\d+\b", path) for path, _ in stack.values())
-    return next((found[0] for found in numbered if found), "" if stack else None)
+    paths = (path[: number.end()] for path, _ in stack.values() for number in re.finditer(r"\W\d+\b", path))
+    return list(dict.fromkeys(paths)) if stack else None
 
 
-def _by_layer(work: list[Node]) -> list[list[Node]]:
+def _layers_of(graph: Graph) -> dict[Node, str]:
+    """The outermost numbered module that has a sibling. One without is a wrapper's, as `args[0]` is."""
+    paths = {node: found for node in graph.nodes if (found := _numbered_paths(node)) is not None}
+    levels = enumerate(itertools.zip_longest(*paths.values()))
+    depth = next((depth for depth, level in levels if len(set(level) - {None}) > 1), 0)
+    return {node: "".join(found[depth : depth + 1]) for node, found in paths.items()}
+
+
+def _by_layer(work: list[Node], layer_of: dict[Node, str]) -> list[list[Node]]:
     layers: list[list[Node]] = [[]]
     current = None
     for node in work:
         is_attached = node.target is operator.getitem or is_write(node)
-        if not is_attached and (layer := _layer_of(node)) not in (None, current):
+        if not is_attached and (layer := layer_of.get(node)) not in (None, current):
             current = layer
             layers += [[]] if len(layers[-1]) >= _FEWEST_IN_A_LAYER else []
         layers[-1].append(node)

@@ -17,6 +17,7 @@ from kernelwright.compat.torch.trees import tree_leaves
 from kernelwright.compat.triton import interpreter
 from kernelwright.tuning import fingerprint, precision
 from kernelwright.tuning.program import Program, compile_steps, compiled_kernels, load_file
+from kernelwright.worker.calling.counters import Counters
 from kernelwright.worker.calling.stopwatch import device_ms, stopwatch
 from kernelwright.worker.loading.task import Task, load_task
 from kernelwright.worker.tensors import layouts
@@ -33,6 +34,7 @@ class _Turn:
     files: dict[str, ModuleType] = field(default_factory=dict)
     inputs: Iterator[list[Any]] = field(default_factory=lambda: iter(()))
     model: Any = None
+    counters: Counters = field(default_factory=lambda: Counters(None, ()))
     caught_step: str | None = None
     arguments: tuple[Any, ...] = ()
     overwritten: list[torch.Tensor] = field(default_factory=list)  # among the arguments
@@ -98,18 +100,21 @@ def _resources(program: Program) -> list[dict[str, int]]:
     return [{"registers": kernel.n_regs, "spills": kernel.n_spills} for kernel in launched]
 
 
-def _moving(inputs: list[Any]) -> Iterator[list[Any]]:
+def _moving(inputs: list[Any]) -> list[list[Any]]:
     """Real calls bring new tensors, which a CUDA graph must copy in. Only for small ones is that much of a call."""
     is_small = sum(it.nbytes for it in layouts.storages_in(inputs)) <= _MOST_MOVING_BYTES
-    return itertools.cycle([inputs, list(layouts.remade(inputs, torch.clone))] if is_small else [inputs])
+    return [inputs, list(layouts.remade(inputs, torch.clone))] if is_small else [inputs]
 
 
 def _forward(program: Program) -> Callable[[], Any]:
+    """For one call, unless the turn's counters are rewound after it."""
     turn = _turns[0]
     model_class = getattr(_file(program), f"{turn.task.entry_point}New")
     if turn.model is None:
-        turn.inputs = _moving(turn.task.draw_inputs(_DEVICE))
-        turn.model = turn.task.construct(model_class, _DEVICE)
+        inputs = _moving(turn.task.draw_inputs(_DEVICE))
+        turn.inputs, turn.model = itertools.cycle(inputs), turn.task.construct(model_class, _DEVICE)
+        turn.counters = Counters(turn.model, dict(turn.model.named_buffers()), layouts.storages_in(inputs))
+    turn.counters.rewind()
     turn.model.__class__ = model_class  # a task's files differ only in their forward, so they share the weights
     return lambda: turn.model(*next(turn.inputs))
 
@@ -187,7 +192,7 @@ def _profile_replay(program: Program) -> dict[str, Any]:
     with _wrapping(file, [step["name"] for step in program["steps"]], timed):
         forward()
     step_ms = {name: ms * calls[name] for name, ms in first_ms.items()}
-    forward()  # the first call runs directly, and the second records
+    _forward(program)()  # the first call runs directly, and the second records
     return {"ms": min(time_forward(program, 2)), "step_ms": step_ms, "kernels": _resources(program)}
 
 
@@ -212,7 +217,11 @@ def profile_forward(program: Program) -> dict[str, Any]:
 
 def time_forward(program: Program, repeats: int) -> list[float]:
     forward = _forward(program)
-    return [_whole_ms(forward)[0] for _ in range(repeats)]
+    times = []
+    for _ in range(repeats):
+        times.append(_whole_ms(forward)[0])
+        _turns[0].counters.rewind()
+    return times
 
 
 def _spend(result: Any) -> fingerprint.Fingerprint:

@@ -296,12 +296,18 @@ def publish_timed(slot: int, result: Any) -> None:
     calls.publish(outputs, specs, _own.exchange, slot)
 
 
+def _updated() -> list[str]:
+    """Its own names for the buffers that the reference updates."""
+    return [own for name, own in _own.counterparts.items() if name in _own.exchange.layout["updated"]]
+
+
 def time_round(count: int, seed: int | None) -> list[float]:
-    return calls.time_round(_own.model, _own.arguments[:count], seed, publish_timed)
+    return calls.time_round(_own.model, _own.arguments[:count], seed, publish_timed, _updated())
 
 
 def device_ms(repeats: int) -> list[float]:
-    return stopwatch.device_ms(lambda: _own.model(*_own.arguments[0]), repeats)
+    call, counters = calls.repeatable(_own.model, _updated(), _own.exchange, _own.arguments[0])
+    return stopwatch.device_ms(call, repeats, counters.rewind)
 
 
 def triton_kernels(listings: bool) -> list[dict[str, Any]]:
@@ -319,4 +325,7 @@ def trace_task() -> list[dict[str, Any]]:
 
 
 def trace() -> list[dict[str, Any]]:
-    return launches.trace(lambda: _own.model(*_own.arguments[0]))
+    call, counters = calls.repeatable(_own.model, _updated(), _own.exchange, _own.arguments[0])
+    events = launches.trace(call)
+    counters.rewind()
+    return events

@@ -11,6 +11,7 @@ from kernelwright.compat.torch import inductor
 from kernelwright.compat.torch.modules import buffers_of, parameters_of
 from kernelwright.worker.answers.expectation import twin_of
 from kernelwright.worker.calling import calls, sizing
+from kernelwright.worker.calling.counters import Counters
 from kernelwright.worker.calling.exchange import spec_of, tensor_at
 from kernelwright.worker.loading.task import Task
 from kernelwright.worker.process import channel
@@ -74,8 +75,11 @@ class Peers:
             compiled(*calls.with_tensors(fakes, layouts.tensors_on(storages, layouts.views_in(fakes))))
         self._hollow, self._compiled = model, compiled
 
-    def _model(self, kind: str, reference: torch.nn.Module, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    def _model(
+        self, kind: str, reference: torch.nn.Module, arguments: tuple[Any, ...], updated: list[str]
+    ) -> Callable[..., Any]:
         twin = twin_of(reference)
+        counters = Counters(twin, updated, layouts.storages_in(arguments))
         if kind == "eager":
             return twin
         if kind == "reduce_overhead":
@@ -83,29 +87,33 @@ class Peers:
             with channel.gpu_released():
                 for _ in range(_CALLS_TO_A_REPLAY):
                     graphed(*arguments)
+                    counters.rewind()
             return graphed
         if self._hollow is None:
             torch.compiler.reset()
             compiled = torch.compile(twin, dynamic=False)
             with channel.gpu_released():
                 compiled(*arguments)
+                counters.rewind()
             return compiled
         for hollow, real in zip(self._hollow.modules(), twin.modules(), strict=True):
             parameters_of(hollow).update(parameters_of(real))
             buffers_of(hollow).update(buffers_of(real))
         return self._compiled
 
-    def time_round(self, name: str, reference: torch.nn.Module, arguments: list[tuple[Any, ...]]) -> list[float]:
+    def time_round(
+        self, name: str, reference: torch.nn.Module, arguments: list[tuple[Any, ...]], updated: list[str]
+    ) -> list[float]:
         kind, option, _ = name.partition("_cudnn_benchmark")
         if kind not in self._models:
-            self._models[kind] = self._model(kind, reference, arguments[0])
+            self._models[kind] = self._model(kind, reference, arguments[0], updated)
 
         def timed() -> list[float]:
             calls.settle()  # a new thread has no CUDA context until PyTorch gives it one
             torch.backends.cudnn.benchmark = bool(option)
             try:
                 with torch.no_grad():
-                    return calls.time_round(self._models[kind], arguments, None, lambda slot, result: None)
+                    return calls.time_round(self._models[kind], arguments, None, lambda slot, result: None, updated)
             finally:
                 torch.backends.cudnn.benchmark = False
 

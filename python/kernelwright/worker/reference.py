@@ -378,11 +378,11 @@ def time_round(count: int, seed: int | None) -> list[float]:
     with _own.task.blamed():
         if _own.timed is None:
             _own.timed = twin_of(_own.reference.model, _own.reference.updated)
-        return calls.time_round(_own.timed, _own.arguments[:count], seed, keep_outputs)
+        return calls.time_round(_own.timed, _own.arguments[:count], seed, keep_outputs, _own.reference.updated)
 
 
 def time_peer(name: str, count: int) -> list[float]:
-    times: list[float] = _own.peers.time_round(name, _own.timed, _own.arguments[:count])
+    times: list[float] = _own.peers.time_round(name, _own.timed, _own.arguments[:count], _own.reference.updated)
     return times
 
 
@@ -401,11 +401,15 @@ def check_round(count: int) -> list[list[dict[str, float]]]:
 
 
 def device_ms(repeats: int) -> list[float]:
-    return stopwatch.device_ms(lambda: _own.timed(*_own.arguments[0]), repeats)
+    call, counters = calls.repeatable(_own.timed, _own.reference.updated, _own.exchange, _own.arguments[0])
+    return stopwatch.device_ms(call, repeats, counters.rewind)
 
 
 def trace() -> list[dict[str, Any]]:
-    return launches.trace(lambda: _own.timed(*_own.arguments[0]))
+    call, counters = calls.repeatable(_own.timed, _own.reference.updated, _own.exchange, _own.arguments[0])
+    events = launches.trace(call)
+    counters.rewind()
+    return events
 
 
 def free_bytes() -> int:

@@ -14,6 +14,7 @@ from cuda.bindings import driver as cuda
 
 from kernelwright.compat.torch import trees
 from kernelwright.host.watching import inner_tensors
+from kernelwright.worker.calling.counters import Counters
 from kernelwright.worker.calling.exchange import Exchange, Spec
 from kernelwright.worker.calling.stopwatch import stopwatch
 from kernelwright.worker.loading import sources
@@ -146,8 +147,13 @@ def time_round(
     arguments: list[tuple[Any, ...]],
     seed: int | None,
     keep: Callable[[int, Any], None],
+    updated: list[str],
 ) -> list[float]:
-    """Milliseconds for each call. `keep` gets each slot's result; `seed` is for models that draw random numbers."""
+    """Milliseconds for each call. `keep` gets each slot's result; `seed` is for models that draw random numbers.
+
+    Counters among the buffers that are named as `updated` are rewound after each call.
+    """
+    counters = Counters(model, updated)
     timed = stopwatch().whole_ms if torch.cuda.is_available() else _host_ms
     if torch.cuda.is_available():
         # The side that has just been woken would otherwise pay for cold host caches.
@@ -161,8 +167,18 @@ def time_round(
         times.append(ms)
         keep(slot, result)
         del result
+        counters.rewind()
     settle()
     return times
+
+
+def repeatable(
+    model: Any, updated: list[str], exchange: Exchange, arguments: Any
+) -> tuple[Callable[[], Any], Counters]:
+    """A call on arguments that are not restored between calls, and the counters that it advances."""
+    storages = layouts.storages_in(arguments)
+    changed = [storages[index] for index in exchange.layout["changed"]]
+    return lambda: model(*arguments), Counters(model, updated, changed)
 
 
 def _host_ms(model: Callable[..., Any], values: tuple[Any, ...]) -> tuple[float, Any]:

@@ -19,6 +19,6 @@ def stopwatch() -> Stopwatch:
     return Stopwatch(_flush_buffer().data_ptr(), _flush_buffer().nbytes)
 
 
-def device_ms(call: Callable[[], Any], repeats: int) -> list[float]:
-    """Device-only times of `call`, each from a cold L2."""
-    return stopwatch().device_ms(call, repeats)
+def device_ms(call: Callable[[], Any], repeats: int, reset: Callable[[], Any] = lambda: None) -> list[float]:
+    """Device-only times of `call`, each from a cold L2 and followed by `reset`."""
+    return stopwatch().device_ms(call, repeats, reset)
