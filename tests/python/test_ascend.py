@@ -84,6 +84,12 @@ def test_optimize_writes_the_idiom_and_says_what_was_checked(examples, name, chi
     assert max(kernel["grid"][0] for kernel in verdict["kernels"]) <= cores
 
 
+def test_a_mean_of_many_products_is_as_accurate_as_eagers_without_float64(examples):
+    task = (examples / "conv_global_mean.py").read_text()
+    verdict = run(task, action="optimize", target="ascend", seed=1)
+    assert (verdict["status"], verdict["rejected"], verdict["library_calls"]) == ("pass", [], [])
+
+
 def test_float64_is_left_to_the_library():
     verdict = run(RELU.replace("relu(x) + 1", "relu(x).double().sin().float() + 1"), action="optimize", target="ascend")
     assert (verdict["status"], verdict["warnings"], verdict["own_launches"]) == ("pass", [], 2)

@@ -328,7 +328,9 @@ std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, b
   Builder& builder = contraction.builder();
   const Node& node = contraction.node();
   if (!node.is<Contract>()) return std::nullopt;
-  if (const DType given = builder[node.operands[0]].dtype; given != node.dtype) {
+  const DType given = builder[node.operands[0]].dtype;
+  const bool is_full_float32 = given == DType::Float32 && node.as<Contract>()->precision == Precision::Float32;
+  if (given != node.dtype) {
     if (given != DType::BFloat16) return std::nullopt;
     worthwhile /= kWideningCost;
   }
@@ -346,7 +348,8 @@ std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, b
   folded.sum_factors();
   Product& best = folded.cost() < summed.cost() ? folded : summed;
   if (best.cost() >= worthwhile * before) return std::nullopt;
-  if (!has_float64 || &best != &summed || !summed.has_few_products()) return best.build();
+  if (&best != &summed || !summed.has_few_products()) return best.build();
+  if (!has_float64) return is_full_float32 ? std::nullopt : std::optional(best.build());
   wide.sum_factors(true);
   return wide.build();
 }

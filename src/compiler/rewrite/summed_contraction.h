@@ -11,7 +11,8 @@ namespace kw {
 /// summed in that operand alone.
 ///
 /// Eager's mean of many results averages their roundings away. So if few products are left and the chip `has_float64`,
-/// all that follows the first pass over an operand is done in that.
+/// all that follows the first pass over an operand is done in that. Without it, a contraction at float32's accuracy
+/// is left as it is.
 std::optional<Value> sum_inside(Value contraction, const ReducedTiles& tiling, bool has_float64,
                                 double worthwhile = 0.7);
 

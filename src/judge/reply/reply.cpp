@@ -75,6 +75,7 @@ bool begins_code(std::string_view line) {
   if (word == "import") return after_name.empty() || after_name.starts_with("as ") || std::ispunct(after_name[0]) != 0;
   if (word == "from") return rest.find(" import ") != nowhere;
   if (word == "def" || word == "class") return after_name.starts_with('(') || after_name.starts_with(':');
+  if (word == "if" || word == "with") return rest.ends_with(':');
   return word.empty() ? line.starts_with('@') : rest.starts_with('=') || line == "try:";
 }
 

@@ -111,7 +111,7 @@ TEST(Rewrite, AGlobalMeanReadsAPaddedConvolutionsInputOnce) {
   const Index at = i[2] + i[3] - 1;
   const Contract how{{3, 32}, {{i[0], i[4], at}, {{at, 4096}}}, {{i[1], i[4], i[3]}}};
   const Value mean = x.sibling(builder.contract(x.id(), weight.id(), {64, 64, 4096}, how)).mean({2});
-  const Graph graph = rewrite(std::move(builder).finish({mean.id()}));
+  const Graph graph = rewrite(std::move(builder).finish({mean.id()}), true);
   int64_t read = 0;
   for (const Node& node : graph.nodes)
     read += node.is<Reduce>() ? fixed(element_count(graph[node.operands[0]].shape)) : 0;

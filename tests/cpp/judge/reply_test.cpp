@@ -60,6 +60,7 @@ TEST(Reply, SourceStaysAsItIs) {
            "'''Usage:\n```\nclass ModelNew: 0\n```\nThat's all.\n'''\n" + kFile,
            "# A `kernel`, with no <think>\nTAG = '</think>'\n" + kFile,
            "BLOCK: int = 4\nN, M = 1, 2\n" + kFile + "print(N)\n",
+           "if size == 2:\n" + with_margin("    ", kFile) + "else:\n" + with_margin("    ", kFile),
            "imprt torch\n" + kFile + "def (\n",
            kFile + "x = 'unterminated\n",
        }) {
