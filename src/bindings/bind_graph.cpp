@@ -18,7 +18,7 @@ namespace {
 Graph graph_of(const std::string& capture, bool rewritten) {
   Graph graph = lower(parse_source_graph(capture));
   verify(graph);
-  if (rewritten) graph = rewrite(std::move(graph));
+  if (rewritten) graph = rewrite(std::move(graph), /*has_float64=*/true);
   verify(graph);
   return graph;
 }
