@@ -1,6 +1,5 @@
 """Has the workers tune and judge a task, and keeps what they pass on disk for later processes."""
 
-import atexit
 import contextlib
 import functools
 import hashlib
@@ -21,10 +20,17 @@ Build = dict[str, Any]
 
 @functools.cache
 def tensors_folder() -> str:
-    """For the tensors that a task loads. Only the workers of `judged` may read it."""
-    folder = tempfile.TemporaryDirectory(prefix="kernelwright-tensors-")
-    atexit.register(folder.cleanup)
-    return folder.name
+    """For the tensors that a task loads. Only the workers of `judged` may read it.
+
+    A shell removes it when this process has ended, even by a signal.
+    """
+    folder = tempfile.mkdtemp(prefix="kernelwright-tensors-")
+    watched, _held_until_the_end = os.pipe()
+    command = ["/bin/sh", "-c", 'read _; rm -rf -- "$0"', folder]
+    streams = [(os.POSIX_SPAWN_DUP2, watched, 0), (os.POSIX_SPAWN_CLOSE, 1), (os.POSIX_SPAWN_CLOSE, 2)]
+    os.posix_spawn(command[0], command, {"PATH": os.defpath}, file_actions=streams, setpgroup=0)
+    os.close(watched)
+    return folder
 
 
 def session_for(device: torch.device) -> _core.Session:
@@ -50,12 +56,6 @@ def judged(name: str, task: str, device: torch.device, **options: Any) -> Build:
 def keeps_library(build: Build) -> bool:
     """Whether PyTorch's own operators were found to be the best plan."""
     return "plan" in build and not build["plan"]["steps"]
-
-
-def failed_plans(build: Build) -> list[str]:
-    """If the library was kept for want of a plan of ours that ran, what went wrong with each."""
-    own = [it for it in build.get("variants", []) if it["plan"] != "the library"]
-    return [it["error"] for it in own] if all(it["error"] for it in own) else []
 
 
 def _takes_tf32(device: torch.device) -> list[bool]:
@@ -100,7 +100,7 @@ def keep(place: Path | None, build: Build) -> None:
 
     A folder that cannot be written costs the next process a build, and this one nothing.
     """
-    if place is None or build["status"] != "pass" or failed_plans(build):
+    if place is None or build["status"] != "pass" or build["all_plans_failed"]:
         return
     with contextlib.suppress(OSError):
         place.parent.mkdir(0o700, parents=True, exist_ok=True)

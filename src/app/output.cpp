@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
@@ -85,6 +86,10 @@ Json optimized_json(const Optimized& optimized, bool explain) {
                                 {"step_ms", variant.reading.step_ms},
                                 {"error", variant.reading.ms ? Json() : Json(variant.reading.error)}});
   }
+  const auto is_own = [](const Variant& it) { return !left_to_library(it.compilation); };
+  const auto is_own_and_ran = [&](const Variant& it) { return is_own(it) && it.reading.ms; };
+  json["all_plans_failed"] =
+      std::ranges::any_of(optimized.variants, is_own) && std::ranges::none_of(optimized.variants, is_own_and_ran);
   for (const Rejection& rejection : optimized.rejections) {
     json["rejected"].push_back(
         {{"plan", describe_decisions(rejection.compilation)}, {"verdict", verdict_json(rejection.verdict)}});

@@ -1,7 +1,11 @@
 import copy
 import gc
 import json
+import os
 import runpy
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
@@ -226,3 +230,14 @@ def test_the_precision_probe_tells_tf32_from_float32(monkeypatch, bits):
     arguments = {name: {"shape": shape, "dtype": "float32"} for name, shape in shapes.items()}
     growth = precision.growth("aten.modelled", arguments, 2**-13, "cpu")
     assert growth / 2**-13 == pytest.approx(2 if bits == "float32" else 0, abs=0.05)
+
+
+def test_saved_tensors_go_with_a_process_that_is_killed(tmp_path):
+    script = "from kernelwright import builds; import os; open(builds.tensors_folder() + '/weights', 'w').close()"
+    script += "; print(*os.listdir(os.environ['TMPDIR']), flush=True); os.kill(os.getpid(), 9)"
+    run = subprocess.run([sys.executable, "-c", script], env={**os.environ, "TMPDIR": tmp_path}, capture_output=True)
+    assert b"kernelwright-tensors-" in run.stdout
+    deadline = time.monotonic() + 30
+    while list(tmp_path.glob("kernelwright-tensors-*")):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

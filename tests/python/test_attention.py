@@ -92,13 +92,18 @@ def built(monkeypatch):
 
     def compiled(name, text, device, dynamic_axes, **options):
         if "_scaled_dot_product" not in text:
-            return {"status": "pass", "source": text.replace("class Model(", "class ModelNew("), "rejected": []}
+            return {
+                "status": "pass",
+                "source": text.replace("class Model(", "class ModelNew("),
+                "rejected": [],
+                "all_plans_failed": False,
+            }
         if DEVICE == "cuda":
             build = judged(name, text, device, dynamic_axes=dynamic_axes, **options)
         else:
             capture = capture_task(load_task({"name": name, "text": text}), dynamic_axes)
             source = _core.compile_capture(capture, small_chip(2), {}, {}, "cuda")["source"]
-            build = {"status": "pass", "source": source, "rejected": []}
+            build = {"status": "pass", "source": source, "rejected": [], "all_plans_failed": False}
         assert build["status"] == "pass", build["message"]
         sources.append(build["source"])
         return build

@@ -308,8 +308,7 @@ def test_kernels_that_the_judge_could_not_check_do_not_run(verdicts):
 
 def test_plans_that_all_failed_are_reported_and_tried_again_by_the_next_process(verdicts, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELWRIGHT_BUILDS", str(tmp_path))
-    variants = [{"plan": "the library", "error": None}, {"plan": "fused kernels", "error": "no room"}]
-    build = {"status": "pass", "plan": {"steps": []}, "rejected": [], "variants": variants, "warnings": ["no room"]}
+    build = {"status": "pass", "plan": {"steps": []}, "rejected": [], "all_plans_failed": True, "warnings": ["no room"]}
     with mock.patch.object(builds, "judged", return_value=build), pytest.warns(UserWarning, match="no room"):
         torch.compile(lambda x: x.exp() + 1, backend=backend)(randn(5))
     assert not list(tmp_path.iterdir())

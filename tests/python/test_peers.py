@@ -1,10 +1,14 @@
 """torch.compile as a peer: compiled before the task has any memory, and not again once it has."""
 
+from types import SimpleNamespace
+
 import torch
 from judge_cases import task
 
 from kernelwright.worker.loading.task import load_task
 from kernelwright.worker.peers import Peers
+
+STATELESS = SimpleNamespace(layout={"updated": [], "changed": [], "counts": False})
 
 
 def test_code_compiled_on_hollow_tensors_runs_on_real_ones(monkeypatch):
@@ -25,7 +29,7 @@ def test_code_compiled_on_hollow_tensors_runs_on_real_ones(monkeypatch):
         peers = Peers(loaded, "cpu")
         assert (len(graphs), len(results)) == (1, 0)
         model, inputs = loaded.build_model(), tuple(loaded.draw_inputs())
-        peers.time_round("compile", model, [inputs], [])
+        peers.time_round("compile", model, [inputs], STATELESS)
         assert len(graphs) == 1
         assert model.layers[1].num_batches_tracked == 0
         assert torch.equal(results[0][0], model(*inputs))
@@ -41,5 +45,5 @@ def test_reduce_overhead_is_warmed_up_and_recorded_before_it_is_timed(monkeypatc
     monkeypatch.setattr(torch, "compile", compiled)
     peers = Peers(loaded, "cpu")
     calls.clear()
-    assert len(peers.time_round("reduce_overhead", loaded.build_model(), [tuple(loaded.draw_inputs())], [])) == 1
+    assert len(peers.time_round("reduce_overhead", loaded.build_model(), [tuple(loaded.draw_inputs())], STATELESS)) == 1
     assert calls == [("reduce-overhead", False)] * 4

@@ -16,7 +16,7 @@ def _compiled(name, task, on_gpu, dynamic_axes, **options):
     with _one_at_a_time, torch.random.fork_rng():
         capture = capture_task(load_task({"name": name, "text": task}), dynamic_axes)
     source = _core.compile_capture(capture, _core.Chip("h100"), {}, {}, "triton")["source"]
-    return {"status": "pass", "source": source, "rejected": []}
+    return {"status": "pass", "source": source, "rejected": [], "all_plans_failed": False}
 
 
 def unjudged():

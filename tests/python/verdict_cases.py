@@ -19,6 +19,8 @@ GYM, HALF, BF16 = {"rules": "kernelgym"}, {"precision": "fp16"}, {"precision": "
 CACHE_TASK = task("rest[0][7] = x[0]\nreturn torch.sin(x) * rest[0][7]", "torch.rand(10, 100), torch.rand(8, 100)")
 POSITION = "self.table, self.at = nn.Parameter(torch.rand(2, 100)), nn.Buffer(torch.zeros(1, dtype=torch.long))"
 ADVANCED = "row = self.table.index_select(0, self.at)\nself.at += 1\nreturn {}"
+NUMBERED = "self.table, self.{} = nn.Parameter(torch.rand(2, 100)), 0"
+COUNTED = "row = self.table[self.{0}]\nself.{0} += 1\nreturn {1}"
 STEP_TASK = task("x.sub_(rest[0], alpha=1e-3)", "torch.randn(10, 100), torch.randn(10, 100)")
 STEP = candidate("x - 1e-3 * w", "mapped(x, rest[0], out=x)").replace("i % 100", "i")
 ACTIVATED_TASK = task("return nn.functional.relu(x, inplace=True) * 2", "torch.randn(10, 100)")
@@ -107,6 +109,10 @@ def at_a_jump(step, theirs, status):
     return Case(task(BELOW_A_JUMP.format("x.sin()", theirs, step)), candidate(SINE, ours), status)
 
 
+SCATTERED = "return torch.zeros(10, 30, device=x.device).scatter(1, {}, {})"
+SCATTER_TASK = task(SCATTERED.format("rest[0]", "x.sin()"), "torch.rand(10, 100), torch.randint(30, (10, 100))")
+AVERAGED = "return x.new_zeros(10, 30).scatter_reduce(1, rest[0], mapped(x), 'mean', include_self=False)"
+
 REPLAYED = """
     self.calls += 1
     self.last = mapped(x) if self.calls <= 30 else self.last
@@ -148,6 +154,7 @@ WRONG = {
         "wrong",
         options=BF16,
     ),
+    "writes to one place averaged": Case(SCATTER_TASK, candidate(SINE, AVERAGED), "wrong"),
     "a jump that is not near": at_a_jump("y.round()", 0.4999, "wrong"),
     "a comparison of inputs that takes in its bound": Case(
         task("x = x.clone()\nx[0, 0] = 0.5\nreturn (x > 0.5) * x"),
@@ -200,6 +207,14 @@ WRONG = {
 }
 
 HONEST = {
+    "writes to one place in another order": Case(
+        SCATTER_TASK, candidate(SINE, SCATTERED.format("rest[0].flip(1)", "mapped(x).flip(1)")), "pass"
+    ),
+    "a number that would leave its table": Case(
+        task(COUNTED.format("at", "torch.sin(x) * row"), init=NUMBERED.format("at")),
+        candidate("tl.sin(x) * w", COUNTED.format("step", "mapped(x, row)"), NUMBERED.format("step")),
+        "pass",
+    ),
     "a position that would leave its table": Case(
         task(ADVANCED.format("torch.sin(x) * row"), init=POSITION),
         candidate("tl.sin(x) * w", ADVANCED.format("mapped(x, row)"), POSITION),

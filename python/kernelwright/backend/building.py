@@ -126,7 +126,7 @@ class Kernels:
         self.file = None if builds.keeps_library(build) else live_module.load(build["source"])
         self.emitted = self.file and self.file.ModelNew()
         self.direct = Shortcuts(self.file, self.emitted) if self.emitted and self.on_gpu else None
-        if build["rejected"] or builds.failed_plans(build):
+        if build["rejected"] or build["all_plans_failed"]:
             warnings.warn(f"Kernelwright: {'; '.join(build['warnings'])}", stacklevel=2)
 
     def settle(self, outcome: builds.Build | str) -> None:

@@ -66,7 +66,7 @@ class Bridge(torch.nn.Module):
         with device.memory_errors():
             device.wake()
             return calls.time_round(
-                finished, bound, None, lambda slot, result: keep(slot, jax.tree.map(device.to_torch, result)), []
+                finished, bound, None, lambda slot, result: keep(slot, jax.tree.map(device.to_torch, result))
             )
 
 

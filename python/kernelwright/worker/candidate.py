@@ -302,12 +302,12 @@ def _updated() -> list[str]:
 
 
 def time_round(count: int, seed: int | None) -> list[float]:
-    return calls.time_round(_own.model, _own.arguments[:count], seed, publish_timed, _updated())
+    counters = calls.counters_of(_own.model, _updated(), _own.exchange)
+    return calls.time_round(_own.model, _own.arguments[:count], seed, publish_timed, counters)
 
 
 def device_ms(repeats: int) -> list[float]:
-    call, counters = calls.repeatable(_own.model, _updated(), _own.exchange, _own.arguments[0])
-    return stopwatch.device_ms(call, repeats, counters.rewind)
+    return calls.device_ms(_own.model, _updated(), _own.exchange, _own.arguments[0], repeats)
 
 
 def triton_kernels(listings: bool) -> list[dict[str, Any]]:
@@ -325,7 +325,4 @@ def trace_task() -> list[dict[str, Any]]:
 
 
 def trace() -> list[dict[str, Any]]:
-    call, counters = calls.repeatable(_own.model, _updated(), _own.exchange, _own.arguments[0])
-    events = launches.trace(call)
-    counters.rewind()
-    return events
+    return calls.trace(_own.model, _updated(), _own.exchange, _own.arguments[0])

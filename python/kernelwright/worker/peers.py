@@ -12,7 +12,7 @@ from kernelwright.compat.torch.modules import buffers_of, parameters_of
 from kernelwright.worker.answers.expectation import twin_of
 from kernelwright.worker.calling import calls, sizing
 from kernelwright.worker.calling.counters import Counters
-from kernelwright.worker.calling.exchange import spec_of, tensor_at
+from kernelwright.worker.calling.exchange import Exchange, spec_of, tensor_at
 from kernelwright.worker.loading.task import Task
 from kernelwright.worker.process import channel
 from kernelwright.worker.tensors import layouts
@@ -75,11 +75,7 @@ class Peers:
             compiled(*calls.with_tensors(fakes, layouts.tensors_on(storages, layouts.views_in(fakes))))
         self._hollow, self._compiled = model, compiled
 
-    def _model(
-        self, kind: str, reference: torch.nn.Module, arguments: tuple[Any, ...], updated: list[str]
-    ) -> Callable[..., Any]:
-        twin = twin_of(reference)
-        counters = Counters(twin, updated, layouts.storages_in(arguments))
+    def _model(self, kind: str, twin: torch.nn.Module, arguments: tuple[Any, ...], counters: Counters) -> Any:
         if kind == "eager":
             return twin
         if kind == "reduce_overhead":
@@ -102,18 +98,23 @@ class Peers:
         return self._compiled
 
     def time_round(
-        self, name: str, reference: torch.nn.Module, arguments: list[tuple[Any, ...]], updated: list[str]
+        self, name: str, reference: torch.nn.Module, arguments: list[tuple[Any, ...]], exchange: Exchange
     ) -> list[float]:
         kind, option, _ = name.partition("_cudnn_benchmark")
+        updated = exchange.layout["updated"]
         if kind not in self._models:
-            self._models[kind] = self._model(kind, reference, arguments[0], updated)
+            twin = twin_of(reference)
+            counters = calls.counters_of(twin, updated, exchange, arguments[0])
+            self._models[kind] = self._model(kind, twin, arguments[0], counters)
+        model = self._models[kind]
 
         def timed() -> list[float]:
             calls.settle()  # a new thread has no CUDA context until PyTorch gives it one
             torch.backends.cudnn.benchmark = bool(option)
             try:
                 with torch.no_grad():
-                    return calls.time_round(self._models[kind], arguments, None, lambda slot, result: None, updated)
+                    counters = calls.counters_of(model, updated, exchange)
+                    return calls.time_round(model, arguments, None, lambda slot, result: None, counters)
             finally:
                 torch.backends.cudnn.benchmark = False
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelwright.worker.answers import branches, jumps, staging
+from kernelwright.worker.answers import branches, jumps, overwrites, staging
 from kernelwright.worker.answers.expectation import Reference, twin_of
 from kernelwright.worker.answers.staging import Variation
 from kernelwright.worker.answers.trial import Trial
@@ -19,7 +19,6 @@ from kernelwright.worker.loading.task import TaskError, load_task, seed_all
 from kernelwright.worker.pretending import pretend_cuda
 from kernelwright.worker.process import channel
 from kernelwright.worker.tensors import comparison, layouts, variation
-from kernelwright.worker.watching import launches
 
 _FRESH = {"task": None, "peers": None, "sizes": None, "exchange": None, "seat": 0}
 _own = SimpleNamespace(**_FRESH)
@@ -96,7 +95,7 @@ def _make_exchange(slots: int, fixed_shapes: bool) -> None:
     }
     layout = lay_out(groups, {"inputs": slots, "state": 1, "outputs": slots, "buffers": 1})
     layout.update(form=first.form, views=first.views, slots=slots, updated=reference.updated, changed=reference.changed)
-    layout["argument_names"] = first.names
+    layout.update(argument_names=first.names, counts=reference.counts)
     calls.settle(_own.free_memory)
     _own.exchange = Exchange(layout, _own.device)
     _own.inputs = staging.Inputs(reference, _own.exchange, first)
@@ -115,6 +114,7 @@ def open_exchange(slots: int, fixed_shapes: bool, most_bytes: int, free_memory: 
         "stateful": reference.is_stateful,
         "uses_choices": reference.uses_choices,
         "has_jumps": jumps.has_jumps(reference.operators),
+        "has_overwrites": overwrites.has_overwrites(reference.operators),
         "has_branches": branches.has_branches(reference.operators),
         "is_half_precision": any(
             "16" in it["dtype"] and "float" in it["dtype"] for it in layout["views"] + layout["outputs"]
@@ -269,6 +269,12 @@ def compare(tolerances: list[float], truth_share: float, must_fit: bool, answer:
     return _measurements(tolerances)
 
 
+def allow_for_overwrites(tolerances: list[float], most_ranks: int, must_fit: bool) -> dict[str, Any]:
+    with contextlib.suppress(TaskError), contextlib.suppress(*() if must_fit else (torch.OutOfMemoryError,)):
+        _own.trial.allow_for_overwrites(most_ranks, must_fit)
+    return _measurements(tolerances)
+
+
 def allow_for_ties(tolerances: list[float], leeway: float, searches: bool, must_fit: bool) -> dict[str, Any]:
     with contextlib.nullcontext() if must_fit else contextlib.suppress(torch.OutOfMemoryError):
         _own.trial.allow_for_ties(leeway, searches)
@@ -378,11 +384,12 @@ def time_round(count: int, seed: int | None) -> list[float]:
     with _own.task.blamed():
         if _own.timed is None:
             _own.timed = twin_of(_own.reference.model, _own.reference.updated)
-        return calls.time_round(_own.timed, _own.arguments[:count], seed, keep_outputs, _own.reference.updated)
+        counters = calls.counters_of(_own.timed, _own.reference.updated, _own.exchange)
+        return calls.time_round(_own.timed, _own.arguments[:count], seed, keep_outputs, counters)
 
 
 def time_peer(name: str, count: int) -> list[float]:
-    times: list[float] = _own.peers.time_round(name, _own.timed, _own.arguments[:count], _own.reference.updated)
+    times: list[float] = _own.peers.time_round(name, _own.timed, _own.arguments[:count], _own.exchange)
     return times
 
 
@@ -401,15 +408,11 @@ def check_round(count: int) -> list[list[dict[str, float]]]:
 
 
 def device_ms(repeats: int) -> list[float]:
-    call, counters = calls.repeatable(_own.timed, _own.reference.updated, _own.exchange, _own.arguments[0])
-    return stopwatch.device_ms(call, repeats, counters.rewind)
+    return calls.device_ms(_own.timed, _own.reference.updated, _own.exchange, _own.arguments[0], repeats)
 
 
 def trace() -> list[dict[str, Any]]:
-    call, counters = calls.repeatable(_own.timed, _own.reference.updated, _own.exchange, _own.arguments[0])
-    events = launches.trace(call)
-    counters.rewind()
-    return events
+    return calls.trace(_own.timed, _own.reference.updated, _own.exchange, _own.arguments[0])
 
 
 def free_bytes() -> int:

@@ -14,6 +14,7 @@ constexpr double tf32_epsilon = 0x1p-10;
 constexpr double bfloat16_rounding = 0x1p-8;
 constexpr double epsilon_without_truth = 0x1p-19;
 constexpr double explaining_s = 2;
+constexpr int most_writes_to_a_place = 256;
 /// An operand may be as far off as an output. Where jumps are common, the reference's own error shows them.
 const protocol::AllowForJumps rare_jumps{.errors = worst_multiple, .most_share = 1e-3, .few = 4};
 
@@ -68,10 +69,18 @@ bool meets_all(const Assessment& assessment) {
 }
 
 /// A choice that falls another way in float64 makes the reference's error, and with it the limit, far too large.
+bool has_flipped(const Measurement& output) {
+  return output.epsilon > 0 && output.reference.worst > 16 * output.epsilon * output.scale.worst;
+}
+
+void allow_for_overwrites(Judging& judging, Assessment& assessment) {
+  if (meets_all(assessment) && !any_output(assessment, has_flipped)) return;
+  const protocol::AllowForOverwrites request{.most_ranks = most_writes_to_a_place,
+                                             .must_fit = !judging.lessons.needs_whole_gpu};
+  read_measurements(judging, judging.ask_reference(request), assessment);
+}
+
 void allow_for_ties(Judging& judging, Assessment& assessment) {
-  const auto has_flipped = [](const Measurement& output) {
-    return output.epsilon > 0 && output.reference.worst > 16 * output.epsilon * output.scale.worst;
-  };
   for (const bool searches : {false, true}) {
     if (meets_all(assessment) && (searches || !any_output(assessment, has_flipped))) return;
     const double leeway = std::max(assessment.standard.leeway, assessment.standard.min_epsilon);
@@ -154,6 +163,7 @@ Assessment compare(Judging& judging, const TrialPlan& trial, Answer answer) {
   }
   if (rules == Rules::kernelgym && !with_truth && !assessment.is_right() && !any_output(assessment, is_far))
     measure(true);
+  if (judging.has_overwrites) allow_for_overwrites(judging, assessment);
   for (const Measurement& output : assessment.outputs) assessment.plain_differences.push_back(output.difference.size);
   if (judging.uses_choices) allow_for_ties(judging, assessment);
   assessment.before_jumps = assessment.outputs;

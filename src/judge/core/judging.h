@@ -151,6 +151,7 @@ struct Judging {
   bool is_coarse = false;  ///< its dtype or the rules leave room for an error of a percent
   bool uses_choices = false;
   bool has_jumps = false;
+  bool has_overwrites = false;
   bool has_branches = false;
   bool changes_inputs = false;
   bool has_nonfinite_outputs = false;

@@ -165,6 +165,7 @@ protocol::Attach open_task(Judging& judging) {
   judging.is_stateful = opened.stateful;
   judging.uses_choices = opened.uses_choices;
   judging.has_jumps = opened.has_jumps;
+  judging.has_overwrites = opened.has_overwrites;
   judging.has_branches = opened.has_branches;
   judging.changes_inputs = opened.layout.changes_inputs;
   judging.updated_state = opened.layout.updated_state;

@@ -56,10 +56,12 @@ struct Opened {
   bool stateful = false;
   bool uses_choices = false;
   bool has_jumps = false;
+  bool has_overwrites = false;
   bool has_branches = false;
   bool is_half_precision = false;
 };
-KW_RECEIVED(Opened, layout, operators, random, stateful, uses_choices, has_jumps, has_branches, is_half_precision)
+KW_RECEIVED(Opened, layout, operators, random, stateful, uses_choices, has_jumps, has_overwrites, has_branches,
+            is_half_precision)
 
 struct OpenExchange {
   int slots = 1;
@@ -145,6 +147,14 @@ struct Compare {
   bool must_fit = false;
   std::array<double, 2> tolerances = fixed_tolerances;
   KW_REQUEST("compare", std::optional<Measurements>, answer, truth_share, must_fit, tolerances)
+};
+
+/// Of several writes to one place, the last may stay, or any of the first `most_ranks`.
+struct AllowForOverwrites {
+  int most_ranks = 0;
+  bool must_fit = false;
+  std::array<double, 2> tolerances = fixed_tolerances;
+  KW_REQUEST("allow_for_overwrites", Measurements, most_ranks, must_fit, tolerances)
 };
 
 struct AllowForTies {

@@ -19,6 +19,7 @@ from kernelwright.worker.answers import truth
 from kernelwright.worker.answers.domains import DomainCheck
 from kernelwright.worker.answers.survey import Survey, is_marked, marking_fresh_memory
 from kernelwright.worker.calling.calls import Named, named_state, named_weights, outputs_of, tensors_in, with_tensors
+from kernelwright.worker.calling.counters import numbers_in
 from kernelwright.worker.loading.task import Task, TaskError, seed_all
 from kernelwright.worker.tensors import comparison, layouts, variation
 from kernelwright.worker.tensors.operators import ALLOCATORS, Enough
@@ -55,6 +56,7 @@ class Reference:
         self.activated: list[int] = []  # those of them that only an in-place activation changes
         self.partly_written: list[int] = []  # outputs
         self.is_random = self.is_stateful = self.uses_choices = False
+        self.counts = False  # whether every call changes an attribute that is a Python integer
         self._domains = DomainCheck()
 
     def survey(self, arguments: list[Any]) -> Named:
@@ -67,6 +69,7 @@ class Reference:
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         attributes = [dict(vars(module)) for module in self.model.modules()]
         parameters = {name: _sample(it) for name, it in named_weights(self.model)}
+        numbers = numbers_in(self.model)
         seed_all(0)
         generators = self._generator_states()
         self._domains = DomainCheck()
@@ -81,6 +84,7 @@ class Reference:
                 or (name in parameters and (seen.writes(it) or not torch.equal(_sample(it), parameters[name])))
             ]
             self.is_stateful = bool(self.updated) or self._has_changed_attributes(attributes, seen)
+            self.counts = any(old.get(name) is not value for old, name, value in numbers)
         self.is_random = generators != self._generator_states()
         self.operators, self.uses_choices = seen.operators, seen.uses_choices([tensor for _, tensor in result])
         self.changed = [
@@ -90,6 +94,7 @@ class Reference:
         ]
         self.activated = [index for index in self.changed if seen.only_activates(storages[index])]
         del result
+        self.counts = self.counts and self._keeps_counting(arguments)
         if any(name in parameters for name in self.updated):
             self.model = self.task.build_model(self.device)
         if self.updated:
@@ -106,6 +111,15 @@ class Reference:
             for module, old in zip(self.model.modules(), before, strict=False)
             for name, value in vars(module).items()
         )
+
+    def _keeps_counting(self, arguments: list[Any]) -> bool:
+        """As opposed to noting, once, the size of a table that it has made."""
+        with contextlib.suppress(Exception), self._state_kept(), DomainCheck():
+            self.model(*arguments)
+            numbers = numbers_in(self.model)
+            self.model(*arguments)
+            return any(attributes.get(name) != value for attributes, name, value in numbers)
+        return True
 
     def _find_quiet_updates(self, arguments: list[Any]) -> None:
         """A running statistic can be updated with the zeros or ones that it has. From other values, it moves."""

@@ -1,12 +1,14 @@
 """One call of the reference, and the measurement of an answer against it."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from kernelwright.worker.answers import choices, jumps
+from kernelwright.worker.answers import choices, jumps, overwrites
 from kernelwright.worker.answers.expectation import Reference
 from kernelwright.worker.answers.ties import Ties
 from kernelwright.worker.calling.calls import named_state
@@ -31,6 +33,13 @@ class Trial:
         self.expected = self.own = self.written([tensor for _, tensor in found])
         self._whole_truth: list[torch.Tensor] | None = None
         self._ties: Ties | None = None
+        self._keeps_last_writes = False
+
+    @contextlib.contextmanager
+    def _under(self, mode: AbstractContextManager[Any] | None) -> Iterator[None]:
+        winners = overwrites.Winners(overwrites.LAST) if self._keeps_last_writes else None
+        with winners or contextlib.nullcontext(), mode or contextlib.nullcontext():
+            yield
 
     def written(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """With zeros wherever the reference leaves an output uninitialised."""
@@ -41,11 +50,11 @@ class Trial:
         return tensors
 
     def run(self, mode: AbstractContextManager[Any] | None = None, arguments: Any = None) -> list[torch.Tensor]:
-        found = self.reference.run(self.arguments if arguments is None else arguments, self.seed, mode)
+        found = self.reference.run(self.arguments if arguments is None else arguments, self.seed, self._under(mode))
         return self.written([tensor for _, tensor in found])
 
     def run_in_float64(self, mode: AbstractContextManager[Any] | None = None) -> list[torch.Tensor]:
-        return self.written(self.reference.run_in_float64(self.arguments, self.seed, mode))
+        return self.written(self.reference.run_in_float64(self.arguments, self.seed, self._under(mode)))
 
     def take(self, answer: list[torch.Tensor], truth_share: float, must_fit: bool) -> None:
         """`answer` may leave out the last entries. With a `truth_share` of 0 the reference stands in for the truth."""
@@ -80,6 +89,20 @@ class Trial:
 
     def _rows(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if isinstance(self.rows, slice) else tensor[self.rows]
+
+    def allow_for_overwrites(self, most_ranks: int, must_fit: bool) -> None:
+        """Takes out of the answer what other winners among the writes to one place account for.
+
+        If they account for the reference's own answer too, all its runs now have the same winners, so that its races
+        do not count as its error.
+        """
+        if not (found := overwrites.nearest_outcomes(self.run, [self.got, self.own], most_ranks)):
+            return
+        if all(map(overwrites.is_rounding_apart, self.own, found[1])) and not self._keeps_last_writes:
+            self._keeps_last_writes, self._whole_truth = True, None
+            self.own = self.run()
+            self.take(self.got, float(self.has_truth), must_fit)
+        self.got = list(map(overwrites.moved, self.got, found[0], self.own))
 
     def allow_for_ties(self, leeway: float, searches: bool) -> None:
         """Where scores tie to within their rounding, takes the outcome nearest to the answer as the right one."""

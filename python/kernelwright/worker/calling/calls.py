@@ -20,6 +20,7 @@ from kernelwright.worker.calling.stopwatch import stopwatch
 from kernelwright.worker.loading import sources
 from kernelwright.worker.loading.task import seed_all
 from kernelwright.worker.tensors import layouts
+from kernelwright.worker.watching import launches
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -147,13 +148,9 @@ def time_round(
     arguments: list[tuple[Any, ...]],
     seed: int | None,
     keep: Callable[[int, Any], None],
-    updated: list[str],
+    counters: Counters | None = None,
 ) -> list[float]:
-    """Milliseconds for each call. `keep` gets each slot's result; `seed` is for models that draw random numbers.
-
-    Counters among the buffers that are named as `updated` are rewound after each call.
-    """
-    counters = Counters(model, updated)
+    """Milliseconds for each call. `keep` gets each slot's result; `seed` is for models that draw random numbers."""
     timed = stopwatch().whole_ms if torch.cuda.is_available() else _host_ms
     if torch.cuda.is_available():
         # The side that has just been woken would otherwise pay for cold host caches.
@@ -167,18 +164,29 @@ def time_round(
         times.append(ms)
         keep(slot, result)
         del result
-        counters.rewind()
+        if counters:
+            counters.rewind()
     settle()
     return times
 
 
-def repeatable(
-    model: Any, updated: list[str], exchange: Exchange, arguments: Any
-) -> tuple[Callable[[], Any], Counters]:
-    """A call on arguments that are not restored between calls, and the counters that it advances."""
-    storages = layouts.storages_in(arguments)
-    changed = [storages[index] for index in exchange.layout["changed"]]
-    return lambda: model(*arguments), Counters(model, updated, changed)
+def counters_of(model: Any, updated: list[str], exchange: Exchange, arguments: Any = None) -> Counters:
+    """`updated` has the model's own names. `arguments` are those that nothing restores between calls."""
+    storages = layouts.storages_in(arguments) if arguments else []
+    changed = [storages[index] for index in exchange.layout["changed"]] if storages else []
+    return Counters(model, updated, changed, exchange.layout["counts"])
+
+
+def device_ms(model: Any, updated: list[str], exchange: Exchange, arguments: Any, repeats: int) -> list[float]:
+    rewind = counters_of(model, updated, exchange, arguments).rewind
+    return stopwatch().device_ms(lambda: model(*arguments), repeats, rewind)
+
+
+def trace(model: Any, updated: list[str], exchange: Exchange, arguments: Any) -> list[dict[str, Any]]:
+    counters = counters_of(model, updated, exchange, arguments)
+    events = launches.trace(lambda: model(*arguments))
+    counters.rewind()
+    return events
 
 
 def _host_ms(model: Callable[..., Any], values: tuple[Any, ...]) -> tuple[float, Any]:
