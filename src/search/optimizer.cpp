@@ -18,9 +18,6 @@ namespace kw {
 
 namespace {
 
-/// Plans of our own that are judged before the library gets its turn. The fastest few often share their arithmetic.
-constexpr size_t kMostJudged = 5;
-
 /// Its speed over what the user has already, if it is slower: clearly, or by much. A busy host widens a short call's
 /// interval until it decides nothing.
 std::optional<double> loss_in(const Verdict& verdict, const Task& task) {
@@ -156,12 +153,7 @@ class Optimizer::Run {
     if (is_alone()) owner_.judge_.expect_tuned_candidate(task_, options_.judge);
     DeviceTimer timer(owner_.workshop_, task_, graph, *chip_);
     phase("tune", [&] { result_.variants = tune(space, timer, owner_.cache_, job); });
-    std::vector<Choices> ranking;
-    for (const Variant& variant : result_.variants) {
-      if (!variant.reading.ms || left_to_library(variant.compilation) || ranking.size() == kMostJudged) break;
-      ranking.push_back(variant.choices);
-    }
-    return ranking;
+    return worth_judging(result_.variants);
   }
 
   /// With a `source`, that stands in for the plan's own.

@@ -28,6 +28,10 @@ constexpr double kCloseRun = 1.25;
 constexpr double kCloseToLibrary = 1.6;
 /// Calls that take longer than this on average keep the device busy while the host prepares the next.
 constexpr double kLaunchBoundMs = 0.1;
+/// A call that takes this much longer than its steps may have waited for another program's turn on the device.
+constexpr double kStalledMs = 0.7;
+/// Plans of our own that are judged before the library gets its turn. The fastest few often share their arithmetic.
+constexpr size_t kMostJudged = 5;
 constexpr size_t kMostStepsTuned = 32;
 constexpr size_t kMostFinalists = 3;
 constexpr int kMostRounds = 3;
@@ -62,6 +66,14 @@ std::pair<std::vector<Step>, double> worth_tuning(const Variant& variant) {
     if (steps.size() == kMostStepsTuned) break;
   }
   return {steps, total_ms};
+}
+
+bool was_held_up(const Variant& variant, double library_ms) {
+  if (!variant.reading.ms || variant.reading.step_ms.empty() || !variant.compilation.library_calls.empty())
+    return false;
+  double steps_ms = 0;
+  for (const auto& [name, ms] : variant.reading.step_ms) steps_ms += ms;
+  return steps_ms < library_ms && ms_of(variant) > steps_ms + kStalledMs;
 }
 
 class Tuner {
@@ -248,6 +260,18 @@ bool left_to_library(const Compilation& compilation) {
 
 std::vector<Variant> tune(const SearchSpace& space, Timer& timer, TuningCache& cache, const TuningJob& job) {
   return Tuner(space, timer, cache, job).run();
+}
+
+std::vector<Choices> worth_judging(const std::vector<Variant>& variants) {
+  std::vector<Choices> ranking;
+  for (const Variant& variant : variants) {
+    if (!variant.reading.ms || left_to_library(variant.compilation) || ranking.size() == kMostJudged) break;
+    ranking.push_back(variant.choices);
+  }
+  for (const Variant& variant : variants) {
+    if (ranking.empty() && was_held_up(variant, ms_of(variants[0]))) ranking.push_back(variant.choices);
+  }
+  return ranking;
 }
 
 }  // namespace kw

@@ -52,4 +52,8 @@ bool left_to_library(const Compilation& compilation);
 /// plans that could still win. Gives every plan that it tried: the fastest first, and last those that failed.
 std::vector<Variant> tune(const SearchSpace& space, Timer& timer, TuningCache& cache, const TuningJob& job);
 
+/// Of what `tune` gave, the plans that beat the library, the best first. If there is none, one that may have lost only
+/// because something held up its calls.
+std::vector<Choices> worth_judging(const std::vector<Variant>& variants);
+
 }  // namespace kw

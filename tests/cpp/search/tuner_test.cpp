@@ -177,6 +177,21 @@ TEST_F(TunerTest, OneDisturbedReadingDoesNotHandTheLibraryTheWin) {
   EXPECT_EQ(world.forwards, 0);
 }
 
+TEST_F(TunerTest, APlanThatLostOnlyToAStallGoesToTheJudge) {
+  const auto judged = [&](double kernel_ms, double disturbance) {
+    unlink(path.c_str());
+    world.layers = {{"conv", {{"fma", {kernel_ms}}}}};
+    world.library_ms = 0.1;
+    world.disturbance = disturbance;
+    const std::vector<Variant> variants = run({.budget_s = 0});
+    EXPECT_EQ(variants[0].compilation.source, "library");
+    return worth_judging(variants).size();
+  };
+  EXPECT_EQ(judged(0.01, 100), 1);
+  EXPECT_EQ(judged(0.01, 20), 0);
+  EXPECT_EQ(judged(0.2, 100), 0);
+}
+
 TEST_F(TunerTest, DropsSchedulesThatBreakCrashOrDisagree) {
   world.layers = {{"mm", {{"split", {1, 5, 2, 3, 4, 6}}}}};
   world.broken = {"mm.split/0"};
