@@ -1,4 +1,4 @@
-"""Measures the figures of docs/judge.md. Build `judge_batch` first, and run with PYTHONPATH=python.
+"""Measures the judge's figures in docs/performance.md. Build the project first, and run with PYTHONPATH=python.
 
 figures.py stream                                  one small Triton candidate after another
 figures.py self [DRKERNEL.parquet]                 the reference timed against itself

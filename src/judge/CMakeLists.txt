@@ -3,6 +3,8 @@ add_layer(judge kw_hardware kw_syntax nlohmann_json::nlohmann_json Threads::Thre
 
 use_workers_in(judge_tests)
 
-add_executable(judge_batch EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/benchmarks/judge/batch.cpp)
-target_link_libraries(judge_batch PRIVATE kw_judge)
-add_dependencies(judge_batch _native)
+if(NOT SKBUILD)  # built with the rest, so that no figure is of an older judge
+  add_executable(judge_batch ${PROJECT_SOURCE_DIR}/benchmarks/judge/batch.cpp)
+  target_link_libraries(judge_batch PRIVATE kw_judge)
+  add_dependencies(judge_batch _native)
+endif()
