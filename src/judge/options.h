@@ -81,6 +81,9 @@ struct JudgeOptions {
   std::optional<uint64_t> seed;  ///< of the inputs; by default a new one that no candidate can know
   std::function<void(std::string_view)> progress;
   std::stop_token stop;  ///< ends the judging within a moment; its verdict is then `unsupported`
+
+  /// The longest that one launch may take to interpret.
+  double launch_budget_s() const { return timeout_s / 6; }
 };
 
 }  // namespace kw

@@ -244,6 +244,19 @@ def test_what_needs_a_gpu_is_unsupported(task_text, candidate_text, says):
     assert says in verdict["message"]
 
 
+@without_gpu
+def test_the_interpreters_slowness_is_no_timeout_but_a_hang_is():
+    store = "tl.store(out + i, y, mask=i < n)"
+    many_launches = candidate(SINE, "for _ in range(100_000): y = mapped(x)\nreturn y")
+    long_loop = candidate(SINE, store=f"for _ in range(10_000_000): {store}")
+    hang_on_the_host = candidate(SINE, "mapped(x)\nimport time; time.sleep(3600)")
+    hang_in_a_kernel = candidate(SINE, store=f"while n > 0: {store}")
+    with ThreadPoolExecutor(4) as pool:
+        texts = many_launches, long_loop, hang_on_the_host, hang_in_a_kernel
+        verdicts = list(pool.map(lambda text: judge(SINE_TASK, text, timeout_s=10), texts))
+    assert [verdict["status"] for verdict in verdicts] == ["unsupported", "unsupported", "timeout", "timeout"]
+
+
 @pytest.mark.parametrize(
     ("first", "blocks", "kind", "code"),
     [("x", 9, "unwritten", "store(middle"), ("1e38 * 1e38 * x", 10, "overflow", "")],

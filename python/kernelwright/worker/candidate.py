@@ -40,6 +40,7 @@ _own = SimpleNamespace(**_fresh())
 
 def start(one_queue: bool = False) -> None:
     _own.device = calls.start_device(one_queue)
+    interpreter.on_progress.add(channel.report_progress)
     nvrtc_programs.install()
     extensions.around_builds(inline_cuda.checked)
 

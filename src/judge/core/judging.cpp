@@ -24,6 +24,11 @@ constexpr double landmarks_timeout_s = 10;
 constexpr double gpu_patience_s = 60;
 constexpr int most_waits_for_memory = 4;
 
+[[noreturn]] void blame_interpreter() {
+  throw Ruling{Status::unsupported,
+               "interpreting all the trials takes longer than --timeout: shrink the task with --set"};
+}
+
 void retry_if_memory_may_help(Judging& judging, const WorkerFailure& failure) {
   if (!judging.on_gpu() || !failure.lacks_memory || judging.lessons.needs_whole_gpu) return;
   judging.lessons.needs_whole_gpu = true;
@@ -79,10 +84,7 @@ json Judging::call_candidate(std::string_view handler, const json& arguments) {
     worker.freeze();
     return reply;
   } catch (const WorkerFailure& failure) {
-    if (failure.kind == Kind::timeout && is_slow_to_interpret) {
-      throw Ruling{Status::unsupported,
-                   "interpreting all the trials takes longer than --timeout: shrink the task with --set"};
-    }
+    if (failure.kind == Kind::timeout && is_slow_to_interpret) blame_interpreter();
     blame_candidate(failure, false);
   }
 }
@@ -136,6 +138,7 @@ void Judging::blame_candidate(const WorkerFailure& failure, bool loading) {
   verdict.log = workers->candidate.log();
   if (on_gpu() && failure.lacks_memory) wait_if_memory_is_taken(*this);
   if (failure.kind == Kind::timeout) {
+    if (is_interpreted() && workers->candidate.progressed_within(options.launch_budget_s())) blame_interpreter();
     throw Ruling{Status::timeout,
                  "the candidate " +
                      (failure.kept_gpu ? message : fmt::format("did not finish within {:g} s", options.timeout_s))};

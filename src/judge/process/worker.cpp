@@ -166,6 +166,10 @@ json Worker::call(std::string_view handler, const json& arguments, double timeou
     if (!line) process.fail(Kind::timeout, fmt::format("no answer within {:.3g} s", timeout_s));
 
     json reply = parse_reply(*line);
+    if (lease == nullptr && reply == "progress") {  // under a lease it would renew the patience
+      process.busy_s_at_progress = process.busy_s;
+      continue;
+    }
     if (lease != nullptr && reply == (holding ? "suspend" : "resume")) {
       holding = !holding;
       holding ? lease->resume() : lease->suspend();
@@ -197,8 +201,13 @@ void Worker::unpin() {
 
 void Worker::reset_accounts() {
   process_->busy_s = 0;
+  process_->busy_s_at_progress.reset();
   process_->output_bytes = 0;
   process_->log.clear();
+}
+
+bool Worker::progressed_within(double seconds) const {
+  return process_->busy_s_at_progress && process_->busy_s - *process_->busy_s_at_progress < seconds;
 }
 
 void Worker::end() { process_->end(); }

@@ -63,6 +63,9 @@ class Worker {
   /// Once `stop` is signalled, `call` ends the worker and throws Cancelled.
   void cancel_on(std::stop_token stop);
 
+  /// Whether its interpreter ended a program or a step of a `for` loop in the last `seconds` of its busy time.
+  bool progressed_within(double seconds) const;
+
   bool alive() const;
   const std::string& scratch() const;
   double busy_s() const;    ///< time inside `call`, less waits for the GPU

@@ -41,6 +41,7 @@ struct Worker::Process {
   std::string log;
   int64_t output_bytes = 0;
   double busy_s = 0;
+  std::optional<double> busy_s_at_progress;
   std::stop_token stop;
 };
 

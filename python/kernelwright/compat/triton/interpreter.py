@@ -34,11 +34,34 @@ from kernelwright.compat.triton import interpreter_ops, interpreter_types, offli
 from kernelwright.compat.triton.interpreter_ops import FailedAssertion, IllegalAddress, Unsupported
 from kernelwright.compat.triton.kernels import line_of
 
-__all__ = ["IllegalAddress", "Unsupported", "install", "installed"]
+__all__ = ["IllegalAddress", "Unsupported", "install", "installed", "on_progress"]
 
 _builder = stock.interpreter_builder
 _semantic = stock.interpreter_semantic
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+on_progress: set[Callable[[], None]] = set()  # called after each program, and each step of a `for` loop
+
+
+@dataclasses.dataclass
+class _Pace:
+    """How the launch under way is doing against its budget."""
+
+    kernel: str = ""
+    programs: int = 1
+    budget_s: float = math.inf
+    start_s: float = dataclasses.field(default_factory=time.process_time)
+    begun: int = 1
+
+    def advance(self) -> None:
+        for notify in on_progress:
+            notify()
+        spent = time.process_time() - self.start_s
+        if spent > 1 and (total := spent * self.programs / self.begun) > self.budget_s:
+            raise Unsupported(f"one launch of {self.kernel} would take over {total:.0f} s to interpret")
+
+
+_pace = _Pace()
 
 
 def install(
@@ -95,6 +118,7 @@ def _rank_first_that_compiles(tuner: Any, *args: Any, config: Any, **kwargs: Any
 
 
 def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], budget_s: float) -> None:
+    global _pace
     if kernel.is_gluon():
         raise Unsupported("the Gluon kernel compiles, but running it needs a GPU")
     bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kernel.arg_names if name in kwargs})
@@ -112,13 +136,12 @@ def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any
             scope.set_attr(*patch)
         with np.errstate(all="ignore"), no_dispatch_modes(), no_function_modes():
             values = [_argument(bound.arguments[p.name], p) for p in kernel.params]
-            function, start = _rewritten(kernel), time.process_time()
-            for done, (z, y, x) in enumerate(itertools.product(*map(range, reversed(extents))), 1):
+            function, _pace = _rewritten(kernel), _Pace(kernel.__name__, math.prod(extents), budget_s)
+            for z, y, x in itertools.product(*map(range, reversed(extents))):
                 _builder.set_grid_idx(x, y, z)
                 function(*values)
-                spent = time.process_time() - start
-                if spent > 1 and (total := spent * math.prod(extents) / done) > budget_s:
-                    raise Unsupported(f"one launch of {kernel.__name__} would take {total:.0f} s to interpret")
+                _pace.advance()
+                _pace.begun += 1
     except FailedAssertion as failure:
         raise IndexError(str(failure)).with_traceback(failure.__traceback__) from None
     except (Unsupported, IllegalAddress, AssertionError, MemoryError):
@@ -192,7 +215,9 @@ def _run_time_range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__
     bounds = (0, arg1) if arg2 is None else (arg1, arg2)
     tensors = [_semantic.to_tensor(bound) for bound in (*bounds, 1 if step is None else step)]
     dtype = functools.reduce(_semantic.integer_promote_impl, (tensor.dtype for tensor in tensors))
-    return (_semantic.scalar_constant(index, dtype) for index in range(*tensors))
+    for index in range(*tensors):
+        yield _semantic.scalar_constant(index, dtype)
+        _pace.advance()
 
 
 def _assigned(value: Any) -> Any:

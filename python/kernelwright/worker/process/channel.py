@@ -6,6 +6,7 @@ import json
 import math
 import socket
 import subprocess
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from kernelwright.worker.loading import sources
 
 _socket: socket.socket
 _leased = False
+_progress_reported_at = -math.inf
 
 received: list[int] = []  # descriptors that came with requests
 attached: list[int] = []  # descriptors to go with the next reply
@@ -50,6 +52,14 @@ def _receive() -> Any:
         parts.append(part)
         received.extend(descriptors)
     return json.loads(b"".join(parts))
+
+
+def report_progress() -> None:
+    """Lets the supervisor tell slow work from a hang, should the time run out."""
+    global _progress_reported_at
+    if (now := time.monotonic()) > _progress_reported_at + 0.1:
+        _progress_reported_at = now
+        _send("progress")
 
 
 @contextlib.contextmanager

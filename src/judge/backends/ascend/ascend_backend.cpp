@@ -107,7 +107,7 @@ void AscendBackend::ready_candidate(Judging& judging) const {
   }
   const NpuLimits limits = chip_.npu.value_or(NpuLimits{});
   ask(worker,
-      protocol::SimulateNpu{std::string(limits.soc), limits.cube_cores, chip_.cores, launch_budget_s(judging.options)},
+      protocol::SimulateNpu{std::string(limits.soc), limits.cube_cores, chip_.cores, judging.options.launch_budget_s()},
       60);
   const auto trace = [&](const Task& task) {
     return ask(worker, protocol::TraceForNpu{task, judging.code, judging.candidate.name}, timeout_s);

@@ -74,7 +74,7 @@ void TorchBackend::ready_candidate(Judging& judging) const {
   const JudgeOptions& options = judging.options;
   const Chip& chip = chip_named(options.chip.empty() ? "h100" : options.chip);
   protocol::Simulate request{
-      .capability = chip.capability, .cores = chip.cores, .launch_budget_s = launch_budget_s(options)};
+      .capability = chip.capability, .cores = chip.cores, .launch_budget_s = options.launch_budget_s()};
   if (options.profile || !options.chip.empty()) request.shared_bytes = chip.shared_bytes_per_block;
   ask(judging.workers->candidate, request, 60);
 }

@@ -16,8 +16,6 @@ class TorchBackend : public Backend {
 
  protected:
   static std::string speed_message(const Verdict& verdict);
-  /// The longest that one launch may take to interpret.
-  static double launch_budget_s(const JudgeOptions& options) { return options.timeout_s / 6; }
 };
 
 }  // namespace kw
