@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <optional>
 #include <set>
 #include <string>
@@ -44,6 +45,7 @@ struct TargetTraits {
   bool has_row_major_tiles = false;  ///< as Schedule::is_row_major
   /// The most elements in a contraction's tile, if an epilogue passes over them twice.
   int64_t largest_held_tile = 8192;
+  int most_tile_axes = std::numeric_limits<int>::max();  ///< a kernel loops over any others
 };
 
 /// One way to run a kernel: a schedule in one of the target's languages.

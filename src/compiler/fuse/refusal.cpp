@@ -51,12 +51,13 @@ bool crosses_batch(const Graph& graph, NodeId node) {
 }
 
 /// Whether each of two reductions follows a reduced axis that the other does not, as those of a matrix's rows and of
-/// its columns do, and they may be too long to hold. However the loops were nested, one would be repeated at every
-/// step.
-bool has_crossed_loops(const Graph& graph, const Space& space) {
+/// its columns do, and they may be too long or too many to hold. However the loops were nested, one would be repeated
+/// at every step.
+bool has_crossed_loops(const Graph& graph, const Space& space, const TargetTraits& traits) {
   Extent held = 1;
   for (const Axis& axis : space.axes) held *= is_reused(axis) ? axis.extent : 1;
-  if (!is_run_time(held) && fixed(held) <= kLargestHeldRow) return false;
+  const bool has_room = std::ranges::count_if(space.axes, is_reused) <= traits.most_tile_axes;
+  if (has_room && !is_run_time(held) && fixed(held) <= kLargestHeldRow) return false;
   const auto follows_more = [&](int id, int other) {
     return std::ranges::any_of(
         space[id].uses, [&](int axis) { return !space.axes[axis].reducers.empty() && !space[other].depends_on(axis); });
@@ -83,14 +84,14 @@ double unrelated_points(const Space& space) {
   return least;
 }
 
-Refusal structure_refusal(const Graph& graph, const Space& space) {
+Refusal structure_refusal(const Graph& graph, const Space& space, const TargetTraits& traits) {
   const std::vector<int> scans = computed<Scan>(graph, space);
   std::vector<int> anchors = computed<Contract>(graph, space);
   for (const int id : computed<Reduce>(graph, space)) anchors.push_back(id);
   anchors.insert(anchors.end(), scans.begin(), scans.end());
   if (!scans.empty() && anchors.size() > 1) return "a scan shares a kernel only with elementwise work";
   if (unrelated_points(space) > kMostUnrelatedPoints) return "the kernel's tile has no room for one more reduction";
-  if (has_crossed_loops(graph, space)) return "a reduction would be repeated at every step of another's loop";
+  if (has_crossed_loops(graph, space, traits)) return "a reduction would be repeated at every step of another's loop";
   for (const int id : anchors) {
     const std::vector<int>& uses = space[id].uses;
     if (std::any_of(uses.begin(), uses.end(), [&](int axis) { return space.axes[axis].chosen_by >= 0; })) {
@@ -256,7 +257,7 @@ Refusal refusal(const Graph& graph, const Kernel& kernel, NodeId node, const Tar
     return "it is a copy in the layout that is wanted";
   for (const Space* space : {&kernel.space, kernel.exact_space ? &*kernel.exact_space : &kernel.space}) {
     if (space->instances_of(node).empty()) return "only the fallback reads it";
-    if (Refusal reason = structure_refusal(graph, *space)) return reason;
+    if (Refusal reason = structure_refusal(graph, *space, target.traits)) return reason;
     if (Refusal reason = kind_of(graph, *space).refusal(graph, kernel, *space, node, target)) return reason;
   }
   if (Refusal reason = target.refusal(graph, kernel)) return reason;

@@ -12,6 +12,7 @@
 #include "compiler/ir/evaluate.h"
 #include "compiler/ir/tile_builder.h"
 #include "compiler/ir/value.h"
+#include "compiler/targets/ascend/ascend_machine.h"
 #include "compiler/targets/triton/triton_machine.h"
 #include "compiler/tile/schedule.h"
 
@@ -104,6 +105,20 @@ TEST(Fusion, ANormsStatisticsAreTakenInTheEpilogue) {
     EXPECT_EQ(plan.kernels[0].side_outputs.size(), recomputes ? 0 : 1);
     EXPECT_EQ(contractions_in(graph, plan.kernels[1]), recomputes ? 1 : 0);
   }
+}
+
+TEST(Fusion, CrossedReductionsShareAKernelOnlyIfItsTileHasAllTheirAxes) {
+  Builder builder;
+  const Value x = input(builder, 0, {8, 8, 8, 8});
+  const NodeId result = (x - x.sum({0, 2}) * x.sum({1, 3})).id();
+  const Graph graph = std::move(builder).finish({result});
+  EXPECT_EQ(plan_of(graph).kernels.size(), 1);
+
+  const Chip& npu = chip_named("910b1");
+  const Plan plan =
+      fuse(graph, *ascend_machine(npu, npu.npu.value_or(NpuLimits{})), [](const Recomputable&) { return false; });
+  ASSERT_EQ(plan.kernels.size(), 2);
+  EXPECT_THAT(plan.refused.at(0).reason, HasSubstr("repeated at every step"));
 }
 
 TEST(Strategy, ThinShapesNeedNoTensorCores) {

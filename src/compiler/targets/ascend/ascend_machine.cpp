@@ -14,8 +14,9 @@ constexpr int64_t kBytesForHeldElement = 96;
 class AscendMachine : public TritonMachine {
  public:
   AscendMachine(const Chip& on, const NpuLimits& limits)
-      : TritonMachine(on,
-                      {.slices_sums = true, .largest_held_tile = limits.unified_buffer_bytes / kBytesForHeldElement}),
+      : TritonMachine(on, {.slices_sums = true,
+                           .largest_held_tile = limits.unified_buffer_bytes / kBytesForHeldElement,
+                           .most_tile_axes = kMostTileAxes}),
         limits_(limits) {}
 
   std::set<int> declined(const SourceGraph& source) const override {

@@ -14,7 +14,6 @@ constexpr int64_t kLargestTile = 8192;
 /// Less work than this is not worth waking another core for.
 constexpr int64_t kSmallestShare = 2048;
 constexpr int64_t kShortestSplit = 8;
-constexpr size_t kMostTileAxes = 3;
 constexpr size_t kMostSchedules = 3;
 constexpr double kLaunchSeconds = 5e-6;
 
@@ -98,7 +97,7 @@ class NpuScheduler {
     };
     if (!order.empty())
       std::stable_sort(order.begin() + 1, order.end(), [&](auto* a, auto* b) { return rank(a) < rank(b); });
-    order.resize(std::min(order.size(), kMostTileAxes));
+    order.resize(std::min<size_t>(order.size(), kMostTileAxes));
     return order;
   }
 

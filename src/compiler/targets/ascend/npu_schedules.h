@@ -6,6 +6,8 @@
 
 namespace kw {
 
+inline constexpr int kMostTileAxes = 3;
+
 /// Schedules for an Ascend NPU, the largest tiles first. A core has no threads to hide its waits behind and moves
 /// memory by strided transfers, so tiles are boxes with an aligned, contiguous last axis, as large as its buffers hold.
 std::vector<Schedule> npu_schedules(const Graph& graph, const Kernel& kernel, const Space& space, const Chip& chip);
