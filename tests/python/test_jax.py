@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -180,6 +181,15 @@ def test_a_faulty_candidate_is_told_why(old, new, chip, status, kind):
     verdict = judged(KERNEL.replace(old, new), chip=chip)
     assert verdict["status"] == status, verdict["message"]
     assert kind is None or verdict["diagnosis"][0]["kind"] == kind
+
+
+def test_the_interpreters_slowness_is_no_timeout_but_a_hang_is():
+    # The bound is computed, so JAX makes a `while` of this loop too.
+    counted = "jax.lax.fori_loop(0, pl.program_id(0) + (1 << 30), lambda _, x: jnp.sin(x), x_ref[...])"
+    endless = "jax.lax.while_loop(lambda x: x.max() < 100, jnp.sin, x_ref[...])"
+    with ThreadPoolExecutor() as pool:
+        verdicts = pool.map(lambda loop: judged(KERNEL.replace("x_ref[...]", loop), timeout=8), (counted, endless))
+        assert [verdict["status"] for verdict in verdicts] == ["unsupported", "timeout"]
 
 
 def test_vmem_is_checked_at_a_size_too_large_to_interpret():

@@ -95,7 +95,7 @@ def _compiled() -> Any:
 def load(**_: Any) -> dict[str, bool]:
     if _session.device == "cuda" and not jaxprs.has_contraction(_own.jaxpr):
         _compiled()
-    return {"autotunes": False}
+    return {"autotunes": False, "may_hang": kernels.may_hang(_own.jaxpr)}
 
 
 def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:

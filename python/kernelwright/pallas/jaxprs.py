@@ -26,6 +26,14 @@ def equations(jaxpr: Any) -> Iterator[Any]:
                 yield from equations(inner)
 
 
+def all_equations(jaxpr: Any) -> Iterator[Any]:
+    """Those inside kernels too."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from all_equations(inner)
+
+
 def has_contraction(jaxpr: Any) -> bool:
     """XLA compiles one by timing several ways to run it, on the device."""
     return any(equation.primitive.name in _CONTRACTIONS for equation in equations(jaxpr))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from kernelwright.compat.jax.pallas import block_shape, kernel_name
+from kernelwright.compat.jax.pallas import block_shape, is_counted, kernel_name
 from kernelwright.pallas import jaxprs
 
 _BACKENDS = {"triton": "triton", "mosaic": "mosaic_tpu", "mosaic_gpu": "mosaic_gpu"}
@@ -23,6 +23,14 @@ def library_calls(jaxpr: Any) -> list[str]:
         return equation.primitive.name not in jaxprs.KERNELS | _FREE and not fills
 
     return list(dict.fromkeys(equation.primitive.name for equation in jaxprs.equations(jaxpr) if is_work(equation)))
+
+
+def may_hang(jaxpr: Any) -> bool:
+    def is_open_ended(equation: Any) -> bool:
+        name = equation.primitive.name
+        return "wait" in name or "callback" in name or (name == "while" and not is_counted(equation))
+
+    return any(map(is_open_ended, jaxprs.all_equations(jaxpr)))
 
 
 def _stores_whole(jaxpr: Any, ref: Any) -> bool:

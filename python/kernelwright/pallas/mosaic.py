@@ -1,25 +1,16 @@
 """Runs Mosaic GPU kernels without a GPU, in JAX's interpreter for them."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend import core
 
 from kernelwright.compat.triton.interpreter_ops import Unsupported
 from kernelwright.pallas import jaxprs, kernels
 
 # Each access to memory is a call into Python, of about a millisecond.
 _MOST_PROGRAMS = 2048
-
-
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _primitives(inner)
 
 
 def _run(jaxpr: Any, *arguments: Any) -> list[Any]:
@@ -33,7 +24,7 @@ def _run(jaxpr: Any, *arguments: Any) -> list[Any]:
 
 def interpreted(jaxpr: Any, tree: Any, arrays: list[Any]) -> Any:
     """Compiled for the CPU. The kernels have been lowered for a GPU by now, so a failure here is the interpreter's."""
-    if any(name.startswith("inline_mgpu") for name in _primitives(jaxpr)):
+    if any(equation.primitive.name.startswith("inline_mgpu") for equation in jaxprs.all_equations(jaxpr)):
         raise Unsupported("a Mosaic GPU kernel with inline_mgpu needs a GPU")
     if (programs := sum(math.prod(kernel["grid"]) for kernel in kernels.described(jaxpr))) > _MOST_PROGRAMS:
         raise Unsupported(f"{programs} Mosaic GPU programs are too many to interpret: shrink the task with --set")

@@ -77,14 +77,14 @@ json Judging::risk_reference(const std::string& name, std::string_view handler, 
 
 json Judging::call_candidate(std::string_view handler, const json& arguments) {
   Worker& worker = workers->candidate;
-  const bool is_slow_to_interpret = is_interpreted() && verdict.kernelbench && worker.busy_s() > options.timeout_s / 2;
+  const bool had_slow_trials = verdict.kernelbench && worker.busy_s() > options.timeout_s / 2;
   try {
     worker.thaw();
     json reply = worker.call(handler, arguments, options.timeout_s - worker.busy_s(), held_lease());
     worker.freeze();
     return reply;
   } catch (const WorkerFailure& failure) {
-    if (failure.kind == Kind::timeout && is_slow_to_interpret) blame_interpreter();
+    if (failure.kind == Kind::timeout && is_interpreted() && (had_slow_trials || !may_hang)) blame_interpreter();
     blame_candidate(failure, false);
   }
 }

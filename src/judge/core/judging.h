@@ -141,6 +141,7 @@ struct Judging {
   TaskSizes sizes;
   int slots = 1;
   bool autotunes = false;
+  bool may_hang = true;
   int kernel_count = 0;
   int64_t needed_bytes = 0;  ///< of device memory, as predicted
 

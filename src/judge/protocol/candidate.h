@@ -22,8 +22,9 @@ using LaunchSettings = std::map<std::string, int64_t>;
 struct Loaded {
   bool autotunes = false;
   std::optional<int> kernels;
+  std::optional<bool> may_hang;  ///< known only of a traced program
 };
-KW_RECEIVED(Loaded, autotunes, kernels)
+KW_RECEIVED(Loaded, autotunes, kernels, may_hang)
 
 struct Load {
   const Task& task;

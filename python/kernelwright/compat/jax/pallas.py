@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 from jax._src.interpreters import mlir
 from jax._src.lib import cuda_path
-from jax._src.pallas import core
+from jax._src.pallas import core, utils
 
 HAS_TRITON = jax.__version_info__ < (0, 12)
 # What a lowered kernel for a GPU calls.
@@ -27,6 +27,14 @@ def ptxas_of_xla() -> str:
 
 def block_shape(mapping: Any) -> list[int]:
     return [int(size) for size in core._get_block_shape(mapping.block_shape)]
+
+
+def is_counted(loop: Any) -> bool:
+    """Whether a `while` equation is a `fori_loop`."""
+    given = loop.params
+    condition, body = given["cond_jaxpr"].jaxpr, given["body_jaxpr"].jaxpr
+    matched, _ = utils.pattern_match_while_to_fori_loop(condition, given["cond_nconsts"], body, given["body_nconsts"])
+    return matched is not None
 
 
 def kernel_name(function_name: str) -> str:
