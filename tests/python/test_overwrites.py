@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from judge_cases import candidate, task
 
+import kernelwright
 from kernelwright.worker.answers import overwrites
 
 AT = torch.tensor([2, 0, 2, -1, 2])
@@ -40,3 +42,28 @@ def test_an_answer_keeps_its_distance_from_the_nearest_winner(stays, counted_as)
     got, expected = torch.tensor([2.0, 0, stays, 4]), torch.tensor([2.0, 0, 5, 4])
     [[nearest]] = overwrites.nearest_outcomes(run, [[got]], 8)
     assert overwrites.moved(got, nearest, expected).tolist() == [2, 0, counted_as, 4]
+
+
+# A row has one place that is written twice. After the ReLU, half of it ties.
+SORTED = """
+at = torch.arange(100, device=x.device).clamp(max=98).expand(10, 100)
+y = torch.zeros_like(x).scatter(1, at{order}, {values}{order})
+return y, {positions}
+"""
+TIES_REVERSED = "99 - y.flip(1).argsort(dim=1, stable=True)"
+
+
+@pytest.mark.parametrize(
+    ("order", "positions", "status"),
+    [
+        ("", TIES_REVERSED, "pass"),
+        (".flip(1)", TIES_REVERSED, "pass"),
+        (".flip(1)", "y.round().argsort(1)", "wrong"),
+    ],
+    ids=["other ties", "other ties and winners", "out of order"],
+)
+def test_a_sort_of_contested_places_may_break_its_ties_another_way(order, positions, status):
+    sorting = task(SORTED.format(order="", values="x.relu()", positions="y.argsort(1)"), "torch.randn(10, 100)")
+    ours = candidate("tl.maximum(x, 0.0)", SORTED.format(order=order, values="mapped(x)", positions=positions))
+    verdict = kernelwright.judge(sorting, ours, seed=1, archive=False)
+    assert verdict["status"] == status, verdict["message"]

@@ -73,21 +73,31 @@ bool has_flipped(const Measurement& output) {
   return output.epsilon > 0 && output.reference.worst > 16 * output.epsilon * output.scale.worst;
 }
 
+double leeway_for_ties(const Assessment& assessment) {
+  return std::max(assessment.standard.leeway, assessment.standard.min_epsilon);
+}
+
+/// Keeps the differences as they were before.
+void allow_for_ties(Judging& judging, Assessment& assessment) {
+  assessment.plain_differences.clear();
+  for (const Measurement& output : assessment.outputs) assessment.plain_differences.push_back(output.difference.size);
+  if (!judging.uses_choices) return;
+  for (const bool searches : {false, true}) {
+    if (meets_all(assessment) && (searches || !any_output(assessment, has_flipped))) return;
+    const protocol::AllowForTies request{
+        .leeway = leeway_for_ties(assessment), .searches = searches, .must_fit = !judging.lessons.needs_whole_gpu};
+    read_measurements(judging, judging.ask_reference(request), assessment);
+  }
+}
+
+/// It moves the answer's elements one by one, and so comes after ties, which are settled by rows.
 void allow_for_overwrites(Judging& judging, Assessment& assessment) {
   if (meets_all(assessment) && !any_output(assessment, has_flipped)) return;
   const protocol::AllowForOverwrites request{.most_ranks = most_writes_to_a_place,
+                                             .leeway = leeway_for_ties(assessment),
                                              .must_fit = !judging.lessons.needs_whole_gpu};
   read_measurements(judging, judging.ask_reference(request), assessment);
-}
-
-void allow_for_ties(Judging& judging, Assessment& assessment) {
-  for (const bool searches : {false, true}) {
-    if (meets_all(assessment) && (searches || !any_output(assessment, has_flipped))) return;
-    const double leeway = std::max(assessment.standard.leeway, assessment.standard.min_epsilon);
-    const protocol::AllowForTies request{
-        .leeway = leeway, .searches = searches, .must_fit = !judging.lessons.needs_whole_gpu};
-    read_measurements(judging, judging.ask_reference(request), assessment);
-  }
+  allow_for_ties(judging, assessment);
 }
 
 /// One run shows little of the reference's own error in an output of few elements, or at a threshold.
@@ -163,9 +173,8 @@ Assessment compare(Judging& judging, const TrialPlan& trial, Answer answer) {
   }
   if (rules == Rules::kernelgym && !with_truth && !assessment.is_right() && !any_output(assessment, is_far))
     measure(true);
+  allow_for_ties(judging, assessment);
   if (judging.has_overwrites) allow_for_overwrites(judging, assessment);
-  for (const Measurement& output : assessment.outputs) assessment.plain_differences.push_back(output.difference.size);
-  if (judging.uses_choices) allow_for_ties(judging, assessment);
   assessment.before_jumps = assessment.outputs;
   if (judging.has_jumps && !meets_all(assessment))
     read_measurements(judging, judging.ask_reference(rare_jumps), assessment);

@@ -152,9 +152,10 @@ struct Compare {
 /// Of several writes to one place, the last may stay, or any of the first `most_ranks`.
 struct AllowForOverwrites {
   int most_ranks = 0;
+  double leeway = 0;  ///< for ties
   bool must_fit = false;
   std::array<double, 2> tolerances = fixed_tolerances;
-  KW_REQUEST("allow_for_overwrites", Measurements, most_ranks, must_fit, tolerances)
+  KW_REQUEST("allow_for_overwrites", Measurements, most_ranks, leeway, must_fit, tolerances)
 };
 
 struct AllowForTies {

@@ -16,6 +16,13 @@ from kernelwright.worker.loading.task import TaskError, seed_all
 from kernelwright.worker.tensors import comparison, layouts, variation
 
 Size = dict[str, float]
+Mode = AbstractContextManager[Any]
+
+
+@contextlib.contextmanager
+def _nested(outer: Mode | None, inner: Mode | None) -> Iterator[None]:
+    with outer or contextlib.nullcontext(), inner or contextlib.nullcontext():
+        yield
 
 
 def _larger(first: Size, second: Size) -> Size:
@@ -35,11 +42,8 @@ class Trial:
         self._ties: Ties | None = None
         self._keeps_last_writes = False
 
-    @contextlib.contextmanager
-    def _under(self, mode: AbstractContextManager[Any] | None) -> Iterator[None]:
-        winners = overwrites.Winners(overwrites.LAST) if self._keeps_last_writes else None
-        with winners or contextlib.nullcontext(), mode or contextlib.nullcontext():
-            yield
+    def _under(self, mode: Mode | None) -> Mode:
+        return _nested(overwrites.Winners(overwrites.LAST) if self._keeps_last_writes else None, mode)
 
     def written(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """With zeros wherever the reference leaves an output uninitialised."""
@@ -49,11 +53,11 @@ class Trial:
                 tensors[index] = layouts.bits_of(tensors[index]).masked_fill(places, 0).view(tensors[index].dtype)
         return tensors
 
-    def run(self, mode: AbstractContextManager[Any] | None = None, arguments: Any = None) -> list[torch.Tensor]:
+    def run(self, mode: Mode | None = None, arguments: Any = None) -> list[torch.Tensor]:
         found = self.reference.run(self.arguments if arguments is None else arguments, self.seed, self._under(mode))
         return self.written([tensor for _, tensor in found])
 
-    def run_in_float64(self, mode: AbstractContextManager[Any] | None = None) -> list[torch.Tensor]:
+    def run_in_float64(self, mode: Mode | None = None) -> list[torch.Tensor]:
         return self.written(self.reference.run_in_float64(self.arguments, self.seed, self._under(mode)))
 
     def take(self, answer: list[torch.Tensor], truth_share: float, must_fit: bool) -> None:
@@ -90,7 +94,7 @@ class Trial:
     def _rows(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if isinstance(self.rows, slice) else tensor[self.rows]
 
-    def allow_for_overwrites(self, most_ranks: int, must_fit: bool) -> None:
+    def allow_for_overwrites(self, most_ranks: int, leeway: float, must_fit: bool) -> None:
         """Takes out of the answer what other winners among the writes to one place account for.
 
         If they account for the reference's own answer too, all its runs now have the same winners, so that its races
@@ -98,11 +102,26 @@ class Trial:
         """
         if not (found := overwrites.nearest_outcomes(self.run, [self.got, self.own], most_ranks)):
             return
-        if all(map(overwrites.is_rounding_apart, self.own, found[1])) and not self._keeps_last_writes:
+        nearest, nearest_to_own = found
+        if self.reference.uses_choices:
+            guided = functools.partial(self._guided, leeway)
+            [nearest] = overwrites.nearest_outcomes(guided, [self.got], most_ranks) or [nearest]
+        is_pinned = not self._keeps_last_writes and all(map(overwrites.is_rounding_apart, self.own, nearest_to_own))
+        if is_pinned:
             self._keeps_last_writes, self._whole_truth = True, None
             self.own = self.run()
+        if is_pinned or self._ties:
             self.take(self.got, float(self.has_truth), must_fit)
-        self.got = list(map(overwrites.moved, self.got, found[0], self.own))
+        self.got = list(map(overwrites.moved, self.got, nearest, self.own))
+
+    def _guided(self, leeway: float, winners: Mode) -> list[torch.Tensor]:
+        """The outcome under `winners`, with ties broken as the answer's indices say."""
+        return Ties(
+            lambda mode: self.run(_nested(winners, mode)),
+            lambda mode: self.run_in_float64(_nested(winners, mode)),
+            self.got,
+            leeway,
+        ).guided
 
     def allow_for_ties(self, leeway: float, searches: bool) -> None:
         """Where scores tie to within their rounding, takes the outcome nearest to the answer as the right one."""
