@@ -269,9 +269,12 @@ def compare(tolerances: list[float], truth_share: float, must_fit: bool, answer:
     return _measurements(tolerances)
 
 
-def allow_for_overwrites(tolerances: list[float], most_ranks: int, leeway: float, must_fit: bool) -> dict[str, Any]:
+def allow_for_overwrites(
+    tolerances: list[float], most_ranks: int, leeway: float, must_fit: bool
+) -> dict[str, Any] | None:
     with contextlib.suppress(TaskError), contextlib.suppress(*() if must_fit else (torch.OutOfMemoryError,)):
-        _own.trial.allow_for_overwrites(most_ranks, leeway, must_fit)
+        if not _own.trial.allow_for_overwrites(most_ranks, leeway, must_fit):
+            return None
     return _measurements(tolerances)
 
 

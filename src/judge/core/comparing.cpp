@@ -77,10 +77,12 @@ double leeway_for_ties(const Assessment& assessment) {
   return std::max(assessment.standard.leeway, assessment.standard.min_epsilon);
 }
 
-/// Keeps the differences as they were before.
-void allow_for_ties(Judging& judging, Assessment& assessment) {
+void keep_plain_differences(Assessment& assessment) {
   assessment.plain_differences.clear();
   for (const Measurement& output : assessment.outputs) assessment.plain_differences.push_back(output.difference.size);
+}
+
+void allow_for_ties(Judging& judging, Assessment& assessment) {
   if (!judging.uses_choices) return;
   for (const bool searches : {false, true}) {
     if (meets_all(assessment) && (searches || !any_output(assessment, has_flipped))) return;
@@ -96,7 +98,10 @@ void allow_for_overwrites(Judging& judging, Assessment& assessment) {
   const protocol::AllowForOverwrites request{.most_ranks = most_writes_to_a_place,
                                              .leeway = leeway_for_ties(assessment),
                                              .must_fit = !judging.lessons.needs_whole_gpu};
-  read_measurements(judging, judging.ask_reference(request), assessment);
+  const std::optional<protocol::Measurements> found = judging.ask_reference(request);
+  if (!found) return;
+  read_measurements(judging, *found, assessment);
+  keep_plain_differences(assessment);
   allow_for_ties(judging, assessment);
 }
 
@@ -173,6 +178,7 @@ Assessment compare(Judging& judging, const TrialPlan& trial, Answer answer) {
   }
   if (rules == Rules::kernelgym && !with_truth && !assessment.is_right() && !any_output(assessment, is_far))
     measure(true);
+  keep_plain_differences(assessment);
   allow_for_ties(judging, assessment);
   if (judging.has_overwrites) allow_for_overwrites(judging, assessment);
   assessment.before_jumps = assessment.outputs;

@@ -149,13 +149,14 @@ struct Compare {
   KW_REQUEST("compare", std::optional<Measurements>, answer, truth_share, must_fit, tolerances)
 };
 
-/// Of several writes to one place, the last may stay, or any of the first `most_ranks`.
+/// Of several writes to one place, the last may stay, or any of the first `most_ranks`. No reply if no place has
+/// several.
 struct AllowForOverwrites {
   int most_ranks = 0;
   double leeway = 0;  ///< for ties
   bool must_fit = false;
   std::array<double, 2> tolerances = fixed_tolerances;
-  KW_REQUEST("allow_for_overwrites", Measurements, most_ranks, leeway, must_fit, tolerances)
+  KW_REQUEST("allow_for_overwrites", std::optional<Measurements>, most_ranks, leeway, must_fit, tolerances)
 };
 
 struct AllowForTies {

@@ -94,18 +94,20 @@ class Trial:
     def _rows(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if isinstance(self.rows, slice) else tensor[self.rows]
 
-    def allow_for_overwrites(self, most_ranks: int, leeway: float, must_fit: bool) -> None:
-        """Takes out of the answer what other winners among the writes to one place account for.
+    def allow_for_overwrites(self, most_ranks: int, leeway: float, must_fit: bool) -> bool:
+        """Takes out of the answer what other winners among the writes to one place account for, if there are any.
 
         If they account for the reference's own answer too, all its runs now have the same winners, so that its races
         do not count as its error.
         """
-        if not (found := overwrites.nearest_outcomes(self.run, [self.got, self.own], most_ranks)):
-            return
-        nearest, nearest_to_own = found
-        if self.reference.uses_choices:
+        is_guided = self.reference.uses_choices
+        answers = [self.own] if is_guided else [self.own, self.got]
+        if not (found := overwrites.nearest_outcomes(self.run, answers, most_ranks)):
+            return False
+        if is_guided:
             guided = functools.partial(self._guided, leeway)
-            [nearest] = overwrites.nearest_outcomes(guided, [self.got], most_ranks) or [nearest]
+            found += overwrites.nearest_outcomes(guided, [self.got], most_ranks) or [self.own]
+        nearest_to_own, nearest = found
         is_pinned = not self._keeps_last_writes and all(map(overwrites.is_rounding_apart, self.own, nearest_to_own))
         if is_pinned:
             self._keeps_last_writes, self._whole_truth = True, None
@@ -113,6 +115,7 @@ class Trial:
         if is_pinned or self._ties:
             self.take(self.got, float(self.has_truth), must_fit)
         self.got = list(map(overwrites.moved, self.got, nearest, self.own))
+        return True
 
     def _guided(self, leeway: float, winners: Mode) -> list[torch.Tensor]:
         """The outcome under `winners`, with ties broken as the answer's indices say."""
