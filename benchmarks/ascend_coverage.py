@@ -23,6 +23,7 @@ from task_sample import MOST_ELEMENTS, Row, compiled, judged, measured, shrinkab
 
 from kernelwright import _core
 from kernelwright.ascend import toolchain
+from kernelwright.compat.triton import interpreter
 from kernelwright.worker import candidate
 from kernelwright.worker.loading.task import TaskError
 from kernelwright.worker.pretending import npu_trace
@@ -88,6 +89,7 @@ def run_makers(out: Path, python: str) -> None:
     os.chdir(out)
     torch.set_grad_enabled(False)
     candidate.start()
+    interpreter.on_progress.clear()  # there is no supervisor to tell
     candidate.simulate_npu("Ascend910B1", 24, 48, 0)
     kernels: dict[str, str] = {}
     for file in sorted(Path().glob(f"*.{CHIPS[0]}.json")):

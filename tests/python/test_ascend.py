@@ -137,6 +137,11 @@ def test_a_task_too_large_to_interpret_still_has_its_limits_checked():
     assert any("within the 910b1's limits" in note for note in verdict["notes"])
 
 
+def test_tracing_many_launches_is_no_timeout():
+    many = IDIOMATIC.replace("        add[", "        for _ in range(10**7): add[")
+    assert run(TASK, candidate=many, timeout=6)["status"] == "unsupported"
+
+
 def test_a_launch_that_fake_tensors_do_not_reach_is_checked_too():
     candidate = KERNEL.replace("BLOCK=256", "BLOCK=65536 + 0 * int(x.sum() > 0)").replace(
         "y = torch", "x.tolist(); y = torch"

@@ -92,10 +92,14 @@ def _compiled() -> Any:
     return _lowered().compile()
 
 
+def primitives() -> list[str]:
+    return kernels.primitives(_own.jaxpr)
+
+
 def load(**_: Any) -> dict[str, bool]:
     if _session.device == "cuda" and not jaxprs.has_contraction(_own.jaxpr):
         _compiled()
-    return {"autotunes": False, "may_hang": kernels.may_hang(_own.jaxpr)}
+    return {"autotunes": False}
 
 
 def load_alone(task: dict[str, Any], text: str, name: str) -> Callable[[], Any]:

@@ -25,12 +25,12 @@ def library_calls(jaxpr: Any) -> list[str]:
     return list(dict.fromkeys(equation.primitive.name for equation in jaxprs.equations(jaxpr) if is_work(equation)))
 
 
-def may_hang(jaxpr: Any) -> bool:
-    def is_open_ended(equation: Any) -> bool:
-        name = equation.primitive.name
-        return "wait" in name or "callback" in name or (name == "while" and not is_counted(equation))
+def primitives(jaxpr: Any) -> list[str]:
+    def name_of(equation: Any) -> str:
+        name: str = equation.primitive.name
+        return "fori_loop" if name == "while" and is_counted(equation) else name
 
-    return any(map(is_open_ended, jaxprs.all_equations(jaxpr)))
+    return sorted(set(map(name_of, jaxprs.all_equations(jaxpr))))
 
 
 def _stores_whole(jaxpr: Any, ref: Any) -> bool:

@@ -24,9 +24,10 @@ constexpr double landmarks_timeout_s = 10;
 constexpr double gpu_patience_s = 60;
 constexpr int most_waits_for_memory = 4;
 
-[[noreturn]] void blame_interpreter() {
-  throw Ruling{Status::unsupported,
-               "interpreting all the trials takes longer than --timeout: shrink the task with --set"};
+/// Whether an interpreted candidate that ran out of time was slow, and did not hang. Compiling it is its own time.
+bool was_only_slow(const Judging& judging, bool loading) {
+  if (judging.workers->candidate.progressed_within(judging.options.launch_budget_s())) return true;
+  return !loading && (!judging.may_hang || judging.answered_trials_s > judging.options.timeout_s / 2);
 }
 
 void retry_if_memory_may_help(Judging& judging, const WorkerFailure& failure) {
@@ -77,14 +78,13 @@ json Judging::risk_reference(const std::string& name, std::string_view handler, 
 
 json Judging::call_candidate(std::string_view handler, const json& arguments) {
   Worker& worker = workers->candidate;
-  const bool had_slow_trials = verdict.kernelbench && worker.busy_s() > options.timeout_s / 2;
+  answered_trials_s = verdict.kernelbench ? worker.busy_s() : 0;
   try {
     worker.thaw();
     json reply = worker.call(handler, arguments, options.timeout_s - worker.busy_s(), held_lease());
     worker.freeze();
     return reply;
   } catch (const WorkerFailure& failure) {
-    if (failure.kind == Kind::timeout && is_interpreted() && (had_slow_trials || !may_hang)) blame_interpreter();
     blame_candidate(failure, false);
   }
 }
@@ -138,7 +138,10 @@ void Judging::blame_candidate(const WorkerFailure& failure, bool loading) {
   verdict.log = workers->candidate.log();
   if (on_gpu() && failure.lacks_memory) wait_if_memory_is_taken(*this);
   if (failure.kind == Kind::timeout) {
-    if (is_interpreted() && workers->candidate.progressed_within(options.launch_budget_s())) blame_interpreter();
+    if (is_interpreted() && was_only_slow(*this, loading)) {
+      throw Ruling{Status::unsupported,
+                   "interpreting all the trials takes longer than --timeout: shrink the task with --set"};
+    }
     throw Ruling{Status::timeout,
                  "the candidate " +
                      (failure.kept_gpu ? message : fmt::format("did not finish within {:g} s", options.timeout_s))};

@@ -142,6 +142,7 @@ struct Judging {
   int slots = 1;
   bool autotunes = false;
   bool may_hang = true;
+  double answered_trials_s = 0;  ///< the candidate's time before the call under way, once it has answered a trial
   int kernel_count = 0;
   int64_t needed_bytes = 0;  ///< of device memory, as predicted
 

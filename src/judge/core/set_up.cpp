@@ -69,7 +69,6 @@ void load_candidate(Judging& judging) {
       ask(judging.workers->candidate, protocol::Load{judging.task, judging.code, judging.candidate.name},
           judging.options.timeout_s);
   judging.autotunes = loaded.autotunes;
-  judging.may_hang = loaded.may_hang.value_or(true);
   judging.kernel_count = loaded.kernels.value_or(0);
 }
 

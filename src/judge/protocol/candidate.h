@@ -22,9 +22,8 @@ using LaunchSettings = std::map<std::string, int64_t>;
 struct Loaded {
   bool autotunes = false;
   std::optional<int> kernels;
-  std::optional<bool> may_hang;  ///< known only of a traced program
 };
-KW_RECEIVED(Loaded, autotunes, kernels, may_hang)
+KW_RECEIVED(Loaded, autotunes, kernels)
 
 struct Load {
   const Task& task;

@@ -95,4 +95,9 @@ struct ListPallasKernels {
   KW_REQUEST("pallas_kernels", JaxProgram, listings)
 };
 
+/// Each once, those inside kernels too. A `while` that only counts is named `fori_loop`.
+struct ListPrimitives {
+  KW_REQUEST("primitives", Names)
+};
+
 }  // namespace kw::protocol

@@ -34,13 +34,18 @@ from kernelwright.compat.triton import interpreter_ops, interpreter_types, offli
 from kernelwright.compat.triton.interpreter_ops import FailedAssertion, IllegalAddress, Unsupported
 from kernelwright.compat.triton.kernels import line_of
 
-__all__ = ["IllegalAddress", "Unsupported", "install", "installed", "on_progress"]
+__all__ = ["IllegalAddress", "Unsupported", "install", "installed", "note_progress", "on_progress"]
 
 _builder = stock.interpreter_builder
 _semantic = stock.interpreter_semantic
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 on_progress: set[Callable[[], None]] = set()  # called after each program, and each step of a `for` loop
+
+
+def note_progress() -> None:
+    for notify in on_progress:
+        notify()
 
 
 @dataclasses.dataclass
@@ -54,8 +59,7 @@ class _Pace:
     begun: int = 1
 
     def advance(self) -> None:
-        for notify in on_progress:
-            notify()
+        note_progress()
         spent = time.process_time() - self.start_s
         if spent > 1 and (total := spent * self.programs / self.begun) > self.budget_s:
             raise Unsupported(f"one launch of {self.kernel} would take over {total:.0f} s to interpret")

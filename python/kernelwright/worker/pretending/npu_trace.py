@@ -7,7 +7,7 @@ from typing import Any
 
 from triton import CompilationError
 
-from kernelwright.compat.triton import front_end, offline
+from kernelwright.compat.triton import front_end, interpreter, offline
 from kernelwright.compat.triton.interpreter_ops import Unsupported
 from kernelwright.compat.triton.kernels import JITFunction, around_launches, around_trials, line_of
 from kernelwright.worker.loading import sources
@@ -75,6 +75,7 @@ def tracing_only() -> Iterator[None]:
 
     def run(_: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         record(kernel, grid, args, kwargs)
+        interpreter.note_progress()
 
     def bench(_: Any, tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         kernel = tuner.fn

@@ -93,6 +93,11 @@ std::vector<PallasKernel> ask_for_kernels(Judging& judging, bool listings) {
   return kernels;
 }
 
+bool is_open_ended(const std::string& primitive) {
+  return primitive == "while" || primitive.find("wait") != std::string::npos ||
+         primitive.find("callback") != std::string::npos;
+}
+
 /// Whatever stops the candidate from being traced or lowered is a compile error.
 template <class Request>
 void compile_step(Judging& judging, const Request& request) {
@@ -169,6 +174,8 @@ void JaxBackend::inspect_candidate(Judging& judging) const {
                       kernel.profile.name));
     }
   }
+  if (judging.is_interpreted())
+    judging.may_hang = std::ranges::any_of(judging.ask_candidate(protocol::ListPrimitives{}), is_open_ended);
   const Chip* chip = chip_to_lower_for(judging, record.backend);
   const bool is_for_tpu = chip != nullptr && chip->tpu;
   if (record.backend.empty() && (chip != nullptr || judging.on_gpu()))
