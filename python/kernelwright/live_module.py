@@ -143,7 +143,7 @@ def _trace(module: torch.nn.Module, call: Call, free: FreeSizes, allocations: li
     from kernelwright.capture.owners import owners_of
 
     text, name = _model_source(call, free), type(module).__name__
-    task = sources.execute(sources.parse(text, name), text, name, name, "kernelwright_task", {})
+    task = sources.execute_task(sources.parse(text, name), text, name)
     inputs = plain_values.with_size_markers(call.plain, free.integers, call.device)
 
     def capture_on(device: str) -> dict[str, Any]:

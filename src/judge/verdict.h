@@ -50,6 +50,9 @@ struct Timing {
   int samples = 0;
 };
 
+/// What the note on a peer that failed starts with.
+inline constexpr std::string_view failed_peer_note = "the peer ";
+
 struct Diagnosis {
   std::string kind;
   std::string cause;

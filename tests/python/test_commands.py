@@ -250,6 +250,17 @@ def test_the_tuners_calls_do_not_advance_a_position_past_its_table(position, tmp
     assert [variant["error"] for variant in rows["decode"]["variants"]] == [None, None]
 
 
+def test_torch_compile_works_on_a_task_that_the_sandbox_cannot_open(task, tmp_path):
+    task.write_text(f"""{RELU}
+import inspect
+torch.compile(Model(), backend="eager")(torch.ones(1))
+assert __file__ == {str(task)!r} and "relu" in inspect.getsource(Model) and "relu" in inspect.getsource(Model.forward)
+""")
+    (tmp_path / "kernel.py").write_text(KERNEL)
+    run = kernelwright("judge", task, tmp_path / "kernel.py")
+    assert run.returncode == 0, run.stdout
+
+
 @pytest.mark.gpu
 def test_bench_times_the_examples_against_their_peers(examples, tmp_path):
     run = kernelwright("bench", examples, "--only", "conv,linear", "--skip", "jax/*", "--schedules", 2, "-o", tmp_path)

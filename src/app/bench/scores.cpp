@@ -9,6 +9,7 @@
 
 #include "base/plural.h"
 #include "data/json_view.h"
+#include "judge/verdict.h"
 
 namespace kw {
 
@@ -122,6 +123,9 @@ Score score_of(const Json& row) {
               .eager_ms = find<double>(row, "reference_ms"),
               .graph_to_source_ms = find<double>(row, "graph_to_source_ms"),
               .seconds = find<double>(row, "wall_seconds")};
+  for (const Json& note : row.value("notes", Json())) {
+    score.has_failed_peer |= note.get<std::string>().starts_with(failed_peer_note);
+  }
   if (row.contains("peer_ms")) row.at("peer_ms").get_to(score.peer_ms);
   if (!row.contains("llm")) return score;
   score.samples = row["llm"].at("samples");
@@ -164,6 +168,7 @@ Summary summarise(const std::vector<Score>& scores) {
     ++summary.statuses[score.status];
     summary.endpoint_failures += static_cast<int>(score.endpoint_failures.size());
     if (score.had_rejection) ++summary.with_rejections;
+    if (score.has_failed_peer) ++summary.with_failed_peers;
     if (score.status == "pass" && score.library_only) ++summary.library_only;
     if (score.status == "pass" && score.passes_kernelbench.value_or(false)) ++summary.pass_kernelbench;
     for (int turn = static_cast<int>(summary.turns.size()) + 1; turn <= score.turns; ++turn) {
@@ -193,6 +198,7 @@ Json summary_json(const Summary& summary) {
           {"statuses", summary.statuses},
           {"library_only", summary.library_only},
           {"with_rejections", summary.with_rejections},
+          {"with_failed_peers", summary.with_failed_peers},
           {"pass_kernelbench", summary.pass_kernelbench},
           {"endpoint_failures", summary.endpoint_failures},
           {"against", against},
@@ -209,6 +215,10 @@ std::string describe(const Summary& summary) {
                       counted(summary.pass_kernelbench, "also passes", "also pass"));
   if (summary.with_rejections > 0) {
     text += fmt::format("the judge rejected the compiler's first choice for {}\n", summary.with_rejections);
+  }
+  if (summary.with_failed_peers > 0) {
+    text += fmt::format("a peer failed on {}, where the best is of the others; the notes in results.jsonl say why\n",
+                        counted(summary.with_failed_peers, "task"));
   }
   if (summary.endpoint_failures > 0) {
     text += fmt::format("the endpoint failed in {}, which the figures leave out; run it again to redo those tasks\n",

@@ -29,6 +29,7 @@ struct Score {
   bool library_only = false;
   bool is_jax = false;
   bool had_rejection = false;
+  bool has_failed_peer = false;
   std::optional<bool> passes_kernelbench;
   std::optional<double> candidate_ms;
   std::optional<double> eager_ms;
@@ -76,6 +77,7 @@ struct Summary {
   std::map<std::string, int> statuses;
   int library_only = 0;
   int with_rejections = 0;
+  int with_failed_peers = 0;
   int pass_kernelbench = 0;
   int endpoint_failures = 0;  ///< conversations, which are left out from the turn that failed
   std::map<std::string, Comparison> against;

@@ -153,7 +153,7 @@ class Rounds {
       return true;
     } catch (const WorkerFailure& failure) {
       if (!worker.alive() || failure.cause == WorkerFailure::Cause::out_of_memory) judging_.blame_task(failure);
-      judging_.note(fmt::format("the peer {} failed: {}", name, failure.what()));
+      judging_.note(fmt::format("{}{} failed: {}", failed_peer_note, name, failure.what()));
       return false;
     }
   }

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 namespace kw {
 namespace {
@@ -27,6 +28,13 @@ TEST(Scores, TheBestPeerIsTheFasterOfEagerAndCompile) {
                                               Pair("best_reduce_overhead", 5), Pair("compile", 16), Pair("eager", 8)));
   score.status = "wrong";
   EXPECT_THAT(speedups_of(score), IsEmpty());
+}
+
+TEST(Scores, TheSummarySaysWhereAPeerFailed) {
+  const auto noted = [](const char* note) { return score_of({{"task", "a"}, {"status", "pass"}, {"notes", {note}}}); };
+  const Summary summary = summarise({noted("the peer compile failed: no"), noted("float64 ran on part of the batch")});
+  EXPECT_EQ(summary.with_failed_peers, 1);
+  EXPECT_THAT(describe(summary), testing::HasSubstr("a peer failed on 1 task"));
 }
 
 TEST(Scores, TheLibraryCountsAsEagerAndNeverAsFast) {

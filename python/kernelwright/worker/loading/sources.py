@@ -23,6 +23,20 @@ def parse(text: str, name: str) -> ast.Module:
     return ast.parse(text, name)
 
 
+def _remember(text: str, name: str, path: str) -> None:
+    _shown_names[path] = name
+    linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
+
+
+def _run(code: ast.Module | str, path: str, module_name: str, names: dict[str, Any]) -> ModuleType:
+    module = ModuleType(module_name)
+    module.__dict__.update(names)
+    sys.modules[module_name] = module
+    _module_names.add(module_name)
+    exec(compile(code, path, "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
 def execute(
     tree: ast.Module | None, text: str, name: str, path: str, module_name: str, names: dict[str, Any]
 ) -> ModuleType:
@@ -30,14 +44,16 @@ def execute(
 
     Without one it runs `text` as it is, in a third of the time.
     """
-    _shown_names[path] = name
-    linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
-    module = ModuleType(module_name)
-    module.__dict__.update(names, __file__=path)
-    sys.modules[module_name] = module
-    _module_names.add(module_name)
-    exec(compile(npu_names.as_run_here(tree, text) if tree else text, path, "exec", dont_inherit=True), module.__dict__)
-    return module
+    _remember(text, name, path)
+    return _run(npu_names.as_run_here(tree, text) if tree else text, path, module_name, {**names, "__file__": path})
+
+
+def execute_task(tree: ast.Module, text: str, name: str) -> ModuleType:
+    """Its code names a file that does not exist. Dynamo opens that file, and fails if the sandbox refuses."""
+    path = f"task:{name}"
+    _remember(text, name, name)
+    _remember(text, name, path)
+    return _run(npu_names.as_run_here(tree, text), path, "kernelwright_task", {"__file__": name})
 
 
 def forget() -> None:

@@ -238,7 +238,7 @@ def load_task(spec: Mapping[str, Any]) -> Task:
         seed_all(MODEL_SEED)
         placing = contextlib.nullcontext() if torch.cuda.is_available() else OnDevice("cpu")
         with placing, repeatable.fixed_entropy(MODEL_SEED):
-            module = sources.execute(copy.deepcopy(tree), text, name, name, "kernelwright_task", {})
+            module = sources.execute_task(copy.deepcopy(tree), text, name)
     entry_point = _find_entry_point(module, spec.get("entry_point", ""), name)
     if not callable(getattr(module, "get_inputs", None)):
         raise TaskError(f"{name}:1: the task defines no function get_inputs")
