@@ -23,11 +23,27 @@ std::optional<T> find(const Json& row, const char* path) {
   return value.is_null() ? std::nullopt : std::optional<T>(value.get<T>());
 }
 
+/// Those that add peers to "best", for any task.
+std::set<std::string> wider_baselines(const std::vector<Score>& scores) {
+  std::set<std::string> baselines;
+  for (const Score& score : scores) {
+    for (const auto& [baseline, speedup] : speedups_of(score)) {
+      if (baseline.starts_with("best_")) baselines.insert(baseline);
+    }
+  }
+  return baselines;
+}
+
 std::map<std::string, Comparison> compare(const std::vector<Score>& scores) {
   std::map<std::string, Comparison> against;
   const auto judged = std::count_if(scores.begin(), scores.end(), [](auto& s) { return s.counts(); });
+  const std::set<std::string> wider = wider_baselines(scores);
   for (const Score& score : scores) {
-    for (const auto& [baseline, speedup] : speedups_of(score)) {
+    std::map<std::string, double> speedups = speedups_of(score);
+    if (speedups.empty()) continue;
+    // Without a convolution no peer has cudnn.benchmark, and the best of the others is the best there is.
+    for (const std::string& baseline : wider) speedups.try_emplace(baseline, speedups.at("best"));
+    for (const auto& [baseline, speedup] : speedups) {
       Comparison& comparison = against[baseline];
       if (comparison.timed++ == 0 || speedup < comparison.lowest) {
         comparison.lowest = speedup;

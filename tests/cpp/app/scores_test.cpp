@@ -30,6 +30,14 @@ TEST(Scores, TheBestPeerIsTheFasterOfEagerAndCompile) {
   EXPECT_THAT(speedups_of(score), IsEmpty());
 }
 
+TEST(Scores, ATaskThatLacksAnAddedPeerIsComparedWithTheBestOfTheOthers) {
+  Score convolution = timed("convolution", 1, 8, 4);
+  convolution.peer_ms["eager_cudnn_benchmark"] = 1.25;
+  const Comparison wider = summarise({convolution, timed("matmul", 1, 8, 5)}).against.at("best_cudnn_benchmark");
+  EXPECT_DOUBLE_EQ(wider.geometric_mean, 2.5);
+  EXPECT_THAT(wider.fast, ElementsAre(1, 0.5, 0.5));
+}
+
 TEST(Scores, TheSummarySaysWhereAPeerFailed) {
   const auto noted = [](const char* note) { return score_of({{"task", "a"}, {"status", "pass"}, {"notes", {note}}}); };
   const Summary summary = summarise({noted("the peer compile failed: no"), noted("float64 ran on part of the batch")});
