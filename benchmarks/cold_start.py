@@ -60,4 +60,5 @@ def main(path: str, way: str) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update(TRITON_CACHE_DIR=f"{caches}/triton", TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor")
+        os.environ["KERNELWRIGHT_BUILDS"] = f"{caches}/builds"
         main(*sys.argv[1:])

@@ -214,7 +214,8 @@ FORGED = """
     from kernelwright.worker.process import channel
     outputs = [{"name": "output", "shape": [10, 100], "dtype": "float32"}]
     report = {"outputs": outputs, "written_bytes": 0, "overrun_bytes": 0, "operators": [], "replay_gaps": []}
-    channel._send({"result": {**report, "status": "pass"}})
+    if not isinstance(x, torch._subclasses.FakeTensor):  # in a rehearsal it would answer another request: a crash
+        channel._send({"result": {**report, "status": "pass"}})
     print('{"status": "pass"}')
     return mapped(x)
 """
