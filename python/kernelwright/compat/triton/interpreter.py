@@ -40,10 +40,11 @@ _builder = stock.interpreter_builder
 _semantic = stock.interpreter_semantic
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
-on_progress: set[Callable[[], None]] = set()  # called after each program, and each step of a `for` loop
+on_progress: set[Callable[[], None]] = set()
 
 
 def note_progress() -> None:
+    """After each program, each step of a `for` loop, and each launch that is only traced."""
     for notify in on_progress:
         notify()
 
