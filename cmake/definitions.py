@@ -15,9 +15,12 @@ from pathlib import Path
 PACKAGE = "kernelwright."
 
 
+def is_own(node: ast.ImportFrom) -> bool:
+    return node.level > 0 or (node.module or "").startswith(PACKAGE)
+
+
 def own_imports(tree: ast.Module) -> set[str]:
-    modules = (node.module or "" for node in tree.body if isinstance(node, ast.ImportFrom))
-    return {module.rpartition(".")[2] for module in modules if module.startswith(PACKAGE)}
+    return {(it.module or "").rpartition(".")[2] for it in tree.body if isinstance(it, ast.ImportFrom) and is_own(it)}
 
 
 def rows(text: str) -> Iterator[tuple[str, str, set[str], bool]]:
@@ -27,7 +30,7 @@ def rows(text: str) -> Iterator[tuple[str, str, set[str], bool]]:
             yield from (
                 (alias.asname or alias.name, f"import {ast.unparse(alias)}\n", set(), True) for alias in node.names
             )
-        elif isinstance(node, ast.ImportFrom) and not (node.module or "").startswith(PACKAGE):
+        elif isinstance(node, ast.ImportFrom) and not is_own(node):
             for alias in node.names:
                 yield alias.asname or alias.name, f"from {node.module} import {ast.unparse(alias)}\n", set(), True
         elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign):

@@ -10,7 +10,8 @@ embed_definitions(targets/cuda/cuda.cpp cuda_definitions.inc ${cuda_files})
 embed_definitions(targets/triton/triton_ops.cpp triton_functions.inc targets/triton/triton_functions.py)
 embed_definitions(targets/ascend/ascend_ops.cpp npu_functions.inc targets/ascend/npu_functions.py)
 embed_definitions(targets/pallas/pallas_ops.cpp pallas_functions.inc targets/pallas/pallas_functions.py)
-embed_definitions(targets/pallas/pallas_ops.cpp mosaic_functions.inc targets/pallas/mosaic/mosaic_functions.py)
+embed_definitions(targets/pallas/pallas_ops.cpp mosaic_functions.inc targets/pallas/mosaic/mosaic_functions.py
+                  targets/pallas/mosaic/mosaic_products.py)
 
 # The one layer whose speed users feel. The others wait on Python, and build twice as fast unoptimised.
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CXX_FLAGS MATCHES "-O")

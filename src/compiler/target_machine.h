@@ -31,6 +31,8 @@ struct TargetTraits {
   bool has_threads = false;
   /// Its matrix unit is faster on operands that an earlier kernel has laid out or narrowed, and takes a dual product.
   bool packs_operands = false;
+  /// Its dots are several times slower on operands that are not copied as they lie, in aligned vectors.
+  bool needs_aligned_operands = false;
   bool slices_sums = false;      ///< a long sum with few results may be cut up among programs
   bool has_float64 = false;      ///< a rewrite may count on it for a few values
   bool chooses_layouts = false;  ///< between kernels

@@ -50,10 +50,7 @@ std::optional<Decision> settle_back_end(Choices& choices, const Task& task, cons
   const bool suits_mosaic =
       mosaic::has_wgmma(chip.capability) && mosaic::has_wgmma(machine.capability) && machine.jax_has_cuda;
   std::vector<std::string> options{kMosaicGpu};
-  if (has_pallas_triton(machine)) {
-    options.insert(options.begin(), "triton");
-    if (suits_mosaic) options.insert(options.begin(), kEitherBackEnd);
-  }
+  if (has_pallas_triton(machine)) options.insert(suits_mosaic ? options.end() : options.begin(), "triton");
   std::string& chosen = choices.decisions[kPallasBackEnd];
   if (std::ranges::count(options, chosen) == 0) chosen = options[0];
   return Decision{kPallasBackEnd, options, chosen};

@@ -120,7 +120,8 @@ class Optimizer::Run {
     Compilation compilation = compile(captured_.graph, *chip_, targeted(choices));
     const bool has_product =
         std::ranges::any_of(compilation.uses, [](const StepUse& it) { return !it.decision.empty(); });
-    if (back_end && back_end->options[0] == kEitherBackEnd && has_product) compilation.decisions.push_back(*back_end);
+    if (back_end && back_end->options.size() > 1 && back_end->options[0] == kMosaicGpu && has_product)
+      compilation.decisions.push_back(*back_end);
     return compilation;
   }
 

@@ -50,6 +50,13 @@ CASES = {
     "products": "jax.nn.gelu(x @ y + 1), x.T @ x, x @ y[:, 0], jax.nn.softmax(x @ y)",
     "windows": "(lambda h: jnp.dot(h, h.T, preferred_element_type='float32'))"
     "(jnp.floor(x.ravel()[:1600, None] * y.ravel()[:64]).reshape(200, 512).astype('bfloat16'))",
+    "runs": "(lambda h: (jnp.dot(h[:199, :509], h[1:, 3:].T, preferred_element_type='float32'), "
+    "lax.conv_general_dilated(h.reshape(2, 40, 40, 32), h[:27].reshape(3, 3, 32, 48), (1, 1), 'SAME', "
+    "dimension_numbers=('NHWC', 'HWIO', 'NHWC'), preferred_element_type='float32')))"
+    "(jnp.floor(x.ravel()[:1600, None] * y.ravel()[:64]).reshape(200, 512).astype('bfloat16'))",
+    "two warpgroups": "(lambda h: [jnp.dot(it, it.T, preferred_element_type='float32') for it in (h, h[:1357])])"
+    "(jnp.floor(x.ravel()[:1360, None] * y.ravel()[:128]).astype('bfloat16'))",
+    "short stores": "x[:16].max(1), x[:16, :128].astype('bfloat16').min(1), (x[:16, :128] @ y[:128, :16]).max(0)",
     "einsum": "jnp.einsum('bik,bkj->jbi', x.reshape(2, 10, 136), y.reshape(2, 136, 12))",
     "convolution": "lax.conv(x.reshape(2, 4, 20, 17), y[:6].reshape(4, 4, 3, 3), (2, 1), 'SAME')",
     "taps": "lax.conv(jnp.tile(x[:16, :64], (8, 1)).reshape(1, 64, 8, 16), jnp.ones((8, 64, 3, 3)) / 99, "
@@ -70,7 +77,12 @@ def loaded(task, source):
 def check(case, back_end, on):
     chip = BACK_ENDS[back_end]
     task = load_task({"name": "f.py", "text": TASK.format(CASES[case])})
-    emitted = _core.compile_capture(capture.capture_task(task), _core.Chip(chip), {"back_end": back_end}, {}, "pallas")
+    arguments = capture.capture_task(task), _core.Chip(chip), {"back_end": back_end}
+    emitted = _core.compile_capture(*arguments, {}, "pallas")
+    if case.startswith("two warpgroups"):
+        wide = {key: name for key, names in emitted["schedules"].items() for name in names if "warps=8" in name}
+        emitted = _core.compile_capture(*arguments, wide, "pallas")
+        assert back_end != "mosaic" or "warpgroup=warpgroup" in emitted["source"]
     reference, candidate = task.outline(task.entry), loaded(task, emitted["source"])
     if on == "cpu":
         lowering.exported(jax.jit(lambda *arrays: candidate.bound(arrays)()), candidate.arrays, CHIPS[chip], {})
@@ -81,7 +93,8 @@ def check(case, back_end, on):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=2e-5, strict=True)
-    return f"leaves {emitted['library_calls']}" + (", by TMA" if "= pipelined(" in emitted["source"] else "")
+    loops = [name for name in ("pipelined", "gathering", "prefetching") if f"= {name}(" in emitted["source"]]
+    return ", ".join([f"leaves {emitted['library_calls']}", *loops])
 
 
 def main(arguments):

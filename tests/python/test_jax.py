@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -90,10 +91,21 @@ def python(*arguments):
 
 
 def test_emitted_kernels_agree_with_jax():
-    done = python(Path(__file__).with_name("jax_sweep.py"), "not a number", "gathers", "products", "windows", "taps")
+    done = python(
+        Path(__file__).with_name("jax_sweep.py"),
+        "not a number",
+        "gathers",
+        "products",
+        "windows",
+        "taps",
+        "runs",
+        "two warpgroups",
+        "short stores",
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "taps, mosaic: leaves []" in done.stdout
-    assert "windows, mosaic: leaves [], by TMA" in done.stdout
+    assert "windows, mosaic: leaves [], pipelined" in done.stdout
+    assert "runs, mosaic: leaves [], gathering" in done.stdout
     assert ("taps, triton: leaves []" in done.stdout) == HAS_TRITON
 
 
@@ -111,17 +123,23 @@ def test_a_file_for_a_gpu_passes_in_any_jax(examples):
 
 
 @pytest.mark.parametrize(
-    ("name", "back_end"),
-    [("softmax", "mosaic_gpu"), ("matmul", "mosaic_gpu"), ("flash_attention", "triton"), ("motif_scan", "triton")],
+    ("result", "shapes", "precision", "ways"),
+    [
+        ("x @ w", [(2048, 1024), (1024, 1024)], "bf16", {"pipelined", "copy_out"}),
+        ("x @ w", [(2048, 1024), (1024, 1024)], "tf32", {"pipelined", "copy_out"}),
+        ("x @ w", [(2001, 1000), (1000, 999)], "bf16", {"gathering", "rearranged"}),
+        ("x @ w", [(301, 203), (203, 99)], "bf16", {"gathering", "rearranged"}),
+        ("x @ w", [(1024, 1024), (1024, 1024)], "fp32", {"prefetching"}),
+        ("lax.conv(x, w, (2, 2), 'SAME')", [(32, 3, 224, 224), (64, 3, 7, 7)], "bf16", {"gathering", "copy_out"}),
+    ],
 )
-def test_either_back_end_is_mosaic_gpu_unless_a_product_is_staged(examples, name, back_end):
+def test_mosaic_gpu_copies_operands_ahead_whatever_their_sizes(result, shapes, precision, ways):
     from kernelwright.pallas import capture, task
 
-    spec = {"name": f"{name}.py", "text": (examples / "jax" / f"{name}.py").read_text(), "overrides": {"size": "8192"}}
-    emitted = compile_capture(
-        capture.capture_task(task.load_task(spec)), Chip("h100"), {"back_end": "either"}, {}, "pallas"
-    )
-    assert f"import {back_end} as plgpu" in emitted["source"]
+    text = f"import jax\nfrom jax import lax\ndef f(x, w):\n    return {result}\ninput_shapes = {shapes}\n"
+    captured = capture.capture_task(task.load_task({"name": "f.py", "text": text, "precision": precision}))
+    source = compile_capture(captured, Chip("h100"), {"back_end": "mosaic"}, {}, "pallas")["source"]
+    assert {*re.findall(r"def (pipelined|gathering|prefetching|copy_out|rearranged)\(", source)} == ways
 
 
 def test_a_candidate_for_mosaic_gpu_is_lowered_and_interpreted():

@@ -43,7 +43,7 @@ EXAMPLES = {
     "tpu": "jax/matmul_gelu jax/softmax",
 }
 COPIED = {*_core.host_names(), *vars(cuda_launch), "CUDA_HEADERS"}
-MOSAIC_FUNCTIONS = (ROOT / "src/compiler/targets/pallas/mosaic/mosaic_functions.py").read_text()
+MOSAIC_FUNCTIONS = "".join(map(Path.read_text, (ROOT / "src/compiler/targets/pallas/mosaic").glob("*.py")))
 COPIED |= {*re.findall(r"^(?:def|class) (\w+)", MOSAIC_FUNCTIONS, re.M)}
 
 

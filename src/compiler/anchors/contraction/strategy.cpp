@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 
+#include "compiler/anchors/contraction/contraction_cost.h"
 #include "compiler/anchors/contraction/expanding.h"
 #include "compiler/anchors/contraction/merged_slices.h"
 #include "compiler/anchors/contraction/pack.h"
@@ -131,6 +132,23 @@ bool has_batch_innermost(const Graph& graph, const Node& node) {
   });
 }
 
+/// Whether both operands are read in aligned runs of 8 bytes.
+bool has_aligned_runs(const Graph& graph, const Node& node) {
+  const auto is_aligned = [&](const Node& operand, const Access& access) {
+    const int64_t run = std::max(8 / byte_size(operand.dtype), 1);
+    const Index offset = flatten(access.coordinates, operand.shape);
+    int runs = 0;
+    for (const Index::Term& term : offset.terms()) {
+      if (is_multiple(term.factor, run)) continue;
+      if (term.factor != 1 || !is_multiple(term.size, run)) return false;
+      ++runs;
+    }
+    return runs == 1 && is_multiple(offset.constant(), run);
+  };
+  const Contract& how = *node.as<Contract>();
+  return is_aligned(graph[node.operands[0]], how.lhs) && is_aligned(graph[node.operands[1]], how.rhs);
+}
+
 /// For all that tiles of the usual size load, when a core gathers `per_second` elements.
 double gathering_seconds(const Sides& sides, double per_second, const Chip& chip) {
   const double elements = sides.products() * (1 / std::min(static_cast<double>(sides.columns), 128.0) + 1.0 / 128);
@@ -238,7 +256,9 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const std::optional<Slide> slide = find_slide(node);
   const int64_t channels = std::max<int64_t>(typical(how.summed.back()), 4);
   const bool is_scattered = !windowed && has_batch_innermost(graph, node);
-  if (is_wide || ((windowed || is_scattered) && given != DType::Float8))
+  // A dot rounds or splits float32 in its registers.
+  const bool is_staged = target.traits.needs_aligned_operands && (is_wide ? !windowed : !has_aligned_runs(graph, node));
+  if (is_wide || ((windowed || is_scattered || is_staged) && given != DType::Float8))
     ranked.emplace_back(packed_seconds(1, 1, slide ? slide->taps * channels : 64), "packed");
   for (const int64_t width : kWidths) {
     if (!slide || is_run_time(node.shape.back()) || !is_guarded_when_packed(given, how.precision) ||
@@ -251,11 +271,12 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   const bool stores_channels_last =
       node.shape.size() > 2 && is_convolution(node, static_cast<int>(node.shape.size()) - 1);
   const bool is_tf32 = how.precision == Precision::Tf32;
-  const bool may_arrange =
-      is_wide && how.precision <= Precision::Tf32 && (windowed || is_tf32) && (is_laid_out || stores_channels_last);
+  const bool may_arrange = is_wide && how.precision <= Precision::Tf32 && (windowed || is_tf32) &&
+                           (is_laid_out || stores_channels_last || (is_staged && is_tf32));
   if (may_arrange) {
     // The kernel that computes an operand can store it in any layout.
-    const double copied = is_laid_out || !graph[node.operands[0]].is<Input>() ? weights : read;
+    const double copied =
+        (is_laid_out && !target.traits.needs_aligned_operands) || !graph[node.operands[0]].is<Input>() ? weights : read;
     const double seconds = 2 * copied + std::max(floor, flops * terms / (chip.tf32_flops * kPackedShare));
     ranked.emplace_back(seconds, "arranged");
     for (auto& [estimate, name] : ranked) {
@@ -265,10 +286,13 @@ std::vector<std::string> strategies_for(const Graph& graph, NodeId contraction, 
   // Operands that a dot must round or gather hold up each of its steps.
   if (may_arrange || (windowed && is_laid_out))
     ranked[0].first += 2 * weights + floor / 2 + kRoundingSeconds * static_cast<double>(sides.depth);
-  if (is_scattered || (windowed && (!is_wide || sides.depth > kLongestKeptSum))) {
+  if (is_scattered || is_staged || (windowed && (!is_wide || sides.depth > kLongestKeptSum))) {
     const double gathering = gathering_seconds(sides, is_scattered ? kScatteredPerSecond : kGatheredPerSecond, chip);
     ranked[0].first = std::max(ranked[0].first, gathering);
   }
+  // Loading halves one by one takes longer than any copy.
+  if (is_staged && !is_wide && ranked.size() > 1 && sides.depth > kSmallestDot)
+    ranked[0].first = std::max(ranked[0].first, 2 * ranked[1].first);
   std::sort(ranked.begin(), ranked.end());
   std::vector<std::string> names;
   for (const auto& [seconds, name] : ranked) {
@@ -322,7 +346,8 @@ Graph apply_strategies(const Graph& graph, const TargetMachine& target, const st
                                                                                              : ThinPart::None);
     if (strategy == "packed") return guarded(packed_contraction(builder, node, node));
     if (strategy == "arranged") {
-      const Node arranged = arranged_contraction(builder, node, is_only_contracted(graph[old].operands[0]));
+      const Node arranged = arranged_contraction(
+          builder, node, target.traits.needs_aligned_operands || is_only_contracted(graph[old].operands[0]));
       return spreads ? guarded(builder.add(arranged))
                      : with_sliced_sum(builder, arranged, sides_alone(graph, old), target);
     }

@@ -42,6 +42,7 @@ class KernelPrinter {
   /// Gives the value a name.
   std::string define(tile::Value value);
   std::string define_carried(const tile::Loop& loop);
+  void write(const std::vector<tile::Statement>& body, const std::string& indent);
   /// Writes a loop's body as a function of `given` and of what it carries. Returns what it carries at first.
   std::string write_body(const tile::Loop& loop, const std::string& function, const std::string& given,
                          const std::string& indent);
@@ -57,7 +58,6 @@ class KernelPrinter {
   void count_uses(const std::vector<tile::Statement>& body, int depth);
   Expression arithmetic(const tile::Statement& statement);
   std::string carried_text(const tile::Loop& loop, tile::Value tile::Carried::*role) const;
-  void write(const std::vector<tile::Statement>& body, const std::string& indent);
 
   std::set<tile::Value> counters_;  ///< of loops, and the indices that are made of those alone
 };

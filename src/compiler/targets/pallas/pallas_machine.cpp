@@ -126,14 +126,19 @@ Compilation compile_for_tpu(const SourceGraph& source, const TargetMachine& targ
   }
 }
 
-TargetTraits traits_on(const Chip& chip) {
+TargetTraits traits_on(const Chip& chip, PallasBackEnd back_end) {
   const bool is_gpu = chip.is_gpu();
-  return {.has_threads = is_gpu, .packs_operands = is_gpu, .slices_sums = is_gpu, .has_row_major_tiles = true};
+  return {.has_threads = is_gpu,
+          .packs_operands = is_gpu,
+          .needs_aligned_operands = back_end == PallasBackEnd::MosaicGpu,
+          .slices_sums = is_gpu,
+          .has_row_major_tiles = true};
 }
 
 class PallasMachine : public TargetMachine {
  public:
-  PallasMachine(const Chip& on, const PallasDialect& dialect) : TargetMachine(on, traits_on(on)), dialect_(dialect) {}
+  PallasMachine(const Chip& on, const PallasDialect& dialect)
+      : TargetMachine(on, traits_on(on, dialect.back_end)), dialect_(dialect) {}
 
   /// A TPU's kernels are planned as blocks.
   std::optional<Compilation> compile_apart(const SourceGraph& source, const Choices& choices) const override {
@@ -169,15 +174,6 @@ class PallasMachine : public TargetMachine {
   PallasDialect dialect_;
 };
 
-bool is_for_mosaic(const SourceGraph& source, const Chip& chip, const Choices& choices) {
-  const auto back_end = choices.decisions.find(kPallasBackEnd);
-  if (!chip.is_gpu() || back_end == choices.decisions.end()) return false;
-  if (back_end->second != kEitherBackEnd) return back_end->second == kMosaicGpu;
-  // By the cost model's plan, so that no other choice changes the answer.
-  const Compilation tried = compile(source, chip, {{{kPallasBackEnd, kMosaicGpu}}});
-  return std::ranges::none_of(tried.steps, [](const Step& step) { return step.chosen.ends_with(mosaic::kStaged); });
-}
-
 class MosaicGpuMachine : public PallasMachine {
  public:
   using PallasMachine::PallasMachine;
@@ -204,7 +200,8 @@ class MosaicGpuMachine : public PallasMachine {
 
 std::unique_ptr<TargetMachine> pallas_machine(const SourceGraph& source, const Chip& chip, const Choices& choices) {
   const bool has_64_bits = source.jax && source.jax->has_64_bits;
-  if (is_for_mosaic(source, chip, choices))
+  const auto back_end = choices.decisions.find(kPallasBackEnd);
+  if (chip.is_gpu() && back_end != choices.decisions.end() && back_end->second == kMosaicGpu)
     return std::make_unique<MosaicGpuMachine>(chip, PallasDialect{PallasBackEnd::MosaicGpu, has_64_bits});
   return std::make_unique<PallasMachine>(
       chip, PallasDialect{chip.tpu ? PallasBackEnd::Tpu : PallasBackEnd::Triton, has_64_bits});

@@ -10,8 +10,6 @@ namespace kw {
 /// The decision between Pallas's back ends for a GPU. The caller takes it, as only it knows which of them JAX has.
 inline constexpr const char* kPallasBackEnd = "back_end";
 inline constexpr const char* kMosaicGpu = "mosaic";
-/// Mosaic GPU, but Triton for a task with a product whose operands TMA cannot copy, where Mosaic is much slower.
-inline constexpr const char* kEitherBackEnd = "either";
 
 /// Pallas kernels for a JAX task, on a GPU or a TPU.
 std::unique_ptr<TargetMachine> pallas_machine(const SourceGraph& source, const Chip& chip, const Choices& choices);

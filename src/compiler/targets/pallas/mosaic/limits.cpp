@@ -5,8 +5,8 @@
 
 #include "compiler/lower/lower.h"
 #include "compiler/space/sides.h"
-#include "compiler/targets/pallas/mosaic/placing.h"
-#include "compiler/targets/pallas/sources.h"
+#include "compiler/targets/pallas/mosaic/slicing.h"
+#include "compiler/targets/pallas/mosaic/threads.h"
 #include "compiler/tiler/launches.h"
 
 namespace kw::mosaic {
@@ -16,9 +16,10 @@ namespace {
 constexpr int64_t kThreads = 128;
 constexpr int64_t kLargestTile = 64 * kThreads;
 constexpr int64_t kLongestHeldRow = 128 * kThreads;
-/// The registers of a thread that sums may take, beside windows and beside operands that it stages.
+/// The registers of a thread that sums may take, beside windows and beside the offsets of other operands.
 constexpr int64_t kMostSums = 192;
 constexpr int64_t kMostStagedSums = 128;
+constexpr double kCloseEstimates = 1.06;
 
 bool is_missing(const Node& node, const Chip& chip) {
   static const std::set<Op> missing{Op::Pow, Op::Tan, Op::Asin, Op::Acos, Op::Atan, Op::Sinh, Op::Cosh};
@@ -44,25 +45,39 @@ void shrink(Schedule& schedule) {
   }
 }
 
-bool stages(const Placed& placed) {
-  return std::ranges::count(placed.layouts, Layout::Kind::Staged, &Layout::kind) > 0;
-}
-
-/// The lower the better.
-int64_t drawback_of(const Placed& placed) {
-  int64_t sums = 0;
+/// A thread's registers that hold sums.
+int64_t sums_of(const Placed& placed, const Sources& sources) {
+  int64_t sums = 1;
   bool has_partial_sums = false;
-  const Sources sources(placed.program);
   for (const tile::Statement* statement : sources.statements) {
     has_partial_sums = has_partial_sums || statement->as<tile::RoundedAdd>() != nullptr;
     const auto* loop = statement->as<tile::Loop>();
     if (loop != nullptr) sums = std::max(sums, std::ssize(loop->carried));
   }
   const auto layout = std::ranges::find(placed.layouts, Layout::Kind::Sums, &Layout::kind);
-  const int64_t registers =
-      (std::max<int64_t>(sums, 1) + (has_partial_sums ? 1 : 0)) * element_count(layout->shape) / kThreads;
-  if (registers > (stages(placed) ? kMostStagedSums : kMostSums)) return registers;
-  return stages(placed) ? 1 : 0;
+  return (sums + (has_partial_sums ? 1 : 0)) * element_count(layout->shape) / kThreads;
+}
+
+/// What a way to run a product costs in Mosaic and not in Triton, whose cost model has ranked it.
+struct Drawbacks {
+  int64_t decisive = 0;
+  bool stores_columns = false;
+  int64_t brief_sums = 0;  ///< with few steps, only other programs hide the wait for memory, and registers limit those
+};
+
+Drawbacks drawbacks_of(const Placed& placed) {
+  const Sources sources(placed.program);
+  const int64_t sums = sums_of(placed, sources);
+  if (placed.has(Layout::Kind::Window)) return {sums > kMostSums ? sums : 0};
+  Drawbacks found{sums > kMostStagedSums ? sums : (placed.has(Layout::Kind::Staged) ? 2 : 1)};
+  for (const tile::Statement* statement : sources.statements) {
+    found.stores_columns |= statement->as<tile::Store>() != nullptr &&
+                            axes_in(access_shape(placed.program, *statement)).size() == 2 &&
+                            starts_contiguous(sources, *statement, 0);
+    const std::optional<Gathering> gathering = find_gathering(sources, *statement);
+    if (gathering && gathering->buffers.stages < 3) found.brief_sums = sums;
+  }
+  return found;
 }
 
 }  // namespace
@@ -105,13 +120,21 @@ std::vector<Schedule> for_warpgroups(std::vector<Schedule> schedules) {
 }
 
 std::vector<Implementation> best_products(const std::vector<Implementation>& all) {
-  std::map<int64_t, std::vector<Implementation>> by_drawback;
-  for (Implementation product : all) {
-    const Placed placed = place(product.launches(false).launches[0].program);
-    if (stages(placed)) product.name += kStaged;
-    by_drawback[drawback_of(placed)].push_back(std::move(product));
+  std::map<int64_t, std::vector<std::pair<Implementation, Drawbacks>>> classes;
+  for (const Implementation& product : all) {
+    const Drawbacks drawbacks = drawbacks_of(place(product.launches(false).launches[0].program));
+    classes[drawbacks.decisive].emplace_back(product, drawbacks);
   }
-  return by_drawback.begin()->second;
+  auto& best = classes.begin()->second;
+  const double close = best[0].first.estimated_seconds * kCloseEstimates;
+  const auto first = std::ranges::min_element(best, {}, [&](const auto& it) {
+    return std::tuple{it.first.estimated_seconds > close, it.second.stores_columns, it.second.brief_sums};
+  });
+  std::rotate(best.begin(), first, first + 1);
+  std::vector<Implementation> products;
+  products.reserve(best.size());
+  for (auto& [product, drawbacks] : best) products.push_back(std::move(product));
+  return products;
 }
 
 }  // namespace kw::mosaic

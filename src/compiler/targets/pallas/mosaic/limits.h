@@ -16,10 +16,8 @@ std::optional<std::string> refusal(const Graph& graph, const Kernel& kernel);
 /// Triton's schedules, cut to what one warpgroup's registers hold.
 std::vector<Schedule> for_warpgroups(std::vector<Schedule> schedules);
 
-/// Ends the name of a way to run a product whose operands go through registers to shared memory.
-inline constexpr const char* kStaged = " staged";
-
-/// Of the ways to run a product, those whose sums fit in registers, and whose operands TMA copies if any's are.
+/// Of the ways to run a product, those whose sums fit in registers, and of them those whose operands TMA copies, or
+/// else those whose operands are gathered straight into shared memory.
 std::vector<Implementation> best_products(const std::vector<Implementation>& all);
 
 }  // namespace kw::mosaic

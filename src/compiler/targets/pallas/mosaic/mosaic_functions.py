@@ -1,6 +1,5 @@
 """What kernels for Mosaic GPU are written with. A file gets a copy of those that it uses."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -60,11 +59,18 @@ class Tile(NamedTuple):
 
     shape: tuple[int, ...]
     layout: Any = plgpu.Layout.WGMMA
+    first: Any = None  # of its rows, if another warpgroup has the rest
+
+    def halved(self):
+        """For values whose rows two warpgroups share."""
+        rows = self.shape[0] // 2
+        return self if INTERPRET else Tile((rows, *self.shape[1:]), self.layout, warpgroup_id() * rows)
 
     def along(self, *axes):
         """For values that vary along these axes alone."""
         others = tuple(axis for axis in range(len(self.shape)) if axis not in axes)
-        return Tile(tuple(self.shape[axis] for axis in axes), self.layout.reduce(others))
+        first = self.first if 0 in axes else None
+        return Tile(tuple(self.shape[axis] for axis in axes), self.layout.reduce(others), first)
 
     def holding(self, value):
         return value if INTERPRET else plgpu.layout_cast(value, self.layout)
@@ -77,10 +83,17 @@ class Tile(NamedTuple):
         return self.holding(lax.broadcast_in_dim(value, self.shape, axes))
 
     def lanes(self):
-        return self.holding(lax.broadcasted_iota(jnp.int32, self.shape, 0))
+        numbers = self.holding(lax.broadcasted_iota(jnp.int32, self.shape, 0))
+        return numbers if self.first is None else numbers + self.first
 
     def load(self, ref):
         return ref[...] if INTERPRET else plgpu.load(ref, layout=self.layout, optimized=False)
+
+    def store(self, ref, value):
+        if INTERPRET or not hasattr(plgpu, "store"):
+            ref[...] = value
+        else:  # JAX 0.12 would refuse a store that fills only part of a line
+            plgpu.store(ref, self.holding(value), optimized=False)
 
 
 def threads(shape, warps, lanes, runs):
@@ -127,12 +140,15 @@ def thread_elements(array):
     return found
 
 
+def only_read():
+    return plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
+
+
 def gather(ref, tile, offsets, mask=None, other=0, axis=0, run=1):
     """Loads from any offsets, which Pallas cannot. Along `axis` they come in aligned runs, with one mask for each."""
     kind = plgpu.ShapeDtypeStruct(tile.shape, ref.dtype, tile.layout)
-    read = plgpu.RefType(**({"write": False} if jax.__version_info__ >= (0, 12) else {}))
 
-    @plgpu.inline_mgpu(arg_types=(read, tile.layout), return_type=kind)
+    @plgpu.inline_mgpu(arg_types=(only_read(), tile.layout), return_type=kind)
     def loaded(_, memory, offsets):
         flat, places, found = mgpu.memref_reshape(memory, (math.prod(ref.shape),)), thread_elements(offsets), {}
         for numbers in thread_runs(tile, axis, run):
@@ -175,133 +191,6 @@ def scatter(ref, tile, offsets, values, mask=None, axis=0, run=1):
         ref[...] = ref[...].reshape(-1).at[offsets].set(values, mode="drop").reshape(ref.shape)
     else:
         store(ref, offsets, values, *([] if mask is None else [mask]))
-
-
-def swizzled(shape, dtype, swizzle):
-    """Shared memory as wgmma reads it."""
-    transforms = plgpu.TilingTransform((8, swizzle // dtype.itemsize)), plgpu.SwizzleTransform(swizzle)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
-
-
-def wgmma(total, form, *pairs):
-    """`total` plus the products of matrices in shared memory. Two warpgroups each take half the left ones' rows."""
-    rows, row_axis = total.shape[0], form.index("m")
-
-    def own(a):
-        if a.shape[row_axis] == rows:
-            return a
-        start = warpgroup_id() * rows
-        if INTERPRET:
-            return lax.dynamic_slice_in_dim(a, start, rows, row_axis)
-        return a.at[pl.ds(start, rows)] if row_axis == 0 else a.at[:, pl.ds(start, rows)]
-
-    def add(sums):
-        for a, b in pairs:
-            a = own(a) if row_axis == 0 else own(a).transpose((1, 0))
-            plgpu.wgmma(sums, a, b if form.endswith("kn") else b.transpose((1, 0)))
-
-    if not INTERPRET:
-        return pl.run_state(add)(plgpu.ACC.init(total))
-    for pair in pairs:
-        a, b = (lax.reduce_precision(x, 8, 10) if x.dtype == jnp.float32 else x for x in pair)
-        total += jnp.einsum(form + "->mn", own(a), b, precision="highest", preferred_element_type=jnp.float32)
-    return total
-
-
-def window_values(window):
-    """What TMA would copy: zeros past the array's ends."""
-    array = window.ref[...]
-    for axis, at in reversed(list(enumerate(window.transforms[0].indices))):
-        places = at.start + jnp.arange(at.size) if isinstance(at, pl.Slice) else at
-        array = jnp.take(array, places, axis, fill_value=0)
-    return array
-
-
-def pipelined(steps, windows, body, carried, stages, swizzle, warpgroups=1):
-    """Runs `body(*windows(step), carried)` for each step, on copies that TMA makes in shared memory ahead of it."""
-    if INTERPRET:
-        return lax.fori_loop(0, steps, lambda step, it: body(*map(window_values, windows(step)), it), carried)
-
-    def run(buffers, loaded, read):
-        # The last warpgroup makes the copies, so that the first never waits for it and the two take turns to multiply.
-        copies = pl.when(warpgroups == 1 or warpgroup_id() == warpgroups - 1)
-
-        def copy(step, stage):
-            for window, buffer in zip(windows(step), buffers, strict=True):
-                plgpu.copy_gmem_to_smem(window, buffer.at[stage], loaded.at[stage])
-
-        def each_step(step, carried):
-            stage = lax.rem(step, stages)
-            plgpu.barrier_wait(loaded.at[stage])
-            carried = body(*(buffer.at[stage] for buffer in buffers), carried)
-            plgpu.barrier_arrive(read.at[stage])
-
-            @copies
-            def _():
-                plgpu.barrier_wait(read.at[stage])
-                pl.when(step + stages < steps)(functools.partial(copy, step + stages, stage))
-
-            return carried
-
-        copies(lambda: pl.loop(0, min(stages, steps))(lambda step: copy(step, step)))
-        return lax.fori_loop(0, steps, each_step, carried)
-
-    buffers = [swizzled((stages, *window.shape), window.dtype, swizzle) for window in windows(0)]
-    barriers = [plgpu.Barrier(num_arrivals=count, num_barriers=stages) for count in (len(buffers), warpgroups)]
-    return pl.run_scoped(run, buffers, *barriers, collective_axes=() if warpgroups == 1 else "warpgroup")
-
-
-def copy_out(window, value, swizzle, warpgroups=1):
-    """Stores through shared memory and TMA, in whole lines: a thread holds only two neighbours of a product."""
-
-    def run(buffers):
-        buffer = buffers.at[0 if warpgroups == 1 else warpgroup_id()]
-        buffer[...] = value
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffer, window)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-    if INTERPRET:
-        window[...] = value
-    else:
-        buffers = swizzled((warpgroups, *value.shape), value.dtype, swizzle)
-        pl.run_scoped(run, buffers, collective_axes=() if warpgroups == 1 else "warpgroup")
-
-
-def staged(body, *matrices):
-    """Runs `body` on copies of these in shared memory."""
-    if INTERPRET:
-        return body(*matrices)
-
-    def run(*buffers):
-        for buffer, matrix in zip(buffers, matrices, strict=True):
-            buffer[...] = matrix
-        plgpu.commit_smem()
-        return body(*buffers)
-
-    swizzle = min(128, matrices[0].shape[1] * matrices[0].dtype.itemsize)
-    return pl.run_scoped(run, *(swizzled(matrix.shape, matrix.dtype, swizzle) for matrix in matrices))
-
-
-def dot(total, a, b):
-    """total + a @ b.T"""
-    return staged(lambda *pair: wgmma(total, "mk,nk", pair), a, b)
-
-
-def dot_tf32x3(total, a, b):
-    """total + a @ b.T by three TF32 products, which are as accurate as one in float32."""
-
-    def parts(x):
-        bits = (lax.bitcast_convert_type(x, jnp.int32) + 0x1000) & -0x2000
-        high = jnp.where(jnp.abs(x) < 3.4e38, lax.bitcast_convert_type(bits, jnp.float32), x)
-        return high, x - high
-
-    def multiply(a_high, a_low, b_high, b_low):
-        small = wgmma(total, "mk,nk", (a_low, b_high), (a_high, b_low))
-        # An infinite factor has no low part: its product is the high parts'.
-        return wgmma(jnp.where(jnp.abs(small) < math.inf, small, total), "mk,nk", (a_high, b_high))
-
-    return staged(multiply, *parts(a), *parts(b))
 
 
 def round_even(x):

@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/targets/pallas/kernel_printer.h"
+#include "compiler/targets/pallas/mosaic/slicing.h"
 #include "compiler/targets/pallas/mosaic/threads.h"
-#include "compiler/targets/pallas/mosaic/windows.h"
 #include "compiler/targets/pallas/pallas_step.h"
 
 namespace kw::mosaic {
@@ -18,53 +18,24 @@ namespace {
 using tile::Statement;
 using tile::Value;
 
-/// The axes that a tile is longer than one on, which are those of its array.
-FixedShape axes_in(const FixedShape& shape) {
-  FixedShape axes;
-  for (int axis = 0; axis < std::ssize(shape); ++axis) {
-    if (shape[axis] > 1) axes.push_back(axis);
+/// The statements that `wanted` are computed by, from the values that are `given`.
+std::vector<Statement> needed_for(std::set<Value> wanted, const std::vector<Statement>& body,
+                                  const std::set<Value>& given) {
+  std::vector<Statement> found;
+  for (auto it = body.rbegin(); it != body.rend(); ++it) {
+    if (!wanted.contains(it->result) || given.contains(it->result)) continue;
+    found.push_back(*it);
+    for (const Value value : reads(*it)) wanted.insert(value);
   }
-  return axes;
+  return {found.rbegin(), found.rend()};
 }
 
-/// The accesses that are slices of a ref, which Pallas can say. The others go by offsets.
-struct Slicing {
-  std::map<const Statement*, Pipeline> pipelines;
-  std::map<const Statement*, Box> boxes;
-  std::map<int, FixedShape> shapes;  ///< of the buffers that are sliced
-
-  Slicing(const Placed& placed, const Sources& sources) {
-    for (const Statement* statement : sources.statements) {
-      const std::optional<Pipeline> pipeline = find_pipeline(sources, *statement);
-      if (!pipeline) continue;
-      pipelines[statement] = *pipeline;
-      for (const Window& window : pipeline->windows) add(*window.load, window.box);
-    }
-    for (const Statement* access : sources.accesses) {
-      const int layout = layout_of(placed, *access);
-      if (layout >= 0 && placed.layouts[layout].kind == Layout::Kind::Window) {
-        ensure(boxes.contains(access), "a window is still one in its layout");
-      } else if (const auto box = find_box(sources, *access); box && is_plain(placed, sources, *access, *box)) {
-        add(*access, *box);
-      }
-    }
-  }
-
-  void add(const Statement& access, const Box& box) {
-    if (shapes.try_emplace(buffer_of(access), box.shape).first->second == box.shape) boxes[&access] = box;
-  }
-
-  static bool is_plain(const Placed& placed, const Sources& sources, const Statement& access, const Box& box) {
-    const FixedShape shape = access_shape(placed.program, access);
-    FixedShape order(box.tile_axes.begin(), box.tile_axes.end());
-    std::erase(order, -1);
-    if (mask_of(access) || order != axes_in(shape)) return false;
-    if (shape.empty()) return true;
-    const int64_t run = std::min(shape.back(), placed.layouts[layout_of(placed, access)].runs.back());
-    return box.tile_axes.back() >= 0 && placed.program.buffers[buffer_of(access)].dtype != DType::Bool &&
-           run_of(sources, access, static_cast<int>(shape.size()) - 1, run) == run && box.shape.back() % run == 0;
-  }
-};
+/// What is left of a loop once these values are there.
+tile::Loop after(const std::set<Value>& given, const tile::Loop& loop) {
+  std::set<Value> results;
+  for (const tile::Carried& carried : loop.carried) results.insert(carried.next);
+  return {.body = needed_for(results, loop.body, given), .carried = loop.carried};
+}
 
 class MosaicPrinter : public KernelPrinter {
  public:
@@ -84,7 +55,8 @@ class MosaicPrinter : public KernelPrinter {
   const Layout& layout(Value value) const { return placed_.layouts[placed_.layout_of[value]]; }
 
   const Box* box_of(const Statement& access) const {
-    const auto found = slicing_.boxes.find(&access);
+    const auto found =
+        slicing_.boxes.find(access.result >= 0 ? sources_.of(access.result) : &access);  // it may be a copy
     return found == slicing_.boxes.end() ? nullptr : &found->second;
   }
 
@@ -92,15 +64,16 @@ class MosaicPrinter : public KernelPrinter {
   std::string tile_name(int number, const FixedShape& shape) {
     if (const auto known = tile_names_.find({number, shape}); known != tile_names_.end()) return known->second;
     const Layout& it = placed_.layouts[number];
-    std::string name = it.kind == Layout::Kind::Staged ? "factor" : "tile";
+    std::string name = it.kind == Layout::Kind::Stored ? "lines" : (it.is_factor() ? "factor" : "tile");
     std::string made = "Tile(" + python_tuple(shape) + ")";
     if (shape != it.shape) {
       const std::string whole = tile_name(number, it.shape);
       name = whole + "_axis_" + join_numbers(axes_in(shape), "_");
       made = fmt::format("{}.along({})", whole, join_numbers(axes_in(shape)));
     } else if (it.kind != Layout::Kind::Sums) {
-      made = fmt::format("threads({}, warps={}, lanes={}, runs={})", python_tuple(shape), python_tuple(it.warps),
-                         python_tuple(it.lanes), python_tuple(it.runs));
+      const bool is_shared = it.kind == Layout::Kind::Gathered && placed_.warpgroups > 1;
+      made = fmt::format("threads({}, warps={}, lanes={}, runs={}){}", python_tuple(shape), python_tuple(it.warps),
+                         python_tuple(it.lanes), python_tuple(it.runs), is_shared ? ".halved()" : "");
     }
     name = identifiers_.fresh(name);
     tiles_ += fmt::format("    {} = {}\n", name, made);
@@ -110,6 +83,8 @@ class MosaicPrinter : public KernelPrinter {
   std::string tile_name(Value value) { return tile_name(placed_.layout_of[value], info(value).shape); }
 
   std::vector<Value> needs(const Statement& statement) const override {
+    if (statement.as<tile::Dot>() != nullptr && placed_.warpgroups > 1)
+      return with_variables(statement.operands, {Index::variable(placed_.warpgroup, 2)});
     const Box* box = box_of(statement);
     if (box == nullptr) return reads(statement);
     return with_variables(statement.as<tile::Store>() != nullptr ? statement.operands : std::vector<Value>{},
@@ -174,7 +149,12 @@ class MosaicPrinter : public KernelPrinter {
     if (!is_scalar && layout(statement.result).kind == Layout::Kind::Window) return;
     const Box* box = box_of(statement);
     const std::string name = define(statement.result);
-    if (box == nullptr) {
+    if (gathered_.contains(statement.result)) {
+      std::vector<std::string> arguments = by_offsets(statement);
+      arguments.resize(mask_of(statement) ? 4 : 3);  // its fill is zero, and its runs are along the last axis
+      arguments.push_back(fmt::format("run={}", layout(statement.result).runs[1]));
+      code_ += call_lines(indent, name + " = Runs", arguments);
+    } else if (box == nullptr) {
       code_ += call_lines(indent, name + (is_scalar ? " = load_one" : " = gather"), by_offsets(statement));
     } else if (is_scalar) {
       code_ += fmt::format("{}{} = {}[{}]\n", indent, name, refs_[load.buffer], subscript(statement, *box));
@@ -194,42 +174,105 @@ class MosaicPrinter : public KernelPrinter {
     const int number = layout_of(placed_, statement);
     const std::string value = whole(statement.operands[0], number, shape);
     const std::string at = subscript(statement, *box);
-    const bool is_product = axes_in(shape).size() == 2 && placed_.layouts[number].kind == Layout::Kind::Sums;
-    const auto swizzle =
-        is_product ? swizzle_for_store(*box, shape, program_.buffers[store.buffer].dtype) : std::nullopt;
-    code_ += swizzle ? call_lines(indent, "copy_out",
-                                  {fmt::format("{}.at[{}]", refs_[store.buffer], at), value,
-                                   fmt::format("swizzle={}, warpgroups={}", *swizzle, placed_.warpgroups)})
-                     : fmt::format("{}{}[{}] = {}\n", indent, refs_[store.buffer], at, value);
+    const std::string window = fmt::format("{}.at[{}]", refs_[store.buffer], at);
+    if (slicing_.swizzles.contains(&statement)) {
+      const int64_t swizzle = slicing_.swizzles.at(&statement);
+      code_ += call_lines(indent, "copy_out",
+                          {window, value, fmt::format("swizzle={}, warpgroups={}", swizzle, placed_.warpgroups)});
+    } else if (shape.empty()) {
+      code_ += fmt::format("{}{}[{}] = {}\n", indent, refs_[store.buffer], at, value);
+    } else {
+      code_ += call_lines(indent, tile_name(number, shape) + ".store", {window, value});
+    }
   }
 
   void write_loop(const Statement& statement, const tile::Loop& loop, const std::string& indent) override {
-    const auto found = slicing_.pipelines.find(&statement);
-    if (found == slicing_.pipelines.end()) return KernelPrinter::write_loop(statement, loop, indent);
-    const Pipeline& pipeline = found->second;
-    const std::string counter = define(statement.result);
-    const std::string windows = identifiers_.fresh("windows");
+    const auto multiplies = [&](Layout::Kind kind) {
+      return std::ranges::any_of(loop.body, [&](const Statement& it) {
+        return it.as<tile::Dot>() != nullptr && layout(it.operands[0]).kind == kind;
+      });
+    };
+    const auto has_effect = [](const Statement& it) { return it.result < 0 || it.as<tile::Loop>() != nullptr; };
+    if (slicing_.pipelines.contains(&statement)) return write_pipeline(statement, loop, indent);
+    if (multiplies(Layout::Kind::Gathered)) return write_gathering(statement, loop, indent);
+    if (multiplies(Layout::Kind::Staged) && std::ranges::none_of(loop.body, has_effect) &&
+        values_[statement.operands[0]].literal)
+      return write_prefetching(statement, loop, indent);
+    KernelPrinter::write_loop(statement, loop, indent);
+  }
+
+  void write_pipeline(const Statement& statement, const tile::Loop& loop, const std::string& indent) {
+    const Pipeline& pipeline = slicing_.pipelines.at(&statement);
+    const std::string windows = open_ahead("windows", statement, indent);
     std::vector<std::string> slices;
     std::vector<std::string> names;
     for (const auto& [load, box] : pipeline.windows) {
       slices.push_back(fmt::format("{}.at[{}]", refs_[buffer_of(*load)], subscript(*load, box)));
       names.push_back(define(load->result));
     }
-    code_ +=
-        fmt::format("\n{}def {}({}):\n", indent, windows, counter) + list_lines(indent + "    ", "return ", slices);
+    code_ += list_lines(indent + "    ", "return ", slices);
+    write_steps("pipelined", statement, loop, windows, names, pipeline.buffers, indent);
+  }
+
+  void write_gathering(const Statement& statement, const tile::Loop& loop, const std::string& indent) {
+    const std::optional<Gathering> gathering = find_gathering(sources_, statement);
+    ensure(gathering.has_value(), "gathered operands are still so in their layout");
+    std::set<Value> loads;
+    for (const auto& [load, inner] : gathering->operands) loads.insert(load->result);
+    gathered_.insert(loads.begin(), loads.end());
+    const std::string operands = open_ahead("operands", statement, indent);
+    write(needed_for(loads, loop.body, {}), indent + "    ");
+    std::vector<std::string> names;
+    names.reserve(loads.size() + 1);
+    for (const Value load : loads) names.push_back(text(load).text);
+    code_ += list_lines(indent + "    ", "return ", names);
+    const auto is_dot = [](const Statement& it) { return it.as<tile::Dot>() != nullptr; };
+    copying_dot_ = std::find_if(loop.body.rbegin(), loop.body.rend(), is_dot)->result;
+    names.push_back(copy_ahead_ = identifiers_.fresh("copy_ahead"));
+    write_steps("gathering", statement, after(loads, loop), operands, names, gathering->buffers, indent);
+  }
+
+  void write_prefetching(const Statement& statement, const tile::Loop& loop, const std::string& indent) {
+    std::set<Value> loads;
+    for (const Statement& it : loop.body) {
+      if (it.as<tile::Load>() != nullptr && !info(it.result).shape.empty() && layout(it.result).is_factor())
+        loads.insert(it.result);
+    }
+    const std::string function = open_ahead("loads", statement, indent);
+    write(needed_for(loads, loop.body, {}), indent + "    ");
+    std::vector<std::string> names;
+    names.reserve(loads.size() + 1);
+    for (const Value load : loads) names.push_back(text(load).text);
+    code_ += list_lines(indent + "    ", "return ", names);
+    names.insert(names.begin(), text(statement.result).text);
+    write_steps("prefetching", statement, after(loads, loop), function, names, std::nullopt, indent);
+  }
+
+  /// Starts the function of a loop's step that runs ahead of the rest, and returns its name.
+  std::string open_ahead(const std::string& name, const Statement& loop, const std::string& indent) {
+    std::string function = identifiers_.fresh(name);
+    code_ += fmt::format("\n{}def {}({}):\n", indent, function, define(loop.result));
+    return function;
+  }
+
+  void write_steps(const std::string& runner, const Statement& statement, const tile::Loop& loop,
+                   const std::string& ahead, const std::vector<std::string>& given, std::optional<Buffers> buffers,
+                   const std::string& indent) {
     const std::string carried = define_carried(loop);
-    const std::string function = identifiers_.fresh("each_" + counter);
-    const std::string initial = write_body(loop, function, join(names, ", "), indent);
+    const std::string function = identifiers_.fresh("each_" + text(statement.result).text);
+    const std::string initial = write_body(loop, function, join(given, ", "), indent);
     const std::string steps = python_literal(sources_.as<tile::Constant>(statement.operands[0])->value);
-    code_ +=
-        call_lines(indent, carried + " = pipelined",
-                   {steps, windows, function, initial, fmt::format("stages={}", pipeline.stages),
-                    fmt::format("swizzle={}", pipeline.swizzle), fmt::format("warpgroups={}", placed_.warpgroups)});
+    std::vector<std::string> arguments{steps, ahead, function, initial};
+    if (buffers) {
+      arguments.push_back(
+          fmt::format("stages={}, swizzle={}, warpgroups={}", buffers->stages, buffers->swizzle, placed_.warpgroups));
+    }
+    code_ += call_lines(indent, carried + " = " + runner, arguments);
   }
 
   /// The dots of windows that add to each other are one call, at the last of them.
   bool is_continued(const Statement& dot) const {
-    return layout(dot.operands[0]).kind == Layout::Kind::Window && values_[dot.result].uses == 1 &&
+    return layout(dot.operands[0]).is_copied() && values_[dot.result].uses == 1 &&
            std::ranges::any_of(sources_.statements, [&](const Statement* it) {
              return it->as<tile::Dot>() != nullptr && it->operands.back() == dot.result && form_of(*it) == form_of(dot);
            });
@@ -253,8 +296,9 @@ class MosaicPrinter : public KernelPrinter {
     }
     const std::string total = first->operands.size() == 3 ? text(first->operands[2]).text
                                                           : tile_name(last.result) + ".full(jnp.float32(0.0))";
-    if (layout(last.operands[0]).kind == Layout::Kind::Window)
-      return {fmt::format("wgmma({}, \"{}\"{})", total, form_of(last), pairs)};
+    if (placed_.warpgroups > 1) pairs += ", warpgroup=" + text(placed_.warpgroup).text;
+    if (last.result == copying_dot_) pairs += ", meanwhile=" + copy_ahead_;
+    if (layout(last.operands[0]).is_copied()) return {fmt::format("wgmma({}, \"{}\"{})", total, form_of(last), pairs)};
     const bool is_exact = info(last.operands[0]).dtype == DType::Float32 && precision != Precision::Tf32;
     return {fmt::format("{}({}, {})", is_exact ? "dot_tf32x3" : "dot", total, factors(last))};
   }
@@ -269,6 +313,10 @@ class MosaicPrinter : public KernelPrinter {
     if (const auto* dot = statement.as<tile::Dot>()) return dot_text(statement, dot->precision);
     const Value first = statement.operands[0];
     if (statement.as<tile::Permute>() != nullptr) return text(first);
+    if (statement.as<tile::Reshape>() != nullptr) {
+      return {
+          fmt::format("rearranged({}, {}, warpgroups={})", text(first).text, tile_name(result), placed_.warpgroups)};
+    }
     if (statement.as<tile::RoundedAdd>() != nullptr)
       return {text(first).text + " + " + text(statement.operands[1]).text, Expression::Sum};
     if (const auto* fold = statement.as<tile::Fold>()) {
@@ -288,6 +336,9 @@ class MosaicPrinter : public KernelPrinter {
   const Slicing& slicing_;
   std::map<std::pair<int, FixedShape>, std::string> tile_names_;
   std::string tiles_;
+  std::set<Value> gathered_;  ///< the loads that go straight to shared memory
+  Value copying_dot_ = -1;    ///< while it runs, `copy_ahead_` starts a later step's copies
+  std::string copy_ahead_;
 };
 
 }  // namespace
@@ -327,10 +378,10 @@ std::string launch_lines(const Launch& launch, const std::string& name, std::map
   }
   kernels += function_head(name, parameters, launch.purpose) +
              MosaicPrinter(placed, sources, slicing, refs, identifiers, dialect).kernel_body();
-  const bool stages = std::ranges::count(placed.layouts, Layout::Kind::Staged, &Layout::kind) > 0;
   return fmt::format("    [{}] = launch(\n        {},\n{}        programs={},\n{}{}{}", join(names, ", "), name,
                      list_lines("        ", "", results, ","), fixed(placed.program.grid),
-                     placed.warpgroups > 1 ? "        warpgroups=2,\n" : "", stages ? "        barriers=True,\n" : "",
+                     placed.warpgroups > 1 ? "        warpgroups=2,\n" : "",
+                     placed.has(Layout::Kind::Staged) ? "        barriers=True,\n" : "",
                      call_lines("    ", ")", operands));
 }
 

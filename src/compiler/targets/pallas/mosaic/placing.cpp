@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "compiler/targets/pallas/mosaic/slicing.h"
 #include "compiler/targets/pallas/mosaic/threads.h"
-#include "compiler/targets/pallas/mosaic/windows.h"
 
 namespace kw::mosaic {
 
@@ -30,16 +30,27 @@ struct Place {
   auto operator<=>(const Place&) const = default;
 };
 
+bool has_rows_of_sums(const Layout& layout) {
+  return layout.kind == Layout::Kind::Sums || layout.kind == Layout::Kind::Stored;
+}
+
 class Placer {
  public:
   explicit Placer(const tile::Program& program) : sources_(program), wanted_(program.values.size()) {}
 
-  Placed place() && {
+  /// `rearranged` numbers the stores that get a layout of their own.
+  Placed place(const std::set<int>& rearranged) && {
     placed_.program = sources_.program;
     placed_.program.values.clear();
     placed_.program.body.clear();
-    find_windows();
+    find_copies();
     find_main();
+    int number = 0;
+    for (const Statement* access : sources_.accesses) {
+      if (access->as<tile::Store>() == nullptr || !rearranged.contains(number++)) continue;
+      stored_[access] = {static_cast<int>(placed_.layouts.size()), main_.digits};
+      placed_.layouts.push_back({Layout::Kind::Stored, placed_.layouts[sums_.layout].shape});
+    }
     want_all(sources_.program.body);
     share_rows();
     std::vector<Statement> body = copied(sources_.program.body);
@@ -67,11 +78,14 @@ class Placer {
     return place;
   }
 
-  void find_windows() {
+  void find_copies() {
     for (const Statement* statement : sources_.statements) {
-      const Pipeline pipeline = find_pipeline(sources_, *statement).value_or(Pipeline{});
-      for (const Window& window : pipeline.windows)
-        inner_axis_of_window_[window.load->result] = window.box.tile_axes.back();
+      if (const std::optional<Pipeline> pipeline = find_pipeline(sources_, *statement)) {
+        for (const auto& [load, box] : pipeline->windows)
+          copied_[load->result] = {Layout::Kind::Window, box.tile_axes.back()};
+      } else if (const std::optional<Gathering> gathering = find_gathering(sources_, *statement)) {
+        for (const auto& [load, inner] : gathering->operands) copied_[load->result] = {Layout::Kind::Gathered, inner};
+      }
     }
   }
 
@@ -131,11 +145,12 @@ class Placer {
   Place of_factor(const Statement& dot, int side) {
     const Value value = dot.operands[side];
     const bool is_permuted = sources_.as<tile::Permute>(value) != nullptr;
-    const auto window = inner_axis_of_window_.find(is_permuted ? sources_.of(value)->operands[0] : value);
+    const auto copy = copied_.find(is_permuted ? sources_.of(value)->operands[0] : value);
     const int depth = 1 - side;
-    if (window == inner_axis_of_window_.end()) return in_order(Layout::Kind::Staged, shape_of(value), {side, depth});
-    const int inner = is_permuted ? 1 - window->second : window->second;
-    return in_order(Layout::Kind::Window, shape_of(value), {1 - inner, inner}, inner == depth ? 1 : 0);
+    if (copy == copied_.end()) return in_order(Layout::Kind::Staged, shape_of(value), {side, depth});
+    const auto [kind, axis] = copy->second;
+    const int inner = is_permuted ? 1 - axis : axis;
+    return in_order(kind, shape_of(value), {1 - inner, inner}, inner == depth ? 1 : 0);
   }
 
   /// Where a statement at `place` wants `value`, which is its operand of that number or else an index's variable.
@@ -143,6 +158,7 @@ class Placer {
     if (shape_of(value).empty()) return {};
     if (statement.as<tile::Dot>() != nullptr && number < 2) return of_factor(statement, static_cast<int>(number));
     if (statement.as<tile::Reshape>() != nullptr) return sums_;
+    if (stored_.contains(&statement) && number == 0) return main_;
     Place found = place.layout < 0 ? usual(shape_of(value)) : place;
     if (const auto* permute = statement.as<tile::Permute>()) {
       for (size_t i = 0; i < permute->order.size(); ++i) found.digits[permute->order[i]] = place.digits[i];
@@ -152,6 +168,7 @@ class Placer {
 
   std::set<Place> places_of(const Statement& statement) {
     if (statement.as<tile::Store>() == nullptr) return wanted_[statement.result];
+    if (stored_.contains(&statement)) return {stored_.at(&statement)};
     return {usual(access_shape(sources_.program, statement))};
   }
 
@@ -183,12 +200,15 @@ class Placer {
       const auto* fold = statement->as<tile::Fold>();
       return fold == nullptr || (shape_of(statement->operands[0]).size() > 1 && main_.digits[fold->axis].axis == 1);
     };
-    const auto is_staged = [](const Layout& layout) { return layout.kind == Layout::Kind::Staged; };
-    if (sums_.layout < 0 || sources_.program.warps < 8 || std::ranges::any_of(placed_.layouts, is_staged)) return;
-    int64_t& rows = placed_.layouts[sums_.layout].shape[0];
+    if (sums_.layout < 0 || sources_.program.warps < 8 || placed_.has(Layout::Kind::Staged)) return;
+    const int64_t rows = placed_.layouts[sums_.layout].shape[0];
     if (rows == kWarpgroupRows || !std::ranges::all_of(sources_.statements, is_own)) return;
-    rows /= placed_.warpgroups = 2;
-    warpgroup_ = Index::variable(add(placed_.program.body, {tile::Given{}}, {DType::Int32, {}, "warpgroup"}, -1), 2);
+    placed_.warpgroups = 2;
+    for (Layout& layout : placed_.layouts) {
+      if (has_rows_of_sums(layout)) layout.shape[0] /= 2;
+    }
+    placed_.warpgroup = add(placed_.program.body, {tile::Given{}}, {DType::Int32, {}, "warpgroup"}, -1);
+    warpgroup_ = Index::variable(placed_.warpgroup, 2);
   }
 
   Value add(std::vector<Statement>& body, Statement statement, const tile::ValueInfo& info, int layout) {
@@ -219,7 +239,7 @@ class Placer {
     const auto [known, is_new] = lanes_.try_emplace({place.layout, axis});
     if (is_new) known->second = add(placed_.program.body, {tile::Lanes{}}, info_at(lanes, place), place.layout);
     const int64_t extent = placed_.layouts[place.layout].shape[axis];
-    const Index first = place.layout == sums_.layout && axis == 0 ? warpgroup_ * extent : Index();
+    const Index first = has_rows_of_sums(placed_.layouts[place.layout]) && axis == 0 ? warpgroup_ * extent : Index();
     return (first + Index::variable(known->second, extent)) / stride % shape_of(lanes)[along];
   }
 
@@ -254,7 +274,7 @@ class Placer {
       Value& factor = dot.operands[side];
       const int number = placed_.layout_of[factor];
       const Layout& layout = placed_.layouts[number];
-      if (layout.kind != Layout::Kind::Window || layout.depth_axis == 1 - side) continue;
+      if (!layout.is_copied() || layout.depth_axis == 1 - side) continue;
       const tile::ValueInfo turned{placed_.program.values[factor].dtype, {layout.shape[1], layout.shape[0]}};
       factor = add(body, {tile::Permute{{1, 0}}, {factor}}, turned, number);
     }
@@ -288,6 +308,10 @@ class Placer {
         Statement copy = moved(statement, place);
         if (copy.as<tile::Dot>() != nullptr) turn_windows(copy, copies);
         const auto* affine = copy.as<tile::Affine>();
+        if (stored_.contains(&statement)) {
+          const tile::ValueInfo sums = placed_.program.values[copy.operands[0]];
+          copy.operands[0] = add(copies, {tile::Reshape{}, {copy.operands[0]}}, sums, place.layout);
+        }
         if (statement.result < 0) {
           copies.push_back(copy);
         } else if (copy.as<tile::Reshape>() != nullptr || copy.as<tile::Permute>() != nullptr) {
@@ -303,8 +327,9 @@ class Placer {
   }
 
   const Sources sources_;
-  std::vector<std::set<Place>> wanted_;  ///< by value
-  std::map<Value, int> inner_axis_of_window_;
+  std::vector<std::set<Place>> wanted_;                   ///< by value
+  std::map<Value, std::pair<Layout::Kind, int>> copied_;  ///< loads into shared memory, and their inner axes
+  std::map<const Statement*, Place> stored_;
   Place sums_;
   Place main_;
   FixedShape main_shape_;
@@ -314,8 +339,28 @@ class Placer {
   Placed placed_;
 };
 
+/// The stores of whole tiles of sums that TMA cannot make, and that as wgmma leaves them would write parts of sectors.
+std::set<int> stores_to_rearrange(const Placed& placed) {
+  const Sources sources(placed.program);
+  const Slicing slicing(placed, sources);
+  std::set<int> found;
+  int number = -1;
+  for (const Statement* access : sources.accesses) {
+    if (access->as<tile::Store>() == nullptr) continue;
+    ++number;
+    const auto& [dtype, shape, name] = placed.program.values[access->operands[0]];
+    if (!is_float(dtype) || axes_in(shape).size() < 2 || slicing.swizzles.contains(access)) continue;
+    if (writes_parts_of_sectors(sources, *access)) found.insert(number);
+  }
+  return found;
+}
+
 }  // namespace
 
-Placed place(const tile::Program& program) { return Placer(program).place(); }
+Placed place(const tile::Program& program) {
+  Placed placed = Placer(program).place({});
+  const std::set<int> rearranged = placed.has(Layout::Kind::Sums) ? stores_to_rearrange(placed) : std::set<int>{};
+  return rearranged.empty() ? placed : Placer(program).place(rearranged);
+}
 
 }  // namespace kw::mosaic

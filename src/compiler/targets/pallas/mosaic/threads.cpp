@@ -21,16 +21,22 @@ bool varies(const Sources& sources, tile::Value value, int axis) {
   return !shape.empty() && shape[axis] > 1;
 }
 
-/// Whether `index` counts up by one along `axis`, from a multiple of `run` at the start of each run.
-bool counts_up(const Sources& sources, const Index& index, int axis, int64_t run) {
+/// The first value of `index` in each run along `axis`, if it grows by `step` within one.
+std::optional<Index> start_of_runs(const Sources& sources, const Index& index, int axis, int64_t run, int64_t step) {
   const Index within = Index::variable(static_cast<int>(sources.program.values.size()), run);
   bool is_known = true;
   const Index start = sources.expanded(index, true).substitute([&](int value, Extent extent) {
     if (!varies(sources, value, axis)) return Index::variable(value, extent);
     is_known = is_known && sources.as<tile::Lanes>(value) != nullptr;
     return Index::variable(value, ceil_div(fixed(extent), run)) * run + within;
-  }) - within;
-  return is_known && !start.uses(within.as_variable()) && is_aligned(start, run);
+  }) - within * step;
+  return is_known && !start.uses(within.as_variable()) ? std::optional(start) : std::nullopt;
+}
+
+/// Whether `index` counts up by one along `axis`, from a multiple of `run` at the start of each run.
+bool counts_up(const Sources& sources, const Index& index, int axis, int64_t run) {
+  const std::optional<Index> start = start_of_runs(sources, index, axis, run, 1);
+  return start && is_aligned(*start, run);
 }
 
 bool is_shared_by_run(const Sources& sources, tile::Value condition, int axis, int64_t run) {
@@ -43,8 +49,9 @@ bool is_shared_by_run(const Sources& sources, tile::Value condition, int axis, i
   const auto* limit = sources.as<tile::Constant>(sides[apply->op == Op::Lt ? 1 : 0]);
   const Index lanes = Index::variable(
       position, sources.program.values[position].shape.empty() ? 1 : sources.program.values[position].shape[axis]);
-  return limit != nullptr && static_cast<int64_t>(as_double(limit->value)) % run == 0 &&
-         counts_up(sources, lanes, axis, run);
+  if (limit == nullptr) return false;
+  return start_of_runs(sources, lanes, axis, run, 0) ||
+         (static_cast<int64_t>(as_double(limit->value)) % run == 0 && counts_up(sources, lanes, axis, run));
 }
 
 bool is_contiguous(const Sources& sources, const Statement& access, int axis) {
@@ -93,15 +100,24 @@ void choose_runs(Layout& layout, const Sources& sources, const std::vector<const
   }
 }
 
+std::vector<const Statement*> gathered_loads(const Sources& sources) {
+  std::vector<const Statement*> loads;
+  for (const Statement* statement : sources.statements) {
+    const Gathering gathering = find_gathering(sources, *statement).value_or(Gathering{});
+    for (const auto& [load, inner] : gathering.operands) loads.push_back(load);
+  }
+  return loads;
+}
+
 /// Lanes go along the memory, and warps across it, so that a short row is reduced within one warp.
-void spread(Layout& layout, bool has_narrow_rows) {
+void spread(Layout& layout, const FixedShape& shape, int64_t most_in_row) {
   const auto room = [&](size_t axis) {
-    return layout.shape[axis] / (layout.runs[axis] * layout.lanes[axis] * layout.warps[axis]);
+    return shape[axis] / (layout.runs[axis] * layout.lanes[axis] * layout.warps[axis]);
   };
   int64_t lanes = kLanes;
   int64_t warps = kWarps;
   const size_t last = layout.shape.size() - 1;
-  layout.lanes[last] = take(lanes, has_narrow_rows ? std::min(room(last), kLanesInLine) : room(last));
+  layout.lanes[last] = take(lanes, std::min(room(last), most_in_row));
   for (size_t axis = last; axis-- > 0;) layout.lanes[axis] = take(lanes, room(axis));
   layout.lanes[last] *= take(lanes, room(last));
   for (size_t axis = 0; axis <= last; ++axis) layout.warps[axis] = take(warps, room(axis));
@@ -133,6 +149,21 @@ int most_contiguous_axis(const Sources& sources, size_t rank) {
   return static_cast<int>(bytes.rend() - std::max_element(bytes.rbegin(), bytes.rend())) - 1;
 }
 
+bool starts_contiguous(const Sources& sources, const Statement& access, int axis) {
+  const auto at = [&](int64_t lane) {
+    return sources.expanded(offset_of(access), true).substitute([&](int value, Extent /*extent*/) {
+      return Index(sources.as<tile::Lanes>(value) != nullptr && varies(sources, value, axis) ? lane : 0);
+    });
+  };
+  return at(1) - at(0) == Index(1);
+}
+
+bool writes_parts_of_sectors(const Sources& sources, const Statement& store) {
+  const bool is_narrow = byte_size(dtype_of(sources, store)) < 4;
+  if (starts_contiguous(sources, store, 1)) return is_narrow || run_of(sources, store, 1, 2) < 2;
+  return starts_contiguous(sources, store, 0) && (is_narrow || run_of(sources, store, 0, 8) < 8);
+}
+
 int layout_of(const Placed& placed, const Statement& access) {
   int layout = -1;
   for (const tile::Value value : reads(access)) layout = std::max(layout, placed.layout_of[value]);
@@ -144,6 +175,8 @@ void choose_threads(Placed& placed) {
   for (int number = 0; number < std::ssize(placed.layouts); ++number) {
     Layout& layout = placed.layouts[number];
     layout.warps = layout.lanes = layout.runs = FixedShape(layout.shape.size(), 1);
+    std::vector<const Statement*> accesses = sources.accesses;
+    std::erase_if(accesses, [&](const Statement* access) { return layout_of(placed, *access) != number; });
     if (layout.kind == Layout::Kind::Sums) {
       layout.runs[1] = 2;
     } else if (layout.kind == Layout::Kind::Staged) {
@@ -151,13 +184,22 @@ void choose_threads(Placed& placed) {
         if (dot->as<tile::Dot>() != nullptr)
           layout.runs[1] = longest_run(placed.program.values[dot->operands[0]].dtype);
       }
-      spread(layout, true);
+      spread(layout, layout.shape, kLanesInLine);
+    } else if (layout.kind == Layout::Kind::Gathered) {
+      layout.runs[1] = layout.shape[1];
+      for (const Statement* load : gathered_loads(sources)) {
+        if (placed.layout_of[load->result] == number)
+          layout.runs[1] = run_of(sources, *load, 1, std::min(layout.runs[1], longest_run(dtype_of(sources, *load))));
+      }
+      spread(layout, {layout.shape[0] / placed.warpgroups, layout.shape[1]}, kLanes);
+    } else if (layout.kind == Layout::Kind::Stored) {
+      const Statement& store = **std::ranges::find_if(accesses, [](auto* it) { return it->result < 0; });
+      layout.runs[1] = run_of(sources, store, 1, longest_run(dtype_of(sources, store)));
+      spread(layout, layout.shape, starts_contiguous(sources, store, 1) ? kLanes : 1);
     } else {
-      std::vector<const Statement*> accesses = sources.accesses;
-      std::erase_if(accesses, [&](const Statement* access) { return layout_of(placed, *access) != number; });
       bool is_transposed = false;
       choose_runs(layout, sources, accesses, is_transposed);
-      spread(layout, is_transposed);
+      spread(layout, layout.shape, is_transposed ? kLanesInLine : kLanes);
     }
   }
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "compiler/targets/pallas/mosaic/threads.h"
+
 namespace kw::mosaic {
 
 namespace {
@@ -11,6 +13,8 @@ using tile::Statement;
 constexpr int64_t kWidestSwizzle = 128;
 constexpr int64_t kNarrowestSwizzle = 32;
 constexpr int64_t kSwizzledRows = 8;
+/// The bytes that `cp.async` moves at least.
+constexpr int64_t kShortestCopy = 4;
 /// Hopper's, less what barriers and reductions take.
 constexpr int64_t kSharedBytes = int64_t{222} << 10;
 
@@ -20,25 +24,35 @@ bool fits(const Box& box, size_t axis, int64_t size, int64_t tile) {
          is_aligned(box.starts[axis], tile);
 }
 
-class PipelineFinder {
- public:
-  PipelineFinder(const Sources& sources, const tile::Loop& loop) : sources_(sources), loop_(loop) {}
+/// A dot's operand that is a load of the same step, with zeros where that is masked.
+struct Factor {
+  const Statement* load = nullptr;
+  int depth_axis = 0;
+  FixedShape shape;
+  int64_t bytes = 0;  ///< of an element
 
-  std::optional<Pipeline> find(int64_t steps) && {
-    for (const Statement& statement : loop_.body) {
-      if (statement.as<tile::Dot>() != nullptr && !(take(statement, 0) && take(statement, 1))) return {};
-    }
+  /// wgmma transposes only half-precision operands.
+  bool may_lie_along(int axis) const { return bytes == 2 || axis == depth_axis; }
+};
+
+/// A loop that only adds up dots of such operands.
+class DotLoop {
+ public:
+  DotLoop(const Sources& sources, const Statement& statement) : sources_(sources), loop_(statement.as<tile::Loop>()) {
+    const auto* count = loop_ != nullptr ? sources.as<tile::Constant>(statement.operands[0]) : nullptr;
     const auto is_sum = [&](const tile::Carried& it) {
       return sources_.as<tile::Dot>(it.next) != nullptr || sources_.as<tile::RoundedAdd>(it.next) != nullptr;
     };
-    if (found_.windows.empty() || !std::ranges::all_of(loop_.carried, is_sum)) return {};
-    found_.stages = std::min({int64_t{std::max(sources_.program.stages, 3)}, steps, kSharedBytes / stage_bytes_});
-    return found_.swizzle >= kNarrowestSwizzle && found_.stages > 0 ? std::optional(found_) : std::nullopt;
+    if (count == nullptr || !std::ranges::all_of(loop_->carried, is_sum)) return;
+    steps = static_cast<int64_t>(as_double(count->value));
+    const auto is_taken = [&](const Statement& it) {
+      return it.as<tile::Dot>() == nullptr || (take(it, 0) && take(it, 1));
+    };
+    if (!std::ranges::all_of(loop_->body, is_taken)) factors.clear();
   }
 
- private:
   bool is_inside(tile::Value value) const {
-    return std::ranges::any_of(loop_.body, [&](const Statement& it) { return it.result == value; });
+    return std::ranges::any_of(loop_->body, [&](const Statement& it) { return it.result == value; });
   }
 
   /// With the indices that the loop computes written out.
@@ -49,52 +63,88 @@ class PipelineFinder {
     });
   }
 
+  int64_t stages() const {
+    std::map<const Statement*, int64_t> sizes;
+    for (const Factor& factor : factors) sizes[factor.load] = element_count(factor.shape) * factor.bytes;
+    int64_t bytes = 0;
+    for (const auto& [load, size] : sizes) bytes += size;
+    return std::min({int64_t{std::max(sources_.program.stages, 3)}, steps, kSharedBytes / bytes});
+  }
+
+  std::vector<Factor> factors;  ///< empty if it is no such loop
+  int64_t steps = 0;
+
+ private:
   bool take(const Statement& dot, int side) {
     tile::Value value = dot.operands[side];
     const bool is_permuted = sources_.as<tile::Permute>(value) != nullptr;
     if (is_permuted) value = sources_.of(value)->operands[0];
     const auto* load = sources_.as<tile::Load>(value);
-    std::optional<Box> box =
-        load != nullptr && is_inside(value) ? find_box(sources_, *sources_.of(value)) : std::nullopt;
-    if (!box || !box->is_clipped || as_double(load->fill) != 0 || box->tile_axes.back() < 0) return false;
+    if (load == nullptr || !is_inside(value) || as_double(load->fill) != 0) return false;
     const auto& [dtype, shape, name] = sources_.program.values[value];
-    const int inner = box->tile_axes.back();
-    const size_t outer = std::ranges::find(box->tile_axes, 1 - inner) - box->tile_axes.begin();
-    const int depth_axis = is_permuted ? side : 1 - side;
-    const int64_t bytes = byte_size(dtype);
-    // wgmma transposes only half-precision operands.
-    const bool is_readable = bytes == 2 || (inner == depth_axis && dot.as<tile::Dot>()->precision == Precision::Tf32);
-    if (!is_readable || outer == box->shape.size() || !fits(*box, outer, shape[1 - inner], kSwizzledRows)) return false;
-    found_.swizzle = std::min(found_.swizzle, shape[depth_axis] * bytes);
-    while (found_.swizzle >= kNarrowestSwizzle &&
-           !fits(*box, box->shape.size() - 1, shape[inner], found_.swizzle / bytes))
-      found_.swizzle /= 2;
-    for (Index& start : box->starts) {
-      start = from_outside(start);
-      if (std::ranges::any_of(start.variables(), [&](int it) { return is_inside(it); })) return false;
-    }
-    for (const Window& other : found_.windows) {
-      if (other.load->result == value) return true;
-      if (buffer_of(*other.load) == load->buffer && other.box.shape != box->shape) return false;
-    }
-    found_.windows.push_back({sources_.of(value), *box});
-    stage_bytes_ += element_count(shape) * bytes;
-    return true;
+    factors.push_back({sources_.of(value), is_permuted ? side : 1 - side, shape, byte_size(dtype)});
+    return byte_size(dtype) == 2 || dot.as<tile::Dot>()->precision == Precision::Tf32;
   }
 
   const Sources& sources_;
-  const tile::Loop& loop_;
-  Pipeline found_{.swizzle = kWidestSwizzle};
-  int64_t stage_bytes_ = 0;
+  const tile::Loop* loop_;
 };
+
+bool add_window(Pipeline& pipeline, const Sources& sources, const DotLoop& loop, const Factor& factor) {
+  std::optional<Box> box = find_box(sources, *factor.load);
+  if (!box || !box->is_clipped || box->tile_axes.back() < 0) return false;
+  const int inner = box->tile_axes.back();
+  const size_t outer = std::ranges::find(box->tile_axes, 1 - inner) - box->tile_axes.begin();
+  if (!factor.may_lie_along(inner) || outer == box->shape.size() ||
+      !fits(*box, outer, factor.shape[1 - inner], kSwizzledRows)) {
+    return false;
+  }
+  int64_t& swizzle = pipeline.buffers.swizzle;
+  swizzle = std::min(swizzle, factor.shape[factor.depth_axis] * factor.bytes);
+  while (swizzle >= kNarrowestSwizzle &&
+         !fits(*box, box->shape.size() - 1, factor.shape[inner], swizzle / factor.bytes))
+    swizzle /= 2;
+  for (Index& start : box->starts) {
+    start = loop.from_outside(start);
+    if (std::ranges::any_of(start.variables(), [&](int it) { return loop.is_inside(it); })) return false;
+  }
+  for (const Window& other : pipeline.windows) {
+    if (other.load == factor.load) return true;
+    if (buffer_of(*other.load) == buffer_of(*factor.load) && other.box.shape != box->shape) return false;
+  }
+  pipeline.windows.push_back({factor.load, *box});
+  return true;
+}
 
 }  // namespace
 
 std::optional<Pipeline> find_pipeline(const Sources& sources, const Statement& statement) {
-  const auto* loop = statement.as<tile::Loop>();
-  const auto* steps = loop != nullptr ? sources.as<tile::Constant>(statement.operands[0]) : nullptr;
-  if (steps == nullptr) return {};
-  return PipelineFinder(sources, *loop).find(static_cast<int64_t>(as_double(steps->value)));
+  const DotLoop loop(sources, statement);
+  if (loop.factors.empty()) return {};
+  Pipeline found{.buffers = {kWidestSwizzle, loop.stages()}};
+  for (const Factor& factor : loop.factors) {
+    if (!add_window(found, sources, loop, factor)) return {};
+  }
+  return found.buffers.swizzle >= kNarrowestSwizzle && found.buffers.stages > 0 ? std::optional(found) : std::nullopt;
+}
+
+std::optional<Gathering> find_gathering(const Sources& sources, const Statement& statement) {
+  const DotLoop loop(sources, statement);
+  if (loop.factors.empty() || loop.stages() < 2) return {};
+  Gathering found{.buffers = {kWidestSwizzle, loop.stages()}};
+  for (const Factor& factor : loop.factors) {
+    const auto bytes_in_run = [&](int axis) {
+      const int64_t most = longest_run(sources.program.values[factor.load->result].dtype);
+      return factor.may_lie_along(axis) ? run_of(sources, *factor.load, axis, most) * factor.bytes : 0;
+    };
+    const int inner = bytes_in_run(0) > bytes_in_run(1) ? 0 : 1;
+    if (bytes_in_run(inner) < kShortestCopy) return {};
+    found.buffers.swizzle =
+        std::min(found.buffers.swizzle, std::min(factor.shape[inner], factor.shape[factor.depth_axis]) * factor.bytes);
+    const std::pair operand{factor.load, inner};
+    if (std::ranges::count(found.operands, operand) == 0) found.operands.push_back(operand);
+  }
+  return found;
 }
 
 std::optional<int64_t> swizzle_for_store(const Box& box, const FixedShape& shape, DType dtype) {
