@@ -57,6 +57,9 @@ CASES = {
     "two warpgroups": "(lambda h: [jnp.dot(it, it.T, preferred_element_type='float32') for it in (h, h[:1357])])"
     "(jnp.floor(x.ravel()[:1360, None] * y.ravel()[:128]).astype('bfloat16'))",
     "short stores": "x[:16].max(1), x[:16, :128].astype('bfloat16').min(1), (x[:16, :128] @ y[:128, :16]).max(0)",
+    "dilated": "(lambda h: lax.conv_general_dilated(h[:18876].reshape(22, 13, 11, 6), "
+    "h[-768:].reshape(2, 2, 6, 32), (1, 1), [(1, 1), (1, 1)], (2, 2), None, ('NHWC', 'HWIO', 'NHWC'), "
+    "preferred_element_type='float32'))(jnp.floor(x.ravel()[:320, None] * y.ravel()[:64]).ravel().astype('bfloat16'))",
     "einsum": "jnp.einsum('bik,bkj->jbi', x.reshape(2, 10, 136), y.reshape(2, 136, 12))",
     "convolution": "lax.conv(x.reshape(2, 4, 20, 17), y[:6].reshape(4, 4, 3, 3), (2, 1), 'SAME')",
     "taps": "lax.conv(jnp.tile(x[:16, :64], (8, 1)).reshape(1, 64, 8, 16), jnp.ones((8, 64, 3, 3)) / 99, "

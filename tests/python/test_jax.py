@@ -122,6 +122,14 @@ def test_a_file_for_a_gpu_passes_in_any_jax(examples):
     assert verdict["jax"]["backend"] == ("triton" if HAS_TRITON else "mosaic_gpu")
 
 
+def for_mosaic(result, shapes, precision):
+    from kernelwright.pallas import capture, task
+
+    text = f"import jax\nfrom jax import lax\ndef f(x, w):\n    return {result}\ninput_shapes = {shapes}\n"
+    captured = capture.capture_task(task.load_task({"name": "f.py", "text": text, "precision": precision}))
+    return compile_capture(captured, Chip("h100"), {"back_end": "mosaic"}, {}, "pallas")["source"]
+
+
 @pytest.mark.parametrize(
     ("result", "shapes", "precision", "ways"),
     [
@@ -134,12 +142,16 @@ def test_a_file_for_a_gpu_passes_in_any_jax(examples):
     ],
 )
 def test_mosaic_gpu_copies_operands_ahead_whatever_their_sizes(result, shapes, precision, ways):
-    from kernelwright.pallas import capture, task
-
-    text = f"import jax\nfrom jax import lax\ndef f(x, w):\n    return {result}\ninput_shapes = {shapes}\n"
-    captured = capture.capture_task(task.load_task({"name": "f.py", "text": text, "precision": precision}))
-    source = compile_capture(captured, Chip("h100"), {"back_end": "mosaic"}, {}, "pallas")["source"]
+    source = for_mosaic(result, shapes, precision)
     assert {*re.findall(r"def (pipelined|gathering|prefetching|copy_out|rearranged)\(", source)} == ways
+
+
+def test_mosaic_gpu_hides_how_small_a_divided_tile_is():
+    """Else LLVM pairs its sums in 16 bits, which ptxas 13.0 gets wrong for this convolution."""
+    result = "lax.conv_general_dilated(x, w, (1, 1), [(1, 1), (1, 1)], (2, 2), None, ('NHWC', 'HWIO', 'NHWC'))"
+    kernel = for_mosaic(result, [(22, 13, 11, 6), (2, 2, 6, 32)], "bf16").partition("def launch(")[0]
+    assert "quotient(k" in kernel
+    assert not re.search(r"lax\.(div|rem)\(|(_lane|k)(_\d)? (//|%)", kernel)
 
 
 def test_a_candidate_for_mosaic_gpu_is_lowered_and_interpreted():

@@ -38,7 +38,7 @@ class KernelPrinter {
   static std::vector<tile::Value> with_variables(std::vector<tile::Value> values, const Coordinates& indices);
   const tile::ValueInfo& info(tile::Value value) const { return program_.values[value]; }
   const Expression& text(tile::Value value) const { return values_[value].text; }
-  Expression index_text(const Index& index, const FixedShape& among = {});
+  virtual Expression index_text(const Index& index, const FixedShape& among);
   /// Gives the value a name.
   std::string define(tile::Value value);
   std::string define_carried(const tile::Loop& loop);

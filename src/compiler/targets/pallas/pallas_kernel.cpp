@@ -49,12 +49,12 @@ class TritonPrinter : public KernelPrinter {
     const Slices* slices = slices_of(access);
     if (slices == nullptr) {
       const FixedShape spanned = access_shape(program_, {tile::Affine{offset}});
-      return spread(index_text(offset), spanned, access_shape(program_, access)).text;
+      return spread(index_text(offset, {}), spanned, access_shape(program_, access)).text;
     }
     std::vector<std::string> items;
     for (size_t axis = 0; axis < slices->starts.size(); ++axis) {
       const int64_t size = slices->sizes[axis];
-      const std::string start = index_text(slices->starts[axis]).text;
+      const std::string start = index_text(slices->starts[axis], {}).text;
       const bool is_whole = start == "0" && size == slices->block[axis];
       const std::string one = is_plain || !slices->starts[axis].is_constant() ? start : "jnp.int32(" + start + ")";
       items.push_back(size == 0 ? one : (is_whole ? ":" : fmt::format("pl.ds({}, {})", start, size)));

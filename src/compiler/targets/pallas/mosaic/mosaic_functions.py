@@ -111,6 +111,20 @@ def threads(shape, warps, lanes, runs):
     return Tile(shape, plgpu.Layout.TILED(found.tiling, found.warp_dims, found.lane_dims, found.vector_dim))
 
 
+def unbounded(x):
+    """The same, unless it is negative. LLVM would divide numbers that it knows to be small in pairs of 16 bits, and
+    ptxas 12.8 to 13.0 may drop a constant from their sums (triton-lang/triton#11581)."""
+    return x + lax.optimization_barrier(jnp.int32(0)) & 0x7FFFFFFF
+
+
+def quotient(x, divisor):
+    return lax.div(unbounded(x), jnp.int32(divisor)) if divisor & divisor - 1 else x >> divisor.bit_length() - 1
+
+
+def remainder(x, divisor):
+    return lax.rem(unbounded(x), jnp.int32(divisor)) if divisor & divisor - 1 else x & divisor - 1
+
+
 def load_one(ref, offset, mask=True, other=0):
     return jnp.where(mask, ref[place_of(ref, offset)], jnp.asarray(other, ref.dtype))
 

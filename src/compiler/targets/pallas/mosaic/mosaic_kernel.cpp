@@ -101,6 +101,28 @@ class MosaicPrinter : public KernelPrinter {
                         join_numbers(own))};
   }
 
+  /// A tile is divided by `quotient` and `remainder`.
+  Expression index_text(const Index& index, const FixedShape& among) override {
+    const int first_call = static_cast<int>(program_.values.size());
+    std::vector<std::string> calls;
+    Index sum = index.constant();
+    for (const Index::Term& term : index.terms()) {
+      const auto is_tile = [&](Value value) { return !info(value).shape.empty(); };
+      if (!term.dividend || std::ranges::none_of(term.dividend->variables(), is_tile)) {
+        sum = sum + Index::of(term);
+        continue;
+      }
+      sum = sum + Index::variable(first_call + static_cast<int>(calls.size()), 2) * term.factor;
+      calls.push_back(fmt::format("{}({}, {})", term.kind == Index::Kind::Quotient ? "quotient" : "remainder",
+                                  index_text(*term.dividend, among).text, fixed(term.size)));
+    }
+    if (calls.empty() || tile::needs_64_bits(index)) return KernelPrinter::index_text(index, among);
+    const auto name = [&](int value) {
+      return value < first_call ? operand(value, among).at_least(Expression::Atom) : calls[value - first_call];
+    };
+    return {sum.str(name), sum.as_variable() >= 0 ? Expression::Atom : Expression::Sum};
+  }
+
   /// As `operand`, but a scalar becomes a tile too.
   std::string whole(Value value, int number, const FixedShape& shape) {
     if (info(value).shape.empty() && !shape.empty())
@@ -112,7 +134,7 @@ class MosaicPrinter : public KernelPrinter {
     const FixedShape shape = access_shape(program_, access);
     std::vector<std::string> items;
     for (size_t axis = 0; axis < box.shape.size(); ++axis) {
-      const std::string start = index_text(box.starts[axis]).text;
+      const std::string start = index_text(box.starts[axis], {}).text;
       const int64_t size = box.tile_axes[axis] < 0 ? 0 : shape[box.tile_axes[axis]];
       const bool is_whole = box.starts[axis] == Index() && size == box.shape[axis];
       items.push_back(size == 0 ? start : (is_whole ? ":" : fmt::format("pl.ds({}, {})", start, size)));
@@ -221,11 +243,7 @@ class MosaicPrinter : public KernelPrinter {
     for (const auto& [load, inner] : gathering->operands) loads.insert(load->result);
     gathered_.insert(loads.begin(), loads.end());
     const std::string operands = open_ahead("operands", statement, indent);
-    write(needed_for(loads, loop.body, {}), indent + "    ");
-    std::vector<std::string> names;
-    names.reserve(loads.size() + 1);
-    for (const Value load : loads) names.push_back(text(load).text);
-    code_ += list_lines(indent + "    ", "return ", names);
+    std::vector<std::string> names = write_loads(loads, loop, indent + "    ");
     const auto is_dot = [](const Statement& it) { return it.as<tile::Dot>() != nullptr; };
     copying_dot_ = std::find_if(loop.body.rbegin(), loop.body.rend(), is_dot)->result;
     names.push_back(copy_ahead_ = identifiers_.fresh("copy_ahead"));
@@ -239,13 +257,20 @@ class MosaicPrinter : public KernelPrinter {
         loads.insert(it.result);
     }
     const std::string function = open_ahead("loads", statement, indent);
-    write(needed_for(loads, loop.body, {}), indent + "    ");
-    std::vector<std::string> names;
-    names.reserve(loads.size() + 1);
-    for (const Value load : loads) names.push_back(text(load).text);
-    code_ += list_lines(indent + "    ", "return ", names);
+    std::vector<std::string> names = write_loads(loads, loop, indent + "    ");
     names.insert(names.begin(), text(statement.result).text);
     write_steps("prefetching", statement, after(loads, loop), function, names, std::nullopt, indent);
+  }
+
+  /// Returns their names.
+  std::vector<std::string> write_loads(const std::set<Value>& loads, const tile::Loop& loop,
+                                       const std::string& indent) {
+    write(needed_for(loads, loop.body, {}), indent);
+    std::vector<std::string> names;
+    names.reserve(loads.size());
+    for (const Value load : loads) names.push_back(text(load).text);
+    code_ += list_lines(indent, "return ", names);
+    return names;
   }
 
   /// Starts the function of a loop's step that runs ahead of the rest, and returns its name.
