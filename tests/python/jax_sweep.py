@@ -69,6 +69,8 @@ CASES = {
     "left to JAX": "jnp.sort(x * 2, 1) + 1, y.at[i].add(1.0) * 2, lax.top_k(x, 3)[0]",
     "loop": "lax.scan(lambda total, row: (total / 2 + row, None), x[0], x)[0]",
 }
+# ptxas 13.0 gets this kernel's offsets wrong if LLVM has paired them in 16 bits.
+DECISIONS = {"dilated": {"conv": "direct"}}
 
 
 def loaded(task, source):
@@ -80,7 +82,7 @@ def loaded(task, source):
 def check(case, back_end, on):
     chip = BACK_ENDS[back_end]
     task = load_task({"name": "f.py", "text": TASK.format(CASES[case])})
-    arguments = capture.capture_task(task), _core.Chip(chip), {"back_end": back_end}
+    arguments = capture.capture_task(task), _core.Chip(chip), {"back_end": back_end, **DECISIONS.get(case, {})}
     emitted = _core.compile_capture(*arguments, {}, "pallas")
     if case.startswith("two warpgroups"):
         wide = {key: name for key, names in emitted["schedules"].items() for name in names if "warps=8" in name}

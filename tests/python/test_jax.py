@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -149,9 +150,16 @@ def test_mosaic_gpu_copies_operands_ahead_whatever_their_sizes(result, shapes, p
 def test_mosaic_gpu_hides_how_small_a_divided_tile_is():
     """Else LLVM pairs its sums in 16 bits, which ptxas 13.0 gets wrong for this convolution."""
     result = "lax.conv_general_dilated(x, w, (1, 1), [(1, 1), (1, 1)], (2, 2), None, ('NHWC', 'HWIO', 'NHWC'))"
-    kernel = for_mosaic(result, [(22, 13, 11, 6), (2, 2, 6, 32)], "bf16").partition("def launch(")[0]
+    source = for_mosaic(result, [(22, 13, 11, 6), (2, 2, 6, 32)], "bf16")
+    kernel = source.partition("def launch(")[0]
     assert "quotient(k" in kernel
     assert not re.search(r"lax\.(div|rem)\(|(_lane|k)(_\d)? (//|%)", kernel)
+    exec(source, names := {})
+    x = names["jnp"].arange(99, dtype="int32")
+    for divisor in (2, 6, 8):
+        quotient = partial(names["quotient"], divisor=divisor)
+        assert (quotient(x) * divisor + names["remainder"](x, divisor) == x).all()
+        assert ("optimization_barrier" in str(names["jax"].make_jaxpr(quotient)(x))) == (divisor != 8)
 
 
 def test_a_candidate_for_mosaic_gpu_is_lowered_and_interpreted():

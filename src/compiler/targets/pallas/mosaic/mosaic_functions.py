@@ -118,11 +118,13 @@ def unbounded(x):
 
 
 def quotient(x, divisor):
-    return lax.div(unbounded(x), jnp.int32(divisor)) if divisor & divisor - 1 else x >> divisor.bit_length() - 1
+    """LLVM narrows half of a sum too, which it takes for a mean."""
+    is_plain_shift = divisor > 2 and divisor.bit_count() == 1
+    return x >> divisor.bit_length() - 1 if is_plain_shift else lax.div(unbounded(x), jnp.int32(divisor))
 
 
 def remainder(x, divisor):
-    return lax.rem(unbounded(x), jnp.int32(divisor)) if divisor & divisor - 1 else x & divisor - 1
+    return x & divisor - 1 if divisor.bit_count() == 1 else lax.rem(unbounded(x), jnp.int32(divisor))
 
 
 def load_one(ref, offset, mask=True, other=0):
