@@ -1,5 +1,8 @@
 """torch.compile as a peer: compiled before the task has any memory, and not again once it has."""
 
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -8,6 +11,7 @@ from judge_cases import task
 from kernelwright.worker.loading.task import load_task
 from kernelwright.worker.peers import Peers
 
+ROOT = Path(__file__).parents[2]
 STATELESS = SimpleNamespace(layout={"updated": [], "changed": [], "counts": False})
 
 
@@ -47,3 +51,19 @@ def test_reduce_overhead_is_warmed_up_and_recorded_before_it_is_timed(monkeypatc
     calls.clear()
     assert len(peers.time_round("reduce_overhead", loaded.build_model(), [tuple(loaded.draw_inputs())], STATELESS)) == 1
     assert calls == [("reduce-overhead", False)] * 4
+
+
+def test_a_peer_builds_its_code_for_the_host_inside_the_sandbox(tmp_path):
+    """Inductor fixes the folder for its precompiled headers on import, which is before a worker has its own."""
+    code = f"""
+import torch
+from kernelwright.worker import peers
+from kernelwright.worker.process import confinement
+
+confinement.move_into({str(tmp_path)!r}, "", "")
+confinement.enter([], [])
+torch._inductor.config.cpp.vec_isa_ok = False  # its search takes half a minute
+print(torch.compile(lambda x: x + 1, backend=peers.inductor.compile_graph)(torch.ones(1)).item())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT / "python")
+    assert done.stdout == "2.0\n", done.stderr
