@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "compiler/anchors/contraction/strategy.h"
-#include "compiler/compiler.h"
 #include "compiler/lower/lower.h"
 #include "compiler/rewrite/rewrite.h"
 #include "compiler/rewrite/select_gathers.h"

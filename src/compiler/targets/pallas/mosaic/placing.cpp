@@ -208,7 +208,6 @@ class Placer {
       if (has_rows_of_sums(layout)) layout.shape[0] /= 2;
     }
     placed_.warpgroup = add(placed_.program.body, {tile::Given{}}, {DType::Int32, {}, "warpgroup"}, -1);
-    warpgroup_ = Index::variable(placed_.warpgroup, 2);
   }
 
   Value add(std::vector<Statement>& body, Statement statement, const tile::ValueInfo& info, int layout) {
@@ -239,7 +238,8 @@ class Placer {
     const auto [known, is_new] = lanes_.try_emplace({place.layout, axis});
     if (is_new) known->second = add(placed_.program.body, {tile::Lanes{}}, info_at(lanes, place), place.layout);
     const int64_t extent = placed_.layouts[place.layout].shape[axis];
-    const Index first = has_rows_of_sums(placed_.layouts[place.layout]) && axis == 0 ? warpgroup_ * extent : Index();
+    const bool is_halved = placed_.warpgroups > 1 && has_rows_of_sums(placed_.layouts[place.layout]) && axis == 0;
+    const Index first = is_halved ? Index::variable(placed_.warpgroup, 2) * extent : Index();
     return (first + Index::variable(known->second, extent)) / stride % shape_of(lanes)[along];
   }
 
@@ -333,7 +333,6 @@ class Placer {
   Place sums_;
   Place main_;
   FixedShape main_shape_;
-  Index warpgroup_;
   std::map<std::pair<Value, Place>, Value> copies_;
   std::map<std::pair<int, int>, Value> lanes_;  ///< by layout and axis
   Placed placed_;
