@@ -162,6 +162,14 @@ def test_mosaic_gpu_hides_how_small_a_divided_tile_is():
         assert ("optimization_barrier" in str(names["jax"].make_jaxpr(quotient)(x))) == (divisor != 8)
 
 
+@pytest.mark.parametrize(
+    ("result", "spelled"), [("i // 2", "lax.div(wide("), ("i % 6", "lax.rem(wide("), ("i >> 1", "wide(")]
+)
+def test_mosaic_gpu_hides_that_of_a_tasks_own_integers_too(result, spelled):
+    source = for_mosaic(f"x + w + (lambda i: {result})(lax.iota('int32', 256) + 1)", [(64, 256), (256,)], "fp32")
+    assert spelled in source.partition("def launch(")[0]
+
+
 def test_a_candidate_for_mosaic_gpu_is_lowered_and_interpreted():
     verdict = judged(MOSAIC_KERNEL)
     [kernel] = verdict["kernels"]

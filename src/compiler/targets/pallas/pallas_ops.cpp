@@ -43,6 +43,12 @@ std::string function_for(Op op, DType dtype, PallasBackEnd back_end) {
   return arity(op) == 1 && op != Op::Neg && op != Op::Not ? "jnp." + std::string(name_of(op)) : "";
 }
 
+/// Whether LLVM could do it, and the sums before it, in 16 bits: see `wide` in mosaic_functions.py.
+bool may_be_narrowed(Op op, DType dtype, const std::vector<std::optional<Scalar>>& literals) {
+  if (dtype != DType::Int32 && dtype != DType::Int64) return false;
+  return op == Op::TruncDiv || op == Op::Fmod || (op == Op::ShiftRight && as_double(literals[1].value_or(1.0)) == 1);
+}
+
 }  // namespace
 
 std::string PallasDialect::type(DType dtype) const {
@@ -79,6 +85,8 @@ Expression PallasDialect::operation(Op op, DType from, DType to, std::vector<Exp
     operands[i] = has_array && !function.starts_with("lax.") ? number(*literals[i], dtype) : typed(*literals[i], dtype);
     has_array = has_array || i >= first;
   }
+  if (back_end == PallasBackEnd::MosaicGpu && may_be_narrowed(op, from, literals))
+    operands[0] = {"wide(" + operands[0].text + ")"};
   const std::string x = operands[0].at_least(Expression::Atom);
   if (op == Op::Cast && to == DType::Bool)
     return {operands[0].at_least(Expression::BitOr) + " != 0", Expression::Comparison};

@@ -111,10 +111,15 @@ def threads(shape, warps, lanes, runs):
     return Tile(shape, plgpu.Layout.TILED(found.tiling, found.warp_dims, found.lane_dims, found.vector_dim))
 
 
+def wide(x):
+    """The same. LLVM would divide numbers that it knows to be small in pairs of 16 bits, and ptxas 12.8 to 13.0 may
+    drop a constant from their sums (triton-lang/triton#11581)."""
+    return x + lax.optimization_barrier(jnp.int32(0))
+
+
 def unbounded(x):
-    """The same, unless it is negative. LLVM would divide numbers that it knows to be small in pairs of 16 bits, and
-    ptxas 12.8 to 13.0 may drop a constant from their sums (triton-lang/triton#11581)."""
-    return x + lax.optimization_barrier(jnp.int32(0)) & 0x7FFFFFFF
+    """As `wide`, for an index, which is not negative and so divides faster."""
+    return wide(x) & 0x7FFFFFFF
 
 
 def quotient(x, divisor):
